@@ -1,0 +1,17 @@
+# Darknet Reference, by Joseph Redmon.
+- &conv {type: convolutional, filters: 16, size: 3, padding: same, batch_norm: true, activation: leaky}
+- &pool {type: maxpool, size: 2, ceil: true}
+- {<<: *conv, filters: 32}
+- *pool
+- {<<: *conv, filters: 64}
+- *pool
+- {<<: *conv, filters: 128}
+- *pool
+- {<<: *conv, filters: 256}
+- *pool
+- {<<: *conv, filters: 512}
+- *pool
+- {<<: *conv, filters: 1024}
+- {type: avgpool}
+- {type: convolutional, filters: classes}
+- {type: softmax}

@@ -1,0 +1,27 @@
+# Darknet19 (Redmon and Farhadi 2016).
+- &conv {type: convolutional, filters: 32, size: 3, padding: same, batch_norm: true, activation: leaky}
+- &pool {type: maxpool, size: 2, ceil: true}
+- {<<: *conv, filters: 64}
+- *pool
+- {<<: *conv, filters: 128}
+- {<<: *conv, filters: 64, size: 1}
+- {<<: *conv, filters: 128}
+- *pool
+- {<<: *conv, filters: 256}
+- {<<: *conv, filters: 128, size: 1}
+- {<<: *conv, filters: 256}
+- *pool
+- {<<: *conv, filters: 512}
+- {<<: *conv, filters: 256, size: 1}
+- {<<: *conv, filters: 512}
+- {<<: *conv, filters: 256, size: 1}
+- {<<: *conv, filters: 512}
+- *pool
+- {<<: *conv, filters: 1024}
+- {<<: *conv, filters: 512, size: 1}
+- {<<: *conv, filters: 1024}
+- {<<: *conv, filters: 512, size: 1}
+- {<<: *conv, filters: 1024}
+- {type: convolutional, filters: classes}
+- {type: avgpool}
+- {type: softmax}

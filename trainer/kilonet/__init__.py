@@ -1,0 +1,19 @@
+"""kilonet: what one process of the ImageNet trainer computes. `kilonet.load` opens a model."""
+
+from typing import TYPE_CHECKING, Any
+
+from kilonet.errors import InputError
+
+if TYPE_CHECKING:
+    from kilonet.model import Model, load
+
+__all__ = ["InputError", "Model", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    # Loader processes import this package for its image code alone, so the engine loads on first use.
+    if name in ("Model", "load"):
+        from kilonet import model
+
+        return getattr(model, name)
+    raise AttributeError(f"module 'kilonet' has no attribute {name!r}")

@@ -1,0 +1,15 @@
+"""Finds the recipes and models that ship in cfg/."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel holds cfg/ inside the package; a checkout keeps it at the top.
+_ROOT = _PACKAGE / "cfg" if (_PACKAGE / "cfg").is_dir() else _PACKAGE.parents[1] / "cfg"
+
+
+def shipped_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in _ROOT.glob("*.yaml")}
+
+
+def shipped_models() -> dict[str, Path]:
+    return {path.stem: path for path in (_ROOT / "models").glob("*.yaml")}

@@ -1,0 +1,150 @@
+"""YAML as users write it: read with limits, and checked with messages that name the line and key."""
+
+import re
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from kilonet.errors import InputError, suggestion
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 16
+MAX_VALUES = 200_000
+
+KeyPath = tuple[str | int, ...]
+Checked = TypeVar("Checked", bound=BaseModel)
+
+
+@dataclass
+class Document:
+    """Parsed values, and for each key path where it was written."""
+
+    name: str
+    content: Any
+    origins: dict[KeyPath, str] = field(default_factory=dict)
+
+    def error(self, path: Sequence[str | int], problem: str) -> InputError:
+        known = (tuple(path[:length]) for length in range(len(path), 0, -1))
+        origin = next((self.origins[prefix] for prefix in known if prefix in self.origins), self.name)
+        key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")
+        if isinstance(self.content, list) and path:
+            key = re.sub(r"^\[(\d+)\]\.?", r"layer \1: ", key).rstrip(": ")
+        return InputError(f"{origin}: {key}: {problem}" if key else f"{origin}: {problem}")
+
+    def check(self, kind: type[Checked], values: Any, path: KeyPath = ()) -> Checked:
+        """`values`, which stand at `path` in this document, as a `kind`."""
+        try:
+            return kind.model_validate(values)
+        except ValidationError as failure:
+            # A misspelt key also leaves the right one missing, and the misspelling is the cause.
+            first = min(failure.errors(), key=lambda error: error["type"] != "unknown_key")
+            place = _written_part(values, first["loc"], missing=first["type"] == "missing")
+            context = first.get("ctx", {})
+            if first["type"] == "unknown_key":
+                place += (context["key"],)
+            raise self.error(path + place, _explain(first["type"], first["msg"], first["input"], context)) from None
+
+
+def _written_part(values: Any, location: KeyPath, missing: bool) -> KeyPath:
+    """pydantic's location without the names that it adds for the members of unions."""
+    path: list[str | int] = []
+    for part in location:
+        if (isinstance(values, dict) and part in values) or (isinstance(values, list) and part in range(len(values))):
+            values = values[part]  # type: ignore[index]
+            path.append(part)
+    return (*path, location[-1]) if missing else tuple(path)
+
+
+def _explain(kind: str, message: str, value: Any, context: dict[str, Any]) -> str:
+    if kind == "missing":
+        return "is required"
+    if kind in ("model_type", "model_attributes_type", "union_tag_not_found"):
+        message = "should be a mapping of keys to values, such as {name: ...}"
+    if kind in ("literal_error", "union_tag_invalid"):
+        word = str(context.get("tag", value))
+        choices = re.findall(r"'([^']*)'", context.get("expected") or context["expected_tags"])
+        return f"'{word}' is not known; {suggestion(word, choices)}"
+    message = message.removeprefix("Value error, ").removeprefix("Input ")
+    return message if isinstance(value, dict | list) else f"{message}, not {value!r}"
+
+
+class _Loader(yaml.SafeLoader):
+    depth = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise yaml.MarkedYAMLError(problem=f"nested more than {MAX_DEPTH} deep", problem_mark=self.get_mark())
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+
+# YAML 1.1 wants a dot and a signed exponent, and would read 5e-4 as text.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+# It would also read 010 as eight and 1:30 as ninety.
+_Loader.add_constructor(
+    "tag:yaml.org,2002:int",
+    lambda loader, node: int(node.value) if re.fullmatch(r"[-+]?\d+(_\d+)*", node.value) else node.value,
+)
+
+
+def read_document(path: Path) -> Document:
+    try:
+        with path.open("rb") as file:
+            text = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    if len(text) > MAX_BYTES:
+        raise InputError(f"{path}: larger than {MAX_BYTES} bytes, the limit for a YAML file")
+    return parse_document(text, str(path))
+
+
+def parse_document(text: bytes | str, name: str) -> Document:
+    try:
+        loader = _Loader(text)
+        root = loader.get_single_node()
+        if root is None:
+            return Document(name, None)
+        origins = {}
+        for count, (path, line) in enumerate(_walk(root, ())):
+            if count > MAX_VALUES:
+                raise InputError(f"{name}: holds more than {MAX_VALUES} values once its aliases are expanded")
+            origins[path] = f"{name}, line {line}"
+        return Document(name, loader.construct_document(root), origins)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{name}{line}: not valid YAML: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{name}: not UTF-8 text: {str(error).splitlines()[0]}") from None
+    except InputError:
+        raise
+    except (ValueError, LookupError, AttributeError, TypeError) as error:
+        # PyYAML's constructors raise these on values such as 2026-13-01 or `!!bool maybe`.
+        raise InputError(f"{name}: not valid YAML: {error}") from None
+
+
+def _walk(node: yaml.Node, path: KeyPath) -> Iterator[tuple[KeyPath, int]]:
+    """Every key path with its line. Follows aliases, and refuses a repeated key, which YAML would drop silently."""
+    if len(path) > MAX_DEPTH:
+        raise yaml.MarkedYAMLError(problem=f"nested more than {MAX_DEPTH} deep", problem_mark=node.start_mark)
+    if isinstance(node, yaml.SequenceNode):
+        for index, item in enumerate(node.value):
+            yield (*path, index), item.start_mark.line + 1
+            yield from _walk(item, (*path, index))
+    elif isinstance(node, yaml.MappingNode):
+        seen: set[Hashable] = set()
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise yaml.MarkedYAMLError(problem="a key should be a word", problem_mark=key.start_mark)
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+            seen.add(key.value)
+            yield (*path, key.value), key.start_mark.line + 1
+            yield from _walk(value, (*path, key.value))

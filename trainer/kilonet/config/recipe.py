@@ -1,0 +1,85 @@
+"""Every key of a recipe."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from kilonet.images.preprocessing import Preprocessing
+from kilonet.section import Count, NonNegative, Positive, Section, Share, Whole
+
+MAX_IMAGE_SIZE = 4096
+DEFAULT_MICRO_BATCH = 32
+VALIDATION_CROP_FRACTION = 0.875
+
+Precision = Literal["auto", "bf16", "fp32"]
+ImageSize = Annotated[Count, Field(le=MAX_IMAGE_SIZE)]
+UpToOne = Annotated[Positive, Field(le=1)]
+
+
+def _ascending(bounds: tuple[float, float]) -> tuple[float, float]:
+    if bounds[0] > bounds[1]:
+        raise ValueError("should give the lower bound first")
+    return bounds
+
+
+class Optimizer(Section):
+    name: Literal["sgd"] = "sgd"
+    lr: NonNegative = 0.1
+    momentum: Share = 0.9
+    nesterov: bool = False
+    weight_decay: NonNegative = 1e-4
+
+
+class Schedule(Section):
+    name: Literal["constant", "step", "polynomial", "cosine"] = "cosine"
+    warmup_epochs: NonNegative = 0.0
+    milestones: tuple[Positive, ...] = (30.0, 60.0, 80.0)
+    factor: Positive = 0.1
+    power: Positive = 2.0
+
+
+class Augment(Section):
+    crop_scale: Annotated[tuple[UpToOne, UpToOne], AfterValidator(_ascending)] = (0.08, 1.0)
+    crop_ratio: Annotated[tuple[Positive, Positive], AfterValidator(_ascending)] = (3 / 4, 4 / 3)
+    flip: bool = True
+
+
+class Recipe(Section):
+    model: str | list[Any]
+    image_size: ImageSize = 224
+    val_resize: ImageSize | None = None
+    epochs: Count = 90
+    batch: Count = 256
+    micro_batch: Count = DEFAULT_MICRO_BATCH
+    seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
+    label_smoothing: Share = 0.0
+    optimizer: Optimizer = Optimizer()
+    schedule: Schedule = Schedule()
+    augment: Augment = Augment()
+    precision: Precision = "auto"
+    reduce: Literal["fp32"] = "fp32"
+    log_every: Count = 20
+    checkpoint_every: Count | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _small_batch_is_one_micro_batch(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("batch") in range(1, DEFAULT_MICRO_BATCH):
+            return {"micro_batch": given["batch"]} | given
+        return given
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.batch % self.micro_batch:
+            raise ValueError(f"micro_batch ({self.micro_batch}) must divide batch ({self.batch})")
+        if self.val_resize is not None and self.val_resize < self.image_size:
+            raise ValueError(f"val_resize ({self.val_resize}) must be at least image_size ({self.image_size})")
+        return self
+
+    @property
+    def micro_batches(self) -> int:
+        return self.batch // self.micro_batch
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return Preprocessing(self.image_size, self.val_resize or int(self.image_size / VALIDATION_CROP_FRACTION))

@@ -1,0 +1,34 @@
+"""Counter-based random numbers: each is a hash of where it is used, so no generator state exists to save."""
+
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+GOLDEN_GAMMA = 0x9E3779B97F4A7C15
+
+
+class Purpose(IntEnum):
+    SHUFFLE = 1
+    AUGMENT = 2
+    DROPOUT = 3
+
+
+def derive(key: ArrayLike, counter: ArrayLike) -> NDArray[np.uint64]:
+    """Output number `counter` of SplitMix64 (Steele et al. 2014) seeded with `key`. Arrays broadcast."""
+    with np.errstate(over="ignore"):
+        bits = np.asarray(key, np.uint64) + (np.asarray(counter, np.uint64) + np.uint64(1)) * np.uint64(GOLDEN_GAMMA)
+        bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(bits ^ (bits >> np.uint64(31)))
+
+
+def sample_keys(seed: int, epoch: int, positions: ArrayLike, purpose: Purpose) -> NDArray[np.uint64]:
+    """One key for each position in an epoch."""
+    return derive(derive(derive(seed, int(purpose)), epoch), positions)
+
+
+def uniforms(key: int, count: int) -> list[float]:
+    """The first `count` numbers in [0, 1) that a key gives."""
+    numbers: list[float] = ((derive(key, np.arange(count)) >> np.uint64(11)) * 2.0**-53).tolist()
+    return numbers

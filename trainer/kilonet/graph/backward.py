@@ -1,0 +1,113 @@
+"""Derives the backward ops from the forward ones."""
+
+from dataclasses import replace
+
+from kilonet.graph import ops
+from kilonet.graph.ops import LINEAR, Function, Op
+from kilonet.graph.parameters import TOTALS
+from kilonet.graph.tensor import Home, Tensor
+
+
+def with_backward(forward: list[Op], batch: int) -> list[Op]:
+    """The ops of one training pass over part of a batch.
+
+    1/batch enters where the first gradient is computed, in the loss, and every other gradient inherits it.
+    """
+    *body, loss, place = forward
+    assert isinstance(loss, ops.Loss) and isinstance(place, ops.LabelPlace)
+    tape = _Tape(body)
+    dx = _gradient_of(loss.x)
+    tape.gradients[loss.x] = dx
+    for op in reversed(body):
+        tape.reverse(op)
+    tally = ops.Tally(loss.losses, place.places, TOTALS, 1 / batch)
+    return [*body, replace(loss, dx=dx, gradient_scale=1 / batch), place, tally, *tape.backward]
+
+
+def _gradient_of(tensor: Tensor) -> Tensor:
+    return tensor.like(f"d({tensor.name})")
+
+
+class _Tape:
+    """Each gradient tensor is written once: a second contribution makes a new tensor that holds the sum."""
+
+    def __init__(self, forward: list[Op]) -> None:
+        self.backward: list[Op] = []
+        self.gradients: dict[Tensor, Tensor] = {}
+        # Only what depends on a parameter needs a gradient, so the images get none.
+        self.learned: set[Tensor] = set()
+        for op in forward:
+            if any(tensor.home is Home.WEIGHTS or tensor in self.learned for tensor in op.inputs()):
+                self.learned.update(op.outputs())
+
+    def reverse(self, op: Op) -> None:
+        y = op.tensors().get("y")
+        if y not in self.gradients or y not in self.learned:
+            return
+        dy = self.gradients.pop(y)
+        match op:
+            case ops.Conv():
+                self._conv(op, self._through(op.slopes, y, dy))
+            case ops.BatchNorm():
+                self._batch_norm(op, dy)
+            case ops.Add():
+                dsum = self._through(op.slopes, y, dy)
+                self._contribute(op.x, dsum)
+                self._contribute(op.other, dsum)
+            case ops.Activate():
+                self._contribute(op.x, self._through(op.function, y, dy))
+            case _:
+                x = op.tensors()["x"]
+                dx = _gradient_of(x)
+                self.backward.append(_parameterless_backward(op, dy, dx))
+                self._contribute(x, dx)
+
+    def _conv(self, op: ops.Conv, dy: Tensor) -> None:
+        if op.bias is not None:
+            self.backward.append(ops.BiasBackward(dy, op.bias.summed()))
+        self.backward.append(ops.ConvBackwardWeights(op.x, dy, op.weight.summed(), op.shape))
+        if op.x in self.learned:
+            dx = _gradient_of(op.x)
+            self.backward.append(ops.ConvBackwardInput(dy, op.weight, self.gradients.get(op.x), dx, op.shape))
+            self.gradients[op.x] = dx
+
+    def _batch_norm(self, op: ops.BatchNorm, dy: Tensor) -> None:
+        y = None if op.slopes == LINEAR else op.y
+        means, dx = _gradient_of(op.moments), _gradient_of(op.x)
+        dresidual = None if op.residual is None or y is None else _gradient_of(op.residual)
+        self.backward += [
+            ops.BatchNormBackwardSums(op.x, y, dy, op.moments, means, op.scale.summed(), op.bias.summed(), op.slopes),
+            ops.BatchNormBackwardInput(op.x, y, dy, op.moments, means, op.scale, dx, dresidual, op.slopes),
+        ]
+        self._contribute(op.x, dx)
+        if op.residual is not None:
+            self._contribute(op.residual, dresidual or dy)
+
+    def _through(self, function: Function, y: Tensor, dy: Tensor) -> Tensor:
+        if function == LINEAR:
+            return dy
+        dx = _gradient_of(y)
+        self.backward.append(ops.ActivateBackward(y, dy, dx, function))
+        return dx
+
+    def _contribute(self, tensor: Tensor, gradient: Tensor) -> None:
+        if tensor not in self.learned:
+            return
+        if tensor in self.gradients:
+            total = _gradient_of(tensor)
+            self.backward.append(ops.Add(self.gradients[tensor], gradient, total))
+            gradient = total
+        self.gradients[tensor] = gradient
+
+
+def _parameterless_backward(op: Op, dy: Tensor, dx: Tensor) -> Op:
+    match op:
+        case ops.MaxPool():
+            return ops.MaxPoolBackward(dy, op.winners, dx, op.window)
+        case ops.AvgPool():
+            return ops.AvgPoolBackward(dy, dx, op.rows, op.columns)
+        case ops.LocalResponse():
+            return ops.LocalResponseBackward(op.x, dy, dx, op.norm)
+        case ops.Dropout():
+            return replace(op, x=dy, y=dx)
+    raise TypeError(f"{type(op).__name__} has no backward rule")

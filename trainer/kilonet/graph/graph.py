@@ -1,0 +1,36 @@
+"""A network traced at one input shape."""
+
+from dataclasses import dataclass, field
+
+from kilonet.graph.ops import Op
+from kilonet.graph.parameters import Parameter
+from kilonet.graph.tensor import Element, Tensor
+
+
+@dataclass
+class Graph:
+    """Layers append ops and parameters; passes then rewrite the ops."""
+
+    images: Tensor
+    classes: int
+    training: bool
+    label_smoothing: float
+    ops: list[Op] = field(default_factory=list)
+    parameters: dict[str, Parameter] = field(default_factory=dict)
+    layer_outputs: dict[str, Tensor] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        count = self.images.shape[0]
+        self.labels = Tensor("labels", (count,), Element.INDEX, channel_axes=())
+        self.keys = Tensor("keys", (count,), Element.KEY, channel_axes=())
+        self.scores = Tensor("scores", (count, self.classes), Element.REAL, channel_axes=())
+        self.losses = Tensor("losses", (count,), Element.REAL, channel_axes=())
+        self.places = Tensor("places", (count,), Element.INDEX, channel_axes=())
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return self.images, self.labels, self.keys
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return self.scores, self.losses, self.places

@@ -1,0 +1,95 @@
+"""Tensors as the graph describes them, and as a backend stores them."""
+
+import math
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+HostArray = NDArray[Any]
+
+
+class Element(Enum):
+    OPERAND = auto()  # activations, their gradients and convolution weights: bf16 on tensor cores
+    REAL = auto()  # whatever is accumulated or updated
+    BYTE = auto()
+    INDEX = auto()
+    KEY = auto()
+
+
+class Home(Enum):
+    ARENA = auto()  # alive for part of one pass; ops overwrite it
+    WEIGHTS = auto()  # a named slice of the flat buffer of weights and running statistics
+    SUMS = auto()  # a named slice of the flat buffer that is allreduced; ops add to it
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A value with no memory yet. Activations are N,H,W,C and convolution weights K,R,S,C."""
+
+    name: str
+    shape: tuple[int, ...]
+    element: Element = Element.OPERAND
+    home: Home = Home.ARENA
+    channel_axes: tuple[int, ...] = field(default=(-1,))  # the axes that a backend may pad with zeros
+
+    def like(self, name: str) -> "Tensor":
+        return Tensor(name, self.shape, self.element, Home.ARENA, self.channel_axes)
+
+    def summed(self) -> "Tensor":
+        """Where a parameter's gradient, or a running statistic's batch value, is summed."""
+        return Tensor(self.name, self.shape, Element.REAL, Home.SUMS, self.channel_axes)
+
+    @property
+    def channels(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def pixels(self) -> int:
+        return math.prod(self.shape[:-1])
+
+
+@dataclass(frozen=True)
+class Storage:
+    """A backend's number formats. Channels are padded to a multiple, and every op keeps the padding at zero."""
+
+    operand: np.dtype[Any]
+    real: np.dtype[Any]
+    channel_multiple: int
+
+    def dtype(self, tensor: Tensor) -> np.dtype[Any]:
+        dtypes: dict[Element, np.dtype[Any]] = {
+            Element.OPERAND: self.operand,
+            Element.REAL: self.real,
+            Element.BYTE: np.dtype(np.uint8),
+            Element.INDEX: np.dtype(np.int32),
+            Element.KEY: np.dtype(np.uint64),
+        }
+        return dtypes[tensor.element]
+
+    def shape(self, tensor: Tensor) -> tuple[int, ...]:
+        shape = list(tensor.shape)
+        for axis in tensor.channel_axes:
+            shape[axis] = round_up(shape[axis], self.channel_multiple)
+        return tuple(shape)
+
+    def size(self, tensor: Tensor) -> int:
+        return math.prod(self.shape(tensor))
+
+    def nbytes(self, tensor: Tensor) -> int:
+        return self.size(tensor) * self.dtype(tensor).itemsize
+
+
+def unpadded(stored: HostArray, tensor: Tensor) -> HostArray:
+    """A view of the stored array without its padding."""
+    return stored[tuple(slice(extent) for extent in tensor.shape)]
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple

@@ -1,0 +1,1 @@
+"""Decoding, cropping and drawing images: the home of Pillow."""

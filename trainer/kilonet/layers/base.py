@@ -1,0 +1,86 @@
+"""What all layers share."""
+
+from collections.abc import Callable
+from typing import ClassVar, Literal
+
+import numpy as np
+from pydantic import StrictInt
+
+from kilonet.errors import InputError, suggestion
+from kilonet.graph import ops
+from kilonet.graph.graph import Graph
+from kilonet.graph.parameters import Parameter, Role
+from kilonet.graph.tensor import Element, Home, HostArray, Tensor
+from kilonet.section import Section
+
+# An earlier layer: its name, its index from 0, or a negative count back from the layer that refers to it.
+Reference = StrictInt | str
+
+ActivationName = Literal["linear", "relu", "leaky", "ramp", "logistic", "tanh"]
+FUNCTIONS: dict[ActivationName, ops.Function] = {
+    "linear": ops.LINEAR,
+    "relu": ops.Slopes(1.0, 0.0),
+    "leaky": ops.Slopes(1.0, 0.1),
+    "ramp": ops.Slopes(1.1, 0.1),
+    "logistic": "logistic",
+    "tanh": "tanh",
+}
+
+Draw = Callable[[np.random.Generator, tuple[int, ...]], HostArray]
+
+
+class Layer(Section):
+    type: ClassVar[str]
+    name: str | None = None
+    input: Reference | None = None
+
+    def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
+        """Appends this layer's ops and returns its output. Raises InputError if x does not fit."""
+        raise NotImplementedError
+
+
+def earlier_output(graph: Graph, reference: Reference) -> Tensor:
+    outputs = graph.layer_outputs
+    if isinstance(reference, str):
+        if reference not in outputs:
+            hint = f"; {suggestion(reference, outputs)}" if outputs else ""
+            raise InputError(f"no earlier layer is named '{reference}'{hint}")
+        return outputs[reference]
+    if not -len(outputs) <= reference < len(outputs):
+        raise InputError(f"{reference} is not one of the {len(outputs)} earlier layers")
+    return list(outputs.values())[reference]
+
+
+def activate(graph: Graph, x: Tensor, activation: ActivationName) -> Tensor:
+    if activation == "linear":
+        return x
+    y = x.like(f"{activation}({x.name})")
+    graph.ops.append(ops.Activate(x, y, FUNCTIONS[activation]))
+    return y
+
+
+def declare(graph: Graph, parameter: Parameter) -> Tensor:
+    tensor = parameter.tensor
+    if tensor.name in graph.parameters:
+        raise InputError(f"two layers have a tensor named '{tensor.name}'")
+    graph.parameters[tensor.name] = parameter
+    return tensor
+
+
+def declare_vector(graph: Graph, name: str, channels: int, role: Role, draw: Draw) -> Tensor:
+    return declare(graph, Parameter(Tensor(name, (channels,), Element.REAL, Home.WEIGHTS), (channels,), role, draw))
+
+
+def window_count(extent: int, size: int, stride: int, padding: int) -> int:
+    """How many whole windows fit along one axis."""
+    if extent + 2 * padding < size:
+        raise InputError(
+            f"a window of size {size} does not fit an input of side {extent} with padding {padding}; "
+            "use larger images or fewer strides before it"
+        )
+    return (extent + 2 * padding - size) // stride + 1
+
+
+def describe_shape(x: Tensor) -> str:
+    _, height, width, channels = x.shape
+    return f"{channels} x {height} x {width}"

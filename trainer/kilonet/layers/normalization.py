@@ -1,0 +1,59 @@
+"""Batch norm and local response normalisation."""
+
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+
+from kilonet.errors import InputError
+from kilonet.graph import ops
+from kilonet.graph.graph import Graph
+from kilonet.graph.parameters import Role
+from kilonet.graph.tensor import Element, Tensor
+from kilonet.layers.base import ActivationName, Draw, Layer, activate, declare_vector
+from kilonet.layers.initializers import filled
+from kilonet.section import Count, NonNegative, Number, Positive
+
+EPSILON = 1e-5
+
+
+def normalize(graph: Graph, name: str, x: Tensor, initial_scale: float, draw_bias: Draw) -> Tensor:
+    """Batch norm, with PyTorch's four tensor names under `name`."""
+    scale = declare_vector(graph, f"{name}.weight", x.channels, Role.UNDECAYED, filled(initial_scale))
+    bias = declare_vector(graph, f"{name}.bias", x.channels, Role.UNDECAYED, draw_bias)
+    mean = declare_vector(graph, f"{name}.running_mean", x.channels, Role.STATISTIC, filled(0))
+    variance = declare_vector(graph, f"{name}.running_var", x.channels, Role.STATISTIC, filled(1))
+    moments = Tensor(f"{name}.moments", (2, x.channels), Element.REAL)
+    if not graph.training:
+        graph.ops.append(ops.RunningMoments(mean, variance, moments, EPSILON))
+    elif x.pixels > 1:
+        graph.ops.append(ops.BatchMoments(x, moments, mean.summed(), variance.summed(), EPSILON))
+    else:
+        raise InputError("batch norm cannot train on one value a channel; use a micro_batch of 2 or more")
+    y = x.like(name)
+    graph.ops.append(ops.BatchNorm(x, moments, scale, bias, y))
+    return y
+
+
+class BatchNorm(Layer):
+    type: ClassVar[str] = "batchnorm"
+    activation: ActivationName = "linear"
+    scale_init: Number = 1.0
+
+    def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
+        return activate(graph, normalize(graph, name, x, self.scale_init, filled(0)), self.activation)
+
+
+class LocalResponseNorm(Layer):
+    """As in Krizhevsky et al. 2012 and Darknet: alpha is not divided by the size, as PyTorch's is."""
+
+    type: ClassVar[str] = "lrn"
+    size: Annotated[Count, Field(le=255)] = 5
+    alpha: NonNegative = 1e-4
+    beta: NonNegative = 0.75
+    kappa: Positive = 1.0
+
+    def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
+        y = x.like(name)
+        norm = ops.ResponseNorm((self.size - 1) // 2, self.size // 2, self.alpha, self.beta, self.kappa)
+        graph.ops.append(ops.LocalResponse(x, y, norm))
+        return y

@@ -1,0 +1,86 @@
+"""Max and average pooling."""
+
+from typing import Annotated, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from kilonet.graph import ops
+from kilonet.graph.graph import Graph
+from kilonet.graph.tensor import Element, Tensor, ceil_div
+from kilonet.layers.base import Layer, window_count
+from kilonet.section import Count, Whole
+
+# The winner's place in its window is kept in one byte.
+MAX_POOL_SIZE = 16
+Padding = Annotated[Whole, Field(ge=0)]
+
+
+def _check_padding(padding: int, size: int) -> None:
+    if 2 * padding > size:
+        raise ValueError(f"padding {padding} is more than half of size {size}")
+
+
+class MaxPool(Layer):
+    """With `ceil`, a last window that hangs over the bottom or right edge counts too, as in Darknet."""
+
+    type: ClassVar[str] = "maxpool"
+    size: Annotated[Count, Field(le=MAX_POOL_SIZE)] = 2
+    stride: Count | None = None
+    padding: Padding = 0
+    ceil: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _check_padding(self.padding, self.size)
+        return self
+
+    def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
+        count, height, width, channels = x.shape
+        stride = self.stride or self.size
+        y = Tensor(name, (count, self._windows(height, stride), self._windows(width, stride), channels))
+        winners = Tensor(f"{name}.winners", y.shape, Element.BYTE)
+        graph.ops.append(ops.MaxPool(x, y, winners, ops.Window.sliding(self.size, stride, self.padding)))
+        return y
+
+    def _windows(self, extent: int, stride: int) -> int:
+        if not self.ceil:
+            return window_count(extent, self.size, stride, self.padding)
+        starting_inside = ceil_div(extent + self.padding, stride)
+        return min(ceil_div(max(extent + 2 * self.padding - self.size, 0), stride) + 1, starting_inside)
+
+
+class AvgPool(Layer):
+    """Over sliding windows if `size` is given. Otherwise to `output_size` a side, which by default is one value."""
+
+    type: ClassVar[str] = "avgpool"
+    size: Count | None = None
+    stride: Count | None = None
+    padding: Padding = 0
+    output_size: Count | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.size is None and (self.stride or self.padding):
+            raise ValueError("stride and padding need a size")
+        if self.size and self.output_size:
+            raise ValueError("give size or output_size, not both")
+        _check_padding(self.padding, self.size or 0)
+        return self
+
+    def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
+        count, height, width, channels = x.shape
+        (rows, row_window), (columns, column_window) = self._axis(height), self._axis(width)
+        y = Tensor(name, (count, rows, columns, channels))
+        if y.shape == x.shape and self.size is None:
+            return x
+        graph.ops.append(ops.AvgPool(x, y, row_window, column_window))
+        return y
+
+    def _axis(self, extent: int) -> tuple[int, ops.Window]:
+        if self.size is None:
+            outputs = self.output_size or 1
+            return outputs, ops.Window.adaptive(extent, outputs)
+        stride = self.stride or self.size
+        return window_count(extent, self.size, stride, self.padding), ops.Window.sliding(
+            self.size, stride, self.padding
+        )

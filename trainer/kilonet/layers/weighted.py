@@ -1,0 +1,91 @@
+"""Convolutional and connected layers."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from kilonet.errors import InputError
+from kilonet.graph import ops
+from kilonet.graph.graph import Graph
+from kilonet.graph.parameters import Parameter, Role
+from kilonet.graph.tensor import Home, Tensor
+from kilonet.layers.base import ActivationName, Layer, activate, declare, declare_vector, window_count
+from kilonet.layers.initializers import Constant, Fans, HeNormal, Initializer, Uniform
+from kilonet.layers.normalization import normalize
+from kilonet.section import Count, Number, Whole
+
+# "classes" stands for the number of classes in the data.
+Width = Count | Literal["classes"]
+
+MAX_STRIDE = 64
+
+
+class _Weighted(Layer):
+    """A product with the weights, then a bias or batch norm, then an activation."""
+
+    activation: ActivationName = "linear"
+    batch_norm: bool = False
+    bias: bool = True
+    norm_name: str | None = None
+    weight_init: Initializer = HeNormal()
+    bias_init: Initializer = Constant()
+    scale_init: Number = 1.0
+
+    def _product(
+        self,
+        graph: Graph,
+        x: Tensor,
+        y: Tensor,
+        file_shape: tuple[int, ...],
+        kernel: tuple[int, int],
+        shape: ops.ConvShape,
+    ) -> Tensor:
+        name, filters, channels = y.name, y.channels, x.channels // shape.groups
+        taps = kernel[0] * kernel[1]
+        fans = Fans(channels * taps, filters * taps if len(file_shape) == 4 else filters)
+        # Padding inside a grouped weight would shift the groups against their channels.
+        channel_axes = (0, 3) if shape.groups == 1 else ()
+        weight = Tensor(f"{name}.weight", (filters, *kernel, channels), home=Home.WEIGHTS, channel_axes=channel_axes)
+        declare(graph, Parameter(weight, file_shape, Role.DECAYED, self.weight_init.sampler(fans)))
+        draw_bias = self.bias_init.sampler(fans)
+        has_bias = self.bias and not self.batch_norm
+        bias = declare_vector(graph, f"{name}.bias", filters, Role.UNDECAYED, draw_bias) if has_bias else None
+        graph.ops.append(ops.Conv(x, weight, bias, y, shape))
+        if self.batch_norm:
+            y = normalize(graph, self.norm_name or f"{name}.bn", y, self.scale_init, draw_bias)
+        return activate(graph, y, self.activation)
+
+
+class Convolution(_Weighted):
+    type: ClassVar[str] = "convolutional"
+    filters: Width
+    size: Count = 1
+    stride: Annotated[Count, Field(le=MAX_STRIDE)] = 1
+    padding: Annotated[Whole, Field(ge=0)] | Literal["same"] = 0
+    groups: Count = 1
+
+    def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
+        count, height, width, channels = x.shape
+        filters = graph.classes if self.filters == "classes" else self.filters
+        if channels % self.groups or filters % self.groups:
+            raise InputError(f"{self.groups} groups must divide its {channels} input channels and {filters} filters")
+        padding = self.size // 2 if self.padding == "same" else self.padding
+        rows, columns = (window_count(extent, self.size, self.stride, padding) for extent in (height, width))
+        y = Tensor(name, (count, rows, columns, filters))
+        kernel = (self.size, self.size)
+        file_shape = (filters, channels // self.groups, *kernel)
+        return self._product(graph, x, y, file_shape, kernel, ops.ConvShape(self.stride, padding, self.groups))
+
+
+class Connected(_Weighted):
+    """Files hold its weights for an input flattened in C,H,W order, as PyTorch and Darknet do."""
+
+    type: ClassVar[str] = "connected"
+    outputs: Width
+    weight_init: Initializer = Uniform()
+
+    def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
+        count, height, width, channels = x.shape
+        outputs = graph.classes if self.outputs == "classes" else self.outputs
+        y = Tensor(name, (count, 1, 1, outputs))
+        return self._product(graph, x, y, (outputs, channels * height * width), (height, width), ops.ConvShape(1, 0, 1))

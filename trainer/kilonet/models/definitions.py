@@ -1,0 +1,70 @@
+"""Layer lists from YAML, from Python files, and to and from the plain values that a checkpoint stores."""
+
+import bdb
+import runpy
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from kilonet.config.documents import Document, KeyPath
+from kilonet.errors import InputError, suggestion
+from kilonet.layers import LAYER_TYPES, Layer, Softmax
+from kilonet.layers.losses import LossLayer
+
+MAX_LAYERS = 5000
+
+
+def parse_layers(document: Document, entries: Any, path: KeyPath = ()) -> tuple[Layer, ...]:
+    """`entries` stand at `path` in the document. A network that does not end in a loss gets a softmax."""
+    if not isinstance(entries, list) or not entries:
+        raise document.error(path, "should be a list of layers")
+    if len(entries) > MAX_LAYERS:
+        raise document.error(path, f"has {len(entries)} layers, and the limit is {MAX_LAYERS}")
+    layers = [_parse_layer(document, entry, (*path, index)) for index, entry in enumerate(entries)]
+    return tuple(layers) if isinstance(layers[-1], LossLayer) else (*layers, Softmax())
+
+
+def _parse_layer(document: Document, entry: Any, path: KeyPath) -> Layer:
+    if type(entry) in LAYER_TYPES.values():
+        layer: Layer = entry
+        return layer
+    if not isinstance(entry, dict) or "type" not in entry:
+        raise document.error(path, "should be one of kilonet's layers with its type, such as {type: maxpool, size: 2}")
+    keys = dict(entry)
+    kind = str(keys.pop("type"))
+    if kind not in LAYER_TYPES:
+        known = [name for name in LAYER_TYPES if name.startswith(kind)] or LAYER_TYPES
+        raise document.error((*path, "type"), f"'{kind}' is not known; {suggestion(kind, known)}")
+    return document.check(LAYER_TYPES[kind], keys, path)
+
+
+def dump_layers(layers: Sequence[Layer]) -> list[dict[str, Any]]:
+    """With every default written out, so that a stored network does not depend on a later release's defaults."""
+    return [{"type": layer.type} | layer.model_dump(mode="json", by_alias=True) for layer in layers]
+
+
+def run_python_file(path: Path) -> tuple[Layer, ...]:
+    """Runs the file and calls its `layers()`."""
+    try:
+        define = runpy.run_path(str(path)).get("layers")
+        entries = list(define()) if callable(define) else None
+    except bdb.BdbQuit:
+        raise
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        line = error.lineno if isinstance(error, SyntaxError) else lines[-1] if lines else None
+        raise InputError(f"{path}{f', line {line}' if line else ''}: {_describe(error)}") from None
+    if entries is None:
+        raise InputError(f"{path}: should define a function layers() that returns a list of layers")
+    return parse_layers(Document(str(path), entries), entries)
+
+
+def _describe(error: Exception) -> str:
+    if not isinstance(error, ValidationError):
+        return f"{type(error).__name__}: {error}"
+    first = error.errors()[0]
+    key = first["loc"][0] if first["loc"] else first.get("ctx", {}).get("key")
+    return f"{error.title}: {f'{key}: ' if key else ''}{first['msg']}"

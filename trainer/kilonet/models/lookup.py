@@ -1,0 +1,98 @@
+"""Turns the RECIPE argument and its KEY=VALUE overrides into a checked recipe and its layers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kilonet.config.catalog import shipped_models, shipped_recipes
+from kilonet.config.documents import Document, parse_document, read_document
+from kilonet.config.recipe import Recipe
+from kilonet.errors import InputError, suggestion
+from kilonet.layers import Layer
+from kilonet.models.definitions import parse_layers, run_python_file
+from kilonet.models.resnet import RESNETS, resnet
+from kilonet.network import Network
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A recipe with its model read: a network that lacks only the class count."""
+
+    recipe: Recipe
+    layers: tuple[Layer, ...]
+    source: str
+
+    def network(self, classes: int) -> Network:
+        return Network(self.source, self.layers, classes, self.recipe.preprocessing)
+
+
+def model_names() -> list[str]:
+    return [*RESNETS, *shipped_models()]
+
+
+def load_blueprint(name: str, overrides: Sequence[str] = ()) -> Blueprint:
+    """`name` is a shipped recipe or a recipe file, or else a model alone, which gets the default recipe."""
+    document, folder = _recipe_document(name)
+    for override in overrides:
+        if _apply(document, override) == "model":
+            folder = Path()
+    recipe = document.check(Recipe, document.content)
+    if isinstance(recipe.model, list):
+        return Blueprint(recipe, parse_layers(document, recipe.model, ("model",)), document.name)
+    return Blueprint(recipe, _named_layers(document, recipe.model, folder), recipe.model)
+
+
+def _recipe_document(name: str) -> tuple[Document, Path]:
+    """The document, and the folder that a model file's path starts from."""
+    path = shipped_recipes().get(name, Path(name))
+    as_model = Document(name, {"model": name}), Path()
+    if name in model_names() and name not in shipped_recipes():
+        return as_model
+    if not path.exists():
+        hint = "" if _looks_like_path(name) else f"; {suggestion(name, {*shipped_recipes(), *model_names()})}"
+        raise InputError(f"{name}: no such recipe, model or file{hint}")
+    if path.suffix.lower() == ".py":
+        return as_model
+    document = read_document(path)
+    if isinstance(document.content, list):
+        return as_model
+    if not isinstance(document.content, dict):
+        raise InputError(f"{path}: should be a YAML recipe, with keys such as 'model: resnet18', or a list of layers")
+    return document, path.parent
+
+
+def _apply(document: Document, override: str) -> str:
+    """Sets one key, and returns its name."""
+    key, equals, text = override.partition("=")
+    key = key.strip()
+    if not equals or not key:
+        raise InputError(f"{override}: an override should be KEY=VALUE, such as optimizer.lr=0.1")
+    *parents, last = path = tuple(key.split("."))
+    section = document.content
+    for depth, parent in enumerate(parents, start=1):
+        section = section.setdefault(parent, {})
+        document.origins.setdefault(path[:depth], "command line")
+        if not isinstance(section, dict):
+            raise InputError(f"command line: {key}: '{parent}' has no keys of its own")
+    section[last] = parse_document(text, f"command line: {key}").content
+    document.origins = {known: origin for known, origin in document.origins.items() if known[: len(path)] != path}
+    document.origins[path] = "command line"
+    return key
+
+
+def _named_layers(document: Document, model: str, folder: Path) -> tuple[Layer, ...]:
+    if model in RESNETS:
+        return tuple(resnet(model))
+    path = shipped_models().get(model, folder / Path(model).expanduser())
+    if not path.is_file():
+        if _looks_like_path(model):
+            raise document.error(("model",), f"{path}: no such file")
+        raise document.error(("model",), f"'{model}' is not known; {suggestion(model, model_names())}")
+    if path.suffix.lower() == ".py":
+        return run_python_file(path)
+    layers = read_document(path)
+    return parse_layers(layers, layers.content)
+
+
+def _looks_like_path(name: str) -> bool:
+    return "/" in name or bool(Path(name).suffix)
