@@ -1,0 +1,1 @@
+"""Backends bind the graph's ops to code that runs them."""

@@ -1,0 +1,45 @@
+"""What the engine asks of a backend."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from kilonet.graph.ops import Op
+from kilonet.graph.tensor import HostArray, Storage, Tensor
+
+Array = TypeVar("Array")
+Call = Callable[[], object]
+
+
+class Backend(ABC, Generic[Array]):
+    """Memory and ops on one device. Work runs in the order given, and may finish after the call returns."""
+
+    storage: Storage
+    description: str
+
+    @abstractmethod
+    def zeros(self, nbytes: int) -> Array: ...
+
+    @abstractmethod
+    def view(self, block: Array, offset_bytes: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array: ...
+
+    @abstractmethod
+    def write(self, target: Array, values: HostArray) -> None:
+        """The caller may change `values` as soon as this returns."""
+
+    @abstractmethod
+    def read(self, source: Array) -> HostArray:
+        """A copy, after all earlier work."""
+
+    @abstractmethod
+    def edit_on_host(self, array: Array, edit: Callable[[HostArray], None]) -> None:
+        """Lets host code, such as an MPI library that knows nothing of GPUs, change the array in place."""
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def bind(self, op: Op, array_of: Callable[[Tensor], Array]) -> list[Call]:
+        """Calls that run the op. All choosing and allocating happens here, and none in the calls."""

@@ -1,0 +1,1 @@
+"""The CPU backend: BLAS for the products, and compiled loops round them."""

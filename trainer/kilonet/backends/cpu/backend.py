@@ -1,0 +1,65 @@
+"""Host memory, and the table of CPU ops."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+from threadpoolctl import threadpool_limits
+
+from kilonet.backends.base import Backend, Call
+from kilonet.backends.cpu import (  # noqa: F401  (each module registers its ops)
+    batch_norm,
+    blas,
+    convolution,
+    elementwise,
+    local_response,
+    loss,
+    pooling,
+    update,
+)
+from kilonet.backends.cpu.binding import Binder, Scratch, bind
+from kilonet.backends.cpu.threads import Threads
+from kilonet.graph.ops import Op
+from kilonet.graph.tensor import HostArray, Storage, Tensor
+
+_CACHE_LINE_BYTES = 64
+
+
+class CpuBackend(Backend[HostArray]):
+    """float32, or float64 for checking gradients."""
+
+    def __init__(self, dtype: DTypeLike = np.float32, threads: int = 1) -> None:
+        real = np.dtype(dtype)
+        self.storage = Storage(real, real, channel_multiple=1)
+        self.description = f"cpu ({real}, {threads} thread{'s' * (threads > 1)})"
+        self._threads = Threads(threads)
+        self._scratch = Scratch(real)
+        # Threaded BLAS changes its bits with the thread count.
+        blas.load()
+        threadpool_limits(1, "blas")
+
+    def zeros(self, nbytes: int) -> HostArray:
+        block = np.zeros(nbytes + _CACHE_LINE_BYTES, np.uint8)
+        start = -block.ctypes.data % _CACHE_LINE_BYTES
+        return block[start : start + nbytes]
+
+    def view(self, block: HostArray, offset_bytes: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
+        end = offset_bytes + math.prod(shape) * dtype.itemsize
+        return block.view(np.uint8)[offset_bytes:end].view(dtype).reshape(shape)
+
+    def write(self, target: HostArray, values: HostArray) -> None:
+        target[...] = values
+
+    def read(self, source: HostArray) -> HostArray:
+        return source.copy()
+
+    def edit_on_host(self, array: HostArray, edit: Callable[[HostArray], None]) -> None:
+        edit(array)
+
+    def synchronize(self) -> None:
+        """Every call has finished by the time it returns."""
+
+    def bind(self, op: Op, array_of: Callable[[Tensor], HostArray]) -> list[Call]:
+        return bind(op, Binder(array_of, self._threads, self._scratch, self.storage.real.type))

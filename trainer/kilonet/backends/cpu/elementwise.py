@@ -1,0 +1,84 @@
+"""Ops in which each output depends on the inputs at its own place."""
+
+from functools import partial
+
+import numpy as np
+
+from kilonet.backends.base import Call
+from kilonet.backends.cpu.binding import Binder, bind, compiled
+from kilonet.draws import derive
+from kilonet.graph import ops
+from kilonet.graph.tensor import HostArray
+
+
+@bind.register
+def _normalize_images(op: ops.NormalizeImages, binder: Binder) -> list[Call]:
+    arrays: list[HostArray | None] = [binder.matrix(op.x), binder.matrix(op.y)]
+    return [binder.by_rows(_scale_and_shift, arrays, *np.array([op.scale, op.shift], binder.real))]
+
+
+@bind.register
+def _add(op: ops.Add, binder: Binder) -> list[Call]:
+    x, other, y = map(binder.matrix, (op.x, op.other, op.y))
+    calls = [binder.by_rows(np.add, [x, other, y])]
+    if op.slopes != ops.LINEAR:
+        calls.append(binder.by_rows(_apply_slopes, [y, y, y], *binder.reals(op.slopes)))
+    return calls
+
+
+@bind.register
+def _activate(op: ops.Activate, binder: Binder) -> list[Call]:
+    x, y = binder.matrix(op.x), binder.matrix(op.y)
+    if isinstance(op.function, ops.Slopes):
+        return [binder.by_rows(_apply_slopes, [x, x, y], *binder.reals(op.function))]
+    return [binder.by_rows(np.tanh if op.function == "tanh" else _logistic, [x, y])]
+
+
+@bind.register
+def _activate_backward(op: ops.ActivateBackward, binder: Binder) -> list[Call]:
+    y, dy, dx = map(binder.matrix, (op.y, op.dy, op.dx))
+    if isinstance(op.function, ops.Slopes):
+        return [binder.by_rows(_apply_slopes, [y, dy, dx], *binder.reals(op.function))]
+    return [binder.by_rows(_tanh_backward if op.function == "tanh" else _logistic_backward, [y, dy, dx])]
+
+
+@bind.register
+def _dropout(op: ops.Dropout, binder: Binder) -> list[Call]:
+    x, y = (binder.array(tensor).reshape(op.x.shape[0], -1) for tensor in (op.x, op.y))
+    return [binder.by_rows(partial(_drop, op), [x, binder.array(op.keys), y])]
+
+
+def _drop(op: ops.Dropout, x: HostArray, keys: HostArray, y: HostArray) -> None:
+    bits = derive(derive(keys, op.salt)[:, None], np.arange(x.shape[1]))
+    np.multiply(x, 1 / (1 - op.probability), out=y)
+    y *= bits >> np.uint64(32) >= op.threshold
+
+
+def _logistic(x: HostArray, y: HostArray) -> None:
+    np.exp(np.negative(x, out=y), out=y)
+    np.reciprocal(np.add(y, 1, out=y), out=y)
+
+
+def _logistic_backward(y: HostArray, dy: HostArray, dx: HostArray) -> None:
+    np.subtract(1, y, out=dx)
+    dx *= y
+    dx *= dy
+
+
+def _tanh_backward(y: HostArray, dy: HostArray, dx: HostArray) -> None:
+    np.subtract(1, np.square(y, out=dx), out=dx)
+    dx *= dy
+
+
+@compiled
+def _apply_slopes(signs: HostArray, values: HostArray, out: HostArray, above: float, below: float) -> None:
+    for pixel in range(out.shape[0]):
+        for c in range(out.shape[1]):
+            out[pixel, c] = values[pixel, c] * (above if signs[pixel, c] > 0 else below)
+
+
+@compiled
+def _scale_and_shift(x: HostArray, y: HostArray, scale: HostArray, shift: HostArray) -> None:
+    for pixel in range(x.shape[0]):
+        for c in range(3):
+            y[pixel, c] = x[pixel, c] * scale[c] + shift[c]

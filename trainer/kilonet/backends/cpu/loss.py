@@ -1,0 +1,53 @@
+"""Losses and top-k, on arrays of images by classes."""
+
+import numpy as np
+
+from kilonet.backends.base import Call
+from kilonet.backends.cpu.binding import Binder, bind
+from kilonet.graph import ops
+from kilonet.graph.tensor import HostArray
+
+
+@bind.register
+def _bind_loss(op: ops.Loss, binder: Binder) -> list[Call]:
+    arrays = [binder.matrix(op.x), *map(binder.array, (op.labels, op.scores, op.losses)), binder.matrix(op.dx)]
+    return [binder.by_rows(_loss, arrays, op)]
+
+
+@bind.register
+def _bind_place(op: ops.LabelPlace, binder: Binder) -> list[Call]:
+    return [binder.by_rows(_place, [binder.matrix(op.x), binder.array(op.labels), binder.array(op.places)])]
+
+
+@bind.register
+def _bind_tally(op: ops.Tally, binder: Binder) -> list[Call]:
+    losses, places, totals = map(binder.array, (op.losses, op.places, op.totals))
+
+    def tally() -> None:
+        totals[:] += op.scale * np.array([losses.sum(), (places < 1).sum(), (places < ops.TOP_K).sum()])
+
+    return [binder.threads.share([[tally]])]
+
+
+def _loss(
+    x: HostArray, labels: HostArray, scores: HostArray, losses: HostArray, dx: HostArray | None, op: ops.Loss
+) -> None:
+    targets = np.full_like(x, op.smoothing / x.shape[1])
+    targets[np.arange(len(x)), labels] += 1 - op.smoothing
+    if op.softmax:
+        shifted = x - x.max(axis=1, keepdims=True)
+        log_probabilities = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+        np.exp(log_probabilities, out=scores)
+        losses[:] = -(targets * log_probabilities).sum(axis=1)
+    else:
+        scores[:] = x
+        losses[:] = np.square(x - targets).sum(axis=1)
+    if dx is not None:
+        np.multiply(scores - targets, op.gradient_scale * (1 if op.softmax else 2), out=dx)
+
+
+def _place(x: HostArray, labels: HostArray, places: HostArray) -> None:
+    own = x[np.arange(len(x)), labels][:, None]
+    earlier = np.arange(x.shape[1]) < labels[:, None]
+    beaten_by = ((x > own) | ((x == own) & earlier)).sum(axis=1)
+    places[:] = np.where(np.isnan(own[:, 0]), max(x.shape[1], ops.TOP_K), beaten_by)

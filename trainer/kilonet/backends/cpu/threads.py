@@ -1,0 +1,56 @@
+"""Shares work between threads. Shape alone fixes the pieces, so the bits do not depend on the thread count."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+
+from kilonet.backends.base import Call
+
+MAX_PIECES = 32
+# A smaller piece takes less time than waking a thread.
+_MIN_PIECE_ELEMENTS = 1 << 17
+
+
+def cut(extent: int, min_length: int, max_pieces: int = MAX_PIECES) -> list[slice]:
+    """Near-equal pieces. Their number is a power of two, so that common thread counts share them evenly."""
+    pieces = 1 << (min(max(extent // max(min_length, 1), 1), max_pieces).bit_length() - 1)
+    return [slice(start, end) for start, end in pairwise(extent * index // pieces for index in range(pieces + 1))]
+
+
+def cut_rows(rows: int, row_elements: int) -> list[slice]:
+    """Pieces for a loop that does little with each element."""
+    return cut(rows, _MIN_PIECE_ELEMENTS // row_elements)
+
+
+class Threads:
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._helpers = ThreadPoolExecutor(max(count - 1, 1), "kilonet-cpu")
+
+    def thread_of(self, piece: int) -> int:
+        return piece % self.count
+
+    def share(self, pieces: Sequence[Sequence[Call]]) -> Call:
+        """One call that runs every piece. A piece's own calls run in order, on `thread_of` its index."""
+        busy = min(self.count, len(pieces))
+        shares = [[call for piece in pieces[thread :: self.count] for call in piece] for thread in range(busy)]
+        return partial(_run_in_order, shares[0]) if busy == 1 else partial(self._run_shares, shares)
+
+    def _run_shares(self, shares: list[list[Call]]) -> None:
+        running = [self._helpers.submit(_run_in_order, share) for share in shares[1:]]
+        try:
+            _run_in_order(shares[0])
+        finally:
+            wait(running)
+        for future in running:
+            future.result()
+
+
+def _run_in_order(calls: list[Call]) -> None:
+    # A diverging run is reported by its loss, as on a GPU, and not by NumPy's warnings.
+    with np.errstate(all="ignore"):
+        for call in calls:
+            call()
