@@ -1,0 +1,78 @@
+"""Compiles kernels for the host with g++, into a cache that many processes may share."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+from kilonet.backends.cuda.sources import Module, kernels_in
+from kilonet.errors import InputError
+
+_HERE = Path(__file__).parent
+# Fibers switch stacks, which control-flow protection and fortified jumps would take for an attack.
+_FLAGS = (
+    "-std=c++17",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-fno-strict-aliasing",
+    "-fcf-protection=none",
+    "-U_FORTIFY_SOURCE",
+)
+# A loop turned into memset would escape the checks.
+_KERNEL_FLAGS = ("-O2", "-fsanitize=thread", "-fno-tree-loop-distribute-patterns", "-fno-exceptions", "-fwrapv")
+
+INSTALL_HINT = "Install it, for example with apt install g++"
+
+
+@cache
+def compiler_version() -> str | None:
+    if shutil.which("g++") is None:
+        return None
+    return subprocess.run(["g++", "--version"], capture_output=True, text=True, check=True).stdout.splitlines()[0]
+
+
+def load_module(module: Module) -> ctypes.CDLL:
+    text = module.text(ptx_header=_HERE / "ptx.cuh")
+    exports = "".join(f"EXPORT_KERNEL({name}, {max_threads})\n" for name, max_threads in kernels_in(text).items())
+    source = f'#include "export.h"\n{text}{exports}'
+
+    def build(target: Path) -> None:
+        kernels = target.with_suffix(".o")
+        _compile(*_KERNEL_FLAGS, "-I", _HERE, "-c", "-x", "c++", "-", "-o", kernels, source=source)
+        _compile("-shared", "-Wl,-z,defs", kernels, _runtime_object(), "-o", target)
+
+    return ctypes.CDLL(str(_cached(f"{Path(module.file).stem}.so", source, build)))
+
+
+def _runtime_object() -> Path:
+    return _cached("runtime.o", "", lambda target: _compile("-O3", "-c", _HERE / "runtime.cpp", "-o", target))
+
+
+def _cached(name: str, source: str, build: Callable[[Path], None]) -> Path:
+    support = [path.read_text("utf-8") for path in sorted([*_HERE.glob("*.h"), *_HERE.glob("*.cpp")])]
+    key = repr((source, support, _FLAGS, _KERNEL_FLAGS, compiler_version(), platform.machine()))
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kilonet" / "emulator"
+    path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}-{name}"
+    if not path.exists():
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder) as private:
+                build(Path(private, name))
+                Path(private, name).replace(path)
+        except OSError as error:
+            raise InputError(
+                f"{folder}: {error.strerror}; set XDG_CACHE_HOME to a folder that can be written"
+            ) from None
+    return path
+
+
+def _compile(*arguments: str | Path, source: str = "") -> None:
+    done = subprocess.run(["g++", *_FLAGS, *arguments], input=source, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RuntimeError(f"g++ failed on an emulated kernel:\n{done.stderr}")

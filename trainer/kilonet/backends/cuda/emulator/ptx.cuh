@@ -1,0 +1,61 @@
+// The host's stand-in for kernels/ptx.cuh, and for the little of CUDA C++ that the kernels use.
+// It leaves out atomics and static shared memory on purpose: a kernel that used them would not compile.
+#include <math.h>
+
+#define KERNEL(max_threads) __attribute__((noinline)) static void
+#define DEVICE inline __attribute__((always_inline))
+
+#define threadIdx emulator::thread_index()
+#define blockIdx emulator::block_index()
+#define gridDim emulator::grid_size()
+#define __syncthreads() emulator::barrier(__LINE__)
+
+// Copying as one vector keeps the access whole, so that its alignment is checked as a GPU would check it.
+#define VECTOR_TYPE(name, scalar, bytes, ...)                                                      \
+    struct alignas(bytes) name##_fields { scalar __VA_ARGS__; };                                   \
+    struct name : name##_fields {                                                                  \
+        typedef scalar Whole __attribute__((vector_size(bytes), may_alias));                       \
+        template <typename... Scalars>                                                             \
+        DEVICE name(scalar first, Scalars... rest) : name##_fields{first, rest...} {}              \
+        DEVICE name(const name& other) { *this = other; }                                          \
+        DEVICE void operator=(const name& other) { *(Whole*)this = *(const Whole*)&other; }        \
+    };
+VECTOR_TYPE(float2, float, 8, x, y)
+VECTOR_TYPE(float4, float, 16, x, y, z, w)
+VECTOR_TYPE(uint4, unsigned, 16, x, y, z, w)
+
+DEVICE int min(int a, int b) { return a < b ? a : b; }
+DEVICE int max(int a, int b) { return a > b ? a : b; }
+DEVICE float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+
+template <typename T>
+DEVICE T* shared_memory() {
+    return static_cast<T*>(emulator::shared_base());
+}
+
+DEVICE unsigned round_to_bf16(float value) {
+    const unsigned bits = __builtin_bit_cast(unsigned, value);
+    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+DEVICE unsigned pack_bf16(float low, float high) { return round_to_bf16(low) | round_to_bf16(high) << 16; }
+
+using emulator::commit_copies;
+using emulator::copy_async;
+using emulator::shuffle_xor;
+
+template <int PENDING>
+DEVICE void wait_for_copies() {
+    emulator::wait_for_copies(PENDING);
+}
+
+template <bool TRANSPOSE>
+DEVICE void load_matrices(unsigned (&fragment)[4], const void* row) {
+    emulator::load_matrices(fragment, row, TRANSPOSE);
+}
+
+template <int M, int N>
+DEVICE void multiply_fragments(float (&sums)[M][N][4], const unsigned (&a)[M][4], const unsigned (&b)[N][2]) {
+    static_assert(M <= emulator::MAX_FRAGMENTS && N <= emulator::MAX_FRAGMENTS);
+    emulator::multiply_fragments(&sums[0][0][0], &a[0][0], &b[0][0], M, N);
+}

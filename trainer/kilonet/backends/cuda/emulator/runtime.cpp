@@ -1,0 +1,177 @@
+// The instructions that the kernels' PTX wrappers stand for, and the entry point of a launch.
+// In fragment layouts, lane l has g = l / 4 and c = 2 (l % 4).
+#include <cstring>
+
+#include "memory_checks.h"
+
+namespace emulator {
+
+static int64_t bank_conflicts;
+
+uint3 thread_index() { return {static_cast<unsigned>(current), 0, 0}; }
+uint3 block_index() { return block; }
+uint3 grid_size() { return grid; }
+void* shared_base() { return shared; }
+
+void barrier(int line) {
+    threads[current].barrier_line = line;
+    park(State::AT_BARRIER);
+}
+
+struct Shuffle {
+    float value, result;
+    int lane_mask;
+};
+
+static void shuffle_warp(Thread* lanes) {
+    for (int lane = 0; lane < WARP; ++lane) {
+        auto* own = static_cast<Shuffle*>(lanes[lane].operands);
+        own->result = static_cast<Shuffle*>(lanes[(lane ^ own->lane_mask) % WARP].operands)->value;
+    }
+}
+
+float shuffle_xor(float value, int lane_mask) {
+    Shuffle operands{value, 0, lane_mask};
+    join_collective(shuffle_warp, &operands);
+    return operands.result;
+}
+
+// A copy lands at the last moment that the hardware allows: the wait that covers it.
+void copy_async(void* target, const void* source, bool inside) {
+    PendingCopy copy{target, {}, threads[current].open_group};
+    if (inside) {
+        access_global(source, sizeof copy.bytes, false);
+        memcpy(copy.bytes, source, sizeof copy.bytes);
+    }
+    write_shared(target, sizeof copy.bytes, COPY_IN_FLIGHT);
+    threads[current].copies.push_back(copy);
+}
+
+void commit_copies() { ++threads[current].open_group; }
+
+void wait_for_copies(int pending) {
+    std::vector<PendingCopy>& copies = threads[current].copies;
+    auto copy = copies.begin();
+    for (; copy != copies.end() && copy->group < threads[current].open_group - pending; ++copy) {
+        memcpy(copy->target, copy->bytes, sizeof copy->bytes);
+        mark_shared_written(shared_offset(copy->target, sizeof copy->bytes), sizeof copy->bytes, current);
+    }
+    copies.erase(copies.begin(), copy);
+}
+
+struct MatrixLoad {
+    unsigned* fragment;
+    const uint16_t* row;
+};
+
+template <bool TRANSPOSE>
+static void load_matrices_warp(Thread* lanes) {
+    for (int matrix = 0; matrix < 4; ++matrix) {
+        const uint16_t* rows[8];
+        unsigned banks_used = 0;  // in groups of four, which is one row's width
+        for (int row = 0; row < 8; ++row) {
+            rows[row] = static_cast<MatrixLoad*>(lanes[8 * matrix + row].operands)->row;
+            read_shared(rows[row], 16, SEVERAL_THREADS);
+            banks_used |= 1u << reinterpret_cast<uintptr_t>(rows[row]) / 16 % 8;
+        }
+        bank_conflicts += 8 - __builtin_popcount(banks_used);
+        for (int lane = 0; lane < WARP; ++lane) {
+            const int g = lane / 4, c = 2 * (lane % 4);
+            const unsigned low = TRANSPOSE ? rows[c][g] : rows[g][c], high = TRANSPOSE ? rows[c + 1][g] : rows[g][c + 1];
+            static_cast<MatrixLoad*>(lanes[lane].operands)->fragment[matrix] = low | high << 16;
+        }
+    }
+}
+
+void load_matrices(unsigned* fragment, const void* row, bool transpose) {
+    MatrixLoad operands{fragment, static_cast<const uint16_t*>(row)};
+    join_collective(transpose ? load_matrices_warp<true> : load_matrices_warp<false>, &operands);
+}
+
+struct Multiplication {
+    float* sums;
+    const unsigned *a, *b;
+    int down, across;
+};
+
+// A lane's four sums: rows g, g, g + 8, g + 8 and columns c, c + 1, c, c + 1.
+typedef float Quad __attribute__((vector_size(16), aligned(4)));
+
+static float half_of(unsigned pair, int half) { return __builtin_bit_cast(float, pair >> 16 * half << 16); }
+
+// Register i of A holds row g + 8 (i % 2), depths c + 8 (i / 2) and the next.
+// Register i of B holds column g, depths c + 8 i and the next.
+static void multiply_warp(Thread* lanes) {
+    const auto of = [&](int lane) { return static_cast<Multiplication*>(lanes[lane].operands); };
+    const int down = of(0)->down, across = of(0)->across;
+    static Quad left[MAX_FRAGMENTS][8][16], right[MAX_FRAGMENTS][4][16];
+    for (int depth = 0; depth < 16; ++depth) {
+        const int holder = depth % 8 / 2, far = depth / 8, half = depth % 2;
+        for (int m = 0; m < down; ++m) {
+            for (int g = 0; g < 8; ++g) {
+                const unsigned* a = of(4 * g + holder)->a + 4 * m + 2 * far;
+                const float upper = half_of(a[0], half), lower = half_of(a[1], half);
+                left[m][g][depth] = Quad{upper, upper, lower, lower};
+            }
+        }
+        for (int n = 0; n < across; ++n) {
+            for (int c = 0; c < 8; c += 2) {
+                const float even = half_of(of(4 * c + holder)->b[2 * n + far], half);
+                const float odd = half_of(of(4 * (c + 1) + holder)->b[2 * n + far], half);
+                right[n][c / 2][depth] = Quad{even, odd, even, odd};
+            }
+        }
+    }
+    for (int lane = 0; lane < WARP; ++lane) {
+        Quad* sums = reinterpret_cast<Quad*>(of(lane)->sums);
+        for (int m = 0; m < down; ++m) {
+            for (int n = 0; n < across; ++n) {
+                Quad sum = {};
+                for (int depth = 0; depth < 16; ++depth) sum += left[m][lane / 4][depth] * right[n][lane % 4][depth];
+                sums[m * across + n] += sum;
+            }
+        }
+    }
+}
+
+void multiply_fragments(float* sums, const unsigned* a, const unsigned* b, int down, int across) {
+    Multiplication operands{sums, a, b, down, across};
+    join_collective(multiply_warp, &operands);
+}
+
+struct Launch {
+    const Kernel* kernel;
+    void* const* arguments;
+    const Array* arrays;
+    int array_count;
+    uint3 grid;
+    int threads, shared_bytes, reverse;
+};
+
+__attribute__((noinline)) static void run_grid(const Launch& launch) {
+    for (int index = 0; index < launch.threads; ++index) start_fiber(index);
+    const uint64_t blocks = uint64_t{grid.x} * grid.y * grid.z;
+    for (uint64_t turn = 0; turn < blocks; ++turn) {
+        const uint64_t index = launch.reverse ? blocks - 1 - turn : turn;
+        block = {unsigned(index % grid.x), unsigned(index / grid.x % grid.y), unsigned(index / grid.x / grid.y)};
+        run_block(launch.threads, launch.reverse);
+    }
+}
+
+// Returns what went wrong, or null. One launch at a time.
+extern "C" __attribute__((visibility("default"))) const char* run_launch(const Launch* launch, int64_t* conflicts) {
+    kernel = launch->kernel;
+    kernel_arguments = launch->arguments;
+    grid = launch->grid;
+    shared_bytes = launch->shared_bytes;
+    arrays.assign(launch->arrays, launch->arrays + launch->array_count);
+    written.assign(arrays.size(), {});
+    bank_conflicts = 0;
+    if (__builtin_setjmp(abort_context)) return failure;
+    run_grid(*launch);
+    written.clear();
+    *conflicts = bank_conflicts;
+    return nullptr;
+}
+
+}  // namespace emulator

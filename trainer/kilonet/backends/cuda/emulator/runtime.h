@@ -1,0 +1,37 @@
+// What an emulated kernel calls, and what it exports.
+#pragma once
+
+struct uint3 {
+    unsigned x, y, z;
+};
+
+namespace emulator {
+
+// Constant for as long as one thread of one block runs.
+__attribute__((const)) uint3 thread_index();
+__attribute__((const)) uint3 block_index();
+__attribute__((const)) uint3 grid_size();
+__attribute__((const)) void* shared_base();
+
+void barrier(int line);
+float shuffle_xor(float value, int lane_mask);
+void copy_async(void* shared, const void* global, bool inside);
+void commit_copies();
+void wait_for_copies(int pending);
+void load_matrices(unsigned* fragment, const void* row, bool transpose);
+void multiply_fragments(float* sums, const unsigned* a, const unsigned* b, int down, int across);
+
+constexpr int MAX_FRAGMENTS = 8;
+
+struct Parameter {
+    char kind;  // 'p'ointer, 'f'loat, 'i'nteger or 's'truct
+    int bytes;  // for a pointer, those of what it points to
+};
+
+struct Kernel {
+    void (*call)(void* const* arguments);
+    int max_threads, parameter_count;
+    const Parameter* parameters;
+};
+
+}  // namespace emulator

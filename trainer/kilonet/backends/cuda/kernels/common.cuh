@@ -1,0 +1,138 @@
+// Number formats and small parts that all kernels share.
+//
+// Activations are N,H,W,C of type Operand (bf16 or float, set by -DOPERAND), and all arithmetic is float32.
+// C is stored padded to a multiple of 8 with zeros, so a thread moves a Pack of 8 channels in aligned 16-byte
+// accesses. Every kernel writes the padding too. Structs that come from the host hold only 4-byte fields.
+#include "ptx.cuh"
+
+struct bf16 {
+    unsigned short bits;
+};
+
+using Operand = OPERAND;
+
+constexpr int WARP = 32;
+constexpr int PACK = 8;
+constexpr int BLOCK = 256;
+
+template <int N>
+struct Floats {
+    float values[N];
+
+    DEVICE float& operator[](int i) { return values[i]; }
+    DEVICE float operator[](int i) const { return values[i]; }
+
+    DEVICE Floats& operator+=(const Floats& other) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) values[i] += other[i];
+        return *this;
+    }
+};
+
+using Pack = Floats<PACK>;
+
+#define FOR_EACH_IN_PACK(i) _Pragma("unroll") for (int i = 0; i < PACK; ++i)
+
+template <int N = PACK>
+DEVICE Floats<N> load(const float* source) {
+    if constexpr (N == 1) {
+        return {{*source}};
+    } else {
+        const float4 low = reinterpret_cast<const float4*>(source)[0];
+        const float4 high = reinterpret_cast<const float4*>(source)[1];
+        return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+    }
+}
+
+DEVICE float low_bf16(unsigned pair) { return __uint_as_float(pair << 16); }
+DEVICE float high_bf16(unsigned pair) { return __uint_as_float(pair & 0xffff0000u); }
+
+template <int N = PACK>
+DEVICE Floats<N> load(const bf16* source) {
+    if constexpr (N == 1) {
+        return {{low_bf16(source->bits)}};
+    } else {
+        const uint4 pairs = *reinterpret_cast<const uint4*>(source);
+        return {{low_bf16(pairs.x), high_bf16(pairs.x), low_bf16(pairs.y), high_bf16(pairs.y),
+                 low_bf16(pairs.z), high_bf16(pairs.z), low_bf16(pairs.w), high_bf16(pairs.w)}};
+    }
+}
+
+template <int N>
+DEVICE void store(float* target, const Floats<N>& v) {
+    if constexpr (N == 1) {
+        *target = v[0];
+    } else {
+        reinterpret_cast<float4*>(target)[0] = float4{v[0], v[1], v[2], v[3]};
+        reinterpret_cast<float4*>(target)[1] = float4{v[4], v[5], v[6], v[7]};
+    }
+}
+
+template <int N>
+DEVICE void store(bf16* target, const Floats<N>& v) {
+    if constexpr (N == 1) {
+        target->bits = static_cast<unsigned short>(pack_bf16(v[0], 0.0f));
+    } else {
+        *reinterpret_cast<uint4*>(target) =
+            uint4{pack_bf16(v[0], v[1]), pack_bf16(v[2], v[3]), pack_bf16(v[4], v[5]), pack_bf16(v[6], v[7])};
+    }
+}
+
+DEVICE float load_one(const Operand* source) { return load<1>(source)[0]; }
+DEVICE void store_one(Operand* target, float value) { store(target, Floats<1>{{value}}); }
+
+// Every addition to the buffer that is allreduced goes through here. One thread owns each address: no atomics.
+template <int N>
+DEVICE void add_to_sums(float* target, Floats<N> addend) {
+    addend += load<N>(target);
+    store(target, addend);
+}
+
+DEVICE void add_to_sums(float* target, float addend) { add_to_sums(target, Floats<1>{{addend}}); }
+
+// A piecewise-linear activation. Its input and output have the same sign, so either selects the slope.
+struct Slopes {
+    float above, below;
+
+    DEVICE float at(float value) const { return value > 0.0f ? above : below; }
+    DEVICE float apply(float value) const { return value * at(value); }
+};
+
+// Items are dealt to the threads of a one-dimensional grid in turn.
+#define FOR_EACH_ITEM(item, count) \
+    for (int item = blockIdx.x * BLOCK + threadIdx.x; item < (count); item += gridDim.x * BLOCK)
+
+DEVICE int lane_index() { return threadIdx.x % WARP; }
+DEVICE int warp_in_grid() { return (blockIdx.x * BLOCK + threadIdx.x) / WARP; }
+
+// Every lane gets the same result, added in a fixed order.
+DEVICE float warp_sum(float value) {
+#pragma unroll
+    for (int mask = WARP / 2; mask > 0; mask /= 2) value += shuffle_xor(value, mask);
+    return value;
+}
+
+DEVICE float warp_max(float value) {
+#pragma unroll
+    for (int mask = WARP / 2; mask > 0; mask /= 2) value = fmaxf(value, shuffle_xor(value, mask));
+    return value;
+}
+
+DEVICE float negative_infinity() { return __uint_as_float(0xff800000u); }
+
+// Division of 0 <= n < 2^31 by a constant, as a multiplication (Granlund and Montgomery 1994).
+struct Divisor {
+    int value;
+    unsigned multiplier;
+    int shift;
+
+    struct Result {
+        int quotient, remainder;
+    };
+
+    DEVICE Result divide(int n) const {
+        const unsigned long long product = static_cast<unsigned long long>(static_cast<unsigned>(n)) * multiplier;
+        const int quotient = static_cast<int>(product >> shift);
+        return {quotient, n - quotient * value};
+    }
+};

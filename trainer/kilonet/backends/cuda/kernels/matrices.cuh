@@ -1,0 +1,98 @@
+// The matrices that an implicit GEMM multiplies. None is stored as such: each maps a row and a column to an address.
+//
+// A row and a column each resolve to a Coordinate, once, and an element lies at their sum. It is zero where the summed
+// y or x falls outside the matrix's bounds, which covers padding and partial tiles alike. Columns run along memory in
+// runs of a group's channels, so 8 columns are one aligned load wherever that count is a multiple of 8.
+#include "common.cuh"
+
+struct Coordinate {
+    unsigned offset;  // may wrap for elements outside
+    int y, x;
+};
+
+constexpr int FAR_OUTSIDE = -(1 << 29);
+
+struct Bounded {
+    const Operand* data;
+    int height, width;
+
+    DEVICE bool contains(Coordinate row, Coordinate column) const {
+        return static_cast<unsigned>(row.y + column.y) < static_cast<unsigned>(height) &&
+               static_cast<unsigned>(row.x + column.x) < static_cast<unsigned>(width);
+    }
+
+    DEVICE const Operand* address(Coordinate row, Coordinate column) const {
+        return data + (row.offset + column.offset);
+    }
+};
+
+struct DenseMatrix : Bounded {
+    unsigned row_stride;
+
+    DEVICE Coordinate row(int i) const { return {i * row_stride, i, 0}; }
+    DEVICE Coordinate column(int j) const { return {static_cast<unsigned>(j), 0, j}; }
+};
+
+// A grid of windows over an image. Tap (r, s) of window (i, j) reads the pixel at
+// (top + i * stride + r * direction, left + j * stride + s * direction).
+struct Windows {
+    int height, width, stored_channels;  // of the image
+    Divisor rows, columns;               // of the grid
+    int count;                           // in all images
+    int stride, top, left, direction;
+    Divisor taps_across, channels;  // channels of one group
+    int size;                       // taps * channels
+};
+
+// One row for each window, and one column for each tap and channel.
+struct PatchMatrix : Bounded {
+    Windows windows;
+
+    DEVICE PatchMatrix(const Operand* images, const Windows& windows, int group)
+        : Bounded{images + group * windows.channels.value, windows.height, windows.width}, windows(windows) {}
+
+    DEVICE Coordinate row(int window) const {
+        const auto [line, j] = windows.columns.divide(window);
+        const auto [image, i] = windows.rows.divide(line);
+        const int y = windows.top + i * windows.stride, x = windows.left + j * windows.stride;
+        const unsigned pixel = (static_cast<unsigned>(image) * height + y) * width + x;
+        return {pixel * windows.stored_channels, window < windows.count ? y : FAR_OUTSIDE, x};
+    }
+
+    DEVICE Coordinate column(int entry) const {
+        const auto [tap, channel] = windows.channels.divide(entry);
+        const auto [r, s] = windows.taps_across.divide(tap);
+        const int y = r * windows.direction, x = s * windows.direction;
+        const unsigned pixel = static_cast<unsigned>(y) * width + x;
+        return {pixel * windows.stored_channels + channel, entry < windows.size ? y : FAR_OUTSIDE, x};
+    }
+};
+
+// Where one stride phase's taps lie in weights stored as K,R,S,C. All in elements.
+struct PhaseTaps {
+    int first, row_step, column_step, filter_step;
+};
+
+// Those weights with one row for each tap and filter, in the order of the columns of dy's PatchMatrix.
+struct PhaseWeights : Bounded {
+    Divisor taps_across, filters;
+    PhaseTaps taps;
+
+    DEVICE Coordinate row(int entry) const {
+        const auto [tap, filter] = filters.divide(entry);
+        const auto [r, s] = taps_across.divide(tap);
+        const unsigned within_filter = taps.first + static_cast<unsigned>(r) * taps.row_step + s * taps.column_step;
+        return {filter * taps.filter_step + within_filter, entry, 0};
+    }
+
+    DEVICE Coordinate column(int channel) const { return {static_cast<unsigned>(channel), 0, channel}; }
+};
+
+// Which of a matrix's two indices the product sums over.
+enum class Depth { ROWS, COLUMNS };
+
+// One block's part of a product: a tile of the output, summed from first_depth up to end_depth.
+// first_depth is a multiple of TILE_DEPTH, and so is end_depth unless the matrices end there.
+struct Work {
+    int first_row, first_column, first_depth, end_depth;
+};

@@ -1,0 +1,78 @@
+// Everything that only a GPU can run. The emulator supplies the same functions in its own ptx.cuh,
+// so these wrappers are the one part of the kernels that it cannot check. Keep them this thin.
+
+#define KERNEL(max_threads) extern "C" __global__ void __launch_bounds__(max_threads)
+#define DEVICE __device__ __forceinline__
+
+// All shared memory is dynamic: the launch gives its size.
+template <typename T>
+DEVICE T* shared_memory() {
+    extern __shared__ __align__(128) unsigned char shared_bytes[];
+    return reinterpret_cast<T*>(shared_bytes);
+}
+
+DEVICE unsigned shared_address(const void* pointer) {
+    return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
+DEVICE float shuffle_xor(float value, int lane_mask) {
+    return __shfl_xor_sync(0xffffffffu, value, lane_mask);
+}
+
+// Rounds both to the nearest bf16, ties to even.
+DEVICE unsigned pack_bf16(float low, float high) {
+    unsigned pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+// Starts copying 16 bytes from global to shared memory, or zeros if `inside` is false.
+DEVICE void copy_async(void* shared, const void* global, bool inside) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :
+                 : "r"(shared_address(shared)), "l"(__cvta_generic_to_global(global)), "r"(inside ? 16 : 0)
+                 : "memory");
+}
+
+DEVICE void commit_copies() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits until at most PENDING of this thread's committed groups are still in flight.
+template <int PENDING>
+DEVICE void wait_for_copies() {
+    asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
+}
+
+// Loads four 8x8 matrices of 16-bit values. Lanes 8m to 8m + 7 give the rows of matrix m. Register m of lane l gets
+// row l / 4, columns 2 (l % 4) and the next, of that matrix or of its transpose.
+template <bool TRANSPOSE>
+DEVICE void load_matrices(unsigned (&fragment)[4], const void* row) {
+    if constexpr (TRANSPOSE) {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+                     : "r"(shared_address(row))
+                     : "memory");
+    } else {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+                     : "r"(shared_address(row))
+                     : "memory");
+    }
+}
+
+// sums[m][n] += a[m] b[n] over a warp: a[m] is 16x16, b[n] is 16x8, both bf16, and the sums are float32.
+template <int M, int N>
+DEVICE void multiply_fragments(float (&sums)[M][N][4], const unsigned (&a)[M][4], const unsigned (&b)[N][2]) {
+#pragma unroll
+    for (int m = 0; m < M; ++m) {
+#pragma unroll
+        for (int n = 0; n < N; ++n) {
+            asm volatile(
+                "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+                "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                : "+f"(sums[m][n][0]), "+f"(sums[m][n][1]), "+f"(sums[m][n][2]), "+f"(sums[m][n][3])
+                : "r"(a[m][0]), "r"(a[m][1]), "r"(a[m][2]), "r"(a[m][3]), "r"(b[n][0]), "r"(b[n][1]));
+        }
+    }
+}

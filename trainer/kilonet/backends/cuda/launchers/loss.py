@@ -1,0 +1,29 @@
+"""Launches of loss.cu."""
+
+from kilonet.backends.cuda.device import Launch
+from kilonet.backends.cuda.launchers.base import WARP, Launcher, launches, warp_grid
+from kilonet.graph import ops
+from kilonet.graph.tensor import Tensor
+
+
+def _logits(launcher: Launcher, x: Tensor) -> tuple[int, int, int]:
+    return x.pixels, x.channels, launcher.stored_channels(x)
+
+
+@launches.register
+def _loss(op: ops.Loss, launcher: Launcher) -> list[Launch]:
+    arrays = op.x, op.labels, op.scores, op.losses, op.dx
+    objective = int(op.softmax), float(op.smoothing), float(op.gradient_scale)
+    return [launcher.launch("loss.cu", "loss", warp_grid(op.x.pixels), *arrays, _logits(launcher, op.x), objective)]
+
+
+@launches.register
+def _label_place(op: ops.LabelPlace, launcher: Launcher) -> list[Launch]:
+    arguments = op.x, op.labels, op.places, _logits(launcher, op.x)
+    return [launcher.launch("loss.cu", "label_place", warp_grid(op.x.pixels), *arguments)]
+
+
+@launches.register
+def _tally(op: ops.Tally, launcher: Launcher) -> list[Launch]:
+    arguments = op.losses, op.places, op.totals, op.losses.shape[0], op.scale
+    return [launcher.launch("loss.cu", "tally", (1,), *arguments, threads=WARP)]
