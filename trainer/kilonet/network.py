@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 
@@ -53,8 +54,8 @@ class Network:
         return graph
 
     def _emit(self, graph: Graph, index: int, x: Tensor) -> Tensor:
-        layer, first_op = self.layers[index], len(graph.ops)
-        name = layer.name or f"layers.{index}"
+        layer, first_op, first_parameter = self.layers[index], len(graph.ops), len(graph.parameters)
+        name = layer.name_at(index)
         if name in graph.layer_outputs:
             raise InputError("an earlier layer has the same name")
         if isinstance(layer, LossLayer) and index != len(self.layers) - 1:
@@ -68,6 +69,8 @@ class Network:
                         "lower micro_batch, image_size or the layer's width"
                     )
         graph.layer_outputs[name] = y
+        declared = islice(reversed(graph.parameters.values()), len(graph.parameters) - first_parameter)
+        graph.layer_sizes[name] = sum(math.prod(new.file_shape) for new in declared if new.role is not Role.STATISTIC)
         return y
 
     @cached_property
@@ -76,9 +79,7 @@ class Network:
 
     @property
     def parameter_count(self) -> int:
-        """Learned values, so not the running statistics."""
-        learned = [parameter for parameter in self.parameters.values() if parameter.role is not Role.STATISTIC]
-        return sum(math.prod(parameter.file_shape) for parameter in learned)
+        return sum(self.trace(1, training=False).layer_sizes.values())
 
     def initial_weights(self, seed: int) -> dict[str, HostArray]:
         """Each tensor has its own generator, so adding a layer leaves the named others as they were."""

@@ -18,6 +18,7 @@ class Backend(ABC, Generic[Array]):
 
     storage: Storage
     description: str
+    on_host: bool  # whether its arithmetic uses the cores that the loader needs too
 
     @abstractmethod
     def zeros(self, nbytes: int) -> Array: ...

@@ -75,7 +75,7 @@ def _explain(kind: str, message: str, value: Any, context: dict[str, Any]) -> st
 class _Loader(yaml.SafeLoader):
     depth = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         self.depth += 1
         if self.depth > MAX_DEPTH:
             raise yaml.MarkedYAMLError(problem=f"nested more than {MAX_DEPTH} deep", problem_mark=self.get_mark())
@@ -119,8 +119,8 @@ def parse_document(text: bytes | str, name: str) -> Document:
             origins[path] = f"{name}, line {line}"
         return Document(name, loader.construct_document(root), origins)
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{name}{line}: not valid YAML: {error.problem}") from None
+        place = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{name}{place}: not valid YAML: {error.problem}") from None
     except yaml.YAMLError as error:
         raise InputError(f"{name}: not UTF-8 text: {str(error).splitlines()[0]}") from None
     except InputError:

@@ -24,7 +24,7 @@ Function = Slopes | Literal["logistic", "tanh"]
 
 
 class Window(NamedTuple):
-    """Pooling along one axis: output i covers inputs from i*step // divisor - pad up to (i*step + span) // divisor - pad."""
+    """Along one padded axis, output i pools from i * step // divisor up to (i * step + span) // divisor."""
 
     step: int
     span: int

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 HostArray = NDArray[Any]
 
@@ -80,6 +80,10 @@ class Storage:
 
     def nbytes(self, tensor: Tensor) -> int:
         return self.size(tensor) * self.dtype(tensor).itemsize
+
+
+def host_storage(dtype: DTypeLike) -> Storage:
+    return Storage(np.dtype(dtype), np.dtype(dtype), channel_multiple=1)
 
 
 def unpadded(stored: HostArray, tensor: Tensor) -> HostArray:

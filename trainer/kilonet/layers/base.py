@@ -34,6 +34,10 @@ class Layer(Section):
     name: str | None = None
     input: Reference | None = None
 
+    def name_at(self, index: int) -> str:
+        """What its tensors' names start with, when it is layer number `index`."""
+        return self.name or f"layers.{index}"
+
     def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
         """Appends this layer's ops and returns its output. Raises InputError if x does not fit."""
         raise NotImplementedError

@@ -38,7 +38,7 @@ def load_blueprint(name: str, overrides: Sequence[str] = ()) -> Blueprint:
             folder = Path()
     recipe = document.check(Recipe, document.content)
     if isinstance(recipe.model, list):
-        return Blueprint(recipe, parse_layers(document, recipe.model, ("model",)), document.name)
+        return Blueprint(recipe, parse_layers(document, recipe.model, ("model",)), name)
     return Blueprint(recipe, _named_layers(document, recipe.model, folder), recipe.model)
 
 

@@ -22,7 +22,7 @@ from kilonet.backends.cpu import (  # noqa: F401  (each module registers its ops
 from kilonet.backends.cpu.binding import Binder, Scratch, bind
 from kilonet.backends.cpu.threads import Threads
 from kilonet.graph.ops import Op
-from kilonet.graph.tensor import HostArray, Storage, Tensor
+from kilonet.graph.tensor import HostArray, Tensor, host_storage
 
 _CACHE_LINE_BYTES = 64
 
@@ -30,9 +30,11 @@ _CACHE_LINE_BYTES = 64
 class CpuBackend(Backend[HostArray]):
     """float32, or float64 for checking gradients."""
 
+    on_host = True
+
     def __init__(self, dtype: DTypeLike = np.float32, threads: int = 1) -> None:
-        real = np.dtype(dtype)
-        self.storage = Storage(real, real, channel_multiple=1)
+        self.storage = host_storage(dtype)
+        real = self.storage.real
         self.description = f"cpu ({real}, {threads} thread{'s' * (threads > 1)})"
         self._threads = Threads(threads)
         self._scratch = Scratch(real)

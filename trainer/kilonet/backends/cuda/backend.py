@@ -34,6 +34,7 @@ class CudaBackend(Backend[DeviceArray]):
         if precision == "auto":
             precision = "bf16" if has_bf16 else "fp32"
         self.device = device
+        self.on_host = device.is_emulated
         self.storage = cuda_storage(precision)
         self.description = f"{device.name} ({precision})"
         self._scratch = device.allocate(256)

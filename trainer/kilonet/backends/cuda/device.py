@@ -50,7 +50,8 @@ def encode(argument: Argument) -> HostArray:
     if isinstance(argument, tuple):
         fields = [encode(field) for field in _scalars(argument)]
         return np.frombuffer(
-            b"".join(fields), [(f"f{index}", field.dtype) for index, field in enumerate(fields)]
+            b"".join(field.tobytes() for field in fields),
+            [(f"f{index}", field.dtype) for index, field in enumerate(fields)],
         ).copy()
     if isinstance(argument, np.uint32):
         return np.array([argument])
@@ -67,6 +68,7 @@ class Device(ABC):
 
     name: str
     capability: int  # 80 for sm_80
+    is_emulated = False
 
     @abstractmethod
     def allocate(self, nbytes: int) -> DeviceArray:

@@ -59,6 +59,7 @@ class _Launch(ctypes.Structure):
 class EmulatedDevice(Device):
     name = "cuda-emu"
     capability = 80
+    is_emulated = True
 
     def __init__(self) -> None:
         if build.compiler_version() is None:

@@ -1,0 +1,137 @@
+"""Checkpoints and exports: safetensors files that hold all that is needed to rebuild their model.
+
+docs/formats.md describes the layout. Any change to it takes a new FORMAT_VERSION and a migration.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401  (lets safetensors read bf16 into NumPy)
+import numpy as np
+import safetensors
+import safetensors.numpy
+from pydantic import TypeAdapter
+
+from kilonet.config.documents import Document
+from kilonet.config.recipe import Recipe
+from kilonet.errors import InputError
+from kilonet.formats.files import publish
+from kilonet.graph.tensor import HostArray
+from kilonet.images.preprocessing import Preprocessing
+from kilonet.models.definitions import dump_layers, parse_layers
+from kilonet.network import Network
+
+FORMAT_VERSION = 1
+_VERSION_KEY = "kilonet_format_version"
+_VELOCITY_PREFIX = "optimizer.momentum."
+# PyTorch's batch norm keeps this counter, and nothing reads it unless its momentum is None.
+_IGNORED_SUFFIX = ".num_batches_tracked"
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    network: Network
+    recipe: Recipe
+    class_names: tuple[str, ...]
+    weights: dict[str, HostArray]
+    velocity: dict[str, HostArray] = field(default_factory=dict)
+    step: int = 0
+    steps_per_epoch: int | None = None  # None if it never met a data set
+    data_digest: str = ""
+
+
+@dataclass(frozen=True)
+class TensorFile:
+    """Any safetensors file, as float32."""
+
+    path: Path
+    weights: dict[str, HostArray]
+    velocity: dict[str, HostArray]
+    metadata: dict[str, str]
+
+    @property
+    def has_model(self) -> bool:
+        return _VERSION_KEY in self.metadata
+
+    def snapshot(self) -> Snapshot:
+        if not self.has_model:
+            raise InputError(
+                f"{self.path}: holds tensors but no kilonet model; name the model and give this file as --weights"
+            )
+        if (version := self.metadata[_VERSION_KEY]) != str(FORMAT_VERSION):
+            raise InputError(f"{self.path}: has format version {version}, so it needs a newer kilonet")
+        try:
+            snapshot = self._decode()
+        except InputError:
+            raise
+        except (KeyError, TypeError, ValueError, RecursionError) as error:
+            raise InputError(f"{self.path}: its metadata is damaged ({type(error).__name__})") from None
+        snapshot.network.check_weights(self.weights, str(self.path))
+        return snapshot
+
+    def _decode(self) -> Snapshot:
+        stored, document = self.metadata, Document(str(self.path), None)
+        class_names = TypeAdapter(tuple[str, ...]).validate_json(stored["class_names"])
+        preprocessing = TypeAdapter(Preprocessing).validate_json(stored["preprocessing"])
+        layers = parse_layers(document, json.loads(stored["layers"]), ("layers",))
+        return Snapshot(
+            network=Network(stored["model"], layers, len(class_names), preprocessing),
+            recipe=document.check(Recipe, json.loads(stored["recipe"]), ("recipe",)),
+            class_names=class_names,
+            weights=self.weights,
+            velocity=self.velocity,
+            step=int(stored["step"]),
+            steps_per_epoch=json.loads(stored["steps_per_epoch"]),
+            data_digest=stored["data_digest"],
+        )
+
+
+def read_tensor_file(path: Path) -> TensorFile:
+    if not path.is_file():
+        raise InputError(f"{path}: no such file")
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata, names = file.metadata() or {}, file.keys()
+            tensors = {name: file.get_tensor(name).astype(np.float32, copy=False) for name in names}
+    except (safetensors.SafetensorError, OSError, TypeError, AttributeError) as error:
+        raise InputError(f"{path}: not a readable safetensors file: {error}") from None
+    weights, velocity = {}, {}
+    for name, values in tensors.items():
+        if name.startswith(_VELOCITY_PREFIX):
+            velocity[name.removeprefix(_VELOCITY_PREFIX)] = values
+        elif not name.endswith(_IGNORED_SUFFIX):
+            weights[name] = values
+    return TensorFile(path, weights, velocity, metadata)
+
+
+def write_checkpoint(path: Path, snapshot: Snapshot) -> None:
+    tensors = snapshot.weights | {_VELOCITY_PREFIX + name: values for name, values in snapshot.velocity.items()}
+    metadata = {
+        _VERSION_KEY: str(FORMAT_VERSION),
+        "model": snapshot.network.source.encode(errors="replace").decode(),
+        "layers": json.dumps(dump_layers(snapshot.network.layers)),
+        "class_names": json.dumps(snapshot.class_names),
+        "preprocessing": json.dumps(asdict(snapshot.network.preprocessing)),
+        "recipe": json.dumps(snapshot.recipe.model_dump(mode="json")),
+        "step": str(snapshot.step),
+        "steps_per_epoch": json.dumps(snapshot.steps_per_epoch),
+        "data_digest": snapshot.data_digest,
+    }
+    float32 = {name: np.ascontiguousarray(values, np.float32) for name, values in tensors.items()}
+    publish(path, safetensors.numpy.save(float32, metadata))
+
+
+def _export_safetensors(path: Path, snapshot: Snapshot) -> None:
+    write_checkpoint(path, replace(snapshot, velocity={}))
+
+
+_EXPORTERS: dict[str, Callable[[Path, Snapshot], None]] = {".safetensors": _export_safetensors}
+
+
+def export(path: Path, snapshot: Snapshot) -> None:
+    """The suffix chooses the format."""
+    if path.suffix.lower() not in _EXPORTERS:
+        raise InputError(f"{path}: the name should end in {' or '.join(_EXPORTERS)}, which kilonet can write")
+    _EXPORTERS[path.suffix.lower()](path, snapshot)
