@@ -1,0 +1,1 @@
+"""The processes of a kilonet job, their files, and the traffic between them."""

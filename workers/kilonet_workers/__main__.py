@@ -1,0 +1,3 @@
+from kilonet_workers.cli.main import main
+
+main()

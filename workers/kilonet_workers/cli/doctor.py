@@ -1,0 +1,56 @@
+"""kilonet doctor."""
+
+import platform
+from collections.abc import Iterator
+from importlib.metadata import version
+
+from kilonet.backends.cuda.backend import TENSOR_CORE_CAPABILITY
+from kilonet.backends.cuda.emulator import build
+from kilonet.backends.cuda.gpu import discovery
+from kilonet.backends.selection import usable_cores
+from kilonet_workers.comm import mpi
+from kilonet_workers.launch import find_mpiexec
+from kilonet_workers.terminal import say_table
+
+Row = tuple[str, str]
+
+
+def doctor() -> None:
+    """Say which GPU, CUDA, NCCL and MPI were found, and how to get what is missing."""
+    packages = ", ".join(f"{name} {version(name)}" for name in ("numpy", "numba", "pillow", "mpi4py"))
+    rows = [
+        ("kilonet", f"{version('kilonet')} on Python {platform.python_version()}, with {packages}"),
+        ("CPU", f"{len(usable_cores())} usable cores, {platform.machine()}"),
+        *_gpu_rows(),
+        *_cuda_rows(),
+        *_found("MPI", mpi.library_version(), "so only one process can run", mpi.INSTALL_HINT),
+        *_found("mpiexec", find_mpiexec(), "so -n cannot start ranks", mpi.INSTALL_HINT),
+        *_found("g++", build.compiler_version(), "so --device cuda-emu cannot run", build.INSTALL_HINT),
+    ]
+    say_table(rows, left_columns=2)
+
+
+def _found(part: str, found: str | None, consequence: str, remedy: str) -> list[Row]:
+    return [(part, found)] if found else [(part, f"not found, {consequence}"), ("", f"{remedy}.")]
+
+
+def _gpu_rows() -> Iterator[Row]:
+    found = discovery.find_gpus()
+    for gpu in found.gpus:
+        precision = "bf16 on tensor cores" if gpu.capability >= TENSOR_CORE_CAPABILITY else "float32 only"
+        yield f"GPU {gpu.index}", f"{gpu.name}, sm_{gpu.capability}, {gpu.memory_bytes / 2**30:.0f} GiB, {precision}"
+    if not found.gpus:
+        yield from _found("GPU", None, f"so training runs on the CPU: {found.problem}", found.remedy)
+
+
+def _cuda_rows() -> Iterator[Row]:
+    versions, nccl = discovery.cuda_versions(), None
+    listing = ", ".join(f"{part} {number}" for part, number in versions.items())
+    yield from _found("CUDA", listing, "so no GPU can be used", discovery.INSTALL_HINT)
+    if versions:
+        from kilonet.backends.cuda.gpu.nccl import nccl_version
+
+        nccl = nccl_version()
+        if "NVRTC" not in versions:
+            yield from _found("NVRTC", None, "so the kernels cannot be compiled", discovery.INSTALL_HINT)
+    yield from _found("NCCL", nccl, "so GPUs would exchange gradients through MPI", discovery.INSTALL_HINT)

@@ -1,0 +1,52 @@
+"""Puts the commands together, and turns errors into exit statuses."""
+
+import bdb
+import io
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from kilonet.errors import InputError
+from kilonet_workers.cli import bench, doctor, infer, summary, train
+from kilonet_workers.job import BAD_INPUT, FAILED
+from kilonet_workers.terminal import complain, say
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(train.demo)
+app.command()(train.train)
+app.command("eval")(infer.evaluate_model)
+app.command()(infer.predict)
+app.command()(infer.export)
+app.command()(summary.summary)
+app.command()(doctor.doctor)
+app.add_typer(bench.app, name="bench")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        say(f"kilonet {version('kilonet')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _kilonet(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """Train ImageNet classifiers on GPUs under MPI, or in one process. Start with `kilonet demo`."""
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="kilonet")
+    except InputError as error:
+        complain(str(error))
+        sys.exit(BAD_INPUT)
+    except (ChildProcessError, MemoryError) as error:
+        complain(str(error) or "out of memory")
+        sys.exit(FAILED)
+    except bdb.BdbQuit:
+        sys.exit(FAILED)

@@ -1,0 +1,35 @@
+"""Arguments and options that several commands take."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kilonet.backends.selection import DeviceName
+
+RecipeArgument = Annotated[str, typer.Argument(metavar="RECIPE", help="A recipe's or model's name, or its file.")]
+ModelArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A run directory, a checkpoint, an export, or a model with --weights.")
+]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Recipe keys to change, such as optimizer.lr=0.1.")
+]
+Data = Annotated[Path, typer.Option(metavar="PATH", help="The data set's root: class folders or tar shards.")]
+Weights = Annotated[Path | None, typer.Option(metavar="FILE", help="A safetensors file of weights for MODEL.")]
+Device = Annotated[DeviceName, typer.Option(case_sensitive=False, help="auto takes a GPU if there is one.")]
+Ranks = Annotated[
+    int | None, typer.Option("-n", "--ranks", min=1, metavar="RANKS", help="Start ranks through mpiexec.")
+]
+Workers = Annotated[
+    int | None, typer.Option(min=0, help="Loader processes for each rank; 0 decodes in the rank itself.")
+]
+Threads = Annotated[
+    int | None, typer.Option(min=1, help="CPU threads for each rank; by default its share of the cores.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
+
+
+def print_json(value: object) -> None:
+    """JSON has no NaN or infinity, so those become null."""
+    print(json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None)))

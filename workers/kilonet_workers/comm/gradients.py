@@ -1,0 +1,57 @@
+"""Chooses how the replicas' sums travel."""
+
+import socket
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from kilonet.backends.base import Backend
+from kilonet.backends.cuda.backend import CudaBackend
+from kilonet_workers.comm.base import Communicator
+
+
+@dataclass(frozen=True)
+class Reducer:
+    description: str
+    allreduce: Callable[[Any], None]  # takes an array of the backend's
+
+
+class Seat(NamedTuple):
+    """A rank's GPU. The bus id names it whatever CUDA_VISIBLE_DEVICES each rank has."""
+
+    host: str
+    bus_id: str
+    has_nccl: bool
+
+
+def obstacle_to_nccl(seats: Sequence[Seat]) -> str | None:
+    if len({(seat.host, seat.bus_id) for seat in seats}) < len(seats):
+        return "ranks share a GPU"
+    if not all(seat.has_nccl for seat in seats):
+        return "NCCL is not installed"
+    return None
+
+
+def open_reducer(comm: Communicator, backend: Backend[Any]) -> Reducer:
+    """All ranks call this, with backends of one kind."""
+
+    def through_host(sums: Any) -> None:
+        backend.edit_on_host(sums, comm.allreduce)
+
+    if comm.size == 1:
+        return Reducer("", lambda sums: None)
+    if not isinstance(backend, CudaBackend):
+        return Reducer("MPI", through_host)
+    staged = "MPI by way of pinned host memory"
+    if backend.device.is_emulated:
+        return Reducer(staged, through_host)
+
+    from kilonet.backends.cuda.gpu import nccl
+    from kilonet.backends.cuda.gpu.device import CupyDevice
+
+    assert isinstance(backend.device, CupyDevice)
+    seat = Seat(socket.gethostname(), backend.device.gpu.bus_id, nccl.nccl_version() is not None)
+    if obstacle := obstacle_to_nccl(comm.allgather(seat)):
+        return Reducer(f"{staged}, as {obstacle}", through_host)
+    group_id = comm.broadcast(nccl.new_group_id() if comm.rank == 0 else b"")
+    return Reducer("NCCL", nccl.NcclGroup(backend.device, group_id, comm.rank, comm.size).allreduce)

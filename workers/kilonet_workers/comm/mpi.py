@@ -1,0 +1,62 @@
+"""The home of mpi4py. Importing this module starts no MPI; making a communicator does."""
+
+import sys
+import time
+from typing import Any, NoReturn
+
+from kilonet.errors import InputError
+from kilonet.graph.tensor import HostArray
+from kilonet_workers.comm.base import Value
+
+INSTALL_HINT = "Install kilonet with the mpi extra (pip install '.[mpi]'), or load your cluster's MPI module"
+
+# MPICH and Open MPI both reduce a large buffer nearly three times as fast in pieces of this size as whole.
+_PIECE_BYTES = 4 << 20
+# A launcher that hears of an abort drops any output that it has not yet forwarded.
+_OUTPUT_GRACE_S = 0.3
+
+
+def _load(initialize: bool) -> Any:
+    import mpi4py
+
+    mpi4py.rc.initialize = initialize
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError):
+        raise InputError(f"no MPI library was found. {INSTALL_HINT}") from None
+    return MPI
+
+
+def library_version() -> str | None:
+    """Loads the library without starting it, so a process that calls this cannot become a rank afterwards."""
+    try:
+        return " ".join(_load(initialize=False).Get_library_version().splitlines()[0].split(",")[0].split())
+    except InputError:
+        return None
+
+
+class MpiCommunicator:
+    def __init__(self) -> None:
+        self._mpi = _load(initialize=True)
+        self._world = self._mpi.COMM_WORLD
+        self.rank: int = self._world.rank
+        self.size: int = self._world.size
+
+    def allreduce(self, values: HostArray) -> None:
+        piece = _PIECE_BYTES // values.itemsize
+        for start in range(0, len(values), piece):
+            self._world.Allreduce(self._mpi.IN_PLACE, values[start : start + piece])
+
+    def allgather(self, value: Value) -> list[Value]:
+        values: list[Value] = self._world.allgather(value)
+        return values
+
+    def broadcast(self, value: Value) -> Value:
+        received: Value = self._world.bcast(value)
+        return received
+
+    def abort(self, status: int) -> NoReturn:
+        sys.stderr.flush()
+        time.sleep(_OUTPUT_GRACE_S)
+        self._world.Abort(status)
+        raise SystemExit(status)

@@ -1,0 +1,1 @@
+"""Finding a data set, dealing its samples to the ranks, and loading them."""

@@ -1,0 +1,49 @@
+"""Which samples make each update, and which rank takes them. The rank count changes only the dealing."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from kilonet.config.recipe import Recipe
+from kilonet.draws import Purpose, sample_keys
+from kilonet.graph.tensor import HostArray
+
+
+class Draw(NamedTuple):
+    """One micro-batch."""
+
+    indices: HostArray
+    augment_keys: HostArray
+    dropout_keys: HostArray
+
+
+def own_micro_batches(micro_batches: int, rank: int, size: int) -> range:
+    return range(rank, micro_batches, size)
+
+
+def training_draws(recipe: Recipe, samples: int, steps: range, rank: int, size: int) -> Iterator[Draw]:
+    """This rank's micro-batches of those updates, which count from 1.
+
+    An epoch is one permutation of all samples, less the remainder under one batch.
+    """
+    own = own_micro_batches(recipe.micro_batches, rank, size)
+    order, ordered_epoch = np.empty(0, np.intp), -1
+    for step in steps if own else ():
+        epoch, step_in_epoch = divmod(step - 1, samples // recipe.batch)
+        if epoch != ordered_epoch:
+            # Sorting hashes, unlike NumPy's shuffles, gives the same order in every NumPy release.
+            hashes = sample_keys(recipe.seed, epoch, np.arange(samples), Purpose.SHUFFLE)
+            order, ordered_epoch = np.argsort(hashes), epoch
+        for micro_batch in own:
+            positions = step_in_epoch * recipe.batch + micro_batch * recipe.micro_batch + np.arange(recipe.micro_batch)
+            keys = (sample_keys(recipe.seed, epoch, positions, use) for use in (Purpose.AUGMENT, Purpose.DROPOUT))
+            yield Draw(order[positions], *keys)
+
+
+def validation_draws(samples: int, batch: int, rank: int, size: int) -> Iterator[Draw]:
+    """Batches are cut by global index and then dealt, so every image counts once. The last may be short."""
+    for start in range(rank * batch, samples, size * batch):
+        indices = np.arange(start, min(start + batch, samples))
+        no_keys = np.zeros(len(indices), np.uint64)
+        yield Draw(indices, no_keys, no_keys)

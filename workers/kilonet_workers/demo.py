@@ -1,0 +1,35 @@
+"""The demo's data set: drawn shapes, written as JPEG shards."""
+
+from pathlib import Path
+
+import numpy as np
+
+from kilonet.errors import InputError
+from kilonet.formats.files import publish
+from kilonet.images.shapes import SHAPES, draw_jpeg
+from kilonet_workers.data.shards import CLASS_LIST, write_shard
+from kilonet_workers.terminal import say
+
+_SHARDS = {"train": 5, "validation": 1}
+_IMAGES_A_SHARD = 1000
+
+
+def write_demo_data(root: Path) -> None:
+    """Each shard has its own seed, so the validation images are new ones. The class list marks the set as complete."""
+    if (root / CLASS_LIST).exists():
+        return
+    say(f"drawing {sum(_SHARDS.values()) * _IMAGES_A_SHARD:,} images of {len(SHAPES)} shapes into {root}")
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{root}: cannot be written: {error.strerror}") from None
+    names = list(SHAPES)
+    shards = [f"shapes-{split}-{number:04d}" for split, count in _SHARDS.items() for number in range(count)]
+    for seed, shard in enumerate(shards):
+        generator = np.random.default_rng(seed)
+        labels = (index % len(names) for index in range(_IMAGES_A_SHARD))
+        samples = (
+            (f"{seed}{index:04d}", draw_jpeg(names[label], generator), label) for index, label in enumerate(labels)
+        )
+        write_shard(root / f"{shard}.tar", samples)
+    publish(root / CLASS_LIST, "".join(f"{name}\n" for name in names).encode())

@@ -1,0 +1,46 @@
+"""Top-1, top-5 and loss over a split, shared between the ranks."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from kilonet.graph.ops import TOP_K
+from kilonet.images.transforms import CentreCrop
+from kilonet.replica import Replica
+from kilonet_workers.comm.base import Communicator
+from kilonet_workers.data.loader import Loader
+from kilonet_workers.data.sampling import validation_draws
+from kilonet_workers.data.split import Split
+
+# Ranks add up integers, so the result is the same on any number of them.
+_LOSS_SCALE = 2**24
+
+
+class Accuracy(NamedTuple):
+    images: int
+    loss: float  # without label smoothing
+    top1: float  # in percent
+    top5: float
+
+    def __str__(self) -> str:
+        return f"top-1 {self.top1:.2f}%  top-5 {self.top5:.2f}%  loss {self.loss:.4f}  on {self.images:,} images"
+
+
+def evaluate(comm: Communicator, replica: Replica, loader: Loader, split: Split) -> Accuracy:
+    preprocessing = replica.network.preprocessing
+    crop = CentreCrop(preprocessing.image_size, preprocessing.resize)
+    draws = validation_draws(len(split), loader.micro_batch, comm.rank, comm.size)
+    images = top1 = top5 = scaled_loss = not_finite = 0
+    for batch in loader.stream(split, crop, draws):
+        _, losses, places = (values[: len(batch.draw.indices)] for values in replica.infer(batch.images, batch.labels))
+        finite = np.isfinite(losses)
+        images += len(places)
+        top1 += int((places < 1).sum())
+        top5 += int((places < TOP_K).sum())
+        scaled_loss += sum(round(loss * _LOSS_SCALE) for loss in losses[finite].tolist())
+        not_finite += int((~finite).sum())
+    everyone = comm.allgather((images, top1, top5, scaled_loss, not_finite))
+    images, top1, top5, scaled_loss, not_finite = map(sum, zip(*everyone, strict=True))
+    loss = math.nan if not_finite else scaled_loss / _LOSS_SCALE / images
+    return Accuracy(images, loss, 100 * top1 / images, 100 * top5 / images)

@@ -1,0 +1,115 @@
+"""A rank's place in its job, and how failures end the job: once, with one message, and never by hanging."""
+
+import bdb
+import socket
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from kilonet.backends.base import Backend
+from kilonet.backends.selection import open_backend, usable_cores
+from kilonet.config.recipe import Precision
+from kilonet.errors import InputError
+from kilonet_workers.comm.base import Communicator
+from kilonet_workers.launch import connect
+from kilonet_workers.terminal import complain
+
+FAILED = 1
+BAD_INPUT = 2
+INTERRUPTED_UNSAVED = 130
+_MAX_DEFAULT_WORKERS = 16
+
+Result = TypeVar("Result")
+
+
+class JobError(Exception):
+    """Raised on every rank at the same point, so the job can end in good order."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Job:
+    def __init__(self, comm: Communicator) -> None:
+        self.comm = comm
+        self.is_first = comm.rank == 0
+        # Host names, because COMM_TYPE_SHARED finds no neighbours under some launchers.
+        host, cores = socket.gethostname(), usable_cores()
+        everyone = comm.allgather((host, cores))
+        self.local_rank = sum(other == host for other, _ in everyone[: comm.rank])
+        sharing = sum(other == host and bool(their_cores & cores) for other, their_cores in everyone)
+        self.cores = max(len(cores) // sharing, 1)
+
+    def on_all(self, work: Callable[[], Result]) -> Result:
+        """Runs `work`, which must not communicate, on every rank. Bad input on any ends the job with one message."""
+        result, problem = _attempt(work)
+        problems = self.comm.allgather(problem)
+        if any(problems):
+            rank, first = next((rank, problem) for rank, problem in enumerate(problems) if problem)
+            raise JobError(first if len(set(problems)) == 1 else f"rank {rank}: {first}", BAD_INPUT)
+        return result[0]
+
+    def on_first(self, work: Callable[[], Result]) -> Result:
+        """Runs `work` on rank 0, and gives every rank its result."""
+        result, problem = self.comm.broadcast(_attempt(work) if self.is_first else ([], None))
+        if problem:
+            raise JobError(problem, BAD_INPUT)
+        return result[0]
+
+    def open_backend(self, device: str, precision: Precision, threads: int | None) -> Backend[Any]:
+        backend = self.on_all(
+            lambda: open_backend(device, precision, local_rank=self.local_rank, threads=threads or self.cores)
+        )
+        # Replicas that store their buffers differently cannot add them up.
+        everyone = self.comm.allgather((backend.storage, backend.description))
+        for rank, (storage, description) in enumerate(everyone):
+            if storage != everyone[0][0]:
+                message = f"rank 0 runs on {everyone[0][1]}, but rank {rank} on {description}"
+                raise JobError(f"{message}; give all one --device and precision", BAD_INPUT)
+        return backend
+
+    def default_workers(self, backend: Backend[Any]) -> int:
+        """A GPU leaves the cores to the loader. On the CPU the step needs most of them."""
+        return min(max(self.cores // 8 if backend.on_host else self.cores - 1, 1), _MAX_DEFAULT_WORKERS)
+
+
+def _attempt(work: Callable[[], Result]) -> tuple[list[Result], str | None]:
+    try:
+        return [work()], None
+    except InputError as error:
+        return [], str(error)
+
+
+@contextmanager
+def join_job(ranks: int | None) -> Iterator[Job]:
+    comm = connect(ranks)
+    try:
+        yield Job(comm)
+    except JobError as error:
+        if comm.rank == 0:
+            complain(str(error))
+        comm.allgather(None)  # some launchers kill the job at the first exit, so the message goes out before any
+        raise SystemExit(error.status) from None
+    except BaseException as error:
+        # Alone, the exception goes on its way, to a debugger if there is one.
+        if comm.size == 1:
+            raise
+        # The other ranks are waiting in a collective that this one will never join.
+        comm.abort(_report_own_failure(error, f"rank {comm.rank} on {socket.gethostname()}"))
+
+
+def _report_own_failure(error: BaseException, who: str) -> int:
+    if isinstance(error, KeyboardInterrupt):
+        return INTERRUPTED_UNSAVED
+    if isinstance(error, InputError):
+        complain(f"{who}: {error}")
+        return BAD_INPUT
+    if isinstance(error, bdb.BdbQuit):
+        complain(f"{who} met a breakpoint(); debug in one process, without mpirun or -n")
+    else:
+        sys.stderr.write("".join(traceback.format_exception(error)))
+        complain(f"{who} failed: {type(error).__name__}: {error}")
+    return FAILED

@@ -1,0 +1,108 @@
+"""What rank 0 shows and records of a run."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import datetime, timedelta
+
+import numpy as np
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from kilonet.graph.tensor import HostArray
+from kilonet.replica import Totals
+from kilonet_workers.evaluate import Accuracy
+from kilonet_workers.run_directory import RunDirectory
+from kilonet_workers.terminal import printable, say, table, terminal_columns
+
+_REDRAW_S = 0.2
+
+
+class Reporter:
+    """On a terminal, a progress bar stands in for the lines of single updates. train.log gets every line."""
+
+    def __init__(
+        self, run: RunDirectory, steps: range, steps_per_epoch: int, epochs: int, batch: int, ranks: int
+    ) -> None:
+        self._run, self._steps, self._steps_per_epoch = run, steps, steps_per_epoch
+        self._epochs, self._batch, self._ranks = epochs, batch, ranks
+        self._started = self._window_start = self._drawn = time.monotonic()
+        self._window_first_step = steps.start - 1
+        self._loss = ""
+        self._bar: Progress | None = None
+        if columns := terminal_columns():
+            # No thread and no redirection, so that a debugger's prompt works.
+            self._bar = Progress(
+                *(BarColumn(20), TextColumn("{task.description}", markup=False)),
+                console=Console(force_terminal=True, width=columns),
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._task = self._bar.add_task("starting", total=epochs * steps_per_epoch, completed=steps.start - 1)
+
+    @contextmanager
+    def showing(self) -> Iterator[None]:
+        if self._bar is None:
+            yield
+        else:
+            with self._bar:
+                yield
+
+    @contextmanager
+    def outside_the_rate(self) -> Iterator[None]:
+        """Validation and saving count toward the time left, but not toward images per second."""
+        paused = time.monotonic()
+        yield
+        self._window_start += time.monotonic() - paused
+
+    def line(self, text: str, *, show: bool = True) -> None:
+        self._run.log(f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S}  {printable(text)}")
+        if show and self._bar is not None:
+            self._bar.console.print(printable(text), markup=False, emoji=False, highlight=False, soft_wrap=True)
+        elif show:
+            say(text)
+
+    def advance(self, step: int) -> None:
+        if self._bar is not None and time.monotonic() - self._drawn > _REDRAW_S and step > self._window_first_step:
+            status = f"epoch {self._epoch(step)}/{self._epochs}{self._loss}  {self._pace(step)}"
+            self._bar.update(self._task, completed=step, description=status, refresh=True)
+            self._drawn = time.monotonic()
+
+    def trained(self, step: int, totals: Totals, lr: float) -> None:
+        rate, epoch = self._images_per_s(step), self._epoch(step)
+        hits = {"top1": round(100 * totals.top1, 3), "top5": round(100 * totals.top5, 3)}
+        self._run.record(
+            kind="train", step=step, epoch=epoch, loss=totals.loss, lr=lr, images_per_s=rate, ranks=self._ranks, **hits
+        )
+        self._loss = f"  loss {totals.loss:.4f}"
+        place = f"epoch {epoch}/{self._epochs}  step {step}/{self._epochs * self._steps_per_epoch}"
+        self.line(f"{place}{self._loss}  lr {lr:.3g}  {self._pace(step)}", show=self._bar is None)
+        self._window_start, self._window_first_step = time.monotonic(), step
+
+    def validated(self, step: int, accuracy: Accuracy) -> None:
+        self._run.record(kind="val", step=step, epoch=self._epoch(step), **accuracy._asdict())
+        self.line(f"epoch {self._epoch(step)}/{self._epochs}  validation  {accuracy}")
+
+    def norms(self, step: int, before: Mapping[str, HostArray], after: Mapping[str, HostArray]) -> None:
+        """The change of a weight is the rate times the optimiser's update, momentum and decay included."""
+        rows = [(f"step {step}", "weight norm", "rate x update norm", "ratio")]
+        for name, weight in before.items():
+            size, change = (
+                float(np.linalg.norm(values.astype(np.float64))) for values in (weight, after[name] - weight)
+            )
+            rows.append((name, f"{size:.4g}", f"{change:.4g}", f"{change / size:.2e}" if size else "-"))
+        for line in table(rows, left_columns=1):
+            self.line(line)
+
+    def _epoch(self, step: int) -> int:
+        return (step - 1) // self._steps_per_epoch + 1
+
+    def _images_per_s(self, step: int) -> float:
+        return (step - self._window_first_step) * self._batch / (time.monotonic() - self._window_start)
+
+    def _pace(self, step: int) -> str:
+        step_s = (time.monotonic() - self._started) / (step - self._steps.start + 1)
+        left = timedelta(seconds=round(step_s * (self._steps.stop - 1 - step)))
+        return f"{self._images_per_s(step):,.0f} images/s  {left} left"

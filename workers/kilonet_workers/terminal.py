@@ -1,0 +1,43 @@
+"""Lines for people. Users' text stays text: no markup is read, and control characters are spelled out."""
+
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+
+# mpiexec gives ranks a pipe, so `-n` tells them the width of the terminal behind it.
+COLUMNS_VARIABLE = "KILONET_TERMINAL_COLUMNS"
+
+
+def printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def say(line: str = "") -> None:
+    print(printable(line), flush=True)
+
+
+def complain(message: str) -> None:
+    sys.stderr.write(f"kilonet: {printable(message)}\n")
+    sys.stderr.flush()
+
+
+def say_table(rows: Sequence[Sequence[str]], left_columns: int) -> None:
+    for line in table(rows, left_columns):
+        say(line)
+
+
+def table(rows: Sequence[Sequence[str]], left_columns: int) -> list[str]:
+    """The first `left_columns` columns are aligned left, and the rest right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    aligns = ["<" if index < left_columns else ">" for index in range(len(widths))]
+    return ["  ".join(map("{:{}{}}".format, row, aligns, widths)).rstrip() for row in rows]
+
+
+def terminal_columns() -> int | None:
+    """None unless a person is watching standard output."""
+    if os.environ.get("TERM") == "dumb":
+        return None
+    if sys.stdout.isatty():
+        return shutil.get_terminal_size().columns
+    return int(os.environ[COLUMNS_VARIABLE]) if COLUMNS_VARIABLE in os.environ else None
