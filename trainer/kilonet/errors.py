@@ -11,5 +11,6 @@ class InputError(ValueError):
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown word: the nearest known one, or else all of them."""
     choices = sorted(known)
-    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
+    completions = [choice for choice in choices if choice.startswith(word.lower())]
+    nearest = completions if len(completions) == 1 else difflib.get_close_matches(word.lower(), choices, n=1)
     return f"did you mean '{nearest[0]}'?" if nearest else f"choose from {', '.join(choices)}"

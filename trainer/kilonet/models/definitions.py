@@ -36,8 +36,7 @@ def _parse_layer(document: Document, entry: Any, path: KeyPath) -> Layer:
     keys = dict(entry)
     kind = str(keys.pop("type"))
     if kind not in LAYER_TYPES:
-        known = [name for name in LAYER_TYPES if name.startswith(kind)] or LAYER_TYPES
-        raise document.error((*path, "type"), f"'{kind}' is not known; {suggestion(kind, known)}")
+        raise document.error((*path, "type"), f"'{kind}' is not known; {suggestion(kind, LAYER_TYPES)}")
     return document.check(LAYER_TYPES[kind], keys, path)
 
 

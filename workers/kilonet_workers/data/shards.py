@@ -68,7 +68,12 @@ def _scan(shard: Path) -> list[_Member]:
     labels: dict[str, int] = {}
     try:
         with shard.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
-            for member in archive:
+            members = archive.getmembers()
+            # tarfile takes a cut or damaged header for the end of the archive, which really is a block of zeros.
+            file.seek(archive.offset)
+            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise tarfile.ReadError("it is cut short or damaged")
+            for member in members:
                 parts = [part for part in member.name.split("/") if part not in ("", ".")]
                 if member.isdir() or not parts or any(map(is_clutter, parts)):
                     continue
@@ -78,10 +83,6 @@ def _scan(shard: Path) -> list[_Member]:
                     labels[key] = _label(file.read(min(member.size, _MAX_LABEL_BYTES)), f"{shard}: {member.name}")
                 elif is_image_name(member.name) and images.setdefault(key, member) is not member:
                     raise InputError(f"{shard}: {images[key].name} and {member.name} are two images for one key")
-            # tarfile takes a cut or damaged header for the end of the archive, which really is a block of zeros.
-            file.seek(archive.offset)
-            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-                raise tarfile.ReadError("it is cut short or damaged")
     except (OSError, tarfile.TarError) as error:
         raise InputError(f"{shard}: not a whole, uncompressed tar file: {error}") from None
     for key in sorted(images.keys() ^ labels.keys())[:1]:

@@ -1,11 +1,10 @@
 """NVRTC, through CuPy."""
 
-import io
 from functools import cache
 from typing import Any
 
 import cupy
-from cupy.cuda.compiler import compile_using_nvrtc
+from cupy.cuda import nvrtc
 
 from kilonet.backends.cuda.sources import Module
 
@@ -20,8 +19,13 @@ def load_module(module: Module) -> Any:
 
 def compile_cubin(module: Module, capability: int) -> tuple[bytes, str]:
     """What `load_module` would build for another GPU, and ptxas's report of registers and spills. Needs no GPU."""
-    log = io.StringIO()
-    # RawModule adds -ftz=true itself.
-    options = (*_OPTIONS, "-ftz=true", "--ptxas-options=-v")
-    cubin, _ = compile_using_nvrtc(module.text(), options, arch=str(capability), log_stream=log)
-    return cubin, log.getvalue()
+    # RawModule adds the first two itself.
+    options = (*_OPTIONS, "-ftz=true", "--device-as-default-execution-space", f"-arch=sm_{capability}", "-Xptxas=-v")
+    program = nvrtc.createProgram(module.text(), module.file, (), ())
+    try:
+        nvrtc.compileProgram(program, options)
+        return nvrtc.getCUBIN(program), nvrtc.getProgramLog(program)
+    except nvrtc.NVRTCError as error:
+        raise RuntimeError(nvrtc.getProgramLog(program)) from error
+    finally:
+        nvrtc.destroyProgram(program)

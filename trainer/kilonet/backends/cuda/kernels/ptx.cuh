@@ -1,7 +1,8 @@
 // Everything that only a GPU can run. The emulator supplies the same functions in its own ptx.cuh,
 // so these wrappers are the one part of the kernels that it cannot check. Keep them this thin.
 
-#define KERNEL(max_threads) extern "C" __global__ void __launch_bounds__(max_threads)
+// Registers for two large blocks or three small ones on a multiprocessor: one computes while another waits.
+#define KERNEL(max_threads) extern "C" __global__ void __launch_bounds__(max_threads, max_threads > 128 ? 2 : 3)
 #define DEVICE __device__ __forceinline__
 
 // All shared memory is dynamic: the launch gives its size.
