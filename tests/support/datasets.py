@@ -1,0 +1,81 @@
+"""Small data sets of real image files."""
+
+import io
+import tarfile
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.support.commands import REPOSITORY
+
+COLOURS = {"blue": (40, 60, 200), "green": (40, 200, 60), "red": (200, 40, 60)}
+
+TINY_RECIPE = """\
+model:
+  - {type: convolutional, filters: 8, size: 3, padding: same, batch_norm: true, activation: leaky}
+  - {type: maxpool, size: 2}
+  - {type: dropout, probability: 0.2}
+  - {type: convolutional, filters: 16, size: 3, stride: 2, activation: relu}
+  - {type: avgpool}
+  - {type: connected, outputs: classes}
+image_size: 16
+epochs: 3
+batch: 12
+micro_batch: 3
+label_smoothing: 0.1
+log_every: 1
+optimizer: {name: sgd, lr: 0.1, momentum: 0.9, nesterov: true, weight_decay: 5e-4}
+schedule: {name: cosine, warmup_epochs: 0.5}
+"""
+
+
+def jpeg(colour, seed):
+    generator = np.random.default_rng(seed)
+    pixels = generator.normal(COLOURS[colour], 40, (*generator.integers(20, 40, 2), 3))
+    encoded = io.BytesIO()
+    Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(encoded, "JPEG")
+    return encoded.getvalue()
+
+
+def write_folders(root, train=(16, 16, 16), val=(3, 2, 2)):
+    for offset, (split, counts) in enumerate({"train": train, "val": val}.items()):
+        for label, (colour, count) in enumerate(zip(COLOURS, counts, strict=True)):
+            for index in range(count):
+                (root / split / colour).mkdir(parents=True, exist_ok=True)
+                (root / split / colour / f"{index:02d}.JPEG").write_bytes(jpeg(colour, [offset, label, index]))
+    return root
+
+
+def write_tar(path, members):
+    with tarfile.open(path, "w") as archive:
+        for name, content in members.items():
+            header = tarfile.TarInfo(name)
+            header.size = len(content)
+            archive.addfile(header, io.BytesIO(content))
+    return path
+
+
+def copy_as_shards(folders, root, images_a_shard=20):
+    root.mkdir(exist_ok=True)
+    for split, word in (("train", "train"), ("val", "validation")):
+        files = sorted((folders / split).glob("*/*"))
+        for start in range(0, len(files), images_a_shard):
+            members = {}
+            for file in files[start : start + images_a_shard]:
+                key = f"{file.parent.name}_{file.stem}"
+                members |= {
+                    f"{key}.cls": b"%d" % list(COLOURS).index(file.parent.name),
+                    f"{key}.jpg": file.read_bytes(),
+                }
+                members[f"{key}.json"] = b"{}"
+            write_tar(root / f"colours1k-{word}-{start:04d}.tar", members)
+    return root
+
+
+def shared(relative):
+    """A file of the reference data that lies beside the checkout and may not be part of it."""
+    path = REPOSITORY.parent / "shared" / relative
+    if not path.exists():
+        pytest.skip(f"needs the reference data ../shared/{relative}")
+    return path

@@ -1,0 +1,76 @@
+"""The one comparison of a CUDA op with the CPU backend."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from kilonet.backends.cpu.backend import CpuBackend
+from kilonet.graph import ops
+from kilonet.graph.tensor import Element, Home, Tensor, unpadded
+
+REFERENCE = CpuBackend(np.float64)
+
+
+def conv_ops(images, height, width, channels, filters, size, stride=1, pad=0, groups=1, extras=True):
+    """Forward, input gradient and weight gradient. `extras` adds a bias, an activation and an addend."""
+    rows, columns = ((extent + 2 * pad - size) // stride + 1 for extent in (height, width))
+    x, y = Tensor("x", (images, height, width, channels)), Tensor("y", (images, rows, columns, filters))
+    padded_axes = (0, 3) if groups == 1 else ()
+    weight = Tensor("weight", (filters, size, size, channels // groups), home=Home.WEIGHTS, channel_axes=padded_axes)
+    shape = ops.ConvShape(stride, pad, groups)
+    forward, backward = ops.Conv(x, weight, None, y, shape), ops.ConvBackwardInput(y, weight, None, x, shape)
+    if extras:
+        forward = replace(forward, bias=Tensor("bias", (filters,), Element.REAL), slopes=ops.Slopes(1.1, 0.1))
+        backward = replace(backward, addend=x.like("addend"))
+    return forward, backward, ops.ConvBackwardWeights(x, y, weight.summed(), shape)
+
+
+def random_values(op, storage, seed=0):
+    """For the inputs and the sums, rounded to what the device can hold."""
+    generator, values = np.random.default_rng(seed), {}
+    for role, tensor in op.tensors().items():
+        if role in op.writes and tensor.home is not Home.SUMS:
+            continue
+        if tensor.element in (Element.OPERAND, Element.REAL):
+            drawn = generator.standard_normal(tensor.shape)
+            drawn = abs(drawn) if role == "variance" else drawn
+        else:
+            limits = {"labels": lambda: op.x.channels, "winners": lambda: op.window.span**2, "places": lambda: 9}
+            drawn = generator.integers(0, limits[role]() if role in limits else 256, tensor.shape)
+        values[tensor] = drawn.astype(storage.dtype(tensor))
+    return values
+
+
+def run_op(op, backend, values):
+    """Each tensor gets an allocation of its own, and outputs start as NaN, so that a missed write shows."""
+    storage, arrays = backend.storage, {}
+    for tensor in op.tensors().values():
+        shape, dtype = storage.shape(tensor), storage.dtype(tensor)
+        stored = np.zeros(shape, dtype)
+        if tensor in values:
+            unpadded(stored, tensor)[...] = values[tensor]
+        else:
+            stored.view(np.uint8)[...] = 0xFF
+        arrays[tensor] = backend.view(backend.zeros(stored.nbytes), 0, shape, dtype)
+        backend.write(arrays[tensor], stored)
+    for call in backend.bind(op, arrays.__getitem__):
+        call()
+    return {tensor: backend.read(arrays[tensor]) for tensor in op.outputs()}
+
+
+def assert_matches_cpu(op, backend, values=None):
+    values = random_values(op, backend.storage) | (values or {})
+    found, expected = run_op(op, backend, values), run_op(op, REFERENCE, values)
+    for tensor, stored in found.items():
+        label, wanted = f"{type(op).__name__}: {tensor.name}", expected[tensor]
+        if wanted.dtype.kind != "f":
+            np.testing.assert_array_equal(unpadded(stored, tensor), wanted, label)
+            continue
+        # One rounding to bf16, on top of float32 sums.
+        rounding = 2**-8 if stored.dtype.itemsize == 2 else 0
+        stored = stored.astype(np.float64)
+        tolerance = 2e-5 * np.nanmax(abs(wanted), initial=0.1)
+        np.testing.assert_allclose(unpadded(stored, tensor), wanted, rounding, tolerance, err_msg=label)
+        unpadded(stored, tensor)[...] = 0
+        # Nothing but zeros is ever multiplied by the padding's inverse deviation.
+        assert np.isfinite(stored).all() if tensor.name.endswith("moments") else not stored.any(), f"{label}: padding"

@@ -1,0 +1,78 @@
+"""The convolution kernels against the CPU backend."""
+
+from unittest.mock import patch
+
+import pytest
+from hypothesis import assume, example, given, settings
+from hypothesis import strategies as st
+
+from kilonet.backends.cuda.launchers import tiles
+from kilonet.backends.cuda.launchers.base import Divisor
+from tests.support.kernels import assert_matches_cpu, conv_ops
+
+sides = st.integers(1, 14)
+widths = st.integers(1, 20) | st.sampled_from([8, 16, 24, 72, 136])
+tile_shapes = st.sampled_from(tiles.TENSOR_CORE_TILES)
+
+
+def check(backend, tile, *shape, extras=True, reverse=False):
+    """Small shapes would always get the smallest tile, so the test chooses."""
+    backend.device.reverse = reverse
+    with patch.object(tiles, "choose_tile", return_value=tile):
+        for op in conv_ops(*shape, extras=extras):
+            assert_matches_cpu(op, backend)
+    assert getattr(backend.device, "bank_conflicts", 0) == 0
+
+
+@settings(max_examples=120)
+@given(
+    tile_shapes,
+    st.tuples(st.integers(1, 3), sides, sides),
+    st.tuples(widths, widths),
+    st.tuples(st.integers(1, 5), st.integers(1, 4), st.integers(0, 3)),
+    st.sampled_from([1, 1, 2, 3]),
+    st.tuples(st.booleans(), st.booleans()),
+)
+@example(tiles.TENSOR_CORE_TILES[0], (2, 23, 23), (3, 64), (7, 2, 3), 1, (True, False))  # ResNet's stem
+@example(tiles.TENSOR_CORE_TILES[1], (1, 31, 31), (3, 20), (11, 4, 2), 1, (True, True))  # AlexNet's
+@example(tiles.TENSOR_CORE_TILES[2], (3, 3, 3), (20, 130), (3, 1, 0), 1, (True, False))  # a connected layer
+@example(tiles.TENSOR_CORE_TILES[3], (2, 5, 5), (1, 1), (3, 1, 1), 11, (False, False))  # depthwise
+def test_any_shape(backend, tile, images, group_widths, window, groups, options):
+    size, _, pad = window
+    assume(min(images[1:]) + 2 * pad >= size)
+    channels = (width * groups for width in group_widths)
+    check(backend, tile, *images, *channels, *window, groups, extras=options[0], reverse=options[1])
+
+
+@pytest.mark.parametrize("tile", tiles.TENSOR_CORE_TILES, ids=lambda tile: f"{tile.rows}x{tile.columns}")
+def test_every_pipeline_depth(backend, tile):
+    for slabs in range(1, tile.stages + 3):
+        depth = slabs * tile.depth - 8
+        check(backend, tile, 1, depth // 8, 8, depth, depth, 1, reverse=slabs % 2 == 0)
+
+
+@pytest.mark.parametrize("groups", [1, 2, 4])
+def test_a_weight_gradient_split_over_the_pixels(backend, groups):
+    tile, pixels = tiles.TENSOR_CORE_TILES[-1], 3 * 25 * 27
+    assert tiles.split_depth(tile, 3 * groups, pixels) < pixels / 2
+    check(backend, tile, 3, 25, 27, 16, 16, 3, 1, 1, groups)
+
+
+@given(st.integers(1, 2**31 - 1) | st.integers(1, 300), st.integers(0, 2**31 - 1))
+def test_a_divisor_is_exact(value, number):
+    divisor = Divisor.of(value)
+    # The hardest numbers lie just below a multiple, at the top of the range.
+    for dividend in (number, (2**31 - 1) // value * value - 1, 2**31 - 1):
+        assert dividend * int(divisor.multiplier) >> divisor.shift == dividend // value
+
+
+@given(st.integers(1, 10**7), st.integers(1, 10**4), st.integers(1, 10**7))
+def test_splits_are_whole_slabs_within_cudas_grid(rows, columns, depth):
+    tile = tiles.choose_tile(rows, columns, tiles.most_splits(depth))
+    split = tiles.split_depth(tile, tiles.tile_count(tile, rows, columns), depth)
+    assert split % tile.depth == 0 and 1 <= -(-depth // split) <= 264
+
+
+def test_large_products_get_large_tiles():
+    chosen = [tiles.choose_tile(*shape) for shape in [(50176, 256, 1), (802816, 64, 1), (64, 1152, 200), (32, 1000, 1)]]
+    assert chosen == list(tiles.TENSOR_CORE_TILES)

@@ -1,0 +1,60 @@
+"""Whole updates through the CUDA backend."""
+
+import numpy as np
+
+from kilonet.backends.cpu.backend import CpuBackend
+from kilonet.graph.tensor import unpadded
+from tests.support.networks import EVERY_LAYER, cosine, random_batch, relative_error, replica_of
+
+
+def train(backend):
+    replica = replica_of(EVERY_LAYER, backend, size=13, optimizer={"nesterov": True, "weight_decay": 0.01})
+    start = replica.weights()
+    # Nothing is read back until the end, so the host runs as far ahead as the staging buffers let it.
+    for step in range(3):
+        for part in range(3):
+            replica.accumulate(*random_batch(5, 13, seed=3 * step + part), 15)
+        replica.update(0.02 * (step + 1), 3)
+    return replica, {name: values - start[name] for name, values in replica.weights().items()}
+
+
+def test_three_updates_follow_the_cpu(backend):
+    (replica, changes), (reference, expected) = train(backend), train(CpuBackend(np.float64))
+    is_bf16 = backend.storage.operand.itemsize == 2
+    for name, change in changes.items():
+        if is_bf16:
+            assert cosine(change, expected[name]) > 0.95, name
+        else:
+            assert relative_error(change, expected[name]) < 1e-3, name
+    tolerance = 1e-2 if is_bf16 else 1e-5
+    assert abs(replica.totals().loss / reference.totals().loss - 1) < tolerance
+    images, labels, _ = random_batch(4, 13, seed=99)
+    assert relative_error(replica.infer(images, labels).scores, reference.infer(images, labels).scores) < 3 * tolerance
+
+
+def test_the_same_updates_give_the_same_bits(backend):
+    backend.device.reverse = False
+    _, first = train(backend)
+    backend.device.reverse = True
+    _, second = train(backend)
+    assert all(first[name].tobytes() == second[name].tobytes() for name in first)
+
+
+def test_no_gradient_reaches_the_padding(backend):
+    replica, _ = train(backend)
+    replica.accumulate(*random_batch(5, 13), 5)
+    sums, storage = backend.read(replica.sums), backend.storage
+    for name, parameter in replica.layout.parameters.items():
+        stored = sums[replica.layout.offsets[name] :][: storage.size(parameter.tensor)]
+        real = unpadded(stored.reshape(storage.shape(parameter.tensor)), parameter.tensor)
+        assert np.count_nonzero(stored) == np.count_nonzero(real) > 0, name
+
+
+def test_a_step_allocates_nothing(backend, monkeypatch):
+    replica, _ = train(backend)
+    for method in ("allocate", "allocate_pinned", "bind"):
+        monkeypatch.setattr(backend.device, method, None)
+    replica.accumulate(*random_batch(5, 13), 15)
+    replica.update(0.1, 1)
+    monkeypatch.undo()
+    assert np.isfinite(replica.totals().loss)

@@ -1,0 +1,138 @@
+"""The other kernels against the CPU backend."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import assume, example, given, settings
+from hypothesis import strategies as st
+
+from kilonet import InputError
+from kilonet import layers as L
+from kilonet.config.recipe import Recipe
+from kilonet.graph import ops
+from kilonet.graph.parameters import CHUNK
+from kilonet.graph.plan import make_plan
+from kilonet.graph.tensor import Element, Home, Tensor
+from kilonet.network import Network
+from tests.support.kernels import assert_matches_cpu, random_values, run_op
+
+CONVOLUTIONS = ops.Conv | ops.ConvBackwardInput | ops.ConvBackwardWeights
+PREPROCESSING = Recipe(model="test").preprocessing
+
+shapes = st.tuples(st.integers(2, 4), st.integers(1, 12), st.integers(1, 12), st.integers(1, 45))
+activations = st.sampled_from(["linear", "relu", "leaky", "ramp", "logistic", "tanh"])
+few = settings(max_examples=25)
+
+
+def ops_of(backend, layers, shape, *, training=True, raw=True, classes=3, loss=None):
+    """All but the convolutions of a network that gives the layers an input of that shape."""
+    count, height, width, channels = shape
+    body = (L.Convolution(filters=channels), *layers, L.Connected(outputs="classes"), loss or L.Softmax())
+    network = Network("test", body, classes, PREPROCESSING)
+    try:
+        graph = network.trace(count, training=training, raw=raw, size=(height, width), label_smoothing=0.1)
+    except InputError:
+        assume(False)
+    return [op for op in make_plan(graph, backend.storage, 2 * count).ops if not isinstance(op, CONVOLUTIONS)]
+
+
+def check(backend, kind, layers, shape, **options):
+    found = ops_of(backend, layers, shape, **options)
+    assert any(isinstance(op, kind) for op in found)
+    backend.device.reverse = shape[1] % 2 == 0
+    for op in found:
+        assert_matches_cpu(op, backend)
+
+
+@few
+@given(shapes, activations, st.booleans(), st.booleans())
+@example((3, 40, 41, 20), "relu", True, True)  # many blocks down
+@example((2, 9, 9, 300), "relu", False, True)  # several blocks across
+def test_batch_norm(backend, shape, activation, residual, training):
+    added = [L.BatchNorm(), L.Shortcut(source=0, activation=activation)]
+    check(backend, ops.BatchNorm, added if residual else [L.BatchNorm(activation=activation)], shape, training=training)
+
+
+def test_batch_norm_keeps_a_small_variance_beside_a_large_mean(backend):
+    (op,) = (op for op in ops_of(backend, [L.BatchNorm()], (4, 30, 30, 8)) if isinstance(op, ops.BatchMoments))
+    x = (200 + np.random.default_rng(0).standard_normal(op.x.shape)).astype(backend.storage.operand)
+    moments = run_op(op, backend, random_values(op, backend.storage) | {op.x: x})[op.moments]
+    np.testing.assert_allclose(moments[1], 1 / x.astype(np.float64).std(axis=(0, 1, 2)), rtol=1e-4)
+
+
+@few
+@given(shapes, activations, st.booleans())
+def test_activations_sums_and_input(backend, shape, activation, raw):
+    layers = [L.Activation(activation=activation), L.Shortcut(source=0, activation=activation)]
+    check(backend, ops.Add, layers, shape, raw=raw)
+
+
+@few
+@given(shapes, st.floats(0.05, 0.95))
+def test_dropout(backend, shape, probability):
+    check(backend, ops.Dropout, [L.Dropout(probability=probability)], shape)
+
+
+@few
+@given(shapes, st.integers(1, 5), st.integers(1, 4), st.integers(0, 2), st.booleans())
+@example((2, 17, 18, 9), 16, 1, 0, False)  # the largest place that a byte holds
+def test_max_pool(backend, shape, size, stride, padding, ceil):
+    layer = L.MaxPool(size=size, stride=stride, padding=min(padding, size // 2), ceil=ceil)
+    check(backend, ops.MaxPoolBackward, [layer], shape)
+
+
+@few
+@given(shapes, st.integers(1, 5), st.integers(1, 4), st.integers(0, 2))
+def test_average_pool(backend, shape, size, stride, padding):
+    layers = [L.AvgPool(size=size, stride=stride, padding=min(padding, size // 2)), L.AvgPool(output_size=size)]
+    check(backend, ops.AvgPoolBackward, layers, shape)
+
+
+@few
+@given(shapes, st.integers(1, 7))
+def test_local_response(backend, shape, size):
+    check(backend, ops.LocalResponseBackward, [L.LocalResponseNorm(size=size, alpha=0.2, kappa=2)], shape)
+
+
+@few
+@given(st.integers(1, 70), st.integers(2, 100), st.sampled_from([L.Softmax(), L.SquaredError()]), st.booleans())
+@example(9, 1000, L.Softmax(), True)
+def test_losses_and_top_k(backend, count, classes, loss, training):
+    check(backend, ops.Loss, [], (count, 1, 1, 4), classes=classes, loss=loss, training=training)
+
+
+def test_ties_huge_logits_and_nan(backend):
+    loss, place = ops_of(backend, [], (4, 1, 1, 4), training=False)[-2:]
+    x = np.array([[1, 1, 1], [1, 1, 1], [-512, 512, 0], [np.nan, 0, 0]]).reshape(4, 1, 1, 3)
+    for op in (loss, place):
+        assert_matches_cpu(op, backend, {op.x: x, op.labels: [0, 2, 0, 0]})
+
+
+def test_max_pool_takes_the_first_of_equals_and_lets_nan_through(backend):
+    (op,) = (op for op in ops_of(backend, [L.MaxPool(size=3, padding=1)], (2, 5, 5, 8)) if isinstance(op, ops.MaxPool))
+    x = np.zeros(op.x.shape)
+    x[0, 3, 3] = np.nan
+    assert_matches_cpu(op, backend, {op.x: x})
+
+
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_update(backend, nesterov):
+    def flat(name, size=37 * CHUNK, element=Element.REAL):
+        return Tensor(name, (size,), element, Home.SUMS, ())  # read as well as written
+
+    weights, operands = flat("weights"), flat("operands", element=Element.OPERAND)
+    tensors = flat("velocity"), flat("sums"), flat("roles", 37, Element.BYTE), flat("settings", 2)
+    op = ops.SgdUpdate(weights, None, *tensors, 0.9, nesterov, 0.05, 0.1)
+    roles = {op.roles: np.arange(37) % 3}
+    assert_matches_cpu(op, backend, roles)
+    op = replace(op, operands=operands)
+    found = run_op(op, backend, random_values(op, backend.storage) | roles)
+    np.testing.assert_array_equal(found[operands], found[weights].astype(backend.storage.operand))
+
+
+@pytest.mark.parametrize(("loss", "counts"), [(1.5, [4, 4]), (1.5, [4, 2]), (np.nan, [4, 4])])
+def test_record_totals(backend, loss, counts):
+    totals, latest = (Tensor(name, (3,), Element.REAL, Home.SUMS, ()) for name in ("totals", "latest"))
+    op = ops.RecordTotals(totals, latest, Tensor("counts", (2,), Element.INDEX, Home.SUMS, ()))
+    assert_matches_cpu(op, backend, {totals: [loss, 0.25, 0.5], op.counts: counts})

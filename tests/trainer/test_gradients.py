@@ -1,0 +1,78 @@
+"""Every layer's gradients against central differences in float64."""
+
+import numpy as np
+import pytest
+
+from kilonet import layers as L
+from kilonet.graph.plan import Passes
+from tests.support.networks import EVERY_LAYER, random_batch, replica_of
+
+ACTIVATIONS = ("linear", "relu", "leaky", "ramp", "logistic", "tanh")
+CASES = {
+    "conv": [L.Convolution(filters=5, size=3, padding=1)],
+    "conv even size": [L.Convolution(filters=5, size=2, stride=3, padding=2)],
+    "conv strided 1x1": [L.Convolution(filters=5, stride=2, bias=False)],
+    "conv groups": [L.Convolution(filters=9, size=3, stride=2, groups=3)],
+    "conv grouped 1x1": [L.Convolution(filters=4, groups=2)],
+    "conv depthwise": [L.Convolution(filters=6, size=3, padding="same", groups=6)],
+    "conv batch norm": [L.Convolution(filters=5, size=3, batch_norm=True, activation="leaky")],
+    "connected": [L.Connected(outputs=9, activation="tanh")],
+    "connected batch norm": [L.Connected(outputs=9, batch_norm=True)],
+    "max pool": [L.MaxPool(size=3, stride=2, padding=1)],
+    "max pool ceil": [L.MaxPool(size=2, ceil=True)],
+    "average pool": [L.AvgPool()],
+    "average pool windows": [L.AvgPool(size=3, stride=2, padding=1)],
+    "average pool adaptive": [L.AvgPool(output_size=3)],
+    "average pool enlarging": [L.AvgPool(output_size=9)],
+    "batch norm": [L.BatchNorm(activation="relu")],
+    "lrn": [L.LocalResponseNorm(size=3, alpha=0.3)],
+    "lrn even size": [L.LocalResponseNorm(size=4, alpha=0.3, beta=0.6, kappa=2)],
+    "dropout": [L.Dropout(probability=0.4)],
+    "shortcut": [L.Convolution(filters=6, size=3, padding=1), L.Shortcut(source=0, activation="leaky")],
+    "shortcut to itself": [L.BatchNorm(), L.Shortcut(source=-1)],
+    "shortcut after batch norm": [L.Convolution(filters=6, batch_norm=True), L.Shortcut(source=-2)],
+    "two branches": [
+        L.Convolution(filters=4, stride=2, batch_norm=True),
+        L.Convolution(filters=4, size=3, stride=2, padding=1, batch_norm=True, input=0),
+        L.Shortcut(source=1, activation="relu"),
+    ],
+    **{name: [L.Activation(activation=name)] for name in ACTIVATIONS},
+}
+
+
+def assert_gradients_match_differences(replica, batch):
+    def loss_at(weights):
+        replica.load(weights)
+        replica.accumulate(*batch, len(batch[0]))
+        replica.update(0, 1)
+        return replica.totals().loss
+
+    weights = replica.weights()
+    replica.accumulate(*batch, len(batch[0]))
+    gradients = replica.gradients()
+    replica.update(0, 1)
+    generator, step = np.random.default_rng(2), 1e-6
+    assert np.linalg.norm(gradients["layers.0.weight"]) > 1e-3
+    for name, gradient in gradients.items():
+        for direction in generator.standard_normal((3, *gradient.shape)):
+            above, below = (loss_at(weights | {name: weights[name] + sign * step * direction}) for sign in (1, -1))
+            assert np.vdot(gradient, direction) == pytest.approx((above - below) / (2 * step), rel=1e-5, abs=1e-8), name
+
+
+@pytest.mark.parametrize("fusion", [True, False])
+@pytest.mark.parametrize("case", CASES)
+def test_layer(case, fusion):
+    # The convolution in front learns through the layer, which checks the layer's input gradient.
+    layers = [L.Convolution(filters=6, size=2), *CASES[case], L.Connected(outputs="classes"), L.Softmax()]
+    assert_gradients_match_differences(replica_of(layers, passes=Passes(fusion=fusion)), random_batch(4, 8))
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.2])
+@pytest.mark.parametrize("loss", [L.Softmax(), L.SquaredError()], ids=lambda loss: loss.type)
+def test_loss(loss, smoothing):
+    replica = replica_of([L.Connected(outputs="classes"), loss], label_smoothing=smoothing)
+    assert_gradients_match_differences(replica, random_batch(4, 8))
+
+
+def test_all_layers_together_on_oblong_images():
+    assert_gradients_match_differences(replica_of(EVERY_LAYER), random_batch(3, 9, 6))

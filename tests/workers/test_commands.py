@@ -1,0 +1,94 @@
+"""eval, predict, export, summary, bench and doctor."""
+
+import math
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from kilonet.formats.runs import list_checkpoints
+from tests.support.commands import kilonet, kilonet_json, latest_tensors, records, refusal
+from tests.support.datasets import copy_as_shards
+
+CPU = ("--device", "cpu")
+
+
+def test_eval_repeats_the_runs_last_validation(finished_run, data, tmp_path):
+    expected = {key: records(finished_run, "val")[-1][key] for key in ("images", "loss", "top1", "top5")}
+    assert kilonet_json("eval", finished_run, "--data", data, *CPU) == expected
+    assert (
+        kilonet_json("eval", list_checkpoints(finished_run)[-1], "--data", copy_as_shards(data, tmp_path), *CPU)
+        == expected
+    )
+
+
+def test_eval_counts_what_predict_shows(finished_run, data, tmp_path):
+    shutil.copytree(data / "val", tmp_path / "val")
+    (tmp_path / "val/blue/00.JPEG").rename(tmp_path / "val/red/mislabelled.JPEG")
+    files = sorted(tmp_path.glob("val/*/*"))
+    predictions = kilonet_json("predict", finished_run, *files, *CPU)
+    assert [prediction["image"] for prediction in predictions] == list(map(str, files))
+    tops = [{entry["name"]: entry["probability"] for entry in prediction["top"]} for prediction in predictions]
+    loss = np.mean([-math.log(top[file.parent.name]) for top, file in zip(tops, files, strict=True)])
+    expected = {"images": 7, "top1": 100 * 6 / 7, "top5": 100, "loss": loss}
+    assert kilonet_json("eval", finished_run, "--data", tmp_path, *CPU) == pytest.approx(expected, rel=1e-5)
+
+
+def test_predict_shows_labels_as_text(finished_run, data, tmp_path):
+    (tmp_path / "names.txt").write_bytes("\ufeffBlau\r\nGrün\r\n\r\n[bold]Rot\x1b[2J\r\n".encode())
+    arguments = "predict", finished_run, data / "val/red/00.JPEG", "--labels", tmp_path / "names.txt", "--top", 1
+    assert kilonet(*arguments).stdout.splitlines()[1].endswith(r"%  [bold]Rot\x1b[2J")
+    ((best,),) = (prediction["top"] for prediction in kilonet_json(*arguments))
+    assert (best["index"], best["name"]) == (2, "[bold]Rot\x1b[2J")
+
+
+def test_export_is_float32_in_pytorchs_layouts(finished_run, tmp_path):
+    kilonet("export", finished_run, tmp_path / "net.safetensors")
+    tensors, checkpoint = load_file(tmp_path / "net.safetensors"), latest_tensors(finished_run)
+    assert (tensors["layers.3.weight"].shape, tensors["layers.5.weight"].shape) == ((16, 8, 3, 3), (3, 16))
+    assert set(tensors) == {name for name in checkpoint if not name.startswith("optimizer.")}
+    assert all(values.dtype == np.float32 and (values == checkpoint[name]).all() for name, values in tensors.items())
+
+
+def test_bad_input_to_the_model_commands(finished_run, data, tmp_path):
+    image, checkpoint = data / "val/red/00.JPEG", list_checkpoints(finished_run)[-1]
+    (tmp_path / "cut.safetensors").write_bytes(checkpoint.read_bytes()[:-10])
+    (tmp_path / "names.txt").write_text("one\ntwo\n")
+    cases = {
+        "nowhere: no such run directory": ("eval", "nowhere", "--data", data),
+        "not a run directory": ("eval", tmp_path, "--data", data),
+        "has no weights": ("eval", "resnet18", "--data", data),
+        "cut.safetensors: not a readable safetensors file": ("predict", tmp_path / "cut.safetensors", image),
+        "missing.jpg: No such file": ("predict", finished_run, image, "missing.jpg"),
+        "has 2 names, but the model has 3": ("predict", finished_run, image, "--labels", tmp_path / "names.txt"),
+        "should end in .safetensors": ("export", finished_run, tmp_path / "net.pt"),
+        "cannot be written": ("export", finished_run, tmp_path / "no/folder.safetensors"),
+        "would lose its optimiser state": ("export", finished_run, checkpoint),
+        "did you mean 'imagenette-64'": ("summary", "imagenette64"),
+    }
+    for message, arguments in cases.items():
+        assert message in refusal(*arguments)
+
+
+def test_summary_plans_for_cuda_with_no_gpu():
+    cuda, cpu = (kilonet_json("summary", "resnet50", "--device", device) for device in ("cuda", "cpu"))
+    assert cuda["parameters"] == 25_557_032
+    assert (cuda["layers"][0]["type"], cuda["layers"][0]["shape"]) == ("convolutional", [64, 112, 112])
+    assert cuda["layers"][-1]["shape"] == [1000, 1, 1]
+    for key in ("arena_bytes", "bytes_moved_per_image"):
+        assert 0.5 < cuda[key] / cpu[key] < 0.6, "bf16 takes half of float32"
+    assert "11,181,642 parameters" in kilonet("summary", "imagenette-64", "--classes", 10).stdout
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda-emu"])
+def test_bench_step(recipe, device):
+    result = kilonet_json("bench", "step", recipe, "--batch", 4, "--image-size", 12, "--steps", 2, "--device", device)
+    assert result["images_per_s"] == pytest.approx(4000 / result["step_ms"]) and result["device"].startswith(device)
+
+
+def test_doctor_names_what_it_finds_and_how_to_get_the_rest():
+    output = kilonet("doctor", env={"PATH": "/nonexistent", "CUDA_VISIBLE_DEVICES": ""}).stdout
+    rows = {line.split()[0]: line for line in output.splitlines() if not line.startswith(" ")}
+    assert "MPICH" in rows["MPI"] and "NVRTC 1" in rows["CUDA"] and " 2." in rows["NCCL"]
+    assert "not found" in rows["GPU"] and "not found" in rows["g++"] and "apt install g++" in output

@@ -1,0 +1,73 @@
+"""The demo from an installed wheel, and the main job on real photographs."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import tarfile
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from kilonet.models.lookup import load_blueprint
+from tests.support.commands import HANG_S, REPOSITORY, SCRIPTS, kilonet, latest_tensors, records
+from tests.support.datasets import shared
+from tests.support.networks import cosine
+
+
+def test_the_demo_learns_from_a_wheel_outside_the_checkout(tmp_path):
+    build = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", tmp_path / "site"]
+    subprocess.run([*build, REPOSITORY], check=True, capture_output=True)
+    environment = os.environ | {"PYTHONPATH": f"{tmp_path / 'site'}:{sysconfig.get_path('purelib')}"}
+
+    def installed(*arguments):
+        return subprocess.check_output(arguments, cwd=tmp_path, env=environment, text=True, timeout=HANG_S)
+
+    where = "import kilonet.config.catalog as c; print(c.shipped_recipes()['demo'])"
+    assert installed(sys.executable, "-c", where).startswith(str(tmp_path / "site"))
+    (tmp_path / "random.py").write_text("raise SystemExit('a file in the working folder was imported')")
+    output = installed(SCRIPTS / "kilonet", "demo")
+    final = records(tmp_path / "runs/demo", "val")[-1]
+    assert final["top1"] >= 90 and final["images"] == 1000
+    assert (
+        "ranks   2" in output and f"top-1 {final['top1']:.2f}%  top-5 {final['top5']:.2f}%" in output.splitlines()[-1]
+    )
+    assert "images_per_s" in installed(
+        SCRIPTS / "kilonet", "bench", "step", "demo", "--device=cuda-emu", "--batch=2", "--steps=1", "--json"
+    )
+
+
+@pytest.fixture(scope="module")
+def imagenette(tmp_path_factory):
+    root = tmp_path_factory.mktemp("imagenette")
+    with tarfile.open(shared("data/imagenette-96.tar.gz")) as archive:
+        archive.extractall(root, filter="data")
+    return root / "imagenette-96"
+
+
+def test_bf16_tensor_core_kernels_follow_the_cpu_on_photographs(imagenette, tmp_path):
+    start = load_blueprint("imagenette-64").network(10).initial_weights(0)
+    # At zero, the blocks' last scales would hide the gradients of the convolutions before them.
+    start |= {name: np.full_like(values, 0.5) for name, values in start.items() if name.endswith("bn2.weight")}
+    save_file(start, tmp_path / "start.safetensors")
+    arguments = "--data", imagenette, "--init", tmp_path / "start.safetensors", "--stop-after", 2
+    overrides = "batch=8", "micro_batch=4", "log_every=1"
+    for device in ("cpu", "cuda-emu"):
+        done = kilonet(
+            "train", "imagenette-64", *arguments, *overrides, "--out", tmp_path / device, "--device", device, mpirun=2
+        )
+    assert "cuda-emu (bf16)" in done.stdout
+    expected_losses, losses = (
+        [record["loss"] for record in records(tmp_path / name, "train")] for name in ("cpu", "cuda-emu")
+    )
+    assert len(losses) == 2 and losses == pytest.approx(expected_losses, rel=0.01)
+    expected, found = latest_tensors(tmp_path / "cpu"), latest_tensors(tmp_path / "cuda-emu")
+    convolutions = {
+        name: values for name, values in load_file(tmp_path / "start.safetensors").items() if values.ndim == 4
+    }
+    assert len(convolutions) == 20
+    for name, values in convolutions.items():
+        change, wanted = found[name] - values, expected[name] - values
+        assert cosine(change, wanted) > 0.9, name
+        assert np.linalg.norm(change) == pytest.approx(np.linalg.norm(wanted), rel=0.1), name

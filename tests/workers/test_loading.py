@@ -1,0 +1,94 @@
+"""Dealing samples to ranks, and the loader processes."""
+
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kilonet import InputError
+from kilonet.config.recipe import Recipe
+from kilonet.images.decoding import open_image
+from kilonet.images.transforms import RandomCrop
+from kilonet_workers.data.discovery import open_data_set
+from kilonet_workers.data.loader import Loader
+from kilonet_workers.data.sampling import training_draws, validation_draws
+from tests.support.datasets import write_folders
+
+CROP = RandomCrop(12, (0.3, 1.0), (0.75, 1.33), flip=True)
+RECIPE = Recipe(model="test", batch=10, micro_batch=5)
+counts = st.integers(1, 6)
+
+
+def triples(draws):
+    return [triple for draw in draws for triple in zip(*(values.tolist() for values in draw), strict=True)]
+
+
+@given(counts, counts, counts, st.integers(0, 40), st.integers(1, 9))
+def test_every_update_has_the_same_samples_on_any_number_of_ranks(micro_batch, micro_batches, ranks, spare, step):
+    recipe = Recipe(model="test", batch=micro_batch * micro_batches, micro_batch=micro_batch)
+
+    def dealt(rank, size):
+        draws = training_draws(recipe, recipe.batch + spare, range(step, step + 1), rank, size)
+        return [triples([draw]) for draw in draws]
+
+    assert sorted(part for rank in range(ranks) for part in dealt(rank, ranks)) == sorted(dealt(0, 1))
+
+
+def test_an_epoch_is_a_permutation_and_the_next_is_another():
+    first, second = (triples(training_draws(RECIPE, 103, steps, 0, 1)) for steps in (range(1, 11), range(11, 21)))
+    orders = [[index for index, _, _ in epoch] for epoch in (first, second)]
+    assert all(len(set(order)) == 100 and order != sorted(order) for order in orders) and orders[0] != orders[1]
+    assert len({key for _, *keys in first + second for key in keys}) == 400
+    assert triples(training_draws(RECIPE, 103, range(8, 21), 0, 1)) == (first + second)[70:]
+    assert triples(training_draws(RECIPE.model_copy(update={"seed": 1}), 103, range(1, 11), 0, 1)) != first
+
+
+@given(st.integers(1, 100), counts, counts)
+def test_every_validation_image_counts_once(samples, batch, ranks):
+    dealt = [draw.indices for rank in range(ranks) for draw in validation_draws(samples, batch, rank, ranks)]
+    assert sorted(np.concatenate(dealt)) == list(range(samples))
+
+
+@pytest.mark.parametrize("workers", [0, 1, 3, 7])
+def test_any_count_of_workers_gives_each_samples_own_crop(data, workers):
+    split = open_data_set(data).train
+
+    def check(batch):
+        for row, (index, key, _) in enumerate(triples([batch.draw])):
+            assert np.array_equal(batch.images[row], CROP(open_image(split.location(index).path), key))
+            assert batch.labels[row] == index // 16
+        return len(batch.draw.indices)
+
+    with Loader(5, 12, workers) as loader:
+        seen = 0
+        for batch in loader.stream(split, CROP, training_draws(RECIPE, 48, range(1, 7), 0, 1)):
+            seen += sum(map(check, loader.stream(split, CROP, validation_draws(7, 5, 0, 1))))
+            seen += check(batch)
+    assert seen == 12 * (5 + 7)
+
+
+def test_a_rank_reads_only_its_own_samples(tmp_path):
+    split = open_data_set(write_folders(tmp_path)).train
+    own, others = (list(training_draws(RECIPE, 48, range(1, 5), rank, 2)) for rank in (0, 1))
+    for index, _, _ in triples(others):
+        Path(split.location(index).path).unlink()
+    with Loader(5, 12, 2) as loader:
+        assert len(list(loader.stream(split, CROP, iter(own)))) == 4
+        with pytest.raises(InputError, match=split.location(others[0].indices[0]).path):
+            next(loader.stream(split, CROP, iter(others)))
+
+
+def test_workers_load_neither_mpi_nor_cuda_and_a_dead_one_is_an_error(data):
+    with Loader(5, 12, 1) as loader:
+        batches = loader.stream(open_data_set(data).train, CROP, training_draws(RECIPE, 48, range(1, 50), 0, 1))
+        next(batches)
+        worker = loader._workers[0]._process.pid
+        libraries = Path(f"/proc/{worker}/maps").read_text()
+        assert "_imaging" in libraries and not any(name in libraries for name in ("libmpi", "cupy", "llvmlite"))
+        os.kill(worker, signal.SIGKILL)
+        with pytest.raises(ChildProcessError, match=f"loader process {worker} ended with status -9"):
+            list(batches)
