@@ -1,0 +1,40 @@
+# Every target makes the environment that it needs.
+PYTHON ?= python3
+# cuda12 or cuda13. The tests compile the kernels with its NVRTC, which needs no GPU.
+CUDA ?= cuda12
+
+.PHONY: demo test test-peers lint bench
+
+demo: .venv/.has-mpi
+	.venv/bin/kilonet demo
+
+test: .venv/.has-dev
+	.venv/bin/pytest -n auto --maxprocesses 4
+
+test-peers: .venv-peers/.has-peers
+	.venv-peers/bin/pytest tests/peers
+
+lint: .venv/.has-dev
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+bench: .venv/.has-mpi .venv-peers/.has-peers
+	.venv/bin/python benchmarks/step.py --torch-python .venv-peers/bin/python $(ARGS)
+
+.venv/bin/python .venv-peers/bin/python:
+	$(PYTHON) -m venv $(@:/bin/python=)
+
+.venv/.has-mpi: pyproject.toml | .venv/bin/python
+	.venv/bin/pip install -q -e '.[mpi]'
+	touch $@
+
+.venv/.has-dev: pyproject.toml | .venv/bin/python
+	.venv/bin/pip install -q -e '.[mpi,$(CUDA),dev]'
+	touch $@ .venv/.has-mpi
+
+# PyTorch gets its own environment, because its CUDA wheels displace CuPy's NVRTC.
+.venv-peers/.has-peers: pyproject.toml | .venv-peers/bin/python
+	.venv-peers/bin/pip install -q -e '.[peers]'
+	touch $@

@@ -1,0 +1,45 @@
+"""PyTorch's side of step.py: eager, channels-last, a fused SGD, and bf16 autocast on a GPU."""
+
+import argparse
+import json
+import math
+import time
+
+import torch
+import torchvision
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--batch", type=int, required=True)
+    parser.add_argument("--image-size", type=int, required=True)
+    parser.add_argument("--device", required=True)
+    options = parser.parse_args()
+    on_gpu = options.device == "cuda"
+    torch.backends.cudnn.benchmark = True
+    place = {"device": options.device, "memory_format": torch.channels_last}
+    model = torchvision.models.get_model(options.model).to(**place)
+    sgd = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9, weight_decay=1e-4, fused=True)
+    images = torch.randn(options.batch, 3, options.image_size, options.image_size).to(**place)
+    labels = torch.randint(1000, (options.batch,), device=options.device)
+
+    def seconds_for(updates: int) -> float:
+        start = time.perf_counter()
+        for _ in range(updates):
+            sgd.zero_grad()
+            with torch.autocast(options.device, torch.bfloat16, enabled=on_gpu):
+                loss = torch.nn.functional.cross_entropy(model(images), labels)
+            loss.backward()
+            sgd.step()
+        if on_gpu:
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    seconds_for(2)
+    steps = max(math.ceil(5 / seconds_for(1)), 3)
+    print(json.dumps({"images_per_s": steps * options.batch / seconds_for(steps)}))
+
+
+if __name__ == "__main__":
+    main()
