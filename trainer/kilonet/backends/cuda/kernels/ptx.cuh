@@ -1,8 +1,12 @@
 // Everything that only a GPU can run. The emulator supplies the same functions in its own ptx.cuh,
 // so these wrappers are the one part of the kernels that it cannot check. Keep them this thin.
 
-// Registers for two large blocks or three small ones on a multiprocessor: one computes while another waits.
-#define KERNEL(max_threads) extern "C" __global__ void __launch_bounds__(max_threads, max_threads > 128 ? 2 : 3)
+// The blocks that must fit a multiprocessor's registers together, so that one computes while another waits.
+#ifndef RESIDENT_BLOCKS
+#define RESIDENT_BLOCKS 2
+#endif
+
+#define KERNEL(max_threads) extern "C" __global__ void __launch_bounds__(max_threads, RESIDENT_BLOCKS)
 #define DEVICE __device__ __forceinline__
 
 // All shared memory is dynamic: the launch gives its size.

@@ -18,6 +18,7 @@ class TensorCoreTile:
     warp_columns: int
     depth: int = 64
     stages: int = 3
+    resident_blocks: int = 3  # as many as an H100's shared memory holds, up to three
 
     @property
     def threads(self) -> int:
@@ -34,6 +35,7 @@ class TensorCoreTile:
             "WARP_ROWS": self.warp_rows,
             "WARP_COLUMNS": self.warp_columns,
             "STAGES": self.stages,
+            "RESIDENT_BLOCKS": self.resident_blocks,
         }
 
 
@@ -57,7 +59,7 @@ Tile = TensorCoreTile | PlainTile
 
 # Largest first. The largest takes 96 KB of shared memory, and sm_86 and sm_89 allow a block 99 KB.
 TENSOR_CORE_TILES = (
-    TensorCoreTile(128, 128, 64, 32),
+    TensorCoreTile(128, 128, 64, 64, resident_blocks=2),
     TensorCoreTile(128, 64, 64, 32),
     TensorCoreTile(64, 128, 64, 32),
     TensorCoreTile(64, 64, 32, 32),
