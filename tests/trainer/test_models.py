@@ -81,6 +81,12 @@ def layers():
 def test_a_recipe_finds_its_model_beside_itself(tmp_path):
     (tmp_path / "own.yaml").write_text("- {type: connected, outputs: classes}")
     assert network_from(tmp_path, "model: own.yaml", "recipe.yaml").parameter_count == 4 * (3 * 8 * 8 + 1)
+    assert load_blueprint(str(tmp_path / "recipe.yaml")).recipe.model == str(tmp_path / "own.yaml")
+
+
+def test_a_python_file_imports_its_neighbours(tmp_path):
+    (tmp_path / "own_blocks.py").write_text("HEAD = {'type': 'connected', 'outputs': 'classes'}")
+    assert len(network_from(tmp_path, "from own_blocks import HEAD\nlayers = lambda: [HEAD]", "net.py").layers) == 2
 
 
 @pytest.mark.parametrize(
@@ -103,6 +109,7 @@ def test_a_recipe_finds_its_model_beside_itself(tmp_path):
         ("- {type: connected, outputs: 5}", "each of the 4 classes, but gets 5 x 1 x 1"),
         ("[{type: connected, outputs: 4}, {type: softmax}, {type: squared_error}]", "must be the last layer"),
         ("- {type: connected, outputs: 100000000}", "passes the limit"),
+        ("- {type: connected, outputs: 40000}\n" * 3 + "- {type: connected, outputs: 4}", "together pass the limit"),
     ],
 )
 def test_a_bad_layer_is_named(tmp_path, text, message):

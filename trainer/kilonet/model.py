@@ -43,7 +43,7 @@ class Model:
     """A network with its weights, on one device. Get one from `kilonet.load`."""
 
     def __init__(self, snapshot: Snapshot, device: str = "auto", precision: Precision | None = None) -> None:
-        backend = open_backend(device, precision or snapshot.recipe.precision)
+        backend = open_backend(device, precision or snapshot.recipe.inference_precision)
         self._replica = Replica(snapshot.network, snapshot.recipe, backend)
         self._replica.load(snapshot.weights, snapshot.velocity)
         self._origin = replace(snapshot, weights={}, velocity={})

@@ -12,14 +12,15 @@ import numpy as np
 from kilonet.errors import InputError
 from kilonet.graph import ops
 from kilonet.graph.graph import Graph
-from kilonet.graph.parameters import Parameter, Role
-from kilonet.graph.tensor import Element, HostArray, Tensor, round_up
+from kilonet.graph.parameters import FlatLayout, Parameter, Role
+from kilonet.graph.tensor import Element, HostArray, Storage, Tensor
 from kilonet.images.preprocessing import Preprocessing
 from kilonet.layers.base import Layer, earlier_output
 from kilonet.layers.losses import LossLayer
 
 # Kernels index a tensor with 32-bit integers, and may pad its channels to a multiple of 8.
 MAX_ELEMENTS = 2**31 - 2**24
+_PADDED = Storage(np.dtype(np.float32), np.dtype(np.float32), channel_multiple=8)
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class Network:
             except InputError as error:
                 label = f"{layer.type} '{layer.name}'" if layer.name else layer.type
                 raise InputError(f"{self.source}: layer {index} ({label}): {error}") from None
+        if FlatLayout(graph.parameters.values(), _PADDED).sums_size > MAX_ELEMENTS:
+            raise InputError(f"{self.source}: its parameters together pass the limit of about 2^31 values")
         return graph
 
     def _emit(self, graph: Graph, index: int, x: Tensor) -> Tensor:
@@ -63,7 +66,7 @@ class Network:
         y = layer.emit(graph, name, x if layer.input is None else earlier_output(graph, layer.input))
         for op in graph.ops[first_op:]:
             for tensor in op.tensors().values():
-                if len(tensor.shape) == 4 and tensor.pixels * round_up(tensor.channels, 8) > MAX_ELEMENTS:
+                if _PADDED.size(tensor) > MAX_ELEMENTS:
                     raise InputError(
                         f"'{tensor.name}' of shape {tensor.shape} passes the limit of about 2^31 values; "
                         "lower micro_batch, image_size or the layer's width"

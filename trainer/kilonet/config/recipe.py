@@ -81,5 +81,10 @@ class Recipe(Section):
         return self.batch // self.micro_batch
 
     @property
+    def inference_precision(self) -> Precision:
+        """Weights trained in bf16 are float32 all the same, so a GPU without bf16 can use them."""
+        return "fp32" if self.precision == "fp32" else "auto"
+
+    @property
     def preprocessing(self) -> Preprocessing:
         return Preprocessing(self.image_size, self.val_resize or int(self.image_size / VALIDATION_CROP_FRACTION))

@@ -2,6 +2,7 @@
 
 import bdb
 import runpy
+import sys
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
@@ -46,7 +47,9 @@ def dump_layers(layers: Sequence[Layer]) -> list[dict[str, Any]]:
 
 
 def run_python_file(path: Path) -> tuple[Layer, ...]:
-    """Runs the file and calls its `layers()`."""
+    """Runs the file and calls its `layers()`. It may import the modules beside it."""
+    folder = str(path.resolve().parent)
+    sys.path.append(folder)
     try:
         define = runpy.run_path(str(path)).get("layers")
         entries = list(define()) if callable(define) else None
@@ -56,6 +59,8 @@ def run_python_file(path: Path) -> tuple[Layer, ...]:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         line = error.lineno if isinstance(error, SyntaxError) else lines[-1] if lines else None
         raise InputError(f"{path}{f', line {line}' if line else ''}: {_describe(error)}") from None
+    finally:
+        sys.path.remove(folder)
     if entries is None:
         raise InputError(f"{path}: should define a function layers() that returns a list of layers")
     return parse_layers(Document(str(path), entries), entries)

@@ -1,5 +1,6 @@
 """Turns the RECIPE argument and its KEY=VALUE overrides into a checked recipe and its layers."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,7 +40,15 @@ def load_blueprint(name: str, overrides: Sequence[str] = ()) -> Blueprint:
     recipe = document.check(Recipe, document.content)
     if isinstance(recipe.model, list):
         return Blueprint(recipe, parse_layers(document, recipe.model, ("model",)), name)
-    return Blueprint(recipe, _named_layers(document, recipe.model, folder), recipe.model)
+    model = recipe.model
+    if model in RESNETS:
+        return Blueprint(recipe, tuple(resnet(model)), model)
+    path = shipped_models().get(model)
+    if path is None:
+        path = _own_model(document, model, folder)
+        # The resolved recipe must find the file from wherever it is saved.
+        recipe = recipe.model_copy(update={"model": str(path.resolve())})
+    return Blueprint(recipe, _read_layers(path), model)
 
 
 def _recipe_document(name: str) -> tuple[Document, Path]:
@@ -80,14 +89,16 @@ def _apply(document: Document, override: str) -> str:
     return key
 
 
-def _named_layers(document: Document, model: str, folder: Path) -> tuple[Layer, ...]:
-    if model in RESNETS:
-        return tuple(resnet(model))
-    path = shipped_models().get(model, folder / Path(model).expanduser())
-    if not path.is_file():
-        if _looks_like_path(model):
-            raise document.error(("model",), f"{path}: no such file")
-        raise document.error(("model",), f"'{model}' is not known; {suggestion(model, model_names())}")
+def _own_model(document: Document, model: str, folder: Path) -> Path:
+    path = folder / os.path.expanduser(model)  # noqa: PTH111  (pathlib's raises on an unknown user)
+    if os.path.isfile(path):  # noqa: PTH113  (pathlib's raises on a name that is too long)
+        return path
+    if _looks_like_path(model):
+        raise document.error(("model",), f"{path}: no such file")
+    raise document.error(("model",), f"'{model}' is not known; {suggestion(model, model_names())}")
+
+
+def _read_layers(path: Path) -> tuple[Layer, ...]:
     if path.suffix.lower() == ".py":
         return run_python_file(path)
     layers = read_document(path)

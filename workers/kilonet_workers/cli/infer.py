@@ -35,7 +35,7 @@ def evaluate_model(
     """Measure top-1, top-5 and loss on the validation split."""
     with join_job(ranks) as job:
         snapshot = job.on_all(lambda: open_snapshot(model, weights))
-        backend = job.open_backend(device, snapshot.recipe.precision, threads)
+        backend = job.open_backend(device, snapshot.recipe.inference_precision, threads)
         split = job.on_first(lambda: open_validation(data).labelled_as(snapshot.class_names))
         if job.is_first:
             _name_choice(device, backend.description)

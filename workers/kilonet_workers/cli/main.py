@@ -45,8 +45,8 @@ def main() -> None:
     except InputError as error:
         complain(str(error))
         sys.exit(BAD_INPUT)
-    except (ChildProcessError, MemoryError) as error:
+    except (OSError, MemoryError) as error:
         complain(str(error) or "out of memory")
-        sys.exit(FAILED)
+        sys.exit(BAD_INPUT if getattr(error, "filename", None) else FAILED)
     except bdb.BdbQuit:
         sys.exit(FAILED)
