@@ -10,7 +10,7 @@ from typing import NoReturn
 from kilonet.errors import InputError
 from kilonet_workers.comm.base import Communicator, Solo
 from kilonet_workers.comm.mpi import INSTALL_HINT, MpiCommunicator
-from kilonet_workers.terminal import COLUMNS_VARIABLE
+from kilonet_workers.terminal import COLUMNS_VARIABLE, terminal_columns
 
 _RANKS_VARIABLE = "KILONET_RANKS"
 # Slurm's comes last: under MPICH's mpirun it counts proxies, not ranks.
@@ -51,8 +51,8 @@ def _become_launcher(ranks: int) -> NoReturn:
     if mpiexec is None:
         raise InputError(f"-n {ranks}: no mpiexec was found. {INSTALL_HINT}")
     environment = os.environ | {_RANKS_VARIABLE: str(ranks)}
-    if sys.stdout.isatty():
-        environment[COLUMNS_VARIABLE] = str(shutil.get_terminal_size().columns)
+    if columns := terminal_columns():
+        environment[COLUMNS_VARIABLE] = str(columns)
     command = [mpiexec, *_launcher_options(mpiexec), "-n", str(ranks), sys.executable, "-P", "-m", "kilonet_workers"]
     sys.stdout.flush()
     # Replacing this process lets signals and the exit status pass straight between the user and mpiexec.

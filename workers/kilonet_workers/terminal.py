@@ -38,6 +38,7 @@ def terminal_columns() -> int | None:
     """None unless a person is watching standard output."""
     if os.environ.get("TERM") == "dumb":
         return None
-    if sys.stdout.isatty():
+    # Open MPI gives its ranks a pseudo-terminal even when its own output goes to a file.
+    if sys.stdout.isatty() and "OMPI_COMM_WORLD_SIZE" not in os.environ:
         return shutil.get_terminal_size().columns
     return int(os.environ[COLUMNS_VARIABLE]) if COLUMNS_VARIABLE in os.environ else None

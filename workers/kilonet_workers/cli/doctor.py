@@ -16,7 +16,7 @@ Row = tuple[str, str]
 
 
 def doctor() -> None:
-    """Say which GPU, CUDA, NCCL and MPI were found, and how to get what is missing."""
+    """Check the GPU, CUDA, NCCL and MPI, and say what to install."""
     packages = ", ".join(f"{name} {version(name)}" for name in ("numpy", "numba", "pillow", "mpi4py"))
     rows = [
         ("kilonet", f"{version('kilonet')} on Python {platform.python_version()}, with {packages}"),

@@ -26,7 +26,7 @@ def summary(
     ] = IMAGENET_CLASSES,
     as_json: options.Json = False,
 ) -> None:
-    """Show a network's layers, and the memory that training it plans for. Needs no GPU."""
+    """Show a network's layers and planned memory. Needs no GPU."""
     blueprint = load_blueprint(recipe, overrides or ())
     settings, network = blueprint.recipe, blueprint.network(classes)
     if device is DeviceName.AUTO:
