@@ -1,4 +1,4 @@
-"""What can be known of the GPU path with no GPU: that NVRTC compiles it, and into what."""
+"""What can be known of the GPU path with no GPU: what NVRTC makes of it, and that its launches are legal."""
 
 import re
 import subprocess
@@ -11,10 +11,13 @@ import pytest
 from kilonet import InputError
 from kilonet.backends.cuda import sources
 from kilonet.backends.cuda.backend import CudaBackend
+from kilonet.backends.cuda.device import DeviceArray
 from kilonet.backends.cuda.emulator.device import EmulatedDevice
 from kilonet.backends.cuda.gpu.compiler import compile_cubin
 from kilonet.backends.cuda.gpu.discovery import Discovery, Gpu, cuda_versions
 from kilonet.backends.cuda.launchers import tiles
+from kilonet.models.lookup import load_blueprint
+from kilonet.replica import Replica
 from tests.support.networks import EVERY_LAYER, random_batch, replica_of
 
 TARGETS = [("bf16", 80), ("bf16", 90), ("fp32", 80), ("fp32", 90)]
@@ -83,3 +86,26 @@ def test_an_older_gpu_gets_float32_and_refuses_bf16():
     assert CudaBackend(device).storage.operand == np.float32
     with pytest.raises(InputError, match="bf16 needs sm_80"):
         CudaBackend(device, "bf16")
+
+
+class PlanningDevice(EmulatedDevice):
+    """Checks each launch as it is bound, and has no memory."""
+
+    launches = 0
+
+    def allocate(self, nbytes):
+        return DeviceArray(0, (nbytes,), np.dtype(np.uint8), None)
+
+    def bind(self, launch):
+        self.launches += 1
+        return super().bind(launch)
+
+    def record_event(self):
+        return lambda: None
+
+
+@pytest.mark.parametrize("model", ["resnet50", "alexnet", "vgg16", "darknet19"])
+def test_full_size_launches_are_within_cudas_limits(model):
+    blueprint, device = load_blueprint(model), PlanningDevice()
+    Replica(blueprint.network(1000), blueprint.recipe, CudaBackend(device)).prepare(256, 256)
+    assert device.launches > 2 * len(blueprint.layers)
