@@ -1,5 +1,6 @@
 """Parameters, and their places in the flat buffers."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
@@ -30,15 +31,12 @@ class Parameter:
     role: Role
     draw: Callable[[np.random.Generator, tuple[int, ...]], HostArray]
 
-    def from_file(self, values: HostArray) -> HostArray:
+    def as_stored(self, values: HostArray) -> HostArray:
+        """Values in PyTorch's layout, seen in the tensor's. Of a contiguous array this is a view."""
         if len(self.tensor.shape) == 1:
             return values
         filters, height, width, channels = self.tensor.shape
         return values.reshape(filters, channels, height, width).transpose(0, 2, 3, 1)
-
-    def to_file(self, values: HostArray) -> HostArray:
-        ordered = values if values.ndim == 1 else values.transpose(0, 3, 1, 2)
-        return np.array(ordered, order="C").reshape(self.file_shape)
 
 
 class FlatLayout:
@@ -66,11 +64,16 @@ class FlatLayout:
         """Named tensors in PyTorch's layouts to a flat buffer, which is zero elsewhere."""
         flat = np.zeros(self.size, self.storage.real)
         for name, values in tensors.items():
-            self._view(flat, name)[...] = self.parameters[name].from_file(values)
+            self._view(flat, name)[...] = self.parameters[name].as_stored(values)
         return flat
 
     def unflatten(self, flat: HostArray) -> dict[str, HostArray]:
-        return {name: parameter.to_file(self._view(flat, name)) for name, parameter in self.parameters.items()}
+        # One large block goes back to the system when it is freed. Many small ones would stay in the heap.
+        block, tensors = np.empty(self.size, flat.dtype), {}
+        for name, parameter in self.parameters.items():
+            tensors[name] = block[self.offsets[name] :][: math.prod(parameter.file_shape)].reshape(parameter.file_shape)
+            parameter.as_stored(tensors[name])[...] = self._view(flat, name)
+        return tensors
 
     def _view(self, flat: HostArray, name: str) -> HostArray:
         tensor, start = self.parameters[name].tensor, self.offsets[name]
