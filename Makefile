@@ -1,7 +1,7 @@
 # Every target makes the environment that it needs.
 PYTHON ?= python3
-# cuda12 or cuda13. The tests compile the kernels with its NVRTC, which needs no GPU.
-CUDA ?= cuda12
+# cuda12 or cuda13, which cannot share an environment. The tests compile the kernels with its NVRTC, which needs no GPU.
+CUDA ?= $(if $(wildcard .venv/lib/*/site-packages/cupy_cuda13x*),cuda13,cuda12)
 
 .PHONY: demo test test-peers lint bench
 
