@@ -77,12 +77,16 @@ class Network:
         return y
 
     @cached_property
+    def _one_image_graph(self) -> Graph:
+        return self.trace(1, training=False)
+
+    @property
     def parameters(self) -> dict[str, Parameter]:
-        return self.trace(1, training=False).parameters
+        return self._one_image_graph.parameters
 
     @property
     def parameter_count(self) -> int:
-        return sum(self.trace(1, training=False).layer_sizes.values())
+        return sum(self._one_image_graph.layer_sizes.values())
 
     def initial_weights(self, seed: int) -> dict[str, HostArray]:
         """Each tensor has its own generator, so adding a layer leaves the named others as they were."""

@@ -71,8 +71,10 @@ class Job:
                 raise JobError(f"{message}; give all one --device and precision", BAD_INPUT)
         return backend
 
-    def default_workers(self, backend: Backend[Any]) -> int:
-        """A GPU leaves the cores to the loader. On the CPU the step needs most of them."""
+    def loader_workers(self, backend: Backend[Any], requested: int | None) -> int:
+        if requested is not None:
+            return requested
+        # A GPU leaves the cores to the loader. On the CPU the step needs most of them.
         return min(max(self.cores // 8 if backend.on_host else self.cores - 1, 1), _MAX_DEFAULT_WORKERS)
 
 

@@ -65,7 +65,7 @@ class Reporter:
             say(text)
 
     def advance(self, step: int) -> None:
-        if self._bar is not None and time.monotonic() - self._drawn > _REDRAW_S and step > self._window_first_step:
+        if self._bar is not None and time.monotonic() - self._drawn > _REDRAW_S:
             status = f"epoch {self._epoch(step)}/{self._epochs}{self._loss}  {self._pace(step)}"
             self._bar.update(self._task, completed=step, description=status, refresh=True)
             self._drawn = time.monotonic()

@@ -28,7 +28,7 @@ def starting_point(blueprint: Blueprint, data: DataSet, checkpoint: Path | None,
         recipe,
         data.class_names,
         {},
-        steps_per_epoch=len(data.train) // recipe.batch,
+        steps_per_epoch=recipe.steps_per_epoch(len(data.train)),
         data_digest=data.train.digest(),
     )
     if checkpoint is not None:

@@ -41,7 +41,7 @@ def train(job: Job, request: TrainingRequest) -> None:
     backend = job.open_backend(request.device, recipe.precision, request.threads)
     data = job.on_first(lambda: open_data_set(request.data))
     start = job.on_all(lambda: starting_point(blueprint, data, checkpoint, request.init))
-    steps_per_epoch = len(data.train) // recipe.batch
+    steps_per_epoch = recipe.steps_per_epoch(len(data.train))
     total = recipe.epochs * steps_per_epoch
     steps = range(start.step + 1, min(request.stop_after or total, total) + 1)
     if not steps:
@@ -57,7 +57,7 @@ def train(job: Job, request: TrainingRequest) -> None:
         replica.prepare(recipe.micro_batch, None)
         return replica
 
-    workers = job.default_workers(backend) if request.workers is None else request.workers
+    workers = job.loader_workers(backend, request.workers)
     with Loader(recipe.micro_batch, recipe.image_size, workers) as loader:
         replica = job.on_all(build_replica)
         start = replace(start, weights={}, velocity={})

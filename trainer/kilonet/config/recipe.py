@@ -76,6 +76,10 @@ class Recipe(Section):
             raise ValueError(f"val_resize ({self.val_resize}) must be at least image_size ({self.image_size})")
         return self
 
+    def steps_per_epoch(self, samples: int) -> int:
+        """The remainder under one batch is left out."""
+        return samples // self.batch
+
     @property
     def micro_batches(self) -> int:
         return self.batch // self.micro_batch

@@ -42,7 +42,7 @@ def evaluate_model(
         replica = Replica(snapshot.network, snapshot.recipe, backend)
         replica.load(snapshot.weights)
         batch, image_size = min(snapshot.recipe.micro_batch, len(split)), snapshot.network.preprocessing.image_size
-        with Loader(batch, image_size, job.default_workers(backend) if workers is None else workers) as loader:
+        with Loader(batch, image_size, job.loader_workers(backend, workers)) as loader:
             accuracy = evaluate(job.comm, replica, loader, split)
         if job.is_first and as_json:
             options.print_json(accuracy._asdict())

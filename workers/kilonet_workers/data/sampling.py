@@ -30,7 +30,7 @@ def training_draws(recipe: Recipe, samples: int, steps: range, rank: int, size: 
     own = own_micro_batches(recipe.micro_batches, rank, size)
     order, ordered_epoch = np.empty(0, np.intp), -1
     for step in steps if own else ():
-        epoch, step_in_epoch = divmod(step - 1, samples // recipe.batch)
+        epoch, step_in_epoch = divmod(step - 1, recipe.steps_per_epoch(samples))
         if epoch != ordered_epoch:
             # Sorting hashes, unlike NumPy's shuffles, gives the same order in every NumPy release.
             hashes = sample_keys(recipe.seed, epoch, np.arange(samples), Purpose.SHUFFLE)

@@ -16,7 +16,7 @@ from kilonet.backends.cpu.blas import product
 from kilonet.backends.cpu.patches import gather, scatter_add
 from kilonet.backends.cpu.threads import cut, cut_rows
 from kilonet.graph import ops
-from kilonet.graph.tensor import HostArray, Tensor
+from kilonet.graph.tensor import HostArray, Tensor, ceil_div
 
 _FEW_PIXELS = 2048
 _CHUNK_ELEMENTS = 1 << 17
@@ -130,7 +130,7 @@ def _scatter_input_gradient(binder: Binder, group: _Group) -> list[Call]:
     per_image = geometry.rows * geometry.columns
     by_image = [
         slice(images.start * per_image, images.stop * per_image)
-        for images in cut(geometry.images, -(-2 * _MIN_SIDE // per_image))
+        for images in cut(geometry.images, ceil_div(2 * _MIN_SIDE, per_image))
     ]
     if geometry.pixels <= _FEW_PIXELS:
         patches = binder.scratch.take("patches", geometry.pixels, geometry.patch_size)

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from kilonet.backends.base import Backend, Call
-from kilonet.backends.cuda.device import Device, DeviceArray, Launch
+from kilonet.backends.cuda.device import Device, DeviceArray
 from kilonet.backends.cuda.launchers import Launcher, launches
 from kilonet.config.recipe import Precision
 from kilonet.errors import InputError
@@ -70,10 +70,8 @@ class CudaBackend(Backend[DeviceArray]):
         self.device.record_event()()
 
     def bind(self, op: Op, array_of: Callable[[Tensor], DeviceArray]) -> list[Call]:
-        return [self.device.bind(launch) for launch in self.launches(op, array_of)]
-
-    def launches(self, op: Op, array_of: Callable[[Tensor], DeviceArray]) -> list[Launch]:
-        return launches(op, Launcher(array_of, self._take_scratch, self.storage))
+        launcher = Launcher(array_of, self._take_scratch, self.storage)
+        return [self.device.bind(launch) for launch in launches(op, launcher)]
 
     def _take_scratch(self, floats: int) -> DeviceArray:
         if self._scratch.nbytes < 4 * floats:
