@@ -52,7 +52,7 @@ def test_output_loss_gradients_and_five_updates(name, size, nesterov):
     ]
     sgd = torch.optim.SGD(groups, lr=0.01, momentum=0.9, nesterov=nesterov)
 
-    blueprint = load_blueprint(name, [f"image_size={size}", "label_smoothing=0.1"])
+    blueprint = load_blueprint(name, [f"image_size={size}", "label_smoothing=0.1", "reduce=fp32"])
     recipe = blueprint.recipe.model_copy(update={"optimizer": Optimizer(nesterov=nesterov, weight_decay=5e-4)})
     layers = tuple(Dropout(probability=0) if isinstance(layer, Dropout) else layer for layer in blueprint.layers)
     replica = Replica(Network(name, layers, 10, recipe.preprocessing), recipe, CpuBackend(np.float64, threads=2))

@@ -29,9 +29,13 @@ def random_values(op, storage, seed=0):
     """For the inputs and the sums, rounded to what the device can hold."""
     generator, values = np.random.default_rng(seed), {}
     for role, tensor in op.tensors().items():
-        if role in op.writes and tensor.home is not Home.SUMS:
+        if role in op.writes and tensor.home is Home.ARENA:
             continue
-        if tensor.element in (Element.OPERAND, Element.REAL):
+        if role == "overflow":
+            drawn = np.zeros(1)
+        elif tensor.element is Element.FIXED:
+            drawn = generator.standard_normal(tensor.shape) * getattr(op, "fixed_scale", ops.GRADIENT_SCALE)
+        elif tensor.element in (Element.OPERAND, Element.REAL, Element.BF16):
             drawn = generator.standard_normal(tensor.shape)
             drawn = abs(drawn) if role == "variance" else drawn
         else:
@@ -63,12 +67,12 @@ def assert_matches_cpu(op, backend, values=None):
     found, expected = run_op(op, backend, values), run_op(op, REFERENCE, values)
     for tensor, stored in found.items():
         label, wanted = f"{type(op).__name__}: {tensor.name}", expected[tensor]
-        if wanted.dtype.kind != "f":
+        if tensor.element in (Element.BYTE, Element.INDEX):
             np.testing.assert_array_equal(unpadded(stored, tensor), wanted, label)
             continue
         # One rounding to bf16, on top of float32 sums.
         rounding = 2**-8 if stored.dtype.itemsize == 2 else 0
-        stored = stored.astype(np.float64)
+        stored, wanted = stored.astype(np.float64), wanted.astype(np.float64)
         tolerance = 2e-5 * np.nanmax(abs(wanted), initial=0.1)
         np.testing.assert_allclose(unpadded(stored, tensor), wanted, rounding, tolerance, err_msg=label)
         unpadded(stored, tensor)[...] = 0

@@ -40,6 +40,11 @@ CASES = {
 }
 
 
+def smooth_replica(layers, **options):
+    """Exact sums round the loss to 2^-24, which is too coarse for differences."""
+    return replica_of(layers, reduce="fp32", **options)
+
+
 def assert_gradients_match_differences(replica, batch):
     def loss_at(weights):
         replica.load(weights)
@@ -64,15 +69,15 @@ def assert_gradients_match_differences(replica, batch):
 def test_layer(case, fusion):
     # The convolution in front learns through the layer, which checks the layer's input gradient.
     layers = [L.Convolution(filters=6, size=2), *CASES[case], L.Connected(outputs="classes"), L.Softmax()]
-    assert_gradients_match_differences(replica_of(layers, passes=Passes(fusion=fusion)), random_batch(4, 8))
+    assert_gradients_match_differences(smooth_replica(layers, passes=Passes(fusion=fusion)), random_batch(4, 8))
 
 
 @pytest.mark.parametrize("smoothing", [0, 0.2])
 @pytest.mark.parametrize("loss", [L.Softmax(), L.SquaredError()], ids=lambda loss: loss.type)
 def test_loss(loss, smoothing):
-    replica = replica_of([L.Connected(outputs="classes"), loss], label_smoothing=smoothing)
+    replica = smooth_replica([L.Connected(outputs="classes"), loss], label_smoothing=smoothing)
     assert_gradients_match_differences(replica, random_batch(4, 8))
 
 
 def test_all_layers_together_on_oblong_images():
-    assert_gradients_match_differences(replica_of(EVERY_LAYER), random_batch(3, 9, 6))
+    assert_gradients_match_differences(smooth_replica(EVERY_LAYER), random_batch(3, 9, 6))

@@ -64,7 +64,7 @@ def test_a_recipe_as_people_save_it(tmp_path, saved):
         ("model: resnet18\nschedule: {name: cosin}", "did you mean 'cosine'"),
         ("model: resnet18\naugment: {crop_scale: [1, 0.5]}", "augment.crop_scale: should give the lower bound first"),
         ("model: resnet18\nbatch: 48", r"micro_batch \(32\) must divide batch \(48\)"),
-        ("model: resnet18\nreduce: exact", "reduce: 'exact' is not known"),
+        ("model: resnet18\nreduce: fp16", "reduce: 'fp16' is not known"),
         ("model: resnet19", "line 1: model: 'resnet19' is not known; did you mean"),
         ("model: nowhere.yaml", "nowhere.yaml: no such file"),
         ("epochs: 3", "model: is required"),

@@ -45,7 +45,7 @@ def test_a_run_learns_and_leaves_its_records(finished_run):
     assert (validation[-1]["top1"], validation[-1]["top5"]) == (100, 100)
     log = (finished_run / "train.log").read_text()
     assert re.search(r"step 7/12 .* images/s .* left", log) and "top-5 100.00%" in log and "\x1b" not in log
-    assert yaml.safe_load((finished_run / "config.yaml").read_text())["reduce"] == "fp32"
+    assert yaml.safe_load((finished_run / "config.yaml").read_text())["reduce"] == "exact"
 
 
 def test_the_resolved_recipe_and_shards_repeat_the_run(finished_run, data, run, tmp_path):

@@ -85,7 +85,11 @@ class Model:
             self._replica.accumulate(images[part], targets[part], keys[part], batch)
         self._replica.update(rate, micro_batches)
         self.step += 1
-        return self._replica.totals().loss
+        totals = self._replica.totals()
+        if totals.updates_since_divergence:
+            warnings.warn("the loss or a gradient was not finite, so the weights were left as they were", stacklevel=2)
+            self._replica.forget_divergence()
+        return totals.loss
 
     def weights(self) -> dict[str, HostArray]:
         """Copies of the parameters and running statistics, by name, in PyTorch's layouts."""

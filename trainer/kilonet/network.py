@@ -65,6 +65,7 @@ class Network:
             raise InputError("a loss must be the last layer")
         y = layer.emit(graph, name, x if layer.input is None else earlier_output(graph, layer.input))
         for op in graph.ops[first_op:]:
+            graph.op_layers[op] = name
             for tensor in op.tensors().values():
                 if _PADDED.size(tensor) > MAX_ELEMENTS:
                     raise InputError(

@@ -1,7 +1,8 @@
 """One copy of a network on one device: its flat buffers, and the programs that run over them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from kilonet.backends.base import Backend, Call
 from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError
 from kilonet.graph import ops
-from kilonet.graph.parameters import CHUNK, TOTALS, FlatLayout, Role
+from kilonet.graph.parameters import CHUNK, OVERFLOW, TOTALS, FlatLayout, Role
 from kilonet.graph.plan import ALL_PASSES, Passes, Plan, make_plan
 from kilonet.graph.tensor import Element, Home, HostArray, Tensor
 from kilonet.network import Network
@@ -32,14 +33,14 @@ class Totals(NamedTuple):
     loss: float
     top1: float
     top5: float
-    updates_since_divergence: int  # counting the first whose loss was not finite; 0 if there was none
+    updates_since_divergence: int  # counting the one that diverged; 0 if none did
 
 
 @dataclass(frozen=True)
 class _Program:
     plan: Plan
     arrays: dict[Tensor, Any]
-    calls: list[Call]
+    calls: list[list[Call]]  # for each op
 
 
 class Replica:
@@ -51,32 +52,65 @@ class Replica:
         self._programs: dict[tuple[object, ...], _Program] = {}
         self._buffers: dict[Tensor, Any] = {}
         size, storage, optimizer = self.layout.size, backend.storage, recipe.optimizer
+        self._is_exact = recipe.reduce == "exact"
+        sum_element = Element.FIXED if self._is_exact else Element.REAL
+        self._record = ops.RecordTotals(
+            totals=replace(TOTALS, element=sum_element),
+            overflow=OVERFLOW if self._is_exact else None,
+            latest=self._allocate("latest", 3),
+            counts=self._allocate("counts", 2, Element.INDEX),
+        )
         self._update = ops.SgdUpdate(
             weights=self._allocate("weights", size),
             operands=None if storage.operand == storage.real else self._allocate("operands", size, Element.OPERAND),
             velocity=self._allocate("velocity", size),
-            sums=self._allocate("sums", self.layout.sums_size),
+            sums=self._allocate("sums", self.layout.sums_size, sum_element, Home.SUMS),
             roles=self._allocate("roles", size // CHUNK, Element.BYTE),
             settings=self._allocate("settings", 2),
+            counts=self._record.counts,
             momentum=optimizer.momentum,
             nesterov=optimizer.nesterov,
             weight_decay=optimizer.weight_decay,
             statistics_momentum=STATISTICS_MOMENTUM,
         )
-        self._record = ops.RecordTotals(TOTALS, self._allocate("latest", 3), self._allocate("counts", 2, Element.INDEX))
         self._write(self._update.roles, self.layout.roles())
-        self._update_calls = [call for op in (self._update, self._record) for call in backend.bind(op, self._lasting)]
+        self._update_calls = [call for op in (self._record, self._update) for call in backend.bind(op, self._lasting)]
 
     @property
     def sums(self) -> Any:
         """Gradients, batch statistics and totals: the one buffer that ranks add up before an update."""
         return self._buffers[self._update.sums]
 
+    def bind_reduction(self, allreduce: Callable[[Any], None]) -> list[Call]:
+        """Calls that add up the replicas' sums, in the recipe's number format."""
+        if self.recipe.reduce != "bf16":
+            return [partial(allreduce, self.sums)]
+        narrow, wide = self._allocate("narrow", self.layout.size, Element.BF16), replace(self._update.weights)
+        self._buffers[wide] = self.backend.view(self.sums, 0, wide.shape, self.backend.storage.real)
+        return [
+            *self.backend.bind(ops.Convert(wide, narrow), self._lasting),
+            partial(allreduce, self._buffers[narrow]),
+            partial(allreduce, self._lasting(TOTALS)),  # bf16 would leave the loss two digits
+            *self.backend.bind(ops.Convert(narrow, wide), self._lasting),
+        ]
+
     def accumulate(self, images: HostArray, labels: HostArray, keys: HostArray, batch: int) -> None:
         """Adds one micro-batch's share of a batch to the sums. Images are N,H,W,3: bytes, or normalised reals."""
         self._run(images, labels, keys, batch)
 
+    def accumulate_by_op(
+        self, images: HostArray, labels: HostArray, keys: HostArray, batch: int
+    ) -> Iterator[tuple[Plan, int, dict[Tensor, HostArray]]]:
+        """`accumulate`, slowly. After each op, gives the plan, the op's place in it, and copies of what it wrote."""
+        program = self._fed(images, labels, keys, batch)
+        for index, (op, calls) in enumerate(zip(program.plan.ops, program.calls, strict=True)):
+            for call in calls:
+                call()
+            written = {tensor: self.backend.read(self._array(tensor, program.arrays)) for tensor in op.outputs()}
+            yield program.plan, index, written
+
     def update(self, lr: float, micro_batches: int) -> None:
+        """If the sums overflowed or the loss is not finite, this and later updates leave the weights as they are."""
         self._write(self._update.settings, np.array([lr, 1 / micro_batches]))
         for call in self._update_calls:
             call()
@@ -91,16 +125,24 @@ class Replica:
         updates, finite = self._read(self._record.counts).tolist()
         return Totals(loss, top1, top5, updates - finite)
 
+    def forget_divergence(self) -> None:
+        self._write(self._record.counts, np.zeros(2))
+
+    def freeze(self) -> Callable[[], tuple[dict[str, HostArray], dict[str, HostArray]]]:
+        """Copies the state as fast as it can. Until the next freeze, any thread may call for weights and velocity."""
+        weights, velocity = (read() for read in self._state_readers)
+        return lambda: (self.layout.unflatten(weights), self._learned(velocity))
+
     def weights(self) -> dict[str, HostArray]:
         """Parameters and running statistics by name, in PyTorch's layouts."""
         return self.layout.unflatten(self._read(self._update.weights))
 
     def gradients(self) -> dict[str, HostArray]:
         """What has been accumulated since the last update."""
-        return self._learned(self._update.sums)
+        return self._learned(self._read(self._update.sums) * ops.sum_unit(self._update.sums, ops.GRADIENT_SCALE))
 
     def velocity(self) -> dict[str, HostArray]:
-        return self._learned(self._update.velocity)
+        return self._learned(self._read(self._update.velocity))
 
     def load(self, weights: Mapping[str, HostArray], velocity: Mapping[str, HostArray] | None = None) -> None:
         flat = self.layout.flatten(weights)
@@ -114,13 +156,22 @@ class Replica:
         size = self.network.preprocessing.image_size
         self._program((count, size, size, 3), True, batch)
 
+    @cached_property
+    def _state_readers(self) -> list[Callable[[], HostArray]]:
+        return [self.backend.reader(self._buffers[buffer]) for buffer in (self._update.weights, self._update.velocity)]
+
     def _run(self, images: HostArray, labels: HostArray, keys: HostArray | None, batch: int | None) -> _Program:
+        program = self._fed(images, labels, keys, batch)
+        for calls in program.calls:
+            for call in calls:
+                call()
+        return program
+
+    def _fed(self, images: HostArray, labels: HostArray, keys: HostArray | None, batch: int | None) -> _Program:
         program = self._program(images.shape, images.dtype == np.uint8, batch)
         for tensor, values in zip(program.plan.graph.inputs, (images, labels, keys), strict=True):
             if values is not None:
                 self.backend.write(program.arrays[tensor], values)
-        for call in program.calls:
-            call()
         return program
 
     def _program(self, shape: tuple[int, ...], raw: bool, batch: int | None) -> _Program:
@@ -142,17 +193,16 @@ class Replica:
         ):
             side = self.network.preprocessing.image_size
             raise InputError(f"{self.network.source} has weights for {side} x {side} images, not {height} x {width}")
-        plan = make_plan(graph, storage, batch or count, self.passes)
+        plan = make_plan(graph, storage, batch or count, self.passes, exact=self._is_exact)
         arena = self.backend.zeros(plan.arena_bytes)
         arrays = {
             tensor: self.backend.view(arena, offset, storage.shape(tensor), storage.dtype(tensor))
             for tensor, offset in plan.offsets.items()
         }
+        return _Program(plan, arrays, [self.backend.bind(op, partial(self._array, arena=arrays)) for op in plan.ops])
 
-        def array_of(tensor: Tensor) -> Any:
-            return arrays[tensor] if tensor.home is Home.ARENA else self._lasting(tensor)
-
-        return _Program(plan, arrays, [call for op in plan.ops for call in self.backend.bind(op, array_of)])
+    def _array(self, tensor: Tensor, arena: Mapping[Tensor, Any]) -> Any:
+        return arena[tensor] if tensor.home is Home.ARENA else self._lasting(tensor)
 
     def _lasting(self, tensor: Tensor) -> Any:
         """A whole flat buffer, or a named slice of one."""
@@ -166,15 +216,15 @@ class Replica:
         offset_bytes = self.layout.offsets[tensor.name] * dtype.itemsize
         return self.backend.view(self._buffers[buffer], offset_bytes, storage.shape(tensor), dtype)
 
-    def _allocate(self, name: str, size: int, element: Element = Element.REAL) -> Tensor:
-        tensor = Tensor(name, (size,), element, channel_axes=())
+    def _allocate(self, name: str, size: int, element: Element = Element.REAL, home: Home = Home.WEIGHTS) -> Tensor:
+        tensor = Tensor(name, (size,), element, home, channel_axes=())
         storage = self.backend.storage
         block = self.backend.zeros(storage.nbytes(tensor))
         self._buffers[tensor] = self.backend.view(block, 0, tensor.shape, storage.dtype(tensor))
         return tensor
 
-    def _learned(self, buffer: Tensor) -> dict[str, HostArray]:
-        named = self.layout.unflatten(self._read(buffer))
+    def _learned(self, flat: HostArray) -> dict[str, HostArray]:
+        named = self.layout.unflatten(flat)
         return {
             name: values for name, values in named.items() if self.layout.parameters[name].role is not Role.STATISTIC
         }

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import numpy as np
 
+from kilonet.backends.base import Call
 from kilonet.formats.runs import list_checkpoints
 from kilonet.formats.snapshot import Snapshot
 from kilonet.graph.parameters import Role
@@ -16,7 +17,6 @@ from kilonet.graph.tensor import HostArray
 from kilonet.images.transforms import RandomCrop
 from kilonet.optim.schedule import learning_rate
 from kilonet.replica import Replica, Totals
-from kilonet_workers.comm.gradients import Reducer
 from kilonet_workers.data.discovery import DataSet
 from kilonet_workers.data.loader import Batch, Loader
 from kilonet_workers.data.sampling import own_micro_batches, training_draws
@@ -30,7 +30,7 @@ from kilonet_workers.run_directory import RunDirectory
 class Loop:
     job: Job
     replica: Replica
-    reducer: Reducer
+    reduction: list[Call]
     loader: Loader
     data: DataSet
     run: RunDirectory
@@ -73,7 +73,8 @@ class Loop:
         recipe, comm = self.origin.recipe, self.job.comm
         for batch in islice(batches, len(own_micro_batches(recipe.micro_batches, comm.rank, comm.size))):
             self.replica.accumulate(batch.images, batch.labels, batch.draw.dropout_keys, recipe.batch)
-        self.reducer.allreduce(self.replica.sums)
+        for call in self.reduction:
+            call()
         self.replica.update(lr, recipe.micro_batches)
 
     def _finite_totals(self, step: int) -> Totals:

@@ -69,9 +69,10 @@ def train(job: Job, request: TrainingRequest) -> None:
             for line in _introduction(start, data, backend.description, reducer, job.comm.size):
                 reporter.line(line)
         with reporter.showing() if reporter else nullcontext():
-            Loop(job, replica, reducer, loader, data, run, reporter, start, steps_per_epoch, request.show_norms).train(
-                steps
-            )
+            reduction = replica.bind_reduction(reducer.allreduce) if job.comm.size > 1 else []
+            Loop(
+                job, replica, reduction, loader, data, run, reporter, start, steps_per_epoch, request.show_norms
+            ).train(steps)
             if reporter:
                 reporter.line(_outcome(run, steps[-1], total))
 

@@ -1,7 +1,6 @@
 import pytest
 
-from kilonet.backends.cuda.gpu.discovery import find_gpus
-from kilonet.backends.selection import open_backend
+from tests.support.devices import open_or_skip
 
 
 @pytest.fixture(
@@ -14,11 +13,4 @@ from kilonet.backends.selection import open_backend
 )
 def backend(request):
     """The CUDA backend in each precision, on the emulator and on a GPU."""
-    device, precision = request.param
-    if device == "cuda":
-        found = find_gpus()
-        if not found.gpus:
-            pytest.skip(f"needs a GPU: {found.problem}")
-        if precision == "bf16" and found.gpus[0].capability < 80:
-            pytest.skip("needs a GPU of sm_80 or later")
-    return open_backend(device, precision)
+    return open_or_skip(*request.param)

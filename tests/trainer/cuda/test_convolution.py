@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from kilonet.backends.cuda.launchers import tiles
 from kilonet.backends.cuda.launchers.base import Divisor
+from kilonet.graph.exact import with_exact_sums
 from tests.support.kernels import assert_matches_cpu, conv_ops
 
 sides = st.integers(1, 14)
@@ -15,12 +16,12 @@ widths = st.integers(1, 20) | st.sampled_from([8, 16, 24, 72, 136])
 tile_shapes = st.sampled_from(tiles.TENSOR_CORE_TILES)
 
 
-def check(backend, tile, *shape, extras=True, reverse=False):
+def check(backend, tile, *shape, extras=True, reverse=False, exact=True):
     """Small shapes would always get the smallest tile, so the test chooses."""
     backend.device.reverse = reverse
     with patch.object(tiles, "choose_tile", return_value=tile):
         for op in conv_ops(*shape, extras=extras):
-            assert_matches_cpu(op, backend)
+            assert_matches_cpu(with_exact_sums(op, 1) if exact else op, backend)
     assert getattr(backend.device, "bank_conflicts", 0) == 0
 
 
@@ -51,11 +52,13 @@ def test_every_pipeline_depth(backend, tile):
         check(backend, tile, 1, depth // 8, 8, depth, depth, 1, reverse=slabs % 2 == 0)
 
 
+@pytest.mark.parametrize("exact", [False, True])
 @pytest.mark.parametrize("groups", [1, 2, 4])
-def test_a_weight_gradient_split_over_the_pixels(backend, groups):
+def test_a_weight_gradient_split_over_the_pixels(backend, groups, exact):
     tile, pixels = tiles.TENSOR_CORE_TILES[-1], 3 * 25 * 27
     assert tiles.split_depth(tile, 3 * groups, pixels) < pixels / 2
-    check(backend, tile, 3, 25, 27, 16, 16, 3, 1, 1, groups)
+    check(backend, tile, 3, 25, 27, 16, 16, 3, 1, 1, groups, exact=exact)
+    check(backend, tile, 1, 5, 7, 16, 16, 3, 1, 1, groups, exact=exact)
 
 
 @given(st.integers(1, 2**31 - 1) | st.integers(1, 300), st.integers(0, 2**31 - 1))

@@ -3,6 +3,7 @@
 import re
 import subprocess
 from importlib.metadata import files
+from itertools import product
 from unittest.mock import patch
 
 import numpy as np
@@ -39,9 +40,10 @@ class ListingDevice(EmulatedDevice):
 
 def all_launches(precision):
     device = ListingDevice()
-    for tile in tiles.TENSOR_CORE_TILES:
+    for tile, reduce in product(tiles.TENSOR_CORE_TILES, ("exact", "bf16")):
         with patch.object(tiles, "choose_tile", return_value=tile):
-            replica = replica_of(EVERY_LAYER, CudaBackend(device, precision), size=32)
+            replica = replica_of(EVERY_LAYER, CudaBackend(device, precision), size=32, reduce=reduce)
+            replica.bind_reduction(print)
             replica.accumulate(*random_batch(4, 32), 4)
             replica.prepare(4, None)
     return device.launches

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import assume, example, given, settings
@@ -11,7 +12,7 @@ from kilonet import InputError
 from kilonet import layers as L
 from kilonet.config.recipe import Recipe
 from kilonet.graph import ops
-from kilonet.graph.parameters import CHUNK
+from kilonet.graph.parameters import CHUNK, Role
 from kilonet.graph.plan import make_plan
 from kilonet.graph.tensor import Element, Home, Tensor
 from kilonet.network import Network
@@ -34,7 +35,8 @@ def ops_of(backend, layers, shape, *, training=True, raw=True, classes=3, loss=N
         graph = network.trace(count, training=training, raw=raw, size=(height, width), label_smoothing=0.1)
     except InputError:
         assume(False)
-    return [op for op in make_plan(graph, backend.storage, 2 * count).ops if not isinstance(op, CONVOLUTIONS)]
+    plan = make_plan(graph, backend.storage, 2 * count, exact=channels % 3 > 0)
+    return [op for op in plan.ops if not isinstance(op, CONVOLUTIONS)]
 
 
 def check(backend, kind, layers, shape, **options):
@@ -116,23 +118,47 @@ def test_max_pool_takes_the_first_of_equals_and_lets_nan_through(backend):
     assert_matches_cpu(op, backend, {op.x: x})
 
 
-@pytest.mark.parametrize("nesterov", [False, True])
-def test_update(backend, nesterov):
-    def flat(name, size=37 * CHUNK, element=Element.REAL):
-        return Tensor(name, (size,), element, Home.SUMS, ())  # read as well as written
+def flat(name, size=37 * CHUNK, element=Element.REAL):
+    """Has values before the op that writes it."""
+    return Tensor(name, (size,), element, Home.SUMS if name in ("sums", "totals", "overflow") else Home.WEIGHTS, ())
 
+
+@pytest.mark.parametrize("element", [Element.REAL, Element.FIXED])
+@pytest.mark.parametrize(("nesterov", "counts"), [(False, [4, 4]), (True, [4, 4]), (True, [4, 3])])
+def test_update(backend, nesterov, counts, element):
     weights, operands = flat("weights"), flat("operands", element=Element.OPERAND)
-    tensors = flat("velocity"), flat("sums"), flat("roles", 37, Element.BYTE), flat("settings", 2)
-    op = ops.SgdUpdate(weights, None, *tensors, 0.9, nesterov, 0.05, 0.1)
-    roles = {op.roles: np.arange(37) % 3}
-    assert_matches_cpu(op, backend, roles)
+    tensors = flat("velocity"), flat("sums", element=element), flat("roles", 37, Element.BYTE), flat("settings", 2)
+    op = ops.SgdUpdate(weights, None, *tensors, flat("counts", 2, Element.INDEX), 0.9, nesterov, 0.05, 0.1)
+    roles = np.arange(37) % 3
+    sums = np.random.default_rng(1).standard_normal(37 * CHUNK)
+    if element is Element.FIXED:
+        sums *= np.where(roles == Role.STATISTIC, 2**24, 2**40).repeat(CHUNK)
+    given = {op.roles: roles, op.counts: counts, op.sums: sums.astype(backend.storage.dtype(op.sums))}
+    assert_matches_cpu(op, backend, given)
     op = replace(op, operands=operands)
-    found = run_op(op, backend, random_values(op, backend.storage) | roles)
-    np.testing.assert_array_equal(found[operands], found[weights].astype(backend.storage.operand))
+    before = random_values(op, backend.storage) | given
+    found = run_op(op, backend, before)
+    assert not found[op.sums].any()
+    if counts == [4, 4]:
+        np.testing.assert_array_equal(found[operands], found[weights].astype(backend.storage.operand))
+    else:
+        assert all((found[tensor] == before[tensor]).all() for tensor in (weights, operands, op.velocity))
 
 
 @pytest.mark.parametrize(("loss", "counts"), [(1.5, [4, 4]), (1.5, [4, 2]), (np.nan, [4, 4])])
 def test_record_totals(backend, loss, counts):
-    totals, latest = (Tensor(name, (3,), Element.REAL, Home.SUMS, ()) for name in ("totals", "latest"))
-    op = ops.RecordTotals(totals, latest, Tensor("counts", (2,), Element.INDEX, Home.SUMS, ()))
-    assert_matches_cpu(op, backend, {totals: [loss, 0.25, 0.5], op.counts: counts})
+    op = ops.RecordTotals(flat("totals", 3), None, flat("latest", 3), flat("counts", 2, Element.INDEX))
+    assert_matches_cpu(op, backend, {op.totals: [loss, 0.25, 0.5], op.counts: counts})
+    op = replace(op, totals=flat("totals", 3, Element.FIXED), overflow=flat("overflow", 1, Element.FIXED))
+    given = {op.totals: [3 << 23, 1 << 22, 1 << 23], op.overflow: [2 * np.isnan(loss)], op.counts: counts}
+    assert_matches_cpu(op, backend, given)
+    np.testing.assert_array_equal(run_op(op, backend, given)[op.latest], [loss, 0.25, 0.5])
+
+
+def test_conversion_rounds_as_ml_dtypes_does(backend):
+    wide, narrow = flat("wide"), flat("narrow", element=Element.BF16)
+    values = np.random.default_rng(0).standard_normal(wide.shape).astype(np.float32)
+    values[:6] = 1 + 2**-8, 1 + 3 * 2**-8, np.nan, -np.inf, 3.4e38, -0.0
+    rounded = run_op(ops.Convert(wide, narrow), backend, {wide: values})[narrow]
+    widened = run_op(ops.Convert(narrow, wide), backend, {narrow: rounded})[wide]
+    np.testing.assert_array_equal(widened, values.astype(ml_dtypes.bfloat16).astype(np.float32))

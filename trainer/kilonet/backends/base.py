@@ -21,6 +21,10 @@ class Backend(ABC, Generic[Array]):
     on_host: bool  # whether its arithmetic uses the cores that the loader needs too
 
     @abstractmethod
+    def environment(self) -> dict[str, str]:
+        """The device's name as `--device` takes it, and the hardware and libraries on which its bits depend."""
+
+    @abstractmethod
     def zeros(self, nbytes: int) -> Array: ...
 
     @abstractmethod
@@ -33,6 +37,10 @@ class Backend(ABC, Generic[Array]):
     @abstractmethod
     def read(self, source: Array) -> HostArray:
         """A copy, after all earlier work."""
+
+    @abstractmethod
+    def reader(self, source: Array) -> Callable[[], HostArray]:
+        """A call that reads as `read` does, but faster: each time, it overwrites the copy that it made before."""
 
     @abstractmethod
     def edit_on_host(self, array: Array, edit: Callable[[HostArray], None]) -> None:

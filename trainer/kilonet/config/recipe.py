@@ -57,9 +57,11 @@ class Recipe(Section):
     schedule: Schedule = Schedule()
     augment: Augment = Augment()
     precision: Precision = "auto"
-    reduce: Literal["fp32"] = "fp32"
+    reduce: Literal["exact", "fp32", "bf16"] = "exact"
     log_every: Count = 20
     checkpoint_every: Count | None = None
+    checkpoint_minutes: Positive | None = 10.0
+    keep_checkpoints: Annotated[Count, Field(ge=2)] = 3
 
     @model_validator(mode="before")
     @classmethod

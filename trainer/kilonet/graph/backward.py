@@ -8,8 +8,8 @@ from kilonet.graph.parameters import TOTALS
 from kilonet.graph.tensor import Home, Tensor
 
 
-def with_backward(forward: list[Op], batch: int) -> list[Op]:
-    """The ops of one training pass over part of a batch.
+def with_backward(forward: list[Op], batch: int) -> dict[Op, Op]:
+    """The ops of one training pass over part of a batch, in order, each with the forward op that it comes from.
 
     1/batch enters where the first gradient is computed, in the loss, and every other gradient inherits it.
     """
@@ -18,10 +18,17 @@ def with_backward(forward: list[Op], batch: int) -> list[Op]:
     tape = _Tape(body)
     dx = _gradient_of(loss.x)
     tape.gradients[loss.x] = dx
+    tally = ops.Tally(loss.losses, place.places, TOTALS, 1 / batch)
+    origins = {op: op for op in body} | {
+        replace(loss, dx=dx, gradient_scale=1 / batch): loss,
+        place: place,
+        tally: loss,
+    }
     for op in reversed(body):
         tape.reverse(op)
-    tally = ops.Tally(loss.losses, place.places, TOTALS, 1 / batch)
-    return [*body, replace(loss, dx=dx, gradient_scale=1 / batch), place, tally, *tape.backward]
+        origins |= dict.fromkeys(tape.backward, op)
+        tape.backward.clear()
+    return origins
 
 
 def _gradient_of(tensor: Tensor) -> Tensor:

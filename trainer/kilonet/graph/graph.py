@@ -18,6 +18,7 @@ class Graph:
     ops: list[Op] = field(default_factory=list)
     parameters: dict[str, Parameter] = field(default_factory=dict)
     layer_outputs: dict[str, Tensor] = field(default_factory=dict)
+    op_layers: dict[Op, str] = field(default_factory=dict)  # the layer that emitted each op
     layer_sizes: dict[str, int] = field(default_factory=dict)  # learned values, so not the running statistics
 
     def __post_init__(self) -> None:

@@ -4,12 +4,16 @@ An op overwrites its outputs in the arena and adds to those in the buffer of sum
 input. `x`, `y` are an op's input and output going forward, and `dx`, `dy` the loss's gradients with respect to them.
 """
 
+import math
 from dataclasses import dataclass, fields
 from typing import ClassVar, Literal, NamedTuple
 
-from kilonet.graph.tensor import Tensor
+from kilonet.graph.tensor import Element, Tensor
 
 TOP_K = 5
+# What fixed-point sums are multiplied by.
+GRADIENT_SCALE = 2.0**40
+STATISTIC_SCALE = 2.0**24
 
 
 class Slopes(NamedTuple):
@@ -63,6 +67,23 @@ class Op:
         return [tensor for role, tensor in self.tensors().items() if role in self.writes]
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Summing(Op):
+    """An op that adds to the sums. With an `overflow` they are fixed point: each gets round(addend * fixed_scale).
+
+    Where that is not finite or reaches `limit` in size, it counts as zero and `overflow` is set to 1.
+    """
+
+    fixed_scale: ClassVar[float] = GRADIENT_SCALE
+    overflow: Tensor | None = None
+    limit: float = math.inf
+
+
+def sum_unit(sums: Tensor, fixed_scale: float) -> float:
+    """What a sum of 1 stands for."""
+    return 1 / fixed_scale if sums.element is Element.FIXED else 1.0
+
+
 @dataclass(frozen=True, eq=False)
 class NormalizeImages(Op):
     """y = x * scale + shift by channel, from bytes or reals."""
@@ -98,8 +119,8 @@ class ConvBackwardInput(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class ConvBackwardWeights(Op):
-    writes = ("dweight",)
+class ConvBackwardWeights(Summing):
+    writes = ("dweight", "overflow")
     x: Tensor
     dy: Tensor
     dweight: Tensor
@@ -107,17 +128,18 @@ class ConvBackwardWeights(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class BiasBackward(Op):
-    writes = ("dbias",)
+class BiasBackward(Summing):
+    writes = ("dbias", "overflow")
     dy: Tensor
     dbias: Tensor
 
 
 @dataclass(frozen=True, eq=False)
-class BatchMoments(Op):
+class BatchMoments(Summing):
     """moments = (mean, 1 / sqrt(variance + epsilon)) of x by channel. The sums get the mean and unbiased variance."""
 
-    writes = ("moments", "mean_sum", "variance_sum")
+    writes = ("moments", "mean_sum", "variance_sum", "overflow")
+    fixed_scale = STATISTIC_SCALE
     x: Tensor
     moments: Tensor
     mean_sum: Tensor
@@ -150,13 +172,13 @@ class BatchNorm(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class BatchNormBackwardSums(Op):
+class BatchNormBackwardSums(Summing):
     """With g = dy through the slopes: dbias += sum(g), dscale += sum(g * xhat), and `means` holds both as means.
 
     `y` is given only where the slopes are not linear.
     """
 
-    writes = ("means", "dscale", "dbias")
+    writes = ("means", "dscale", "dbias", "overflow")
     x: Tensor
     y: Tensor | None
     dy: Tensor
@@ -324,10 +346,11 @@ class LabelPlace(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Tally(Op):
+class Tally(Summing):
     """totals += scale * (sum of losses, top-1 hits, top-5 hits)."""
 
-    writes = ("totals",)
+    writes = ("totals", "overflow")
+    fixed_scale = STATISTIC_SCALE
     losses: Tensor
     places: Tensor
     totals: Tensor
@@ -340,6 +363,7 @@ class SgdUpdate(Op):
 
     `settings` holds the learning rate and 1 / the number of micro-batches. Running statistics move toward their mean
     over the micro-batches. `operands`, where there are any, get the new weights in the operands' number format.
+    `counts` is RecordTotals's. From the update that diverged on, nothing changes but the sums.
     """
 
     writes = ("weights", "operands", "velocity", "sums")
@@ -349,6 +373,7 @@ class SgdUpdate(Op):
     sums: Tensor
     roles: Tensor
     settings: Tensor
+    counts: Tensor
     momentum: float
     nesterov: bool
     weight_decay: float
@@ -357,12 +382,22 @@ class SgdUpdate(Op):
 
 @dataclass(frozen=True, eq=False)
 class RecordTotals(Op):
-    """Moves an update's totals to `latest`. `counts` is (updates, updates before the first loss that was not finite).
+    """Moves an update's totals to `latest`, with NaN for the loss if `overflow` was raised, and clears both.
 
-    The device keeps count so that the host can name that update without waiting for every one.
+    `counts` is (updates, updates before the first such loss or any other that was not finite). The device keeps count
+    so that the host can name that update without waiting for every one.
     """
 
-    writes = ("totals", "latest", "counts")
+    writes = ("totals", "overflow", "latest", "counts")
     totals: Tensor
+    overflow: Tensor | None
     latest: Tensor
     counts: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Convert(Op):
+    """y = x, between flat buffers of reals and of bf16. Ties round to even."""
+
+    x: Tensor
+    y: Tensor

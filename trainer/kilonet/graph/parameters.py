@@ -14,6 +14,8 @@ CHUNK = 64
 
 # Mean loss, top-1 and top-5 travel behind the gradients, in the same allreduce.
 TOTALS = Tensor("totals", (3,), Element.REAL, Home.SUMS, ())
+# So does the flag of exact sums, which is thus reduced before any update.
+OVERFLOW = Tensor("overflow", (1,), Element.FIXED, Home.SUMS, ())
 
 
 class Role(IntEnum):
@@ -51,6 +53,7 @@ class FlatLayout:
             self.offsets[name] = self.size
             self.size += round_up(storage.size(parameter.tensor), CHUNK)
         self.offsets[TOTALS.name] = self.size
+        self.offsets[OVERFLOW.name] = self.size + TOTALS.shape[0]
         self.sums_size = self.size + CHUNK
 
     def roles(self) -> HostArray:

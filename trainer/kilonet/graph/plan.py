@@ -4,10 +4,11 @@ import bisect
 from dataclasses import dataclass
 
 from kilonet.graph.backward import with_backward
+from kilonet.graph.exact import with_exact_sums
 from kilonet.graph.fusion import fuse
 from kilonet.graph.graph import Graph
 from kilonet.graph.ops import Op
-from kilonet.graph.tensor import Home, Storage, Tensor, round_up
+from kilonet.graph.tensor import Home, Storage, Tensor, ceil_div, round_up
 
 ALIGNMENT_BYTES = 256
 
@@ -28,6 +29,7 @@ class Plan:
     graph: Graph
     storage: Storage
     ops: list[Op]
+    origins: list[Op]  # for each op, the forward op that it is or comes from
     offsets: dict[Tensor, int]
     arena_bytes: int
 
@@ -38,11 +40,12 @@ class Plan:
         return sum(self.storage.nbytes(tensor) * (2 if tensor.home is Home.SUMS else 1) for tensor in tensors)
 
 
-def make_plan(graph: Graph, storage: Storage, batch: int, passes: Passes = ALL_PASSES) -> Plan:
+def make_plan(graph: Graph, storage: Storage, batch: int, passes: Passes = ALL_PASSES, *, exact: bool = False) -> Plan:
     """`batch` is the number of images that a training graph's gradients are averaged over."""
-    ops = fuse(graph.ops) if passes.fusion else graph.ops
-    if graph.training:
-        ops = with_backward(ops, batch)
+    forward = fuse(graph.ops) if passes.fusion else graph.ops
+    origins = with_backward(forward, batch) if graph.training else {op: op for op in forward}
+    micro_batches = ceil_div(batch, graph.images.shape[0])
+    ops = [with_exact_sums(op, micro_batches) if exact else op for op in origins]
 
     last_use = {tensor: index for index, op in enumerate(ops) for tensor in op.tensors().values()}
     kept = {*graph.inputs, *graph.outputs}
@@ -58,7 +61,7 @@ def make_plan(graph: Graph, storage: Storage, batch: int, passes: Passes = ALL_P
         for tensor in dict.fromkeys(op.tensors().values()):
             if passes.buffer_reuse and tensor in sizes and tensor not in kept and last_use[tensor] == index:
                 arena.give_back(offsets[tensor], sizes[tensor])
-    return Plan(graph, storage, ops, offsets, arena.size)
+    return Plan(graph, storage, ops, list(origins.values()), offsets, arena.size)
 
 
 class _Arena:

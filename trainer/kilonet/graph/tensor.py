@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
@@ -14,6 +15,8 @@ HostArray = NDArray[Any]
 class Element(Enum):
     OPERAND = auto()  # activations, their gradients and convolution weights: bf16 on tensor cores
     REAL = auto()  # whatever is accumulated or updated
+    FIXED = auto()  # exact sums
+    BF16 = auto()  # sums on their way between ranks, where fewer bytes matter more
     BYTE = auto()
     INDEX = auto()
     KEY = auto()
@@ -63,6 +66,8 @@ class Storage:
         dtypes: dict[Element, np.dtype[Any]] = {
             Element.OPERAND: self.operand,
             Element.REAL: self.real,
+            Element.FIXED: np.dtype(np.int64),
+            Element.BF16: np.dtype(ml_dtypes.bfloat16),
             Element.BYTE: np.dtype(np.uint8),
             Element.INDEX: np.dtype(np.int32),
             Element.KEY: np.dtype(np.uint64),

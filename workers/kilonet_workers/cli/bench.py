@@ -63,7 +63,7 @@ def step(
     steps = steps or max(math.ceil(_TARGET_S / warm_s), _MIN_STEPS)
     step_s = seconds_for(steps) / steps
     if replica.totals().updates_since_divergence:
-        complain(f"{network.source}: the loss was not finite, so the timing is void")
+        complain(f"{network.source}: the loss or a gradient was not finite, so the timing is void")
         raise typer.Exit(FAILED)
     rate = recipe.batch / step_s
     if as_json:

@@ -33,7 +33,7 @@ def summary(
         device = DeviceName.CUDA if find_gpus().gpus else DeviceName.CPU
     storage = host_storage(np.float32) if device is DeviceName.CPU else cuda_storage(settings.precision)
     graph = network.trace(settings.micro_batch, training=True)
-    plan = make_plan(graph, storage, settings.batch)
+    plan = make_plan(graph, storage, settings.batch, exact=settings.reduce == "exact")
     bytes_moved_per_image = plan.bytes_moved // settings.micro_batch
     layers = [
         (name, layer.type, [y.shape[3], y.shape[1], y.shape[2]])

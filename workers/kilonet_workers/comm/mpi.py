@@ -4,8 +4,11 @@ import sys
 import time
 from typing import Any, NoReturn
 
+import ml_dtypes
+import numpy as np
+
 from kilonet.errors import InputError
-from kilonet.graph.tensor import HostArray
+from kilonet.graph.tensor import HostArray, ceil_div
 from kilonet_workers.comm.base import Value
 
 INSTALL_HINT = "Install kilonet with the mpi extra (pip install '.[mpi]'), or load your cluster's MPI module"
@@ -45,7 +48,21 @@ class MpiCommunicator:
     def allreduce(self, values: HostArray) -> None:
         piece = _PIECE_BYTES // values.itemsize
         for start in range(0, len(values), piece):
-            self._world.Allreduce(self._mpi.IN_PLACE, values[start : start + piece])
+            if values.dtype == ml_dtypes.bfloat16:
+                self._allreduce_bf16(values[start : start + piece])
+            else:
+                self._world.Allreduce(self._mpi.IN_PLACE, values[start : start + piece])
+
+    def _allreduce_bf16(self, values: HostArray) -> None:
+        """MPI cannot add bf16. Each rank gathers one share from all, adds it in float32, and hands it round."""
+        shares = np.zeros((self.size, ceil_div(len(values), self.size)), values.dtype)
+        shares.reshape(-1)[: len(values)] = values
+        received = np.empty_like(shares)
+        self._world.Alltoall(shares.view(np.uint16), received.view(np.uint16))
+        with np.errstate(all="ignore"):
+            total = received.astype(np.float32).sum(axis=0).astype(values.dtype)
+        self._world.Allgather(total.view(np.uint16), shares.view(np.uint16))
+        values[:] = shares.reshape(-1)[: len(values)]
 
     def allgather(self, value: Value) -> list[Value]:
         values: list[Value] = self._world.allgather(value)

@@ -1,12 +1,15 @@
 """Host memory, and the table of CPU ops."""
 
 import math
+import platform
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import numba
 import numpy as np
 from numpy.typing import DTypeLike
-from threadpoolctl import threadpool_limits
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from kilonet.backends.base import Backend, Call
 from kilonet.backends.cpu import (  # noqa: F401  (each module registers its ops)
@@ -42,6 +45,20 @@ class CpuBackend(Backend[HostArray]):
         blas.load()
         threadpool_limits(1, "blas")
 
+    def environment(self) -> dict[str, str]:
+        libraries = (found for found in threadpool_info() if found["user_api"] == "blas")
+        names = {
+            " ".join(str(found.get(key)) for key in ("internal_api", "version", "architecture")) for found in libraries
+        }
+        extensions = np.show_config(mode="dicts")["SIMD Extensions"].get("found", [])
+        return {
+            "device": "cpu",
+            "precision": "fp32",
+            "instruction set": " ".join([platform.machine(), *extensions]),
+            "BLAS": ", ".join(sorted(names)),
+            "numba": numba.__version__,
+        }
+
     def zeros(self, nbytes: int) -> HostArray:
         block = np.zeros(nbytes + _CACHE_LINE_BYTES, np.uint8)
         start = -block.ctypes.data % _CACHE_LINE_BYTES
@@ -56,6 +73,9 @@ class CpuBackend(Backend[HostArray]):
 
     def read(self, source: HostArray) -> HostArray:
         return source.copy()
+
+    def reader(self, source: HostArray) -> Callable[[], HostArray]:
+        return partial(np.positive, source, out=np.empty_like(source))
 
     def edit_on_host(self, array: HostArray, edit: Callable[[HostArray], None]) -> None:
         edit(array)

@@ -7,6 +7,7 @@ import numpy as np
 
 from kilonet.backends.base import Call
 from kilonet.backends.cpu.binding import Binder, bind, compiled, rows_of
+from kilonet.backends.cpu.sums import adder
 from kilonet.backends.cpu.threads import cut_rows
 from kilonet.graph import ops
 from kilonet.graph.tensor import HostArray, Tensor
@@ -27,15 +28,15 @@ def _two_sums(
 @bind.register
 def _batch_moments(op: ops.BatchMoments, binder: Binder) -> list[Call]:
     summing, sums = _two_sums(binder, _sum_values_and_squares, [op.x])
-    moments, mean_sum, variance_sum = map(binder.array, (op.moments, op.mean_sum, op.variance_sum))
-    count = op.x.pixels
+    add_mean, add_variance = (adder(binder, op, binder.array(tensor)) for tensor in (op.mean_sum, op.variance_sum))
+    moments, count = binder.array(op.moments), op.x.pixels
 
     def finish() -> None:
         mean, mean_square = sums.sum(axis=0) / count
         variance = np.maximum(mean_square - mean * mean, 0)
         moments[:] = mean, 1 / np.sqrt(variance + op.epsilon)
-        mean_sum[:] += mean
-        variance_sum[:] += variance * count / (count - 1)
+        add_mean(mean)
+        add_variance(variance * count / (count - 1))
 
     return [summing, binder.threads.share([[finish]])]
 
@@ -62,13 +63,14 @@ def _backward_sums(op: ops.BatchNormBackwardSums, binder: Binder) -> list[Call]:
     shared = (binder.array(op.moments), *binder.reals(op.slopes))
     # With linear slopes any array's signs will do, and one compiled loop serves both cases.
     summing, sums = _two_sums(binder, _sum_gradients, [op.x, op.y or op.x, op.dy], *shared)
-    means, dscale, dbias = map(binder.array, (op.means, op.dscale, op.dbias))
+    add_dscale, add_dbias = (adder(binder, op, binder.array(tensor)) for tensor in (op.dscale, op.dbias))
+    means = binder.array(op.means)
 
     def finish() -> None:
         totals = sums.sum(axis=0)
         means[:] = totals / op.x.pixels
-        dbias[:] += totals[0]
-        dscale[:] += totals[1]
+        add_dbias(totals[0])
+        add_dscale(totals[1])
 
     return [summing, binder.threads.share([[finish]])]
 

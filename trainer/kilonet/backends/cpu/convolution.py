@@ -14,6 +14,7 @@ from kilonet.backends.convolution import ConvGeometry
 from kilonet.backends.cpu.binding import Binder, bind, compiled
 from kilonet.backends.cpu.blas import product
 from kilonet.backends.cpu.patches import gather, scatter_add
+from kilonet.backends.cpu.sums import adder
 from kilonet.backends.cpu.threads import cut, cut_rows
 from kilonet.graph import ops
 from kilonet.graph.tensor import HostArray, Tensor, ceil_div
@@ -79,13 +80,35 @@ def _groups(binder: Binder, x: Tensor, weight: Tensor, y: Tensor, shape: ops.Con
     return [_Group(binder, geometry, index, x, weight, y) for index in range(shape.groups)]
 
 
+def _blocks(rows: int, columns: int) -> list[tuple[slice, slice]]:
+    """A product's output, cut across its longer side."""
+    if rows >= columns:
+        return [(i, slice(0, columns)) for i in cut(rows, _MIN_SIDE)]
+    return [(slice(0, rows), j) for j in cut(columns, _MIN_SIDE)]
+
+
 def _shared_product(
     binder: Binder, left: HostArray, right: HostArray, out: HostArray, accumulate: bool = False
 ) -> Call:
-    rows, columns = out.shape
-    if rows >= columns:
-        return binder.threads.share([[product(left[i], right, out[i], accumulate)] for i in cut(rows, _MIN_SIDE)])
-    return binder.threads.share([[product(left, right[:, j], out[:, j], accumulate)] for j in cut(columns, _MIN_SIDE)])
+    return binder.threads.share(
+        [[product(left[i], right[:, j], out[i, j], accumulate)] for i, j in _blocks(*out.shape)]
+    )
+
+
+def _product_into_sums(binder: Binder, op: ops.Summing, left: HostArray, right: HostArray, sums: HostArray) -> Call:
+    if op.overflow is None:
+        return _shared_product(binder, left, right, sums, accumulate=True)
+    # Each block becomes fixed point while it is still in the cache.
+    pieces: list[list[Call]] = []
+    for piece, (i, j) in enumerate(_blocks(*sums.shape)):
+        block = binder.scratch.take(binder.threads.thread_of(piece), *sums[i, j].shape)
+        pieces.append([product(left[i], right[:, j], block), partial(adder(binder, op, sums[i], j.start), block)])
+    return binder.threads.share(pieces)
+
+
+def _partial_sums_into_sums(binder: Binder, op: ops.Summing, partial_sums: HostArray, sums: HostArray) -> Call:
+    add = partial(adder(binder, op, sums), partial_sums[0])
+    return binder.threads.share([[partial(_add_to_first, partial_sums), add]])
 
 
 @bind.register
@@ -152,7 +175,7 @@ def _backward_weights(op: ops.ConvBackwardWeights, binder: Binder) -> list[Call]
         geometry = group.geometry
         if geometry.pixels <= _FEW_PIXELS:
             gathering, patches = group.whole_patches()
-            calls += [*gathering, _shared_product(binder, group.y.T, patches, group.weight, accumulate=True)]
+            calls += [*gathering, _product_into_sums(binder, op, group.y.T, patches, group.weight)]
             continue
         ranges = cut(geometry.pixels, max(4 * _MIN_SIDE, 4 * geometry.group_filters), _MAX_PARTIAL_SUMS)
         partial_sums = binder.scratch.take("partial sums", len(ranges), *group.weight.shape)
@@ -164,7 +187,7 @@ def _backward_weights(op: ops.ConvBackwardWeights, binder: Binder) -> list[Call]
                     *gathering,
                     product(group.y[rows].T, patches, partial_sums[piece], rows.start > pixels.start),
                 ]
-        calls += [binder.threads.share(pieces), partial(_add_all, partial_sums, group.weight)]
+        calls += [binder.threads.share(pieces), _partial_sums_into_sums(binder, op, partial_sums, group.weight)]
     return calls
 
 
@@ -174,7 +197,7 @@ def _backward_bias(op: ops.BiasBackward, binder: Binder) -> list[Call]:
     ranges = cut_rows(*dy.shape)
     partial_sums = binder.scratch.take("partial sums", len(ranges), 1, op.dy.channels)
     pieces = [[partial(np.sum, dy[rows], axis=0, out=partial_sums[piece, 0])] for piece, rows in enumerate(ranges)]
-    return [binder.threads.share(pieces), partial(_add_all, partial_sums, binder.matrix(op.dbias))]
+    return [binder.threads.share(pieces), _partial_sums_into_sums(binder, op, partial_sums, binder.matrix(op.dbias))]
 
 
 @compiled
@@ -186,8 +209,9 @@ def _add_bias_and_activate(y: HostArray, bias: HostArray, above: float, below: f
 
 
 @compiled
-def _add_all(partial_sums: HostArray, total: HostArray) -> None:
+def _add_to_first(partial_sums: HostArray) -> None:
+    total = partial_sums[0]
     for row in range(total.shape[0]):
-        for piece in range(len(partial_sums)):
+        for piece in range(1, len(partial_sums)):
             for column in range(total.shape[1]):
                 total[row, column] += partial_sums[piece, row, column]

@@ -4,6 +4,7 @@ import numpy as np
 
 from kilonet.backends.base import Call
 from kilonet.backends.cpu.binding import Binder, bind
+from kilonet.backends.cpu.sums import adder
 from kilonet.graph import ops
 from kilonet.graph.tensor import HostArray
 
@@ -21,10 +22,11 @@ def _bind_place(op: ops.LabelPlace, binder: Binder) -> list[Call]:
 
 @bind.register
 def _bind_tally(op: ops.Tally, binder: Binder) -> list[Call]:
-    losses, places, totals = map(binder.array, (op.losses, op.places, op.totals))
+    losses, places = binder.array(op.losses), binder.array(op.places)
+    add = adder(binder, op, binder.array(op.totals))
 
     def tally() -> None:
-        totals[:] += op.scale * np.array([losses.sum(), (places < 1).sum(), (places < ops.TOP_K).sum()])
+        add(op.scale * np.array([losses.sum(), (places < 1).sum(), (places < ops.TOP_K).sum()]))
 
     return [binder.threads.share([[tally]])]
 

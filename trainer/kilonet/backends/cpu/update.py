@@ -14,22 +14,32 @@ def _bind_sgd(op: ops.SgdUpdate, binder: Binder) -> list[Call]:
     size = op.weights.shape[0]
     chunked = [binder.array(tensor)[:size].reshape(-1, CHUNK) for tensor in (op.weights, op.velocity, op.sums)]
     constants = binder.reals((op.momentum, op.weight_decay, op.statistics_momentum))
-    return [
-        binder.by_rows(_sgd, [*chunked, binder.array(op.roles)], binder.array(op.settings), *constants, op.nesterov)
-    ]
+    units = binder.reals((ops.sum_unit(op.sums, ops.GRADIENT_SCALE), ops.sum_unit(op.sums, ops.STATISTIC_SCALE)))
+    shared = binder.array(op.settings), binder.array(op.counts), *constants, op.nesterov, *units
+    return [binder.by_rows(_sgd, [*chunked, binder.array(op.roles)], *shared)]
 
 
 @bind.register
 def _bind_record(op: ops.RecordTotals, binder: Binder) -> list[Call]:
     totals, latest, counts = map(binder.array, (op.totals, op.latest, op.counts))
+    overflow = np.zeros(1) if op.overflow is None else binder.array(op.overflow)
+    unit = ops.sum_unit(op.totals, ops.STATISTIC_SCALE)
 
     def record() -> None:
-        counts[1] += counts[0] == counts[1] and np.isfinite(totals[0])
+        latest[:] = totals * unit
+        if overflow[0]:
+            latest[0] = np.nan
+        counts[1] += counts[0] == counts[1] and np.isfinite(latest[0])
         counts[0] += 1
-        latest[:] = totals
-        totals[:] = 0
+        totals[:] = overflow[:] = 0
 
     return [record]
+
+
+@bind.register
+def _bind_convert(op: ops.Convert, binder: Binder) -> list[Call]:
+    chunked = [binder.array(tensor).reshape(-1, CHUNK) for tensor in (op.y, op.x)]
+    return [binder.by_rows(np.copyto, [*chunked], "unsafe")]
 
 
 @compiled
@@ -39,21 +49,28 @@ def _sgd(
     sums: HostArray,
     roles: HostArray,
     settings: HostArray,
+    counts: HostArray,
     momentum: float,
     weight_decay: float,
     statistics_momentum: float,
     nesterov: bool,
+    gradient_unit: float,
+    statistic_unit: float,
 ) -> None:
-    lr, mean_scale = settings[0], settings[1]
+    if counts[0] != counts[1]:
+        sums[:] = 0
+        return
+    lr, mean_scale, real = settings[0], settings[1], weights.dtype.type
     for chunk in range(len(weights)):
         if roles[chunk] == Role.STATISTIC.value:
             for i in range(weights.shape[1]):
-                weights[chunk, i] += statistics_momentum * (sums[chunk, i] * mean_scale - weights[chunk, i])
+                mean = real(sums[chunk, i]) * statistic_unit * mean_scale
+                weights[chunk, i] += statistics_momentum * (mean - weights[chunk, i])
                 sums[chunk, i] = 0
             continue
-        decay = weight_decay if roles[chunk] == Role.DECAYED.value else weights.dtype.type(0)
+        decay = weight_decay if roles[chunk] == Role.DECAYED.value else real(0)
         for i in range(weights.shape[1]):
-            gradient = sums[chunk, i] + decay * weights[chunk, i]
+            gradient = real(sums[chunk, i]) * gradient_unit + decay * weights[chunk, i]
             moving = momentum * velocity[chunk, i] + gradient
             weights[chunk, i] -= lr * (gradient + momentum * moving if nesterov else moving)
             velocity[chunk, i] = moving

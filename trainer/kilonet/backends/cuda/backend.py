@@ -14,7 +14,7 @@ from kilonet.backends.cuda.launchers import Launcher, launches
 from kilonet.config.recipe import Precision
 from kilonet.errors import InputError
 from kilonet.graph.ops import Op
-from kilonet.graph.tensor import HostArray, Storage, Tensor
+from kilonet.graph.tensor import Element, Home, HostArray, Storage, Tensor
 
 TENSOR_CORE_CAPABILITY = 80
 # With two, the host fills one while the device copies from the other.
@@ -37,9 +37,13 @@ class CudaBackend(Backend[DeviceArray]):
         self.on_host = device.is_emulated
         self.storage = cuda_storage(precision)
         self.description = f"{device.name} ({precision})"
+        self._precision = precision
         self._scratch = device.allocate(256)
         # By size: pinned buffers, oldest first, each with the wait for its last copy.
         self._staging: defaultdict[int, deque[tuple[HostArray, Call]]] = defaultdict(deque)
+
+    def environment(self) -> dict[str, str]:
+        return self.device.environment() | {"precision": self._precision}
 
     def zeros(self, nbytes: int) -> DeviceArray:
         block = self.device.allocate(nbytes)
@@ -61,6 +65,16 @@ class CudaBackend(Backend[DeviceArray]):
         self._staging[source.nbytes].appendleft((pinned, lambda: None))
         return pinned.copy()
 
+    def reader(self, source: DeviceArray) -> Callable[[], HostArray]:
+        pinned = self.device.allocate_pinned(source.nbytes).view(source.dtype).reshape(source.shape)
+
+        def read() -> HostArray:
+            self.device.download(pinned, source)
+            self.synchronize()
+            return pinned
+
+        return read
+
     def edit_on_host(self, array: DeviceArray, edit: Callable[[HostArray], None]) -> None:
         pinned = self._download(array)
         edit(pinned)
@@ -70,7 +84,9 @@ class CudaBackend(Backend[DeviceArray]):
         self.device.record_event()()
 
     def bind(self, op: Op, array_of: Callable[[Tensor], DeviceArray]) -> list[Call]:
-        launcher = Launcher(array_of, self._take_scratch, self.storage)
+        # An op without sums shares its modules with those that add exactly, which is the default.
+        has_real_sums = any(t.home is Home.SUMS and t.element is Element.REAL for t in op.tensors().values())
+        launcher = Launcher(array_of, self._take_scratch, self.storage, has_real_sums)
         return [self.device.bind(launch) for launch in launches(op, launcher)]
 
     def _take_scratch(self, floats: int) -> DeviceArray:

@@ -71,6 +71,9 @@ class Device(ABC):
     is_emulated = False
 
     @abstractmethod
+    def environment(self) -> dict[str, str]: ...
+
+    @abstractmethod
     def allocate(self, nbytes: int) -> DeviceArray:
         """Bytes with any content."""
 

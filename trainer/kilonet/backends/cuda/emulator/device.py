@@ -1,6 +1,7 @@
 """The emulated device. Queued work runs only when the host waits, so a missing wait shows as stale data."""
 
 import ctypes
+import platform
 import threading
 from collections import deque
 from functools import partial
@@ -70,6 +71,9 @@ class EmulatedDevice(Device):
         self._pinned: WeakValueDictionary[int, HostArray] = WeakValueDictionary()
         self._queue: deque[Call] = deque()
         self._finished = 0
+
+    def environment(self) -> dict[str, str]:
+        return {"device": self.name, "compiler": f"{build.compiler_version()} for {platform.machine()}"}
 
     def allocate(self, nbytes: int) -> DeviceArray:
         block = np.full(nbytes + 2 * _ALIGNMENT_BYTES, _POISON, np.uint8)

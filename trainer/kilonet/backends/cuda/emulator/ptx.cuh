@@ -23,10 +23,12 @@
 VECTOR_TYPE(float2, float, 8, x, y)
 VECTOR_TYPE(float4, float, 16, x, y, z, w)
 VECTOR_TYPE(uint4, unsigned, 16, x, y, z, w)
+VECTOR_TYPE(longlong2, long long, 16, x, y)
 
 DEVICE int min(int a, int b) { return a < b ? a : b; }
 DEVICE int max(int a, int b) { return a > b ? a : b; }
 DEVICE float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+DEVICE unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 
 template <typename T>
 DEVICE T* shared_memory() {
@@ -42,6 +44,7 @@ DEVICE unsigned pack_bf16(float low, float high) { return round_to_bf16(low) | r
 
 using emulator::commit_copies;
 using emulator::copy_async;
+using emulator::raise_flag;
 using emulator::shuffle_xor;
 
 template <int PENDING>

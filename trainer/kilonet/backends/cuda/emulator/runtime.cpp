@@ -18,6 +18,12 @@ void barrier(int line) {
     park(State::AT_BARRIER);
 }
 
+// Checked as a read is, because this is the one write that a launch may repeat.
+void raise_flag(long long* flag) {
+    access_global(flag, sizeof *flag, false);
+    *flag = 1;
+}
+
 struct Shuffle {
     float value, result;
     int lane_mask;

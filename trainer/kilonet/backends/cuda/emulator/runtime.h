@@ -14,6 +14,7 @@ __attribute__((const)) uint3 grid_size();
 __attribute__((const)) void* shared_base();
 
 void barrier(int line);
+void raise_flag(long long* flag);
 float shuffle_xor(float value, int lane_mask);
 void copy_async(void* shared, const void* global, bool inside);
 void commit_copies();

@@ -10,7 +10,7 @@ from cupy.cuda import runtime
 from kilonet.backends.base import Call
 from kilonet.backends.cuda.device import Device, DeviceArray, Launch, encode
 from kilonet.backends.cuda.gpu.compiler import load_module
-from kilonet.backends.cuda.gpu.discovery import Gpu
+from kilonet.backends.cuda.gpu.discovery import Gpu, cuda_versions
 from kilonet.backends.cuda.sources import Module
 from kilonet.errors import InputError
 from kilonet.graph.tensor import HostArray
@@ -26,6 +26,9 @@ class CupyDevice(Device):
         cupy.cuda.Device(gpu.index).use()
         self.stream = cupy.cuda.Stream(non_blocking=True)
         self._functions: dict[tuple[Module, str, int], Any] = {}
+
+    def environment(self) -> dict[str, str]:
+        return {"device": "cuda", "GPU": self.gpu.name, "NVRTC": cuda_versions().get("NVRTC", "none")}
 
     def allocate(self, nbytes: int) -> DeviceArray:
         try:

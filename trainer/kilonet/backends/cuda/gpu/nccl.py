@@ -6,6 +6,9 @@ from typing import Any
 from kilonet.backends.cuda.device import DeviceArray
 from kilonet.backends.cuda.gpu.device import CupyDevice
 
+# nccl.h's ncclDataType_t.
+_DATA_TYPES = {"int64": 4, "float32": 7, "bfloat16": 9}
+
 
 def _library() -> Any:
     with warnings.catch_warnings(action="ignore"):  # a missing library is reported by the caller
@@ -31,6 +34,7 @@ class NcclGroup:
         self._communicator = self._nccl.NcclCommunicator(size, group_id, rank)
 
     def allreduce(self, array: DeviceArray) -> None:
-        """Sums float32 in place. It is queued on the device's own stream, so the host does not wait."""
+        """Sums in place. It is queued on the device's own stream, so the host does not wait."""
         nccl, address = self._nccl, array.address
-        self._communicator.allReduce(address, address, array.size, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, self._stream.ptr)
+        kind = _DATA_TYPES[array.dtype.name]
+        self._communicator.allReduce(address, address, array.size, kind, nccl.NCCL_SUM, self._stream.ptr)

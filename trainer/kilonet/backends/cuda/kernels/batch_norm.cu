@@ -4,6 +4,7 @@
 // g * xhat, where g is dy taken back through the slopes. Threads map to pixels and channels as in channel_sums.cuh.
 // The finishing kernels add to the buffer of sums. Every other output is overwritten.
 #include "channel_sums.cuh"
+#include "sums.cuh"
 
 // Sums are taken about the first pixel's value: about zero, a large mean would cancel the variance away in float32.
 KERNEL(BLOCK) moments_partial(const Operand* x, float* partial, Columns columns) {
@@ -23,8 +24,9 @@ KERNEL(BLOCK) moments_partial(const Operand* x, float* partial, Columns columns)
     columns.write_partial(partial, 1, square_sum);
 }
 
-KERNEL(BLOCK) moments_finish(const Operand* x, const float* partial, float* moments, float* mean_sum,
-                             float* variance_sum, Partials partials, float pixels, float epsilon) {
+KERNEL(BLOCK) moments_finish(const Operand* x, const float* partial, float* moments, Sum* mean_sum, Sum* variance_sum,
+                             Partials partials, float pixels, float epsilon, Fixed* overflow, FixedPoint format) {
+    const Adder add_to_sums{overflow, format};
     const int channel = warp_in_grid();
     const float distance = partials.total(partial, 0, channel) / pixels;
     const float variance = fmaxf(partials.total(partial, 1, channel) / pixels - distance * distance, 0.0f);
@@ -96,8 +98,9 @@ KERNEL(BLOCK) batch_norm_backward_partial(const Operand* x, const Operand* y, co
     columns.write_partial(partial, 1, weighted);
 }
 
-KERNEL(BLOCK) batch_norm_backward_finish(const float* partial, float* means, float* dscale, float* dbias,
-                                         Partials partials, float pixels) {
+KERNEL(BLOCK) batch_norm_backward_finish(const float* partial, float* means, Sum* dscale, Sum* dbias, Partials partials,
+                                         float pixels, Fixed* overflow, FixedPoint format) {
+    const Adder add_to_sums{overflow, format};
     const int channel = warp_in_grid();
     const float plain = partials.total(partial, 0, channel), weighted = partials.total(partial, 1, channel);
     if (lane_index() == 0) {

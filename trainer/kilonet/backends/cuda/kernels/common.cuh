@@ -81,15 +81,6 @@ DEVICE void store(bf16* target, const Floats<N>& v) {
 DEVICE float load_one(const Operand* source) { return load<1>(source)[0]; }
 DEVICE void store_one(Operand* target, float value) { store(target, Floats<1>{{value}}); }
 
-// Every addition to the buffer that is allreduced goes through here. One thread owns each address: no atomics.
-template <int N>
-DEVICE void add_to_sums(float* target, Floats<N> addend) {
-    addend += load<N>(target);
-    store(target, addend);
-}
-
-DEVICE void add_to_sums(float* target, float addend) { add_to_sums(target, Floats<1>{{addend}}); }
-
 // A piecewise-linear activation. Its input and output have the same sign, so either selects the slope.
 struct Slopes {
     float above, below;
@@ -119,6 +110,7 @@ DEVICE float warp_max(float value) {
 }
 
 DEVICE float negative_infinity() { return __uint_as_float(0xff800000u); }
+DEVICE float not_a_number() { return __uint_as_float(0x7fc00000u); }
 
 // Division of 0 <= n < 2^31 by a constant, as a multiplication (Granlund and Montgomery 1994).
 struct Divisor {

@@ -7,6 +7,7 @@
 // Weights are K,R,S,C. blockIdx.x is the output tile, columns first so that neighbours share rows in L2;
 // blockIdx.y is the group. The launcher sets the tile's shape, and whether it runs on tensor cores, by defines.
 #include "matrices.cuh"
+#include "sums.cuh"
 #if TENSOR_CORES
 #include "gemm_tensor_core.cuh"
 #else
@@ -93,27 +94,29 @@ KERNEL(THREADS) conv_backward_input(const Operand* dy, const Operand* weight, co
 
 struct WeightGradientOutput {
     int rows, columns;
-    float* target;
-    bool is_partial;
+    Sum* dweight;
+    float* partial;
+    Adder add_to_sums;
 
     template <int N>
     DEVICE void put(int filter, int entry, Floats<N> sums) const {
-        if (is_partial) {
-            store(target + filter * columns + entry, sums);
+        const int offset = ((blockIdx.z * gridDim.y + blockIdx.y) * rows + filter) * columns + entry;
+        if (partial) {
+            store(partial + offset, sums);
         } else {
-            add_to_sums(target + filter * columns + entry, sums);
+            add_to_sums(dweight + offset, sums);
         }
     }
 };
 
-// blockIdx.z takes `split_pixels` of the pixels. With one split, `target` is dW and is added to.
-// With more, it holds a partial dW for each, which is overwritten and left for add_partial_sums.
-KERNEL(THREADS) conv_backward_weights(const Operand* x, const Operand* dy, float* target, Windows windows,
-                                      Channels filters, int split_pixels, Divisor tiles_across) {
+// blockIdx.z takes `split_pixels` of the pixels. With one split, `partial` is null and `dweight` is added to.
+// With more, `partial` holds a dW for each, which is overwritten and left for add_partial_sums.
+KERNEL(THREADS) conv_backward_weights(const Operand* x, const Operand* dy, Sum* dweight, float* partial, Fixed* overflow,
+                                      FixedPoint format, Windows windows, Channels filters, int split_pixels,
+                                      Divisor tiles_across) {
     const DenseMatrix gradients{{dy + filters.first(), windows.count, filters.per_group}, static_cast<unsigned>(filters.stored)};
     const PatchMatrix patches(x, windows, blockIdx.y);
-    float* own_target = target + (blockIdx.z * gridDim.y + blockIdx.y) * filters.per_group * windows.size;
-    const WeightGradientOutput output{filters.per_group, windows.size, own_target, gridDim.z > 1};
+    const WeightGradientOutput output{filters.per_group, windows.size, dweight, partial, {overflow, format}};
     const int first_pixel = blockIdx.z * split_pixels;
     const Work work = own_work(tiles_across, first_pixel, min(first_pixel + split_pixels, windows.count));
     multiply_tile<Depth::ROWS, Depth::ROWS>(gradients, patches, output, work);

@@ -1,6 +1,6 @@
 // Losses and top-k. A warp takes one image, and its lanes take the classes in turn.
 // x and dx have padded rows, and `scores` does not. `totals` is added to; every other output is overwritten.
-#include "common.cuh"
+#include "sums.cuh"
 
 constexpr int TOP_K = 5;
 
@@ -62,7 +62,9 @@ KERNEL(BLOCK) label_place(const Operand* x, const int* labels, int* places, Logi
 }
 
 // One warp in all.
-KERNEL(WARP) tally(const float* losses, const int* places, float* totals, int images, float scale) {
+KERNEL(WARP) tally(const float* losses, const int* places, Sum* totals, int images, float scale, Fixed* overflow,
+                   FixedPoint format) {
+    const Adder add_to_sums{overflow, format};
     float sums[3] = {};
     for (int image = lane_index(); image < images; image += WARP) {
         sums[0] += losses[image];

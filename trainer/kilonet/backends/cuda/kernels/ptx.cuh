@@ -24,6 +24,9 @@ DEVICE float shuffle_xor(float value, int lane_mask) {
     return __shfl_xor_sync(0xffffffffu, value, lane_mask);
 }
 
+// Any number of threads may do this at once: they store the same value, and volatile stores do not race.
+DEVICE void raise_flag(long long* flag) { *static_cast<volatile long long*>(flag) = 1; }
+
 // Rounds both to the nearest bf16, ties to even.
 DEVICE unsigned pack_bf16(float low, float high) {
     unsigned pair;

@@ -9,7 +9,7 @@ import numpy as np
 
 from kilonet.backends.cuda.device import Argument, DeviceArray, Launch
 from kilonet.backends.cuda.sources import Module
-from kilonet.graph.ops import Op
+from kilonet.graph.ops import Op, Summing
 from kilonet.graph.tensor import Storage, Tensor, ceil_div
 
 # As in common.cuh.
@@ -37,13 +37,15 @@ class Launcher:
     array: Callable[[Tensor], DeviceArray]
     scratch: Callable[[int], DeviceArray]  # float32 memory that an op may use until it ends
     storage: Storage
+    has_real_sums: bool
 
     @property
     def is_bf16(self) -> bool:
         return self.storage.operand != self.storage.real
 
     def module(self, file: str, **defines: int) -> Module:
-        return Module(file, (("OPERAND", "bf16" if self.is_bf16 else "float"), *defines.items()))
+        types = ("OPERAND", "bf16" if self.is_bf16 else "float"), ("SUM", "float" if self.has_real_sums else "Fixed")
+        return Module(file, (*types, *defines.items()))
 
     def launch(
         self,
@@ -64,6 +66,11 @@ class Launcher:
 
     def stored_channels(self, tensor: Tensor) -> int:
         return self.storage.shape(tensor)[-1]
+
+
+def adder(op: Summing) -> tuple[Tensor | None, tuple[float, float]]:
+    """The arguments from which a kernel makes sums.cuh's Adder."""
+    return op.overflow, (op.fixed_scale, op.limit)
 
 
 def item_grid(items: int) -> tuple[int]:

@@ -1,7 +1,7 @@
 """Launches of the kernels that work channel by channel: batch norm and the bias gradient."""
 
 from kilonet.backends.cuda.device import Argument, DeviceArray, Launch
-from kilonet.backends.cuda.launchers.base import BLOCK, PACK, WARP, Launcher, item_grid, launches, warp_grid
+from kilonet.backends.cuda.launchers.base import BLOCK, PACK, WARP, Launcher, adder, item_grid, launches, warp_grid
 from kilonet.graph import ops
 from kilonet.graph.tensor import Tensor, ceil_div
 
@@ -32,15 +32,17 @@ class _Columns:
         arguments = (*inputs, partial, self.struct, *rest)
         return self.launcher.launch(file, kernel, self.grid, *arguments, shared_bytes=4 * sums * BLOCK * PACK), partial
 
-    def second_stage(self, file: str, kernel: str, arrays: tuple[Tensor | DeviceArray, ...], *rest: Argument) -> Launch:
-        return self.launcher.launch(file, kernel, warp_grid(self.channels), *arrays, self.partials, *rest)
+    def second_stage(
+        self, op: ops.Summing, file: str, kernel: str, arrays: tuple[Tensor | DeviceArray, ...], *rest: Argument
+    ) -> Launch:
+        return self.launcher.launch(file, kernel, warp_grid(self.channels), *arrays, self.partials, *rest, *adder(op))
 
 
 @launches.register
 def _bias_backward(op: ops.BiasBackward, launcher: Launcher) -> list[Launch]:
     columns = _Columns(launcher, op.dy)
     first, partial = columns.first_stage("reductions.cu", "bias_backward_partial", 1, (op.dy,))
-    return [first, columns.second_stage("reductions.cu", "bias_backward_finish", (partial, op.dbias))]
+    return [first, columns.second_stage(op, "reductions.cu", "bias_backward_finish", (partial, op.dbias))]
 
 
 @launches.register
@@ -48,7 +50,7 @@ def _batch_moments(op: ops.BatchMoments, launcher: Launcher) -> list[Launch]:
     columns = _Columns(launcher, op.x)
     first, partial = columns.first_stage(_BATCH_NORM, "moments_partial", 2, (op.x,))
     arrays = (op.x, partial, op.moments, op.mean_sum, op.variance_sum)
-    return [first, columns.second_stage(_BATCH_NORM, "moments_finish", arrays, float(op.x.pixels), op.epsilon)]
+    return [first, columns.second_stage(op, _BATCH_NORM, "moments_finish", arrays, float(op.x.pixels), op.epsilon)]
 
 
 @launches.register
@@ -71,7 +73,7 @@ def _backward_sums(op: ops.BatchNormBackwardSums, launcher: Launcher) -> list[La
     inputs = (op.x, op.y, op.dy, op.moments)
     first, partial = columns.first_stage(_BATCH_NORM, "batch_norm_backward_partial", 2, inputs, op.slopes)
     arrays = (partial, op.means, op.dscale, op.dbias)
-    return [first, columns.second_stage(_BATCH_NORM, "batch_norm_backward_finish", arrays, float(op.x.pixels))]
+    return [first, columns.second_stage(op, _BATCH_NORM, "batch_norm_backward_finish", arrays, float(op.x.pixels))]
 
 
 @launches.register

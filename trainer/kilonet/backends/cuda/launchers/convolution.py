@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kilonet.backends.convolution import ConvGeometry
 from kilonet.backends.cuda.device import Argument, Launch
 from kilonet.backends.cuda.launchers import tiles
-from kilonet.backends.cuda.launchers.base import PACK, Divisor, Launcher, item_grid, launches
+from kilonet.backends.cuda.launchers.base import PACK, Divisor, Launcher, adder, item_grid, launches
 from kilonet.graph import ops
 from kilonet.graph.tensor import Tensor, ceil_div
 
@@ -132,13 +132,12 @@ def _backward_weights(op: ops.ConvBackwardWeights, launcher: Launcher) -> list[L
     split_pixels = tiles.split_depth(tile, g.groups * tiles.tile_count(tile, g.group_filters, g.patch_size), g.pixels)
     splits = ceil_div(g.pixels, split_pixels)
     size = launcher.storage.size(op.dweight)
-    target = launcher.array(op.dweight) if splits == 1 else launcher.scratch(splits * size)
-    arguments = (op.x, op.dy, target, _input_windows(g), Channels(g.group_filters, g.filters), split_pixels)
+    partial = None if splits == 1 else launcher.scratch(splits * size)
+    filters = Channels(g.group_filters, g.filters)
+    arguments = (op.x, op.dy, op.dweight, partial, *adder(op), _input_windows(g), filters, split_pixels)
     extents = (g.group_filters, g.patch_size, g.groups, splits)
     summing = _product(launcher, "conv_backward_weights", tile, extents, *arguments)
     if splits == 1:
         return [summing]
-    return [
-        summing,
-        launcher.launch("reductions.cu", "add_partial_sums", item_grid(size), target, op.dweight, size, splits),
-    ]
+    finish = (partial, op.dweight, size, splits, *adder(op))
+    return [summing, launcher.launch("reductions.cu", "add_partial_sums", item_grid(size), *finish)]

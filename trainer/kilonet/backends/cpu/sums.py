@@ -1,0 +1,43 @@
+"""Additions to the buffer that is allreduced, in real numbers or in fixed point."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from kilonet.backends.cpu.binding import Binder, compiled
+from kilonet.graph.ops import Summing
+from kilonet.graph.tensor import HostArray
+
+
+def adder(binder: Binder, op: Summing, sums: HostArray, first_column: int = 0) -> Callable[[HostArray], None]:
+    """A function that adds a vector or a matrix to the contiguous `sums`, from that column on."""
+    matrix = np.atleast_2d(sums)
+    if op.overflow is None:
+        return partial(_add_reals, matrix[:, first_column:])
+    overflow = binder.array(op.overflow)
+
+    def add(addend: HostArray) -> None:
+        real = addend.dtype.type
+        if not _add_fixed(matrix, first_column, np.atleast_2d(addend), real(op.fixed_scale), real(op.limit)):
+            overflow[0] = 1
+
+    return add
+
+
+def _add_reals(sums: HostArray, addend: HostArray) -> None:
+    sums[:, : addend.shape[-1]] += addend
+
+
+@compiled
+def _add_fixed(sums: HostArray, first_column: int, addend: HostArray, scale: float, limit: float) -> bool:
+    """Whether every value was within the limit. The others count as zero."""
+    outside, zero = 0, addend.dtype.type(0)
+    for row in range(addend.shape[0]):
+        target, values = sums[row, first_column:], addend[row]
+        for column in range(len(values)):
+            scaled = values[column] * scale
+            fits = abs(scaled) < limit
+            outside += not fits
+            target[column] += np.int64(np.rint(scaled if fits else zero))
+    return outside == 0

@@ -1,0 +1,67 @@
+// The buffer that is allreduced. Its type, set by -DSUM, is float or 64-bit fixed point.
+//
+// Every addition to it goes through an Adder. One thread owns each address, so there are no atomics.
+// In fixed point, an addend is scaled by a power of two and rounded to the nearest integer, ties to even. One that is
+// not finite or reaches the limit counts as zero and raises `overflow`. With floats, `overflow` is null.
+#include "common.cuh"
+
+using Fixed = long long;
+using Sum = SUM;
+
+struct FixedPoint {
+    float scale, limit;
+};
+
+struct Adder {
+    Fixed* overflow;
+    FixedPoint format;
+
+    template <int N>
+    DEVICE void operator()(float* target, Floats<N> addend) const {
+        addend += load<N>(target);
+        store(target, addend);
+    }
+
+    template <int N>
+    DEVICE void operator()(Fixed* target, const Floats<N>& addend) const {
+        if constexpr (N == 1) {
+            *target += to_fixed(addend[0]);
+        } else {
+            longlong2* pairs = reinterpret_cast<longlong2*>(target);
+#pragma unroll
+            for (int i = 0; i < N / 2; ++i) {
+                const longlong2 old = pairs[i];
+                pairs[i] = longlong2{old.x + to_fixed(addend[2 * i]), old.y + to_fixed(addend[2 * i + 1])};
+            }
+        }
+    }
+
+    DEVICE void operator()(Sum* target, float addend) const { (*this)(target, Floats<1>{{addend}}); }
+
+    DEVICE Fixed to_fixed(float value) const {
+        const float scaled = value * format.scale;
+        if (fabsf(scaled) < format.limit) return llrintf(scaled);
+        raise_flag(overflow);
+        return 0;
+    }
+};
+
+// Reads a Pack of sums, still scaled, and leaves zeros.
+DEVICE Pack take(float* sums) {
+    const Pack values = load(sums);
+    store(sums, Pack{});
+    return values;
+}
+
+DEVICE Pack take(Fixed* sums) {
+    longlong2* pairs = reinterpret_cast<longlong2*>(sums);
+    Pack values;
+#pragma unroll
+    for (int i = 0; i < PACK / 2; ++i) {
+        const longlong2 pair = pairs[i];
+        values[2 * i] = static_cast<float>(pair.x);
+        values[2 * i + 1] = static_cast<float>(pair.y);
+        pairs[i] = longlong2{0, 0};
+    }
+    return values;
+}
