@@ -3,7 +3,7 @@ PYTHON ?= python3
 # cuda12 or cuda13, which cannot share an environment. The tests compile the kernels with its NVRTC, which needs no GPU.
 CUDA ?= $(if $(wildcard .venv/lib/*/site-packages/cupy_cuda13x*),cuda13,cuda12)
 
-.PHONY: demo test test-peers lint bench
+.PHONY: demo test test-peers lint bench soak
 
 demo: .venv/.has-mpi
 	.venv/bin/kilonet demo
@@ -19,6 +19,9 @@ lint: .venv/.has-dev
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+soak: .venv/.has-dev
+	.venv/bin/python -m tests.soak $(ARGS)
 
 bench: .venv/.has-mpi .venv-peers/.has-peers
 	.venv/bin/python benchmarks/step.py --torch-python .venv-peers/bin/python $(ARGS)

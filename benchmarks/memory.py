@@ -7,12 +7,14 @@ from pathlib import Path
 
 
 def python_processes(pid: int) -> Iterator[tuple[str, float]]:
-    """The role and megabytes of each rank and loader at or below this process."""
+    """The role and megabytes of each Python process at or below this process."""
     process = Path("/proc", str(pid))
     program, *arguments = (process / "cmdline").read_text().split("\0")
     if "python" in Path(program).name:
         status = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
-        yield "loader" if "-c" in arguments else "rank", int(status["VmRSS"].split()[0]) * 1024 / 1e6
+        role = next((role for role in ("sentinel", "relay") if role in "".join(arguments[:3])), "rank")
+        role = "loader" if "-c" in arguments else role
+        yield role, int(status["VmRSS"].split()[0]) * 1024 / 1e6
     for child in (process / "task" / str(pid) / "children").read_text().split():
         yield from python_processes(int(child))
 

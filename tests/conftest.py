@@ -1,9 +1,11 @@
+import shutil
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support.commands import kilonet  # noqa: E402
+from tests.support.commands import OPEN_MPI, kilonet, need  # noqa: E402
 from tests.support.datasets import TINY_RECIPE, write_folders  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -29,3 +31,24 @@ def finished_run(tmp_path_factory, recipe, data):
     run = tmp_path_factory.mktemp("finished") / "run"
     kilonet("train", recipe, "--data", data, "--out", run, "--device", "cpu")
     return run
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def train(recipe, data, run):
+    """The command that made `finished_run`, for another folder."""
+    return "train", recipe, "--data", data, "--out", run, "--device", "cpu"
+
+
+@pytest.fixture(params=["mpich", "openmpi"])
+def mpi(request, monkeypatch):
+    """Runs a test under each MPI."""
+    if request.param == "openmpi":
+        need(shutil.which("mpirun.openmpi"), "Open MPI")
+        for name, value in OPEN_MPI.items():
+            monkeypatch.setenv(name, value)
+    return request.param

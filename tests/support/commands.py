@@ -6,9 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from safetensors.numpy import load_file
 
-from kilonet.formats.runs import list_checkpoints
+from kilonet.formats.runs import checkpoints_in, list_checkpoints
 
 SCRIPTS = Path(sys.executable).parent
 REPOSITORY = Path(__file__).parents[2]
@@ -16,9 +17,31 @@ REPOSITORY = Path(__file__).parents[2]
 HANG_S = 600
 
 
+# Makes mpi4py pass over the MPICH wheel. Open MPI's notices of an exit status would hide ours.
+OPEN_MPI = {
+    "MPI4PY_MPIABI": "openmpi",
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "OMPI_MCA_orte_execute_quiet": "1",
+    "OMPI_MCA_mpi_yield_when_idle": "1",
+}
+
+
+def need(is_there, what):
+    """Skips without a tool of the system's, except in CI, which installs them all."""
+    if not is_there:
+        (pytest.fail if os.environ.get("KILONET_CI") else pytest.skip)(f"needs {what}")
+
+
+def launcher():
+    return "mpirun.openmpi" if os.environ.get("MPI4PY_MPIABI") == "openmpi" else str(SCRIPTS / "mpirun")
+
+
 def command(*arguments, mpirun=None):
-    launcher = [SCRIPTS / "mpirun", "-n", mpirun] if mpirun else []
-    return [str(part) for part in (*launcher, SCRIPTS / "kilonet", *arguments)]
+    launch = [launcher(), "-n", mpirun] if mpirun else []
+    return [str(part) for part in (*launch, SCRIPTS / "kilonet", *arguments)]
 
 
 def kilonet(*arguments, status=0, mpirun=None, env=None, **options):
@@ -51,3 +74,16 @@ def records(run, kind):
 
 def latest_tensors(run):
     return load_file(list_checkpoints(run)[-1])
+
+
+def assert_same_run(run, expected):
+    """The same bytes of weights and momentum, and the same records of each step."""
+    found, wanted = latest_tensors(run), latest_tensors(expected)
+    assert {name: values.tobytes() for name, values in found.items()} == {n: v.tobytes() for n, v in wanted.items()}
+    assert records(run, "val") == records(expected, "val")
+    losses = [[(record["step"], record["loss"]) for record in records(path, "train")] for path in (run, expected)]
+    assert losses[0] == losses[1]
+
+
+def saved_steps(run):
+    return list(checkpoints_in(run / "checkpoints"))

@@ -4,10 +4,9 @@ import io
 import tarfile
 
 import numpy as np
-import pytest
 from PIL import Image
 
-from tests.support.commands import REPOSITORY
+from tests.support.commands import REPOSITORY, need
 
 COLOURS = {"blue": (40, 60, 200), "green": (40, 200, 60), "red": (200, 40, 60)}
 
@@ -76,6 +75,5 @@ def copy_as_shards(folders, root, images_a_shard=20):
 def shared(relative):
     """A file of the reference data that lies beside the checkout and may not be part of it."""
     path = REPOSITORY.parent / "shared" / relative
-    if not path.exists():
-        pytest.skip(f"needs the reference data ../shared/{relative}")
+    need(path.exists(), f"the reference data ../shared/{relative}")
     return path

@@ -86,7 +86,7 @@ def test_workers_load_neither_mpi_nor_cuda_and_a_dead_one_is_an_error(data):
     with Loader(5, 12, 1) as loader:
         batches = loader.stream(open_data_set(data).train, CROP, training_draws(RECIPE, 48, range(1, 50), 0, 1))
         next(batches)
-        worker = loader._workers[0]._process.pid
+        worker = loader.processes[0].pid
         libraries = Path(f"/proc/{worker}/maps").read_text()
         assert "_imaging" in libraries and not any(name in libraries for name in ("libmpi", "cupy", "llvmlite"))
         os.kill(worker, signal.SIGKILL)

@@ -1,61 +1,30 @@
 """Jobs of real MPI ranks."""
 
+import os
 import re
+import shutil
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
-from kilonet_workers.comm.gradients import Seat, obstacle_to_nccl
 from kilonet_workers.data.discovery import open_data_set
-from tests.support.commands import HANG_S, SCRIPTS, kilonet, kilonet_json, latest_tensors, records, refusal
+from tests.support.commands import (
+    HANG_S,
+    OPEN_MPI,
+    REPOSITORY,
+    SCRIPTS,
+    assert_same_run,
+    command,
+    kilonet,
+    kilonet_json,
+    launcher,
+    need,
+    refusal,
+)
 from tests.support.datasets import write_folders
 
-
-@pytest.fixture
-def train(recipe, data, tmp_path):
-    return "train", recipe, "--data", data, "--out", tmp_path / "run", "--device", "cpu"
-
-
-def assert_same_to_rounding(run, expected):
-    found = latest_tensors(run)
-    for name, values in latest_tensors(expected).items():
-        np.testing.assert_allclose(found[name], values, atol=2e-5, err_msg=name)
-    for kind, key in (("train", "loss"), ("val", "loss"), ("val", "top1"), ("val", "images")):
-        values = [[record[key] for record in records(path, kind)] for path in (run, expected)]
-        assert values[0] == pytest.approx(values[1], abs=1e-4)
-
-
-@pytest.mark.parametrize("ranks", [2, 3, 5])
-def test_any_number_of_ranks_gives_one_ranks_weights(train, tmp_path, finished_run, ranks):
-    # Four micro-batches: dealt evenly, unevenly, and with a rank left idle.
-    output = kilonet(*train, mpirun=ranks).stdout
-    assert_same_to_rounding(tmp_path / "run", finished_run)
-    assert {record["ranks"] for record in records(tmp_path / "run", "train")} == {ranks}
-    assert output.count("finished") == 1 and ("warning" in output) == (ranks == 5)
-
-
-def test_a_run_moves_between_rank_counts(train, tmp_path, finished_run):
-    kilonet(*train, "-n", 3, "--stop-after", 5)
-    kilonet(*train, "-n", 2)
-    assert [record["ranks"] for record in records(tmp_path / "run", "train")] == [3] * 5 + [2] * 7
-    assert_same_to_rounding(tmp_path / "run", finished_run)
-
-
-def test_the_cuda_kernels_on_three_ranks_give_the_cpus_run(train, tmp_path, finished_run):
-    output = kilonet(*train, "--device", "cuda-emu", "precision=fp32", mpirun=3).stdout
-    assert "pinned host memory" in output
-    assert_same_to_rounding(tmp_path / "run", finished_run)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_gpu_gives_the_cpus_run(train, tmp_path, finished_run, ranks):
-    if kilonet_json("summary", "demo")["device"] != "cuda":
-        pytest.skip("needs a GPU")
-    kilonet(*train, "--device", "cuda", "precision=fp32", "-n", ranks)
-    assert_same_to_rounding(tmp_path / "run", finished_run)
+pytestmark = pytest.mark.usefixtures("mpi")
 
 
 def test_seven_images_on_three_ranks_count_as_seven(finished_run, data):
@@ -65,17 +34,19 @@ def test_seven_images_on_three_ranks_count_as_seven(finished_run, data):
 
 def test_allreduce_across_the_boundaries_of_its_pieces():
     program = """
-import numpy as np
-from kilonet_workers.comm.mpi import MpiCommunicator
-from kilonet_workers.job import Job
-comm, pattern = MpiCommunicator(), (np.arange(2_500_003) % 1001).astype(np.float32)
-values = pattern * (comm.rank + 1)
-comm.allreduce(values)
-verdicts = comm.allgather((Job(comm).local_rank, bool((values == 6 * pattern).all())))
-if comm.rank == 0:
-    print(verdicts)
+import ml_dtypes, numpy as np
+from kilonet_workers.job import join_job
+with join_job(None) as job:
+    comm, pattern, right = job.comm, np.arange(2_500_003) % 41, []
+    for dtype, offset in ((np.float32, 0), (ml_dtypes.bfloat16, 0), (np.int64, 2**59 + 1)):
+        values = (pattern * (comm.rank + 1) + offset).astype(dtype)
+        comm.allreduce(values)
+        right.append(bool((values == (6 * pattern + 3 * offset).astype(dtype)).all()))
+    verdicts = comm.allgather((job.local_rank, all(right)))
+    if comm.rank == 0:
+        print(verdicts)
 """
-    arguments = [SCRIPTS / "mpirun", "-n", "3", sys.executable, "-c", program]
+    arguments = [launcher(), "-n", "3", sys.executable, "-c", program]
     assert subprocess.check_output(arguments, text=True, timeout=HANG_S) == "[(0, True), (1, True), (2, True)]\n"
 
 
@@ -89,7 +60,7 @@ def model_that_breaks_on_rank_one(tmp_path, statement):
         "import os\n"
         "from kilonet.replica import Replica\n"
         "def layers():\n"
-        f"    if os.environ['PMI_RANK'] == '1': {statement}\n"
+        f"    if os.environ.get('PMI_RANK', os.environ.get('PMIX_RANK')) == '1': {statement}\n"
         "    return [{'type': 'connected', 'outputs': 'classes'}]\n"
     )
     return f"model={tmp_path / 'net.py'}"
@@ -119,12 +90,57 @@ def test_divergence_ends_all_ranks_with_one_message(train):
     assert kilonet(*train, "optimizer.lr=1e30", mpirun=2, status=1).stderr.count("not finite") == 1
 
 
-def test_a_launcher_that_mpi_does_not_know_is_refused(train):
-    assert "does not match the MPI library" in refusal(*train, env={"SLURM_STEP_NUM_TASKS": "2"})
+def test_a_launcher_that_mpi_does_not_know_is_refused(train, mpi):
+    message = refusal(*train, env={"SLURM_STEP_NUM_TASKS": "2"})
+    assert "does not match the MPI library" in message
+    assert f"srun --mpi={'pmix' if mpi == 'openmpi' else 'pmi2'}" in message
 
 
-def test_nccl_is_used_when_each_rank_has_its_own_gpu():
-    first, second, remote = Seat("a", "0000:01", True), Seat("a", "0000:02", True), Seat("b", "0000:01", True)
-    assert obstacle_to_nccl([first, second, remote]) is None
-    assert "share" in obstacle_to_nccl([first, second, first])
-    assert "not installed" in obstacle_to_nccl([first, remote._replace(has_nccl=False)])
+def test_the_other_librarys_mpirun_is_refused(train, run, mpi):
+    need(shutil.which("mpirun.openmpi"), "Open MPI")
+    other = SCRIPTS / "mpirun" if mpi == "openmpi" else "mpirun.openmpi"
+    environment = os.environ | {name: value for name, value in OPEN_MPI.items() if name.startswith("OMPI")}
+    done = subprocess.run(
+        [other, "-n", "2", *command(*train)], capture_output=True, text=True, env=environment, timeout=HANG_S
+    )
+    assert done.returncode == 2 and "does not match the MPI library" in done.stderr and not run.exists()
+
+
+def two_ranks(train, *changes):
+    """Rank 1 gets further arguments."""
+    arguments = [*command(*train, mpirun=1), ":", "-n", "1", *command(*train, *changes)]
+    return subprocess.run(arguments, capture_output=True, text=True, timeout=HANG_S)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (["optimizer.lr=0.2"], "optimizer.lr is 0.2 here and 0.1 on rank 0"),
+        (["model=alexnet", "--stop-after", 3], "--stop-after is 3 here and None on rank 0; the number of layers"),
+    ],
+)
+def test_ranks_with_different_recipes_are_refused(train, run, changes, message):
+    done = two_ranks(train, *changes)
+    assert done.returncode == 2 and not run.exists()
+    assert done.stderr.startswith(f"kilonet: rank 1: the ranks see different recipes: {message}")
+
+
+def test_a_ranks_own_copy_of_the_data_must_be_the_same(train, run, data, tmp_path, finished_run):
+    copy = shutil.copytree(data, tmp_path / "copy")
+    shutil.copy(data / "train/red/01.JPEG", copy / "train/red/00.JPEG")
+    done = two_ranks(train, "--data", copy)
+    assert done.returncode == 2 and "rank 1: the ranks see different data" in done.stderr and not run.exists()
+    shutil.copy(data / "train/red/00.JPEG", copy / "train/red/00.JPEG")
+    assert two_ranks(train, "--data", copy, "--out", tmp_path / "unseen").returncode == 0
+    assert_same_run(run, finished_run)
+    assert not (tmp_path / "unseen").exists()
+
+
+def test_the_mpirun_example_trains_on_a_host_file(train, run, tmp_path, finished_run, mpi):
+    (tmp_path / "hosts").write_text(
+        "# this machine\n" + ("localhost slots=2" if mpi == "openmpi" else "localhost:2") + "\n"
+    )
+    environment = os.environ | {"MPIRUN": launcher(), "PATH": f"{SCRIPTS}:{os.environ['PATH']}"}
+    arguments = map(str, (REPOSITORY / "deploy/mpirun.sh", tmp_path / "hosts", 2, *train[1:]))
+    assert "ranks   2" in subprocess.check_output(list(arguments), env=environment, text=True, timeout=HANG_S)
+    assert_same_run(run, finished_run)

@@ -3,7 +3,6 @@
 import os
 import pty
 import re
-import shutil
 import subprocess
 from contextlib import suppress
 
@@ -13,26 +12,8 @@ import yaml
 from safetensors.numpy import load_file
 
 from kilonet.formats.runs import list_checkpoints
-from tests.support.commands import command, kilonet, latest_tensors, records, refusal
-from tests.support.datasets import copy_as_shards, write_folders
-
-
-@pytest.fixture
-def run(tmp_path):
-    return tmp_path / "run"
-
-
-@pytest.fixture
-def train(recipe, data, run):
-    return "train", recipe, "--data", data, "--out", run, "--device", "cpu"
-
-
-def assert_same_run(run, expected):
-    found, wanted = latest_tensors(run), latest_tensors(expected)
-    assert {name: values.tobytes() for name, values in found.items()} == {n: v.tobytes() for n, v in wanted.items()}
-    assert records(run, "val") == records(expected, "val")
-    losses = [[(record["step"], record["loss"]) for record in records(path, "train")] for path in (run, expected)]
-    assert losses[0] == losses[1]
+from tests.support.commands import assert_same_run, command, kilonet, latest_tensors, records, refusal
+from tests.support.datasets import copy_as_shards
 
 
 def test_a_run_learns_and_leaves_its_records(finished_run):
@@ -54,35 +35,6 @@ def test_the_resolved_recipe_and_shards_repeat_the_run(finished_run, data, run, 
     assert_same_run(run, finished_run)
 
 
-def test_a_stopped_run_resumes_to_the_same_bits(train, run, finished_run):
-    assert "stopped after step 6 of 12" in kilonet(*train, "--stop-after", 6).stdout
-    before = (run / "metrics.jsonl").read_bytes()
-    assert "stopped after step 6" in kilonet(*train, "--stop-after", 5).stdout
-    assert "resuming after step 6" in kilonet(*train, "--workers", 0, "checkpoint_every=1").stdout
-    assert (run / "metrics.jsonl").read_bytes().startswith(before)
-    assert [path.name for path in list_checkpoints(run)] == [f"step-000000{step}.safetensors" for step in (10, 11, 12)]
-    assert "finished" in kilonet(*train).stdout
-    assert_same_run(run, finished_run)
-
-
-def test_records_past_the_checkpoint_are_made_again_and_not_doubled(train, run, finished_run):
-    shutil.copytree(finished_run, run)
-    list_checkpoints(run)[-1].rename(run / "checkpoints/.step-00000012.safetensors.partial")
-    with (run / "metrics.jsonl").open("a") as file:
-        file.write('{"kind": "tra')
-    kilonet(*train)
-    assert_same_run(run, finished_run)
-
-
-def test_a_changed_run_is_refused_and_left_as_it_was(train, run, finished_run, tmp_path):
-    shutil.copytree(finished_run, run)
-    assert "optimizer.lr was 0.1 and is now 0.2" in refusal(*train, "optimizer.lr=0.2")
-    assert "layers" in refusal(*train, "model=resnet18")
-    assert "images or classes" in refusal(*train, "--data", write_folders(tmp_path / "other", train=(16, 16, 17)))
-    assert (run / "config.yaml").read_bytes() == (finished_run / "config.yaml").read_bytes()
-    assert_same_run(run, finished_run)
-
-
 def test_init_starts_from_an_export(train, run, finished_run, tmp_path):
     exported = tmp_path / "start.safetensors"
     kilonet("export", finished_run, exported)
@@ -99,17 +51,6 @@ def test_norms_are_the_weights_and_their_change(train, run):
     assert (size, change) == pytest.approx((np.linalg.norm(before), np.linalg.norm(after - before)), rel=1e-3)
 
 
-@pytest.mark.parametrize("checkpoint_every", [1, 100])
-def test_divergence_stops_the_run_and_keeps_only_good_checkpoints(train, run, checkpoint_every):
-    explosion = "schedule={name: step, milestones: [1.25], factor: 1e30}"
-    kilonet(*train, explosion, "--stop-after", 4)
-    error = kilonet(*train, explosion, "log_every=50", f"checkpoint_every={checkpoint_every}", status=1).stderr
-    assert re.fullmatch(
-        rf"kilonet: .* not finite \w+ step 7\. The last good checkpoint is {list_checkpoints(run)[-1]}.*\n", error
-    )
-    assert all(np.isfinite(values).all() for values in latest_tensors(run).values())
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -121,6 +62,8 @@ def test_divergence_stops_the_run_and_keeps_only_good_checkpoints(train, run, ch
         (["image_size=4"], "layer 3 (convolutional): a window of size 3 does not fit"),
         (["model=resnet18", "micro_batch=1"], "use a micro_batch of 2 or more"),
         (["--device", "cuda"], "--device cuda: "),
+        (["--from", "nothing.safetensors"], "nothing.safetensors: no such file"),
+        (["--from", "a", "--init", "b"], "--init and --from both"),
         (["--out", "/proc/kilonet"], "cannot be written"),
     ],
 )

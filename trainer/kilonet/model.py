@@ -30,12 +30,14 @@ def load(
     *,
     precision: Precision | None = None,
     classes: int = IMAGENET_CLASSES,
+    which: str = "latest",
 ) -> "Model":
     """Opens a run directory, a checkpoint, an export, or a model or recipe with its `weights`.
 
-    A model or recipe without weights starts untrained, with `classes` classes.
+    A model or recipe without weights starts untrained, with `classes` classes. Of a run directory's
+    checkpoints, `which` takes the `latest` or the `best`.
     """
-    snapshot = open_snapshot(os.fspath(model), None if weights is None else Path(weights), classes)
+    snapshot = open_snapshot(os.fspath(model), None if weights is None else Path(weights), classes, which)
     return Model(snapshot, device, precision)
 
 

@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import islice
 
@@ -29,6 +29,10 @@ class Network:
     layers: tuple[Layer, ...]  # the last is a loss
     classes: int
     preprocessing: Preprocessing
+
+    def __getstate__(self) -> dict[str, object]:
+        """Without the cached graph, whose initialisers cannot be sent to other ranks."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def trace(
         self,

@@ -98,15 +98,20 @@ class Replica:
         """Adds one micro-batch's share of a batch to the sums. Images are N,H,W,3: bytes, or normalised reals."""
         self._run(images, labels, keys, batch)
 
-    def accumulate_by_op(
-        self, images: HostArray, labels: HostArray, keys: HostArray, batch: int
+    def run_by_op(
+        self, images: HostArray, labels: HostArray, keys: HostArray | None, batch: int | None
     ) -> Iterator[tuple[Plan, int, dict[Tensor, HostArray]]]:
-        """`accumulate`, slowly. After each op, gives the plan, the op's place in it, and copies of what it wrote."""
+        """Accumulates or infers slowly. After each op, gives the plan, the op's place in it, and what it wrote.
+
+        The overflow flag is lowered each time, to show which ops raise it, so no update should follow.
+        """
         program = self._fed(images, labels, keys, batch)
         for index, (op, calls) in enumerate(zip(program.plan.ops, program.calls, strict=True)):
             for call in calls:
                 call()
             written = {tensor: self.backend.read(self._array(tensor, program.arrays)) for tensor in op.outputs()}
+            if OVERFLOW in written:
+                self.backend.write(self._lasting(OVERFLOW), np.zeros(1))
             yield program.plan, index, written
 
     def update(self, lr: float, micro_batches: int) -> None:

@@ -1,15 +1,18 @@
 """Top-1, top-5 and loss over a split, shared between the ranks."""
 
 import math
+from collections.abc import Callable, Iterator
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
 
 from kilonet.graph.ops import TOP_K
+from kilonet.graph.tensor import ceil_div
 from kilonet.images.transforms import CentreCrop
 from kilonet.replica import Replica
 from kilonet_workers.comm.base import Communicator
-from kilonet_workers.data.loader import Loader
+from kilonet_workers.data.loader import Batch, Loader
 from kilonet_workers.data.sampling import validation_draws
 from kilonet_workers.data.split import Split
 
@@ -27,13 +30,23 @@ class Accuracy(NamedTuple):
         return f"top-1 {self.top1:.2f}%  top-5 {self.top5:.2f}%  loss {self.loss:.4f}  on {self.images:,} images"
 
 
-def evaluate(comm: Communicator, replica: Replica, loader: Loader, split: Split) -> Accuracy:
+def validation_batches(comm: Communicator, replica: Replica, loader: Loader, split: Split) -> Iterator[Batch]:
     preprocessing = replica.network.preprocessing
     crop = CentreCrop(preprocessing.image_size, preprocessing.resize)
-    draws = validation_draws(len(split), loader.micro_batch, comm.rank, comm.size)
+    return loader.stream(split, crop, validation_draws(len(split), loader.micro_batch, comm.rank, comm.size))
+
+
+def evaluate(
+    comm: Communicator, replica: Replica, loader: Loader, split: Split, each_round: Callable[[], object] = lambda: None
+) -> Accuracy:
+    """All ranks call `each_round` equally often, so it may communicate."""
+    rounds = range(ceil_div(len(split), loader.micro_batch * comm.size))
     images = top1 = top5 = scaled_loss = not_finite = 0
-    for batch in loader.stream(split, crop, draws):
-        _, losses, places = (values[: len(batch.draw.indices)] for values in replica.infer(batch.images, batch.labels))
+    for _, batch in zip_longest(rounds, validation_batches(comm, replica, loader, split)):
+        each_round()
+        if batch is None:
+            continue
+        losses, places = (values[: len(batch.draw.indices)] for values in replica.infer(batch.images, batch.labels)[1:])
         finite = np.isfinite(losses)
         images += len(places)
         top1 += int((places < 1).sum())

@@ -13,12 +13,12 @@ from kilonet.backends.selection import open_backend, usable_cores
 from kilonet.config.recipe import Precision
 from kilonet.errors import InputError
 from kilonet_workers.comm.base import Communicator
-from kilonet_workers.launch import connect
+from kilonet_workers.data.loader import Loader
+from kilonet_workers.exit_status import BAD_INPUT, FAILED, INTERRUPTED_UNSAVED
+from kilonet_workers.launch import connect, has_launcher, start_ranks
+from kilonet_workers.supervision.lookout import Lookout
 from kilonet_workers.terminal import complain
 
-FAILED = 1
-BAD_INPUT = 2
-INTERRUPTED_UNSAVED = 130
 _MAX_DEFAULT_WORKERS = 16
 
 Result = TypeVar("Result")
@@ -33,11 +33,13 @@ class JobError(Exception):
 
 
 class Job:
-    def __init__(self, comm: Communicator) -> None:
-        self.comm = comm
+    def __init__(self, comm: Communicator, lookout: Lookout) -> None:
+        self.comm, self.lookout = comm, lookout
         self.is_first = comm.rank == 0
         # Host names, because COMM_TYPE_SHARED finds no neighbours under some launchers.
         host, cores = socket.gethostname(), usable_cores()
+        self.name = f"rank {comm.rank} on {host}"
+        lookout.introduce(self.name, self.is_first)
         everyone = comm.allgather((host, cores))
         self.local_rank = sum(other == host for other, _ in everyone[: comm.rank])
         sharing = sum(other == host and bool(their_cores & cores) for other, their_cores in everyone)
@@ -71,11 +73,13 @@ class Job:
                 raise JobError(f"{message}; give all one --device and precision", BAD_INPUT)
         return backend
 
-    def loader_workers(self, backend: Backend[Any], requested: int | None) -> int:
-        if requested is not None:
-            return requested
-        # A GPU leaves the cores to the loader. On the CPU the step needs most of them.
-        return min(max(self.cores // 8 if backend.on_host else self.cores - 1, 1), _MAX_DEFAULT_WORKERS)
+    @contextmanager
+    def loader(self, micro_batch: int, image_size: int, backend: Backend[Any], workers: int | None) -> Iterator[Loader]:
+        if workers is None:
+            # A GPU leaves the cores to the loader. On the CPU the step needs most of them.
+            workers = min(max(self.cores // 8 if backend.on_host else self.cores - 1, 1), _MAX_DEFAULT_WORKERS)
+        with Loader(micro_batch, image_size, workers) as loader, self.lookout.watching("loader", loader.processes):
+            yield loader
 
 
 def _attempt(work: Callable[[], Result]) -> tuple[list[Result], str | None]:
@@ -86,10 +90,16 @@ def _attempt(work: Callable[[], Result]) -> tuple[list[Result], str | None]:
 
 
 @contextmanager
-def join_job(ranks: int | None) -> Iterator[Job]:
-    comm = connect(ranks)
+def join_job(ranks: int | None, *, stops_on_signals: bool = False) -> Iterator[Job]:
+    start_ranks(ranks, stops_on_signals)
+    with Lookout(has_launcher(), stops_on_signals) as lookout, _ending_together(connect()) as comm:
+        yield Job(comm, lookout)
+
+
+@contextmanager
+def _ending_together(comm: Communicator) -> Iterator[Communicator]:
     try:
-        yield Job(comm)
+        yield comm
     except JobError as error:
         if comm.rank == 0:
             complain(str(error))

@@ -1,117 +1,179 @@
 """The training loop, which is the same on one process and on many ranks."""
 
 import math
-from collections.abc import Iterator
+import shlex
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import NoReturn
 
 import numpy as np
 
 from kilonet.backends.base import Call
-from kilonet.formats.runs import list_checkpoints
-from kilonet.formats.snapshot import Snapshot
+from kilonet.formats.runs import checkpoint_name
 from kilonet.graph.parameters import Role
 from kilonet.graph.tensor import HostArray
-from kilonet.images.transforms import RandomCrop
 from kilonet.optim.schedule import learning_rate
 from kilonet.replica import Replica, Totals
 from kilonet_workers.data.discovery import DataSet
 from kilonet_workers.data.loader import Batch, Loader
 from kilonet_workers.data.sampling import own_micro_batches, training_draws
 from kilonet_workers.evaluate import evaluate
-from kilonet_workers.job import FAILED, Job, JobError
+from kilonet_workers.exit_status import FAILED
+from kilonet_workers.job import Job, JobError
 from kilonet_workers.reporting import Reporter
-from kilonet_workers.run_directory import RunDirectory
+from kilonet_workers.run.directory import RunDirectory, State
+from kilonet_workers.run.saving import Saver
+from kilonet_workers.supervision.stalls import Beat
+
+# The first update compiles the CPU's loops.
+_COMPILING_S = 60.0
+_STOP_REQUEST_POLL_S = 0.2
 
 
-@dataclass(frozen=True)
+class StopRequestedError(Exception):
+    """Raised on every rank, once the state after `step` is being saved."""
+
+    def __init__(self, step: int, state: State) -> None:
+        self.step, self.state = step, state
+
+
+@dataclass
 class Loop:
     job: Job
     replica: Replica
-    reduction: list[Call]
+    reduction: Sequence[Call]
     loader: Loader
     data: DataSet
     run: RunDirectory
     reporter: Reporter | None  # rank 0's
-    origin: Snapshot  # what every checkpoint of this run has in common
-    steps_per_epoch: int
+    saver: Saver | None  # rank 0's
+    beat: Beat
     show_norms: bool
+    _stop: State | None = field(default=None, init=False)
+    _looked_for_stop_at: float = field(default=-math.inf, init=False)
 
-    def train(self, steps: range) -> None:
+    def train(self, steps: range, validate_first: bool) -> None:
         """Makes those updates, and saves after the last. The host waits for the device only to log or save."""
-        recipe, comm, reporter = self.origin.recipe, self.job.comm, self.reporter
-        augment = recipe.augment
-        crop = RandomCrop(recipe.image_size, augment.crop_scale, augment.crop_ratio, augment.flip)
+        self.beat(_COMPILING_S)
+        try:
+            if validate_first:
+                self._validate(steps.start - 1)
+            self._make_updates(steps)
+        except StopRequestedError:
+            self._finish_saving()
+            raise
+        self._finish_saving()
+
+    def _make_updates(self, steps: range) -> None:
+        recipe, comm, reporter = self.replica.recipe, self.job.comm, self.reporter
+        steps_per_epoch = recipe.steps_per_epoch(len(self.data.train))
         draws = training_draws(recipe, len(self.data.train), steps, comm.rank, comm.size)
-        batches = self.loader.stream(self.data.train, crop, draws)
+        batches = self.loader.stream(self.data.train, recipe.training_crop, draws)
         for step in steps:
-            is_logged = step % recipe.log_every == 0 or step == recipe.epochs * self.steps_per_epoch
-            ends_epoch = step % self.steps_per_epoch == 0
-            is_saved = step % (recipe.checkpoint_every or self.steps_per_epoch) == 0 or step == steps[-1]
+            is_logged = step % recipe.log_every == 0 or step == recipe.epochs * steps_per_epoch
+            ends_epoch = step % steps_per_epoch == 0
+            is_saved = ends_epoch or step == steps[-1] or step % (recipe.checkpoint_every or math.inf) == 0
             shows_norms = reporter and self.show_norms and (is_logged or step in (steps[0], steps[-1]))
             weights_before = self._layer_weights() if shows_norms else None
-            lr = learning_rate(recipe, self.steps_per_epoch, step)
+            lr = learning_rate(recipe, steps_per_epoch, step)
             self._update(batches, lr)
+            is_saved |= self._confer()
             if reporter:
                 reporter.advance(step)
                 if weights_before is not None:
                     reporter.norms(step, weights_before, self._layer_weights())
-            if is_logged or ends_epoch or is_saved:
+            if is_logged or is_saved:
                 totals = self._finite_totals(step)
                 if reporter and is_logged:
                     reporter.trained(step, totals, lr)
-            with reporter.outside_the_rate() if reporter else nullcontext():
-                # Validation comes first, so that a checkpoint is never ahead of its epoch's record.
-                if ends_epoch:
+            if is_saved and self.saver:
+                self.saver.save(step)
+            # After the save, so that neither a kill nor a bad validation image costs the epoch.
+            if ends_epoch:
+                with reporter.outside_the_rate() if reporter else nullcontext():
                     self._validate(step)
-                if is_saved:
-                    self._save(step)
+            if self._stop and step != steps[-1]:
+                raise StopRequestedError(step, self._stop)
 
     def _update(self, batches: Iterator[Batch], lr: float) -> None:
-        recipe, comm = self.origin.recipe, self.job.comm
+        recipe, comm = self.replica.recipe, self.job.comm
         for batch in islice(batches, len(own_micro_batches(recipe.micro_batches, comm.rank, comm.size))):
             self.replica.accumulate(batch.images, batch.labels, batch.draw.dropout_keys, recipe.batch)
         for call in self.reduction:
             call()
         self.replica.update(lr, recipe.micro_batches)
 
+    def _confer(self) -> bool:
+        """Pools what single ranks have seen, so that all act on it at the same point. Returns whether to save."""
+        seen = [self.job.lookout.stop_signal is not None, False, False, False]
+        if self.saver:
+            seen[1:] = self._finds_stop_request(), self.saver.is_due, self.saver.has_failed
+        votes = np.array(seen, np.int64)
+        self.job.comm.allreduce(votes)
+        self.beat(0)
+        was_signalled, was_asked, is_due, saving_failed = votes
+        if saving_failed:
+            self._finish_saving()
+        if was_asked or was_signalled:
+            self._stop = State.STOPPED if was_asked else self._stop or State.INTERRUPTED
+        return bool(is_due or self._stop)
+
+    def _finds_stop_request(self) -> bool:
+        if time.monotonic() - self._looked_for_stop_at < _STOP_REQUEST_POLL_S:
+            return False
+        self._looked_for_stop_at = time.monotonic()
+        return self.run.is_asked_to_stop()
+
     def _finite_totals(self, step: int) -> Totals:
-        # The loss has been allreduced, so all ranks come to the same verdict.
+        # The loss and the overflow flag have been allreduced, so all ranks come to the same verdict.
         totals = self.replica.totals()
         if totals.updates_since_divergence:
-            self._diverged(f"the loss was not finite at step {step + 1 - totals.updates_since_divergence}")
+            first = step + 1 - totals.updates_since_divergence
+            if self.saver:
+                # No update has been made since, so replay can start right before that one.
+                self.saver.save(first - 1, self.run.replay_folder)
+            self._finish_saving()
+            self._diverged(first, f"the loss or a gradient was not finite at step {first}")
         return totals
 
     def _validate(self, step: int) -> None:
-        accuracy = evaluate(self.job.comm, self.replica, self.loader, self.data.validation)
+        def leave_if_stopped() -> None:
+            self._confer()
+            if self._stop:
+                raise StopRequestedError(step, self._stop)
+
+        accuracy = evaluate(self.job.comm, self.replica, self.loader, self.data.validation, leave_if_stopped)
         if not math.isfinite(accuracy.loss):
-            self._diverged(f"the validation loss was not finite after step {step}")
-        if self.reporter:
+            self._finish_saving()
+            if self.job.is_first:
+                name = checkpoint_name(step)
+                (self.run.checkpoint_folder / name).replace(self.run.replay_folder / name)
+            self._diverged(step, f"the validation loss was not finite after step {step}")
+        if self.reporter and self.saver:
             self.reporter.validated(step, accuracy)
+            self.saver.validated(step, accuracy)
 
-    def _save(self, step: int) -> None:
-        def save_if_finite() -> bool:
-            # A finite loss can still give a gradient that is not.
-            snapshot = replace(self.origin, weights=self.replica.weights(), velocity=self.replica.velocity(), step=step)
-            if is_finite := all(np.isfinite(values).all() for values in snapshot.weights.values()):
-                self.run.save(snapshot)
-            return is_finite
+    def _finish_saving(self) -> None:
+        step = self.job.on_first(lambda: self.saver.finish() if self.saver else None)
+        if step is not None:
+            self._diverged(step, f"the weights were not finite after step {step}")
 
-        if not self.job.on_first(save_if_finite):
-            self._diverged(f"the weights were not finite after step {step}")
-
-    def _diverged(self, what: str) -> NoReturn:
-        checkpoints = list_checkpoints(self.run.path)
-        kept = f"The last good checkpoint is {checkpoints[-1]}" if checkpoints else "No checkpoint was saved"
-        message = f"{what}. {kept}. Try a lower optimizer.lr or a longer warm-up"
+    def _diverged(self, step: int, what: str) -> NoReturn:
+        message = what
         if self.reporter:
+            checkpoints = list(self.run.checkpoints().values())
+            kept = f"The last good checkpoint is {checkpoints[-1]}" if checkpoints else "No checkpoint was saved"
+            replay = f"kilonet replay {shlex.quote(str(self.run.path))} --step {step}"
+            message += f". {kept}. Try a lower optimizer.lr or a longer warm-up, or find the layer with: {replay}"
             self.reporter.line(message, show=False)
+            self.run.set_state(State.DIVERGED)
         raise JobError(message, FAILED)
 
     def _layer_weights(self) -> dict[str, HostArray]:
-        parameters = self.origin.network.parameters
+        parameters = self.replica.network.parameters
         return {
             name: values for name, values in self.replica.weights().items() if parameters[name].role is Role.DECAYED
         }

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from kilonet.graph.tensor import HostArray
 from kilonet.replica import Totals
 from kilonet_workers.evaluate import Accuracy
-from kilonet_workers.run_directory import RunDirectory
+from kilonet_workers.run.directory import RunDirectory
 from kilonet_workers.terminal import printable, say, table, terminal_columns
 
 _REDRAW_S = 0.2
@@ -63,6 +63,9 @@ class Reporter:
             self._bar.console.print(printable(text), markup=False, emoji=False, highlight=False, soft_wrap=True)
         elif show:
             say(text)
+
+    def warn(self, text: str) -> None:
+        self.line(f"warning: {text}")
 
     def advance(self, step: int) -> None:
         if self._bar is not None and time.monotonic() - self._drawn > _REDRAW_S:

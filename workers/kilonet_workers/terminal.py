@@ -22,6 +22,12 @@ def complain(message: str) -> None:
     sys.stderr.flush()
 
 
+def show_cursor() -> None:
+    """For an exit that gives the progress bar no time to do so."""
+    if terminal_columns():
+        os.write(sys.stdout.fileno(), b"\x1b[?25h")
+
+
 def say_table(rows: Sequence[Sequence[str]], left_columns: int) -> None:
     for line in table(rows, left_columns):
         say(line)

@@ -1,23 +1,33 @@
 """Sets a run up, hands it to the loop, and says how it ended. All input is checked before anything is written."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from kilonet.formats.snapshot import Snapshot
-from kilonet.models.lookup import load_blueprint
+from kilonet.backends.base import Backend
+from kilonet.errors import InputError
+from kilonet.formats.snapshot import DataFingerprint, Snapshot
+from kilonet.models.lookup import Blueprint, load_blueprint
 from kilonet.replica import Replica
-from kilonet_workers.comm.gradients import Reducer, open_reducer
-from kilonet_workers.data.discovery import DataSet, open_data_set
-from kilonet_workers.data.loader import Loader
+from kilonet_workers import agreement
+from kilonet_workers.comm.gradients import open_reducer
+from kilonet_workers.data.discovery import DataSet
 from kilonet_workers.evaluate import Accuracy
+from kilonet_workers.exit_status import INTERRUPTED
 from kilonet_workers.job import Job
-from kilonet_workers.loop import Loop
+from kilonet_workers.loop import Loop, StopRequestedError
 from kilonet_workers.reporting import Reporter
-from kilonet_workers.run_directory import RunDirectory
-from kilonet_workers.starting_point import starting_point
+from kilonet_workers.run.differences import environment_of
+from kilonet_workers.run.directory import RunDirectory, State
+from kilonet_workers.run.saving import Saver, check_room
+from kilonet_workers.run.starting_point import Start, starting_point, take_over
+from kilonet_workers.supervision.stalls import DEFAULT_LIMIT_S, Beat, stall_limit
 from kilonet_workers.terminal import say
+
+# Indexing a million files on a network file system, and compiling the kernels.
+_SETTING_UP_S = 3600.0
 
 
 @dataclass(frozen=True)
@@ -32,71 +42,129 @@ class TrainingRequest:
     workers: int | None = None
     threads: int | None = None
     show_norms: bool = False
+    parent: Path | None = None  # the checkpoint to branch from
+    stall_limit_s: float | None = None
 
 
-def train(job: Job, request: TrainingRequest) -> None:
+def train(job: Job, request: TrainingRequest) -> int:
+    """Returns the exit status."""
+    run, limit_s = RunDirectory(request.out), request.stall_limit_s
+    if limit_s is None:
+        limit_s = DEFAULT_LIMIT_S if job.comm.size > 1 else 0  # one process may be sitting in a debugger
+    with stall_limit(limit_s, job.name, run.log_path, job.lookout) as beat, ExitStack() as cleanup:
+        beat(_SETTING_UP_S)
+        return _train(job, request, run, beat, cleanup)
+
+
+def check_sources(init: Path | None, parent: Path | None) -> None:
+    if init and parent:
+        raise InputError("--init and --from both say where to start; give one")
+
+
+def _train(job: Job, request: TrainingRequest, run: RunDirectory, beat: Beat, cleanup: ExitStack) -> int:
+    job.on_all(lambda: check_sources(request.init, request.parent))
     blueprint = job.on_all(lambda: load_blueprint(request.recipe, request.overrides))
-    recipe, run = blueprint.recipe, RunDirectory(request.out)
-    checkpoint = job.on_first(run.latest_checkpoint)
-    backend = job.open_backend(request.device, recipe.precision, request.threads)
-    data = job.on_first(lambda: open_data_set(request.data))
-    start = job.on_all(lambda: starting_point(blueprint, data, checkpoint, request.init))
+    agreement.check_same_recipe(job, blueprint, request.stop_after)
+    job.on_first(run.check_usable)
+    backend = job.open_backend(request.device, blueprint.recipe.precision, request.threads)
+    data, fingerprint = agreement.open_same_data(job, request.data)
+    new = job.on_all(lambda: _new_run(blueprint, data, fingerprint, backend))
+    # Only rank 0 reads weights, so the other nodes need not see the run directory.
+    start = job.on_first(lambda: starting_point(run, new, request.init, request.parent))
+    recipe = start.snapshot.recipe
     steps_per_epoch = recipe.steps_per_epoch(len(data.train))
     total = recipe.epochs * steps_per_epoch
-    steps = range(start.step + 1, min(request.stop_after or total, total) + 1)
-    if not steps:
+    steps = range(start.snapshot.step + 1, min(request.stop_after or total, total) + 1)
+    if not steps and job.on_first(lambda: _is_settled(run, start)):
         if job.is_first:
-            say(_outcome(run, start.step, total))
-        return
+            say(_outcome(run, start.snapshot.step, total))
+        return 0
+    job.on_first(lambda: check_room(run, start.snapshot, len(steps)))
 
-    def build_replica() -> Replica:
-        replica = Replica(start.network, recipe, backend)
-        replica.load(start.weights, start.velocity)
-        # Both now, so that a lack of memory shows before the first epoch and not after it.
-        replica.prepare(recipe.micro_batch, recipe.batch)
-        replica.prepare(recipe.micro_batch, None)
-        return replica
+    loader = cleanup.enter_context(job.loader(recipe.micro_batch, recipe.image_size, backend, request.workers))
+    replica = job.on_all(lambda: _prepared_replica(start.snapshot, backend))
+    reducer = open_reducer(job.comm, backend)
+    reduction = replica.bind_reduction(reducer.allreduce) if job.comm.size > 1 else []
+    warnings = [*_idle_ranks(replica, job.comm.size), *agreement.mixed_environments(job, new.environment)]
+    warnings += job.on_first(lambda: take_over(run, start, request.data))
+    start = replace(start, snapshot=replace(start.snapshot, weights={}, velocity={}))  # frees their memory
+    reporter = saver = None
+    if job.is_first:
+        reporter = Reporter(run, steps, steps_per_epoch, recipe.epochs, recipe.batch, job.comm.size)
+        for line in (*_introduction(replica, data, reducer.description, job.comm.size), *start.notes):
+            reporter.line(line)
+        for warning in (*start.warnings, *warnings):
+            reporter.warn(warning)
+        cleanup.enter_context(reporter.showing())
+        saver = cleanup.enter_context(Saver(run, replica, start.snapshot))
 
-    workers = job.loader_workers(backend, request.workers)
-    with Loader(recipe.micro_batch, recipe.image_size, workers) as loader:
-        replica = job.on_all(build_replica)
-        start = replace(start, weights={}, velocity={})
-        reducer = open_reducer(job.comm, backend)
-        job.on_first(lambda: run.begin(recipe, start.step))
-        reporter = None
-        if job.is_first:
-            reporter = Reporter(run, steps, steps_per_epoch, recipe.epochs, recipe.batch, job.comm.size)
-            for line in _introduction(start, data, backend.description, reducer, job.comm.size):
-                reporter.line(line)
-        with reporter.showing() if reporter else nullcontext():
-            reduction = replica.bind_reduction(reducer.allreduce) if job.comm.size > 1 else []
-            Loop(
-                job, replica, reduction, loader, data, run, reporter, start, steps_per_epoch, request.show_norms
-            ).train(steps)
-            if reporter:
-                reporter.line(_outcome(run, steps[-1], total))
+    loop = Loop(job, replica, reduction, loader, data, run, reporter, saver, beat, request.show_norms)
+    step = max(steps, default=start.snapshot.step)
+    try:
+        loop.train(steps, start.needs_validation)
+        state, status = State.FINISHED if step == total else State.STOPPED, 0
+    except StopRequestedError as stop:
+        step, state, status = stop.step, stop.state, INTERRUPTED
+    if reporter:
+        run.set_state(state)
+        reporter.line(_interruption(run, step, total) if status else _outcome(run, step, total))
+    job.comm.allgather(None)  # some launchers kill the job at the first exit, so all is written before any
+    return status
 
 
-def _introduction(start: Snapshot, data: DataSet, device: str, reducer: Reducer, ranks: int) -> list[str]:
-    network, recipe = start.network, start.recipe
-    lines = [
+def _new_run(blueprint: Blueprint, data: DataSet, fingerprint: DataFingerprint, backend: Backend[Any]) -> Snapshot:
+    recipe, network = blueprint.recipe, blueprint.network(len(data.class_names))
+    if recipe.batch > len(data.train):
+        raise InputError(
+            f"batch: {recipe.batch} is larger than the {len(data.train)} training images in {data.train.root}"
+        )
+    network.trace(recipe.micro_batch, training=True)  # refuses shapes that do not fit, before any costly work
+    return Snapshot(
+        network,
+        recipe,
+        data.class_names,
+        {},
+        steps_per_epoch=recipe.steps_per_epoch(len(data.train)),
+        data=fingerprint,
+        environment=environment_of(backend),
+    )
+
+
+def _is_settled(run: RunDirectory, start: Start) -> bool:
+    """Whether a job with no update to make has nothing to write either."""
+    return bool(start.found) and not (start.needs_validation or start.damaged or run.state() == State.RUNNING)
+
+
+def _prepared_replica(start: Snapshot, backend: Backend[Any]) -> Replica:
+    replica = Replica(start.network, start.recipe, backend)
+    replica.load(start.weights, start.velocity)
+    # Both now, so that a lack of memory shows before the first epoch and not after it.
+    replica.prepare(start.recipe.micro_batch, start.recipe.batch)
+    replica.prepare(start.recipe.micro_batch, None)
+    return replica
+
+
+def _introduction(replica: Replica, data: DataSet, route: str, ranks: int) -> list[str]:
+    network, recipe = replica.network, replica.recipe
+    return [
         f"model   {network.source}, {network.parameter_count:,} parameters, {recipe.image_size} px",
         f"data    {network.classes} classes, {len(data.train):,} images to train, {len(data.validation):,} to validate",
-        f"device  {device}",
-        f"ranks   {ranks}, with gradients through {reducer.description}" if ranks > 1 else "ranks   1, without MPI",
+        f"device  {replica.backend.description}",
+        f"ranks   {ranks}, with {recipe.reduce} sums through {route}" if ranks > 1 else "ranks   1, without MPI",
     ]
-    if ranks > recipe.micro_batches:
-        idle = ranks - recipe.micro_batches
-        lines.append(
-            f"warning: a batch is {recipe.micro_batches} micro-batches, so {idle} of {ranks} ranks only validate"
-        )
-    if start.step:
-        lines.append(f"resuming after step {start.step}")
-    return lines
+
+
+def _idle_ranks(replica: Replica, ranks: int) -> list[str]:
+    count = replica.recipe.micro_batches
+    return [f"a batch is {count} micro-batches, so {ranks - count} of {ranks} ranks only validate"] * (ranks > count)
+
+
+def _interruption(run: RunDirectory, step: int, total: int) -> str:
+    return f"interrupted after step {step} of {total}, saved in {run.path}; run the command again to go on"
 
 
 def _outcome(run: RunDirectory, step: int, total: int) -> str:
     if step < total:
         return f"stopped after step {step} of {total}, saved in {run.path}; leave out --stop-after to go on"
-    record = run.last_validation()
+    record = run.records("val").get(step)
     return f"finished {run.path}" + (f": {Accuracy(*(record[key] for key in Accuracy._fields))}" if record else "")

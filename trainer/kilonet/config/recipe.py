@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from kilonet.images.preprocessing import Preprocessing
+from kilonet.images.transforms import RandomCrop
 from kilonet.section import Count, NonNegative, Positive, Section, Share, Whole
 
 MAX_IMAGE_SIZE = 4096
@@ -90,6 +91,10 @@ class Recipe(Section):
     def inference_precision(self) -> Precision:
         """Weights trained in bf16 are float32 all the same, so a GPU without bf16 can use them."""
         return "fp32" if self.precision == "fp32" else "auto"
+
+    @property
+    def training_crop(self) -> RandomCrop:
+        return RandomCrop(self.image_size, self.augment.crop_scale, self.augment.crop_ratio, self.augment.flip)
 
     @property
     def preprocessing(self) -> Preprocessing:

@@ -1,6 +1,7 @@
 """Small text files, and writes that are whole or absent."""
 
 import os
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from kilonet.errors import InputError
@@ -9,20 +10,32 @@ MAX_CLASSES = 1_000_000
 _MAX_NAMES_BYTES = 64 << 20
 
 
-def publish(path: Path, content: bytes) -> None:
+def publish(path: Path, *pieces: bytes | memoryview) -> None:
     """Flushes to disk and then renames, so that a crash leaves either the old file or the new one."""
     unfinished = path.parent / f".{path.name}.partial"
     try:
         with unfinished.open("wb") as file:
             try:
-                file.write(content)
+                file.writelines(pieces)
                 file.flush()
                 os.fsync(file.fileno())
                 unfinished.replace(path)
             finally:
                 unfinished.unlink(missing_ok=True)
+        flush_to_disk(path.parent)
     except OSError as error:
         raise InputError(f"{path}: cannot be written: {error.strerror}") from None
+
+
+def flush_to_disk(path: Path) -> None:
+    """A file's content, or a folder's names."""
+    # Some network file systems cannot flush a folder, and a folder that can be written need not be readable.
+    with suppress(OSError) if path.is_dir() else nullcontext():
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def read_class_names(path: Path) -> tuple[str, ...]:

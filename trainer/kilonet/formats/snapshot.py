@@ -11,23 +11,41 @@ from pathlib import Path
 import ml_dtypes  # noqa: F401  (lets safetensors read bf16 into NumPy)
 import numpy as np
 import safetensors
-import safetensors.numpy
 from pydantic import TypeAdapter
 
 from kilonet.config.documents import Document
 from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError
+from kilonet.formats.encoding import checksum, encode
 from kilonet.formats.files import publish
 from kilonet.graph.tensor import HostArray
 from kilonet.images.preprocessing import Preprocessing
 from kilonet.models.definitions import dump_layers, parse_layers
 from kilonet.network import Network
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_READABLE_VERSIONS = ("1", "2")
+_CHECKSUM_KEY = "checksum"
 _VERSION_KEY = "kilonet_format_version"
 _VELOCITY_PREFIX = "optimizer.momentum."
 # PyTorch's batch norm keeps this counter, and nothing reads it unless its momentum is None.
 _IGNORED_SUFFIX = ".num_batches_tracked"
+
+
+class DamagedFileError(InputError):
+    def __init__(self, path: Path, problem: str) -> None:
+        super().__init__(f"{path}: {problem}")
+        self.path = path
+
+
+@dataclass(frozen=True)
+class DataFingerprint:
+    """Tells one data set from another, wherever they lie. An empty field is not known."""
+
+    names_digest: str = ""  # of the training samples' names and labels
+    content_digest: str = ""
+    class_counts: tuple[int, ...] = ()
+    validation_digest: str = ""
 
 
 @dataclass(frozen=True)
@@ -39,7 +57,8 @@ class Snapshot:
     velocity: dict[str, HostArray] = field(default_factory=dict)
     step: int = 0
     steps_per_epoch: int | None = None  # None if it never met a data set
-    data_digest: str = ""
+    data: DataFingerprint = field(default_factory=DataFingerprint)
+    environment: dict[str, str] = field(default_factory=dict)  # what the bits depend on; empty if not known
 
 
 @dataclass(frozen=True)
@@ -50,18 +69,22 @@ class TensorFile:
     weights: dict[str, HostArray]
     velocity: dict[str, HostArray]
     metadata: dict[str, str]
+    fails_checksum: bool
 
     @property
     def has_model(self) -> bool:
         return _VERSION_KEY in self.metadata
+
+    def check_version(self) -> None:
+        if self.has_model and (version := self.metadata[_VERSION_KEY]) not in _READABLE_VERSIONS:
+            raise InputError(f"{self.path}: has format version {version}, so it needs a newer kilonet")
 
     def snapshot(self) -> Snapshot:
         if not self.has_model:
             raise InputError(
                 f"{self.path}: holds tensors but no kilonet model; name the model and give this file as --weights"
             )
-        if (version := self.metadata[_VERSION_KEY]) != str(FORMAT_VERSION):
-            raise InputError(f"{self.path}: has format version {version}, so it needs a newer kilonet")
+        self.check_version()
         try:
             snapshot = self._decode()
         except InputError:
@@ -73,6 +96,8 @@ class TensorFile:
 
     def _decode(self) -> Snapshot:
         stored, document = self.metadata, Document(str(self.path), None)
+        if stored[_VERSION_KEY] == "1":
+            stored = stored | {"data": json.dumps({"names_digest": stored["data_digest"]}), "environment": "{}"}
         class_names = TypeAdapter(tuple[str, ...]).validate_json(stored["class_names"])
         preprocessing = TypeAdapter(Preprocessing).validate_json(stored["preprocessing"])
         layers = parse_layers(document, json.loads(stored["layers"]), ("layers",))
@@ -84,7 +109,8 @@ class TensorFile:
             velocity=self.velocity,
             step=int(stored["step"]),
             steps_per_epoch=json.loads(stored["steps_per_epoch"]),
-            data_digest=stored["data_digest"],
+            data=TypeAdapter(DataFingerprint).validate_json(stored["data"]),
+            environment=TypeAdapter(dict[str, str]).validate_json(stored["environment"]),
         )
 
 
@@ -95,18 +121,35 @@ def read_tensor_file(path: Path) -> TensorFile:
         with safetensors.safe_open(path, "numpy") as file:
             metadata, names = file.metadata() or {}, file.keys()
             tensors = {name: file.get_tensor(name).astype(np.float32, copy=False) for name in names}
-    except (safetensors.SafetensorError, OSError, TypeError, AttributeError) as error:
-        raise InputError(f"{path}: not a readable safetensors file: {error}") from None
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error}") from None
+    except (safetensors.SafetensorError, TypeError, AttributeError) as error:
+        raise DamagedFileError(path, f"not a readable safetensors file: {error}") from None
+    expected = metadata.pop(_CHECKSUM_KEY, None) if _VERSION_KEY in metadata else None
+    fails_checksum = expected is not None and expected != checksum(tensors, metadata)
     weights, velocity = {}, {}
     for name, values in tensors.items():
         if name.startswith(_VELOCITY_PREFIX):
             velocity[name.removeprefix(_VELOCITY_PREFIX)] = values
         elif not name.endswith(_IGNORED_SUFFIX):
             weights[name] = values
-    return TensorFile(path, weights, velocity, metadata)
+    return TensorFile(path, weights, velocity, metadata, fails_checksum)
 
 
-def write_checkpoint(path: Path, snapshot: Snapshot) -> None:
+def read_checkpoint(path: Path) -> TensorFile:
+    """A file that a run wrote, in which anything amiss is therefore damage."""
+    file = read_tensor_file(path)
+    file.check_version()
+    if file.fails_checksum:
+        raise DamagedFileError(path, "its content does not match its checksum")
+    try:
+        file.snapshot()
+    except InputError as error:
+        raise DamagedFileError(path, str(error).removeprefix(f"{path}: ")) from None
+    return file
+
+
+def write_checkpoint(path: Path, snapshot: Snapshot, *, with_checksum: bool = True) -> None:
     tensors = snapshot.weights | {_VELOCITY_PREFIX + name: values for name, values in snapshot.velocity.items()}
     metadata = {
         _VERSION_KEY: str(FORMAT_VERSION),
@@ -117,14 +160,18 @@ def write_checkpoint(path: Path, snapshot: Snapshot) -> None:
         "recipe": json.dumps(snapshot.recipe.model_dump(mode="json")),
         "step": str(snapshot.step),
         "steps_per_epoch": json.dumps(snapshot.steps_per_epoch),
-        "data_digest": snapshot.data_digest,
+        "data": json.dumps(asdict(snapshot.data)),
+        "environment": json.dumps(snapshot.environment),
     }
     float32 = {name: np.ascontiguousarray(values, np.float32) for name, values in tensors.items()}
-    publish(path, safetensors.numpy.save(float32, metadata))
+    if with_checksum:
+        metadata[_CHECKSUM_KEY] = checksum(float32, metadata)
+    publish(path, *encode(float32, metadata))
 
 
 def _export_safetensors(path: Path, snapshot: Snapshot) -> None:
-    write_checkpoint(path, replace(snapshot, velocity={}))
+    # Other tools may edit an export, and would leave a checksum stale.
+    write_checkpoint(path, replace(snapshot, velocity={}, environment={}), with_checksum=False)
 
 
 _EXPORTERS: dict[str, Callable[[Path, Snapshot], None]] = {".safetensors": _export_safetensors}

@@ -12,7 +12,7 @@ from kilonet.formats.opening import IMAGENET_CLASSES
 from kilonet.models.lookup import load_blueprint
 from kilonet.replica import Replica
 from kilonet_workers.cli import options
-from kilonet_workers.job import FAILED
+from kilonet_workers.exit_status import FAILED
 from kilonet_workers.terminal import complain, say
 
 app = typer.Typer(no_args_is_help=True, help="Time the parts of training.", rich_markup_mode=None)

@@ -11,12 +11,11 @@ from kilonet.errors import InputError
 from kilonet.formats import snapshot as snapshots
 from kilonet.formats.files import read_class_names
 from kilonet.formats.opening import open_snapshot
-from kilonet.formats.runs import list_checkpoints
+from kilonet.formats.runs import Which, list_checkpoints
 from kilonet.model import Model
 from kilonet.replica import Replica
 from kilonet_workers.cli import options
 from kilonet_workers.data.discovery import open_validation
-from kilonet_workers.data.loader import Loader
 from kilonet_workers.evaluate import evaluate
 from kilonet_workers.job import join_job
 from kilonet_workers.terminal import complain, say
@@ -31,10 +30,11 @@ def evaluate_model(
     workers: options.Workers = None,
     threads: options.Threads = None,
     as_json: options.Json = False,
+    which: options.WhichCheckpoint = Which.LATEST,
 ) -> None:
     """Measure top-1, top-5 and loss on the validation split."""
     with join_job(ranks) as job:
-        snapshot = job.on_all(lambda: open_snapshot(model, weights))
+        snapshot = job.on_first(lambda: open_snapshot(model, weights, which=which))
         backend = job.open_backend(device, snapshot.recipe.inference_precision, threads)
         split = job.on_first(lambda: open_validation(data).labelled_as(snapshot.class_names))
         if job.is_first:
@@ -42,7 +42,7 @@ def evaluate_model(
         replica = Replica(snapshot.network, snapshot.recipe, backend)
         replica.load(snapshot.weights)
         batch, image_size = min(snapshot.recipe.micro_batch, len(split)), snapshot.network.preprocessing.image_size
-        with Loader(batch, image_size, job.loader_workers(backend, workers)) as loader:
+        with job.loader(batch, image_size, backend, workers) as loader:
             accuracy = evaluate(job.comm, replica, loader, split)
         if job.is_first and as_json:
             options.print_json(accuracy._asdict())
@@ -58,9 +58,10 @@ def predict(
     top: Annotated[int, typer.Option(min=1, metavar="K", help="How many classes to show.")] = 5,
     device: options.Device = DeviceName.AUTO,
     as_json: options.Json = False,
+    which: options.WhichCheckpoint = Which.LATEST,
 ) -> None:
     """Show the likeliest classes of each image."""
-    snapshot = open_snapshot(model, weights)
+    snapshot = open_snapshot(model, weights, which=which)
     names = snapshot.class_names if labels is None else read_class_names(labels)
     if len(names) != snapshot.network.classes:
         raise InputError(f"{labels}: has {len(names)} names, but the model has {snapshot.network.classes} classes")
@@ -85,11 +86,12 @@ def export(
     model: options.ModelArgument,
     out: Annotated[Path, typer.Argument(metavar="OUT.safetensors")],
     weights: options.Weights = None,
+    which: options.WhichCheckpoint = Which.LATEST,
 ) -> None:
     """Write the weights as float32, with PyTorch's names and layouts."""
     if out.resolve() in list_checkpoints(out.resolve().parent.parent):
         raise InputError(f"{out}: is a run's checkpoint, and would lose its optimiser state; choose another name")
-    snapshots.export(out, open_snapshot(model, weights))
+    snapshots.export(out, open_snapshot(model, weights, which=which))
     say(f"wrote {out}")
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from kilonet.backends.selection import DeviceName
+from kilonet.formats.runs import Which
 
 RecipeArgument = Annotated[str, typer.Argument(metavar="RECIPE", help="A recipe's or model's name, or its file.")]
 ModelArgument = Annotated[
@@ -16,7 +17,27 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Recipe keys to change, such as optimizer.lr=0.1.")
 ]
 Data = Annotated[Path, typer.Option(metavar="PATH", help="The data set's root: class folders or tar shards.")]
+Out = Annotated[Path, typer.Option(metavar="RUN", help="The run directory. If it holds a checkpoint, the run resumes.")]
+Init = Annotated[Path | None, typer.Option(metavar="MODEL", help="Start from these weights.")]
+Parent = Annotated[
+    Path | None,
+    typer.Option(
+        "--from", metavar="CHECKPOINT", help="Branch from a run or checkpoint: its weights, momentum and step."
+    ),
+]
+StopAfter = Annotated[int | None, typer.Option(min=1, metavar="STEP", help="Save and exit after this update.")]
+StallLimit = Annotated[
+    float | None,
+    typer.Option(
+        min=0,
+        metavar="SECONDS",
+        help="End the job if an update takes longer; 0 never does. By default 600, or 0 for one process.",
+    ),
+]
 Weights = Annotated[Path | None, typer.Option(metavar="FILE", help="A safetensors file of weights for MODEL.")]
+WhichCheckpoint = Annotated[
+    Which, typer.Option(case_sensitive=False, help="Of a run's checkpoints: the newest, or the highest in top-1.")
+]
 Device = Annotated[DeviceName, typer.Option(case_sensitive=False, help="auto takes a GPU if there is one.")]
 Ranks = Annotated[
     int | None, typer.Option("-n", "--ranks", min=1, metavar="RANKS", help="Start ranks through mpiexec.")

@@ -12,47 +12,49 @@ from kilonet_workers.comm.mpi import INSTALL_HINT
 from kilonet_workers.demo import write_demo_data
 from kilonet_workers.job import join_job
 from kilonet_workers.launch import find_mpiexec, launched_ranks
-from kilonet_workers.run_directory import RunDirectory
+from kilonet_workers.run.directory import RunDirectory
 from kilonet_workers.terminal import say
 
 _DEMO_RANKS = 2
-
-Out = Annotated[Path, typer.Option(metavar="RUN", help="The run directory. If it holds a checkpoint, the run resumes.")]
 
 
 def train(
     recipe: options.RecipeArgument,
     data: options.Data,
-    out: Out,
+    out: options.Out,
     overrides: options.Overrides = None,
     ranks: options.Ranks = None,
     device: options.Device = DeviceName.AUTO,
-    init: Annotated[Path | None, typer.Option(metavar="MODEL", help="Start from these weights.")] = None,
-    stop_after: Annotated[
-        int | None, typer.Option(min=1, metavar="STEP", help="Save and exit after this update.")
-    ] = None,
+    init: options.Init = None,
+    stop_after: options.StopAfter = None,
     workers: options.Workers = None,
     threads: options.Threads = None,
     norms: Annotated[
         bool, typer.Option("--norms", help="Print each layer's weight norm beside rate x update norm.")
     ] = False,
+    parent: options.Parent = None,
+    stall_limit: options.StallLimit = None,
 ) -> None:
     """Train a recipe, or resume it."""
     request = training.TrainingRequest(
-        recipe, data, out, overrides or (), device, init, stop_after, workers, threads, norms
+        recipe, data, out, overrides or (), device, init, stop_after, workers, threads, norms, parent, stall_limit
     )
-    with join_job(ranks) as job:
-        training.train(job, request)
+    with join_job(ranks, stops_on_signals=True) as job:
+        status = training.train(job, request)
+    raise typer.Exit(status)
 
 
-def demo(ranks: options.Ranks = None, out: Out = Path("runs/demo"), device: options.Device = DeviceName.AUTO) -> None:
+def demo(
+    ranks: options.Ranks = None, out: options.Out = Path("runs/demo"), device: options.Device = DeviceName.AUTO
+) -> None:
     """Draw a small image set and train on it, on two ranks."""
     if ranks is None and launched_ranks() == 1:
         if find_mpiexec():
             ranks = _DEMO_RANKS
         else:
             say(f"No mpiexec was found, so the demo runs as one process. {INSTALL_HINT}.")
-    with join_job(ranks) as job:
-        job.on_first(RunDirectory(out).latest_checkpoint)
+    with join_job(ranks, stops_on_signals=True) as job:
+        job.on_first(RunDirectory(out).check_usable)
         job.on_first(lambda: write_demo_data(out / "data"))
-        training.train(job, training.TrainingRequest("demo", out / "data", out, device=device))
+        status = training.train(job, training.TrainingRequest("demo", out / "data", out, device=device))
+    raise typer.Exit(status)

@@ -1,5 +1,6 @@
 """The home of mpi4py. Importing this module starts no MPI; making a communicator does."""
 
+import os
 import sys
 import time
 from typing import Any, NoReturn
@@ -10,6 +11,7 @@ import numpy as np
 from kilonet.errors import InputError
 from kilonet.graph.tensor import HostArray, ceil_div
 from kilonet_workers.comm.base import Value
+from kilonet_workers.supervision import shared_memory
 
 INSTALL_HINT = "Install kilonet with the mpi extra (pip install '.[mpi]'), or load your cluster's MPI module"
 
@@ -19,10 +21,10 @@ _PIECE_BYTES = 4 << 20
 _OUTPUT_GRACE_S = 0.3
 
 
-def _load(initialize: bool) -> Any:
+def _load() -> Any:
     import mpi4py
 
-    mpi4py.rc.initialize = initialize
+    mpi4py.rc.initialize, mpi4py.rc.finalize = False, True
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError):
@@ -30,18 +32,31 @@ def _load(initialize: bool) -> Any:
     return MPI
 
 
+def library_description() -> str:
+    """What the library says of its name, version and build. Loads it without starting it."""
+    description: str = _load().Get_library_version()
+    return description
+
+
 def library_version() -> str | None:
-    """Loads the library without starting it, so a process that calls this cannot become a rank afterwards."""
     try:
-        return " ".join(_load(initialize=False).Get_library_version().splitlines()[0].split(",")[0].split())
+        return " ".join(library_description().splitlines()[0].split(",")[0].split())
     except InputError:
         return None
 
 
 class MpiCommunicator:
     def __init__(self) -> None:
-        self._mpi = _load(initialize=True)
+        self._mpi = _load()
+        from mpi4py.util import pkl5
+
         self._world = self._mpi.COMM_WORLD
+        with shared_memory.unlinked_if_killed():
+            self._mpi.Init_thread()
+            self._world.Barrier()
+            # Open MPI complains at the end if a name is missing, but its launcher clears up after a killed rank.
+            shared_memory.unlink(shared_memory.segments(os.getpid(), shared_memory.MPICH))
+        self._broadcast = pkl5.Intracomm(self._world).bcast  # sends arrays uncopied, and past 2 GB
         self.rank: int = self._world.rank
         self.size: int = self._world.size
 
@@ -69,7 +84,7 @@ class MpiCommunicator:
         return values
 
     def broadcast(self, value: Value) -> Value:
-        received: Value = self._world.bcast(value)
+        received: Value = self._broadcast(value)
         return received
 
     def abort(self, status: int) -> NoReturn:

@@ -20,6 +20,7 @@ from kilonet.images.transforms import Crop
 from kilonet_workers.data.sampling import Draw
 from kilonet_workers.data.split import Split
 from kilonet_workers.data.worker import Task, perform
+from kilonet_workers.supervision import signals
 
 _RUN_AHEAD = 4
 # Validation runs while the training stream holds the next epoch's first micro-batches.
@@ -41,8 +42,8 @@ class _Worker:
         self._connection, theirs = Pipe()
         descriptors = theirs.fileno(), memory_descriptor
         program = "from kilonet_workers.data.worker import serve; serve()"
-        with theirs:
-            self._process = subprocess.Popen(
+        with theirs, signals.held():  # and held for good in the child: they are the rank's to answer
+            self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", program, *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
@@ -71,12 +72,12 @@ class _Worker:
         return self._problems.pop(ticket, None)
 
     def stop(self) -> None:
-        self._process.kill()
-        self._process.wait()
+        self.process.kill()
+        self.process.wait()
         self._connection.close()
 
     def _death(self) -> ChildProcessError:
-        return ChildProcessError(f"loader process {self._process.pid} ended with status {self._process.wait()}")
+        return ChildProcessError(f"loader process {self.process.pid} ended with status {self.process.wait()}")
 
 
 class Loader:
@@ -94,6 +95,10 @@ class Loader:
             self._workers = [_Worker(descriptor) for _ in range(min(workers, micro_batch))]
         self._slots: HostArray = np.ndarray(shape, np.uint8, self._memory)
         self._free_slots = list(range(len(self._slots)))
+
+    @property
+    def processes(self) -> list[subprocess.Popen[bytes]]:
+        return [worker.process for worker in self._workers]
 
     def __enter__(self) -> Self:
         return self

@@ -1,11 +1,10 @@
-"""A loader process: fills its parent's shared memory as asked, and ends when the parent's socket closes.
+"""A loader process: fills its parent's shared memory as asked, and ends with its parent.
 
 It is a new interpreter, not a fork, which MPI and CUDA would not survive, and it loads neither.
 """
 
 import math
 import mmap
-import signal
 import sys
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -16,6 +15,7 @@ import numpy as np
 from kilonet.errors import InputError
 from kilonet.images.transforms import Crop
 from kilonet_workers.data.samples import Location, load_samples
+from kilonet_workers.supervision import signals
 
 
 class Task(NamedTuple):
@@ -38,7 +38,7 @@ def perform(task: Task, memory: mmap.mmap) -> str | None:
 
 def serve() -> None:
     socket_descriptor, memory_descriptor = map(int, sys.argv[1:])
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the rank's to answer
+    signals.die_with_parent()  # a loader that is stuck in a read would never see its socket close
     parent, memory = Connection(socket_descriptor), mmap.mmap(memory_descriptor, 0)
     with suppress(EOFError, ConnectionError):
         while True:

@@ -1,0 +1,92 @@
+"""Times what a run's safety costs on one rank: exact sums beside fp32, and a checkpoint beside a step."""
+
+import argparse
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from kilonet.backends.selection import open_backend
+from kilonet.formats.files import index_names
+from kilonet.formats.snapshot import Snapshot
+from kilonet.models.lookup import load_blueprint
+from kilonet.replica import Replica
+from kilonet_workers.run.directory import Marker, RunDirectory
+from kilonet_workers.run.saving import Saver
+
+CLASSES = 1000
+
+
+def prepared(options: argparse.Namespace, reduce: str) -> Replica:
+    blueprint = load_blueprint(
+        options.model, [f"batch={options.batch}", f"micro_batch={options.batch}", f"reduce={reduce}"]
+    )
+    network = blueprint.network(CLASSES)
+    replica = Replica(network, blueprint.recipe, open_backend(options.device))
+    replica.load(network.initial_weights(0))
+    step_s(replica)  # compiles, and touches the memory
+    return replica
+
+
+def step_s(replica: Replica) -> float:
+    batch, size, generator = replica.recipe.batch, replica.recipe.image_size, np.random.default_rng(0)
+    images, labels = generator.integers(0, 256, (batch, size, size, 3), np.uint8), generator.integers(0, CLASSES, batch)
+    start = time.perf_counter()
+    replica.accumulate(images, labels, np.arange(batch, dtype=np.uint64), batch)
+    replica.update(1e-4, 1)
+    assert not replica.totals().updates_since_divergence
+    return time.perf_counter() - start
+
+
+def summarised(ratios: list[float]) -> str:
+    lower, median, upper = statistics.quantiles(ratios)
+    return f"{median:.3f} (quartiles {lower:.3f} to {upper:.3f})"
+
+
+def compare_sums(exact: Replica, real: Replica, rounds: int) -> None:
+    # Each goes first as often as the other, so a drift in the machine's speed favours neither.
+    times = [[step_s(replica) for replica in (exact, real, real, exact)] for _ in range(rounds)]
+    print(f"exact / fp32: {summarised([(a + d) / (b + c) for a, b, c, d in times])}")
+    print(f"a step takes {statistics.median(own[0] for own in times):.2f} s")
+
+
+def compare_saving(replica: Replica, folder: Path, rounds: int) -> None:
+    run = RunDirectory(folder)
+    run.claim()
+    run.begin(replica.recipe, 0, Marker())
+    waits, delays = [], []
+    with Saver(run, replica, Snapshot(replica.network, replica.recipe, index_names(CLASSES), {})) as saver:
+        for step in range(1, rounds + 1):
+            plain_s, start = step_s(replica), time.perf_counter()
+            saver.save(step)
+            waits.append((time.perf_counter() - start) / plain_s)
+            steps = 0
+            while saver.is_writing:
+                step_s(replica)
+                steps += 1
+            delays.append((time.perf_counter() - start) / plain_s - steps)
+            saver.finish()
+    print(f"the wait for a checkpoint / a step: {summarised(waits)}")
+    print(f"the same, with the slowing of the steps beside the write: {summarised(delays)}")
+    print(f"a checkpoint is {run.checkpoints()[rounds].stat().st_size / 1e6:.0f} MB")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="resnet50")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--batch", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--folder", default=".", help="on the disk that checkpoints would go to")
+    options = parser.parse_args()
+    exact = prepared(options, "exact")
+    print(f"{options.model}, batch {options.batch}, on {exact.backend.description}; {exact.layout.sums_size:,} sums")
+    compare_sums(exact, prepared(options, "fp32"), options.rounds)
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        compare_saving(exact, Path(folder), options.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+#!/bin/bash
+# `kilonet slurm` writes this script with your values. To do that by hand, edit down to the line of dashes.
+#SBATCH --job-name=kilonet
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=8
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=8
+#SBATCH --time=4:00:00
+##SBATCH --partition=gpu
+##SBATCH --account=my-project
+#SBATCH --signal=B:USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+modules=()
+retries=2
+run=runs/resnet50
+# --mpi is pmi2 for MPICH and pmix for Open MPI.
+launch=(srun --kill-on-bad-exit --mpi=pmi2 --cpus-per-task=8)
+train=(kilonet train resnet50 --data /datasets/imagenet --out "$run" --device cuda)
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Trains until Slurm signals, and then requeues itself until the run has finished.
+
+# USR1 makes the ranks save and exit. srun passes it on, whereas TERM would make srun kill them.
+trap '[[ -z ${step:-} ]] || kill -USR1 "$step" 2>/dev/null' USR1 TERM
+
+for name in "${modules[@]}"; do
+    module load "$name" || exit 2
+done
+
+# The id of an array's last task also names the whole array.
+job=$SLURM_JOB_ID
+[[ -z ${SLURM_ARRAY_JOB_ID:-} ]] || job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+# A byte for each attempt in a row that has saved nothing.
+fruitless=$run/.slurm-$job.attempts
+
+newest_checkpoint() {
+    local checkpoints=("$run"/checkpoints/step-*.safetensors)
+    echo "${checkpoints[-1]}"
+}
+
+give_up() {
+    echo "kilonet: not requeueing, because $1" >&2
+    exit "$status"
+}
+
+before=$(newest_checkpoint)
+"${launch[@]}" "${train[@]}" &
+step=$!
+# A signal cuts a wait short.
+while kill -0 "$step" 2>/dev/null; do wait "$step"; done
+wait "$step"
+status=$?
+step=
+
+[[ $(newest_checkpoint) == "$before" ]] || rm -f "$fruitless"
+((status != 0)) || exit 0
+((status != 2)) || give_up "the input was refused"
+[[ ! -e $run/run.stop ]] || give_up "the run was asked to stop"
+! grep -qsx diverged "$run/run.state" || give_up "the run has diverged"
+
+# A cancelled job must stay cancelled, and one that Slurm is pre-empting is already on its way back to the queue.
+case $(squeue --noheader --jobs="$job" --format='%T %r') in
+    "" | RUNNING* | *TimeLimit) ;;
+    *) give_up "Slurm is ending this job" ;;
+esac
+
+if [[ $(newest_checkpoint) == "$before" ]]; then
+    { mkdir -p "$run" && echo >>"$fruitless"; } || give_up "the run directory cannot be written"
+    (($(wc -c <"$fruitless") <= retries)) || give_up "$((retries + 1)) attempts in a row have saved no checkpoint"
+fi
+
+echo "kilonet: requeueing job $job after exit status $status" >&2
+scontrol requeue "$job"
+exit "$status"

@@ -1,0 +1,156 @@
+"""Stopping a job in good order, and the ways in which it can die."""
+
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.soak import soak
+from tests.support.commands import assert_same_run, command, kilonet, launcher, records, refusal, saved_steps
+from tests.support.jobs import Gate, RunningJob, hooked_model, kill
+
+
+def assert_stops_and_resumes(job, train, run, finished_run, step=6):
+    assert job.end() == 75, job.output()
+    assert f"interrupted after step {step} of 12" in job.output() and "Traceback" not in job.output()
+    assert saved_steps(run)[-1] == records(run, "train")[-1]["step"] == step
+    kilonet(*train)
+    assert_same_run(run, finished_run)
+
+
+@pytest.mark.parametrize(
+    ("number", "ranks", "mpi"),
+    [
+        (signal.SIGTERM, 1, "mpich"),
+        (signal.SIGINT, 1, "mpich"),
+        (signal.SIGTERM, 2, "openmpi"),
+        (signal.SIGINT, 2, "mpich"),
+    ],
+    indirect=["mpi"],
+)
+def test_a_signal_to_the_job_saves_and_exits_75(train, run, tmp_path, finished_run, number, ranks, mpi):
+    gate = Gate(tmp_path)
+    with RunningJob(command(*train, gate.model, "-n", ranks)) as job:
+        job.wait_until(gate.is_reached)
+        os.killpg(job.process.pid, number)  # as a terminal does
+        job.wait_until(lambda: "stopping" in job.output())
+        gate.open()
+        assert_stops_and_resumes(job, train, run, finished_run)
+
+
+def test_sigusr1_passes_through_mpirun(mpi, train, run, tmp_path, finished_run):
+    gate = Gate(tmp_path)
+    with RunningJob(command(*train, gate.model, mpirun=3)) as job:
+        job.wait_until(gate.is_reached)
+        job.process.send_signal(signal.SIGUSR1)
+        job.wait_until(lambda: "stopping" in job.output())
+        job.process.send_signal(signal.SIGUSR1)  # only Ctrl-C is more urgent the second time
+        gate.open()
+        assert_stops_and_resumes(job, train, run, finished_run)
+
+
+def test_a_signal_to_one_rank_stops_all_at_the_same_step(train, run, tmp_path, finished_run):
+    model = hooked_model(tmp_path, "rank == 2 and os.kill(os.getpid(), signal.SIGTERM)")
+    with RunningJob(command(*train, model, mpirun=3)) as job:
+        assert_stops_and_resumes(job, train, run, finished_run)
+
+
+def test_a_signal_in_the_last_validation_leaves_that_for_the_next_job(train, run, tmp_path, finished_run):
+    model = hooked_model(tmp_path, "os.kill(os.getpid(), signal.SIGUSR1)", call=7, method="infer")
+    with RunningJob(command(*train, model)) as job:
+        job.end()
+        assert len(records(run, "val")) == 2 and (run / "run.state").read_text() == "interrupted\n"
+        assert_stops_and_resumes(job, train, run, finished_run, step=12)
+
+
+def test_a_signal_during_the_imports_waits_for_the_first_update(train, run, finished_run):
+    with RunningJob(command(*train)) as job:
+        job.wait_until(lambda: "numpy" in Path(f"/proc/{job.process.pid}/maps").read_text())
+        job.process.send_signal(signal.SIGUSR1)
+        assert_stops_and_resumes(job, train, run, finished_run, step=1)
+
+
+def test_kilonet_stop(mpi, train, run, tmp_path, finished_run):
+    gate = Gate(tmp_path)
+    assert "not a run directory" in refusal("stop", tmp_path)
+    with RunningJob(command(*train, gate.model, mpirun=2)) as job:
+        job.wait_until(gate.is_reached)
+        assert "asked process" in kilonet("stop", run).stdout
+        gate.open()
+        job.end()
+        assert "no job" in kilonet("stop", run).stdout and (run / "run.state").read_text() == "stopped\n"
+        assert_stops_and_resumes(job, train, run, finished_run)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_second_ctrl_c_ends_the_job_at_once(train, tmp_path, ranks):
+    gate = Gate(tmp_path)
+    with RunningJob(command(*train, gate.model, "-n", ranks)) as job:
+        job.wait_until(gate.is_reached)
+        os.killpg(job.process.pid, signal.SIGINT)
+        job.wait_until(lambda: "press Ctrl-C again" in job.output())
+        os.killpg(job.process.pid, signal.SIGINT)
+        assert job.end() == 130
+
+
+@pytest.mark.parametrize(("victim", "which"), [("rank", 1), ("loader", 1), ("launcher", 0), ("launcher", -1)])
+def test_a_dead_process_ends_the_job_and_leaves_nothing(mpi, train, tmp_path, victim, which):
+    gate = Gate(tmp_path)  # which stays shut, so no rank can notice in the course of its work
+    with RunningJob(command(*train, gate.model, mpirun=2)) as job:
+        job.wait_until(gate.is_reached)
+        memory = job.shared_memory()
+        kill(job.pids(victim)[which])
+        assert job.end() not in (0, 75)
+        assert memory and not any(map(Path.exists, memory))
+        if victim == "loader":
+            assert re.search(r"rank \d on .*: loader process \d+ ended with status -9", job.output())
+
+
+@pytest.mark.parametrize(
+    ("stall", "words"),
+    [
+        (
+            "[ctypes.PyDLL(None).pthread_mutex_lock(m) for m in [ctypes.create_string_buffer(64)] * 2]",
+            "it made no progress",
+        ),  # and holds the GIL
+        ("(os.kill(os.getpid(), signal.SIGSTOP), time.sleep(999))", "it was stopped by a signal"),
+    ],
+    ids=["stuck", "stopped"],
+)
+def test_a_stalled_rank_ends_the_job_with_its_stack(train, run, tmp_path, stall, words):
+    model = hooked_model(tmp_path, f"rank == 1 and {stall}")
+    with RunningJob(command(*train, model, "--stall-limit", 6, mpirun=3)) as job:
+        assert job.end() not in (0, 75)
+        for text in (job.output(), (run / "train.log").read_text()):
+            assert re.findall(r"rank (\d) on .* stalled", text) == ["1"]
+            assert words in text and re.search(r'net\.py", line \d+ in planted_hook', text)
+
+
+def test_a_kill_while_mpi_starts_leaves_no_shared_memory():
+    # The second rank never reaches the barrier, so the first cannot yet take the segment's name away.
+    programs = "from kilonet_workers.launch import connect; connect()", "import mpi4py.MPI, time; time.sleep(999)"
+    first, second = (["-n", "1", sys.executable, "-c", program] for program in programs)
+    with RunningJob([launcher(), *first, ":", *second]) as job:
+        job.wait_until(lambda: job.pids("helper"))
+        rank, (helper,) = job.pids("rank")[0], job.pids("helper")
+        job.wait_until(lambda: "mpich_shm" in Path(f"/proc/{rank}/maps").read_text())
+        memory = [path for path in job.shared_memory() if "mpich_shm" in path.name]
+
+        def naps():
+            return int(re.search(r"\nvoluntary_ctxt_switches:\s*(\d+)", Path(f"/proc/{helper}/status").read_text())[1])
+
+        looked = naps() + 3
+        job.wait_until(lambda: naps() > looked)
+        assert any(map(Path.exists, memory))
+        kill(rank)
+        job.end()
+        assert not any(map(Path.exists, memory))
+
+
+def test_a_short_soak(tmp_path):
+    kills, _ = soak(tmp_path, kills=8)
+    assert {kill.victim for kill in kills} == {"rank", "loader", "launcher"}
+    assert not any(kill.left_behind for kill in kills)

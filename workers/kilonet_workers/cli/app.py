@@ -1,0 +1,61 @@
+"""Puts the commands together, and turns errors into exit statuses."""
+
+import bdb
+import io
+import sys
+import warnings
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from kilonet.errors import InputError
+from kilonet_workers.cli import bench, doctor, infer, runs, slurm, summary, train
+from kilonet_workers.exit_status import BAD_INPUT, FAILED
+from kilonet_workers.supervision import signals
+from kilonet_workers.terminal import complain, say
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(train.demo)
+app.command()(train.train)
+app.command()(slurm.slurm)
+app.command()(runs.stop)
+app.command()(runs.replay)
+app.command("eval")(infer.evaluate_model)
+app.command()(infer.predict)
+app.command()(infer.export)
+app.command()(summary.summary)
+app.command()(doctor.doctor)
+app.add_typer(bench.app, name="bench")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        say(f"kilonet {version('kilonet')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _kilonet(
+    context: typer.Context,
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """Train ImageNet classifiers on GPUs under MPI, or in one process. Start with `kilonet demo`."""
+    if context.invoked_subcommand not in ("train", "demo"):  # which release them once they can answer them
+        signals.release()
+
+
+def run() -> None:
+    warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="kilonet")
+    except InputError as error:
+        complain(str(error))
+        sys.exit(BAD_INPUT)
+    except (OSError, MemoryError) as error:
+        complain(str(error) or "out of memory")
+        sys.exit(BAD_INPUT if getattr(error, "filename", None) else FAILED)
+    except bdb.BdbQuit:
+        sys.exit(FAILED)

@@ -1,0 +1,103 @@
+"""Writes rank 0's checkpoints while training goes on, and keeps the newest few and the best."""
+
+import shutil
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from kilonet.errors import InputError
+from kilonet.formats.runs import best_first, checkpoint_name
+from kilonet.formats.snapshot import Snapshot, write_checkpoint
+from kilonet.graph.tensor import HostArray
+from kilonet.replica import Replica
+from kilonet_workers.evaluate import Accuracy
+from kilonet_workers.run.directory import RunDirectory
+
+
+def check_room(run: RunDirectory, start: Snapshot, updates: int) -> None:
+    """Refuses a disk that cannot hold the checkpoints of that many more updates."""
+    recipe = start.recipe
+    each_bytes = 2 * 4 * sum(values.size for values in start.weights.values())  # with momentum, in float32
+    saves = 1 + sum(updates // every for every in (start.steps_per_epoch, recipe.checkpoint_every) if every)
+    # Beside the newest few lie the best and the one being written. A new run also stores its start.
+    present = len(run.checkpoints())
+    needed_bytes = each_bytes * (max(min(saves, recipe.keep_checkpoints + 2 - present), 1) + (not present))
+    folder = run.checkpoint_folder.absolute()
+    disk = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists()))
+    if disk.total and disk.free < needed_bytes:  # some file systems report no size
+        raise InputError(
+            f"{run.path}: its disk has {disk.free / 1e6:,.1f} MB of space free, and the checkpoints need "
+            f"{needed_bytes / 1e6:,.1f} MB. Free some, lower keep_checkpoints, or choose another --out"
+        )
+
+
+class Saver:
+    """Training waits only for a copy of the state, and for the save before if that is still being written.
+
+    After a save that failed, or found weights that are not finite, no more are made.
+    """
+
+    def __init__(self, run: RunDirectory, replica: Replica, origin: Snapshot) -> None:
+        self._run, self._replica, self._origin = run, replica, origin
+        self._validations = list(run.records("val").values())
+        self._thread = ThreadPoolExecutor(1, "kilonet-save")
+        self._latest: Future[int | None] = self._thread.submit(lambda: None)
+        self._saved_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._thread.shutdown()
+
+    @property
+    def is_writing(self) -> bool:
+        return not self._latest.done()
+
+    @property
+    def is_due(self) -> bool:
+        minutes = self._origin.recipe.checkpoint_minutes
+        return minutes is not None and not self.is_writing and time.monotonic() - self._saved_at >= 60 * minutes
+
+    @property
+    def has_failed(self) -> bool:
+        return self._latest.done() and (self._latest.exception() is not None or self._latest.result() is not None)
+
+    def save(self, step: int, folder: Path | None = None) -> None:
+        wait([self._latest])
+        if not self.has_failed:
+            path = (folder or self._run.checkpoint_folder) / checkpoint_name(step)
+            self._latest = self._thread.submit(self._write, path, step, self._replica.freeze())
+            self._saved_at = time.monotonic()
+
+    def validated(self, step: int, accuracy: Accuracy) -> None:
+        self._validations.append({"kind": "val", "step": step, **accuracy._asdict()})
+
+    def finish(self) -> int | None:
+        """Waits, and raises what a save raised. Returns the step after which the weights were not finite, if any."""
+        not_finite_after = self._latest.result()
+        self._prune()
+        return not_finite_after
+
+    def _write(
+        self, path: Path, step: int, state: Callable[[], tuple[dict[str, HostArray], dict[str, HostArray]]]
+    ) -> int | None:
+        weights, velocity = state()
+        if not all(np.isfinite(values).all() for values in weights.values()):
+            return step
+        self._run.flush_records()  # so that not even a power cut leaves a checkpoint ahead of its records
+        write_checkpoint(path, replace(self._origin, weights=weights, velocity=velocity, step=step))
+        self._prune()
+        return None
+
+    def _prune(self) -> None:
+        checkpoints = self._run.checkpoints()
+        older = list(checkpoints.values())[: -self._origin.recipe.keep_checkpoints]
+        with self._run.writing():
+            for path in set(older).difference(best_first(checkpoints, self._validations)[:1]):
+                path.unlink(missing_ok=True)

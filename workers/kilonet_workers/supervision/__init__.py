@@ -1,0 +1,1 @@
+"""Signals, and noticing that a process has died or stalled."""

@@ -1,0 +1,89 @@
+"""A process beside a rank, which logs the rank's stack and kills it if it stops making progress.
+
+A thread could not: the rank may be stopped, or stuck while it holds the GIL. This file runs as a script on the standard
+library alone. Each line of its input is a beat, which gives the seconds that may pass before the next.
+"""
+
+import math
+import os
+import re
+import select
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+STACK_SIGNAL = signal.SIGRTMIN + 1
+
+_TICK_S = 0.25
+_STACK_WAIT_S = 2.0
+# A rank that waits in MPI is probably not at fault, so it lets the one that is speak first.
+_WAITING_IN_MPI = "kilonet_workers/comm/mpi.py"
+_WAITING_GRACE_S = 10.0
+_BEAT = re.compile(r"^([\d.e+]+|inf)\n", re.MULTILINE)
+
+
+def read_input(patience_s: float) -> str | None:
+    """None after that long without any. Counts ticks, so time for which the whole job was suspended is left out."""
+    waited_s = 0.0
+    while waited_s < patience_s:
+        if select.select([0], [], [], _TICK_S)[0]:
+            # The pipe closes when the rank ends.
+            return os.read(0, 1 << 16).decode(errors="replace") or sys.exit()
+        waited_s += _TICK_S
+    return None
+
+
+def wait_for_silence(patience_s: float, heard: str = "") -> float:
+    """Returns the limit that was passed."""
+    text: str | None = heard
+    while text is not None:
+        patience_s = float([patience_s, *_BEAT.findall(text)][-1])
+        text = read_input(patience_s)
+    return patience_s
+
+
+def fetch_stack(rank: int) -> str:
+    os.kill(rank, STACK_SIGNAL)
+    os.kill(rank, signal.SIGCONT)
+    text = read_input(_STACK_WAIT_S) or "The rank does not answer signals; it may be waiting for a disk or a driver.\n"
+    time.sleep(_TICK_S)
+    return text + (read_input(_TICK_S) or "")
+
+
+def is_stopped(rank: int) -> bool:
+    return Path(f"/proc/{rank}/stat").read_bytes().rpartition(b") ")[2].startswith(b"T")
+
+
+def wait_for_stall(rank: int) -> str:
+    """Returns what to report."""
+    limit_s = wait_for_silence(math.inf)
+    while True:
+        was_stopped, stack = is_stopped(rank), fetch_stack(rank)
+        if was_stopped or _WAITING_IN_MPI not in stack:
+            what = "was stopped by a signal, and made no progress" if was_stopped else "made no progress"
+            break
+        if (heard := read_input(_WAITING_GRACE_S)) is None:
+            what = "waited for other ranks"
+            break
+        limit_s = wait_for_silence(limit_s, heard)
+    return f"stalled: it {what} for {limit_s:g} s (--stall-limit). Its stack:\n{_BEAT.sub('', stack)}"
+
+
+def main() -> None:
+    rank, (name, log) = os.getppid(), sys.argv[1:]
+    report = f"{name} {wait_for_stall(rank)}"
+    try:
+        os.write(2, f"kilonet: {report}".encode())
+        # The log is not there if the run has not begun, or lies on another node's disk.
+        with suppress(OSError):
+            os.write(os.open(log, os.O_WRONLY | os.O_APPEND), f"{time.strftime('%F %T')}  {report}".encode())
+        time.sleep(_TICK_S)  # a launcher drops the output that it has not yet forwarded
+    finally:
+        if os.getppid() == rank:
+            os.kill(rank, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main()
