@@ -22,7 +22,7 @@ train=(kilonet train resnet50 --data /datasets/imagenet --out "$run" --device cu
 # ----------------------------------------------------------------------------------------------------------------------
 # Trains until Slurm signals, and then requeues itself until the run has finished.
 
-# USR1 makes the ranks save and exit. srun passes it on, whereas TERM would make srun kill them.
+# USR1 makes the ranks save and exit, and srun does nothing with it but pass it on.
 trap '[[ -z ${step:-} ]] || kill -USR1 "$step" 2>/dev/null' USR1 TERM
 
 for name in "${modules[@]}"; do
@@ -63,7 +63,7 @@ step=
 # A cancelled job must stay cancelled, and one that Slurm is pre-empting is already on its way back to the queue.
 case $(squeue --noheader --jobs="$job" --format='%T %r') in
     "" | RUNNING* | *TimeLimit) ;;
-    *) give_up "Slurm is ending this job" ;;
+    *) give_up "Slurm itself is cancelling or requeueing the job" ;;
 esac
 
 if [[ $(newest_checkpoint) == "$before" ]]; then

@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -10,6 +11,9 @@ from tests.support.datasets import TINY_RECIPE, write_folders  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+
+# Tests run more ranks than there are cores, so a rank that waits must not spin.
+os.environ["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"
 
 
 @pytest.fixture(scope="session")

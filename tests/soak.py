@@ -59,7 +59,9 @@ def _kill_once(train, run, chance):
     moment, victim, ranks = chance.choice(MOMENTS), chance.choice(VICTIMS), chance.randint(1, 4)
 
     def unfinished_saves():
-        return list(run.glob("checkpoints/.step-0*.partial"))
+        return set(run.glob("checkpoints/.step-*.partial")) - left_by_earlier_kills
+
+    left_by_earlier_kills = set(run.glob("checkpoints/.step-*.partial"))
 
     with RunningJob(command(*train, "--workers", chance.randint(1, 2), mpirun=ranks)) as job:
 

@@ -7,8 +7,21 @@ import pytest
 
 import kilonet
 from tests.support import commands
+from tests.support.datasets import COLOURS
 
 RUN_V1 = commands.REPOSITORY / "tests/stored/run-v1"
+RUN_V2 = commands.REPOSITORY / "tests/stored/run-v2"
+
+
+def write_version_2_data(root):
+    """Version 2 hashes the images' bytes, so they come from no encoder or generator that could change."""
+    for split, count in (("train", 16), ("val", 2)):
+        for name, colour in COLOURS.items():
+            (root / split / name).mkdir(parents=True)
+            for index in range(count):
+                pixels = bytes(colour[place % 3] + place * (index + 7) % 50 for place in range(20 * 20 * 3))
+                (root / split / name / f"{index:02d}.ppm").write_bytes(b"P6 20 20 255\n" + pixels)
+    return root
 
 
 def test_a_version_1_checkpoint_gives_its_probabilities():
@@ -24,3 +37,26 @@ def test_a_version_1_run_resumes(tmp_path, data):
     assert (run / "metrics.jsonl").read_bytes().startswith((RUN_V1 / "metrics.jsonl").read_bytes())
     assert [record["step"] for record in commands.records(run, "train")] == list(range(1, 13))
     assert commands.records(run, "val")[-1]["top1"] == 100
+
+
+def test_a_version_1_run_resumes_under_the_command_that_began_it(tmp_path, recipe, data):
+    run = shutil.copytree(RUN_V1, tmp_path / "run")
+    assert "reduce" not in recipe.read_text()
+    done = commands.kilonet("train", recipe, "--data", data, "--out", run, "--device", "cpu")
+    assert "keeping the run's reduce: fp32" in done.stdout and commands.saved_steps(run)[-1] == 12
+
+
+def test_a_version_2_checkpoint_gives_its_probabilities():
+    model = kilonet.load(RUN_V2, device="cpu")
+    assert (model.step, kilonet.load(RUN_V2, device="cpu", which="best").step) == (6, 4)
+    scores = model.forward(np.linspace(-1, 1, 768).reshape(1, 3, 16, 16))
+    assert scores[0] == pytest.approx([0.78216845, 0.11584733, 0.1019842], abs=1e-5)
+
+
+def test_a_version_2_run_replays_and_resumes(tmp_path):
+    run, data = shutil.copytree(RUN_V2, tmp_path / "run"), write_version_2_data(tmp_path / "data")
+    assert commands.kilonet_json("replay", run, "--step", 2, "--data", data)["comparison"]["agreement"] != "different"
+    done = commands.kilonet("train", run / "config.yaml", "--data", data, "--out", run, "--device", "cpu")
+    assert "resuming after step 6" in done.stdout and "validation images have changed" not in done.stderr
+    assert (run / "metrics.jsonl").read_bytes().startswith((RUN_V2 / "metrics.jsonl").read_bytes())
+    assert [record["step"] for record in commands.records(run, "train")] == list(range(1, 13))

@@ -60,6 +60,15 @@ def test_train_step_continues_the_schedule(tmp_path, recipe, data, finished_run)
         scheduled.train_step(X, LABELS)
 
 
+def test_train_step_skips_an_update_that_is_not_finite_and_goes_on(model):
+    before = model.weights()
+    with pytest.warns(UserWarning, match="not finite"):
+        model.train_step(np.full_like(X, np.inf), LABELS, lr=0.1)
+    np.testing.assert_equal(model.weights(), before)
+    assert np.isfinite(model.train_step(X, LABELS, lr=0.1))
+    assert not np.array_equal(model.weights()["layers.0.weight"], before["layers.0.weight"])
+
+
 @pytest.mark.parametrize(
     ("x", "labels", "message"),
     [

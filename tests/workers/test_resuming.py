@@ -1,6 +1,7 @@
 """Running a command again, branching, and the lock."""
 
 import os
+import re
 import shutil
 
 import numpy as np
@@ -9,7 +10,16 @@ import yaml
 from safetensors.numpy import load_file
 
 from kilonet.formats.runs import checkpoint_path, list_checkpoints
-from tests.support.commands import assert_same_run, command, kilonet, latest_tensors, records, refusal, saved_steps
+from tests.support.commands import (
+    REPOSITORY,
+    assert_same_run,
+    command,
+    kilonet,
+    latest_tensors,
+    records,
+    refusal,
+    saved_steps,
+)
 from tests.support.datasets import TINY_RECIPE, write_folders
 from tests.support.jobs import Gate, RunningJob
 
@@ -96,6 +106,14 @@ def test_other_hardware_draws_a_warning(train, run, halfway):
     shutil.copytree(halfway, run)
     output = kilonet(*train, "--device", "cuda-emu", "--stop-after", 7).stdout
     assert "bits may differ from an uninterrupted run's, because device was cpu and is now cuda-emu" in output
+
+
+def test_an_edited_installation_draws_a_warning(train, run, halfway, tmp_path):
+    shutil.copytree(halfway, run)
+    shutil.copytree(REPOSITORY / "workers", tmp_path / "edited")
+    (tmp_path / "edited/kilonet_workers/addition.py").write_text("RATE = 2\n")
+    output = kilonet(*train, "--stop-after", 7, env={"PYTHONPATH": str(tmp_path / "edited")}).stdout
+    assert re.search(r"bits may differ .* because kilonet was \S+ and is now \S+\n", output)
 
 
 def test_a_branch_with_no_change_goes_on_as_its_parent_would(train, run, halfway, finished_run, tmp_path):

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-import ml_dtypes  # noqa: F401  (lets safetensors read bf16 into NumPy)
 import numpy as np
 import safetensors
 from pydantic import TypeAdapter
@@ -18,7 +17,7 @@ from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError
 from kilonet.formats.encoding import checksum, encode
 from kilonet.formats.files import publish
-from kilonet.graph.tensor import HostArray
+from kilonet.graph.tensor import HostArray, bfloat16
 from kilonet.images.preprocessing import Preprocessing
 from kilonet.models.definitions import dump_layers, parse_layers
 from kilonet.network import Network
@@ -120,6 +119,8 @@ def read_tensor_file(path: Path) -> TensorFile:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata, names = file.metadata() or {}, file.keys()
+            if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+                bfloat16()
             tensors = {name: file.get_tensor(name).astype(np.float32, copy=False) for name in names}
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error}") from None

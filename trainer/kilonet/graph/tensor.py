@@ -5,11 +5,17 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 HostArray = NDArray[Any]
+
+
+def bfloat16() -> np.dtype[Any]:
+    """Also teaches NumPy the type's name. The import can take most of a second, and few processes need it."""
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 class Element(Enum):
@@ -67,12 +73,11 @@ class Storage:
             Element.OPERAND: self.operand,
             Element.REAL: self.real,
             Element.FIXED: np.dtype(np.int64),
-            Element.BF16: np.dtype(ml_dtypes.bfloat16),
             Element.BYTE: np.dtype(np.uint8),
             Element.INDEX: np.dtype(np.int32),
             Element.KEY: np.dtype(np.uint64),
         }
-        return dtypes[tensor.element]
+        return bfloat16() if tensor.element is Element.BF16 else dtypes[tensor.element]
 
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
         shape = list(tensor.shape)

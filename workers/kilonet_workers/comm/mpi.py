@@ -5,7 +5,6 @@ import sys
 import time
 from typing import Any, NoReturn
 
-import ml_dtypes
 import numpy as np
 
 from kilonet.errors import InputError
@@ -63,7 +62,7 @@ class MpiCommunicator:
     def allreduce(self, values: HostArray) -> None:
         piece = _PIECE_BYTES // values.itemsize
         for start in range(0, len(values), piece):
-            if values.dtype == ml_dtypes.bfloat16:
+            if values.dtype.name == "bfloat16":
                 self._allreduce_bf16(values[start : start + piece])
             else:
                 self._world.Allreduce(self._mpi.IN_PLACE, values[start : start + piece])

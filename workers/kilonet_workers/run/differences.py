@@ -1,11 +1,15 @@
 """How two recipes, networks, data sets or environments differ, in words for a message."""
 
+import hashlib
 import platform
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.metadata import version
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import kilonet
+import kilonet_workers
 from kilonet.backends.base import Backend
 from kilonet.config.recipe import Recipe
 from kilonet.formats.snapshot import DataFingerprint
@@ -13,6 +17,7 @@ from kilonet.layers import Layer
 from kilonet.models.definitions import dump_layers
 
 _MOST_SHOWN = 5
+_SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".h", ".cpp")
 _BOOKKEEPING_KEYS = ("log_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints")
 _SCHEDULE_OF_KEY = {"schedule.milestones": "step", "schedule.factor": "step", "schedule.power": "polynomial"}
 
@@ -43,8 +48,18 @@ def _joined(phrases: list[str]) -> str:
 
 def environment_of(backend: Backend[Any]) -> dict[str, str]:
     """All that the bits depend on beside the recipe and the data."""
-    libraries = {name: version(name) for name in ("kilonet", "numpy", "pillow")}
-    return backend.environment() | libraries | {"C library": " ".join(platform.libc_ver())}
+    libraries = {name: version(name) for name in ("numpy", "pillow")} | {"C library": " ".join(platform.libc_ver())}
+    return backend.environment() | {"kilonet": f"{version('kilonet')}+{_source_digest()}"} | libraries
+
+
+def _source_digest() -> str:
+    """Tells apart the installations from git, and the edited ones, that share a version number."""
+    digest = hashlib.sha256()
+    for package in (kilonet, kilonet_workers):
+        for path in sorted(Path(package.__path__[0]).rglob("*")):
+            if path.suffix in _SOURCE_SUFFIXES and not path.name.startswith("."):
+                digest.update(path.read_bytes())
+    return digest.hexdigest()[:8]
 
 
 def in_keys(first: Mapping[str, object], second: Mapping[str, object]) -> Iterator[Difference]:

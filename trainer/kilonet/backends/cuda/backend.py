@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from kilonet.backends.base import Backend, Call
@@ -14,7 +13,7 @@ from kilonet.backends.cuda.launchers import Launcher, launches
 from kilonet.config.recipe import Precision
 from kilonet.errors import InputError
 from kilonet.graph.ops import Op
-from kilonet.graph.tensor import Element, Home, HostArray, Storage, Tensor
+from kilonet.graph.tensor import Element, Home, HostArray, Storage, Tensor, bfloat16
 
 TENSOR_CORE_CAPABILITY = 80
 # With two, the host fills one while the device copies from the other.
@@ -22,7 +21,7 @@ _STAGING_DEPTH = 2
 
 
 def cuda_storage(precision: Precision) -> Storage:
-    operand = np.float32 if precision == "fp32" else ml_dtypes.bfloat16
+    operand = np.float32 if precision == "fp32" else bfloat16()
     return Storage(np.dtype(operand), np.dtype(np.float32), channel_multiple=8)
 
 
