@@ -15,7 +15,8 @@ def bfloat16() -> np.dtype[Any]:
     """Also teaches NumPy the type's name. The import can take most of a second, and few processes need it."""
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 class Element(Enum):
