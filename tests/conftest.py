@@ -4,6 +4,8 @@ import shutil
 import pytest
 from hypothesis import HealthCheck, settings
 
+from kilonet.cache import cache_folder
+
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.commands import OPEN_MPI, kilonet, need  # noqa: E402
@@ -14,6 +16,16 @@ settings.load_profile("seeded")
 
 # Tests run more ranks than there are cores, so a rank that waits must not spin.
 os.environ["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    """Keeps the tests' indexes out of the user's cache, but shares its slow builds of the emulator."""
+    folder, builds = tmp_path_factory.mktemp("cache"), cache_folder() / "emulator"
+    builds.mkdir(parents=True, exist_ok=True)
+    (folder / "emulator").symlink_to(builds)
+    os.environ["KILONET_CACHE"] = str(folder)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -46,8 +46,12 @@ def write_folders(root, train=(16, 16, 16), val=(3, 2, 2)):
     return root
 
 
+def contents(split):
+    return [(split.location(index).read(), int(split.labels[index])) for index in range(len(split))]
+
+
 def write_tar(path, members):
-    with tarfile.open(path, "w") as archive:
+    with tarfile.open(path, "w:gz" if path.name.endswith("gz") else "w") as archive:
         for name, content in members.items():
             header = tarfile.TarInfo(name)
             header.size = len(content)

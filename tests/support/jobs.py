@@ -133,4 +133,4 @@ def kill(pid, number=signal.SIGKILL):
 def _role(command_line):
     if "python" not in Path(command_line.split("\0")[0]).name or "supervision.relay" in command_line:
         return "launcher"
-    return "loader" if "data.worker" in command_line else "helper" if "supervision/" in command_line else "rank"
+    return "loader" if "data.loading.worker" in command_line else "helper" if "supervision/" in command_line else "rank"

@@ -8,7 +8,6 @@ import sys
 
 import pytest
 
-from kilonet_workers.data.discovery import open_data_set
 from tests.support.commands import (
     HANG_S,
     OPEN_MPI,
@@ -77,13 +76,12 @@ def test_a_crash_on_one_rank_names_it_and_ends_the_job(train, tmp_path):
     assert re.search("kilonet: rank 1 on .* failed: ZeroDivisionError", error) and "Traceback" in error
 
 
-def test_a_bad_image_names_its_rank_and_file(train, tmp_path):
+def test_bad_input_in_mid_run_names_its_rank_and_file(train, tmp_path):
     data = write_folders(tmp_path / "data")
-    damaged = open_data_set(data).validation.location(4).path  # in the second batch of three
-    with open(damaged, "r+b") as file:  # noqa: PTH123
-        file.truncate(200)
-    error = kilonet(*train, "--data", data, mpirun=2, status=2).stderr
-    assert re.search(f"kilonet: rank 1 on .*: {damaged}: cannot decode", error) and "Traceback" not in error
+    vanishing = hooked_model(tmp_path, "rank or os.rename(here / 'data/val/green', here / 'gone')", call=1)
+    error = kilonet(*train, vanishing, "--data", data, mpirun=2, status=2).stderr
+    assert re.search(f"kilonet: rank 1 on .*: {data}/val/green/00.JPEG: cannot be read", error)
+    assert "Traceback" not in error
 
 
 def test_divergence_ends_all_ranks_with_one_message(train):

@@ -1,15 +1,18 @@
 """Makes sure that all ranks mean the same run. If they did not, they would hang or train a mixture."""
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from kilonet.errors import InputError
-from kilonet.formats.snapshot import DataFingerprint
 from kilonet.models.lookup import Blueprint
-from kilonet_workers.data.discovery import DataSet, open_data_set
-from kilonet_workers.data.fingerprint import fingerprint
+from kilonet_workers.data.discovery import DataSet, open_data_set, open_validation
+from kilonet_workers.data.split import Split
 from kilonet_workers.job import Job
 from kilonet_workers.run import differences
 from kilonet_workers.run.differences import Difference, LabelledData
+
+Data = TypeVar("Data")
 
 
 def check_same_recipe(job: Job, blueprint: Blueprint, stop_after: int | None) -> None:
@@ -19,22 +22,25 @@ def check_same_recipe(job: Job, blueprint: Blueprint, stop_after: int | None) ->
     job.on_all(lambda: _refuse("recipes", found))
 
 
-def open_same_data(job: Job, root: Path) -> tuple[DataSet, DataFingerprint]:
-    """Ranks that see rank 0's very folder take its index. Any other indexes its own copy, which must be the same."""
-    first_data, first_print = job.on_first(lambda: _open(root))
-    first_folder = job.comm.broadcast(_identity(root))
+def open_same_data(job: Job, root: Path) -> DataSet:
+    first = job.on_first(lambda: open_data_set(root))
+    own = _own_view(job, root, first, (first.train, first.validation), lambda: open_data_set(root))
+    first_print, own_print = first.fingerprint(), own.fingerprint()
+    labelled = LabelledData(first.class_names, first_print), LabelledData(own.class_names, own_print)
+    found = [*differences.in_training_data(*labelled), *differences.in_validation_data(first_print, own_print)]
+    job.on_all(lambda: _refuse("data", found))
+    return own
 
-    def open_own() -> DataSet:
-        if job.is_first or _identity(root) == first_folder:
-            return first_data
-        data, own_print = _open(root)
-        labelled = LabelledData(first_data.class_names, first_print), LabelledData(data.class_names, own_print)
-        _refuse(
-            "data", [*differences.in_training_data(*labelled), *differences.in_validation_data(first_print, own_print)]
-        )
-        return data
 
-    return job.on_all(open_own), first_print
+def open_same_validation(job: Job, root: Path, class_names: tuple[str, ...]) -> Split:
+    def open_own() -> Split:
+        return open_validation(root).labelled_as(class_names)
+
+    first = job.on_first(open_own)
+    own = _own_view(job, root, first, (first,), open_own)
+    hashes = [{"the hash of the images": split.names_digest + split.content_digest} for split in (first, own)]
+    job.on_all(lambda: _refuse("data", list(differences.in_keys(*hashes))))
+    return own
 
 
 def mixed_environments(job: Job, environment: dict[str, str]) -> list[str]:
@@ -46,14 +52,16 @@ def mixed_environments(job: Job, environment: dict[str, str]) -> list[str]:
     return []
 
 
-def _open(root: Path) -> tuple[DataSet, DataFingerprint]:
-    data = open_data_set(root)
-    return data, fingerprint(data)
+def _own_view(job: Job, root: Path, first: Data, splits: Sequence[Split], open_own: Callable[[], Data]) -> Data:
+    """Ranks that see rank 0's very files, converted ones too, take its index. Any other opens its own copy."""
+    paths = [root, *(Path(archive.path) for split in splits for archive in split.archives[:1])]
+    first_identities = job.comm.broadcast(list(map(_identity, paths)))
+    return job.on_all(lambda: first if job.is_first or list(map(_identity, paths)) == first_identities else open_own())
 
 
-def _identity(root: Path) -> tuple[object, ...]:
-    """The same on every node for a folder on a shared file system, and not for copies. Device numbers would not be."""
-    return (root, root.stat().st_ino, root.stat().st_ctime_ns) if root.is_dir() else ()
+def _identity(path: Path) -> tuple[object, ...]:
+    """The same on every node for a shared file system, and not for copies. Device numbers would not be."""
+    return (path.absolute(), path.stat().st_ino, path.stat().st_ctime_ns) if path.exists() else ()
 
 
 def _refuse(subject: str, found: list[Difference]) -> None:

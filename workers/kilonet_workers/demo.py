@@ -7,7 +7,8 @@ import numpy as np
 from kilonet.errors import InputError
 from kilonet.formats.files import publish
 from kilonet.images.shapes import SHAPES, draw_jpeg
-from kilonet_workers.data.shards import CLASS_LIST, write_shard
+from kilonet_workers.data.forms.scan import CLASS_LIST
+from kilonet_workers.data.forms.shards import write_shard
 from kilonet_workers.terminal import say
 
 _SHARDS = {"train": 5, "validation": 1}

@@ -12,9 +12,12 @@ from kilonet.graph.tensor import ceil_div
 from kilonet.images.transforms import CentreCrop
 from kilonet.replica import Replica
 from kilonet_workers.comm.base import Communicator
-from kilonet_workers.data.loader import Batch, Loader
+from kilonet_workers.data.loading.bad_images import BadImages
+from kilonet_workers.data.loading.loader import Batch, Loader
 from kilonet_workers.data.sampling import validation_draws
 from kilonet_workers.data.split import Split
+from kilonet_workers.exit_status import BAD_INPUT
+from kilonet_workers.job import JobError
 
 # Ranks add up integers, so the result is the same on any number of them.
 _LOSS_SCALE = 2**24
@@ -37,23 +40,33 @@ def validation_batches(comm: Communicator, replica: Replica, loader: Loader, spl
 
 
 def evaluate(
-    comm: Communicator, replica: Replica, loader: Loader, split: Split, each_round: Callable[[], object] = lambda: None
+    comm: Communicator,
+    replica: Replica,
+    loader: Loader,
+    split: Split,
+    bad: BadImages,
+    each_round: Callable[[], object] = lambda: None,
 ) -> Accuracy:
-    """All ranks call `each_round` equally often, so it may communicate."""
+    """A bad image is a miss, and has no loss. All ranks call `each_round` equally often, so it may communicate."""
     rounds = range(ceil_div(len(split), loader.micro_batch * comm.size))
-    images = top1 = top5 = scaled_loss = not_finite = 0
+    decoded = top1 = top5 = scaled_loss = not_finite = 0
     for _, batch in zip_longest(rounds, validation_batches(comm, replica, loader, split)):
         each_round()
         if batch is None:
             continue
-        losses, places = (values[: len(batch.draw.indices)] for values in replica.infer(batch.images, batch.labels)[1:])
+        bad.note(batch.bad)
+        good = np.flatnonzero(~np.isin(batch.draw.indices, list(batch.bad)))
+        losses, places = (values[good] for values in replica.infer(batch.images, batch.labels)[1:])
         finite = np.isfinite(losses)
-        images += len(places)
+        decoded += len(places)
         top1 += int((places < 1).sum())
         top5 += int((places < TOP_K).sum())
         scaled_loss += sum(round(loss * _LOSS_SCALE) for loss in losses[finite].tolist())
         not_finite += int((~finite).sum())
-    everyone = comm.allgather((images, top1, top5, scaled_loss, not_finite))
-    images, top1, top5, scaled_loss, not_finite = map(sum, zip(*everyone, strict=True))
-    loss = math.nan if not_finite else scaled_loss / _LOSS_SCALE / images
-    return Accuracy(images, loss, 100 * top1 / images, 100 * top5 / images)
+    everyone = comm.allgather((decoded, top1, top5, scaled_loss, not_finite))
+    decoded, top1, top5, scaled_loss, not_finite = map(sum, zip(*everyone, strict=True))
+    bad.share(comm)
+    if not decoded:
+        raise JobError(f"{split.source}: none of its {len(split):,} validation images can be read", BAD_INPUT)
+    loss = math.nan if not_finite else scaled_loss / _LOSS_SCALE / decoded
+    return Accuracy(len(split), loss, 100 * top1 / len(split), 100 * top5 / len(split))

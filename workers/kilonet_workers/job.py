@@ -9,17 +9,19 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from kilonet.backends.base import Backend
-from kilonet.backends.selection import open_backend, usable_cores
+from kilonet.backends.selection import open_backend
 from kilonet.config.recipe import Precision
+from kilonet.cores import core_count, usable_cores
 from kilonet.errors import InputError
 from kilonet_workers.comm.base import Communicator
-from kilonet_workers.data.loader import Loader
+from kilonet_workers.data.loading.loader import Loader
+from kilonet_workers.data.loading.pool import Pool
 from kilonet_workers.exit_status import BAD_INPUT, FAILED, INTERRUPTED_UNSAVED
 from kilonet_workers.launch import connect, has_launcher, start_ranks
 from kilonet_workers.supervision.lookout import Lookout
 from kilonet_workers.terminal import complain
 
-_MAX_DEFAULT_WORKERS = 16
+_MAX_DEFAULT_WORKERS = 32
 
 Result = TypeVar("Result")
 
@@ -38,12 +40,12 @@ class Job:
         self.is_first = comm.rank == 0
         # Host names, because COMM_TYPE_SHARED finds no neighbours under some launchers.
         host, cores = socket.gethostname(), usable_cores()
-        self.name = f"rank {comm.rank} on {host}"
+        self.host, self.name = host, f"rank {comm.rank} on {host}"
         lookout.introduce(self.name, self.is_first)
         everyone = comm.allgather((host, cores))
         self.local_rank = sum(other == host for other, _ in everyone[: comm.rank])
         sharing = sum(other == host and bool(their_cores & cores) for other, their_cores in everyone)
-        self.cores = max(len(cores) // sharing, 1)
+        self.cores = max(core_count() // sharing, 1)
 
     def on_all(self, work: Callable[[], Result]) -> Result:
         """Runs `work`, which must not communicate, on every rank. Bad input on any ends the job with one message."""
@@ -80,6 +82,11 @@ class Job:
             workers = min(max(self.cores // 8 if backend.on_host else self.cores - 1, 1), _MAX_DEFAULT_WORKERS)
         with Loader(micro_batch, image_size, workers) as loader, self.lookout.watching("loader", loader.processes):
             yield loader
+
+    @contextmanager
+    def pool(self, workers: int | None) -> Iterator[Pool]:
+        with Pool(self.cores if workers is None else workers) as pool, self.lookout.watching("loader", pool.processes):
+            yield pool
 
 
 def _attempt(work: Callable[[], Result]) -> tuple[list[Result], str | None]:

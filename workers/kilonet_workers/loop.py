@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import NoReturn
 
@@ -18,10 +19,11 @@ from kilonet.graph.tensor import HostArray
 from kilonet.optim.schedule import learning_rate
 from kilonet.replica import Replica, Totals
 from kilonet_workers.data.discovery import DataSet
-from kilonet_workers.data.loader import Batch, Loader
+from kilonet_workers.data.loading.bad_images import BadImages, most_borne
+from kilonet_workers.data.loading.loader import Batch, Loader
 from kilonet_workers.data.sampling import own_micro_batches, training_draws
 from kilonet_workers.evaluate import evaluate
-from kilonet_workers.exit_status import FAILED
+from kilonet_workers.exit_status import BAD_INPUT, FAILED
 from kilonet_workers.job import Job, JobError
 from kilonet_workers.reporting import Reporter
 from kilonet_workers.run.directory import RunDirectory, State
@@ -54,6 +56,11 @@ class Loop:
     show_norms: bool
     _stop: State | None = field(default=None, init=False)
     _looked_for_stop_at: float = field(default=-math.inf, init=False)
+    _waited_us: int = field(default=0, init=False)  # for training batches, since the ranks last conferred
+
+    def __post_init__(self) -> None:
+        self._bad_in_training = BadImages(partial(self._warn, "another image takes its place"))
+        self._bad_in_validation = BadImages(partial(self._warn, "it counts as a miss"))
 
     def train(self, steps: range, validate_first: bool) -> None:
         """Makes those updates, and saves after the last. The host waits for the device only to log or save."""
@@ -81,6 +88,8 @@ class Loop:
             lr = learning_rate(recipe, steps_per_epoch, step)
             self._update(batches, lr)
             is_saved |= self._confer()
+            too_many_bad = len(self._bad_in_training.known) > most_borne(len(self.data.train), recipe.max_bad_share)
+            is_saved |= too_many_bad
             if reporter:
                 reporter.advance(step)
                 if weights_before is not None:
@@ -91,7 +100,9 @@ class Loop:
                     reporter.trained(step, totals, lr)
             if is_saved and self.saver:
                 self.saver.save(step)
-            # After the save, so that neither a kill nor a bad validation image costs the epoch.
+            if too_many_bad:
+                self._refuse_the_data(step)
+            # After the save, so that a kill does not cost the epoch.
             if ends_epoch:
                 with reporter.outside_the_rate() if reporter else nullcontext():
                     self._validate(step)
@@ -99,9 +110,11 @@ class Loop:
                 raise StopRequestedError(step, self._stop)
 
     def _update(self, batches: Iterator[Batch], lr: float) -> None:
-        recipe, comm = self.replica.recipe, self.job.comm
+        recipe, comm, waited_before_s = self.replica.recipe, self.job.comm, self.loader.waited_s
         for batch in islice(batches, len(own_micro_batches(recipe.micro_batches, comm.rank, comm.size))):
+            self._bad_in_training.note(batch.bad)
             self.replica.accumulate(batch.images, batch.labels, batch.draw.dropout_keys, recipe.batch)
+        self._waited_us = round(1e6 * (self.loader.waited_s - waited_before_s))
         for call in self.reduction:
             call()
         self.replica.update(lr, recipe.micro_batches)
@@ -111,10 +124,15 @@ class Loop:
         seen = [self.job.lookout.stop_signal is not None, False, False, False]
         if self.saver:
             seen[1:] = self._finds_stop_request(), self.saver.is_due, self.saver.has_failed
-        votes = np.array(seen, np.int64)
+        votes = np.array([*seen, len(self._bad_in_training.unshared), self._waited_us], np.int64)
         self.job.comm.allreduce(votes)
         self.beat(0)
-        was_signalled, was_asked, is_due, saving_failed = votes
+        was_signalled, was_asked, is_due, saving_failed, met_bad_images, waited_us = votes.tolist()
+        self._waited_us = 0
+        if self.reporter:
+            self.reporter.waited_for_data(waited_us / 1e6 / min(self.job.comm.size, self.replica.recipe.micro_batches))
+        if met_bad_images:
+            self._bad_in_training.share(self.job.comm)
         if saving_failed:
             self._finish_saving()
         if was_asked or was_signalled:
@@ -145,7 +163,9 @@ class Loop:
             if self._stop:
                 raise StopRequestedError(step, self._stop)
 
-        accuracy = evaluate(self.job.comm, self.replica, self.loader, self.data.validation, leave_if_stopped)
+        accuracy = evaluate(
+            self.job.comm, self.replica, self.loader, self.data.validation, self._bad_in_validation, leave_if_stopped
+        )
         if not math.isfinite(accuracy.loss):
             self._finish_saving()
             if self.job.is_first:
@@ -171,6 +191,22 @@ class Loop:
             self.reporter.line(message, show=False)
             self.run.set_state(State.DIVERGED)
         raise JobError(message, FAILED)
+
+    def _refuse_the_data(self, step: int) -> NoReturn:
+        self._finish_saving()
+        bad, share = self._bad_in_training.known, self.replica.recipe.max_bad_share
+        message = (
+            f"{self.data.train.source}: {len(bad):,} of its {len(self.data.train):,} images have been bad so far, "
+            f"which is past max_bad_share ({share:g}), so the run is saved after step {step}. The first was "
+            f"{next(iter(bad.values()))}. `kilonet data check` lists them all"
+        )
+        if self.reporter:
+            self.reporter.line(message, show=False)
+        raise JobError(message, BAD_INPUT)
+
+    def _warn(self, consequence: str, problem: str) -> None:
+        if self.reporter:
+            self.reporter.warn(f"{problem}; {consequence}")
 
     def _layer_weights(self) -> dict[str, HostArray]:
         parameters = self.replica.network.parameters

@@ -19,8 +19,7 @@ from kilonet.inspection import Fault, Inspection, LayerNorms
 from kilonet.optim.schedule import learning_rate
 from kilonet.replica import Replica
 from kilonet_workers.data.discovery import DataSet, open_data_set
-from kilonet_workers.data.fingerprint import fingerprint
-from kilonet_workers.data.loader import Batch, Loader
+from kilonet_workers.data.loading.loader import Batch, Loader
 from kilonet_workers.data.sampling import training_draws
 from kilonet_workers.evaluate import validation_batches
 from kilonet_workers.job import Job
@@ -166,7 +165,7 @@ def _same_data(run: RunDirectory, start: Snapshot, root: Path | None) -> DataSet
             raise InputError(f"{run.path}: {where}; give --data PATH")
         root = Path(recorded)
     data = open_data_set(root)
-    then, now = LabelledData(start.class_names, start.data), LabelledData(data.class_names, fingerprint(data))
+    then, now = LabelledData(start.class_names, start.data), LabelledData(data.class_names, data.fingerprint())
     if changes := differences.over_time(differences.in_training_data(then, now)):
         raise InputError(f"{root}: is not the data that {run.path} was trained on ({changes})")
     return data

@@ -28,7 +28,7 @@ class Reporter:
         self._epochs, self._batch, self._ranks = epochs, batch, ranks
         self._started = self._window_start = self._drawn = time.monotonic()
         self._window_first_step = steps.start - 1
-        self._loss = ""
+        self._loss, self._window_wait_s = "", 0.0
         self._bar: Progress | None = None
         if columns := terminal_columns():
             # No thread and no redirection, so that a debugger's prompt works.
@@ -67,6 +67,9 @@ class Reporter:
     def warn(self, text: str) -> None:
         self.line(f"warning: {text}")
 
+    def waited_for_data(self, seconds: float) -> None:
+        self._window_wait_s += seconds
+
     def advance(self, step: int) -> None:
         if self._bar is not None and time.monotonic() - self._drawn > _REDRAW_S:
             status = f"epoch {self._epoch(step)}/{self._epochs}{self._loss}  {self._pace(step)}"
@@ -75,14 +78,13 @@ class Reporter:
 
     def trained(self, step: int, totals: Totals, lr: float) -> None:
         rate, epoch = self._images_per_s(step), self._epoch(step)
+        pace = {"images_per_s": rate, "data_wait": round(self._data_wait(), 4), "ranks": self._ranks}
         hits = {"top1": round(100 * totals.top1, 3), "top5": round(100 * totals.top5, 3)}
-        self._run.record(
-            kind="train", step=step, epoch=epoch, loss=totals.loss, lr=lr, images_per_s=rate, ranks=self._ranks, **hits
-        )
+        self._run.record(kind="train", step=step, epoch=epoch, loss=totals.loss, lr=lr, **pace, **hits)
         self._loss = f"  loss {totals.loss:.4f}"
         place = f"epoch {epoch}/{self._epochs}  step {step}/{self._epochs * self._steps_per_epoch}"
         self.line(f"{place}{self._loss}  lr {lr:.3g}  {self._pace(step)}", show=self._bar is None)
-        self._window_start, self._window_first_step = time.monotonic(), step
+        self._window_start, self._window_first_step, self._window_wait_s = time.monotonic(), step, 0.0
 
     def validated(self, step: int, accuracy: Accuracy) -> None:
         self._run.record(kind="val", step=step, epoch=self._epoch(step), **accuracy._asdict())
@@ -105,7 +107,10 @@ class Reporter:
     def _images_per_s(self, step: int) -> float:
         return (step - self._window_first_step) * self._batch / (time.monotonic() - self._window_start)
 
+    def _data_wait(self) -> float:
+        return min(self._window_wait_s / (time.monotonic() - self._window_start), 1.0)
+
     def _pace(self, step: int) -> str:
         step_s = (time.monotonic() - self._started) / (step - self._steps.start + 1)
         left = timedelta(seconds=round(step_s * (self._steps.stop - 1 - step)))
-        return f"{self._images_per_s(step):,.0f} images/s  {left} left"
+        return f"{self._images_per_s(step):,.0f} images/s  data wait {self._data_wait():.0%}  {left} left"

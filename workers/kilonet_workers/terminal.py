@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 from collections.abc import Sequence
+from typing import TextIO
 
 # mpiexec gives ranks a pipe, so `-n` tells them the width of the terminal behind it.
 COLUMNS_VARIABLE = "KILONET_TERMINAL_COLUMNS"
@@ -40,11 +41,11 @@ def table(rows: Sequence[Sequence[str]], left_columns: int) -> list[str]:
     return ["  ".join(map("{:{}{}}".format, row, aligns, widths)).rstrip() for row in rows]
 
 
-def terminal_columns() -> int | None:
-    """None unless a person is watching standard output."""
+def terminal_columns(stream: TextIO | None = None) -> int | None:
+    """None unless a person is watching the stream, by default standard output."""
     if os.environ.get("TERM") == "dumb":
         return None
     # Open MPI gives its ranks a pseudo-terminal even when its own output goes to a file.
-    if sys.stdout.isatty() and "OMPI_COMM_WORLD_SIZE" not in os.environ:
+    if (stream or sys.stdout).isatty() and "OMPI_COMM_WORLD_SIZE" not in os.environ:
         return shutil.get_terminal_size().columns
     return int(os.environ[COLUMNS_VARIABLE]) if COLUMNS_VARIABLE in os.environ else None

@@ -8,12 +8,13 @@ from typing import Any
 
 from kilonet.backends.base import Backend
 from kilonet.errors import InputError
-from kilonet.formats.snapshot import DataFingerprint, Snapshot
+from kilonet.formats.snapshot import Snapshot
 from kilonet.models.lookup import Blueprint, load_blueprint
 from kilonet.replica import Replica
 from kilonet_workers import agreement
 from kilonet_workers.comm.gradients import open_reducer
 from kilonet_workers.data.discovery import DataSet
+from kilonet_workers.data.staging import stage
 from kilonet_workers.evaluate import Accuracy
 from kilonet_workers.exit_status import INTERRUPTED
 from kilonet_workers.job import Job
@@ -26,8 +27,8 @@ from kilonet_workers.run.starting_point import Start, starting_point, take_over
 from kilonet_workers.supervision.stalls import DEFAULT_LIMIT_S, Beat, stall_limit
 from kilonet_workers.terminal import say
 
-# Indexing a million files on a network file system, and compiling the kernels.
-_SETTING_UP_S = 3600.0
+# Indexing, converting or staging ImageNet on a slow file system.
+_SETTING_UP_S = 6 * 3600.0
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class TrainingRequest:
     show_norms: bool = False
     parent: Path | None = None  # the checkpoint to branch from
     stall_limit_s: float | None = None
+    stage: str | None = None
 
 
 def train(job: Job, request: TrainingRequest) -> int:
@@ -67,8 +69,8 @@ def _train(job: Job, request: TrainingRequest, run: RunDirectory, beat: Beat, cl
     agreement.check_same_recipe(job, blueprint, request.stop_after)
     job.on_first(run.check_usable)
     backend = job.open_backend(request.device, blueprint.recipe.precision, request.threads)
-    data, fingerprint = agreement.open_same_data(job, request.data)
-    new = job.on_all(lambda: _new_run(blueprint, data, fingerprint, backend))
+    data = agreement.open_same_data(job, request.data)
+    new = job.on_all(lambda: _new_run(blueprint, data, backend))
     # Only rank 0 reads weights, so the other nodes need not see the run directory.
     start = job.on_first(lambda: starting_point(run, new, request.init, request.parent))
     recipe = start.snapshot.recipe
@@ -80,12 +82,19 @@ def _train(job: Job, request: TrainingRequest, run: RunDirectory, beat: Beat, cl
             say(_outcome(run, start.snapshot.step, total))
         return 0
     job.on_first(lambda: check_room(run, start.snapshot, len(steps)))
+    if request.stage:
+        data, staged = stage(job, data, request.stage)
+        start = replace(start, notes=(staged, *start.notes))
 
     loader = cleanup.enter_context(job.loader(recipe.micro_batch, recipe.image_size, backend, request.workers))
     replica = job.on_all(lambda: _prepared_replica(start.snapshot, backend))
     reducer = open_reducer(job.comm, backend)
     reduction = replica.bind_reduction(reducer.allreduce) if job.comm.size > 1 else []
-    warnings = [*_idle_ranks(replica, job.comm.size), *agreement.mixed_environments(job, new.environment)]
+    warnings = [
+        *data.warnings,
+        *_idle_ranks(replica, job.comm.size),
+        *agreement.mixed_environments(job, new.environment),
+    ]
     warnings += job.on_first(lambda: take_over(run, start, request.data))
     start = replace(start, snapshot=replace(start.snapshot, weights={}, velocity={}))  # frees their memory
     reporter = saver = None
@@ -112,11 +121,11 @@ def _train(job: Job, request: TrainingRequest, run: RunDirectory, beat: Beat, cl
     return status
 
 
-def _new_run(blueprint: Blueprint, data: DataSet, fingerprint: DataFingerprint, backend: Backend[Any]) -> Snapshot:
+def _new_run(blueprint: Blueprint, data: DataSet, backend: Backend[Any]) -> Snapshot:
     recipe, network = blueprint.recipe, blueprint.network(len(data.class_names))
     if recipe.batch > len(data.train):
         raise InputError(
-            f"batch: {recipe.batch} is larger than the {len(data.train)} training images in {data.train.root}"
+            f"batch: {recipe.batch} is larger than the {len(data.train)} training images in {data.train.source}"
         )
     network.trace(recipe.micro_batch, training=True)  # refuses shapes that do not fit, before any costly work
     return Snapshot(
@@ -125,7 +134,7 @@ def _new_run(blueprint: Blueprint, data: DataSet, fingerprint: DataFingerprint, 
         data.class_names,
         {},
         steps_per_epoch=recipe.steps_per_epoch(len(data.train)),
-        data=fingerprint,
+        data=data.fingerprint(),
         environment=environment_of(backend),
     )
 
@@ -149,6 +158,8 @@ def _introduction(replica: Replica, data: DataSet, route: str, ranks: int) -> li
     return [
         f"model   {network.source}, {network.parameter_count:,} parameters, {recipe.image_size} px",
         f"data    {network.classes} classes, {len(data.train):,} images to train, {len(data.validation):,} to validate",
+        f"train   {data.train.source}, as {data.train.form}",
+        f"val     {data.validation.source}, as {data.validation.form}",
         f"device  {replica.backend.description}",
         f"ranks   {ranks}, with {recipe.reduce} sums through {route}" if ranks > 1 else "ranks   1, without MPI",
     ]

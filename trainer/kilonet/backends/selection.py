@@ -1,12 +1,12 @@
 """Opens the backend that a device name asks for."""
 
-import os
 from enum import StrEnum
 from typing import Any
 
 from kilonet.backends.base import Backend
 from kilonet.backends.cuda.gpu.discovery import find_gpus
 from kilonet.config.recipe import Precision
+from kilonet.cores import core_count
 from kilonet.errors import InputError, suggestion
 
 
@@ -15,10 +15,6 @@ class DeviceName(StrEnum):
     CUDA = "cuda"
     CPU = "cpu"
     EMULATOR = "cuda-emu"
-
-
-def usable_cores() -> frozenset[int]:
-    return frozenset(os.sched_getaffinity(0))
 
 
 def open_backend(
@@ -51,4 +47,4 @@ def open_backend(
 def _open_cpu(threads: int | None) -> Backend[Any]:
     from kilonet.backends.cpu.backend import CpuBackend
 
-    return CpuBackend(threads=threads or len(usable_cores()))
+    return CpuBackend(threads=threads or core_count())

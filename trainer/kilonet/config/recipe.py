@@ -43,6 +43,7 @@ class Augment(Section):
     crop_scale: Annotated[tuple[UpToOne, UpToOne], AfterValidator(_ascending)] = (0.08, 1.0)
     crop_ratio: Annotated[tuple[Positive, Positive], AfterValidator(_ascending)] = (3 / 4, 4 / 3)
     flip: bool = True
+    reduced_decoding: bool = True
 
 
 class Recipe(Section):
@@ -59,6 +60,7 @@ class Recipe(Section):
     augment: Augment = Augment()
     precision: Precision = "auto"
     reduce: Literal["exact", "fp32", "bf16"] = "exact"
+    max_bad_share: Share = 0.01
     log_every: Count = 20
     checkpoint_every: Count | None = None
     checkpoint_minutes: Positive | None = 10.0
@@ -94,7 +96,10 @@ class Recipe(Section):
 
     @property
     def training_crop(self) -> RandomCrop:
-        return RandomCrop(self.image_size, self.augment.crop_scale, self.augment.crop_ratio, self.augment.flip)
+        augment = self.augment
+        return RandomCrop(
+            self.image_size, augment.crop_scale, augment.crop_ratio, augment.flip, augment.reduced_decoding
+        )
 
     @property
     def preprocessing(self) -> Preprocessing:

@@ -1,8 +1,11 @@
-"""Small text files, and writes that are whole or absent."""
+"""Text files, and writes that are whole or absent."""
 
+import io
 import os
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from kilonet.errors import InputError
 
@@ -11,12 +14,18 @@ _MAX_NAMES_BYTES = 64 << 20
 
 
 def publish(path: Path, *pieces: bytes | memoryview) -> None:
+    with publishing(path) as file:
+        file.writelines(pieces)
+
+
+@contextmanager
+def publishing(path: Path) -> Iterator[BinaryIO]:
     """Flushes to disk and then renames, so that a crash leaves either the old file or the new one."""
     unfinished = path.parent / f".{path.name}.partial"
     try:
         with unfinished.open("wb") as file:
             try:
-                file.writelines(pieces)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
                 unfinished.replace(path)
@@ -43,12 +52,21 @@ def read_class_names(path: Path) -> tuple[str, ...]:
     try:
         if path.stat().st_size > _MAX_NAMES_BYTES:
             raise InputError(f"{path}: larger than {_MAX_NAMES_BYTES} bytes, the limit for a list of class names")
-        lines = path.read_text("utf-8-sig").split("\n")
+        return tuple(line for _, line in numbered_lines(path.read_bytes(), str(path)))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from None
-    return tuple(line.strip() for line in lines if line.strip())
+
+
+def numbered_lines(content: bytes, name: str) -> Iterator[tuple[int, str]]:
+    """Stripped, and without the blank ones."""
+    try:
+        for number, line in enumerate(io.TextIOWrapper(io.BytesIO(content), "utf-8-sig"), start=1):
+            if "\0" in line:
+                raise UnicodeError
+            if stripped := line.strip():
+                yield number, stripped
+    except UnicodeError:
+        raise InputError(f"{name}: not UTF-8 text; save it as UTF-8") from None
 
 
 def index_names(classes: int) -> tuple[str, ...]:

@@ -1,6 +1,9 @@
 """Image files to RGB."""
 
 import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from PIL import Image, UnidentifiedImageError
@@ -10,33 +13,56 @@ from kilonet.errors import InputError
 Picture = Image.Image
 ImageSource = str | Path | Picture
 
-IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"})
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
+# 600 MB once decoded, and under the size at which Pillow itself refuses.
+MAX_PIXELS = 150_000_000
 # Naming the formats keeps a file with a false suffix away from decoders that run other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
 
 
+class BadImageError(InputError):
+    """The fault lies in the file, so every process that reads it meets the same."""
+
+
 def decode(encoded: bytes, name: str) -> Picture:
-    try:
-        picture = Image.open(io.BytesIO(encoded), formats=_FORMATS)
-        picture.load()
-    except UnidentifiedImageError:
-        raise InputError(f"{name}: not an image that kilonet reads ({', '.join(_FORMATS)})") from None
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(f"{name}: cannot decode the image: {error}") from None
-    return _as_rgb(picture)
+    with opened(encoded, name) as picture:
+        return as_rgb(picture)
 
 
 def open_image(source: ImageSource) -> Picture:
     if isinstance(source, Picture):
-        return _as_rgb(source)
+        return as_rgb(source)
     try:
         return decode(Path(source).read_bytes(), str(source))
     except OSError as error:
         raise InputError(f"{source}: {error.strerror}") from None
 
 
-def _as_rgb(picture: Picture) -> Picture:
-    if picture.mode.startswith("I;16"):
+@contextmanager
+def opened(encoded: bytes, name: str) -> Iterator[Picture]:
+    """The picture with only its header read. What goes wrong in decoding it within the block is reported by name."""
+    try:
+        # Pillow warns of broken EXIF and the like, without the file's name, and none of it touches the pixels.
+        with warnings.catch_warnings(action="ignore"):
+            picture = Image.open(io.BytesIO(encoded), formats=_FORMATS)
+            if picture.width * picture.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield picture
+    except Image.DecompressionBombError:
+        raise BadImageError(f"{name}: has more than {MAX_PIXELS:,} pixels, which is the limit") from None
+    except UnidentifiedImageError:
+        problem = f"not an image that kilonet reads ({', '.join(_FORMATS)})" if encoded else "is empty"
+        raise BadImageError(f"{name}: {problem}") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's decoders raise many types
+        raise BadImageError(f"{name}: cannot decode the image: {error}") from None
+
+
+def as_rgb(picture: Picture) -> Picture:
+    """Decodes. As in torchvision, alpha is dropped, and EXIF's orientation and colour profiles are not applied."""
+    picture.load()
+    if picture.mode.startswith("I"):
         # Pillow's conversion clips 16-bit values to 255 instead of scaling them.
-        picture = picture.convert("I").point(lambda value: value * (1 / 257))
+        picture = picture.convert("I").point(lambda value: value * (1 / 257) + 0.5)
     return picture if picture.mode == "RGB" else picture.convert("RGB")

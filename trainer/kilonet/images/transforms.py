@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from kilonet.draws import uniforms
-from kilonet.images.decoding import Picture
+from kilonet.images.decoding import Picture, decode
+from kilonet.images.jpeg import REDUCTIONS, as_jpeg
 
 _ATTEMPTS = 10
 
@@ -21,14 +22,24 @@ class RandomCrop:
     scale: tuple[float, float]
     ratio: tuple[float, float]
     flip: bool
+    reduced_decoding: bool = True
 
     def __call__(self, picture: Picture, key: int) -> NDArray[np.uint8]:
         mirror, *draws = uniforms(key, 3 + 2 * _ATTEMPTS)
-        box = self.box(picture.width, picture.height, draws)
-        picture = picture.resize((self.size, self.size), Image.Resampling.BILINEAR, box)
-        if self.flip and mirror < 0.5:
-            picture = picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        return np.asarray(picture)
+        return self._cut(picture, self.box(picture.width, picture.height, draws), mirror)
+
+    def of_file(self, encoded: bytes, name: str, key: int) -> NDArray[np.uint8]:
+        """A JPEG is decoded at the smallest scale at which the box still has `size` pixels each way."""
+        jpeg = as_jpeg(encoded)
+        if jpeg is None:
+            return self(decode(encoded, name), key)
+        mirror, *draws = uniforms(key, 3 + 2 * _ATTEMPTS)
+        left, top, right, bottom = self.box(jpeg.width, jpeg.height, draws)
+        spare = min(right - left, bottom - top) / self.size if self.reduced_decoding else 1
+        reduction = next(factor for factor in REDUCTIONS if factor <= max(spare, 1))
+        filter_reach = math.ceil((bottom - top) / self.size) + reduction
+        picture = jpeg.decode(name, reduction, bottom + filter_reach)
+        return self._cut(picture, (left / reduction, top / reduction, right / reduction, bottom / reduction), mirror)
 
     def box(self, width: int, height: int, draws: list[float]) -> tuple[int, int, int, int]:
         """Left, top, right, bottom."""
@@ -46,6 +57,12 @@ class RandomCrop:
         left, top = (width - crop_width) // 2, (height - crop_height) // 2
         return left, top, left + crop_width, top + crop_height
 
+    def _cut(self, picture: Picture, box: tuple[float, float, float, float], mirror: float) -> NDArray[np.uint8]:
+        picture = picture.resize((self.size, self.size), Image.Resampling.BILINEAR, box)
+        if self.flip and mirror < 0.5:
+            picture = picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        return np.asarray(picture)
+
 
 @dataclass(frozen=True)
 class CentreCrop:
@@ -57,6 +74,10 @@ class CentreCrop:
     def __call__(self, picture: Picture, key: int = 0) -> NDArray[np.uint8]:
         (left, right), (top, bottom) = (self._span(extent, min(picture.size)) for extent in picture.size)
         return np.asarray(picture.resize((self.size, self.size), Image.Resampling.BILINEAR, (left, top, right, bottom)))
+
+    def of_file(self, encoded: bytes, name: str, key: int) -> NDArray[np.uint8]:
+        """Decodes in full, so that accuracies compare with other tools'."""
+        return self(decode(encoded, name))
 
     def _span(self, extent: int, shorter: int) -> tuple[float, float]:
         resized = self.resize * extent // shorter

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from kilonet.errors import InputError
-from kilonet_workers.cli import bench, doctor, infer, runs, slurm, summary, train
+from kilonet_workers.cli import bench, data, doctor, infer, runs, slurm, summary, train
 from kilonet_workers.exit_status import BAD_INPUT, FAILED
 from kilonet_workers.supervision import signals
 from kilonet_workers.terminal import complain, say
@@ -26,6 +26,7 @@ app.command()(infer.predict)
 app.command()(infer.export)
 app.command()(summary.summary)
 app.command()(doctor.doctor)
+app.add_typer(data.app, name="data")
 app.add_typer(bench.app, name="bench")
 
 

@@ -2,16 +2,23 @@
 
 import math
 import time
+from collections.abc import Iterator
+from itertools import count, islice
 from typing import Annotated
 
 import numpy as np
 import typer
 
 from kilonet.backends.selection import DeviceName, open_backend
+from kilonet.config.recipe import MAX_IMAGE_SIZE, Recipe
+from kilonet.draws import Purpose, sample_keys
 from kilonet.formats.opening import IMAGENET_CLASSES
 from kilonet.models.lookup import load_blueprint
 from kilonet.replica import Replica
 from kilonet_workers.cli import options
+from kilonet_workers.data.discovery import open_images
+from kilonet_workers.data.loading.loader import Loader
+from kilonet_workers.data.sampling import Draw
 from kilonet_workers.exit_status import FAILED
 from kilonet_workers.terminal import complain, say
 
@@ -19,6 +26,7 @@ app = typer.Typer(no_args_is_help=True, help="Time the parts of training.", rich
 
 _MIN_STEPS = 3
 _TARGET_S = 5.0
+_WARM_UP_BATCHES = 4
 # Low enough that no network diverges on random images: arithmetic on NaN runs at another speed.
 _RATE = 1e-4
 
@@ -73,3 +81,43 @@ def step(
     else:
         say(f"{network.source}, batch {recipe.batch} at {recipe.image_size} px, on {backend.description}")
         say(f"{rate:,.1f} images/s, {1e3 * step_s:,.1f} ms a step, over {steps} steps")
+
+
+@app.command()
+def loader(
+    path: options.DataArgument,
+    workers: Annotated[int, typer.Option(min=0, help="Loader processes; 0 decodes in this one.")] = 1,
+    image_size: Annotated[int, typer.Option(min=1, max=MAX_IMAGE_SIZE)] = 224,
+    batch: Annotated[int, typer.Option(min=1, max=4096, help="Images in a micro-batch.")] = 32,
+    seconds: Annotated[float, typer.Option(min=0, help="How long to time it.")] = _TARGET_S,
+    as_json: options.Json = False,
+) -> None:
+    """Time reading, decoding and the default training augmentation. Every image is decoded afresh."""
+    split, crop = open_images(path), Recipe(model="", image_size=image_size).training_crop
+    batch = max(batch, workers)
+    with Loader(batch, image_size, workers) as running:
+        batches = running.stream(split, crop, _endless_draws(len(split), batch))
+        bad: dict[int, str] = {}
+        for warm_up in islice(batches, _WARM_UP_BATCHES):
+            bad |= warm_up.bad
+        start, images = time.perf_counter(), 0
+        while not images or time.perf_counter() - start < seconds:
+            bad |= next(batches).bad
+            images += batch
+        rate = images / (time.perf_counter() - start)
+    for warning in (*split.warnings, *bad.values()):
+        complain(f"warning: {warning}")
+    if as_json:
+        options.print_json({"images_per_s": rate, "images": images, "workers": workers})
+    else:
+        say(f"{split.source}, as {split.form}: {len(split):,} images, cropped to {image_size} px")
+        say(f"{rate:,.1f} images/s with {workers} loader process{'es' * (workers != 1)}, over {images:,} images")
+
+
+def _endless_draws(samples: int, batch: int) -> Iterator[Draw]:
+    """Round and round one permutation with new crops, so that a set smaller than a batch will do."""
+    order = np.argsort(sample_keys(0, 0, np.arange(samples), Purpose.SHUFFLE))
+    for start in count(0, batch):
+        positions = start + np.arange(batch)
+        keys = sample_keys(0, 0, positions, Purpose.AUGMENT)
+        yield Draw(order[positions % samples], keys, keys)

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from kilonet.backends.cuda.backend import TENSOR_CORE_CAPABILITY
 from kilonet.backends.cuda.emulator import build
 from kilonet.backends.cuda.gpu import discovery
-from kilonet.backends.selection import usable_cores
+from kilonet.cores import core_count
 from kilonet_workers.comm import mpi
 from kilonet_workers.launch import find_mpiexec
 from kilonet_workers.terminal import say_table
@@ -20,7 +20,7 @@ def doctor() -> None:
     packages = ", ".join(f"{name} {version(name)}" for name in ("numpy", "numba", "pillow", "mpi4py"))
     rows = [
         ("kilonet", f"{version('kilonet')} on Python {platform.python_version()}, with {packages}"),
-        ("CPU", f"{len(usable_cores())} usable cores, {platform.machine()}"),
+        ("CPU", f"{core_count()} usable cores, {platform.machine()}"),
         *_gpu_rows(),
         *_cuda_rows(),
         *_found("MPI", mpi.library_version(), "so only one process can run", mpi.INSTALL_HINT),

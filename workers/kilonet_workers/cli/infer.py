@@ -14,8 +14,9 @@ from kilonet.formats.opening import open_snapshot
 from kilonet.formats.runs import Which, list_checkpoints
 from kilonet.model import Model
 from kilonet.replica import Replica
+from kilonet_workers.agreement import open_same_validation
 from kilonet_workers.cli import options
-from kilonet_workers.data.discovery import open_validation
+from kilonet_workers.data.loading.bad_images import BadImages
 from kilonet_workers.evaluate import evaluate
 from kilonet_workers.job import join_job
 from kilonet_workers.terminal import complain, say
@@ -36,14 +37,17 @@ def evaluate_model(
     with join_job(ranks) as job:
         snapshot = job.on_first(lambda: open_snapshot(model, weights, which=which))
         backend = job.open_backend(device, snapshot.recipe.inference_precision, threads)
-        split = job.on_first(lambda: open_validation(data).labelled_as(snapshot.class_names))
+        split = open_same_validation(job, data, snapshot.class_names)
         if job.is_first:
             _name_choice(device, backend.description)
+            for warning in split.warnings:
+                complain(f"warning: {warning}")
+        bad = BadImages(lambda problem: complain(f"warning: {problem}; it counts as a miss") if job.is_first else None)
         replica = Replica(snapshot.network, snapshot.recipe, backend)
         replica.load(snapshot.weights)
         batch, image_size = min(snapshot.recipe.micro_batch, len(split)), snapshot.network.preprocessing.image_size
         with job.loader(batch, image_size, backend, workers) as loader:
-            accuracy = evaluate(job.comm, replica, loader, split)
+            accuracy = evaluate(job.comm, replica, loader, split, bad)
         if job.is_first and as_json:
             options.print_json(accuracy._asdict())
         elif job.is_first:

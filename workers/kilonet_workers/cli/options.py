@@ -16,7 +16,13 @@ ModelArgument = Annotated[
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Recipe keys to change, such as optimizer.lr=0.1.")
 ]
-Data = Annotated[Path, typer.Option(metavar="PATH", help="The data set's root: class folders or tar shards.")]
+_DATA_HELP = "The data set as it was downloaded: its folder, or its one archive."
+Data = Annotated[Path, typer.Option(metavar="PATH", help=_DATA_HELP)]
+DataArgument = Annotated[Path, typer.Argument(metavar="PATH", help=_DATA_HELP)]
+Stage = Annotated[
+    str | None,
+    typer.Option(metavar="FOLDER|tmp|memory", help="Copy the shards once to each node: to its disk, or its memory."),
+]
 Out = Annotated[Path, typer.Option(metavar="RUN", help="The run directory. If it holds a checkpoint, the run resumes.")]
 Init = Annotated[Path | None, typer.Option(metavar="MODEL", help="Start from these weights.")]
 Parent = Annotated[

@@ -54,6 +54,7 @@ def slurm(
     workers: options.Workers = None,
     threads: options.Threads = None,
     stall_limit: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="As for train.")] = DEFAULT_LIMIT_S,
+    stage: options.Stage = None,
 ) -> None:
     """Print or submit a batch script that trains, saves when Slurm signals, and requeues until the run has finished."""
     sizes = {"gpus_per_node": gpus_per_node, "ranks_per_node": ranks_per_node, "cpus_per_rank": cpus_per_rank}
@@ -73,6 +74,7 @@ def slurm(
         "--stop-after": stop_after,
         "--workers": workers,
         "--threads": threads,
+        "--stage": stage,
         "--stall-limit": f"{stall_limit:g}",
     }
     words = [word for option, value in passed_on.items() if value is not None for word in (option, str(value))]

@@ -34,10 +34,23 @@ def train(
     ] = False,
     parent: options.Parent = None,
     stall_limit: options.StallLimit = None,
+    stage: options.Stage = None,
 ) -> None:
     """Train a recipe, or resume it."""
     request = training.TrainingRequest(
-        recipe, data, out, overrides or (), device, init, stop_after, workers, threads, norms, parent, stall_limit
+        recipe,
+        data,
+        out,
+        overrides or (),
+        device,
+        init,
+        stop_after,
+        workers,
+        threads,
+        norms,
+        parent,
+        stall_limit,
+        stage,
     )
     with join_job(ranks, stops_on_signals=True) as job:
         status = training.train(job, request)

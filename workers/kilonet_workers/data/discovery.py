@@ -1,13 +1,23 @@
-"""Recognises the form of a data set from what lies under its root."""
+"""Opens a data set from its root, whatever its form."""
 
-import re
-from dataclasses import dataclass
+import hashlib
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from kilonet.errors import InputError
-from kilonet_workers.data.folders import entries, index_folders
-from kilonet_workers.data.shards import index_shards
-from kilonet_workers.data.split import TRAIN, VALIDATION, Split
+from kilonet.formats.snapshot import DataFingerprint
+from kilonet_workers.data.builder import SplitBuilder
+from kilonet_workers.data.cache import Watch, cached_index
+from kilonet_workers.data.forms.entries import TRAIN, VALIDATION, Words, on_disk
+from kilonet_workers.data.forms.indexing import NoSuchSplitError, index_source
+from kilonet_workers.data.forms.packed import open_packed
+from kilonet_workers.data.forms.recognition import find_source
+from kilonet_workers.data.forms.scan import Scan
+from kilonet_workers.data.split import Split
+from kilonet_workers.progress import progress
 
 
 @dataclass(frozen=True)
@@ -16,55 +26,76 @@ class DataSet:
     validation: Split
     class_names: tuple[str, ...]
 
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(self.train.warnings + self.validation.warnings))
+
+    def fingerprint(self) -> DataFingerprint:
+        train, validation = self.train, self.validation
+        counts = np.bincount(train.labels, minlength=len(self.class_names)).tolist()
+        digest = hashlib.sha256((validation.names_digest + validation.content_digest).encode())
+        return DataFingerprint(train.names_digest, train.content_digest, tuple(counts), digest.hexdigest()[:16])
+
 
 def open_data_set(root: Path) -> DataSet:
     """The classes are the training split's."""
-    train, validation = (_find_split(root, words) or _refuse(root, words) for words in (TRAIN, VALIDATION))
+    if find_source(_absolute(root), TRAIN, may_be_the_split=False) is None:
+        raise NoSuchSplitError(on_disk(root), TRAIN)
+    # The small split first, so that its faults show before the long scan.
+    validation, train = _open(root, VALIDATION), _open(root, TRAIN)
     class_names = train.own_class_names()
     if len(class_names) < 2:
-        raise InputError(f"{train.root}: has one class, '{class_names[0]}', and a classifier needs two or more")
+        raise InputError(f"{train.source}: has one class, '{class_names[0]}', and a classifier needs two or more")
     return DataSet(train, validation.labelled_as(class_names), class_names)
 
 
 def open_validation(root: Path) -> Split:
-    """`root` is a data set's, or is the split's own folder."""
-    if split := _find_split(root, VALIDATION):
-        return split
-    folders = [entry.name.lower() for entry in entries(root) if entry.is_dir()]
-    if not folders or not set(folders).isdisjoint(TRAIN):
-        return _refuse(root, VALIDATION)
-    return index_folders(root, allow_empty_classes=True)
+    """`root` is a data set's, or is the split itself."""
+    return _open(root, VALIDATION, may_be_the_split=True)
 
 
-def _find_split(root: Path, words: tuple[str, ...]) -> Split | None:
-    if root.is_file():
-        raise InputError(
-            f"{root}: is a file; --data takes the folder that holds the splits, so unpack an archive first"
-        )
-    folders = [Path(entry.path) for entry in entries(root) if entry.is_dir() and entry.name.lower() in words]
-    shards = [path for path in _shards(root) if _split_word(path) in words]
-    if len(folders) + bool(shards) > 1:
-        first, second = (*folders, *shards)[:2]
-        raise InputError(f"{root}: both {first.name} and {second.name} could be the {words[0]} split; keep one")
-    if shards := shards or (_shards(folders[0]) if folders else []):
-        return index_shards(root, shards)
-    return index_folders(folders[0], allow_empty_classes=words is VALIDATION) if folders else None
+def open_splits(root: Path, *, afresh: bool = False) -> dict[str, Split]:
+    """Those that are there, as "train" and "val", with one class list. Bare class folders count as "train"."""
+    splits = {}
+    for words in (VALIDATION, TRAIN):
+        with suppress(NoSuchSplitError):
+            splits[words[0]] = _open(root, words, afresh=afresh)
+    if not splits:
+        words = VALIDATION if on_disk(_absolute(root)).split_word in VALIDATION else TRAIN
+        return {words[0]: _open(root, words, may_be_the_split=True, afresh=afresh)}
+    if len(splits) == 2:
+        return {"train": splits["train"], "val": splits["val"].labelled_as(splits["train"].own_class_names())}
+    return splits
 
 
-def _shards(folder: Path) -> list[Path]:
-    return [Path(entry.path) for entry in entries(folder) if entry.name.lower().endswith(".tar")]
+def open_images(root: Path) -> Split:
+    """The training split, or failing that any images, with labels or without."""
+    for words in (TRAIN, VALIDATION):
+        with suppress(NoSuchSplitError):
+            return _open(root, words, needs_labels=False)
+    words = VALIDATION if on_disk(_absolute(root)).split_word in VALIDATION else TRAIN
+    return _open(root, words, may_be_the_split=True, needs_labels=False)
 
 
-def _split_word(shard: Path) -> str | None:
-    """The last that the name holds, as the data set's own name comes first: train-stations-val-00.tar."""
-    words = re.findall(r"[a-z]+", shard.stem.lower())
-    return next((word for word in reversed(words) if word in (*TRAIN, *VALIDATION)), None)
+def _open(
+    root: Path, words: Words, *, may_be_the_split: bool = False, needs_labels: bool = True, afresh: bool = False
+) -> Split:
+    source = find_source(_absolute(root), words, may_be_the_split=may_be_the_split)
+    if source is None:
+        raise NoSuchSplitError(on_disk(root), words)
+    if packed := open_packed(source.entries, source.nearby):
+        return packed
+
+    def build(watch: Watch) -> Split:
+        with progress(f"indexing the {words[0]} split of {root}", None) as advance:
+            scan = Scan(watch, SplitBuilder(advance), source.nearby, words is TRAIN, needs_labels)
+            return replace(index_source(scan, source, words, may_be_the_split), warnings=tuple(scan.warnings))
+
+    places = [[str(entry) for entry in entries] for entries in (source.entries, source.nearby, source.list_bases)]
+    key = places, words, needs_labels, source.is_whole_set and may_be_the_split
+    return cached_index(key, build, afresh=afresh)
 
 
-def _refuse(root: Path, words: tuple[str, ...]) -> Split:
-    found = [entry.name for entry in entries(root)]
-    listing = ", ".join(found[:5]) + ", ..." * (len(found) > 5) if found else "nothing"
-    raise InputError(
-        f"{root}: has no {words[0]} split. Looked for class folders under {'/ or '.join(words)}/, "
-        f"and for shards such as NAME-{words[0]}-0000.tar; found {listing}"
-    )
+def _absolute(root: Path) -> Path:
+    """Links are kept, so that files are named as their user names them."""
+    return root.resolve() if ".." in root.parts else root.absolute()

@@ -18,7 +18,7 @@ from kilonet.models.definitions import dump_layers
 
 _MOST_SHOWN = 5
 _SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".h", ".cpp")
-_BOOKKEEPING_KEYS = ("log_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints")
+_BOOKKEEPING_KEYS = ("log_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "max_bad_share")
 _SCHEDULE_OF_KEY = {"schedule.milestones": "step", "schedule.factor": "step", "schedule.power": "polynomial"}
 
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import hashlib
-import os
 import platform
 import shutil
 import subprocess
@@ -12,6 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from kilonet.backends.cuda.sources import Module, kernels_in
+from kilonet.cache import CACHE_VARIABLE, cache_folder
 from kilonet.errors import InputError
 
 _HERE = Path(__file__).parent
@@ -57,7 +57,7 @@ def _runtime_object() -> Path:
 def _cached(name: str, source: str, build: Callable[[Path], None]) -> Path:
     support = [path.read_text("utf-8") for path in sorted([*_HERE.glob("*.h"), *_HERE.glob("*.cpp")])]
     key = repr((source, support, _FLAGS, _KERNEL_FLAGS, compiler_version(), platform.machine()))
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kilonet" / "emulator"
+    folder = cache_folder() / "emulator"
     path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}-{name}"
     if not path.exists():
         try:
@@ -67,7 +67,7 @@ def _cached(name: str, source: str, build: Callable[[Path], None]) -> Path:
                 Path(private, name).replace(path)
         except OSError as error:
             raise InputError(
-                f"{folder}: {error.strerror}; set XDG_CACHE_HOME to a folder that can be written"
+                f"{folder}: {error.strerror}; set {CACHE_VARIABLE} to a folder that can be written"
             ) from None
     return path
 

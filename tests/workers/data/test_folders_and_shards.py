@@ -1,4 +1,4 @@
-"""Finding and indexing data sets."""
+"""Class folders and shards."""
 
 import shutil
 
@@ -6,13 +6,9 @@ import pytest
 
 from kilonet import InputError
 from kilonet_workers.data.discovery import open_data_set, open_validation
-from tests.support.datasets import copy_as_shards, jpeg, write_folders, write_tar
+from tests.support.datasets import contents, copy_as_shards, jpeg, write_folders, write_tar
 
 IMAGE = jpeg("red", 0)
-
-
-def contents(split):
-    return [(split.location(index).read(), int(split.labels[index])) for index in range(len(split))]
 
 
 def test_class_folders(data):

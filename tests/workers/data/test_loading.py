@@ -9,12 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kilonet import InputError
 from kilonet.config.recipe import Recipe
-from kilonet.images.decoding import open_image
 from kilonet.images.transforms import RandomCrop
 from kilonet_workers.data.discovery import open_data_set
-from kilonet_workers.data.loader import Loader
+from kilonet_workers.data.loading.loader import Loader
 from kilonet_workers.data.sampling import training_draws, validation_draws
 from tests.support.datasets import write_folders
 
@@ -59,7 +57,7 @@ def test_any_count_of_workers_gives_each_samples_own_crop(data, workers):
 
     def check(batch):
         for row, (index, key, _) in enumerate(triples([batch.draw])):
-            assert np.array_equal(batch.images[row], CROP(open_image(split.location(index).path), key))
+            assert np.array_equal(batch.images[row], CROP.of_file(split.location(index).read(), "", key))
             assert batch.labels[row] == index // 16
         return len(batch.draw.indices)
 
@@ -77,9 +75,8 @@ def test_a_rank_reads_only_its_own_samples(tmp_path):
     for index, _, _ in triples(others):
         Path(split.location(index).path).unlink()
     with Loader(5, 12, 2) as loader:
-        assert len(list(loader.stream(split, CROP, iter(own)))) == 4
-        with pytest.raises(InputError, match=split.location(others[0].indices[0]).path):
-            next(loader.stream(split, CROP, iter(others)))
+        assert [batch.bad for batch in loader.stream(split, CROP, iter(own))] == [{}] * 4
+        assert next(loader.stream(split, CROP, iter(others))).bad.keys() >= set(others[0].indices)
 
 
 def test_workers_load_neither_mpi_nor_cuda_and_a_dead_one_is_an_error(data):

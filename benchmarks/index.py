@@ -1,0 +1,59 @@
+"""Times the opening of a cached index, and its memory, for ImageNet's count of samples and for ten times as many."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+CLASSES, IMAGES_A_CLASS = 1000, 1282
+
+# In a process of its own, so that the peak is of this alone.
+OPENING = """
+import sys, time
+from pathlib import Path
+from kilonet_workers.data.discovery import open_data_set
+
+def peak_mb():
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+
+before, start = peak_mb(), time.perf_counter()
+data = open_data_set(Path(sys.argv[1]))
+data.fingerprint()
+print(f"{len(data.train):,} samples in {time.perf_counter() - start:.2f} s and {peak_mb() - before:.0f} MB")
+"""
+
+
+def write_folders(root: Path) -> list[str]:
+    """Empty files with ImageNet's names. Returns a list file's lines."""
+    lines = []
+    for label in range(CLASSES):
+        wnid = f"n{label:08d}"
+        for split, count in (("train", IMAGES_A_CLASS), ("val", 50)):
+            (root / split / wnid).mkdir(parents=True)
+            for index in range(count):
+                (root / split / wnid / f"{wnid}_{10000 + index}.JPEG").touch()
+        lines += [f"{wnid}/{wnid}_{10000 + index}.JPEG {label}\n" for index in range(IMAGES_A_CLASS)]
+    return lines
+
+
+def time_opening(title: str, root: Path) -> None:
+    for attempt in ("first", "cached", "cached", "cached"):
+        print(f"{title}, {attempt}: ", end="", flush=True)
+        subprocess.run([sys.executable, "-c", OPENING, root], check=True, stderr=subprocess.DEVNULL)
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["KILONET_CACHE"], root = f"{scratch}/cache", Path(scratch, "data")
+        lines = write_folders(root)
+        time_opening("class folders", root)
+        # A list may name a file ten times, which spares 13 million inodes.
+        (root / "train.txt").write_text("".join(lines) * 10, "utf-8")
+        time_opening("a list of ten times as many", root)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+"""The cached index, converted archives, and staging."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from kilonet import InputError
+from kilonet.cores import core_count, usable_cores
+from kilonet_workers.data import discovery
+from kilonet_workers.data.discovery import open_data_set
+from tests.support import forms
+from tests.support.commands import assert_same_run, kilonet, records, refusal
+from tests.support.datasets import contents, copy_as_shards
+from tests.support.forms import TRAIN, WNIDS, write_files
+from tests.support.jobs import hooked_model
+
+
+@pytest.fixture
+def own_cache(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("KILONET_CACHE", str(folder))
+    return folder
+
+
+@pytest.mark.parametrize("form", [forms.folders, forms.official, forms.imagenette, forms.parquet, forms.lists])
+def test_unchanged_data_is_not_scanned_again(tmp_path, monkeypatch, form):
+    root = form(tmp_path)
+    first = open_data_set(root)
+    (tmp_path / "slurm-1.out").touch()
+    monkeypatch.setattr(discovery, "index_source", None)
+    assert open_data_set(root).fingerprint() == first.fingerprint()
+
+
+FIRST = f"train/{WNIDS[0]}/{TRAIN[0][0]}"
+
+
+@pytest.mark.parametrize(
+    ("form", "change"),
+    [
+        (forms.folders, lambda root: (root / FIRST).unlink()),
+        (forms.folders, lambda root: (root / FIRST).rename(root / "train" / WNIDS[1] / "moved.jpg")),
+        (forms.folders, lambda root: (root / FIRST).write_bytes(TRAIN[0][1][::-1])),
+        (forms.folders, lambda root: write_files(root, {"train/new/0.jpg": b""})),
+        (forms.tiny, lambda root: write_files(root, {f"train/{WNIDS[0]}/images/new.jpg": b""})),
+        (forms.tiny, lambda root: swap(root / "val/val_annotations.txt", WNIDS[0], WNIDS[1])),
+        (forms.lists, lambda root: swap(root / "train.txt", " 0", " 1")),
+        (forms.lists, lambda root: (root / "classes.txt").write_text("a\nb\nc")),
+        (forms.webdataset_shards, lambda root: (root / "imagenet1k-train-0001.tar").unlink()),
+        (forms.parquet, lambda root: forms.write_parquet(root / "data/train-00000-of-00002.parquet", TRAIN[:3])),
+    ],
+)
+def test_a_change_is_noticed(tmp_path, form, change):
+    before = open_data_set(form(tmp_path))
+    change(tmp_path)
+    after = open_data_set(tmp_path)
+    assert (after.class_names, after.fingerprint()) != (before.class_names, before.fingerprint())
+
+
+def swap(path, old, new):
+    path.write_text(path.read_text().replace(old, new, 1))
+
+
+def test_an_archive_is_converted_once_and_again_if_the_cache_is_damaged(tmp_path, own_cache, capsys):
+    root = forms.imagenette(tmp_path)
+    wanted = contents(open_data_set(root).train)
+    assert capsys.readouterr().err.count(f"converted once into {own_cache}") == 1
+    for index in own_cache.glob("indexes/*.npz"):
+        index.write_bytes(index.read_bytes().replace(b"n0144", b"n9999"))
+    assert contents(open_data_set(root).train) == wanted and open_data_set(root).class_names == WNIDS
+    assert not capsys.readouterr().err
+    shutil.rmtree(own_cache / "converted")
+    assert contents(open_data_set(root).train) == wanted
+    os.utime(root, (0, 0))
+    open_data_set(root)
+    assert len(list(own_cache.glob("converted/*/*"))) == 1
+
+
+def test_without_a_cache_only_conversion_fails(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("KILONET_CACHE", str(tmp_path / "file/cache"))
+    assert "made again at every start" in open_data_set(forms.official(tmp_path)).warnings[0]
+    with pytest.raises(InputError, match=r"cannot be written, .*160\.tgz must be converted .* KILONET_CACHE"):
+        open_data_set(forms.imagenette(tmp_path))
+
+
+@pytest.mark.parametrize("place", ["memory", "disk"])
+def test_staged_shards_give_the_same_run_without_the_originals(train, data, run, tmp_path, finished_run, place):
+    shards, disk = copy_as_shards(data, tmp_path / "shards"), tmp_path / "local disk"
+    removing = hooked_model(tmp_path, f"rank or os.rename({str(shards)!r}, here / 'gone')", call=1)
+    output = kilonet(*train, removing, "--data", shards, "--stage", disk if place == "disk" else place, mpirun=2).stdout
+    assert "staged " in output and len(list(disk.glob("*.staged"))) == (place == "disk")
+    assert all(0 <= record["data_wait"] <= 1 for record in records(run, "train")) and "data wait" in output
+    assert_same_run(run, finished_run)
+
+
+def test_single_files_are_not_staged(train, run):
+    assert "kilonet data pack" in refusal(*train, "--stage", "memory") and not run.exists()
+
+
+@pytest.mark.parametrize(
+    ("group", "files", "cores"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "150000 100000"}, 1),
+        ("0::/", {"cpu.max": "max 100000"}, None),
+        ("1:cpu,cpuacct:/a", {"cpu,cpuacct/cpu.cfs_quota_us": "50000\n", "cpu,cpuacct/cpu.cfs_period_us": "100000"}, 1),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, None),
+    ],
+)
+def test_a_quota_limits_the_cores(tmp_path, group, files, cores):
+    write_files(
+        tmp_path, {"proc/self/cgroup": group} | {Path("sys/fs/cgroup", name): text for name, text in files.items()}
+    )
+    assert core_count(tmp_path) == (cores or len(usable_cores()))

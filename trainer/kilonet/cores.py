@@ -1,0 +1,30 @@
+"""The cores that this process really has."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+
+def usable_cores() -> frozenset[int]:
+    return frozenset(os.sched_getaffinity(0))
+
+
+def core_count(root: Path = Path("/")) -> int:
+    """Containers often see all of a machine's cores, and may use only a quota of them."""
+    return max(math.floor(min([len(usable_cores()), *_quotas(root)])), 1)
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    """Of this process's control groups and those above them, in cores."""
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text("utf-8").splitlines():
+            _, controllers, group = line.split(":", 2)
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            for level in (Path(group), *Path(group).parents):
+                folder = root / "sys/fs/cgroup" / controllers / level.relative_to("/")
+                with suppress(OSError, ValueError):  # no such file, or no limit
+                    quota, period = map(int, " ".join((folder / file).read_text("ascii") for file in files).split())
+                    if quota > 0:
+                        yield quota / period

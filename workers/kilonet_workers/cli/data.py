@@ -1,0 +1,115 @@
+"""kilonet data."""
+
+import shlex
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kilonet_workers.cli import options
+from kilonet_workers.data.discovery import open_splits
+from kilonet_workers.data.preparing import check as checking
+from kilonet_workers.data.preparing import fetch as fetching
+from kilonet_workers.data.preparing import pack as packing
+from kilonet_workers.data.split import Split
+from kilonet_workers.job import join_job
+from kilonet_workers.terminal import complain, say
+
+app = typer.Typer(no_args_is_help=True, help="Fetch, check and pack data sets.", rich_markup_mode=None)
+
+_MOST_LISTED = 20
+
+Processes = Annotated[
+    int | None, typer.Option("--workers", min=0, help="Processes for each rank; by default one a core.")
+]
+
+
+@app.command()
+def check(path: options.DataArgument, workers: Processes = None, as_json: options.Json = False) -> None:
+    """Index afresh, decode every image, and report classes, sizes, bad files and files that are in both splits."""
+    with join_job(1) as job:
+        splits = open_splits(path, afresh=True)
+        _warn(splits.values())
+        with job.pool(workers) as pool:
+            report = checking.check(splits, pool)
+    if as_json:
+        options.print_json(asdict(report) | {"bad": list(report.problems)})
+    else:
+        for line in _described(report):
+            say(line)
+
+
+@app.command()
+def pack(
+    path: options.DataArgument,
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder, or an unfinished pack to resume.")],
+    resize: Annotated[
+        int | None, typer.Option(min=1, metavar="PIXELS", help="Shrink each image's shorter side to this.")
+    ] = None,
+    quality: Annotated[int, typer.Option(min=1, max=100, help="The JPEG quality of shrunk images.")] = 90,
+    shard_images: Annotated[int, typer.Option(min=1, metavar="N", help="The most images in a shard.")] = 1000,
+    ranks: options.Ranks = None,
+    workers: Processes = None,
+) -> None:
+    """Write WebDataset shards with an index."""
+    with join_job(ranks) as job:
+        splits = job.on_first(lambda: open_splits(path))
+        if job.is_first:
+            _warn(splits.values())
+        with job.pool(workers) as pool:
+            shards = packing.pack(job, splits, out, packing.Settings(resize, quality, shard_images), pool)
+        if job.is_first:
+            say(f"packed {sum(map(len, splits.values())):,} images into {shards:,} shards in {out}")
+
+
+@app.command()
+def fetch(
+    name: Annotated[str, typer.Argument(metavar="NAME", help=", ".join([*fetching.DOWNLOADS, fetching.IMAGENET]))],
+    out: Annotated[Path, typer.Option(metavar="FOLDER")] = Path("data"),
+    mirror: Annotated[str | None, typer.Option(metavar="URL", help="Another folder that has the same files.")] = None,
+) -> None:
+    """Download Imagenette, or say where to get ImageNet."""
+    if name.lower().startswith((f"{fetching.IMAGENET}-", "ilsvrc")) or name.lower() == fetching.IMAGENET:
+        print(fetching.IMAGENET_ADVICE)
+        return
+    path = fetching.fetch(name, out, mirror)
+    say(f"{path} has the right checksum. Train on it as it is:")
+    say(f"kilonet train imagenette-64 --data {shlex.quote(str(path))} --out runs/imagenette")
+
+
+def _warn(splits: Iterable[Split]) -> None:
+    for warning in dict.fromkeys(warning for split in splits for warning in split.warnings):
+        complain(f"warning: {warning}")
+
+
+def _described(report: checking.Report) -> Iterator[str]:
+    yield f"{len(report.classes):,} classes: {_some(report.classes)}"
+    for name, split in report.splits.items():
+        counts = sorted((count, label) for label, count in split.per_class.items() if count)
+        (fewest, smallest), (most, largest) = counts[0], counts[-1]
+        yield ""
+        yield f"{name}: {split.images:,} images, {split.bytes / 1e6:,.1f} MB, as {split.form} in {split.source}"
+        yield f"  a class has {fewest:,} ({smallest}) to {most:,} ({largest}), an imbalance of {split.imbalance:.2f}"
+        if empty := [label for label, count in split.per_class.items() if not count]:
+            yield f"  classes without images: {_some(empty)}"
+        for side, spread in (("width", split.width), ("height", split.height)):
+            if spread:
+                yield f"  {side} {spread.least:,} to {spread.most:,}, median {spread.median:,}"
+        yield "  " + ", ".join(f"{count:,} {kind}" for kind, count in split.kinds.items())
+    yield from _listed("bad files", [f"{file}: {problem}" for file, problem in report.problems.items()])
+    if len(report.splits) == 2:
+        yield from _listed("files in both splits", [f"{val} is {train}" for train, val in report.in_both_splits])
+
+
+def _some(names: tuple[str, ...] | list[str]) -> str:
+    return ", ".join(names[:10]) + f", and {len(names) - 10:,} more" * (len(names) > 10)
+
+
+def _listed(title: str, lines: list[str]) -> Iterator[str]:
+    yield ""
+    yield f"{title}: {len(lines) or 'none'}"
+    yield from (f"  {line}" for line in lines[:_MOST_LISTED])
+    if len(lines) > _MOST_LISTED:
+        yield f"  and {len(lines) - _MOST_LISTED:,} more, which --json lists"

@@ -1,0 +1,119 @@
+"""Collects samples into a split, and measures and hashes them."""
+
+import hashlib
+import os
+from array import array
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from kilonet.errors import InputError
+from kilonet.graph.tensor import HostArray, ceil_div
+from kilonet.images.decoding import BadImageError
+from kilonet_workers.data.classes import Classes
+from kilonet_workers.data.location import MAX_FILE_BYTES, Location, file_size
+from kilonet_workers.data.split import LOOSE, Archive, Samples, Split
+from kilonet_workers.progress import Advance
+
+# Checkpoints store the digests, so a change to what goes into them needs a new format version.
+_SAMPLES_READ = 1024
+_PIECES = 16  # a thread each, because a network file system answers slowly but to many at once
+_NAMES_AT_ONCE = 4096
+
+
+class SplitBuilder:
+    def __init__(self, advance: Advance) -> None:
+        self._advance = advance
+        self._names = bytearray()
+        self._name_ends, self._offsets = array("q"), array("q")
+        self._sizes, self._archive_numbers, self.labels = array("i"), array("i"), array("i")
+        self._archives: dict[str, tuple[int, Archive]] = {}
+        self._folder = self._member_prefix = ""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def add(self, name: str, label: int, location: Location) -> None:
+        """A loose file's name is the end of its path, after a start that all share; or else all of it."""
+        self._names += os.fsencode(name)
+        self._name_ends.append(len(self._names))
+        self.labels.append(label)
+        self._offsets.append(location.offset)
+        self._sizes.append(min(location.size, MAX_FILE_BYTES + 1))
+        if not location.member:
+            self._archive_numbers.append(LOOSE)
+            self._folder = self._folder or location.path.removesuffix(name).rstrip("/")
+        else:
+            if location.path not in self._archives:
+                archive = Archive(location.path, location.origin, location.is_zipped)
+                self._archives[location.path] = len(self._archives), archive
+                self._member_prefix = location.member.removesuffix(name) if location.member.endswith(name) else ""
+            self._archive_numbers.append(self._archives[location.path][0])
+        if len(self) % _NAMES_AT_ONCE == 0:
+            self._advance(_NAMES_AT_ONCE)
+
+    def finish(self, source: str, form: str, classes: Classes, labels: HostArray | None = None) -> Split:
+        """`labels` replaces those that were added. Loose files have no sizes until the split is `measured`."""
+        if not len(self):
+            raise InputError(f"{source}: is empty: it has no images")
+        in_archives = slice(None if self._archives else 0)
+        samples = Samples(
+            np.frombuffer(self._names, np.uint8),
+            np.array(self._name_ends, np.min_scalar_type(len(self._names))),
+            np.array(self.labels if labels is None else labels, np.int32),
+            np.array(self._sizes, np.int32),
+            np.array(self._archive_numbers[in_archives], np.min_scalar_type(-1 - len(self._archives))),
+            np.array(self._offsets[in_archives], np.int64),
+        )
+        archives = tuple(archive for _, archive in self._archives.values())
+        split = Split(source, form, samples, classes, self._folder, self._member_prefix, archives)
+        if classes.names and (beyond := np.flatnonzero(split.labels >= len(classes.names))).size:
+            raise InputError(
+                f"{split.location(beyond[0])}: has label {split.labels[beyond[0]]}, "
+                f"but the class list names only 0 to {len(classes.names) - 1}"
+            )
+        return split
+
+
+def measured(split: Split) -> Split:
+    """With every size, and the digests: of all names and labels, and of all sizes and some samples' bytes."""
+    stride, sizes = ceil_div(len(split), _SAMPLES_READ), split.samples.sizes
+
+    def digest_of(piece: int) -> bytes:
+        digest = hashlib.sha256()
+        for index in range(len(split) * piece // _PIECES, len(split) * (piece + 1) // _PIECES):
+            if sizes[index] < 0:
+                sizes[index] = size_of(split.location(index)) or 0
+            digest.update(int(sizes[index]).to_bytes(8, "little"))
+            if index % stride == 0:
+                with suppress(BadImageError):  # the loader reports it
+                    digest.update(split.location(index).read())
+        return digest.digest()
+
+    with ThreadPoolExecutor(_PIECES) as threads:
+        content = hashlib.sha256(b"".join(threads.map(digest_of, range(_PIECES))))
+    return replace(split, names_digest=_names_digest(split.samples), content_digest=content.hexdigest()[:16])
+
+
+def size_of(location: Location) -> int | None:
+    """None if there is no such file."""
+    try:
+        return location.size if location.member else min(file_size(os.stat(location.path)), MAX_FILE_BYTES + 1)  # noqa: PTH116
+    except OSError:
+        return None
+
+
+def _names_digest(samples: Samples) -> str:
+    """Of the names, each padded with zeros to the longest, and then the labels."""
+    lengths, digest = np.diff(samples.name_ends.astype(np.int64), prepend=0), hashlib.sha256()
+    columns = np.arange(lengths.max())
+    for first, stop in pairwise([*range(0, len(lengths), _NAMES_AT_ONCE), len(lengths)]):
+        padded = np.zeros((stop - first, len(columns)), np.uint8)
+        start = samples.name_ends[first - 1] if first else 0
+        padded[columns < lengths[first:stop, None]] = samples.names[start : samples.name_ends[stop - 1]]
+        digest.update(padded.data)
+    digest.update(samples.labels.data)
+    return digest.hexdigest()[:16]

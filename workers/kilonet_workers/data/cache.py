@@ -1,0 +1,131 @@
+"""Indexes and converted archives, kept away from the data, which may be read-only."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+from kilonet.cache import CACHE_VARIABLE, cache_folder
+from kilonet.errors import InputError
+from kilonet.formats.files import publishing
+from kilonet.graph.tensor import ceil_div
+from kilonet_workers.data.builder import measured
+from kilonet_workers.data.index_file import read_index, write_index
+from kilonet_workers.data.split import Split
+
+# Raise it when the same files would now be indexed or converted otherwise.
+_GENERATION = 1
+# Folders show that files came or went, but only a file shows that it was written over.
+_FILES_WATCHED = 16_384
+_STAT_THREADS = 16
+# A second change within one tick of the file system's clock would leave the same stamp.
+_FINE_TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
+
+Stamp = list[int]
+
+
+class Watch:
+    """The files and folders that an index was made from, each as it was before it was read."""
+
+    def __init__(self) -> None:
+        self.stamps: dict[str, Stamp] = {}
+
+    def add(self, *paths: str) -> None:
+        fresh = dict(zip(paths, _stamps(paths), strict=True))
+        for path, stamp in fresh.items():
+            self.stamps.setdefault(path, stamp)
+        changed_ns = max((stamp[-1] for stamp in fresh.values() if stamp), default=0)
+        tick_ns = _FINE_TICK_NS if changed_ns % 1_000_000_000 else _COARSE_TICK_NS
+        if 0 <= (age_ns := time.time_ns() - changed_ns) < tick_ns:
+            time.sleep((tick_ns - age_ns) / 1e9)
+
+
+def cached_index(key: object, build: Callable[[Watch], Split], *, afresh: bool = False) -> Split:
+    """Processes that share the cache build it once between them."""
+    path = cache_folder() / "indexes" / f"{_hash(key)}.npz"
+    if not afresh and (split := _if_valid(path)):
+        return split
+    with exclusive(path):
+        if not afresh and (split := _if_valid(path)):
+            return split
+        split = build(watch := Watch())
+        spread = map(split.location, range(0, len(split), ceil_div(len(split), _FILES_WATCHED)))
+        watch.add(*(location.path for location in spread if not location.member), *(a.path for a in split.archives))
+        split = split if split.content_digest else measured(split)
+        try:
+            write_index(path, split, watch.stamps)
+        except InputError as error:
+            warning = f"the index will be made again at every start, as {error}. Set {CACHE_VARIABLE} to another folder"
+            return replace(split, warnings=(*split.warnings, warning))
+    return split
+
+
+def converted(original: str, write: Callable[[BinaryIO], object]) -> Path:
+    """The cached copy of a file, which `write` makes once. It takes the place of any made from an older original."""
+    status = Path(original).stat()
+    folder = cache_folder() / "converted" / _hash(original)
+    path = folder / _hash((status.st_size, status.st_mtime_ns))
+    with exclusive(folder):
+        if not path.exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            with suppress(OSError):
+                folder.mkdir()
+            _check_room(original, status.st_size, folder)
+            with publishing(path) as file:
+                write(file)
+    return path
+
+
+def _check_room(original: str, size_bytes: int, folder: Path) -> None:
+    remedy = f"and {original} must be converted into it. Set {CACHE_VARIABLE} to another folder"
+    if not os.access(folder, os.W_OK):
+        raise InputError(f"{cache_folder()}: cannot be written, {remedy}")
+    disk = shutil.disk_usage(folder)
+    if disk.total and disk.free < size_bytes:  # some file systems report no size
+        raise InputError(f"{cache_folder()}: has {disk.free / 1e6:,.0f} MB free, {remedy}")
+
+
+@contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """Waits for any other process that is making `path`. Whoever writes there reports a folder that cannot be."""
+    with ExitStack() as held:
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            fcntl.flock(held.enter_context(Path(f"{path}.lock").open("ab")), fcntl.LOCK_EX)
+        yield
+
+
+def _if_valid(path: Path) -> Split | None:
+    try:
+        split, stamps = read_index(path)
+    except InputError:
+        return None
+    return split if _stamps(tuple(stamps)) == list(stamps.values()) else None
+
+
+def _stamps(paths: tuple[str, ...]) -> list[Stamp]:
+    if len(paths) < _STAT_THREADS:
+        return list(map(_stamp, paths))
+    step = ceil_div(len(paths), _STAT_THREADS)
+    with ThreadPoolExecutor(_STAT_THREADS) as threads:
+        pieces = threads.map(lambda start: list(map(_stamp, paths[start : start + step])), range(0, len(paths), step))
+        return [stamp for piece in pieces for stamp in piece]
+
+
+def _stamp(path: str) -> Stamp:
+    try:
+        status = Path(path).stat()
+    except OSError:
+        return []
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def _hash(key: object) -> str:
+    return hashlib.sha256(ascii((_GENERATION, key)).encode()).hexdigest()[:24]

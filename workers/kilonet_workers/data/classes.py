@@ -1,0 +1,59 @@
+"""What a split's labels stand for, and how they are matched to a model's classes."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from kilonet.errors import InputError
+from kilonet.formats.files import MAX_CLASSES, index_names
+
+WNID = re.compile(r"n\d{8}(?!\S)")
+
+
+class Classes(NamedTuple):
+    names: tuple[str, ...] = ()  # by label; none where the labels are bare indices
+    # "names": the files give names, which kilonet has numbered. "list": they give indices, and a class list names them.
+    # "hints": they give indices, and the names are only read off folders or metadata.
+    given_as: Literal["names", "list", "hints"] = "names"
+
+
+def class_index(text: str, place: str) -> int:
+    if not (text.isdecimal() and len(text) < 20 and int(text) < MAX_CLASSES):
+        raise InputError(f"{place}: should hold a class index from 0 to {MAX_CLASSES - 1}, not {text[:40]!r}")
+    return int(text)
+
+
+def translation(own: Classes, used: Sequence[int], wanted: tuple[str, ...], source: str) -> list[int] | None:
+    """For each of a split's labels, the index in `wanted`. None if the labels are such indices already."""
+    is_unnamed = wanted == index_names(len(wanted))
+    if not own.names or (is_unnamed and own.given_as != "names"):
+        return None
+    exact = {name: index for index, name in enumerate(wanted)}
+    loose = {_plain(name): index for index, name in enumerate(wanted)}
+    table = [exact.get(name, loose.get(_plain(name), -1)) for name in own.names]
+    unknown = [own.names[label] for label in used if table[label] < 0]
+    if not unknown:
+        return table
+    if len(unknown) == len(used):
+        if own.given_as == "hints":
+            return None
+        # A model whose classes have no names takes as many named ones in their sorted order, as PyTorch does.
+        if is_unnamed and len(wanted) in (len(own.names), len(used)):
+            ranks = {label: rank for rank, label in enumerate(used if len(used) == len(wanted) else range(len(table)))}
+            return [ranks.get(label, -1) for label in range(len(table))]
+    remedy = (
+        "Those have no names: give the labels as indices, or train with a classes.txt beside the training split"
+        if is_unnamed
+        else "Classes are matched by name: rename it, leave it out, or train with images of it"
+    )
+    listing = ", ".join(wanted[:3]) + ", ..." * (len(wanted) > 3)
+    raise InputError(
+        f"{source}: its class '{unknown[0]}' is not among the {len(wanted)} training classes ({listing}). {remedy}"
+    )
+
+
+def _plain(name: str) -> str:
+    """Without the words after a wnid, and in one Unicode form, as macOS and Linux spell accents differently."""
+    wnid = WNID.match(name)
+    return wnid[0] if wnid else unicodedata.normalize("NFC", name)

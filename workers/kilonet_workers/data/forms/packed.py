@@ -1,0 +1,49 @@
+"""Shards that `kilonet data pack` wrote. Their index gives each sample's first name and order, and spares the scan."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from kilonet.errors import InputError
+from kilonet_workers.data.builder import size_of
+from kilonet_workers.data.forms.entries import Entry
+from kilonet_workers.data.forms.scan import named
+from kilonet_workers.data.index_file import read_index, write_index
+from kilonet_workers.data.location import Location
+from kilonet_workers.data.split import Archive, Split
+
+PLAN_FILE = "pack.json"
+
+
+def index_path(folder: Path, split_word: str) -> Path:
+    return folder / f"{split_word}.index.npz"
+
+
+def write_pack_index(path: Path, split: Split) -> None:
+    """With no path in it, so that the folder can be moved."""
+    sizes = [size_of(Location(archive.path)) for archive in split.archives]
+    archives = tuple(Archive(Path(archive.path).name, "") for archive in split.archives)
+    write_index(path, replace(split, source="", archives=archives), sizes)
+
+
+def open_packed(shards: Sequence[Entry], nearby: Sequence[Entry]) -> Split | None:
+    """None if they are other shards."""
+    first = shards[0]
+    if not (first.has_suffix(".tar") and first.split_word and named(nearby, r"pack\.json")):
+        return None
+    folder = Path(first.location.path).parent
+    path = index_path(folder, first.split_word)
+    if not (folder / PLAN_FILE).exists():
+        return None
+    if not path.exists():
+        raise InputError(f"{folder}: its packing has not finished; run the same `kilonet data pack` command again")
+    split, sizes = read_index(path)
+    paths = [str(folder / Path(archive.path).name) for archive in split.archives]
+    remedy = f"Copy or pack it again, or remove {PLAN_FILE} to read the shards as they now are"
+    for shard, size in zip(paths, sizes, strict=True):
+        if (found := size_of(Location(shard))) != size:
+            problem = "is missing" if found is None else f"has {found:,} bytes and was packed with {size:,}"
+            raise InputError(f"{shard}: {problem}. {remedy}")
+    for added in sorted({shard.location.path for shard in shards}.difference(paths))[:1]:
+        raise InputError(f"{added}: is not part of this pack. Move it away, or remove {PLAN_FILE} to read all shards")
+    return replace(split, source=str(folder), archives=tuple(Archive(shard, shard) for shard in paths))

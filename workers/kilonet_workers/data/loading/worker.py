@@ -1,0 +1,86 @@
+"""A loader process: reads ahead on threads, does its parent's tasks in order, and ends with its parent.
+
+It is a new interpreter, not a fork, which MPI and CUDA would not survive, and it loads neither.
+"""
+
+import math
+import mmap
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from kilonet.errors import InputError
+from kilonet.images.decoding import BadImageError
+from kilonet.images.transforms import Crop
+from kilonet_workers.data.location import Location
+from kilonet_workers.supervision import signals
+
+# Enough to hide 5 ms a read at several thousand images a second.
+_READING_THREADS = 16
+
+Answer_co = TypeVar("Answer_co", covariant=True)
+Reads = Sequence[Callable[[], bytes]]
+
+
+class Task(Protocol[Answer_co]):
+    @property
+    def locations(self) -> Sequence[Location]: ...
+
+    def perform(self, reads: Reads, memory: mmap.mmap) -> Answer_co:
+        """Each of `reads` gives its location's bytes, or raises what reading them raised."""
+
+
+class Cropping(NamedTuple):
+    locations: list[Location]
+    keys: list[int]
+    crop: Crop
+    first_row: int  # in the shared memory, taken as rows of one image each
+
+    def perform(self, reads: Reads, memory: mmap.mmap) -> dict[int, str]:
+        """Returns what was wrong with any bad images, by row. Those are left black."""
+        shape, problems = (self.crop.size, self.crop.size, 3), {}
+        for row, (location, key, read) in enumerate(zip(self.locations, self.keys, reads, strict=True), self.first_row):
+            image = np.ndarray(shape, np.uint8, memory, row * math.prod(shape))
+            try:
+                image[:] = self.crop.of_file(read(), str(location), key)
+            except BadImageError as error:
+                image[:], problems[row] = 0, str(error)
+        return problems
+
+
+def serve() -> None:
+    socket_descriptor, memory_descriptor = map(int, sys.argv[1:])
+    signals.die_with_parent()  # a loader that is stuck in a read would never see its socket close
+    parent, memory = Connection(socket_descriptor), mmap.mmap(memory_descriptor, 0)
+    tasks: SimpleQueue[tuple[Task[Any], Reads]] = SimpleQueue()
+    threading.Thread(target=_receive, args=(parent, tasks), daemon=True).start()
+    with suppress(ConnectionError):
+        while True:
+            task, reads = tasks.get()
+            try:
+                answer = task.perform(reads, memory)
+            except InputError as error:
+                answer = error
+            parent.send(answer)
+
+
+def _receive(parent: Connection, tasks: SimpleQueue[tuple[Task[Any], Reads]]) -> None:
+    readers = ThreadPoolExecutor(_READING_THREADS)
+    try:
+        while True:
+            task = parent.recv()
+            tasks.put((task, [readers.submit(location.read).result for location in task.locations]))
+    except (EOFError, ConnectionError):
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)  # or the main thread would wait for tasks for ever

@@ -1,0 +1,1 @@
+"""What is done to a data set before training: fetching, checking and packing it."""

@@ -1,0 +1,98 @@
+"""Decodes every image of a data set, and sums up what it finds."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from kilonet.graph.tensor import HostArray
+from kilonet_workers.data.loading.pool import Pool
+from kilonet_workers.data.preparing.tasks import DIGEST_BYTES, Examination, in_pieces
+from kilonet_workers.data.split import Split
+from kilonet_workers.progress import progress
+
+
+@dataclass(frozen=True)
+class Spread:
+    least: int
+    median: int
+    most: int
+
+
+@dataclass(frozen=True)
+class SplitReport:
+    source: str
+    form: str
+    images: int  # with the bad ones
+    per_class: dict[str, int]
+    imbalance: float  # the largest class over the smallest that has images
+    bytes: int
+    width: Spread | None  # None if every image is bad
+    height: Spread | None
+    kinds: dict[str, int]  # by format and mode
+
+
+@dataclass(frozen=True)
+class Report:
+    classes: tuple[str, ...]
+    splits: dict[str, SplitReport]
+    problems: dict[str, str]  # by file
+    in_both_splits: list[tuple[str, str]]  # files with the same bytes
+
+
+def check(splits: Mapping[str, Split], pool: Pool) -> Report:
+    classes = next(iter(splits.values())).own_class_names()
+    reports, digests = {}, {}
+    problems: dict[str, str] = {}
+    for name, split in splits.items():
+        reports[name], digests[name], found = _examine(name, split, classes, pool)
+        problems |= found
+    return Report(classes, reports, problems, _in_both(splits, digests) if len(splits) == 2 else [])
+
+
+def _examine(
+    name: str, split: Split, classes: tuple[str, ...], pool: Pool
+) -> tuple[SplitReport, HostArray, dict[str, str]]:
+    """A bad image has an empty digest."""
+    sizes, digests = np.zeros((len(split), 2), np.int32), np.zeros(len(split), f"S{DIGEST_BYTES}")
+    kinds: Counter[str] = Counter()
+    problems = {}
+    with progress(f"decoding the {name} split", len(split)) as advance:
+        answers = pool.map(map(Examination, in_pieces(split, np.arange(len(split)))))
+        for index, found in enumerate(chain.from_iterable(answers)):
+            if isinstance(found, str):
+                file = str(split.location(index))
+                problems[file] = found.removeprefix(f"{file}: ")
+            else:
+                (width, height, kind), digests[index] = found
+                sizes[index] = width, height
+                kinds[kind] += 1
+            advance(1)
+    counts = np.bincount(split.labels, minlength=len(classes))
+    good = sizes[sizes[:, 0] > 0]
+    widths, heights = (Spread(*map(int, np.percentile(side, [0, 50, 100]))) if len(good) else None for side in good.T)
+    report = SplitReport(
+        source=split.source,
+        form=split.form,
+        images=len(split),
+        per_class=dict(zip(classes, counts.tolist(), strict=True)),
+        imbalance=float(counts.max() / counts[counts > 0].min()),
+        bytes=int(split.samples.sizes.sum(dtype=np.int64)),
+        width=widths,
+        height=heights,
+        kinds=dict(kinds.most_common()),
+    )
+    return report, digests, problems
+
+
+def _in_both(splits: Mapping[str, Split], digests: Mapping[str, HostArray]) -> list[tuple[str, str]]:
+    """Each such validation file, with one of its copies in training."""
+    known, first_places = np.unique(digests["train"], return_index=True)
+    shared = np.flatnonzero(np.isin(digests["val"], known) & (digests["val"] != b""))
+    copies = first_places[np.searchsorted(known, digests["val"][shared])]
+    return [
+        (str(splits["train"].location(copy)), str(splits["val"].location(index)))
+        for copy, index in zip(copies.tolist(), shared.tolist(), strict=True)
+    ]

@@ -1,0 +1,151 @@
+"""Writes a data set as WebDataset shards, with an index. A shard is whole or absent, so the work can resume."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, replace
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from kilonet.draws import Purpose, sample_keys
+from kilonet.errors import InputError
+from kilonet.formats.files import publish
+from kilonet.graph.tensor import HostArray, ceil_div
+from kilonet_workers.data.builder import measured
+from kilonet_workers.data.cache import exclusive
+from kilonet_workers.data.forms.archives import members_of
+from kilonet_workers.data.forms.entries import on_disk
+from kilonet_workers.data.forms.packed import PLAN_FILE, index_path, write_pack_index
+from kilonet_workers.data.forms.scan import CLASS_LIST
+from kilonet_workers.data.forms.shards import write_shard
+from kilonet_workers.data.loading.pool import Pool
+from kilonet_workers.data.preparing.tasks import Shrinking, in_pieces
+from kilonet_workers.data.split import Archive, Split
+from kilonet_workers.job import Job
+from kilonet_workers.progress import Advance, progress
+from kilonet_workers.terminal import complain
+
+FORMAT_VERSION = 1
+# As timm and Hugging Face name the splits.
+_SPLIT_WORDS = {"train": "train", "val": "validation"}
+
+
+@dataclass(frozen=True)
+class Settings:
+    resize: int | None
+    quality: int
+    shard_images: int
+
+
+class _Shard(NamedTuple):
+    path: Path
+    split: Split
+    indices: HostArray  # which are also the samples' keys
+
+
+def pack(job: Job, splits: Mapping[str, Split], out: Path, settings: Settings, pool: Pool) -> int:
+    """Returns how many shards there are."""
+    by_word = {_SPLIT_WORDS[name]: split for name, split in splits.items()}
+    shards = {word: _plan(word, split, out, settings.shard_images) for word, split in by_word.items()}
+    everything = list(chain.from_iterable(shards.values()))
+    job.on_first(lambda: _begin(out, by_word, settings))
+    # A second job waits here, and then finds nothing left to do.
+    with exclusive(out / ".pack") if job.is_first else nullcontext():
+        missing = job.on_first(lambda: [number for number, shard in enumerate(everything) if not shard.path.exists()])
+        if job.is_first and 0 < len(missing) < len(everything):
+            complain(f"resuming: {len(everything) - len(missing)} of {len(everything)} shards are there already")
+        own = [everything[number] for number in missing[job.comm.rank :: job.comm.size]]
+        job.on_all(lambda: _write(own, settings, pool, shows_progress=job.is_first))
+        job.on_first(lambda: _finish(out, shards, rewrite=bool(missing)))
+    return len(everything)
+
+
+def _plan(word: str, split: Split, out: Path, shard_images: int) -> list[_Shard]:
+    # Readers that stream shards shuffle only a few at a time, so those must each hold a mixture of classes.
+    order = np.arange(len(split))
+    order = np.argsort(sample_keys(0, 0, order, Purpose.SHUFFLE)) if word == "train" else order
+    count = ceil_div(len(split), shard_images)
+    digits = max(len(str(count - 1)), 4)
+    pieces = enumerate(np.array_split(order, count))
+    return [_Shard(out / f"images-{word}-{number:0{digits}d}.tar", split, indices) for number, indices in pieces]
+
+
+def _begin(out: Path, splits: Mapping[str, Split], settings: Settings) -> None:
+    sources = {word: split.names_digest + split.content_digest for word, split in splits.items()}
+    plan = {"format_version": FORMAT_VERSION, **asdict(settings), "sources": sources}
+    if (out / PLAN_FILE).exists():
+        try:
+            earlier = dict(json.loads((out / PLAN_FILE).read_bytes()))
+        except (ValueError, TypeError):
+            raise InputError(f"{out / PLAN_FILE}: is not a kilonet pack's; choose another folder") from None
+        for key in (key for key in plan if earlier.get(key) != plan[key]):
+            change = "other images" if key == "sources" else f"{key} {earlier.get(key)}, not {plan[key]}"
+            raise InputError(f"{out}: was packed with {change}; choose another folder, or remove this one")
+        return
+    for split in splits.values():
+        if out.resolve().is_relative_to(Path(split.source).resolve()) and not split.archives:
+            raise InputError(f"{out}: lies inside {split.source}, where it would count as a class; choose another")
+    if out.exists() and (not out.is_dir() or on_disk(out).listing()):
+        raise InputError(f"{out}: is not an empty folder, nor a pack to resume; choose another")
+    out.mkdir(parents=True, exist_ok=True)
+    publish(out / PLAN_FILE, json.dumps(plan).encode() + b"\n")
+
+
+def _write(shards: Sequence[_Shard], settings: Settings, pool: Pool, shows_progress: bool) -> None:
+    pieces = (piece for shard in shards for piece in in_pieces(shard.split, shard.indices))
+    images = chain.from_iterable(pool.map(Shrinking(piece, settings.resize, settings.quality) for piece in pieces))
+
+    def samples(shard: _Shard, advance: Advance) -> Iterator[tuple[str, bytes, int]]:
+        for index, (image, problem) in zip(shard.indices.tolist(), islice(images, len(shard.indices)), strict=True):
+            if problem:
+                complain(f"warning: {problem}; it is packed as it is")
+            yield f"{index:08d}", image, int(shard.split.labels[index])
+            advance(1)
+
+    with progress("packing", sum(len(shard.indices) for shard in shards), shown=shows_progress) as advance:
+        for shard in shards:
+            write_shard(shard.path, samples(shard, advance))
+
+
+def _finish(out: Path, shards: Mapping[str, Sequence[_Shard]], rewrite: bool) -> None:
+    """The indexes come last, and mark the pack as finished."""
+    if not rewrite and all(index_path(out, word).exists() for word in shards):
+        return
+    described = {
+        word: {
+            "name": word,
+            "num_samples": len(own[0].split),
+            "filenames": [shard.path.name for shard in own],
+            "shard_lengths": [len(shard.indices) for shard in own],
+        }
+        for word, own in shards.items()
+    }
+    publish(out / "_info.json", json.dumps({"splits": described}, indent=1).encode() + b"\n")
+    if names := next(iter(shards.values()))[0].split.classes.names:
+        publish(out / CLASS_LIST, "".join(f"{name}\n" for name in names).encode(errors="replace"))
+    for word, own in shards.items():
+        write_pack_index(index_path(out, word), _as_packed(own))
+
+
+def _as_packed(shards: Sequence[_Shard]) -> Split:
+    """The samples keep their names and order, so a pack that is not shrunk trains to the same bits as its source."""
+    source = shards[0].split
+    numbers = np.zeros(len(source), np.min_scalar_type(-1 - len(shards)))
+    offsets, sizes = np.zeros(len(source), np.int64), np.zeros(len(source), np.int32)
+    with progress("indexing the shards", len(shards)) as advance:
+        for number, shard in enumerate(shards):
+            members = members_of(on_disk(shard.path))
+            for index in shard.indices.tolist():
+                if not (image := members.get(f"{index:08d}.jpg")):
+                    raise InputError(f"{shard.path}: is not the shard that was packed; remove it and pack again")
+                numbers[index], offsets[index], sizes[index] = number, image.offset, image.size
+            advance(1)
+    samples = source.samples._replace(archive_numbers=numbers, offsets=offsets, sizes=sizes)
+    archives = tuple(Archive(str(shard.path), str(shard.path)) for shard in shards)
+    form = f"{len(shards)} packed shard{'s' * (len(shards) > 1)}"
+    return measured(
+        replace(source, form=form, samples=samples, folder="", member_prefix="", archives=archives, warnings=())
+    )

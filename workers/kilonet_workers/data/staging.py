@@ -1,0 +1,107 @@
+"""Copies a data set's archives to each node's own disk or memory, once for all the ranks there."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from pathlib import Path
+from typing import BinaryIO
+
+from kilonet.errors import InputError
+from kilonet.formats.files import publishing
+from kilonet_workers.data.cache import exclusive
+from kilonet_workers.data.discovery import DataSet
+from kilonet_workers.data.split import Split
+from kilonet_workers.job import Job
+from kilonet_workers.progress import progress
+
+MEMORY, TEMPORARY = "memory", "tmp"
+
+_CHUNK_BYTES = 8 << 20
+_MOST_OF_MEMORY = 0.8
+
+
+def stage(job: Job, data: DataSet, place: str) -> tuple[DataSet, str]:
+    """Returns the data as it is now read, and a line that says so. Every archive goes into one file, end to end."""
+    splits = data.train, data.validation
+    paths = list(dict.fromkeys(archive.path for split in splits for archive in split.archives))
+    sizes = job.on_all(lambda: _sizes(data, paths))
+
+    def copy() -> str:
+        if place == MEMORY:
+            return _copy_to_memory(paths, sum(sizes))
+        return _copy_to_disk(paths, sum(sizes), Path(tempfile.gettempdir() if place == TEMPORARY else place))
+
+    made = job.on_all(lambda: copy() if job.local_rank == 0 else None)
+    path = next(path for host, path in job.comm.allgather((job.host, made)) if host == job.host and path)
+    if place == MEMORY:
+        path = job.on_all(lambda: _held_open(path))
+    starts = dict(zip(paths, accumulate(sizes, initial=0), strict=False))
+
+    def moved(split: Split) -> Split:
+        return replace(split, archives=tuple(a._replace(path=path, start=starts[a.path]) for a in split.archives))
+
+    where = "memory" if place == MEMORY else path
+    loose = "" if data.validation.archives else "; the validation images are single files, and stay where they are"
+    note = f"staged  {sum(sizes) / 1e6:,.0f} MB on each node, in {where}{loose}"
+    return DataSet(moved(data.train), moved(data.validation), data.class_names), note
+
+
+def _sizes(data: DataSet, paths: Sequence[str]) -> list[int]:
+    if not data.train.archives:
+        raise InputError(f"--stage copies shards, and {data.train.source} has single files; use `kilonet data pack`")
+    return [Path(path).stat().st_size for path in paths]
+
+
+def _copy_to_disk(paths: Sequence[str], size_bytes: int, folder: Path) -> str:
+    """The copy stays, for the next job on this node."""
+    stamps = [(path, Path(path).stat().st_size, Path(path).stat().st_mtime_ns) for path in paths]
+    target = (
+        folder.absolute() / f"kilonet-{os.getuid()}-{hashlib.sha256(ascii(stamps).encode()).hexdigest()[:16]}.staged"
+    )
+    with exclusive(target):
+        if not target.exists() or target.stat().st_size != size_bytes:
+            with publishing(target) as file:
+                _check_room(size_bytes, shutil.disk_usage(folder).free, str(folder))
+                _concatenate(paths, size_bytes, file)
+    return str(target)
+
+
+def _copy_to_memory(paths: Sequence[str], size_bytes: int) -> str:
+    """Memory without a name, which goes with the job however that ends."""
+    fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text("ascii").splitlines())
+    _check_room(size_bytes, _MOST_OF_MEMORY * 1024 * int(fields["MemAvailable"].split()[0]), MEMORY)
+    descriptor = os.memfd_create("kilonet-staged")
+    with os.fdopen(descriptor, "wb", closefd=False) as file:
+        _concatenate(paths, size_bytes, file)
+    return f"/proc/{os.getpid()}/fd/{descriptor}"
+
+
+def _held_open(path: str) -> str:
+    """Through this process, so that no rank's loaders depend on another rank."""
+    try:
+        return f"/proc/{os.getpid()}/fd/{os.open(path, os.O_RDONLY)}"
+    except OSError as error:
+        raise InputError(
+            f"--stage {MEMORY}: this rank cannot reach its neighbour's memory ({error.strerror}), "
+            "as happens with a container for each rank; use --stage /dev/shm"
+        ) from None
+
+
+def _check_room(size_bytes: int, free_bytes: float, place: str) -> None:
+    if size_bytes > free_bytes:
+        raise InputError(
+            f"--stage {place}: has room for {free_bytes / 1e6:,.0f} MB, and the data is {size_bytes / 1e6:,.0f} MB; "
+            "shrink it with `kilonet data pack --resize`"
+        )
+
+
+def _concatenate(paths: Sequence[str], size_bytes: int, target: BinaryIO) -> None:
+    with progress("staging the data", size_bytes) as advance:
+        for path in paths:
+            with Path(path).open("rb") as file:
+                while chunk := file.read(_CHUNK_BYTES):
+                    advance(target.write(chunk))
