@@ -6,16 +6,17 @@ import numpy as np
 import pytest
 
 import kilonet
+from kilonet_workers.data.discovery import open_data_set
 from tests.support import commands
-from tests.support.datasets import COLOURS
+from tests.support.datasets import COLOURS, contents
 
 RUN_V1 = commands.REPOSITORY / "tests/stored/run-v1"
 RUN_V2 = commands.REPOSITORY / "tests/stored/run-v2"
 
 
-def write_version_2_data(root):
+def write_version_2_data(root, images_a_class=16):
     """Version 2 hashes the images' bytes, so they come from no encoder or generator that could change."""
-    for split, count in (("train", 16), ("val", 2)):
+    for split, count in (("train", images_a_class), ("val", 2)):
         for name, colour in COLOURS.items():
             (root / split / name).mkdir(parents=True)
             for index in range(count):
@@ -60,3 +61,10 @@ def test_a_version_2_run_replays_and_resumes(tmp_path):
     assert "resuming after step 6" in done.stdout and "validation images have changed" not in done.stderr
     assert (run / "metrics.jsonl").read_bytes().startswith((RUN_V2 / "metrics.jsonl").read_bytes())
     assert [record["step"] for record in commands.records(run, "train")] == list(range(1, 13))
+
+
+def test_a_version_1_pack_holds_its_source(tmp_path):
+    packed = open_data_set(commands.REPOSITORY / "tests/stored/pack-v1")
+    source = open_data_set(write_version_2_data(tmp_path, images_a_class=2))
+    assert (packed.class_names, packed.fingerprint()) == (("blue", "green", "red"), source.fingerprint())
+    assert contents(packed.train) + contents(packed.validation) == contents(source.train) + contents(source.validation)

@@ -22,6 +22,7 @@ from tests.support.commands import (
     refusal,
 )
 from tests.support.datasets import write_folders
+from tests.support.jobs import hooked_model
 
 pytestmark = pytest.mark.usefixtures("mpi")
 
@@ -76,10 +77,10 @@ def test_a_crash_on_one_rank_names_it_and_ends_the_job(train, tmp_path):
     assert re.search("kilonet: rank 1 on .* failed: ZeroDivisionError", error) and "Traceback" in error
 
 
-def test_bad_input_in_mid_run_names_its_rank_and_file(train, tmp_path):
+def test_a_failed_read_names_its_rank_and_file(train, tmp_path):
     data = write_folders(tmp_path / "data")
     vanishing = hooked_model(tmp_path, "rank or os.rename(here / 'data/val/green', here / 'gone')", call=1)
-    error = kilonet(*train, vanishing, "--data", data, mpirun=2, status=2).stderr
+    error = kilonet(*train, vanishing, "--data", data, mpirun=2, status=1).stderr
     assert re.search(f"kilonet: rank 1 on .*: {data}/val/green/00.JPEG: cannot be read", error)
     assert "Traceback" not in error
 

@@ -108,5 +108,8 @@ def test_a_terminal_gets_a_progress_bar_and_users_text_stays_text(train, tmp_pat
             shown += chunk
     os.close(reader)
     assert process.wait() == 0
-    assert re.search(r"━.* epoch \d+/100.* images/s  [\d:]+ left", shown.decode()) and b"step 7/400" not in shown
+    assert (
+        re.search(r"━.* epoch \d+/100.* images/s  data wait \d+%  [\d:]+ left", shown.decode())
+        and b"step 7/400" not in shown
+    )
     assert rb"[bold]:smile:\x1b[31m" in shown

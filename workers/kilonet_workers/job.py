@@ -16,6 +16,7 @@ from kilonet.errors import InputError
 from kilonet_workers.comm.base import Communicator
 from kilonet_workers.data.loading.loader import Loader
 from kilonet_workers.data.loading.pool import Pool
+from kilonet_workers.data.location import StorageError
 from kilonet_workers.exit_status import BAD_INPUT, FAILED, INTERRUPTED_UNSAVED
 from kilonet_workers.launch import connect, has_launcher, start_ranks
 from kilonet_workers.supervision.lookout import Lookout
@@ -123,9 +124,9 @@ def _ending_together(comm: Communicator) -> Iterator[Communicator]:
 def _report_own_failure(error: BaseException, who: str) -> int:
     if isinstance(error, KeyboardInterrupt):
         return INTERRUPTED_UNSAVED
-    if isinstance(error, InputError):
+    if isinstance(error, InputError | StorageError):
         complain(f"{who}: {error}")
-        return BAD_INPUT
+        return BAD_INPUT if isinstance(error, InputError) else FAILED
     if isinstance(error, bdb.BdbQuit):
         complain(f"{who} met a breakpoint(); debug in one process, without mpirun or -n")
     else:

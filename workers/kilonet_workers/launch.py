@@ -37,6 +37,11 @@ def has_launcher() -> bool:
     return launched_ranks() > 1 or any(name in os.environ for name in _MPIRUN_VARIABLES)
 
 
+def refuse_launcher(command: str) -> None:
+    if launched_ranks() > 1:
+        raise InputError(f"{command} runs as one process; start it without mpirun, or with srun -n 1")
+
+
 def start_ranks(ranks: int | None, stops_on_signals: bool) -> None:
     """If `ranks` asks for a job that nobody started, becomes its launcher and does not return."""
     launched = launched_ranks()

@@ -33,7 +33,7 @@ class Reporter:
         if columns := terminal_columns():
             # No thread and no redirection, so that a debugger's prompt works.
             self._bar = Progress(
-                *(BarColumn(20), TextColumn("{task.description}", markup=False)),
+                *(BarColumn(10), TextColumn("{task.description}", markup=False)),
                 console=Console(force_terminal=True, width=columns),
                 auto_refresh=False,
                 transient=True,

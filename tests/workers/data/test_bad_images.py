@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import kilonet as library
-from kilonet import InputError
 from kilonet.images.transforms import RandomCrop
 from kilonet_workers.data.discovery import open_data_set
 from kilonet_workers.data.loading.loader import Loader
+from kilonet_workers.data.location import StorageError
 from kilonet_workers.data.sampling import Draw
 from tests.support.commands import assert_same_run, kilonet, kilonet_json, records, refusal, saved_steps
 from tests.support.datasets import copy_as_shards, write_folders
@@ -89,5 +89,5 @@ def test_a_failing_file_system_is_not_taken_for_bad_images(tmp_path, damage, mes
     shards = copy_as_shards(write_folders(tmp_path), tmp_path / "shards")
     split = open_data_set(shards if "tar" in message else tmp_path).train
     damage(tmp_path)
-    with Loader(48, 8, 1) as loader, pytest.raises(InputError, match=message):
+    with Loader(48, 8, 1) as loader, pytest.raises(StorageError, match=message):
         next(loader.stream(split, CROP, iter([EVERYTHING])))

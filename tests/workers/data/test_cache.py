@@ -81,7 +81,7 @@ def test_without_a_cache_only_conversion_fails(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("KILONET_CACHE", str(tmp_path / "file/cache"))
     assert "made again at every start" in open_data_set(forms.official(tmp_path)).warnings[0]
-    with pytest.raises(InputError, match=r"cannot be written, .*160\.tgz must be converted .* KILONET_CACHE"):
+    with pytest.raises(InputError, match=r"cannot be written, and converting .*160\.tgz needs .* KILONET_CACHE"):
         open_data_set(forms.imagenette(tmp_path))
 
 
@@ -90,7 +90,7 @@ def test_staged_shards_give_the_same_run_without_the_originals(train, data, run,
     shards, disk = copy_as_shards(data, tmp_path / "shards"), tmp_path / "local disk"
     removing = hooked_model(tmp_path, f"rank or os.rename({str(shards)!r}, here / 'gone')", call=1)
     output = kilonet(*train, removing, "--data", shards, "--stage", disk if place == "disk" else place, mpirun=2).stdout
-    assert "staged " in output and len(list(disk.glob("*.staged"))) == (place == "disk")
+    assert "staged " in output and len(list(disk.glob("*/*.staged"))) == (place == "disk")
     assert all(0 <= record["data_wait"] <= 1 for record in records(run, "train")) and "data wait" in output
     assert_same_run(run, finished_run)
 

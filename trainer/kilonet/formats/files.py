@@ -33,6 +33,8 @@ def publishing(path: Path) -> Iterator[BinaryIO]:
                 unfinished.unlink(missing_ok=True)
         flush_to_disk(path.parent)
     except OSError as error:
+        if error.errno is None:  # not the system's, so it came from whatever makes the content
+            raise
         raise InputError(f"{path}: cannot be written: {error.strerror}") from None
 
 

@@ -15,6 +15,7 @@ from kilonet_workers.data.preparing import fetch as fetching
 from kilonet_workers.data.preparing import pack as packing
 from kilonet_workers.data.split import Split
 from kilonet_workers.job import join_job
+from kilonet_workers.launch import refuse_launcher
 from kilonet_workers.terminal import complain, say
 
 app = typer.Typer(no_args_is_help=True, help="Fetch, check and pack data sets.", rich_markup_mode=None)
@@ -29,7 +30,8 @@ Processes = Annotated[
 @app.command()
 def check(path: options.DataArgument, workers: Processes = None, as_json: options.Json = False) -> None:
     """Index afresh, decode every image, and report classes, sizes, bad files and files that are in both splits."""
-    with join_job(1) as job:
+    refuse_launcher("data check")
+    with join_job(None) as job:
         splits = open_splits(path, afresh=True)
         _warn(splits.values())
         with job.pool(workers) as pool:

@@ -7,12 +7,11 @@ from typing import Annotated
 import typer
 
 from kilonet.backends.selection import DeviceName
-from kilonet.errors import InputError
 from kilonet_workers import replay as replaying
 from kilonet_workers.cli import options
 from kilonet_workers.exit_status import FAILED
 from kilonet_workers.job import join_job
-from kilonet_workers.launch import launched_ranks
+from kilonet_workers.launch import refuse_launcher
 from kilonet_workers.run.directory import RunDirectory
 from kilonet_workers.terminal import say, say_table
 
@@ -42,8 +41,7 @@ def replay(
     as_json: options.Json = False,
 ) -> None:
     """Redo one update in one process, and show its files, each layer's norms, and the first that is not finite."""
-    if launched_ranks() > 1:
-        raise InputError("replay runs as one process; start it without mpirun, or with srun -n 1")
+    refuse_launcher("replay")
     with join_job(None) as job:
         found = replaying.replay(job, RunDirectory(run), step, data, device, workers, threads)
     if as_json:

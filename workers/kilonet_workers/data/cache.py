@@ -5,7 +5,7 @@ import hashlib
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -69,27 +69,40 @@ def cached_index(key: object, build: Callable[[Watch], Split], *, afresh: bool =
 
 def converted(original: str, write: Callable[[BinaryIO], object]) -> Path:
     """The cached copy of a file, which `write` makes once. It takes the place of any made from an older original."""
-    status = Path(original).stat()
-    folder = cache_folder() / "converted" / _hash(original)
-    path = folder / _hash((status.st_size, status.st_mtime_ns))
-    with exclusive(folder):
+    path = _place_of_copy(original)
+    with exclusive(path.parent):
         if not path.exists():
-            shutil.rmtree(folder, ignore_errors=True)
-            with suppress(OSError):
-                folder.mkdir()
-            _check_room(original, status.st_size, folder)
+            shutil.rmtree(path.parent, ignore_errors=True)
+            check_room_to_convert([original])
+            path.parent.mkdir(exist_ok=True)
             with publishing(path) as file:
                 write(file)
     return path
 
 
-def _check_room(original: str, size_bytes: int, folder: Path) -> None:
-    remedy = f"and {original} must be converted into it. Set {CACHE_VARIABLE} to another folder"
+def check_room_to_convert(originals: Sequence[str]) -> None:
+    needed_bytes = sum(Path(path).stat().st_size for path in originals if not _place_of_copy(path).exists())
+    if not needed_bytes:
+        return
+    folder = _place_of_copy(originals[0]).parent.parent
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    need = f"converting {originals[0]}{' and its like' * (len(originals) > 1)} needs {needed_bytes / 1e6:,.0f} MB there"
     if not os.access(folder, os.W_OK):
-        raise InputError(f"{cache_folder()}: cannot be written, {remedy}")
+        raise InputError(f"{cache_folder()}: cannot be written, and {need}. Set {CACHE_VARIABLE} to another folder")
     disk = shutil.disk_usage(folder)
-    if disk.total and disk.free < size_bytes:  # some file systems report no size
-        raise InputError(f"{cache_folder()}: has {disk.free / 1e6:,.0f} MB free, {remedy}")
+    if disk.total and disk.free < needed_bytes:  # some file systems report no size
+        raise InputError(
+            f"{cache_folder()}: has {disk.free / 1e6:,.0f} MB free, and {need}. Set {CACHE_VARIABLE} to another folder"
+        )
+
+
+def _place_of_copy(original: str) -> Path:
+    try:
+        status = Path(original).stat()
+    except OSError as error:
+        raise InputError(f"{original}: {error.strerror}") from None
+    return cache_folder() / "converted" / _hash(original) / _hash((status.st_size, status.st_mtime_ns))
 
 
 @contextmanager

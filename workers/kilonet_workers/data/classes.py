@@ -30,7 +30,9 @@ def translation(own: Classes, used: Sequence[int], wanted: tuple[str, ...], sour
     if not own.names or (is_unnamed and own.given_as != "names"):
         return None
     exact = {name: index for index, name in enumerate(wanted)}
-    loose = {_plain(name): index for index, name in enumerate(wanted)}
+    loose: dict[str, int] = {}
+    for name, index in exact.items():
+        loose[_plain(name)] = -1 if _plain(name) in loose else index
     table = [exact.get(name, loose.get(_plain(name), -1)) for name in own.names]
     unknown = [own.names[label] for label in used if table[label] < 0]
     if not unknown:
@@ -54,6 +56,6 @@ def translation(own: Classes, used: Sequence[int], wanted: tuple[str, ...], sour
 
 
 def _plain(name: str) -> str:
-    """Without the words after a wnid, and in one Unicode form, as macOS and Linux spell accents differently."""
+    """Without the words after a wnid, in one letter case, and with accents as Linux spells them and macOS does not."""
     wnid = WNID.match(name)
-    return wnid[0] if wnid else unicodedata.normalize("NFC", name)
+    return wnid[0] if wnid else unicodedata.normalize("NFC", name).casefold()

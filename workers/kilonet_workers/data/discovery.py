@@ -64,7 +64,11 @@ def open_splits(root: Path, *, afresh: bool = False) -> dict[str, Split]:
         words = VALIDATION if on_disk(_absolute(root)).split_word in VALIDATION else TRAIN
         return {words[0]: _open(root, words, may_be_the_split=True, afresh=afresh)}
     if len(splits) == 2:
-        return {"train": splits["train"], "val": splits["val"].labelled_as(splits["train"].own_class_names())}
+        train = splits["train"]
+        return {
+            "train": train,
+            "val": replace(splits["val"].labelled_as(train.own_class_names()), classes=train.classes),
+        }
     return splits
 
 

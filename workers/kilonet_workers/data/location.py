@@ -8,13 +8,16 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
-from kilonet.errors import InputError
 from kilonet.images.decoding import BadImageError
 
 MAX_FILE_BYTES = 1 << 30
 
 _FAULTS_OF_THE_FILE = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.ELOOP)
 _ZIP_HEADER = struct.Struct("<8xH16xHH")  # method, and the lengths of the name and of the extra field
+
+
+class StorageError(OSError):
+    """A read failed through no fault of the input, so the job is worth another try."""
 
 
 class Location(NamedTuple):
@@ -39,11 +42,13 @@ class Location(NamedTuple):
                 return self._read(descriptor)
             finally:
                 os.close(descriptor)
+        except StorageError:
+            raise
         except OSError as error:
             # With its folder gone too, it is the file system that has failed.
             if not self.member and error.errno in _FAULTS_OF_THE_FILE and os.access(Path(self.path).parent, os.X_OK):
                 raise BadImageError(f"{self}: {error.strerror}") from None
-            raise InputError(f"{self.path}: cannot be read: {error.strerror}") from None
+            raise StorageError(f"{self.path}: cannot be read: {error.strerror}") from None
 
     def _read(self, descriptor: int) -> bytes:
         size = self.size if self.member else file_size(os.fstat(descriptor))
@@ -70,7 +75,7 @@ class Location(NamedTuple):
 
     def _whole(self, content: bytes, size: int) -> bytes:
         if len(content) < size:
-            raise InputError(f"{self.path}: has been cut short since it was indexed")
+            raise StorageError(f"{self.path}: has been cut short since it was indexed")
         return content
 
 

@@ -14,6 +14,7 @@ from kilonet.errors import InputError
 from kilonet.formats.files import publishing
 from kilonet_workers.data.cache import exclusive
 from kilonet_workers.data.discovery import DataSet
+from kilonet_workers.data.location import Location
 from kilonet_workers.data.split import Split
 from kilonet_workers.job import Job
 from kilonet_workers.progress import progress
@@ -59,9 +60,14 @@ def _sizes(data: DataSet, paths: Sequence[str]) -> list[int]:
 def _copy_to_disk(paths: Sequence[str], size_bytes: int, folder: Path) -> str:
     """The copy stays, for the next job on this node."""
     stamps = [(path, Path(path).stat().st_size, Path(path).stat().st_mtime_ns) for path in paths]
-    target = (
-        folder.absolute() / f"kilonet-{os.getuid()}-{hashlib.sha256(ascii(stamps).encode()).hexdigest()[:16]}.staged"
-    )
+    own = folder.absolute() / f"kilonet-{os.getuid()}"
+    try:
+        own.mkdir(0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"--stage {folder}: cannot be written: {error.strerror}") from None
+    if own.lstat().st_uid != os.getuid():
+        raise InputError(f"--stage {folder}: {own} belongs to another user")
+    target = own / f"{hashlib.sha256(ascii(stamps).encode()).hexdigest()[:16]}.staged"
     with exclusive(target):
         if not target.exists() or target.stat().st_size != size_bytes:
             with publishing(target) as file:
@@ -102,6 +108,6 @@ def _check_room(size_bytes: int, free_bytes: float, place: str) -> None:
 def _concatenate(paths: Sequence[str], size_bytes: int, target: BinaryIO) -> None:
     with progress("staging the data", size_bytes) as advance:
         for path in paths:
-            with Path(path).open("rb") as file:
-                while chunk := file.read(_CHUNK_BYTES):
-                    advance(target.write(chunk))
+            size = Path(path).stat().st_size
+            for start in range(0, size, _CHUNK_BYTES):
+                advance(target.write(Location(path, start, min(_CHUNK_BYTES, size - start), "a piece").read()))

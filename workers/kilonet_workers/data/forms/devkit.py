@@ -42,8 +42,9 @@ def _parts(scan: Scan, entry: Entry, depth: int, is_devkit: bool) -> Iterator[Pa
         for inner in scan.listing(entry):
             yield from _parts(scan, inner, depth - 1, is_devkit)
     elif is_devkit and entry.has_suffix((".tar", ".tar.gz", ".tgz")):
+        packed = io.BytesIO(scan.read(entry))
         try:
-            with tarfile.open(fileobj=io.BytesIO(scan.read(entry))) as archive:
+            with tarfile.open(fileobj=packed) as archive:
                 for member in archive:
                     if member.size > _MAX_PART_BYTES:
                         raise InputError(f"{entry}: {member.name} is larger than {_MAX_PART_BYTES:,} bytes")

@@ -12,7 +12,7 @@ import numpy as np
 
 from kilonet.cache import cache_folder
 from kilonet.errors import InputError
-from kilonet_workers.data.cache import converted
+from kilonet_workers.data.cache import check_room_to_convert, converted
 from kilonet_workers.data.classes import Classes, class_index
 from kilonet_workers.data.forms.entries import Entry
 from kilonet_workers.data.forms.scan import Scan
@@ -29,9 +29,10 @@ _TABLE_PLACE_BYTES = 8
 def index_parquet(scan: Scan, source: str, files: Sequence[Entry]) -> Split:
     names: dict[str, int] = {}
     hints: list[str] = []
+    if files[0].location.member:
+        raise InputError(f"{files[0]}: Parquet cannot be read inside an archive; unpack {files[0].location.origin}")
+    check_room_to_convert([file.location.path for file in files])
     for file in files:
-        if file.location.member:
-            raise InputError(f"{file}: Parquet cannot be read inside an archive; unpack {file.location.origin}")
         path = scan.look_at(file).location.path
         copy = converted(path, partial(_convert, path, announce=file is files[0]))
         offset, table = 0, _table_of(copy)

@@ -1,5 +1,6 @@
 """Finds where a split lies under a data set's root. This runs at every start, so it opens no archive."""
 
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from kilonet_workers.data.forms.scan import DEVKITS, companions, named
 # Kaggle's and Hugging Face's folders above the splits.
 _WRAPPERS = ("ilsvrc", "data", "cls-loc")
 _OFFICIAL_FOLDERS = r"ILSVRC20\d\d_img_(train|val)"
+_INNER_FOLDERS = rf"/({'|'.join((*TRAIN, *VALIDATION))}|{_OFFICIAL_FOLDERS}|images|ILSVRC(/Data(/CLS-LOC)?)?)$"
 # Downloads that lie beside the official tars: boxes, and the third task's dogs.
 _OTHER_DOWNLOADS = rf"{DEVKITS}|ILSVRC20\d\d_(bbox_.*|img_train_t3\..*)"
 _MOST_FOLDERS_TRIED = 16
@@ -129,7 +131,7 @@ def _list_bases(home: Entry, contents: Sequence[Entry], words: Words) -> list[En
 def _companions_above(folder: Path) -> list[Entry]:
     """Labels lie outside a split's own folder, and with Kaggle several levels out."""
     found = []
-    while folder != folder.parent and (folder.name.lower() in (*_WRAPPERS, "images") or on_disk(folder).split_word):
+    while re.search(_INNER_FOLDERS, str(folder), re.IGNORECASE):
         folder = folder.parent
         try:
             found += companions(on_disk(folder).listing())

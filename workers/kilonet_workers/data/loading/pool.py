@@ -11,7 +11,6 @@ from functools import partial
 from multiprocessing import Pipe
 from typing import Any, Self, TypeVar
 
-from kilonet.errors import InputError
 from kilonet_workers.data.loading import worker
 from kilonet_workers.data.loading.worker import Task
 from kilonet_workers.supervision import signals
@@ -58,7 +57,7 @@ class _Worker:
                 raise self._death() from None
             self._answered += 1
         answer = self._answers.pop(ticket)
-        if isinstance(answer, InputError):
+        if isinstance(answer, Exception):
             raise answer
         return answer
 

@@ -21,7 +21,7 @@ import numpy as np
 from kilonet.errors import InputError
 from kilonet.images.decoding import BadImageError
 from kilonet.images.transforms import Crop
-from kilonet_workers.data.location import Location
+from kilonet_workers.data.location import Location, StorageError
 from kilonet_workers.supervision import signals
 
 # Enough to hide 5 ms a read at several thousand images a second.
@@ -68,7 +68,7 @@ def serve() -> None:
             task, reads = tasks.get()
             try:
                 answer = task.perform(reads, memory)
-            except InputError as error:
+            except (InputError, StorageError) as error:
                 answer = error
             parent.send(answer)
 

@@ -90,7 +90,10 @@ def _begin(out: Path, splits: Mapping[str, Split], settings: Settings) -> None:
             raise InputError(f"{out}: lies inside {split.source}, where it would count as a class; choose another")
     if out.exists() and (not out.is_dir() or on_disk(out).listing()):
         raise InputError(f"{out}: is not an empty folder, nor a pack to resume; choose another")
-    out.mkdir(parents=True, exist_ok=True)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{out}: cannot be written: {error.strerror}") from None
     publish(out / PLAN_FILE, json.dumps(plan).encode() + b"\n")
 
 
@@ -146,6 +149,5 @@ def _as_packed(shards: Sequence[_Shard]) -> Split:
     samples = source.samples._replace(archive_numbers=numbers, offsets=offsets, sizes=sizes)
     archives = tuple(Archive(str(shard.path), str(shard.path)) for shard in shards)
     form = f"{len(shards)} packed shard{'s' * (len(shards) > 1)}"
-    return measured(
-        replace(source, form=form, samples=samples, folder="", member_prefix="", archives=archives, warnings=())
-    )
+    packed = replace(source, form=form, samples=samples, folder="", member_prefix="", archives=archives, warnings=())
+    return replace(packed, content_digest=measured(packed).content_digest)
