@@ -30,6 +30,7 @@ LISTS = ANY_TEXT | {
     "tabs": lambda text: re.sub(r" (\d)\n", r"\t\1\n", text),
     "csv": lambda text: "path,label\n" + re.sub(r"(.*) (\d)\n", r'"\1",\2\n', text) + ",\n",
     "semicolons": lambda text: re.sub(r"(.*) (\d)\n", r'\1;"\2";\n', text),
+    "more columns": lambda text: "id,Label,split,Path\n" + re.sub(r"(.*) (\d)\n", r'9,\2,val,"\1"\n', text),
     "backslashes": lambda text: text.replace("my photos/", ".\\my photos\\"),
     "comments": lambda text: "# made from x.jpg 1\n" + text + "#end\n",
     "decomposed": lambda text: unicodedata.normalize("NFD", text),
@@ -48,6 +49,7 @@ TABLES = ANY_TEXT | {
     "quoted": lambda text: re.sub("(.*),(.*)", r'"\1","\2"', text),
     "columns swapped": lambda text: re.sub("(.*),(.*)", r"\2,\1", text),
     "no header": lambda text: text.partition("\n")[2],
+    "comments": lambda text: "# Exported: today\n# Source: Kaggle\n" + text,
     "title": lambda text: "Validation labels,\n,\n" + text,
 }
 
@@ -81,6 +83,8 @@ def test_labels_as_people_save_them(tmp_path, form, file, saved):
         (CLEAN.replace(" 0", " -1"), "line 2: should hold a class index .* not '-1'"),
         (CLEAN.replace(" 0", " 0.5"), "line 2: should hold a class index"),
         (CLEAN.replace(" 0", " 0 1"), "line 2: should hold a class index"),
+        (CLEAN.replace(" 0", ",0,val"), "line 2: should hold a class index"),
+        (re.sub(r" \d\n", "\n", CLEAN), "gives no labels"),
         (CLEAN.replace(".jpg", ""), "line 1: should begin with an image's path"),
         (CLEAN + "the end", "line 4: should begin with an image's path"),
         ("x" * 20_000, "line 1: is longer than"),

@@ -66,7 +66,7 @@ def _from_table(scan: Scan) -> _Answers | None:
         headings = [re.sub("[^a-z]", "", cell.lower()) for cell in cells]
         if "imageid" in headings and "predictionstring" in headings:
             columns = headings.index("imageid"), headings.index("predictionstring")
-        elif len(cells) > max(columns):
+        elif len(cells) > max(columns) and not line.startswith("#"):
             image, name = _image_id(cells[columns[0]]), _BOXES.sub("", cells[columns[1]])
             if classes.setdefault(image, name) != name:
                 raise InputError(

@@ -1,5 +1,6 @@
 """List files. A line is a path with an index, a path with a class name, or, as in Darknet, a path alone."""
 
+import csv
 import posixpath
 import re
 import unicodedata
@@ -21,7 +22,8 @@ from kilonet_workers.data.split import Split
 _SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
 # The image's suffix ends the path, which may therefore hold spaces and commas.
 _ROW = re.compile(rf"""[\s,;]*"?(?P<path>.+(?:{_SUFFIX}))"?(?:[\s,;|]+(?P<label>.*))?""", re.IGNORECASE)
-_NUMBERS = re.compile(r"[-+\d\s.,;]+")
+_NUMBERS = re.compile(r"[-+\d\s.,;]+|\d+[\t,;].*")
+_HEADINGS = ("path", "file", "filename", "file_name", "filepath", "image"), ("label", "class", "target", "category")
 _PATHS_TRIED = 20
 
 
@@ -29,6 +31,16 @@ class _Row(NamedTuple):
     line: int
     path: str
     label: str
+
+
+class _Header(NamedTuple):
+    separator: str
+    path_column: int
+    label_column: int
+
+    def path_and_label(self, line: str) -> str:
+        cells = dict(enumerate(next(csv.reader([line], delimiter=self.separator, skipinitialspace=True))))
+        return f"{cells.get(self.path_column, '').strip()} {cells.get(self.label_column, '')}".strip()
 
 
 def index_list(scan: Scan, file: Entry, folders: Sequence[Entry]) -> Split:
@@ -51,24 +63,35 @@ def index_list(scan: Scan, file: Entry, folders: Sequence[Entry]) -> Split:
             raise InputError(f"{place}: {row.path} is not in {base}")
         scan.builder.add(found[0], labeller.label(row, place), found[1])
     classes, renumbering = labeller.classes()
-    if kind == "no label" and classes.given_as == "names" and len(classes.names) < 2 and scan.is_training:
+    if kind == "no label" and classes.given_as == "names" and len(classes.names) < 2:
         raise InputError(f"{file}: gives no labels. Put an index after each path, or a labels.txt beside the list")
     labels = None if renumbering is None else np.array(renumbering)[np.array(scan.builder.labels)]
     return scan.builder.finish(str(file), "a list", classes, labels)
 
 
 def _rows(scan: Scan, file: Entry) -> Iterator[_Row]:
-    """Passes over comments, a header, and the empty rows that spreadsheets leave."""
-    has_begun = False
+    """Passes over comments, titles, and the empty rows that spreadsheets leave."""
+    has_begun, header = False, None
     for number, line in scan.lines(file):
         if line.startswith("# ") or not line.strip(' \t,;"'):
             continue
-        if row := _ROW.fullmatch(line):
+        if row := _ROW.fullmatch(header.path_and_label(line) if header else line):
             has_begun = True
             path = posixpath.normpath(row["path"].replace("\\", "/"))
             yield _Row(number, path, (row["label"] or "").rstrip(" \t,;").strip('"').strip())
         elif (has_begun and not line.startswith("#")) or re.search(r"[\s,;]\d+$", line):
             raise InputError(f"{file}, line {number}: should begin with an image's path, not '{line[:60]}'")
+        else:
+            header = header or _header_in(line)
+
+
+def _header_in(line: str) -> _Header | None:
+    for separator in "\t,;|":
+        cells = [cell.strip(' "').lower() for cell in line.split(separator)]
+        paths, labels = ([cells.index(word) for word in words if word in cells] for words in _HEADINGS)
+        if paths and labels:
+            return _Header(separator, paths[0], labels[0])
+    return None
 
 
 def _kind(row: _Row) -> str:
