@@ -8,8 +8,9 @@ CUDA ?= $(if $(wildcard .venv/lib/*/site-packages/cupy_cuda13x*),cuda13,cuda12)
 demo: .venv/.has-mpi
 	.venv/bin/kilonet demo
 
+# More processes than a small machine has cores, as many tests only wait for Slurm or for a time limit.
 test: .venv/.has-dev
-	.venv/bin/pytest -n auto --maxprocesses 4
+	.venv/bin/pytest -n 3 --dist worksteal
 
 test-peers: .venv-peers/.has-peers
 	.venv-peers/bin/pytest tests/peers

@@ -35,7 +35,11 @@ def compare(photographs: list[Path], torch_python: str, rounds: int, scratch: Pa
     subprocess.run([*KILONET, "data", "pack", folders, packed, "--resize", "256"], check=True, capture_output=True)
     subprocess.run(["gcc", "-O2", "-shared", "-fPIC", HERE / "slow_reads.c", "-o", shim], check=True)
     slow = {"LD_PRELOAD": str(shim), "SLOW_FOLDER": str(scratch / "data")}
-    ours, theirs = [*KILONET, "bench", "loader", "--json"], [torch_python, HERE / "torch_loader.py", folders]
+    brief = "--seconds", 2  # and many rounds, because a shared machine's speed drifts
+    ours, theirs = (
+        [*KILONET, "bench", "loader", "--json", *brief],
+        [torch_python, HERE / "torch_loader.py", folders, *brief],
+    )
     # Each with the case that it is held against.
     cases = {
         "torchvision": (theirs, {}, "torchvision"),
@@ -71,7 +75,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="of JPEG files, at any depth")
     parser.add_argument("--torch-python", default=sys.executable, help="an interpreter that has torchvision")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     options = parser.parse_args()
     photographs = sorted(path for path in options.folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))[:500]
     with tempfile.TemporaryDirectory() as scratch:

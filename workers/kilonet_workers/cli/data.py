@@ -63,7 +63,7 @@ def pack(
         with job.pool(workers) as pool:
             shards = packing.pack(job, splits, out, packing.Settings(resize, quality, shard_images), pool)
         if job.is_first:
-            say(f"packed {sum(map(len, splits.values())):,} images into {shards:,} shards in {out}")
+            say(f"packed {sum(map(len, splits.values())):,} images into {shards:,} shard{'s' * (shards > 1)} in {out}")
 
 
 @app.command()

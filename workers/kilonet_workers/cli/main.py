@@ -1,11 +1,17 @@
 """The command's entry point."""
 
+import atexit
+import gc
+
 from kilonet_workers.supervision import signals
 
 
 def main() -> None:
     # The imports take about a second, in which a scheduler's warning would otherwise kill the rank.
     signals.hold()
+    # Collecting among the libraries' many lasting objects, during imports and at exit, takes a quarter of a short run.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     from kilonet_workers.cli.app import run
 
     run()
