@@ -59,13 +59,14 @@ def test_records_past_the_checkpoint_are_made_again_and_not_doubled(train, run, 
     assert not list(run.rglob("*.partial"))
 
 
-def test_a_bad_validation_image_does_not_cost_the_epoch(train, run, tmp_path, finished_run):
+def test_unreadable_validation_images_do_not_cost_the_epoch(train, run, tmp_path, finished_run):
     data = write_folders(tmp_path / "data")
-    image = data / "val/red/01.JPEG"
-    whole = image.read_bytes()
-    image.write_bytes(whole[:200])
-    assert str(image) in refusal(*train, "--data", data)
-    image.write_bytes(whole)
+    images = {path: path.read_bytes() for path in data.glob("val/*/*.JPEG")}
+    for path, whole in images.items():
+        path.write_bytes(whole[:200])
+    assert "none of its 7 validation images" in kilonet(*train, "--data", data, status=2).stderr
+    for path, whole in images.items():
+        path.write_bytes(whole)
     output = kilonet(*train, "--data", data).stdout
     assert "resuming after step 4" in output and "the validation images have changed" in output
     assert_same_run(run, finished_run)
