@@ -3,7 +3,7 @@ PYTHON ?= python3
 # cuda12 or cuda13, which cannot share an environment. The tests compile the kernels with its NVRTC, which needs no GPU.
 CUDA ?= $(if $(wildcard .venv/lib/*/site-packages/cupy_cuda13x*),cuda13,cuda12)
 
-.PHONY: demo test test-peers lint bench bench-loader soak
+.PHONY: demo test test-peers lint bench bench-loader gpu-check soak
 
 demo: .venv/.has-mpi
 	.venv/bin/kilonet demo
@@ -29,6 +29,9 @@ bench: .venv/.has-mpi .venv-peers/.has-peers
 
 bench-loader: .venv/.has-mpi .venv-peers/.has-peers
 	.venv/bin/python benchmarks/loader.py --torch-python .venv-peers/bin/python $(ARGS)
+
+gpu-check: .venv/.has-dev .venv-peers/.has-peers
+	.venv/bin/python benchmarks/gpu_check.py --torch-python .venv-peers/bin/python $(ARGS)
 
 .venv/bin/python .venv-peers/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)

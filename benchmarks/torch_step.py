@@ -1,4 +1,4 @@
-"""PyTorch's side of step.py: eager, channels-last, a fused SGD, and bf16 autocast on a GPU."""
+"""PyTorch's side of step.py: channels-last, a fused SGD, and bf16 autocast on a GPU."""
 
 import argparse
 import json
@@ -15,6 +15,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, required=True)
     parser.add_argument("--image-size", type=int, required=True)
     parser.add_argument("--device", required=True)
+    parser.add_argument("--compile", metavar="MODE", help="one of torch.compile's modes; eager without it")
     options = parser.parse_args()
     on_gpu = options.device == "cuda"
     torch.backends.cudnn.benchmark = True
@@ -24,21 +25,25 @@ def main() -> None:
     images = torch.randn(options.batch, 3, options.image_size, options.image_size).to(**place)
     labels = torch.randint(1000, (options.batch,), device=options.device)
 
+    def loss_of(images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(options.device, torch.bfloat16, enabled=on_gpu):
+            return torch.nn.functional.cross_entropy(model(images), labels)
+
+    forward = torch.compile(loss_of, mode=options.compile) if options.compile else loss_of
+
     def seconds_for(updates: int) -> float:
         start = time.perf_counter()
         for _ in range(updates):
             sgd.zero_grad()
-            with torch.autocast(options.device, torch.bfloat16, enabled=on_gpu):
-                loss = torch.nn.functional.cross_entropy(model(images), labels)
-            loss.backward()
+            forward(images, labels).backward()
             sgd.step()
         if on_gpu:
             torch.cuda.synchronize()
         return time.perf_counter() - start
 
-    seconds_for(2)
+    seconds_for(4)
     steps = max(math.ceil(5 / seconds_for(1)), 3)
-    print(json.dumps({"images_per_s": steps * options.batch / seconds_for(steps)}))
+    print(json.dumps({"images_per_s": steps * options.batch / seconds_for(steps), "version": torch.__version__}))
 
 
 if __name__ == "__main__":

@@ -20,10 +20,10 @@ os.environ["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"
 
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):
-    """Keeps the tests' indexes out of the user's cache, but shares its slow builds of the emulator."""
-    folder, builds = tmp_path_factory.mktemp("cache"), cache_folder() / "emulator"
+    """Keeps the tests' indexes out of the user's cache, but shares its slow builds of the kernels."""
+    folder, builds = tmp_path_factory.mktemp("cache"), cache_folder() / "kernels"
     builds.mkdir(parents=True, exist_ok=True)
-    (folder / "emulator").symlink_to(builds)
+    (folder / "kernels").symlink_to(builds)
     os.environ["KILONET_CACHE"] = str(folder)
     return folder
 

@@ -1,14 +1,37 @@
 """The one comparison of a CUDA op with the CPU backend."""
 
+from contextlib import contextmanager
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 
 from kilonet.backends.cpu.backend import CpuBackend
+from kilonet.backends.cuda.launchers import tiles
 from kilonet.graph import ops
+from kilonet.graph.operation import GRADIENT_SCALE
 from kilonet.graph.tensor import Element, Home, Tensor, unpadded
 
 REFERENCE = CpuBackend(np.float64)
+
+
+@contextmanager
+def on_tile(tile):
+    """Small shapes would always get the smallest tile, so the test chooses."""
+    with patch.object(tiles, "choose_tile", return_value=tile):
+        yield
+
+
+@contextmanager
+def counting(backend):
+    """Gives a list that the emulator fills with each launch's counts, and that a GPU leaves empty."""
+    backend.synchronize()
+    backend.device.counts = counts = []
+    try:
+        yield counts
+        backend.synchronize()
+    finally:
+        backend.device.counts = None
 
 
 def conv_ops(images, height, width, channels, filters, size, stride=1, pad=0, groups=1, extras=True):
@@ -29,12 +52,13 @@ def random_values(op, storage, seed=0):
     """For the inputs and the sums, rounded to what the device can hold."""
     generator, values = np.random.default_rng(seed), {}
     for role, tensor in op.tensors().items():
-        if role in op.writes and tensor.home is Home.ARENA:
+        if tensor in op.outputs() and tensor.home is Home.ARENA:
             continue
+        role = role.rpartition(".")[2]
         if role == "overflow":
             drawn = np.zeros(1)
         elif tensor.element is Element.FIXED:
-            drawn = generator.standard_normal(tensor.shape) * getattr(op, "fixed_scale", ops.GRADIENT_SCALE)
+            drawn = generator.standard_normal(tensor.shape) * getattr(op, "fixed_scale", GRADIENT_SCALE)
         elif tensor.element in (Element.OPERAND, Element.REAL, Element.BF16):
             drawn = generator.standard_normal(tensor.shape)
             drawn = abs(drawn) if role == "variance" else drawn
@@ -48,7 +72,7 @@ def random_values(op, storage, seed=0):
 def run_op(op, backend, values):
     """Each tensor gets an allocation of its own, and outputs start as NaN, so that a missed write shows."""
     storage, arrays = backend.storage, {}
-    for tensor in op.tensors().values():
+    for tensor in dict.fromkeys(op.tensors().values()):
         shape, dtype = storage.shape(tensor), storage.dtype(tensor)
         stored = np.zeros(shape, dtype)
         if tensor in values:
@@ -64,9 +88,13 @@ def run_op(op, backend, values):
 
 def assert_matches_cpu(op, backend, values=None):
     values = random_values(op, backend.storage) | (values or {})
-    found, expected = run_op(op, backend, values), run_op(op, REFERENCE, values)
-    for tensor, stored in found.items():
-        label, wanted = f"{type(op).__name__}: {tensor.name}", expected[tensor]
+    assert_close(run_op(op, backend, values), run_op(op, REFERENCE, values), type(op).__name__)
+
+
+def assert_close(found, expected, what):
+    """Of the tensors that are expected, which have no padding."""
+    for tensor, wanted in expected.items():
+        label, stored = f"{what}: {tensor.name}", found[tensor]
         if tensor.element in (Element.BYTE, Element.INDEX):
             np.testing.assert_array_equal(unpadded(stored, tensor), wanted, label)
             continue

@@ -1,15 +1,15 @@
 """Small networks and replicas."""
 
 import numpy as np
+from hypothesis import strategies as st
 
 from kilonet import layers as L
 from kilonet.backends.cpu.backend import CpuBackend
 from kilonet.config.recipe import Recipe
-from kilonet.graph.plan import ALL_PASSES
 from kilonet.network import Network
 from kilonet.replica import Replica
 
-# Every layer type and every fusion, with channel counts that need padding.
+# Every layer type, with channel counts that need padding.
 EVERY_LAYER = (
     L.Convolution(filters=12, size=3, padding=1, batch_norm=True, activation="leaky"),
     L.MaxPool(size=3, stride=2, padding=1, name="pool"),
@@ -26,12 +26,53 @@ EVERY_LAYER = (
     L.Softmax(),
 )
 
+# A stem and two residual blocks, on which every pass of graph/fusion finds work.
+EVERY_FUSION = (
+    L.Convolution(filters=12, size=5, stride=2, padding=2, batch_norm=True, activation="leaky"),
+    L.MaxPool(size=3, stride=2, padding=1),
+    L.Convolution(filters=10, size=3, padding=1, activation="relu"),
+    L.Convolution(filters=12, batch_norm=True),
+    L.Shortcut(source=1, activation="relu", name="block"),
+    L.Convolution(filters=9, batch_norm=True, activation="relu"),
+    L.Convolution(filters=9, size=3, stride=2, padding=1, batch_norm=True, activation="leaky"),
+    L.Convolution(filters=24, batch_norm=True, name="branch"),
+    L.Convolution(filters=24, stride=2, batch_norm=True, input="block"),
+    L.Shortcut(source="branch", activation="relu"),
+    L.Convolution(filters=6, size=3, padding=1, batch_norm=True, activation="relu"),
+    L.Connected(outputs="classes"),
+    L.Softmax(),
+)
 
-def replica_of(layers, backend=None, *, size=8, classes=7, passes=ALL_PASSES, **recipe_keys):
+
+@st.composite
+def branching_layers(draw, width=4):
+    """Layers that read from, and add, any earlier ones of their size. Some halve the size."""
+    layers = [L.Convolution(filters=width, size=draw(st.integers(1, 4)), stride=2, padding=1)]
+    halvings = [0]
+    for _ in range(draw(st.integers(1, 9))):
+        source = draw(st.just(len(layers) - 1) | st.integers(0, len(layers) - 1))
+        alike = [index for index, count in enumerate(halvings) if count == halvings[source]]
+        common = {"input": source, "activation": draw(st.sampled_from(["linear", "leaky", "relu", "tanh"]))}
+        size, stride = draw(st.sampled_from([1, 3])), draw(st.sampled_from([1, 1, 2]))
+        window = {"size": size, "stride": stride, "padding": size // 2}
+        choices = [
+            L.Convolution(filters=width, batch_norm=True, **window, **common),
+            L.Shortcut(source=draw(st.sampled_from(alike)), **common),
+            L.Convolution(filters=width, **window, **common),
+            L.BatchNorm(**common),
+            L.MaxPool(input=source, **window),
+            L.Activation(**common),
+        ]
+        layers.append(draw(st.sampled_from(choices)))
+        halvings.append(halvings[source] + (getattr(layers[-1], "stride", 1) == 2))
+    return [*layers, L.Connected(outputs="classes"), L.Softmax()]
+
+
+def replica_of(layers, backend=None, *, size=8, classes=7, bind_allreduce=None, **recipe_keys):
     """In float64 unless a backend is given. No tensor starts at zero or one, which would hide mistakes."""
     recipe = Recipe(model="test", image_size=size, **recipe_keys)
     network = Network("test", tuple(layers), classes, recipe.preprocessing)
-    replica = Replica(network, recipe, backend or CpuBackend(np.float64), passes)
+    replica = Replica(network, recipe, backend or CpuBackend(np.float64), bind_allreduce)
     generator = np.random.default_rng(1)
     weights = network.initial_weights(0)
     replica.load({name: w + generator.uniform(0, 0.3, w.shape) * (w.ndim == 1) for name, w in weights.items()})

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from kilonet import layers as L
-from kilonet.graph.plan import Passes
 from tests.support.networks import EVERY_LAYER, random_batch, replica_of
 
 ACTIVATIONS = ("linear", "relu", "leaky", "ramp", "logistic", "tanh")
@@ -69,7 +68,7 @@ def assert_gradients_match_differences(replica, batch):
 def test_layer(case, fusion):
     # The convolution in front learns through the layer, which checks the layer's input gradient.
     layers = [L.Convolution(filters=6, size=2), *CASES[case], L.Connected(outputs="classes"), L.Softmax()]
-    assert_gradients_match_differences(smooth_replica(layers, passes=Passes(fusion=fusion)), random_batch(4, 8))
+    assert_gradients_match_differences(smooth_replica(layers, fusion=fusion), random_batch(4, 8))
 
 
 @pytest.mark.parametrize("smoothing", [0, 0.2])

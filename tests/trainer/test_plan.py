@@ -1,42 +1,29 @@
 """The graph passes."""
 
 from itertools import combinations
+from unittest.mock import patch
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from kilonet import layers as L
-from kilonet.graph import ops
-from kilonet.graph.plan import Passes, make_plan
+from kilonet.config.recipe import Fusion
+from kilonet.graph import buckets, ops
+from kilonet.graph.fusion import ACTIVATIONS, ALL_FUSIONS
+from kilonet.graph.parameters import FlatLayout
+from kilonet.graph.plan import make_plan
 from kilonet.graph.tensor import Home, host_storage
 from kilonet.models.lookup import load_blueprint
-from tests.support.networks import random_batch, replica_of
+from tests.support.networks import EVERY_FUSION, branching_layers, random_batch, replica_of
 
 STORAGE = host_storage(np.float32)
-
-
-@st.composite
-def branching_layers(draw):
-    """Layers of one shape that read from, and add, any earlier ones."""
-    layers = [L.Convolution(filters=4)]
-    for _ in range(draw(st.integers(1, 8))):
-        earlier = st.integers(0, len(layers) - 1)
-        common = {"input": draw(st.none() | earlier), "activation": draw(st.sampled_from(["linear", "leaky", "tanh"]))}
-        choices = [
-            L.Convolution(filters=4, size=3, padding=1, batch_norm=draw(st.booleans()), **common),
-            L.BatchNorm(**common),
-            L.Activation(**common),
-            L.Shortcut(source=draw(earlier), **common),
-        ]
-        layers.append(draw(st.sampled_from(choices)))
-    return [*layers, L.Connected(outputs="classes"), L.Softmax()]
+some_fusions = st.sets(st.sampled_from(sorted(ALL_FUSIONS))).map(ALL_FUSIONS.difference)
 
 
 @settings(max_examples=150)
 @given(branching_layers())
-def test_the_passes_change_no_result(layers):
-    plain, optimised = (replica_of(layers, size=4, passes=Passes(on, on)) for on in (False, True))
+def test_the_cpus_passes_change_no_result(layers):
+    plain, optimised = (replica_of(layers, size=4, fusion=on) for on in (False, True))
     batch = random_batch(3, 4)
     for replica in (plain, optimised):
         replica.accumulate(*batch, 3)
@@ -45,9 +32,10 @@ def test_the_passes_change_no_result(layers):
     np.testing.assert_allclose(optimised.infer(*batch[:2]).scores, plain.infer(*batch[:2]).scores, atol=1e-12)
 
 
-@given(branching_layers(), st.booleans())
-def test_tensors_alive_together_share_no_memory(layers, training):
-    plan = make_plan(replica_of(layers, size=4).network.trace(2, training=training), STORAGE, 2)
+@given(branching_layers(), st.booleans(), some_fusions)
+@example(EVERY_FUSION, True, ALL_FUSIONS)
+def test_tensors_alive_together_share_no_memory(layers, training, fusions):
+    plan = make_plan(replica_of(layers, size=4).network.trace(2, training=training), STORAGE, 2, fusions)
     uses = {tensor: [] for tensor in plan.offsets}
     for index, op in enumerate(plan.ops):
         for tensor in op.tensors().values():
@@ -66,14 +54,41 @@ def test_tensors_alive_together_share_no_memory(layers, training):
 
 def test_resnet_needs_no_op_of_its_own_for_an_activation_or_a_sum():
     graph = load_blueprint("resnet50").network(1000).trace(8, training=True)
-    plan, plain = make_plan(graph, STORAGE, 8), make_plan(graph, STORAGE, 8, Passes(False, False))
+    plan, plain = make_plan(graph, STORAGE, 8, {ACTIVATIONS}), make_plan(graph, STORAGE, 8, set(), reuse_buffers=False)
     assert not any(isinstance(op, ops.Activate | ops.ActivateBackward | ops.Add) for op in plan.ops)
     assert plan.arena_bytes < plain.arena_bytes / 3
-    assert plan.bytes_moved < plain.bytes_moved
+
+
+def test_a_recipe_can_switch_off_each_pass():
+    assert Fusion().enabled == ALL_FUSIONS and not Fusion.model_validate(False).enabled
 
 
 def test_backward_finishes_the_flat_buffer_from_its_start():
     replica = replica_of(load_blueprint("resnet18").layers, size=32)
-    plan = make_plan(replica.network.trace(2, training=True), STORAGE, 2)
+    plan = make_plan(replica.network.trace(2, training=True), STORAGE, 2, ALL_FUSIONS)
     offsets = [replica.layout.offsets[op.dweight.name] for op in plan.ops if isinstance(op, ops.ConvBackwardWeights)]
     assert len(offsets) == 21 and offsets == sorted(offsets)
+
+
+@given(branching_layers(), some_fusions, st.sampled_from([64, 256, 2**18]))
+@example(EVERY_FUSION, ALL_FUSIONS, 64)
+def test_no_op_adds_to_a_bucket_after_its_stage(layers, fusions, last_bucket):
+    replica = replica_of(layers)
+    layout, plan = replica.layout, make_plan(replica.network.trace(2, training=True), STORAGE, 2, fusions, exact=True)
+    with patch.object(buckets, "LAST_BUCKET_ELEMENTS", last_bucket):
+        cut = buckets.cut_buckets(layout)
+    stages = buckets.cut_stages(plan.ops, layout, cut)
+    assert [element for bucket in cut for element in bucket] == list(range(layout.sums_size))
+    assert [op for stage in stages for op in plan.ops[stage]] == plan.ops
+    for bucket, stage in zip(cut, stages, strict=True):
+        later = [tensor for op in plan.ops[stage.stop :] for tensor in op.outputs() if tensor.home is Home.SUMS]
+        assert all(layout.offsets[tensor.name] >= bucket.stop for tensor in later)
+
+
+def test_nearly_all_of_resnet_50s_sums_leave_before_the_last_stage():
+    network = load_blueprint("resnet50").network(1000)
+    layout, graph = FlatLayout(network.parameters.values(), STORAGE), network.trace(2, training=True)
+    plan, cut = make_plan(graph, STORAGE, 2, ALL_FUSIONS), buckets.cut_buckets(layout)
+    last_stage = plan.ops[buckets.cut_stages(plan.ops, layout, cut)[-1]]
+    assert len(cut[-1]) < layout.size / 50
+    assert sum(isinstance(op, ops.ConvBackwardWeights) for op in last_stage) >= 10

@@ -1,5 +1,6 @@
 """eval, predict, export, summary, bench and doctor."""
 
+import json
 import math
 import shutil
 
@@ -76,15 +77,35 @@ def test_summary_plans_for_cuda_with_no_gpu():
     assert cuda["parameters"] == 25_557_032
     assert (cuda["layers"][0]["type"], cuda["layers"][0]["shape"]) == ("convolutional", [64, 112, 112])
     assert cuda["layers"][-1]["shape"] == [1000, 1, 1]
-    for key in ("arena_bytes", "bytes_moved_per_image"):
-        assert 0.5 < cuda[key] / cpu[key] < 0.6, "bf16 takes half of float32"
+    assert cuda["arena_bytes"] < cpu["arena_bytes"] / 2, "bf16 takes half of float32, and fusion stores less"
+    *passing, _, update = cuda["ops"]
+    assert (update["op"], passing[2]["layer"], passing[2]["kernels"][0]) == ("SgdUpdate", "conv1", "conv_forward")
+    assert sum(op["flops"] for op in passing) == 32 * cuda["flops_per_image"]
+    moved = sum(op["bytes_moved"] for op in passing) / 32 + update["bytes_moved"] / 256
+    assert moved == pytest.approx(cuda["bytes_moved_per_image"])
+    assert 0.98 * cuda["arena_bytes"] < max(op["arena_bytes"] for op in passing) <= cuda["arena_bytes"]
     assert "11,181,642 parameters" in kilonet("summary", "imagenette-64", "--classes", 10).stdout
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda-emu"])
 def test_bench_step(recipe, device):
-    result = kilonet_json("bench", "step", recipe, "--batch", 4, "--image-size", 12, "--steps", 2, "--device", device)
+    arguments = "bench", "step", recipe, "--batch", 4, "--image-size", 12, "--steps", 2, "--device", device, "--profile"
+    result = kilonet_json(*arguments)
     assert result["images_per_s"] == pytest.approx(4000 / result["step_ms"]) and result["device"].startswith(device)
+    products = [kernel for kernel in result["kernels"] if kernel["flops"]]
+    assert products and result["kernels"][-1]["layer"] == "update"
+    for kernel in products:
+        assert kernel["compute_ms"] == pytest.approx(1e3 * kernel["flops"] / result["limits"]["flops_per_s"])
+        assert kernel["ms"] > 0 and kernel["memory_ms"] > 0
+    assert "of the limit" in kilonet(*arguments).stdout
+
+
+def test_a_recipe_too_large_for_the_device_is_refused_at_once(train, run):
+    # A thousand activations of 2 GB each.
+    layers = [{"type": "convolutional", "filters": 64, "activation": "relu"}] * 1000
+    layers += [{"type": "avgpool"}, {"type": "connected", "outputs": "classes"}]
+    message = refusal(*train, "--device", "cuda-emu", f"model={json.dumps(layers)}", "image_size=2048", "micro_batch=4")
+    assert "micro_batch: 4 needs" in message and "GiB free" in message and not run.exists()
 
 
 def test_doctor_names_what_it_finds_and_how_to_get_the_rest():

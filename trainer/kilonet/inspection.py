@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kilonet.backends.base import Backend
-from kilonet.config.recipe import Recipe
+from kilonet.config.recipe import Fusion, Recipe
 from kilonet.graph import ops
+from kilonet.graph.operation import Op
 from kilonet.graph.parameters import OVERFLOW, Role
-from kilonet.graph.plan import Passes
 from kilonet.graph.tensor import Element, Home, HostArray, Tensor
 from kilonet.network import Network
 from kilonet.replica import Replica
@@ -37,7 +37,8 @@ class Inspection:
     """Has a replica of its own, without fusion, so that every layer's output exists."""
 
     def __init__(self, network: Network, recipe: Recipe, backend: Backend[Any], weights: dict[str, HostArray]) -> None:
-        self._replica = Replica(network, recipe, backend, Passes(fusion=False))
+        unfused = recipe.model_copy(update={"fusion": Fusion.model_validate(False)})
+        self._replica = Replica(network, unfused, backend)
         self._replica.load(weights)
         self._weights = weights
         self._squares: defaultdict[str, float] = defaultdict(float)
@@ -93,7 +94,7 @@ def _parameters_by_layer(network: Network) -> dict[str, list[str]]:
     return dict(found)
 
 
-def _product_of(op: ops.Op, origin: ops.Op) -> str:
+def _product_of(op: Op, origin: Op) -> str:
     if isinstance(origin, ops.Loss):
         return "loss"
     if isinstance(origin, ops.BatchMoments | ops.RunningMoments):

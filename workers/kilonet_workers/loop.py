@@ -3,7 +3,7 @@
 import math
 import shlex
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,7 +12,6 @@ from typing import NoReturn
 
 import numpy as np
 
-from kilonet.backends.base import Call
 from kilonet.formats.runs import checkpoint_name
 from kilonet.graph.parameters import Role
 from kilonet.graph.tensor import HostArray
@@ -46,7 +45,6 @@ class StopRequestedError(Exception):
 class Loop:
     job: Job
     replica: Replica
-    reduction: Sequence[Call]
     loader: Loader
     data: DataSet
     run: RunDirectory
@@ -115,8 +113,6 @@ class Loop:
             self._bad_in_training.note(batch.bad)
             self.replica.accumulate(batch.images, batch.labels, batch.draw.dropout_keys, recipe.batch)
         self._waited_us = round(1e6 * (self.loader.waited_s - waited_before_s))
-        for call in self.reduction:
-            call()
         self.replica.update(lr, recipe.micro_batches)
 
     def _confer(self) -> bool:

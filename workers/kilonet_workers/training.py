@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from kilonet.backends.base import Backend
+from kilonet.budget import check_memory
 from kilonet.errors import InputError
 from kilonet.formats.snapshot import Snapshot
 from kilonet.models.lookup import Blueprint, load_blueprint
 from kilonet.replica import Replica
 from kilonet_workers import agreement
-from kilonet_workers.comm.gradients import open_reducer
+from kilonet_workers.comm.gradients import Reducer, open_reducer
 from kilonet_workers.data.discovery import DataSet
 from kilonet_workers.data.staging import stage
 from kilonet_workers.evaluate import Accuracy
@@ -82,14 +83,14 @@ def _train(job: Job, request: TrainingRequest, run: RunDirectory, beat: Beat, cl
             say(_outcome(run, start.snapshot.step, total))
         return 0
     job.on_first(lambda: check_room(run, start.snapshot, len(steps)))
+    reducer = open_reducer(job.comm, backend)
+    job.on_all(lambda: check_memory(start.snapshot.network, recipe, backend))
     if request.stage:
         data, staged = stage(job, data, request.stage)
         start = replace(start, notes=(staged, *start.notes))
 
     loader = cleanup.enter_context(job.loader(recipe.micro_batch, recipe.image_size, backend, request.workers))
-    replica = job.on_all(lambda: _prepared_replica(start.snapshot, backend))
-    reducer = open_reducer(job.comm, backend)
-    reduction = replica.bind_reduction(reducer.allreduce) if job.comm.size > 1 else []
+    replica = job.on_all(lambda: _prepared_replica(start.snapshot, backend, reducer))
     warnings = [
         *data.warnings,
         *_idle_ranks(replica, job.comm.size),
@@ -107,7 +108,7 @@ def _train(job: Job, request: TrainingRequest, run: RunDirectory, beat: Beat, cl
         cleanup.enter_context(reporter.showing())
         saver = cleanup.enter_context(Saver(run, replica, start.snapshot))
 
-    loop = Loop(job, replica, reduction, loader, data, run, reporter, saver, beat, request.show_norms)
+    loop = Loop(job, replica, loader, data, run, reporter, saver, beat, request.show_norms)
     step = max(steps, default=start.snapshot.step)
     try:
         loop.train(steps, start.needs_validation)
@@ -144,8 +145,8 @@ def _is_settled(run: RunDirectory, start: Start) -> bool:
     return bool(start.found) and not (start.needs_validation or start.damaged or run.state() == State.RUNNING)
 
 
-def _prepared_replica(start: Snapshot, backend: Backend[Any]) -> Replica:
-    replica = Replica(start.network, start.recipe, backend)
+def _prepared_replica(start: Snapshot, backend: Backend[Any], reducer: Reducer) -> Replica:
+    replica = Replica(start.network, start.recipe, backend, reducer.bind_allreduce)
     replica.load(start.weights, start.velocity)
     # Both now, so that a lack of memory shows before the first epoch and not after it.
     replica.prepare(start.recipe.micro_batch, start.recipe.batch)

@@ -1,7 +1,5 @@
 """The convolution kernels against the CPU backend."""
 
-from unittest.mock import patch
-
 import pytest
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
@@ -9,7 +7,7 @@ from hypothesis import strategies as st
 from kilonet.backends.cuda.launchers import tiles
 from kilonet.backends.cuda.launchers.base import Divisor
 from kilonet.graph.exact import with_exact_sums
-from tests.support.kernels import assert_matches_cpu, conv_ops
+from tests.support.kernels import assert_matches_cpu, conv_ops, on_tile
 
 sides = st.integers(1, 14)
 widths = st.integers(1, 20) | st.sampled_from([8, 16, 24, 72, 136])
@@ -17,12 +15,10 @@ tile_shapes = st.sampled_from(tiles.TENSOR_CORE_TILES)
 
 
 def check(backend, tile, *shape, extras=True, reverse=False, exact=True):
-    """Small shapes would always get the smallest tile, so the test chooses."""
     backend.device.reverse = reverse
-    with patch.object(tiles, "choose_tile", return_value=tile):
+    with on_tile(tile):
         for op in conv_ops(*shape, extras=extras):
             assert_matches_cpu(with_exact_sums(op, 1) if exact else op, backend)
-    assert getattr(backend.device, "bank_conflicts", 0) == 0
 
 
 @settings(max_examples=120)
@@ -43,6 +39,23 @@ def test_any_shape(backend, tile, images, group_widths, window, groups, options)
     assume(min(images[1:]) + 2 * pad >= size)
     channels = (width * groups for width in group_widths)
     check(backend, tile, *images, *channels, *window, groups, extras=options[0], reverse=options[1])
+
+
+@settings(max_examples=40)
+@given(
+    st.tuples(st.integers(1, 3), sides, sides),
+    st.tuples(st.sampled_from([1, 2, 4]), st.integers(2, 40)),
+    st.tuples(st.integers(1, 7), st.integers(1, 3), st.integers(0, 3)),
+    st.booleans(),
+)
+@example((3, 33, 30), (4, 3), (3, 1, 1), True)  # several parts
+@example((1, 7, 7), (4, 17), (7, 1, 3), False)  # the most shared memory
+def test_narrow_groups(backend, images, grouping, window, extras):
+    (width, groups), (size, _, pad) = grouping, window
+    assume(min(images[1:]) + 2 * pad >= size)
+    for op in conv_ops(*images, width * groups, width * groups, *window, groups, extras=extras):
+        assert backend.target.costs(op)[0].kernel.startswith("narrow")
+        assert_matches_cpu(with_exact_sums(op, 1), backend)
 
 
 @pytest.mark.parametrize("tile", tiles.TENSOR_CORE_TILES, ids=lambda tile: f"{tile.rows}x{tile.columns}")

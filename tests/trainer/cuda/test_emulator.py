@@ -6,13 +6,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from kilonet.backends.base import Stream
 from kilonet.backends.cuda import sources
 from kilonet.backends.cuda.backend import CudaBackend
-from kilonet.backends.cuda.device import Launch
-from kilonet.backends.cuda.emulator.device import EmulatedDevice, KernelError
-from tests.support.kernels import assert_matches_cpu, conv_ops
+from kilonet.backends.cuda.emulator.device import EmulatedDevice
+from kilonet.backends.cuda.emulator.errors import KernelError
+from kilonet.backends.cuda.launch import Launch
+from tests.support.kernels import assert_matches_cpu, conv_ops, counting
 
-GEMM = "gemm_tensor_core.cuh"
+GEMM, FORWARD = "gemm_tensor_core.cuh", "conv_forward.cu"
 PLANTED = {
     "read out of bounds": (
         "matrices.cuh",
@@ -20,15 +22,9 @@ PLANTED = {
         "<= static_cast<unsigned>(height)",
         "out of bounds: a read",
     ),
-    "write out of bounds": (GEMM, "row < output.rows", "row <= output.rows", "out of bounds: a write"),
+    "write out of bounds": (FORWARD, "run + i >= result.rows", "run + i > result.rows", "out of bounds: a write"),
     "missing barrier": (GEMM, "__syncthreads();  // all of this slab", "//", "race"),
-    "early refill of a stage": (
-        GEMM,
-        "wait_for_copies<STAGES - 2>();\n        __syncthreads();",
-        "fetch(slab + STAGES - 1); wait_for_copies<STAGES - 1>(); __syncthreads();\n"
-        "tile.accumulate<SlabA, SlabB>(a_stage(slab), b_stage(slab)); continue;",
-        "race: writes shared",
-    ),
+    "early refill of a stage": (GEMM, "fetch(free_stage,", "fetch(stage,", "race"),
     "wait off by one": (GEMM, "wait_for_copies<STAGES - 2>", "wait_for_copies<STAGES - 1>", "in flight"),
     "no barrier before shared memory is reused": (
         GEMM,
@@ -38,17 +34,18 @@ PLANTED = {
     ),
     "no barrier after the result": (GEMM, "__syncthreads();  // threads now read", "//", "race"),
     "lost swizzle": (GEMM, "(chunk ^ (row % 8))", "chunk", "bank conflicts"),
+    "lost gap in the result": ("result_tile.cuh", "TENSOR_CORES ? 4", "TENSOR_CORES ? 0", "bank conflicts"),
     "wrong fragment order": (GEMM, "8 * n + slow, depth + fast", "8 * n + fast, depth + slow", "Not equal"),
-    "missed write": (GEMM, "row < output.rows", "row + 1 < output.rows", "nan location"),
+    "missed write": (FORWARD, "run + i >= result.rows", "run + i + 1 >= result.rows", "nan location"),
 }
 
 
 def sweep_pipeline_depths():
     backend = CudaBackend(EmulatedDevice(), "bf16")
-    for slabs in range(1, 5):
-        for op in conv_ops(1, 7, 9, 64 * slabs, 24, 1):
-            assert_matches_cpu(op, backend)
-    assert backend.device.bank_conflicts == 0, "bank conflicts"
+    with counting(backend) as counts:
+        for slabs in range(1, 5):
+            assert_matches_cpu(conv_ops(1, 7, 9, 64 * slabs, 24, 1)[0], backend)
+    assert not any(count.bank_conflicts for count in counts), "bank conflicts"
 
 
 @pytest.fixture
@@ -99,7 +96,7 @@ def test_undefined_behaviour_is_refused_and_the_device_goes_on(launches):
     for launch, symptom in zip(faulty, list(FAULTS.values())[1:], strict=True):
         device.bind(launch)()
         with pytest.raises(KernelError, match=symptom):
-            device.record_event()()
+            device.synchronize()
     device.bind(good)()
     assert (CudaBackend(device).read(good.arguments[0]) == 1).all()
 
@@ -110,7 +107,7 @@ def test_a_bad_launch_is_refused(launches):
     changes = {
         "grid": {"grid": (1, 70_000, 1)},
         "launch bounds": {"threads": 512},
-        "shared memory": {"shared_bytes": 100 * 1024},
+        "shared memory": {"shared_bytes": 164 * 1024},
         "takes 2 arguments": {"arguments": (data,)},
         "argument 1": {"arguments": (data, 0.5)},
         "argument 0": {"arguments": (replace(data, dtype=np.dtype(np.uint8)), 0)},
@@ -127,7 +124,52 @@ def test_copies_need_pinned_memory_and_happen_only_at_a_wait():
         device.upload(block, np.zeros(16, np.uint8))
     device.clear(block)
     device.download(pinned, block)
-    wait = device.record_event()
+    event = device.event()
+    event.record(Stream.COMPUTE)
     assert pinned.all()
-    wait()
+    event.wait()
     assert not pinned.any()
+
+
+def test_work_on_two_streams_needs_an_event_between():
+    device = EmulatedDevice()
+    block, pinned, event = device.allocate(16), device.allocate_pinned(16), device.event()
+    event.record(Stream.COMPUTE)  # too early
+    device.clear(block)
+    event.hold_back(Stream.COPY)
+    with pytest.raises(KernelError, match="race: no event orders a download on COPY after a clear"):
+        device.download(pinned, block, Stream.COPY)
+    event.record(Stream.COMPUTE)
+    event.hold_back(Stream.COPY)
+    device.download(pinned, block, Stream.COPY)
+    event.record(Stream.COPY)
+    event.wait()
+    assert not pinned.any()
+
+
+def test_a_graph_runs_only_when_it_is_launched_and_refuses_what_cuda_would(launches):
+    device, (good, *_) = launches
+    backend, data, event = CudaBackend(device), good.arguments[0], device.event()
+    pinned, pageable = device.allocate_pinned(data.nbytes), np.zeros(data.nbytes, np.uint8)
+    graph = device.capture([device.bind(good)])
+    refused = [
+        lambda: device.allocate(16),
+        lambda: device.allocate_pinned(16),
+        device.synchronize,
+        event.wait,
+        lambda: event.hold_back(Stream.COMPUTE),
+        lambda: event.record(Stream.COMPUTE),
+        lambda: backend.read(data),
+        lambda: device.upload(data, pageable),
+        lambda: device.upload(data, pinned, Stream.COPY),
+        device.bind(good, Stream.NETWORK),
+        lambda: device.bind(good),
+        lambda: device.capture([]),
+        graph,
+    ]
+    for call in refused:
+        with pytest.raises(KernelError, match=r"graph capture does not allow|pinned"):
+            device.capture([call])
+    assert np.isnan(backend.read(data)).all()
+    graph()
+    assert (backend.read(data) == 1).all()

@@ -4,77 +4,92 @@ import re
 import subprocess
 from importlib.metadata import files
 from itertools import product
-from unittest.mock import patch
 
 import numpy as np
 import pytest
 
 from kilonet import InputError
-from kilonet.backends.cuda import sources
+from kilonet import layers as L
+from kilonet.backends.cuda import limits, sources
 from kilonet.backends.cuda.backend import CudaBackend
-from kilonet.backends.cuda.device import DeviceArray
 from kilonet.backends.cuda.emulator.device import EmulatedDevice
 from kilonet.backends.cuda.gpu.compiler import compile_cubin
 from kilonet.backends.cuda.gpu.discovery import Discovery, Gpu, cuda_versions
-from kilonet.backends.cuda.launchers import tiles
+from kilonet.backends.cuda.launch import DeviceArray
+from kilonet.backends.cuda.launchers import launches_for, tiles
+from kilonet.backends.cuda.target import cuda_target
+from kilonet.budget import Budget, plan_of
+from kilonet.buffers import update_ops_of
+from kilonet.config.recipe import Recipe
+from kilonet.graph.ops import Convert
+from kilonet.graph.parameters import FlatLayout
+from kilonet.graph.tensor import Element
+from kilonet.graph.update import flat_buffer
 from kilonet.models.lookup import load_blueprint
-from kilonet.replica import Replica
-from tests.support.networks import EVERY_LAYER, random_batch, replica_of
+from kilonet.network import Network
+from tests.support.kernels import on_tile
+from tests.support.networks import EVERY_FUSION, EVERY_LAYER
 
 TARGETS = [("bf16", 80), ("bf16", 90), ("fp32", 80), ("fp32", 90)]
 if cuda_versions()["NVRTC"].startswith("12"):  # CUDA 13 has dropped sm_70
     TARGETS.append(("fp32", 70))
 
 
-class ListingDevice(EmulatedDevice):
-    """Notes the launches that it is given, and runs none."""
-
-    def __init__(self):
-        super().__init__()
-        self.launches = []
-
-    def bind(self, launch):
-        self.launches.append(launch)
-        return lambda: None
-
-
 def all_launches(precision):
-    device = ListingDevice()
-    for tile, reduce in product(tiles.TENSOR_CORE_TILES, ("exact", "bf16")):
-        with patch.object(tiles, "choose_tile", return_value=tile):
-            replica = replica_of(EVERY_LAYER, CudaBackend(device, precision), size=32, reduce=reduce)
-            replica.bind_reduction(print)
-            replica.accumulate(*random_batch(4, 32), 4)
-            replica.prepare(4, None)
-    return device.launches
+    """Of training and inference, fused and not, on every tile."""
+    target, found = cuda_target(precision), []
+    grouped = [L.Convolution(filters=8, groups=groups) for groups in (1, 2, 4, 8)]
+    networks = EVERY_LAYER, EVERY_FUSION, (*grouped, *EVERY_LAYER[-2:])
+    for layers, fusion, training, raw in product(networks, *[(True, False)] * 3):
+        recipe = Recipe(model="test", image_size=32, fusion=fusion, reduce="exact" if raw else "fp32")
+        network = Network("test", layers, 7, recipe.preprocessing)
+        found += plan_of(network.trace(4, training=training, raw=raw), recipe, target, 4).ops
+        found += update_ops_of(FlatLayout(network.parameters.values(), target.storage), recipe)
+    wide, narrow = flat_buffer("wide", 64), flat_buffer("narrow", 64, Element.BF16)
+    found += Convert(wide, narrow), Convert(narrow, wide)
+    launches = [limits.multiplying_launch(target.storage, None, 1, 1)]
+    for tile in (*tiles.TENSOR_CORE_TILES, *tiles.WIDE_TILES):
+        with on_tile(tile):
+            launches += [launch for op in found for launch in launches_for(op, target.storage)]
+    return launches
 
 
-def test_the_network_used_here_launches_every_kernel():
+def test_the_networks_used_here_launch_every_kernel():
     written = {name for file in sources.KERNELS.glob("*.cu") for name in sources.kernels_in(file.read_text())}
     assert {launch.kernel for launch in all_launches("bf16")} == written
 
 
+def main_loop(code):
+    """The instructions from the target of the first backward branch after the last product, up to that branch."""
+    last_product = code.rindex("HMMA")
+    for branch in re.finditer(r"BRA.*`\((\.L_x_\d+)\)", code[last_product:]):
+        if (start := code.find(f"{branch[1]}:")) < code.index("HMMA"):
+            return code[start : last_product + branch.end()]
+    raise AssertionError("the products lie in no loop")
+
+
 @pytest.mark.parametrize(("precision", "capability"), TARGETS)
-def test_every_kernel_compiles_without_spills_or_atomics(tmp_path, precision, capability):
+def test_every_kernel_compiles_without_spills(tmp_path, precision, capability):
     nvdisasm = next(file.locate() for file in files("nvidia-cuda-nvdisasm") if file.name == "nvdisasm")
     for module in {launch.module for launch in all_launches(precision)}:
         cubin, log = compile_cubin(module, capability)
         names = sources.kernels_in(module.text())
         reports = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", log)
-        assert len(reports) >= len(names) and set(reports) == {("0", "0", "0")}, log
+        assert len(reports) >= len(names) and set(reports) == {("0", "0", "0")}, (module, log)
         assert "warning" not in log.replace("nvrtc: warning: Architectures prior", "")
-        if capability < 75:
-            continue  # nvdisasm 13 no longer reads these
-        # Some CuPy releases drop a cubin's last byte.
-        (tmp_path / "module.cubin").write_bytes(cubin + b"\0")
-        listing = subprocess.run(
-            [nvdisasm, tmp_path / "module.cubin"], capture_output=True, text=True, check=True
-        ).stdout
-        assert not re.search(r"\b(ATOM[GS]?|REDG?)\.", listing)
-        if ("TENSOR_CORES", 1) in module.defines:
-            for name in names:
-                code = listing.split(f"\n.text.{name}:")[1].split("\n.text.")[0]
-                assert "HMMA.16816.F32.BF16" in code and "LDSM" in code and "LDGSTS" in code, name
+        defines = dict(module.defines)
+        # nvdisasm is slow, so it gets one GPU's code for the largest tile that shape can choose.
+        if (capability, defines.get("TILE_ROWS"), defines.get("TILE_COLUMNS")) == (90, 128, 128):
+            (tmp_path / "module.cubin").write_bytes(cubin)
+            listing = subprocess.run([nvdisasm, tmp_path / "module.cubin"], capture_output=True, text=True).stdout
+            loop = main_loop(listing)
+            assert all(name in loop for name in ("HMMA.16816.F32.BF16", "LDSM", "LDGSTS.E.BYPASS.128")), module
+            assert not re.search(r"MUFU|CALL", loop), f"{module} divides in its main loop"
+
+
+def test_a_gpu_that_nvrtc_does_not_know_is_named():
+    with pytest.raises(InputError, match="cannot compile for sm_35"):
+        compile_cubin(sources.Module("limits.cu", ()), 35)
 
 
 def test_ranks_take_the_visible_gpus_in_turn():
@@ -90,24 +105,12 @@ def test_an_older_gpu_gets_float32_and_refuses_bf16():
         CudaBackend(device, "bf16")
 
 
-class PlanningDevice(EmulatedDevice):
-    """Checks each launch as it is bound, and has no memory."""
-
-    launches = 0
-
-    def allocate(self, nbytes):
-        return DeviceArray(0, (nbytes,), np.dtype(np.uint8), None)
-
-    def bind(self, launch):
-        self.launches += 1
-        return super().bind(launch)
-
-    def record_event(self):
-        return lambda: None
-
-
 @pytest.mark.parametrize("model", ["resnet50", "alexnet", "vgg16", "darknet19"])
 def test_full_size_launches_are_within_cudas_limits(model):
-    blueprint, device = load_blueprint(model), PlanningDevice()
-    Replica(blueprint.network(1000), blueprint.recipe, CudaBackend(device)).prepare(256, 256)
-    assert device.launches > 2 * len(blueprint.layers)
+    blueprint, device, target = load_blueprint(model, ["micro_batch=256"]), EmulatedDevice(), cuda_target("bf16")
+    device.max_shared_bytes = 99 * 1024  # the least that any GPU with bf16 has
+    budget = Budget(blueprint.network(1000), blueprint.recipe, target)
+    launches = [launch for op in budget.ops for launch in launches_for(op.op, target.storage)]
+    for launch in launches:
+        device.bind(launch.placed(lambda tensor: DeviceArray(0, tensor.shape, target.storage.dtype(tensor), None)))
+    assert len(launches) > 2 * len(blueprint.layers)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from kilonet.backends.base import in_turn
 from kilonet.backends.cpu.backend import CpuBackend
 from kilonet.graph.tensor import unpadded
 from tests.support.networks import EVERY_LAYER, cosine, random_batch, relative_error, replica_of
@@ -43,18 +44,24 @@ def test_the_same_updates_give_the_same_bits(backend):
 def test_no_gradient_reaches_the_padding(backend):
     replica, _ = train(backend)
     replica.accumulate(*random_batch(5, 13), 5)
-    sums, storage = backend.read(replica.sums), backend.storage
+    sums, storage = replica.buffers.read(replica.buffers.update.sums), backend.storage
     for name, parameter in replica.layout.parameters.items():
         stored = sums[replica.layout.offsets[name] :][: storage.size(parameter.tensor)]
         real = unpadded(stored.reshape(storage.shape(parameter.tensor)), parameter.tensor)
         assert np.count_nonzero(stored) == np.count_nonzero(real) > 0, name
 
 
-def test_a_step_allocates_nothing(backend, monkeypatch):
+def test_a_step_is_two_graphs_with_no_allocation_and_no_wait_for_itself(backend, monkeypatch):
+    device, launched = backend.device, []
+    capture = device.capture
+    monkeypatch.setattr(device, "capture", lambda calls: in_turn([capture(calls), lambda: launched.append(calls)]))
     replica, _ = train(backend)
-    for method in ("allocate", "allocate_pinned", "bind"):
-        monkeypatch.setattr(backend.device, method, None)
+    for method in ("allocate", "allocate_pinned", "bind", "event", "capture", "synchronize"):
+        monkeypatch.setattr(device, method, None)
+    launched.clear()
+    monkeypatch.setattr(device, "counts", [], raising=False)
     replica.accumulate(*random_batch(5, 13), 15)
     replica.update(0.1, 1)
+    assert len(launched) == 2 and not device.counts  # the emulator runs a kernel only when the host waits for it
     monkeypatch.undo()
     assert np.isfinite(replica.totals().loss)

@@ -12,9 +12,11 @@ from kilonet import InputError
 from kilonet import layers as L
 from kilonet.config.recipe import Recipe
 from kilonet.graph import ops
+from kilonet.graph.fusion import ACTIVATIONS
 from kilonet.graph.parameters import CHUNK, Role
 from kilonet.graph.plan import make_plan
 from kilonet.graph.tensor import Element, Home, Tensor
+from kilonet.graph.update import RecordTotals, SgdUpdate
 from kilonet.network import Network
 from tests.support.kernels import assert_matches_cpu, random_values, run_op
 
@@ -35,7 +37,7 @@ def ops_of(backend, layers, shape, *, training=True, raw=True, classes=3, loss=N
         graph = network.trace(count, training=training, raw=raw, size=(height, width), label_smoothing=0.1)
     except InputError:
         assume(False)
-    plan = make_plan(graph, backend.storage, 2 * count, exact=channels % 3 > 0)
+    plan = make_plan(graph, backend.storage, 2 * count, {ACTIVATIONS}, exact=channels % 3 > 0)
     return [op for op in plan.ops if not isinstance(op, CONVOLUTIONS)]
 
 
@@ -128,7 +130,7 @@ def flat(name, size=37 * CHUNK, element=Element.REAL):
 def test_update(backend, nesterov, counts, element):
     weights, operands = flat("weights"), flat("operands", element=Element.OPERAND)
     tensors = flat("velocity"), flat("sums", element=element), flat("roles", 37, Element.BYTE), flat("settings", 2)
-    op = ops.SgdUpdate(weights, None, *tensors, flat("counts", 2, Element.INDEX), 0.9, nesterov, 0.05, 0.1)
+    op = SgdUpdate(weights, None, *tensors, flat("counts", 2, Element.INDEX), 0.9, nesterov, 0.05, 0.1)
     roles = np.arange(37) % 3
     sums = np.random.default_rng(1).standard_normal(37 * CHUNK)
     if element is Element.FIXED:
@@ -147,7 +149,7 @@ def test_update(backend, nesterov, counts, element):
 
 @pytest.mark.parametrize(("loss", "counts"), [(1.5, [4, 4]), (1.5, [4, 2]), (np.nan, [4, 4])])
 def test_record_totals(backend, loss, counts):
-    op = ops.RecordTotals(flat("totals", 3), None, flat("latest", 3), flat("counts", 2, Element.INDEX))
+    op = RecordTotals(flat("totals", 3), None, flat("latest", 3), flat("counts", 2, Element.INDEX))
     assert_matches_cpu(op, backend, {op.totals: [loss, 0.25, 0.5], op.counts: counts})
     op = replace(op, totals=flat("totals", 3, Element.FIXED), overflow=flat("overflow", 1, Element.FIXED))
     given = {op.totals: [3 << 23, 1 << 22, 1 << 23], op.overflow: [2 * np.isnan(loss)], op.counts: counts}

@@ -1,8 +1,10 @@
 """A convolution's sizes, as both backends need them."""
 
+import math
 from typing import NamedTuple
 
-from kilonet.graph.ops import ConvShape
+from kilonet.graph.operation import Op
+from kilonet.graph.ops import Conv, ConvBackwardInput, ConvBackwardWeights, ConvShape
 
 
 class ConvGeometry(NamedTuple):
@@ -46,3 +48,15 @@ class ConvGeometry(NamedTuple):
     def patch_size(self) -> int:
         """The inputs that feed one output."""
         return self.kernel_rows * self.kernel_columns * self.group_channels
+
+
+def product_flops(op: Op) -> int:
+    """Two for each multiply-add, without the padding of channels and tiles. Other ops count as none."""
+    match op:
+        case (
+            Conv(y=y, weight=weight)
+            | ConvBackwardInput(dy=y, weight=weight)
+            | ConvBackwardWeights(dy=y, dweight=weight)
+        ):
+            return 2 * y.pixels * math.prod(weight.shape)
+    return 0

@@ -46,6 +46,28 @@ class Augment(Section):
     reduced_decoding: bool = True
 
 
+class Fusion(Section):
+    """The passes of graph/fusion. A bare flag sets them all."""
+
+    activations: bool = True
+    masks: bool = True
+    backward_sums: bool = True
+    pooling: bool = True
+    shortcuts: bool = True
+    prologues: bool = True
+    statistics: bool = True
+    stem: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_flag_for_all(cls, given: Any) -> Any:
+        return dict.fromkeys(cls.model_fields, given) if isinstance(given, bool) else given
+
+    @property
+    def enabled(self) -> frozenset[str]:
+        return frozenset(name for name, is_on in self if is_on)
+
+
 class Recipe(Section):
     model: str | list[Any]
     image_size: ImageSize = 224
@@ -60,6 +82,7 @@ class Recipe(Section):
     augment: Augment = Augment()
     precision: Precision = "auto"
     reduce: Literal["exact", "fp32", "bf16"] = "exact"
+    fusion: Fusion = Fusion()
     max_bad_share: Share = 0.01
     log_every: Count = 20
     checkpoint_every: Count | None = None

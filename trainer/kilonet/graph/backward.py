@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from kilonet.graph import ops
-from kilonet.graph.ops import LINEAR, Function, Op
+from kilonet.graph.operation import Op
+from kilonet.graph.ops import LINEAR, Function
 from kilonet.graph.parameters import TOTALS
 from kilonet.graph.tensor import Home, Tensor
 
@@ -79,12 +80,12 @@ class _Tape:
             self.gradients[op.x] = dx
 
     def _batch_norm(self, op: ops.BatchNorm, dy: Tensor) -> None:
-        y = None if op.slopes == LINEAR else op.y
+        gate = ops.OPEN if op.slopes == LINEAR else ops.Gate(op.slopes, op.y)
         means, dx = _gradient_of(op.moments), _gradient_of(op.x)
-        dresidual = None if op.residual is None or y is None else _gradient_of(op.residual)
+        dresidual = None if op.residual is None or gate is ops.OPEN else _gradient_of(op.residual)
         self.backward += [
-            ops.BatchNormBackwardSums(op.x, y, dy, op.moments, means, op.scale.summed(), op.bias.summed(), op.slopes),
-            ops.BatchNormBackwardInput(op.x, y, dy, op.moments, means, op.scale, dx, dresidual, op.slopes),
+            ops.BatchNormBackwardSums(op.x, dy, gate, op.moments, means, op.scale.summed(), op.bias.summed()),
+            ops.BatchNormBackwardInput(op.x, dy, gate, op.moments, means, op.scale, dx, dresidual),
         ]
         self._contribute(op.x, dx)
         if op.residual is not None:

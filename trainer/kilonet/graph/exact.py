@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kilonet.graph import ops
+from kilonet.graph.operation import Op, Summing
 from kilonet.graph.parameters import OVERFLOW
 from kilonet.graph.tensor import Element, Home
 
@@ -10,8 +10,8 @@ from kilonet.graph.tensor import Element, Home
 _RANGE = 2.0**62
 
 
-def with_exact_sums(op: ops.Op, micro_batches: int) -> ops.Op:
-    if not isinstance(op, ops.Summing):
+def with_exact_sums(op: Op, micro_batches: int) -> Op:
+    if not isinstance(op, Summing):
         return op
     fixed = {
         role: replace(tensor, element=Element.FIXED)

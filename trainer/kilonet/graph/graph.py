@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from kilonet.graph.ops import Op
+from kilonet.graph.operation import Op
 from kilonet.graph.parameters import Parameter
 from kilonet.graph.tensor import Element, Tensor
 

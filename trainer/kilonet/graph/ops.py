@@ -1,19 +1,16 @@
-"""The ops that every backend implements.
+"""The ops of a pass. Every backend implements them, less the optional fields of the fusions that it does not take.
 
 An op overwrites its outputs in the arena and adds to those in the buffer of sums. No output shares memory with an
 input. `x`, `y` are an op's input and output going forward, and `dx`, `dy` the loss's gradients with respect to them.
 """
 
-import math
-from dataclasses import dataclass, fields
-from typing import ClassVar, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
-from kilonet.graph.tensor import Element, Tensor
+from kilonet.graph.operation import STATISTIC_SCALE, Op, Summing
+from kilonet.graph.tensor import Tensor
 
 TOP_K = 5
-# What fixed-point sums are multiplied by.
-GRADIENT_SCALE = 2.0**40
-STATISTIC_SCALE = 2.0**24
 
 
 class Slopes(NamedTuple):
@@ -53,50 +50,70 @@ class ConvShape(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Op:
-    writes: ClassVar[tuple[str, ...]] = ("y",)
+class Normalization(Op):
+    """A part that stands for a BatchNorm whose output is not stored. It gives the very bits that would have been."""
 
-    def tensors(self) -> dict[str, Tensor]:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {role: value for role, value in values.items() if isinstance(value, Tensor)}
-
-    def inputs(self) -> list[Tensor]:
-        return [tensor for role, tensor in self.tensors().items() if role not in self.writes]
-
-    def outputs(self) -> list[Tensor]:
-        return [tensor for role, tensor in self.tensors().items() if role in self.writes]
+    writes = ()
+    moments: Tensor
+    scale: Tensor
+    bias: Tensor
+    slopes: Slopes
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Summing(Op):
-    """An op that adds to the sums. With an `overflow` they are fixed point: each gets round(addend * fixed_scale).
+@dataclass(frozen=True, eq=False)
+class Gate(Op):
+    """A part that takes dy back through the slopes. It finds y's signs in y, in bits, or by normalising x again."""
 
-    Where that is not finite or reaches `limit` in size, it counts as zero and `overflow` is set to 1.
-    """
+    writes = ()
+    slopes: Slopes
+    y: Tensor | None = None
+    signs: Tensor | None = None
+    norm: Normalization | None = None
 
-    fixed_scale: ClassVar[float] = GRADIENT_SCALE
-    overflow: Tensor | None = None
-    limit: float = math.inf
+
+OPEN = Gate(LINEAR)
 
 
-def sum_unit(sums: Tensor, fixed_scale: float) -> float:
-    """What a sum of 1 stands for."""
-    return 1 / fixed_scale if sums.element is Element.FIXED else 1.0
+@dataclass(frozen=True, eq=False)
+class Unpooling(Op):
+    """A part that stands for a MaxPoolBackward: the op's dy is the pooled gradient."""
+
+    writes = ()
+    winners: Tensor
+    window: Window
 
 
 @dataclass(frozen=True, eq=False)
 class NormalizeImages(Op):
-    """y = x * scale + shift by channel, from bytes or reals."""
+    """y = x * scale + shift by channel, from bytes or reals.
+
+    With a `fold`, each square of that side becomes one pixel, in row, column, colour order. The squares start `pad`
+    before the image, and hold zeros outside it.
+    """
 
     x: Tensor
     y: Tensor
     scale: tuple[float, ...]
     shift: tuple[float, ...]
+    fold: int = 1
+    pad: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class FoldWeights(Op):
+    """y = the weights x, folded as NormalizeImages folds."""
+
+    x: Tensor
+    y: Tensor
+    fold: int
 
 
 @dataclass(frozen=True, eq=False)
 class Conv(Op):
-    """y = slopes(x ⋆ weight + bias). A connected layer is a convolution as large as its input."""
+    """y = slopes(prologue(x) ⋆ weight + bias). A connected layer is a convolution as large as its input.
+
+    The padding round x is zero after the prologue.
+    """
 
     x: Tensor
     weight: Tensor
@@ -104,11 +121,16 @@ class Conv(Op):
     y: Tensor
     shape: ConvShape
     slopes: Slopes = LINEAR
+    prologue: Normalization | None = None
+    statistics: "BatchMoments | None" = None  # of y
 
 
 @dataclass(frozen=True, eq=False)
 class ConvBackwardInput(Op):
-    """dx = the convolution's input gradient, plus `addend`: what other readers of x sent back."""
+    """dx = gate(the convolution's input gradient + addend), where `addend` is what other readers of x sent back.
+
+    The addend has one pixel for every `addend_stride` of dx's, each way. Both sums have dx as their dy.
+    """
 
     writes = ("dx",)
     dy: Tensor
@@ -116,15 +138,23 @@ class ConvBackwardInput(Op):
     addend: Tensor | None
     dx: Tensor
     shape: ConvShape
+    addend_stride: int = 1
+    gate: Gate = OPEN
+    sums: "BatchNormBackwardSums | None" = None
+    shortcut_sums: "BatchNormBackwardSums | None" = None
 
 
 @dataclass(frozen=True, eq=False)
 class ConvBackwardWeights(Summing):
+    """With a `fold`, x and `shape` are the folded convolution's, and dweight is not folded."""
+
     writes = ("dweight", "overflow")
     x: Tensor
     dy: Tensor
     dweight: Tensor
     shape: ConvShape
+    prologue: Normalization | None = None
+    fold: int = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,8 +190,12 @@ class RunningMoments(Op):
 
 @dataclass(frozen=True, eq=False)
 class BatchNorm(Op):
-    """y = slopes(xhat * scale + bias + residual), where xhat = (x - moments[0]) * moments[1]."""
+    """y = slopes(xhat * scale + bias + residual), where xhat = (x - moments[0]) * moments[1].
 
+    Bit i of a byte of `signs` is set where the byte's channel i is positive.
+    """
+
+    writes = ("y", "signs")
     x: Tensor
     moments: Tensor
     scale: Tensor
@@ -169,24 +203,26 @@ class BatchNorm(Op):
     y: Tensor
     residual: Tensor | None = None
     slopes: Slopes = LINEAR
+    residual_prologue: Normalization | None = None
+    signs: Tensor | None = None
+
+    def normalization(self) -> Normalization:
+        return Normalization(self.moments, self.scale, self.bias, self.slopes)
 
 
 @dataclass(frozen=True, eq=False)
 class BatchNormBackwardSums(Summing):
-    """With g = dy through the slopes: dbias += sum(g), dscale += sum(g * xhat), and `means` holds both as means.
-
-    `y` is given only where the slopes are not linear.
-    """
+    """With g = gate(dy): dbias += sum(g), dscale += sum(g * xhat), and `means` holds both as means."""
 
     writes = ("means", "dscale", "dbias", "overflow")
     x: Tensor
-    y: Tensor | None
     dy: Tensor
+    gate: Gate
     moments: Tensor
     means: Tensor
     dscale: Tensor
     dbias: Tensor
-    slopes: Slopes
+    unpooling: Unpooling | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -195,14 +231,18 @@ class BatchNormBackwardInput(Op):
 
     writes = ("dx", "dresidual")
     x: Tensor
-    y: Tensor | None
     dy: Tensor
+    gate: Gate
     moments: Tensor
     means: Tensor
     scale: Tensor
     dx: Tensor
     dresidual: Tensor | None
-    slopes: Slopes
+    unpooling: Unpooling | None = None
+    shortcut: "BatchNormBackwardInput | None" = None  # another with the same g
+
+
+NormBackward = BatchNormBackwardSums | BatchNormBackwardInput
 
 
 @dataclass(frozen=True, eq=False)
@@ -240,6 +280,7 @@ class MaxPool(Op):
     y: Tensor
     winners: Tensor
     window: Window
+    prologue: Normalization | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -355,44 +396,6 @@ class Tally(Summing):
     places: Tensor
     totals: Tensor
     scale: float
-
-
-@dataclass(frozen=True, eq=False)
-class SgdUpdate(Op):
-    """One update of the flat buffers, in place, as PyTorch's SGD makes it. It leaves the sums at zero.
-
-    `settings` holds the learning rate and 1 / the number of micro-batches. Running statistics move toward their mean
-    over the micro-batches. `operands`, where there are any, get the new weights in the operands' number format.
-    `counts` is RecordTotals's. From the update that diverged on, nothing changes but the sums.
-    """
-
-    writes = ("weights", "operands", "velocity", "sums")
-    weights: Tensor
-    operands: Tensor | None
-    velocity: Tensor
-    sums: Tensor
-    roles: Tensor
-    settings: Tensor
-    counts: Tensor
-    momentum: float
-    nesterov: bool
-    weight_decay: float
-    statistics_momentum: float
-
-
-@dataclass(frozen=True, eq=False)
-class RecordTotals(Op):
-    """Moves an update's totals to `latest`, with NaN for the loss if `overflow` was raised, and clears both.
-
-    `counts` is (updates, updates before the first such loss or any other that was not finite). The device keeps count
-    so that the host can name that update without waiting for every one.
-    """
-
-    writes = ("totals", "overflow", "latest", "counts")
-    totals: Tensor
-    overflow: Tensor | None
-    latest: Tensor
-    counts: Tensor
 
 
 @dataclass(frozen=True, eq=False)

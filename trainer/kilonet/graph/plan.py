@@ -1,27 +1,19 @@
 """Runs the passes and gives every short-lived tensor a place in one arena."""
 
 import bisect
+from collections.abc import Set
 from dataclasses import dataclass
 
 from kilonet.graph.backward import with_backward
 from kilonet.graph.exact import with_exact_sums
-from kilonet.graph.fusion import fuse
+from kilonet.graph.fusion import ACTIVATIONS, LATE_PASSES
+from kilonet.graph.fusion.activations import fold_activations
+from kilonet.graph.fusion.sequence import OpSequence
 from kilonet.graph.graph import Graph
-from kilonet.graph.ops import Op
+from kilonet.graph.operation import Op
 from kilonet.graph.tensor import Home, Storage, Tensor, ceil_div, round_up
 
 ALIGNMENT_BYTES = 256
-
-
-@dataclass(frozen=True)
-class Passes:
-    """Each optimisation can be switched off, to test it or to rule it out."""
-
-    fusion: bool = True
-    buffer_reuse: bool = True
-
-
-ALL_PASSES = Passes()
 
 
 @dataclass(frozen=True)
@@ -29,27 +21,21 @@ class Plan:
     graph: Graph
     storage: Storage
     ops: list[Op]
-    origins: list[Op]  # for each op, the forward op that it is or comes from
+    origins: list[Op]  # for each op, the graph's op that it is or comes from
+    live_bytes: list[int]  # for each op, how much of the arena is in use
     offsets: dict[Tensor, int]
     arena_bytes: int
 
-    @property
-    def bytes_moved(self) -> int:
-        """Each op reads its inputs and writes its outputs once. What it adds to is both read and written."""
-        tensors = [tensor for op in self.ops for tensor in op.tensors().values()]
-        return sum(self.storage.nbytes(tensor) * (2 if tensor.home is Home.SUMS else 1) for tensor in tensors)
 
-
-def make_plan(graph: Graph, storage: Storage, batch: int, passes: Passes = ALL_PASSES, *, exact: bool = False) -> Plan:
+def make_plan(
+    graph: Graph, storage: Storage, batch: int, fusions: Set[str], *, exact: bool = False, reuse_buffers: bool = True
+) -> Plan:
     """`batch` is the number of images that a training graph's gradients are averaged over."""
-    forward = fuse(graph.ops) if passes.fusion else graph.ops
-    origins = with_backward(forward, batch) if graph.training else {op: op for op in forward}
-    micro_batches = ceil_div(batch, graph.images.shape[0])
-    ops = [with_exact_sums(op, micro_batches) if exact else op for op in origins]
-
+    sequence = _fused_ops(graph, batch, fusions, exact)
+    ops = sequence.ops()
     last_use = {tensor: index for index, op in enumerate(ops) for tensor in op.tensors().values()}
     kept = {*graph.inputs, *graph.outputs}
-    arena = _Arena()
+    arena, live_bytes = _Arena(), []
     sizes = {
         tensor: round_up(storage.nbytes(tensor), ALIGNMENT_BYTES)
         for tensor in (*graph.inputs, *last_use)
@@ -58,10 +44,24 @@ def make_plan(graph: Graph, storage: Storage, batch: int, passes: Passes = ALL_P
     offsets = {tensor: arena.take(sizes[tensor]) for tensor in graph.inputs}
     for index, op in enumerate(ops):
         offsets |= {tensor: arena.take(sizes[tensor]) for tensor in op.outputs() if tensor in sizes}
+        live_bytes.append(arena.size - sum(end - start for start, end in arena.gaps))
         for tensor in dict.fromkeys(op.tensors().values()):
-            if passes.buffer_reuse and tensor in sizes and tensor not in kept and last_use[tensor] == index:
+            if reuse_buffers and tensor in sizes and tensor not in kept and last_use[tensor] == index:
                 arena.give_back(offsets[tensor], sizes[tensor])
-    return Plan(graph, storage, ops, list(origins.values()), offsets, arena.size)
+    return Plan(graph, storage, ops, list(map(sequence.origin, ops)), live_bytes, offsets, arena.size)
+
+
+def _fused_ops(graph: Graph, batch: int, fusions: Set[str], exact: bool) -> OpSequence:
+    traced = fold_activations(graph.ops) if ACTIVATIONS in fusions else {op: op for op in graph.ops}
+    forward_of = with_backward(list(traced), batch) if graph.training else {op: op for op in traced}
+    micro_batches = ceil_div(batch, graph.images.shape[0])
+    sequence = OpSequence(
+        (with_exact_sums(op, micro_batches) if exact else op, traced[forward]) for op, forward in forward_of.items()
+    )
+    for name, rewrite in LATE_PASSES.items():
+        if name in fusions:
+            rewrite(sequence)
+    return sequence
 
 
 class _Arena:

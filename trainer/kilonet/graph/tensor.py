@@ -33,6 +33,7 @@ class Home(Enum):
     ARENA = auto()  # alive for part of one pass; ops overwrite it
     WEIGHTS = auto()  # a named slice of the flat buffer of weights and running statistics
     SUMS = auto()  # a named slice of the flat buffer that is allreduced; ops add to it
+    SCRATCH = auto()  # a backend's own, alive for one op
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,7 @@
 """kilonet bench."""
 
-import math
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import count, islice
 from typing import Annotated
@@ -9,26 +9,24 @@ from typing import Annotated
 import numpy as np
 import typer
 
+from kilonet.backends.base import Limits
 from kilonet.backends.selection import DeviceName, open_backend
 from kilonet.config.recipe import MAX_IMAGE_SIZE, Recipe
 from kilonet.draws import Purpose, sample_keys
 from kilonet.formats.opening import IMAGENET_CLASSES
 from kilonet.models.lookup import load_blueprint
-from kilonet.replica import Replica
 from kilonet_workers.cli import options
 from kilonet_workers.data.discovery import open_images
 from kilonet_workers.data.loading.loader import Loader
 from kilonet_workers.data.sampling import Draw
 from kilonet_workers.exit_status import FAILED
-from kilonet_workers.terminal import complain, say
+from kilonet_workers.step_timing import KernelTime, StepTimer
+from kilonet_workers.terminal import complain, say, say_table
 
 app = typer.Typer(no_args_is_help=True, help="Time the parts of training.", rich_markup_mode=None)
 
-_MIN_STEPS = 3
 _TARGET_S = 5.0
 _WARM_UP_BATCHES = 4
-# Low enough that no network diverges on random images: arithmetic on NaN runs at another speed.
-_RATE = 1e-4
 
 
 @app.command()
@@ -42,6 +40,7 @@ def step(
     steps: Annotated[
         int | None, typer.Option(min=1, help="Timed updates; by default about five seconds' worth.")
     ] = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Give each kernel's time beside its limits.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Time forward, backward and update on random images, with 1,000 classes and no loader."""
@@ -49,38 +48,45 @@ def step(
     blueprint = load_blueprint(model, [f"batch={batch}", f"micro_batch={batch}", *size, *(overrides or ())])
     recipe, network = blueprint.recipe, blueprint.network(IMAGENET_CLASSES)
     backend = open_backend(device, recipe.precision, threads=threads)
-    replica = Replica(network, recipe, backend)
-    replica.prepare(recipe.micro_batch, recipe.batch)
-    replica.load(network.initial_weights(recipe.seed))
-    generator = np.random.default_rng(recipe.seed)
-    images = generator.integers(0, 256, (recipe.micro_batch, recipe.image_size, recipe.image_size, 3), np.uint8)
-    labels = generator.integers(0, IMAGENET_CLASSES, recipe.micro_batch)
-    keys = np.arange(recipe.micro_batch, dtype=np.uint64)
-
-    def seconds_for(updates: int) -> float:
-        start = time.perf_counter()
-        for _ in range(updates):
-            for _ in range(recipe.micro_batches):
-                replica.accumulate(images, labels, keys, recipe.batch)
-            replica.update(_RATE, recipe.micro_batches)
-        backend.synchronize()
-        return time.perf_counter() - start
-
-    seconds_for(1)  # compiles, and touches the memory
-    warm_s = seconds_for(1)
-    steps = steps or max(math.ceil(_TARGET_S / warm_s), _MIN_STEPS)
-    step_s = seconds_for(steps) / steps
-    if replica.totals().updates_since_divergence:
+    # Before the arena is allocated, which may leave no room for it.
+    limits = backend.measure_limits() if profile else None
+    timer = StepTimer(network, recipe, backend)
+    steps = steps or timer.steps_in(_TARGET_S)
+    step_s = timer.seconds_for(steps) / steps
+    kernels = timer.profile(limits) if limits else []
+    if timer.replica.totals().updates_since_divergence:
         complain(f"{network.source}: the loss or a gradient was not finite, so the timing is void")
         raise typer.Exit(FAILED)
     rate = recipe.batch / step_s
     if as_json:
-        options.print_json(
-            {"images_per_s": rate, "step_ms": 1e3 * step_s, "steps": steps, "device": backend.description}
-        )
-    else:
-        say(f"{network.source}, batch {recipe.batch} at {recipe.image_size} px, on {backend.description}")
-        say(f"{rate:,.1f} images/s, {1e3 * step_s:,.1f} ms a step, over {steps} steps")
+        result = {"images_per_s": rate, "step_ms": 1e3 * step_s, "steps": steps, "device": backend.description}
+        details = {"limits": limits._asdict(), "kernels": [kernel._asdict() for kernel in kernels]} if limits else {}
+        options.print_json(result | details)
+        return
+    if limits:
+        _say_profile(kernels, limits)
+    say(f"{network.source}, batch {recipe.batch} at {recipe.image_size} px, on {backend.description}")
+    say(f"{rate:,.1f} images/s, {1e3 * step_s:,.1f} ms a step, over {steps} steps")
+
+
+def _say_profile(kernels: list[KernelTime], limits: Limits) -> None:
+    def figures(group: list[KernelTime]) -> tuple[str, ...]:
+        times = [(kernel.ms, kernel.compute_ms, kernel.memory_ms, kernel.limit_ms) for kernel in group]
+        ms, compute_ms, memory_ms, limit_ms = map(sum, zip(*times, strict=True))
+        return f"{ms:,.3f}", f"{compute_ms:,.3f}", f"{memory_ms:,.3f}", f"{limit_ms / ms:.0%}" if ms else ""
+
+    heads = "ms", "compute ms", "memory ms", "of the limit"
+    rows = [(kernel.layer, kernel.kernel, *figures([kernel])) for kernel in kernels]
+    say_table([("layer", "kernel", *heads), *rows], left_columns=2)
+    say()
+    groups: defaultdict[str, list[KernelTime]] = defaultdict(list)
+    for kernel in kernels:
+        groups[kernel.kernel].append(kernel)
+    by_time = sorted(groups.items(), key=lambda item: -sum(kernel.ms for kernel in item[1]))
+    rows = [(name, str(len(group)), *figures(group)) for name, group in (*by_time, ("all", kernels))]
+    say_table([("kernel", "launches", *heads), *rows], left_columns=1)
+    say()
+    say(f"limits measured here: {limits.flops_per_s / 1e9:,.0f} GFLOP/s and {limits.bytes_per_s / 1e9:,.0f} GB/s")
 
 
 @app.command()

@@ -2,16 +2,16 @@
 
 from typing import Annotated
 
-import numpy as np
 import typer
 
-from kilonet.backends.cuda.backend import cuda_storage
 from kilonet.backends.cuda.gpu.discovery import find_gpus
+from kilonet.backends.cuda.target import cuda_target
 from kilonet.backends.selection import DeviceName
+from kilonet.backends.target import cpu_target
+from kilonet.budget import Budget, OpBudget
 from kilonet.formats.files import MAX_CLASSES
 from kilonet.formats.opening import IMAGENET_CLASSES
-from kilonet.graph.plan import make_plan
-from kilonet.graph.tensor import host_storage
+from kilonet.graph.ops import OPEN
 from kilonet.models.lookup import load_blueprint
 from kilonet_workers.cli import options
 from kilonet_workers.terminal import say, say_table
@@ -26,15 +26,14 @@ def summary(
     ] = IMAGENET_CLASSES,
     as_json: options.Json = False,
 ) -> None:
-    """Show a network's layers and planned memory. Needs no GPU."""
+    """Show a network's layers, and what each op of its plan computes, moves and holds. Needs no GPU."""
     blueprint = load_blueprint(recipe, overrides or ())
     settings, network = blueprint.recipe, blueprint.network(classes)
     if device is DeviceName.AUTO:
         device = DeviceName.CUDA if find_gpus().gpus else DeviceName.CPU
-    storage = host_storage(np.float32) if device is DeviceName.CPU else cuda_storage(settings.precision)
-    graph = network.trace(settings.micro_batch, training=True)
-    plan = make_plan(graph, storage, settings.batch, exact=settings.reduce == "exact")
-    bytes_moved_per_image = plan.bytes_moved // settings.micro_batch
+    target = cpu_target() if device is DeviceName.CPU else cuda_target(settings.precision)
+    budget = Budget(network, settings, target)
+    graph = budget.plan.graph
     layers = [
         (name, layer.type, [y.shape[3], y.shape[1], y.shape[2]])
         for layer, (name, y) in zip(network.layers, graph.layer_outputs.items(), strict=True)
@@ -43,16 +42,34 @@ def summary(
         options.print_json(
             {
                 "parameters": network.parameter_count,
-                "arena_bytes": plan.arena_bytes,
-                "bytes_moved_per_image": bytes_moved_per_image,
+                "arena_bytes": budget.plan.arena_bytes,
+                "memory_bytes": budget.memory_bytes,
+                "flops_per_image": budget.flops_per_image,
+                "bytes_moved_per_image": budget.bytes_moved_per_image,
                 "device": device,
                 "layers": [{"name": name, "type": kind, "shape": shape} for name, kind, shape in layers],
+                "ops": list(map(_op_as_json, budget.ops)),
             }
         )
         return
     rows = [(name, kind, " x ".join(map(str, shape)), f"{graph.layer_sizes[name]:,}") for name, kind, shape in layers]
     say_table([("layer", "type", "output", "parameters"), *rows], left_columns=2)
     say()
+    say_table([("layer", "op", "MFLOP", "MB moved", "MB of arena"), *map(_op_row, budget.ops)], left_columns=2)
+    say()
     say(f"{network.parameter_count:,} parameters with {classes:,} classes")
-    say(f"planned for {device} in {storage.operand}, {settings.image_size} px, micro_batch {settings.micro_batch}:")
-    say(f"an arena of {plan.arena_bytes / 1e6:,.1f} MB, and {bytes_moved_per_image / 1e6:,.1f} MB moved for each image")
+    shape = f"{settings.image_size} px, micro_batch {settings.micro_batch}"
+    say(f"planned for {device} in {target.storage.operand}, {shape}:")
+    say(f"{budget.flops_per_image / 1e9:,.2f} GFLOP and {budget.bytes_moved_per_image / 1e6:,.1f} MB moved an image")
+    say(f"an arena of {budget.plan.arena_bytes / 1e6:,.1f} MB, in {budget.memory_bytes / 1e6:,.1f} MB for a rank")
+
+
+def _op_as_json(op: OpBudget) -> dict[str, object]:
+    names = {"layer": op.layer, "op": type(op.op).__name__, "kernels": [cost.kernel for cost in op.kernels]}
+    return names | {"flops": op.flops, "bytes_moved": op.bytes_moved, "arena_bytes": op.live_bytes}
+
+
+def _op_row(op: OpBudget) -> tuple[str, ...]:
+    parts = (role for role, part in op.op.parts().items() if part is not OPEN)
+    figures = (f"{figure / 1e6:,.1f}" for figure in (op.flops, op.bytes_moved, op.live_bytes))
+    return op.layer, " + ".join([type(op.op).__name__, *parts]), *figures

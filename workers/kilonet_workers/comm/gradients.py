@@ -1,19 +1,20 @@
 """Chooses how the replicas' sums travel."""
 
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from kilonet.backends.base import Backend
+from kilonet.backends.base import Backend, Call
 from kilonet.backends.cuda.backend import CudaBackend
+from kilonet.reduction import BindAllreduce
 from kilonet_workers.comm.base import Communicator
 
 
 @dataclass(frozen=True)
 class Reducer:
     description: str
-    allreduce: Callable[[Any], None]  # takes an array of the backend's
+    bind_allreduce: BindAllreduce | None
 
 
 class Seat(NamedTuple):
@@ -35,11 +36,11 @@ def obstacle_to_nccl(seats: Sequence[Seat]) -> str | None:
 def open_reducer(comm: Communicator, backend: Backend[Any]) -> Reducer:
     """All ranks call this, with backends of one kind."""
 
-    def through_host(sums: Any) -> None:
-        backend.edit_on_host(sums, comm.allreduce)
+    def through_host(sums: Any) -> Call:
+        return backend.host_editor(sums, comm.allreduce)
 
     if comm.size == 1:
-        return Reducer("", lambda sums: None)
+        return Reducer("", None)
     if not isinstance(backend, CudaBackend):
         return Reducer("MPI", through_host)
     staged = "MPI by way of pinned host memory"
@@ -54,4 +55,4 @@ def open_reducer(comm: Communicator, backend: Backend[Any]) -> Reducer:
     if obstacle := obstacle_to_nccl(comm.allgather(seat)):
         return Reducer(f"{staged}, as {obstacle}", through_host)
     group_id = comm.broadcast(nccl.new_group_id() if comm.rank == 0 else b"")
-    return Reducer("NCCL", nccl.NcclGroup(backend.device, group_id, comm.rank, comm.size).allreduce)
+    return Reducer("NCCL", nccl.NcclGroup(backend.device, group_id, comm.rank, comm.size).bind_allreduce)

@@ -60,9 +60,9 @@ def _forward(op: ops.BatchNorm, binder: Binder) -> list[Call]:
 
 @bind.register
 def _backward_sums(op: ops.BatchNormBackwardSums, binder: Binder) -> list[Call]:
-    shared = (binder.array(op.moments), *binder.reals(op.slopes))
+    shared = (binder.array(op.moments), *binder.reals(op.gate.slopes))
     # With linear slopes any array's signs will do, and one compiled loop serves both cases.
-    summing, sums = _two_sums(binder, _sum_gradients, [op.x, op.y or op.x, op.dy], *shared)
+    summing, sums = _two_sums(binder, _sum_gradients, [op.x, op.gate.y or op.x, op.dy], *shared)
     add_dscale, add_dbias = (adder(binder, op, binder.array(tensor)) for tensor in (op.dscale, op.dbias))
     means = binder.array(op.means)
 
@@ -77,9 +77,9 @@ def _backward_sums(op: ops.BatchNormBackwardSums, binder: Binder) -> list[Call]:
 
 @bind.register
 def _backward_input(op: ops.BatchNormBackwardInput, binder: Binder) -> list[Call]:
-    by_pixel = [binder.matrix(tensor) for tensor in (op.x, op.y or op.x, op.dy, op.dx, op.dresidual)]
+    by_pixel = [binder.matrix(tensor) for tensor in (op.x, op.gate.y or op.x, op.dy, op.dx, op.dresidual)]
     by_channel = map(binder.array, (op.moments, op.means, op.scale))
-    return [binder.by_rows(_input_gradient, by_pixel, *by_channel, *binder.reals(op.slopes))]
+    return [binder.by_rows(_input_gradient, by_pixel, *by_channel, *binder.reals(op.gate.slopes))]
 
 
 @compiled

@@ -10,7 +10,7 @@ import numpy as np
 
 from kilonet.backends.base import Call
 from kilonet.backends.cpu.threads import Threads, cut_rows
-from kilonet.graph.ops import Op
+from kilonet.graph.operation import Op
 from kilonet.graph.tensor import HostArray, Tensor
 
 Loop = TypeVar("Loop", bound=Callable[..., Any])

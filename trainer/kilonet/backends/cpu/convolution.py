@@ -17,6 +17,7 @@ from kilonet.backends.cpu.patches import gather, scatter_add
 from kilonet.backends.cpu.sums import adder
 from kilonet.backends.cpu.threads import cut, cut_rows
 from kilonet.graph import ops
+from kilonet.graph.operation import Summing
 from kilonet.graph.tensor import HostArray, Tensor, ceil_div
 
 _FEW_PIXELS = 2048
@@ -95,7 +96,7 @@ def _shared_product(
     )
 
 
-def _product_into_sums(binder: Binder, op: ops.Summing, left: HostArray, right: HostArray, sums: HostArray) -> Call:
+def _product_into_sums(binder: Binder, op: Summing, left: HostArray, right: HostArray, sums: HostArray) -> Call:
     if op.overflow is None:
         return _shared_product(binder, left, right, sums, accumulate=True)
     # Each block becomes fixed point while it is still in the cache.
@@ -106,7 +107,7 @@ def _product_into_sums(binder: Binder, op: ops.Summing, left: HostArray, right: 
     return binder.threads.share(pieces)
 
 
-def _partial_sums_into_sums(binder: Binder, op: ops.Summing, partial_sums: HostArray, sums: HostArray) -> Call:
+def _partial_sums_into_sums(binder: Binder, op: Summing, partial_sums: HostArray, sums: HostArray) -> Call:
     add = partial(adder(binder, op, sums), partial_sums[0])
     return binder.threads.share([[partial(_add_to_first, partial_sums), add]])
 

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from kilonet.backends.cpu.binding import Binder, compiled
-from kilonet.graph.ops import Summing
+from kilonet.graph.operation import Summing
 from kilonet.graph.tensor import HostArray
 
 

@@ -5,25 +5,27 @@ import numpy as np
 from kilonet.backends.base import Call
 from kilonet.backends.cpu.binding import Binder, bind, compiled
 from kilonet.graph import ops
+from kilonet.graph.operation import GRADIENT_SCALE, STATISTIC_SCALE, sum_unit
 from kilonet.graph.parameters import CHUNK, Role
 from kilonet.graph.tensor import HostArray
+from kilonet.graph.update import RecordTotals, SgdUpdate
 
 
 @bind.register
-def _bind_sgd(op: ops.SgdUpdate, binder: Binder) -> list[Call]:
+def _bind_sgd(op: SgdUpdate, binder: Binder) -> list[Call]:
     size = op.weights.shape[0]
     chunked = [binder.array(tensor)[:size].reshape(-1, CHUNK) for tensor in (op.weights, op.velocity, op.sums)]
     constants = binder.reals((op.momentum, op.weight_decay, op.statistics_momentum))
-    units = binder.reals((ops.sum_unit(op.sums, ops.GRADIENT_SCALE), ops.sum_unit(op.sums, ops.STATISTIC_SCALE)))
+    units = binder.reals((sum_unit(op.sums, GRADIENT_SCALE), sum_unit(op.sums, STATISTIC_SCALE)))
     shared = binder.array(op.settings), binder.array(op.counts), *constants, op.nesterov, *units
     return [binder.by_rows(_sgd, [*chunked, binder.array(op.roles)], *shared)]
 
 
 @bind.register
-def _bind_record(op: ops.RecordTotals, binder: Binder) -> list[Call]:
+def _bind_record(op: RecordTotals, binder: Binder) -> list[Call]:
     totals, latest, counts = map(binder.array, (op.totals, op.latest, op.counts))
     overflow = np.zeros(1) if op.overflow is None else binder.array(op.overflow)
-    unit = ops.sum_unit(op.totals, ops.STATISTIC_SCALE)
+    unit = sum_unit(op.totals, STATISTIC_SCALE)
 
     def record() -> None:
         latest[:] = totals * unit

@@ -1,28 +1,27 @@
-"""Device memory, copies through pinned host memory, and the table of kernel launchers."""
+"""The engine's view of a CUDA device: memory, copies through pinned host memory, and ops bound to launches."""
 
-from collections import defaultdict, deque
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from kilonet.backends.base import Backend, Call
-from kilonet.backends.cuda.device import Device, DeviceArray
-from kilonet.backends.cuda.launchers import Launcher, launches
+from kilonet.backends.base import Backend, Call, Feed, Handover, Limits, Stream, in_turn
+from kilonet.backends.cuda.device import Device
+from kilonet.backends.cuda.feeder import Feeder, shaped_like
+from kilonet.backends.cuda.launch import DeviceArray
+from kilonet.backends.cuda.launchers import launches_for
+from kilonet.backends.cuda.launchers.tiles import TensorCoreTile
+from kilonet.backends.cuda.limits import measure_limits
+from kilonet.backends.cuda.target import cuda_target
+from kilonet.backends.cuda.tuner import tune
 from kilonet.config.recipe import Precision
 from kilonet.errors import InputError
-from kilonet.graph.ops import Op
-from kilonet.graph.tensor import Element, Home, HostArray, Storage, Tensor, bfloat16
+from kilonet.graph.operation import Op
+from kilonet.graph.tensor import Home, HostArray, Tensor
 
 TENSOR_CORE_CAPABILITY = 80
-# With two, the host fills one while the device copies from the other.
-_STAGING_DEPTH = 2
-
-
-def cuda_storage(precision: Precision) -> Storage:
-    operand = np.float32 if precision == "fp32" else bfloat16()
-    return Storage(np.dtype(operand), np.dtype(np.float32), channel_multiple=8)
 
 
 class CudaBackend(Backend[DeviceArray]):
@@ -34,15 +33,19 @@ class CudaBackend(Backend[DeviceArray]):
             precision = "bf16" if has_bf16 else "fp32"
         self.device = device
         self.on_host = device.is_emulated
-        self.storage = cuda_storage(precision)
+        self.tunes = not device.is_emulated
+        self.target = cuda_target(precision)
         self.description = f"{device.name} ({precision})"
         self._precision = precision
+        self.tuned: WeakKeyDictionary[Op, TensorCoreTile] = WeakKeyDictionary()
         self._scratch = device.allocate(256)
-        # By size: pinned buffers, oldest first, each with the wait for its last copy.
-        self._staging: defaultdict[int, deque[tuple[HostArray, Call]]] = defaultdict(deque)
+        self._staging = device.allocate_pinned(256)
 
     def environment(self) -> dict[str, str]:
         return self.device.environment() | {"precision": self._precision}
+
+    def free_bytes(self) -> int:
+        return self.device.free_bytes()
 
     def zeros(self, nbytes: int) -> DeviceArray:
         block = self.device.allocate(nbytes)
@@ -50,66 +53,79 @@ class CudaBackend(Backend[DeviceArray]):
         return block
 
     def view(self, block: DeviceArray, offset_bytes: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceArray:
-        view = DeviceArray(block.address + offset_bytes, shape, dtype, block.owner)
-        assert offset_bytes + view.nbytes <= block.nbytes
-        return view
+        return block.view(offset_bytes, shape, dtype)
 
     def write(self, target: DeviceArray, values: HostArray) -> None:
-        pinned = self._take_pinned(target)
+        pinned = self._staged(target)
         pinned[...] = values
-        self._upload(target, pinned)
+        self.device.upload(target, pinned)
+        self.synchronize()
+
+    def feeder(self, targets: Sequence[DeviceArray]) -> Feed:
+        return Feeder(self.device, targets)
 
     def read(self, source: DeviceArray) -> HostArray:
-        pinned = self._download(source)
-        self._staging[source.nbytes].appendleft((pinned, lambda: None))
-        return pinned.copy()
+        return self._download(self._staged(source), source).copy()
 
     def reader(self, source: DeviceArray) -> Callable[[], HostArray]:
-        pinned = self.device.allocate_pinned(source.nbytes).view(source.dtype).reshape(source.shape)
+        return partial(self._download, shaped_like(source, self.device.allocate_pinned(source.nbytes)), source)
 
-        def read() -> HostArray:
-            self.device.download(pinned, source)
-            self.synchronize()
-            return pinned
+    def host_editor(self, array: DeviceArray, edit: Callable[[HostArray], None]) -> Call:
+        pinned, arrived = shaped_like(array, self.device.allocate_pinned(array.nbytes)), self.device.event()
+        return in_turn(
+            [
+                partial(self.device.download, pinned, array, Stream.NETWORK),
+                partial(arrived.record, Stream.NETWORK),
+                arrived.wait,
+                partial(edit, pinned),
+                partial(self.device.upload, array, pinned, Stream.NETWORK),
+            ]
+        )
 
-        return read
-
-    def edit_on_host(self, array: DeviceArray, edit: Callable[[HostArray], None]) -> None:
-        pinned = self._download(array)
-        edit(pinned)
-        self._upload(array, pinned)
+    def handover(self, giver: Stream, taker: Stream) -> Handover:
+        event = self.device.event()
+        return Handover(partial(event.record, giver), partial(event.hold_back, taker))
 
     def synchronize(self) -> None:
-        self.device.record_event()()
+        self.device.synchronize()
 
-    def bind(self, op: Op, array_of: Callable[[Tensor], DeviceArray]) -> list[Call]:
-        # An op without sums shares its modules with those that add exactly, which is the default.
-        has_real_sums = any(t.home is Home.SUMS and t.element is Element.REAL for t in op.tensors().values())
-        launcher = Launcher(array_of, self._take_scratch, self.storage, has_real_sums)
-        return [self.device.bind(launch) for launch in launches(op, launcher)]
+    def prepare(self, ops: Sequence[Op]) -> None:
+        launches = [launch for op in ops for launch in launches_for(op, self.storage)]
+        self.device.compile_all(launch.module for launch in launches)
+        if self.tunes:
+            self.tuned.update(tune(self.device, self.storage, ops))
+        scratch = [tensor for launch in launches for tensor in launch.tensors() if tensor.home is Home.SCRATCH]
+        if scratch:
+            self._take_scratch(max(scratch, key=self.storage.nbytes))
 
-    def _take_scratch(self, floats: int) -> DeviceArray:
-        if self._scratch.nbytes < 4 * floats:
-            # Launches bound earlier keep the old block. Doubling bounds that waste.
+    def bind(self, op: Op, array_of: Callable[[Tensor], DeviceArray], stream: Stream = Stream.COMPUTE) -> list[Call]:
+        def place(tensor: Tensor) -> DeviceArray:
+            return self._take_scratch(tensor) if tensor.home is Home.SCRATCH else array_of(tensor)
+
+        launches = launches_for(op, self.storage, self.tuned.get(op))
+        return [self.device.bind(launch.placed(place), stream) for launch in launches]
+
+    def replayable(self, calls: Sequence[Call]) -> Call:
+        return self.device.capture(calls) if calls else in_turn(())
+
+    def seconds_for_each(self, calls: Sequence[Call]) -> list[float]:
+        return self.device.seconds_for_each(calls)
+
+    def measure_limits(self) -> Limits:
+        return measure_limits(self.device, self.storage)
+
+    def _take_scratch(self, tensor: Tensor) -> DeviceArray:
+        if self._scratch.nbytes < self.storage.nbytes(tensor):
             self.synchronize()
-            self._scratch = self.device.allocate(max(4 * floats, 2 * self._scratch.nbytes))
-        return replace(self._scratch, shape=(floats,), dtype=self.storage.real)
+            self._scratch = self.device.allocate(self.storage.nbytes(tensor))  # earlier launches keep the old block
+        return self._scratch.view(0, tensor.shape, self.storage.dtype(tensor))
 
-    def _take_pinned(self, like: DeviceArray) -> HostArray:
-        slots = self._staging[like.nbytes]
-        if len(slots) < _STAGING_DEPTH:
-            pinned = self.device.allocate_pinned(like.nbytes)
-        else:
-            pinned, wait = slots.popleft()
-            wait()
-        return pinned.reshape(-1).view(like.dtype).reshape(like.shape)
+    def _staged(self, like: DeviceArray) -> HostArray:
+        if self._staging.nbytes < like.nbytes:
+            self._staging = self.device.allocate_pinned(like.nbytes)
+        return shaped_like(like, self._staging)
 
-    def _upload(self, target: DeviceArray, pinned: HostArray) -> None:
-        self.device.upload(target, pinned)
-        self._staging[target.nbytes].append((pinned, self.device.record_event()))
-
-    def _download(self, source: DeviceArray) -> HostArray:
-        pinned = self._take_pinned(source)
+    def _download(self, pinned: HostArray, source: DeviceArray) -> HostArray:
         self.device.download(pinned, source)
         self.synchronize()
         return pinned

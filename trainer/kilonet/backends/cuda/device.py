@@ -1,77 +1,50 @@
 """The thin interface between the launch code and what runs the kernels."""
 
-import math
+import random
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from pathlib import Path
 
-import numpy as np
-
-from kilonet.backends.base import Call
+from kilonet.backends.base import Call, Stream
+from kilonet.backends.cuda.launch import DeviceArray, Launch
 from kilonet.backends.cuda.sources import Module
+from kilonet.cores import core_count
 from kilonet.graph.tensor import HostArray
 
 
-@dataclass(frozen=True)
-class DeviceArray:
-    address: int
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    owner: object  # keeps the allocation alive
+class Event(ABC):
+    """A point in a stream. Waits are for the latest recording before them, and for nothing if there was none."""
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    @abstractmethod
+    def record(self, stream: Stream) -> None: ...
 
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+    @abstractmethod
+    def hold_back(self, stream: Stream) -> None:
+        """The stream's later work waits. The host does not."""
 
+    @abstractmethod
+    def wait(self) -> None: ...
 
-# An array or None is a pointer, an int an int32, a float a float32, and a tuple a struct of those scalars.
-Argument = DeviceArray | None | int | float | np.uint32 | tuple[Any, ...]
-
-
-@dataclass(frozen=True)
-class Launch:
-    module: Module
-    kernel: str
-    grid: tuple[int, int, int]
-    threads: int
-    shared_bytes: int
-    arguments: tuple[Argument, ...]
-
-
-def encode(argument: Argument) -> HostArray:
-    """An array of size one that holds the bytes of a kernel parameter."""
-    if argument is None or isinstance(argument, DeviceArray):
-        return np.array([argument.address if argument else 0], np.uint64)
-    if isinstance(argument, tuple):
-        fields = [encode(field) for field in _scalars(argument)]
-        return np.frombuffer(
-            b"".join(field.tobytes() for field in fields),
-            [(f"f{index}", field.dtype) for index, field in enumerate(fields)],
-        ).copy()
-    if isinstance(argument, np.uint32):
-        return np.array([argument])
-    return np.array([argument], np.float32 if isinstance(argument, float) else np.int32)
-
-
-def _scalars(struct: tuple[Any, ...]) -> Iterator[Any]:
-    for field in struct:
-        yield from _scalars(field) if isinstance(field, tuple) else (field,)
+    @abstractmethod
+    def seconds_since(self, earlier: "Event") -> float:
+        """Both must be timed, and have been waited for."""
 
 
 class Device(ABC):
-    """One stream of work. Everything but allocation is queued, and has happened only after a wait."""
+    """Everything but allocation is queued, on COMPUTE unless said otherwise, and has happened only after a wait."""
 
     name: str
     capability: int  # 80 for sm_80
+    max_shared_bytes: int  # for a block
     is_emulated = False
 
     @abstractmethod
     def environment(self) -> dict[str, str]: ...
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
 
     @abstractmethod
     def allocate(self, nbytes: int) -> DeviceArray:
@@ -85,15 +58,45 @@ class Device(ABC):
     def clear(self, target: DeviceArray) -> None: ...
 
     @abstractmethod
-    def upload(self, target: DeviceArray, pinned: HostArray) -> None: ...
+    def copy(self, target: DeviceArray, source: DeviceArray) -> None: ...
 
     @abstractmethod
-    def download(self, pinned: HostArray, source: DeviceArray) -> None: ...
+    def upload(self, target: DeviceArray, pinned: HostArray, stream: Stream = Stream.COMPUTE) -> None: ...
 
     @abstractmethod
-    def bind(self, launch: Launch) -> Call:
+    def download(self, pinned: HostArray, source: DeviceArray, stream: Stream = Stream.COMPUTE) -> None: ...
+
+    @abstractmethod
+    def compile(self, module: Module) -> Path:
+        """The file of its code, from the cache if it is there. Any thread may call this."""
+
+    @abstractmethod
+    def bind(self, launch: Launch, stream: Stream = Stream.COMPUTE) -> Call:
         """Compiles the kernel if need be, and returns a call that queues it."""
 
     @abstractmethod
-    def record_event(self) -> Call:
-        """A call that waits for the work queued so far."""
+    def capture(self, calls: Sequence[Call]) -> Call:
+        """Makes a graph of what the calls queue on COMPUTE, without running it. The result queues the graph."""
+
+    @abstractmethod
+    def event(self, *, timed: bool = False) -> Event: ...
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Waits for all streams."""
+
+    def compile_all(self, modules: Iterable[Module]) -> None:
+        # Each rank of a node has an order of its own, so that they share the work and do not queue for one lock.
+        shuffled = list(set(modules))
+        random.Random().shuffle(shuffled)
+        with ThreadPoolExecutor(core_count()) as pool:
+            list(pool.map(self.compile, shuffled))
+
+    def seconds_for_each(self, calls: Sequence[Call]) -> list[float]:
+        events = [self.event(timed=True) for _ in range(len(calls) + 1)]
+        events[0].record(Stream.COMPUTE)
+        for call, event in zip(calls, events[1:], strict=True):
+            call()
+            event.record(Stream.COMPUTE)
+        events[-1].wait()
+        return [end.seconds_since(start) for start, end in pairwise(events)]

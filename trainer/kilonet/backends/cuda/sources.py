@@ -1,7 +1,9 @@
 """Kernel source files, put together into the one text that a compiler gets and a cache is keyed on."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 KERNELS = Path(__file__).parent / "kernels"
@@ -17,6 +19,11 @@ class Module:
     file: str
     defines: tuple[tuple[str, int | str], ...]
 
+    @staticmethod
+    def of(file: str, defines: Mapping[str, int | str]) -> "Module":
+        """Leaves out the defines that the source does not name, so that they cause no second compilation."""
+        return Module(file, tuple(item for item in defines.items() if item[0] in _words_in(file)))
+
     def text(self, ptx_header: Path | None = None) -> str:
         """`ptx_header` stands in for ptx.cuh. Each header is included once, where it is first named."""
         lines = [f"#define {name} {value}" for name, value in self.defines]
@@ -27,6 +34,11 @@ class Module:
 def kernels_in(text: str) -> dict[str, str]:
     """Each kernel's name, and the constant that gives its most threads a block."""
     return {name: max_threads for max_threads, name in _KERNEL.findall(text)}
+
+
+@cache
+def _words_in(file: str) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", Module(file, ()).text()))
 
 
 def _expand(file: str, replacements: dict[str, Path], seen: set[str], lines: list[str]) -> None:

@@ -1,18 +1,13 @@
 """Compiles kernels for the host with g++, into a cache that many processes may share."""
 
-import ctypes
-import hashlib
 import platform
 import shutil
 import subprocess
-import tempfile
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
+from kilonet.backends.cuda.kernel_cache import cached
 from kilonet.backends.cuda.sources import Module, kernels_in
-from kilonet.cache import CACHE_VARIABLE, cache_folder
-from kilonet.errors import InputError
 
 _HERE = Path(__file__).parent
 # Fibers switch stacks, which control-flow protection and fortified jumps would take for an attack.
@@ -37,7 +32,7 @@ def compiler_version() -> str | None:
     return subprocess.run(["g++", "--version"], capture_output=True, text=True, check=True).stdout.splitlines()[0]
 
 
-def load_module(module: Module) -> ctypes.CDLL:
+def library_file(module: Module) -> Path:
     text = module.text(ptx_header=_HERE / "ptx.cuh")
     exports = "".join(f"EXPORT_KERNEL({name}, {max_threads})\n" for name, max_threads in kernels_in(text).items())
     source = f'#include "export.h"\n{text}{exports}'
@@ -47,29 +42,17 @@ def load_module(module: Module) -> ctypes.CDLL:
         _compile(*_KERNEL_FLAGS, "-I", _HERE, "-c", "-x", "c++", "-", "-o", kernels, source=source)
         _compile("-shared", "-Wl,-z,defs", kernels, _runtime_object(), "-o", target)
 
-    return ctypes.CDLL(str(_cached(f"{Path(module.file).stem}.so", source, build)))
+    return cached(f"{Path(module.file).stem}.so", (source, _toolchain()), build)
 
 
 def _runtime_object() -> Path:
-    return _cached("runtime.o", "", lambda target: _compile("-O3", "-c", _HERE / "runtime.cpp", "-o", target))
+    return cached("runtime.o", _toolchain(), lambda target: _compile("-O3", "-c", _HERE / "runtime.cpp", "-o", target))
 
 
-def _cached(name: str, source: str, build: Callable[[Path], None]) -> Path:
+@cache
+def _toolchain() -> object:
     support = [path.read_text("utf-8") for path in sorted([*_HERE.glob("*.h"), *_HERE.glob("*.cpp")])]
-    key = repr((source, support, _FLAGS, _KERNEL_FLAGS, compiler_version(), platform.machine()))
-    folder = cache_folder() / "emulator"
-    path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}-{name}"
-    if not path.exists():
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=folder) as private:
-                build(Path(private, name))
-                Path(private, name).replace(path)
-        except OSError as error:
-            raise InputError(
-                f"{folder}: {error.strerror}; set {CACHE_VARIABLE} to a folder that can be written"
-            ) from None
-    return path
+    return support, _FLAGS, _KERNEL_FLAGS, compiler_version(), platform.machine()
 
 
 def _compile(*arguments: str | Path, source: str = "") -> None:

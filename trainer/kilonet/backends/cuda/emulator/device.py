@@ -1,160 +1,166 @@
 """The emulated device. Queued work runs only when the host waits, so a missing wait shows as stale data."""
 
 import ctypes
+import os
 import platform
-import threading
-from collections import deque
-from functools import partial
-from typing import Any
+import time
+from collections.abc import Sequence
+from functools import cache, partial
+from pathlib import Path
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from kilonet.backends.base import Call
-from kilonet.backends.cuda.device import Argument, Device, DeviceArray, Launch, encode
+from kilonet.backends.base import Call, Stream, in_turn
+from kilonet.backends.cuda.device import Device, Event
 from kilonet.backends.cuda.emulator import build
+from kilonet.backends.cuda.emulator.errors import KernelError
+from kilonet.backends.cuda.emulator.kernels import BoundKernel, Counts
+from kilonet.backends.cuda.emulator.streams import Clock, Streams, Work
+from kilonet.backends.cuda.launch import DeviceArray, Launch
 from kilonet.backends.cuda.sources import Module
 from kilonet.errors import InputError
 from kilonet.graph.tensor import HostArray
 
-_MAX_GRID = (2**31 - 1, 65535, 65535)
-_MAX_THREADS = 1024
-_MAX_SHARED_BYTES = 99 * 1024
 _ALIGNMENT_BYTES = 256
 # All ones are NaN in both float formats.
 _POISON = 0xFF
-# The runtime keeps a launch's state in globals.
-_ONE_LAUNCH = threading.Lock()
-
-
-class KernelError(RuntimeError):
-    """A launch or a kernel did what CUDA forbids or leaves undefined."""
-
-
-class _Parameter(ctypes.Structure):
-    _fields_ = (("kind", ctypes.c_char), ("bytes", ctypes.c_int))
-
-
-class _Kernel(ctypes.Structure):
-    _fields_ = (
-        ("call", ctypes.c_void_p),
-        ("max_threads", ctypes.c_int),
-        ("parameter_count", ctypes.c_int),
-        ("parameters", ctypes.POINTER(_Parameter)),
-    )
-
-
-class _Launch(ctypes.Structure):
-    _fields_ = (
-        ("kernel", ctypes.POINTER(_Kernel)),
-        ("arguments", ctypes.POINTER(ctypes.c_void_p)),
-        ("arrays", ctypes.POINTER(ctypes.c_size_t)),
-        ("array_count", ctypes.c_int),
-        ("grid", ctypes.c_uint * 3),
-        ("threads", ctypes.c_int),
-        ("shared_bytes", ctypes.c_int),
-        ("reverse", ctypes.c_int),
-    )
 
 
 class EmulatedDevice(Device):
     name = "cuda-emu"
     capability = 80
+    max_shared_bytes = 163 * 1024
     is_emulated = True
 
     def __init__(self) -> None:
         if build.compiler_version() is None:
             raise InputError(f"--device cuda-emu needs g++. {build.INSTALL_HINT}")
         self.reverse = False  # runs blocks, warps and lanes last to first
-        self.bank_conflicts = 0  # in ldmatrix, so far
-        self._libraries: dict[Module, ctypes.CDLL] = {}
+        self.counts: list[Counts] | None = None  # a list gets each launch's, which takes time
+        self.memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self.streams = Streams()
+        self._load = cache(lambda module: ctypes.CDLL(str(self.compile(module))))
+        self._blocks: WeakValueDictionary[int, HostArray] = WeakValueDictionary()
         self._pinned: WeakValueDictionary[int, HostArray] = WeakValueDictionary()
-        self._queue: deque[Call] = deque()
-        self._finished = 0
+        self._captured: list[Work] | None = None
 
     def environment(self) -> dict[str, str]:
         return {"device": self.name, "compiler": f"{build.compiler_version()} for {platform.machine()}"}
 
+    def free_bytes(self) -> int:
+        return self.memory_bytes - sum(block.nbytes for block in self._blocks.values())
+
     def allocate(self, nbytes: int) -> DeviceArray:
+        self.refuse_in_capture("allocating")
         block = np.full(nbytes + 2 * _ALIGNMENT_BYTES, _POISON, np.uint8)
         address = block.ctypes.data + -block.ctypes.data % _ALIGNMENT_BYTES
+        self._blocks[address] = block
         return DeviceArray(address, (nbytes,), block.dtype, block)
 
     def allocate_pinned(self, nbytes: int) -> HostArray:
+        self.refuse_in_capture("allocating")
         pinned = np.full(nbytes, _POISON, np.uint8)
         self._pinned[pinned.ctypes.data] = pinned
         return pinned
 
     def clear(self, target: DeviceArray) -> None:
-        self._queue.append(lambda: ctypes.memset(target.address, 0, target.nbytes))
+        self._submit(Stream.COMPUTE, Work("a clear", lambda: ctypes.memset(target.address, 0, target.nbytes), [target]))
 
-    def upload(self, target: DeviceArray, pinned: HostArray) -> None:
+    def copy(self, target: DeviceArray, source: DeviceArray) -> None:
+        assert target.nbytes == source.nbytes
+        move = partial(ctypes.memmove, target.address, source.address, target.nbytes)
+        self._submit(Stream.COMPUTE, Work("a copy", move, [target, source]))
+
+    def upload(self, target: DeviceArray, pinned: HostArray, stream: Stream = Stream.COMPUTE) -> None:
         self._check_copy(pinned, target)
-        self._queue.append(lambda: ctypes.memmove(target.address, pinned.ctypes.data, target.nbytes))
+        work = Work("an upload", lambda: ctypes.memmove(target.address, pinned.ctypes.data, target.nbytes), [target])
+        self._submit(stream, work)
 
-    def download(self, pinned: HostArray, source: DeviceArray) -> None:
+    def download(self, pinned: HostArray, source: DeviceArray, stream: Stream = Stream.COMPUTE) -> None:
         self._check_copy(pinned, source)
-        self._queue.append(lambda: ctypes.memmove(pinned.ctypes.data, source.address, source.nbytes))
+        work = Work("a download", lambda: ctypes.memmove(pinned.ctypes.data, source.address, source.nbytes), [source])
+        self._submit(stream, work)
 
-    def bind(self, launch: Launch) -> Call:
-        if launch.module not in self._libraries:
-            self._libraries[launch.module] = build.load_module(launch.module)
-        library = self._libraries[launch.module]
-        library.run_launch.restype = ctypes.c_char_p
-        kernel = _Kernel.in_dll(library, f"kernel_{launch.kernel}")
-        _check_launch(launch, kernel)
-        values = [encode(argument) for argument in launch.arguments]
-        return partial(self._queue.append, partial(self._run, library, kernel, launch, values))
+    def compile(self, module: Module) -> Path:
+        return build.library_file(module)
 
-    def record_event(self) -> Call:
-        return partial(self._run_until, self._finished + len(self._queue))
+    def bind(self, launch: Launch, stream: Stream = Stream.COMPUTE) -> Call:
+        self.refuse_in_capture("loading a kernel")
+        if launch.shared_bytes > self.max_shared_bytes:
+            raise KernelError(f"{launch.kernel}: {launch.shared_bytes} bytes of shared memory are more than there are")
+        kernel = BoundKernel(self._load(launch.module), launch)
+        return partial(self._submit, stream, Work(launch.kernel, partial(self._run, kernel), kernel.arrays))
 
-    def _run_until(self, position: int) -> None:
-        while self._finished < position:
-            self._finished += 1
-            self._queue.popleft()()
+    def capture(self, calls: Sequence[Call]) -> Call:
+        self.refuse_in_capture("another capture")
+        graph = self._captured = list[Work]()
+        try:
+            in_turn(calls)()
+        finally:
+            self._captured = None
+        return partial(self._replay, graph)
 
-    def _run(self, library: Any, kernel: _Kernel, launch: Launch, values: list[HostArray]) -> None:
-        arrays = [argument for argument in launch.arguments if isinstance(argument, DeviceArray)]
-        extents = [number for array in arrays for number in (array.address, array.nbytes)]
-        description = _Launch(
-            ctypes.pointer(kernel),
-            (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values)),
-            (ctypes.c_size_t * len(extents))(*extents),
-            *(len(arrays), launch.grid, launch.threads, launch.shared_bytes, self.reverse),
-        )
-        conflicts = ctypes.c_int64()
-        with _ONE_LAUNCH:
-            failure = library.run_launch(ctypes.byref(description), ctypes.byref(conflicts))
-        if failure:
-            raise KernelError(f"{launch.kernel}: {failure.decode()}")
-        self.bank_conflicts += conflicts.value
+    def event(self, *, timed: bool = False) -> Event:
+        return _EmulatedEvent(self, timed)
+
+    def synchronize(self) -> None:
+        self.refuse_in_capture("a wait by the host")
+        for stream in Stream:
+            self.streams.run_until(self.streams.now(stream))
+
+    def refuse_in_capture(self, what: str) -> None:
+        """For what CUDA refuses there, and for what it would do once and leave out of the graph."""
+        if self._captured is not None:
+            raise KernelError(f"graph capture does not allow {what}")
+
+    def _submit(self, stream: Stream, work: Work) -> None:
+        if stream is Stream.COMPUTE and self._captured is not None:
+            self._captured.append(work)
+        else:
+            self.refuse_in_capture("work on another stream")
+            self.streams.submit(stream, work)
+
+    def _replay(self, graph: list[Work]) -> None:
+        self.refuse_in_capture("launching a graph")
+        for work in graph:
+            self.streams.submit(Stream.COMPUTE, work)
+
+    def _run(self, kernel: BoundKernel) -> None:
+        counts = kernel.run(reverse=self.reverse, counting=self.counts is not None)
+        if self.counts is not None:
+            self.counts.append(counts)
 
     def _check_copy(self, pinned: HostArray, array: DeviceArray) -> None:
         if pinned.ctypes.data not in self._pinned or pinned.nbytes != array.nbytes:
             raise KernelError(f"a copy of {array.nbytes} bytes needs as many bytes of pinned host memory")
 
 
-def _check_launch(launch: Launch, kernel: _Kernel) -> None:
-    if not all(0 < extent <= limit for extent, limit in zip(launch.grid, _MAX_GRID, strict=True)):
-        raise KernelError(f"{launch.kernel}: the grid {launch.grid} is outside CUDA's limits")
-    if launch.threads % 32 or not 0 < launch.threads <= min(kernel.max_threads, _MAX_THREADS):
-        raise KernelError(f"{launch.kernel}: {launch.threads} threads are not whole warps within its launch bounds")
-    if launch.shared_bytes > _MAX_SHARED_BYTES:
-        raise KernelError(f"{launch.kernel}: {launch.shared_bytes} bytes of shared memory are more than sm_86 has")
-    if len(launch.arguments) != kernel.parameter_count:
-        raise KernelError(f"{launch.kernel}: takes {kernel.parameter_count} arguments, not {len(launch.arguments)}")
-    for index, argument in enumerate(launch.arguments):
-        wanted = kernel.parameters[index].kind.decode(), kernel.parameters[index].bytes
-        given = _describe(argument) or ("p", wanted[1])
-        if given != wanted:
-            raise KernelError(f"{launch.kernel}: argument {index} should have kind and size {wanted}, not {given}")
+class _EmulatedEvent(Event):
+    def __init__(self, device: EmulatedDevice, timed: bool) -> None:
+        self._device, self._timed, self._clock = device, timed, Clock()
+        self._reached_at: float | None = None
 
+    def record(self, stream: Stream) -> None:
+        self._device.refuse_in_capture("an event")
+        if self._timed:
+            self._reached_at = None
+            self._device.streams.submit(stream, Work("an event", self._reach))
+        self._clock = self._device.streams.now(stream)
 
-def _describe(argument: Argument) -> tuple[str, int] | None:
-    if argument is None:
-        return None
-    if isinstance(argument, DeviceArray):
-        return "p", argument.dtype.itemsize
-    value = encode(argument)
-    return {"f": "f", "V": "s"}.get(value.dtype.kind, "i"), value.nbytes
+    def hold_back(self, stream: Stream) -> None:
+        self._device.refuse_in_capture("an event")
+        self._device.streams.follow(stream, self._clock)
+
+    def wait(self) -> None:
+        self._device.refuse_in_capture("a wait by the host")
+        self._device.streams.run_until(self._clock)
+
+    def seconds_since(self, earlier: Event) -> float:
+        assert isinstance(earlier, _EmulatedEvent)
+        if self._reached_at is None or earlier._reached_at is None:
+            raise KernelError("only timed events that have been reached have a time")
+        return self._reached_at - earlier._reached_at
+
+    def _reach(self) -> None:
+        self._reached_at = time.perf_counter()

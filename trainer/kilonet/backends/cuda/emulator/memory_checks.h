@@ -9,7 +9,7 @@
 
 namespace emulator {
 
-constexpr size_t MAX_SHARED_BYTES = 99 * 1024;  // what every GPU from sm_80 on allows a block
+constexpr size_t MAX_SHARED_BYTES = 163 * 1024;  // what sm_80 allows a block
 constexpr short SEVERAL_THREADS = -1, COPY_IN_FLIGHT = -2;
 
 struct Array {
@@ -25,7 +25,7 @@ alignas(128) inline unsigned char shared[MAX_SHARED_BYTES];
 inline SharedWord shared_words[MAX_SHARED_BYTES / 4];
 inline size_t shared_bytes;
 inline std::vector<Array> arrays;
-inline std::vector<std::vector<uint16_t>> written;  // for each array, a bit for each byte
+inline std::vector<std::vector<uint16_t>> written, read;  // for each array, a bit for each byte
 
 inline size_t shared_offset(const void* address, size_t bytes) {
     const size_t offset = reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(shared);
@@ -77,15 +77,16 @@ inline void access_global(const void* pointer, size_t bytes, bool is_write) {
         const uintptr_t offset = address - arrays[index].start;
         if (offset >= arrays[index].bytes || offset + bytes > arrays[index].bytes) continue;
         if (address % bytes) fail("misaligned access of %zu bytes at byte %zu of array %zu", bytes, offset, index);
-        std::vector<uint16_t>& bits = written[index];
-        if (bits.empty()) {
-            if (!is_write) return;
-            bits.resize(arrays[index].bytes / 16 + 2);
-        }
-        uint16_t& line = bits[address / 16 - arrays[index].start / 16];
+        const size_t line = address / 16 - arrays[index].start / 16;
         const uint16_t mask = ((1u << bytes) - 1) << address % 16;
-        if (line & mask) fail("race: byte %zu of array %zu was already written in this launch", offset, index);
-        if (is_write) line |= mask;
+        if (!written[index].empty() && written[index][line] & mask) {
+            fail("race: byte %zu of array %zu was already written in this launch", offset, index);
+        }
+        if (is_write || counting) {
+            std::vector<uint16_t>& bits = (is_write ? written : read)[index];
+            if (bits.empty()) bits.resize(arrays[index].bytes / 16 + 2);
+            bits[line] |= mask;
+        }
         return;
     }
     fail("out of bounds: %s of %zu bytes outside the launch's arrays", is_write ? "a write" : "a read", bytes);
@@ -95,33 +96,37 @@ inline bool is_on_own_stack(const void* address) {
     return reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(stacks + current * STACK_BYTES) < STACK_BYTES;
 }
 
-inline void access(const void* address, size_t bytes, bool is_write) {
-    if (is_on_own_stack(address)) return;
-    if (reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(shared) >= MAX_SHARED_BYTES) {
-        access_global(address, bytes, is_write);
-    } else if (is_write) {
-        write_shared(address, bytes, current);
-    } else {
-        read_shared(address, bytes, current);
-    }
+inline void note_banks(const void* code, const void* address, size_t bytes) {
+    if (counting) banks.note(code, current % WARP, shared_offset(address, bytes), bytes);
 }
 
-inline void access_range(const char* address, size_t bytes, bool is_write) {
+// `code` is where the kernel makes the access.
+inline void access(const void* address, size_t bytes, bool is_write, const void* code) {
     if (is_on_own_stack(address)) return;
-    for (size_t byte = 0; byte < bytes; ++byte) access(address + byte, 1, is_write);
+    if (reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(shared) >= MAX_SHARED_BYTES) {
+        return access_global(address, bytes, is_write);
+    }
+    (is_write ? write_shared : read_shared)(address, bytes, current);
+    note_banks(code, address, bytes);
+}
+
+inline void access_range(const char* address, size_t bytes, bool is_write, const void* code) {
+    if (is_on_own_stack(address)) return;
+    for (size_t byte = 0; byte < bytes; ++byte) access(address + byte, 1, is_write, code);
 }
 
 }  // namespace emulator
 
 // Kernels are compiled with -fsanitize=thread for its calls before each access, and linked to these, not to libtsan.
+#define CALLER __builtin_return_address(0)
 #define ACCESS_HOOKS(bytes)                                                                      \
-    void __tsan_read##bytes(void* address) { emulator::access(address, bytes, false); }          \
-    void __tsan_write##bytes(void* address) { emulator::access(address, bytes, true); }
+    void __tsan_read##bytes(void* address) { emulator::access(address, bytes, false, CALLER); }  \
+    void __tsan_write##bytes(void* address) { emulator::access(address, bytes, true, CALLER); }
 
 extern "C" {
 ACCESS_HOOKS(1) ACCESS_HOOKS(2) ACCESS_HOOKS(4) ACCESS_HOOKS(8) ACCESS_HOOKS(16)
-void __tsan_read_range(char* address, size_t bytes) { emulator::access_range(address, bytes, false); }
-void __tsan_write_range(char* address, size_t bytes) { emulator::access_range(address, bytes, true); }
+void __tsan_read_range(char* address, size_t bytes) { emulator::access_range(address, bytes, false, CALLER); }
+void __tsan_write_range(char* address, size_t bytes) { emulator::access_range(address, bytes, true, CALLER); }
 void __tsan_func_entry(void*) {}
 void __tsan_func_exit() {}
 void __tsan_init() {}

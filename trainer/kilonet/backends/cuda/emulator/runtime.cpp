@@ -6,8 +6,6 @@
 
 namespace emulator {
 
-static int64_t bank_conflicts;
-
 uint3 thread_index() { return {static_cast<unsigned>(current), 0, 0}; }
 uint3 block_index() { return block; }
 uint3 grid_size() { return grid; }
@@ -50,6 +48,7 @@ void copy_async(void* target, const void* source, bool inside) {
         memcpy(copy.bytes, source, sizeof copy.bytes);
     }
     write_shared(target, sizeof copy.bytes, COPY_IN_FLIGHT);
+    note_banks(CALLER, target, sizeof copy.bytes);
     threads[current].copies.push_back(copy);
 }
 
@@ -74,13 +73,13 @@ template <bool TRANSPOSE>
 static void load_matrices_warp(Thread* lanes) {
     for (int matrix = 0; matrix < 4; ++matrix) {
         const uint16_t* rows[8];
-        unsigned banks_used = 0;  // in groups of four, which is one row's width
+        int offsets[8];
         for (int row = 0; row < 8; ++row) {
             rows[row] = static_cast<MatrixLoad*>(lanes[8 * matrix + row].operands)->row;
             read_shared(rows[row], 16, SEVERAL_THREADS);
-            banks_used |= 1u << reinterpret_cast<uintptr_t>(rows[row]) / 16 % 8;
+            offsets[row] = reinterpret_cast<const unsigned char*>(rows[row]) - shared;
         }
-        bank_conflicts += 8 - __builtin_popcount(banks_used);
+        if (counting) banks.count(offsets, 8);
         for (int lane = 0; lane < WARP; ++lane) {
             const int g = lane / 4, c = 2 * (lane % 4);
             const unsigned low = TRANSPOSE ? rows[c][g] : rows[g][c], high = TRANSPOSE ? rows[c + 1][g] : rows[g][c + 1];
@@ -151,8 +150,20 @@ struct Launch {
     const Array* arrays;
     int array_count;
     uint3 grid;
-    int threads, shared_bytes, reverse;
+    int threads, shared_bytes, reverse, counting;
 };
+
+struct Counts {
+    int64_t bytes_moved, bank_conflicts;
+};
+
+static int64_t bits_set(const std::vector<std::vector<uint16_t>>& maps) {
+    int64_t count = 0;
+    for (const std::vector<uint16_t>& map : maps) {
+        for (const uint16_t line : map) count += __builtin_popcount(line);
+    }
+    return count;
+}
 
 __attribute__((noinline)) static void run_grid(const Launch& launch) {
     for (int index = 0; index < launch.threads; ++index) start_fiber(index);
@@ -165,18 +176,21 @@ __attribute__((noinline)) static void run_grid(const Launch& launch) {
 }
 
 // Returns what went wrong, or null. One launch at a time.
-extern "C" __attribute__((visibility("default"))) const char* run_launch(const Launch* launch, int64_t* conflicts) {
+extern "C" __attribute__((visibility("default"))) const char* run_launch(const Launch* launch, Counts* counts) {
     kernel = launch->kernel;
     kernel_arguments = launch->arguments;
     grid = launch->grid;
     shared_bytes = launch->shared_bytes;
     arrays.assign(launch->arrays, launch->arrays + launch->array_count);
     written.assign(arrays.size(), {});
-    bank_conflicts = 0;
+    read.assign(arrays.size(), {});
+    counting = launch->counting;
+    banks = {};
     if (__builtin_setjmp(abort_context)) return failure;
     run_grid(*launch);
+    if (counting) *counts = {bits_set(read) + bits_set(written), banks.conflicts};
     written.clear();
-    *conflicts = bank_conflicts;
+    read.clear();
     return nullptr;
 }
 

@@ -11,6 +11,7 @@
 #include <cstdio>
 #include <vector>
 
+#include "banks.h"
 #include "runtime.h"
 
 namespace emulator {
@@ -112,6 +113,7 @@ inline void run_warp(int first, bool reverse) {
             if (threads[current].state == State::READY) switch_context(scheduler_context, threads[current].context);
             joined += threads[current].state == State::AT_COLLECTIVE;
         }
+        if (counting) banks.warp_meets();
         if (joined == 0) return;
         for (int lane = 0; lane < WARP; ++lane) {
             current = first + lane;

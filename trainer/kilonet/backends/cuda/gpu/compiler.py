@@ -1,30 +1,32 @@
-"""NVRTC, through CuPy."""
+"""NVRTC, through CuPy. Needs no GPU."""
 
-from functools import cache
-from typing import Any
+from pathlib import Path
 
-import cupy
 from cupy.cuda import nvrtc
 
+from kilonet.backends.cuda.kernel_cache import cached
 from kilonet.backends.cuda.sources import Module
+from kilonet.errors import InputError
 
-_OPTIONS = ("--std=c++17",)
+_OPTIONS = ("--std=c++17", "-ftz=true", "--device-as-default-execution-space", "-Xptxas=-v")
 
 
-@cache
-def load_module(module: Module) -> Any:
-    """For the current GPU. CuPy caches the code on disk, keyed on the whole text, options, compiler and GPU."""
-    return cupy.RawModule(code=module.text(), options=_OPTIONS)
+def cubin_file(module: Module, capability: int) -> Path:
+    key = module.text(), _OPTIONS, capability, nvrtc.getVersion()
+    name = f"{Path(module.file).stem}.cubin"
+    return cached(name, key, lambda path: path.write_bytes(compile_cubin(module, capability)[0]))
 
 
 def compile_cubin(module: Module, capability: int) -> tuple[bytes, str]:
-    """What `load_module` would build for another GPU, and ptxas's report of registers and spills. Needs no GPU."""
-    # RawModule adds the first two itself.
-    options = (*_OPTIONS, "-ftz=true", "--device-as-default-execution-space", f"-arch=sm_{capability}", "-Xptxas=-v")
+    """The code, and ptxas's report of registers and spills."""
+    if capability not in nvrtc.getSupportedArchs():
+        version = "{}.{}".format(*nvrtc.getVersion())
+        raise InputError(f"NVRTC {version} cannot compile for sm_{capability}; try the other of cuda12 and cuda13")
     program = nvrtc.createProgram(module.text(), module.file, (), ())
     try:
-        nvrtc.compileProgram(program, options)
-        return nvrtc.getCUBIN(program), nvrtc.getProgramLog(program)
+        nvrtc.compileProgram(program, (*_OPTIONS, f"-arch=sm_{capability}"))
+        # Some CuPy releases drop a cubin's last byte, which is zero.
+        return nvrtc.getCUBIN(program) + b"\0", nvrtc.getProgramLog(program)
     except nvrtc.NVRTCError as error:
         raise RuntimeError(nvrtc.getProgramLog(program)) from error
     finally:

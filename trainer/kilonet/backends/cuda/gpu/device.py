@@ -1,21 +1,42 @@
-"""A GPU. CuPy gives memory, a stream and launches; its arrays are never used."""
+"""A GPU. CuPy gives memory, streams, graphs and launches; its arrays are never used."""
 
-from functools import partial
+import gc
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from kilonet.backends.base import Call
-from kilonet.backends.cuda.device import Device, DeviceArray, Launch, encode
-from kilonet.backends.cuda.gpu.compiler import load_module
+from kilonet.backends.base import Call, Stream, in_turn
+from kilonet.backends.cuda.device import Device, Event
+from kilonet.backends.cuda.gpu.compiler import cubin_file
 from kilonet.backends.cuda.gpu.discovery import Gpu, cuda_versions
+from kilonet.backends.cuda.launch import DeviceArray, Launch, encode
 from kilonet.backends.cuda.sources import Module
 from kilonet.errors import InputError
 from kilonet.graph.tensor import HostArray
 
-_DEFAULT_SHARED_LIMIT_BYTES = 48 * 1024
+
+class CupyEvent(Event):
+    def __init__(self, streams: Mapping[Stream, Any], timed: bool) -> None:
+        self._streams = streams
+        self._event = cupy.cuda.Event(block=True, disable_timing=not timed)  # sleeping leaves the core to the loader
+
+    def record(self, stream: Stream) -> None:
+        self._event.record(self._streams[stream])
+
+    def hold_back(self, stream: Stream) -> None:
+        self._streams[stream].wait_event(self._event)
+
+    def wait(self) -> None:
+        self._event.synchronize()
+
+    def seconds_since(self, earlier: Event) -> float:
+        assert isinstance(earlier, CupyEvent)
+        return float(cupy.cuda.get_elapsed_time(earlier._event, self._event)) / 1e3
 
 
 class CupyDevice(Device):
@@ -23,12 +44,21 @@ class CupyDevice(Device):
         self.gpu = gpu
         self.name = f"cuda:{gpu.index}, {gpu.name}"
         self.capability = gpu.capability
+        self.max_shared_bytes = runtime.getDeviceProperties(gpu.index)["sharedMemPerBlockOptin"]
         cupy.cuda.Device(gpu.index).use()
-        self.stream = cupy.cuda.Stream(non_blocking=True)
-        self._functions: dict[tuple[Module, str, int], Any] = {}
+        # The lower number goes first. NCCL's blocks would otherwise queue behind a whole kernel of backward.
+        self.streams = {
+            stream: cupy.cuda.Stream(non_blocking=True, priority=-1 if stream is Stream.NETWORK else 0)
+            for stream in Stream
+        }
+        self._idle = self.event()
+        self._load = cache(lambda module: cupy.RawModule(path=str(self.compile(module))))
 
     def environment(self) -> dict[str, str]:
         return {"device": "cuda", "GPU": self.gpu.name, "NVRTC": cuda_versions().get("NVRTC", "none")}
+
+    def free_bytes(self) -> int:
+        return int(runtime.memGetInfo()[0])
 
     def allocate(self, nbytes: int) -> DeviceArray:
         try:
@@ -45,33 +75,55 @@ class CupyDevice(Device):
         return np.frombuffer(cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(nbytes), 0), np.uint8, nbytes)
 
     def clear(self, target: DeviceArray) -> None:
-        runtime.memsetAsync(target.address, 0, target.nbytes, self.stream.ptr)
+        runtime.memsetAsync(target.address, 0, target.nbytes, self.streams[Stream.COMPUTE].ptr)
 
-    def upload(self, target: DeviceArray, pinned: HostArray) -> None:
-        runtime.memcpyAsync(
-            target.address, pinned.ctypes.data, target.nbytes, runtime.memcpyHostToDevice, self.stream.ptr
-        )
+    def copy(self, target: DeviceArray, source: DeviceArray) -> None:
+        self._copy(target.address, source.address, target.nbytes, runtime.memcpyDeviceToDevice, Stream.COMPUTE)
 
-    def download(self, pinned: HostArray, source: DeviceArray) -> None:
-        runtime.memcpyAsync(
-            pinned.ctypes.data, source.address, source.nbytes, runtime.memcpyDeviceToHost, self.stream.ptr
-        )
+    def upload(self, target: DeviceArray, pinned: HostArray, stream: Stream = Stream.COMPUTE) -> None:
+        self._copy(target.address, pinned.ctypes.data, target.nbytes, runtime.memcpyHostToDevice, stream)
 
-    def bind(self, launch: Launch) -> Call:
-        key = launch.module, launch.kernel, launch.shared_bytes
-        if key not in self._functions:
-            kernel = load_module(launch.module).get_function(launch.kernel)
-            if launch.shared_bytes > _DEFAULT_SHARED_LIMIT_BYTES:
-                kernel.max_dynamic_shared_size_bytes = launch.shared_bytes
-            self._functions[key] = kernel
+    def download(self, pinned: HostArray, source: DeviceArray, stream: Stream = Stream.COMPUTE) -> None:
+        self._copy(pinned.ctypes.data, source.address, source.nbytes, runtime.memcpyDeviceToHost, stream)
+
+    def compile(self, module: Module) -> Path:
+        return cubin_file(module, self.capability)
+
+    def bind(self, launch: Launch, stream: Stream = Stream.COMPUTE) -> Call:
+        kernel = self._load(launch.module).get_function(launch.kernel)
+        # The limit belongs to the kernel, so it is never lowered: earlier launches may need more.
+        if launch.shared_bytes > kernel.max_dynamic_shared_size_bytes:
+            kernel.max_dynamic_shared_size_bytes = launch.shared_bytes
         # CuPy passes a NumPy array of size one by value.
-        return partial(self._queue, self._functions[key], launch, tuple(map(encode, launch.arguments)))
+        return partial(_queue, kernel, launch, tuple(map(encode, launch.arguments)), self.streams[stream])
 
-    def record_event(self) -> Call:
-        event = cupy.cuda.Event(block=True, disable_timing=True)  # sleeping leaves the core to the loader
-        event.record(self.stream)
-        wait: Call = event.synchronize
-        return wait
+    def capture(self, calls: Sequence[Call]) -> Call:
+        stream, was_collecting = self.streams[Stream.COMPUTE], gc.isenabled()
+        gc.disable()  # freeing memory waits for the device, which would break the capture
+        stream.begin_capture()
+        try:
+            in_turn(calls)()
+        finally:
+            graph = stream.end_capture()
+            if was_collecting:
+                gc.enable()
+        return partial(_replay, graph, stream, tuple(calls))
 
-    def _queue(self, kernel: Any, launch: Launch, arguments: tuple[HostArray, ...]) -> None:
-        kernel(launch.grid, (launch.threads,), arguments, shared_mem=launch.shared_bytes, stream=self.stream)
+    def event(self, *, timed: bool = False) -> Event:
+        return CupyEvent(self.streams, timed)
+
+    def synchronize(self) -> None:
+        for stream in Stream:
+            self._idle.record(stream)
+            self._idle.wait()
+
+    def _copy(self, target: int, source: int, nbytes: int, kind: int, stream: Stream) -> None:
+        runtime.memcpyAsync(target, source, nbytes, kind, self.streams[stream].ptr)
+
+
+def _queue(kernel: Any, launch: Launch, arguments: tuple[HostArray, ...], stream: Any) -> None:
+    kernel(launch.grid, (launch.threads,), arguments, shared_mem=launch.shared_bytes, stream=stream)
+
+
+def _replay(graph: Any, stream: Any, keeping_memory_alive: object) -> None:
+    graph.launch(stream)

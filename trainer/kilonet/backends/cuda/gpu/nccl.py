@@ -1,10 +1,12 @@
 """Allreduce between GPUs. The caller carries the group's id from one rank to the rest."""
 
 import warnings
+from functools import partial
 from typing import Any
 
-from kilonet.backends.cuda.device import DeviceArray
+from kilonet.backends.base import Call, Stream
 from kilonet.backends.cuda.gpu.device import CupyDevice
+from kilonet.backends.cuda.launch import DeviceArray
 
 # nccl.h's ncclDataType_t.
 _DATA_TYPES = {"int64": 4, "float32": 7, "bfloat16": 9}
@@ -30,11 +32,10 @@ def new_group_id() -> bytes:
 
 class NcclGroup:
     def __init__(self, device: CupyDevice, group_id: bytes, rank: int, size: int) -> None:
-        self._nccl, self._stream = _library(), device.stream
+        self._nccl, self._stream = _library(), device.streams[Stream.NETWORK]
         self._communicator = self._nccl.NcclCommunicator(size, group_id, rank)
 
-    def allreduce(self, array: DeviceArray) -> None:
-        """Sums in place. It is queued on the device's own stream, so the host does not wait."""
-        nccl, address = self._nccl, array.address
-        kind = _DATA_TYPES[array.dtype.name]
-        self._communicator.allReduce(address, address, array.size, kind, nccl.NCCL_SUM, self._stream.ptr)
+    def bind_allreduce(self, array: DeviceArray) -> Call:
+        """A call that queues a sum in place on NETWORK. The host does not wait."""
+        buffers, kind = (array.address, array.address, array.size), _DATA_TYPES[array.dtype.name]
+        return partial(self._communicator.allReduce, *buffers, kind, self._nccl.NCCL_SUM, self._stream.ptr)

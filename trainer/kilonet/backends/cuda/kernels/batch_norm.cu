@@ -1,41 +1,23 @@
-// Batch norm: y = slopes(xhat * scale + bias + residual), where xhat = (x - mean) * inverse_std.
+// Batch norm's passes over the pixels: y = slopes(xhat * scale + bias + residual), where xhat = (x - mean) * inverse_std.
 //
-// `moments` is the mean and then inverse_std, each a row of stored channels; `means` likewise holds the means of g and
-// g * xhat, where g is dy taken back through the slopes. Threads map to pixels and channels as in channel_sums.cuh.
-// The finishing kernels add to the buffer of sums. Every other output is overwritten.
+// `means` holds the means of g and of g * xhat, each a row of stored channels, where g is dy taken back through the
+// slopes. Threads map to pixels and channels as Columns do. All outputs are overwritten. reductions.cu finishes the sums.
 #include "channel_sums.cuh"
-#include "sums.cuh"
+#include "normalization.cuh"
+#include "pooling.cuh"
 
-// Sums are taken about the first pixel's value: about zero, a large mean would cancel the variance away in float32.
-KERNEL(BLOCK) moments_partial(const Operand* x, float* partial, Columns columns) {
-    Pack sum = {}, square_sum = {};
+// Sums are taken about the part's first pixel: about zero, a large mean would cancel the variance away in float32.
+KERNEL(BLOCK) moments_partial(const Operand* x, Partials partials, Columns columns) {
+    const Operand* first = x + columns.first_pixel() * columns.channels;
+    Spread spread = {};
     if (columns.has_channel()) {
-        const Pack origin = load(x + columns.channel());
-        columns.for_each_pack([&](int offset) {
-            const Pack value = load(x + offset);
-            FOR_EACH_IN_PACK(i) {
-                const float distance = value[i] - origin[i];
-                sum[i] += distance;
-                square_sum[i] += distance * distance;
-            }
-        });
+        const Pack origin = load(first + columns.channel());
+        columns.for_each_pack([&](int, int offset) { spread.add(load(x + offset), origin); });
     }
-    columns.write_partial(partial, 0, sum);
-    columns.write_partial(partial, 1, square_sum);
-}
-
-KERNEL(BLOCK) moments_finish(const Operand* x, const float* partial, float* moments, Sum* mean_sum, Sum* variance_sum,
-                             Partials partials, float pixels, float epsilon, Fixed* overflow, FixedPoint format) {
-    const Adder add_to_sums{overflow, format};
-    const int channel = warp_in_grid();
-    const float distance = partials.total(partial, 0, channel) / pixels;
-    const float variance = fmaxf(partials.total(partial, 1, channel) / pixels - distance * distance, 0.0f);
-    if (lane_index() == 0) {
-        const float mean = load_one(x + channel) + distance;
-        moments[channel] = mean;
-        moments[partials.channels + channel] = 1.0f / sqrtf(variance + epsilon);
-        add_to_sums(mean_sum + channel, mean);
-        add_to_sums(variance_sum + channel, variance * pixels / (pixels - 1.0f));
+    const float sum = columns.total(0, spread.sum), square_sum = columns.total(1, spread.square_sum);
+    if (columns.has_total()) {
+        const int channel = columns.summed_channel();
+        partials.put_moments(blockIdx.x, channel, columns.own_pixels(), load_one(first + channel), sum, square_sum);
     }
 }
 
@@ -46,85 +28,111 @@ KERNEL(BLOCK) running_moments(const float* mean, const float* variance, float* m
     }
 }
 
-struct Normalizer {
-    Pack mean, inverse_std;
-
-    DEVICE Normalizer(const float* moments, const Columns& columns)
-        : mean(load(moments + columns.channel())), inverse_std(load(moments + columns.channels + columns.channel())) {}
-
-    DEVICE Pack operator()(Pack x) const {
-        FOR_EACH_IN_PACK(i) x[i] = (x[i] - mean[i]) * inverse_std[i];
-        return x;
-    }
-};
-
-// `residual` may be null.
-KERNEL(BLOCK) batch_norm_forward(const Operand* x, const Operand* residual, const float* moments, const float* scale,
-                                 const float* bias, Operand* y, Columns columns, Slopes slopes) {
+// `residual` and `signs` may be null.
+KERNEL(BLOCK) batch_norm_forward(const Operand* x, Normalization norm, const Operand* residual,
+                                 Normalization residual_norm, Operand* y, unsigned char* signs, Columns columns) {
     if (!columns.has_channel()) return;
-    const Normalizer normalize(moments, columns);
-    const Pack own_scale = load(scale + columns.channel()), own_bias = load(bias + columns.channel());
-    columns.for_each_pack([&](int offset) {
-        Pack value = normalize(load(x + offset));
-        FOR_EACH_IN_PACK(i) value[i] = value[i] * own_scale[i] + own_bias[i];
-        if (residual) value += load(residual + offset);
-        FOR_EACH_IN_PACK(i) value[i] = slopes.apply(value[i]);
-        store(y + offset, value);
+    const Affine affine = norm.at(columns.channel()), residual_affine = residual_norm.at(columns.channel());
+    struct Inputs {
+        Held x, residual;
+    };
+    const auto fetch = [&](int offset) { return Inputs{hold(x + offset), residual ? hold(residual + offset) : Held{}}; };
+    columns.stream_packs<IS_BF16 ? 4 : 2>(fetch, [&](int offset, const Inputs& inputs) {
+        const Pack other = inputs.residual.values();
+        Pack value = affine.before_slopes(inputs.x.values());
+        if (residual) value += residual_norm ? as_stored(residual_affine(other)) : other;
+        if (signs) signs[offset / PACK] = positive_bits(value);
+        store(y + offset, norm.slopes.apply(value));
     });
 }
 
-// `y` is null where the slopes are linear.
-DEVICE Pack gradient_before_slopes(const Operand* y, const Operand* dy, int offset, Slopes slopes) {
-    Pack gradient = load(dy + offset);
-    if (y) {
-        const Pack output = load(y + offset);
-        FOR_EACH_IN_PACK(i) gradient[i] *= slopes.at(output[i]);
-    }
-    return gradient;
-}
+// Where g comes from. If there are `winners`, dy is a max pooling's.
+struct Upstream {
+    const Operand* dy;
+    Gate gate;
+    const unsigned char* winners;
+    Pooling pooling;
 
-KERNEL(BLOCK) batch_norm_backward_partial(const Operand* x, const Operand* y, const Operand* dy, const float* moments,
-                                          float* partial, Columns columns, Slopes slopes) {
+    struct Values {
+        Pack x, g;
+    };
+
+    DEVICE Values at(const Operand* x, int offset, const Affine& affine) const {
+        const Held input = hold(x + offset), mask = gate.fetch(offset);
+        const Pack gradient = winners ? as_stored(pooling.unpool(dy, winners, offset / PACK)) : load(dy + offset);
+        return {input.values(), gate.apply(gradient, mask, affine, input.values())};
+    }
+};
+
+// Sums g, and g (x - mean).
+KERNEL(BLOCK) batch_norm_backward_partial(const Operand* x, Upstream upstream, const float* moments, Partials partials,
+                                          Columns columns) {
     Pack plain = {}, weighted = {};
     if (columns.has_channel()) {
-        const Normalizer normalize(moments, columns);
-        columns.for_each_pack([&](int offset) {
-            const Pack gradient = gradient_before_slopes(y, dy, offset, slopes), xhat = normalize(load(x + offset));
-            plain += gradient;
-            FOR_EACH_IN_PACK(i) weighted[i] += gradient[i] * xhat[i];
+        const Affine affine = upstream.gate.norm.at(columns.channel());
+        const Pack mean = load(moments + columns.channel());
+        columns.for_each_pack([&](int, int offset) {
+            const auto [input, g] = upstream.at(x, offset, affine);
+            plain += g;
+            FOR_EACH_IN_PACK(i) weighted[i] += g[i] * (input[i] - mean[i]);
         });
     }
-    columns.write_partial(partial, 0, plain);
-    columns.write_partial(partial, 1, weighted);
+    columns.put_total(partials, 0, 0, plain);
+    columns.put_total(partials, 1, 1, weighted);
 }
 
-KERNEL(BLOCK) batch_norm_backward_finish(const float* partial, float* means, Sum* dscale, Sum* dbias, Partials partials,
-                                         float pixels, Fixed* overflow, FixedPoint format) {
-    const Adder add_to_sums{overflow, format};
-    const int channel = warp_in_grid();
-    const float plain = partials.total(partial, 0, channel), weighted = partials.total(partial, 1, channel);
-    if (lane_index() == 0) {
-        means[channel] = plain / pixels;
-        means[partials.channels + channel] = weighted / pixels;
-        add_to_sums(dbias + channel, plain);
-        add_to_sums(dscale + channel, weighted);
+struct InputGradient {
+    const Operand* x;
+    const float *moments, *means, *scale;
+    Operand* dx;
+};
+
+// For one Pack of channels, dx = of_g * g + of_x * x + constant.
+struct Coefficients {
+    Pack of_g, of_x, constant;
+
+    DEVICE Coefficients(const InputGradient& norm, const Columns& columns) {
+        const int channel = columns.channel(), second_row = columns.channels + channel;
+        const Pack mean = load(norm.moments + channel), inverse_std = load(norm.moments + second_row);
+        const Pack plain = load(norm.means + channel), weighted = load(norm.means + second_row);
+        of_g = load(norm.scale + channel);
+        FOR_EACH_IN_PACK(i) {
+            of_g[i] *= inverse_std[i];
+            of_x[i] = -of_g[i] * inverse_std[i] * weighted[i];
+            constant[i] = fmaf(-of_x[i], mean[i], -of_g[i] * plain[i]);
+        }
     }
-}
+
+    DEVICE Pack operator()(Pack g, const Pack& x) const {
+        FOR_EACH_IN_PACK(i) g[i] = fmaf(of_g[i], g[i], fmaf(of_x[i], x[i], constant[i]));
+        return g;
+    }
+};
 
 // `dresidual` may be null.
-KERNEL(BLOCK) batch_norm_backward_input(const Operand* x, const Operand* y, const Operand* dy, const float* moments,
-                                        const float* means, const float* scale, Operand* dx, Operand* dresidual,
-                                        Columns columns, Slopes slopes) {
+KERNEL(BLOCK) batch_norm_backward_input(InputGradient norm, Upstream upstream, Operand* dresidual, Columns columns) {
     if (!columns.has_channel()) return;
-    const Normalizer normalize(moments, columns);
-    const Pack plain = load(means + columns.channel()), weighted = load(means + columns.channels + columns.channel());
-    Pack gain = load(scale + columns.channel());
-    FOR_EACH_IN_PACK(i) gain[i] *= normalize.inverse_std[i];
-    columns.for_each_pack([&](int offset) {
-        Pack gradient = gradient_before_slopes(y, dy, offset, slopes);
-        const Pack xhat = normalize(load(x + offset));
-        if (dresidual) store(dresidual + offset, gradient);
-        FOR_EACH_IN_PACK(i) gradient[i] = gain[i] * (gradient[i] - plain[i] - xhat[i] * weighted[i]);
-        store(dx + offset, gradient);
+    const Affine affine = upstream.gate.norm.at(columns.channel());
+    const Coefficients input_gradient(norm, columns);
+    columns.for_each_pack([&](int, int offset) {
+        const auto [x, g] = upstream.at(norm.x, offset, affine);
+        if (dresidual) store(dresidual + offset, g);
+        store(norm.dx + offset, input_gradient(g, x));
+    });
+}
+
+// The common case, in fewer registers: g is stored as it is. A `shortcut` whose x is not null shares it.
+KERNEL(BLOCK) batch_norm_backward_from_stored(InputGradient norm, InputGradient shortcut, const Operand* g, Columns columns) {
+    if (!columns.has_channel()) return;
+    const Coefficients input_gradient(norm, columns), shortcut_gradient(shortcut.x ? shortcut : norm, columns);
+    struct Inputs {
+        Held g, x, shortcut_x;
+    };
+    const auto fetch = [&](int offset) {
+        return Inputs{hold(g + offset), hold(norm.x + offset), shortcut.x ? hold(shortcut.x + offset) : Held{}};
+    };
+    columns.stream_packs<IS_BF16 ? 4 : 2>(fetch, [&](int offset, const Inputs& inputs) {
+        store(norm.dx + offset, input_gradient(inputs.g.values(), inputs.x.values()));
+        if (shortcut.x) store(shortcut.dx + offset, shortcut_gradient(inputs.g.values(), inputs.shortcut_x.values()));
     });
 }

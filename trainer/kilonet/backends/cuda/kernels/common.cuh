@@ -2,7 +2,8 @@
 //
 // Activations are N,H,W,C of type Operand (bf16 or float, set by -DOPERAND), and all arithmetic is float32.
 // C is stored padded to a multiple of 8 with zeros, so a thread moves a Pack of 8 channels in aligned 16-byte
-// accesses. Every kernel writes the padding too. Structs that come from the host hold only 4-byte fields.
+// accesses. Every kernel writes the padding too.
+// Structs that come from the host hold pointers and 4-byte fields.
 #include "ptx.cuh"
 
 struct bf16 {
@@ -33,14 +34,22 @@ using Pack = Floats<PACK>;
 
 #define FOR_EACH_IN_PACK(i) _Pragma("unroll") for (int i = 0; i < PACK; ++i)
 
+DEVICE Pack load_halves(const float* low_half, const float* high_half) {
+    const float4 low = *reinterpret_cast<const float4*>(low_half), high = *reinterpret_cast<const float4*>(high_half);
+    return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+}
+
+DEVICE void store_halves(float* low_half, float* high_half, const Pack& v) {
+    *reinterpret_cast<float4*>(low_half) = float4{v[0], v[1], v[2], v[3]};
+    *reinterpret_cast<float4*>(high_half) = float4{v[4], v[5], v[6], v[7]};
+}
+
 template <int N = PACK>
 DEVICE Floats<N> load(const float* source) {
     if constexpr (N == 1) {
         return {{*source}};
     } else {
-        const float4 low = reinterpret_cast<const float4*>(source)[0];
-        const float4 high = reinterpret_cast<const float4*>(source)[1];
-        return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+        return load_halves(source, source + 4);
     }
 }
 
@@ -63,8 +72,7 @@ DEVICE void store(float* target, const Floats<N>& v) {
     if constexpr (N == 1) {
         *target = v[0];
     } else {
-        reinterpret_cast<float4*>(target)[0] = float4{v[0], v[1], v[2], v[3]};
-        reinterpret_cast<float4*>(target)[1] = float4{v[4], v[5], v[6], v[7]};
+        store_halves(target, target + 4, v);
     }
 }
 
@@ -81,12 +89,56 @@ DEVICE void store(bf16* target, const Floats<N>& v) {
 DEVICE float load_one(const Operand* source) { return load<1>(source)[0]; }
 DEVICE void store_one(Operand* target, float value) { store(target, Floats<1>{{value}}); }
 
+constexpr bool IS_BF16 = sizeof(Operand) == sizeof(bf16);
+
+// A Pack as memory has it. A warp stalls where it first uses a load, so this lets it start several before it unpacks one.
+struct Held {
+    static constexpr int WORDS = PACK * sizeof(Operand) / 4;
+    unsigned words[WORDS];
+
+    DEVICE Pack values() const {
+        Pack v;
+        FOR_EACH_IN_PACK(i) {
+            const unsigned word = words[i * WORDS / PACK];
+            v[i] = !IS_BF16 ? __uint_as_float(word) : i % 2 ? high_bf16(word) : low_bf16(word);
+        }
+        return v;
+    }
+};
+
+DEVICE Held hold(const Operand* source) {
+    Held held;
+#pragma unroll
+    for (int i = 0; i < Held::WORDS; i += 4) {
+        const uint4 four = reinterpret_cast<const uint4*>(source)[i / 4];
+        held.words[i] = four.x, held.words[i + 1] = four.y, held.words[i + 2] = four.z, held.words[i + 3] = four.w;
+    }
+    return held;
+}
+
+// What storing as Operands and loading again would give. A fused kernel rounds where the separate ones would have.
+DEVICE Pack as_stored(Pack v) {
+    if constexpr (IS_BF16) {
+#pragma unroll
+        for (int i = 0; i < PACK; i += 2) {
+            const unsigned pair = pack_bf16(v[i], v[i + 1]);
+            v[i] = low_bf16(pair), v[i + 1] = high_bf16(pair);
+        }
+    }
+    return v;
+}
+
 // A piecewise-linear activation. Its input and output have the same sign, so either selects the slope.
 struct Slopes {
     float above, below;
 
     DEVICE float at(float value) const { return value > 0.0f ? above : below; }
     DEVICE float apply(float value) const { return value * at(value); }
+
+    DEVICE Pack apply(Pack values) const {
+        FOR_EACH_IN_PACK(i) values[i] = apply(values[i]);
+        return values;
+    }
 };
 
 // Items are dealt to the threads of a one-dimensional grid in turn.

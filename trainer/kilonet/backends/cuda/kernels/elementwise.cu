@@ -1,35 +1,11 @@
 // Ops in which each output depends on the inputs at its own place. An item is one Pack. All outputs are overwritten.
 #include "common.cuh"
 
-struct Normalization {
-    float scale[3], shift[3];
-};
-
-// From 3 unpadded channels to one Pack a pixel.
-template <typename Input>
-DEVICE void normalize_images(const Input* x, Operand* y, int pixels, const Normalization& normalization) {
-    FOR_EACH_ITEM(pixel, pixels) {
-        Pack value = {};
-#pragma unroll
-        for (int c = 0; c < 3; ++c) value[c] = x[3 * pixel + c] * normalization.scale[c] + normalization.shift[c];
-        store(y + pixel * PACK, value);
-    }
-}
-
-KERNEL(BLOCK) normalize_bytes(const unsigned char* x, Operand* y, int pixels, Normalization normalization) {
-    normalize_images(x, y, pixels, normalization);
-}
-
-KERNEL(BLOCK) normalize_reals(const float* x, Operand* y, int pixels, Normalization normalization) {
-    normalize_images(x, y, pixels, normalization);
-}
-
 KERNEL(BLOCK) add(const Operand* x, const Operand* other, Operand* y, int packs, Slopes slopes) {
     FOR_EACH_ITEM(pack, packs) {
         Pack value = load(x + pack * PACK);
         value += load(other + pack * PACK);
-        FOR_EACH_IN_PACK(i) value[i] = slopes.apply(value[i]);
-        store(y + pack * PACK, value);
+        store(y + pack * PACK, slopes.apply(value));
     }
 }
 

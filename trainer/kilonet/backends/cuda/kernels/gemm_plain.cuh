@@ -3,6 +3,7 @@
 // The block converts a TILE_DEPTH-deep slab of each operand to float in shared memory, depth first.
 // Each thread then sums a 4x4 part of the tile.
 #include "matrices.cuh"
+#include "result_tile.cuh"
 
 constexpr int PART = 4;
 constexpr int PARTS_ACROSS = TILE_COLUMNS / PART;
@@ -12,15 +13,21 @@ constexpr int SLAB_STRIDE = TILE_ROWS + 4;
 static_assert(TILE_ROWS == TILE_COLUMNS, "both slabs have one stride");
 static_assert(THREADS == TILE_ROWS / PART * PARTS_ACROSS, "the threads must cover the tile");
 
-// Neighbouring threads read neighbouring columns of the matrix, whichever way its depth runs.
+// Neighbouring threads read neighbouring columns of the matrix, whichever way its depth runs, and write to other banks.
 template <Depth DEPTH, typename Matrix>
 DEVICE void copy_slab(float* slab, const Matrix& matrix, int first_index, int first_depth) {
     for (int item = threadIdx.x; item < TILE_ROWS * TILE_DEPTH; item += THREADS) {
-        const int index = DEPTH == Depth::ROWS ? item % TILE_ROWS : item / TILE_DEPTH;
-        const int depth = DEPTH == Depth::ROWS ? item / TILE_ROWS : item % TILE_DEPTH;
+        const int index = DEPTH == Depth::ROWS ? item % TILE_ROWS : item / 8 % TILE_ROWS;
+        const int depth = DEPTH == Depth::ROWS ? item / TILE_ROWS : item / (8 * TILE_ROWS) * 8 + item % 8;
+        const int entry = DEPTH == Depth::ROWS ? first_index + index : first_depth + depth;
         const Coordinate row = matrix.row(DEPTH == Depth::ROWS ? first_depth + depth : first_index + index);
-        const Coordinate column = matrix.column(DEPTH == Depth::ROWS ? first_index + index : first_depth + depth);
-        slab[depth * SLAB_STRIDE + index] = matrix.contains(row, column) ? load_one(matrix.address(row, column)) : 0.0f;
+        const Coordinate column = matrix.column(entry);
+        float value = 0.0f;
+        if (matrix.contains(row, column)) {
+            value = load_one(matrix.address(row, column));
+            if constexpr (Matrix::NORMALIZES) value = matrix.norm.apply(value, matrix.channel(entry));
+        }
+        slab[depth * SLAB_STRIDE + index] = value;
     }
 }
 
@@ -29,8 +36,9 @@ DEVICE Floats<PART> load_part(const float* source) {
     return {{part.x, part.y, part.z, part.w}};
 }
 
-template <Depth A_DEPTH, Depth B_DEPTH, typename A, typename B, typename Output>
-DEVICE void multiply_tile(const A& a, const B& b, const Output& output, const Work& work) {
+// Leaves the tile in shared memory.
+template <Depth A_DEPTH, Depth B_DEPTH, typename A, typename B>
+DEVICE void multiply_tile(const A& a, const B& b, const Work& work) {
     float* a_slab = shared_memory<float>();
     float* b_slab = a_slab + TILE_DEPTH * SLAB_STRIDE;
     const int own_row = threadIdx.x / PARTS_ACROSS * PART, own_column = threadIdx.x % PARTS_ACROSS * PART;
@@ -46,11 +54,11 @@ DEVICE void multiply_tile(const A& a, const B& b, const Output& output, const Wo
 #pragma unroll
             for (int i = 0; i < PART * PART; ++i) sums[i / PART][i % PART] += left[i / PART] * right[i % PART];
         }
-        __syncthreads();  // the next slabs overwrite these
+        __syncthreads();  // the next slabs, or the result, overwrite these
     }
 #pragma unroll
-    for (int i = 0; i < PART * PART; ++i) {
-        const int row = work.first_row + own_row + i / PART, column = work.first_column + own_column + i % PART;
-        if (row < output.rows && column < output.columns) output.put(row, column, Floats<1>{{sums[i / PART][i % PART]}});
+    for (int i = 0; i < PART; ++i) {
+        *reinterpret_cast<float4*>(result_at(own_row + i, own_column)) = float4{sums[i][0], sums[i][1], sums[i][2], sums[i][3]};
     }
+    __syncthreads();  // threads now read what others wrote
 }

@@ -2,16 +2,15 @@
 //
 // The block copies TILE_DEPTH-deep slabs of both operands into a ring of STAGES buffers with cp.async, so that copies
 // run STAGES - 1 slabs ahead of the arithmetic. Each warp owns a WARP_ROWS x WARP_COLUMNS part of the tile, and feeds
-// mma.sync through ldmatrix. The finished tile passes through shared memory, so that the output gets whole Packs.
+// mma.sync through ldmatrix. A prologue is applied in shared memory, by each thread to the chunks that it copied.
 // Every run of columns must start on 16 bytes and be a multiple of 8 long.
 #include "matrices.cuh"
+#include "result_tile.cuh"
 
 constexpr int WARPS_ACROSS = TILE_COLUMNS / WARP_COLUMNS;
 constexpr int FRAGMENTS_DOWN = WARP_ROWS / 16;
 constexpr int FRAGMENTS_ACROSS = WARP_COLUMNS / 8;
 constexpr int STAGE_ELEMENTS = (TILE_ROWS + TILE_COLUMNS) * TILE_DEPTH;
-// The 8 spare floats move each row of the finished tile to other banks.
-constexpr int RESULT_STRIDE = TILE_COLUMNS + 8;
 
 static_assert(THREADS == TILE_ROWS / WARP_ROWS * WARPS_ACROSS * WARP, "the warps must cover the tile");
 static_assert(WARP_ROWS % 16 == 0 && WARP_COLUMNS % 16 == 0 && TILE_DEPTH % 16 == 0, "ldmatrix loads 16x16");
@@ -28,13 +27,16 @@ struct Slab {
     static constexpr int PASSES = ROWS / ROWS_A_PASS;
     static_assert(CHUNKS % 8 == 0, "the swizzle permutes 8 chunks");
     static_assert(THREADS % CHUNKS == 0 && ROWS % ROWS_A_PASS == 0, "the threads must cover the slab");
+    static_assert(PASSES * (STAGES - 1) <= 32, "`inside` must hold all slabs in flight");
 
     const Matrix& matrix;
-    const int own_row = threadIdx.x / CHUNKS, own_chunk = threadIdx.x % CHUNKS;
+    const int first, own_row = threadIdx.x / CHUNKS, own_chunk = threadIdx.x % CHUNKS;
     // The coordinates that do not change with depth.
     Coordinate fixed[DEPTH == Depth::ROWS ? 1 : PASSES];
+    // For a prologue: a bit for each chunk in flight, oldest first, which is set unless it is padding.
+    unsigned inside = 0;
 
-    DEVICE Slab(const Matrix& matrix, int first) : matrix(matrix) {
+    DEVICE Slab(const Matrix& matrix, int first) : matrix(matrix), first(first) {
         if constexpr (DEPTH == Depth::ROWS) {
             fixed[0] = matrix.column(first + own_chunk * PACK);
         } else {
@@ -46,7 +48,8 @@ struct Slab {
     // ldmatrix reads one 16-byte chunk of 8 consecutive rows. The XOR spreads those over all the banks.
     static DEVICE int place(int row, int chunk) { return row * COLUMNS + (chunk ^ (row % 8)) * PACK; }
 
-    DEVICE void start_copy(bf16* slab, int depth) const {
+    // `ahead` slabs are in flight before this one.
+    DEVICE void start_copy(bf16* slab, int depth, int ahead) {
         const Coordinate column = DEPTH == Depth::ROWS ? fixed[0] : matrix.column(depth + own_chunk * PACK);
 #pragma unroll
         for (int pass = 0; pass < PASSES; ++pass) {
@@ -57,8 +60,29 @@ struct Slab {
             } else {
                 row = fixed[pass];
             }
-            const bool inside = matrix.contains(row, column);
-            copy_async(slab + place(slab_row, own_chunk), inside ? matrix.address(row, column) : matrix.data, inside);
+            const bool copies = matrix.contains(row, column);
+            copy_async(slab + place(slab_row, own_chunk), copies ? matrix.address(row, column) : matrix.data, copies);
+            inside |= static_cast<unsigned>(copies) << (ahead * PASSES + pass);
+        }
+    }
+
+    DEVICE Affine prologue(int depth) const {
+        if constexpr (Matrix::NORMALIZES) {
+            return matrix.norm.at(matrix.channel((DEPTH == Depth::ROWS ? first : depth) + own_chunk * PACK));
+        } else {
+            return {};
+        }
+    }
+
+    // For the oldest slab in flight, once this thread's copies have landed.
+    DEVICE void normalize(bf16* slab, const Affine& affine) {
+        if constexpr (Matrix::NORMALIZES) {
+#pragma unroll
+            for (int pass = 0; pass < PASSES; ++pass) {
+                bf16* chunk = slab + place(own_row + pass * ROWS_A_PASS, own_chunk);
+                if (inside >> pass & 1) store(chunk, affine(load(chunk)));
+            }
+            inside >>= PASSES;
         }
     }
 
@@ -97,13 +121,13 @@ struct WarpTile {
     }
 
     // Lane l holds columns 2 (l % 4) and the next, of rows l / 4 and l / 4 + 8, of each 16x8 fragment.
-    DEVICE void write(float* result) const {
-        float* corner = result + (first_row + lane_index() / 4) * RESULT_STRIDE + first_column + lane_index() % 4 * 2;
+    DEVICE void write() const {
+        float* corner = result_at(first_row + lane_index() / 4, first_column + lane_index() % 4 * 2);
 #pragma unroll
         for (int m = 0; m < FRAGMENTS_DOWN; ++m) {
 #pragma unroll
             for (int n = 0; n < FRAGMENTS_ACROSS; ++n) {
-                float* upper = corner + 16 * m * RESULT_STRIDE + 8 * n;
+                float* upper = corner + 16 * m * RESULT_STRIDE + 4 * n;
                 *reinterpret_cast<float2*>(upper) = float2{sums[m][n][0], sums[m][n][1]};
                 *reinterpret_cast<float2*>(upper + 8 * RESULT_STRIDE) = float2{sums[m][n][2], sums[m][n][3]};
             }
@@ -111,19 +135,19 @@ struct WarpTile {
     }
 };
 
-template <Depth A_DEPTH, Depth B_DEPTH, typename A, typename B, typename Output>
-DEVICE void multiply_tile(const A& a, const B& b, const Output& output, const Work& work) {
+// Leaves the tile in shared memory.
+template <Depth A_DEPTH, Depth B_DEPTH, typename A, typename B>
+DEVICE void multiply_tile(const A& a, const B& b, const Work& work) {
     using SlabA = Slab<A, A_DEPTH, TILE_ROWS>;
     using SlabB = Slab<B, B_DEPTH, TILE_COLUMNS>;
-    const SlabA a_slab(a, work.first_row);
-    const SlabB b_slab(b, work.first_column);
-    const int slabs = (work.end_depth - work.first_depth + TILE_DEPTH - 1) / TILE_DEPTH;
-    const auto a_stage = [](int slab) { return shared_memory<bf16>() + slab % STAGES * STAGE_ELEMENTS; };
-    const auto b_stage = [&](int slab) { return a_stage(slab) + TILE_ROWS * TILE_DEPTH; };
-    const auto fetch = [&](int slab) {
-        if (slab < slabs) {
-            a_slab.start_copy(a_stage(slab), work.first_depth + slab * TILE_DEPTH);
-            b_slab.start_copy(b_stage(slab), work.first_depth + slab * TILE_DEPTH);
+    SlabA a_slab(a, work.first_row);
+    SlabB b_slab(b, work.first_column);
+    const auto a_stage = [](int stage) { return shared_memory<bf16>() + stage * STAGE_ELEMENTS; };
+    const auto b_stage = [&](int stage) { return a_stage(stage) + TILE_ROWS * TILE_DEPTH; };
+    const auto fetch = [&](int stage, int depth, int ahead) {
+        if (depth < work.end_depth) {
+            a_slab.start_copy(a_stage(stage), depth, ahead);
+            b_slab.start_copy(b_stage(stage), depth, ahead);
         }
         // An empty group keeps the count of groups in flight the same up to the last slab.
         commit_copies();
@@ -131,23 +155,22 @@ DEVICE void multiply_tile(const A& a, const B& b, const Output& output, const Wo
 
     WarpTile tile;
 #pragma unroll
-    for (int slab = 0; slab < STAGES - 1; ++slab) fetch(slab);
-    for (int slab = 0; slab < slabs; ++slab) {
+    for (int stage = 0; stage < STAGES - 1; ++stage) fetch(stage, work.first_depth + stage * TILE_DEPTH, stage);
+    int stage = 0, free_stage = STAGES - 1;
+#pragma unroll 1
+    for (int depth = work.first_depth; depth < work.end_depth; depth += TILE_DEPTH) {
+        const Affine a_prologue = a_slab.prologue(depth), b_prologue = b_slab.prologue(depth);
         wait_for_copies<STAGES - 2>();
+        a_slab.normalize(a_stage(stage), a_prologue);
+        b_slab.normalize(b_stage(stage), b_prologue);
         __syncthreads();  // all of this slab has landed, and nobody still reads the one before it
-        fetch(slab + STAGES - 1);
-        tile.accumulate<SlabA, SlabB>(a_stage(slab), b_stage(slab));
+        fetch(free_stage, depth + (STAGES - 1) * TILE_DEPTH, STAGES - 2);
+        tile.accumulate<SlabA, SlabB>(a_stage(stage), b_stage(stage));
+        free_stage = stage;
+        stage = stage == STAGES - 1 ? 0 : stage + 1;
     }
 
     __syncthreads();  // the result overwrites the stages
-    float* result = shared_memory<float>();
-    tile.write(result);
+    tile.write();
     __syncthreads();  // threads now read what other warps wrote
-    constexpr int PACKS_ACROSS = TILE_COLUMNS / PACK;
-    for (int item = threadIdx.x; item < TILE_ROWS * PACKS_ACROSS; item += THREADS) {
-        const int row = item / PACKS_ACROSS, column = item % PACKS_ACROSS * PACK;
-        if (work.first_row + row < output.rows && work.first_column + column < output.columns) {
-            output.put(work.first_row + row, work.first_column + column, load(result + row * RESULT_STRIDE + column));
-        }
-    }
 }

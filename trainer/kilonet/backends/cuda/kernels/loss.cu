@@ -62,9 +62,7 @@ KERNEL(BLOCK) label_place(const Operand* x, const int* labels, int* places, Logi
 }
 
 // One warp in all.
-KERNEL(WARP) tally(const float* losses, const int* places, Sum* totals, int images, float scale, Fixed* overflow,
-                   FixedPoint format) {
-    const Adder add_to_sums{overflow, format};
+KERNEL(WARP) tally(const float* losses, const int* places, Sum* totals, int images, float scale, Adder add_to_sums) {
     float sums[3] = {};
     for (int image = lane_index(); image < images; image += WARP) {
         sums[0] += losses[image];

@@ -3,7 +3,7 @@
 // A row and a column each resolve to a Coordinate, once, and an element lies at their sum. It is zero where the summed
 // y or x falls outside the matrix's bounds, which covers padding and partial tiles alike. Columns run along memory in
 // runs of a group's channels, so 8 columns are one aligned load wherever that count is a multiple of 8.
-#include "common.cuh"
+#include "normalization.cuh"
 
 struct Coordinate {
     unsigned offset;  // may wrap for elements outside
@@ -15,6 +15,8 @@ constexpr int FAR_OUTSIDE = -(1 << 29);
 struct Bounded {
     const Operand* data;
     int height, width;
+
+    static constexpr bool NORMALIZES = false;
 
     DEVICE bool contains(Coordinate row, Coordinate column) const {
         return static_cast<unsigned>(row.y + column.y) < static_cast<unsigned>(height) &&
@@ -44,12 +46,19 @@ struct Windows {
     int size;                       // taps * channels
 };
 
-// One row for each window, and one column for each tap and channel.
+// One row for each window, and one column for each tap and channel. With a prologue, what lies inside goes through
+// `norm` on its way into the product, and the padding stays zero.
+template <bool HAS_PROLOGUE>
 struct PatchMatrix : Bounded {
     Windows windows;
+    Normalization norm;
 
-    DEVICE PatchMatrix(const Operand* images, const Windows& windows, int group)
-        : Bounded{images + group * windows.channels.value, windows.height, windows.width}, windows(windows) {}
+    static constexpr bool NORMALIZES = HAS_PROLOGUE;
+
+    DEVICE PatchMatrix(const Operand* images, const Windows& windows, int group, const Normalization& norm)
+        : Bounded{images + group * windows.channels.value, windows.height, windows.width}, windows(windows), norm(norm) {}
+
+    DEVICE int channel(int entry) const { return windows.channels.divide(entry).remainder; }
 
     DEVICE Coordinate row(int window) const {
         const auto [line, j] = windows.columns.divide(window);
@@ -90,9 +99,3 @@ struct PhaseWeights : Bounded {
 
 // Which of a matrix's two indices the product sums over.
 enum class Depth { ROWS, COLUMNS };
-
-// One block's part of a product: a tile of the output, summed from first_depth up to end_depth.
-// first_depth is a multiple of TILE_DEPTH, and so is end_depth unless the matrices end there.
-struct Work {
-    int first_row, first_column, first_depth, end_depth;
-};

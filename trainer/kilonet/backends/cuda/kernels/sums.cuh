@@ -8,13 +8,9 @@
 using Fixed = long long;
 using Sum = SUM;
 
-struct FixedPoint {
-    float scale, limit;
-};
-
 struct Adder {
     Fixed* overflow;
-    FixedPoint format;
+    float scale, limit;
 
     template <int N>
     DEVICE void operator()(float* target, Floats<N> addend) const {
@@ -39,8 +35,8 @@ struct Adder {
     DEVICE void operator()(Sum* target, float addend) const { (*this)(target, Floats<1>{{addend}}); }
 
     DEVICE Fixed to_fixed(float value) const {
-        const float scaled = value * format.scale;
-        if (fabsf(scaled) < format.limit) return llrintf(scaled);
+        const float scaled = value * scale;
+        if (fabsf(scaled) < limit) return llrintf(scaled);
         raise_flag(overflow);
         return 0;
     }

@@ -1,6 +1,26 @@
 """For each op, the launches that run it. Tuples of arguments follow the structs in the `.cu` files, field by field."""
 
-from kilonet.backends.cuda.launchers import by_channel, convolution, elementwise, loss, neighbourhoods, update  # noqa: F401
+from kilonet.backends.cuda.launch import Launch
+from kilonet.backends.cuda.launchers import (  # noqa: F401  (each module registers its ops)
+    by_channel,
+    convolution,
+    elementwise,
+    folding,
+    loss,
+    neighbourhoods,
+    update,
+)
 from kilonet.backends.cuda.launchers.base import Launcher, launches
+from kilonet.backends.cuda.launchers.products import same_bits_tiles
+from kilonet.backends.cuda.launchers.tiles import TensorCoreTile
+from kilonet.graph.operation import Op
+from kilonet.graph.tensor import Element, Home, Storage
 
-__all__ = ["Launcher", "launches"]
+__all__ = ["launches_for", "same_bits_tiles"]
+
+
+def launches_for(op: Op, storage: Storage, tile: TensorCoreTile | None = None) -> list[Launch]:
+    """`tile` is one of the op's `same_bits_tiles`."""
+    # An op without sums shares its modules with those that add exactly, which is the default.
+    has_real_sums = any(t.home is Home.SUMS and t.element is Element.REAL for t in op.tensors().values())
+    return launches(op, Launcher(storage, has_real_sums, tile))

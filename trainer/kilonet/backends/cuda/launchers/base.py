@@ -1,16 +1,19 @@
 """What all launchers share."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import singledispatch
 from typing import NamedTuple
 
 import numpy as np
 
-from kilonet.backends.cuda.device import Argument, DeviceArray, Launch
+from kilonet.backends.cuda.launch import Argument, Launch, fields_of
+from kilonet.backends.cuda.launchers.tiles import TensorCoreTile
 from kilonet.backends.cuda.sources import Module
-from kilonet.graph.ops import Op, Summing
-from kilonet.graph.tensor import Storage, Tensor, ceil_div
+from kilonet.backends.target import bytes_moved
+from kilonet.graph import ops
+from kilonet.graph.operation import Op, Summing
+from kilonet.graph.tensor import Element, Home, Storage, Tensor, ceil_div
 
 # As in common.cuh.
 WARP = 32
@@ -34,32 +37,34 @@ class Divisor(NamedTuple):
 
 @dataclass(frozen=True)
 class Launcher:
-    array: Callable[[Tensor], DeviceArray]
-    scratch: Callable[[int], DeviceArray]  # float32 memory that an op may use until it ends
     storage: Storage
-    has_real_sums: bool
+    has_real_sums: bool = False
+    tile: TensorCoreTile | None = None  # the tuner's
 
     @property
     def is_bf16(self) -> bool:
         return self.storage.operand != self.storage.real
 
     def module(self, file: str, **defines: int) -> Module:
-        types = ("OPERAND", "bf16" if self.is_bf16 else "float"), ("SUM", "float" if self.has_real_sums else "Fixed")
-        return Module(file, (*types, *defines.items()))
+        types = {"OPERAND": "bf16" if self.is_bf16 else "float", "SUM": "float" if self.has_real_sums else "Fixed"}
+        return Module.of(file, types | defines)
 
     def launch(
         self,
         module: Module | str,
         kernel: str,
         grid: tuple[int, ...],
-        *arguments: Argument | Tensor,
+        *arguments: Argument,
         threads: int = BLOCK,
         shared_bytes: int = 0,
+        moved: Mapping[Tensor, int] | None = None,
     ) -> Launch:
+        """`moved` gives the bytes for any tensor that is not read whole or written whole, once."""
         x, y, z = (*grid, 1, 1)[:3]
-        resolved = tuple(self.array(argument) if isinstance(argument, Tensor) else argument for argument in arguments)
         compiled = self.module(module) if isinstance(module, str) else module
-        return Launch(compiled, kernel, (x, y, z), threads, shared_bytes, resolved)
+        tensors = (field for field in fields_of(arguments) if isinstance(field, Tensor))
+        total = sum({**bytes_moved(self.storage, tensors), **(moved or {})}.values())
+        return Launch(compiled, kernel, (x, y, z), threads, shared_bytes, arguments, total)
 
     def packs(self, tensor: Tensor) -> int:
         return self.storage.size(tensor) // PACK
@@ -67,10 +72,22 @@ class Launcher:
     def stored_channels(self, tensor: Tensor) -> int:
         return self.storage.shape(tensor)[-1]
 
+    def normalization(self, norm: ops.Normalization | None) -> Argument:
+        if norm is None:
+            return None, None, None, 0, ops.LINEAR
+        return norm.moments, norm.scale, norm.bias, self.stored_channels(norm.scale), norm.slopes
 
-def adder(op: Summing) -> tuple[Tensor | None, tuple[float, float]]:
-    """The arguments from which a kernel makes sums.cuh's Adder."""
-    return op.overflow, (op.fixed_scale, op.limit)
+    def gate(self, gate: ops.Gate) -> Argument:
+        return gate.slopes, gate.y, gate.signs, self.normalization(gate.norm)
+
+
+def scratch(floats: int) -> Tensor:
+    """All scratch tensors share their memory, so an op may have one."""
+    return Tensor("scratch", (floats,), Element.REAL, Home.SCRATCH, channel_axes=())
+
+
+def adder(op: Summing) -> Argument:
+    return op.overflow, op.fixed_scale, op.limit
 
 
 def item_grid(items: int) -> tuple[int]:

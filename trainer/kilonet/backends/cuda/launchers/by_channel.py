@@ -1,56 +1,50 @@
 """Launches of the kernels that work channel by channel: batch norm and the bias gradient."""
 
-from kilonet.backends.cuda.device import Argument, DeviceArray, Launch
-from kilonet.backends.cuda.launchers.base import BLOCK, PACK, WARP, Launcher, adder, item_grid, launches, warp_grid
+from kilonet.backends.cuda.launch import Argument, Launch
+from kilonet.backends.cuda.launchers import channel_sums
+from kilonet.backends.cuda.launchers.base import Launcher, adder, item_grid, launches
+from kilonet.backends.cuda.launchers.channel_sums import SLOT_BYTES, SUMMING_BLOCKS, Columns, Partials
+from kilonet.backends.cuda.launchers.neighbourhoods import pooling
 from kilonet.graph import ops
-from kilonet.graph.tensor import Tensor, ceil_div
+from kilonet.graph.tensor import Tensor
 
 _BATCH_NORM = "batch_norm.cu"
-_MAX_BLOCKS = 1024
-_MIN_PIXELS_A_THREAD = 4
+_UNUSED_WINDOW = ops.Window.sliding(1, 1, 0)
 
 
-class _Columns:
-    """The thread mapping of channel_sums.cuh for one tensor."""
+def _stage_one(
+    launcher: Launcher, file: str, kernel: str, sums: int, summed: Tensor, *rest: Argument
+) -> tuple[Launch, Partials]:
+    columns = Columns.of(launcher, summed, SUMMING_BLOCKS)
+    partials = columns.partials(sums)
+    arguments = summed, *rest, partials, columns
+    return launcher.launch(file, kernel, columns.grid, *arguments, shared_bytes=sums * SLOT_BYTES), partials
 
-    def __init__(self, launcher: Launcher, tensor: Tensor) -> None:
-        self.launcher = launcher
-        self.channels = launcher.stored_channels(tensor)
-        packs = self.channels // PACK
-        lanes = min(1 << (packs - 1).bit_length(), WARP)
-        across = ceil_div(packs, lanes)
-        down = min(ceil_div(tensor.pixels, BLOCK // lanes * _MIN_PIXELS_A_THREAD), ceil_div(_MAX_BLOCKS, across))
-        self.grid = (down, across)
-        self.struct = (tensor.pixels, self.channels, lanes)
-        self.partials = (self.channels, down)
 
-    def first_stage(
-        self, file: str, kernel: str, sums: int, inputs: tuple[Tensor | None, ...], *rest: Argument
-    ) -> tuple[Launch, DeviceArray]:
-        """The launch, and the partial sums that it leaves."""
-        partial = self.launcher.scratch(sums * self.channels * self.grid[0])
-        arguments = (*inputs, partial, self.struct, *rest)
-        return self.launcher.launch(file, kernel, self.grid, *arguments, shared_bytes=4 * sums * BLOCK * PACK), partial
+def _over_columns(launcher: Launcher, kernel: str, like: Tensor, *arguments: Argument) -> list[Launch]:
+    columns = Columns.of(launcher, like)
+    return [launcher.launch(_BATCH_NORM, kernel, columns.grid, *arguments, columns)]
 
-    def second_stage(
-        self, op: ops.Summing, file: str, kernel: str, arrays: tuple[Tensor | DeviceArray, ...], *rest: Argument
-    ) -> Launch:
-        return self.launcher.launch(file, kernel, warp_grid(self.channels), *arrays, self.partials, *rest, *adder(op))
+
+def _upstream(launcher: Launcher, op: ops.NormBackward) -> Argument:
+    winners, window = (op.unpooling.winners, op.unpooling.window) if op.unpooling else (None, _UNUSED_WINDOW)
+    return op.dy, launcher.gate(op.gate), winners, pooling(launcher, op.x, op.dy, window, window)
+
+
+def _input_gradient(op: ops.BatchNormBackwardInput | None) -> Argument:
+    return (op.x, op.moments, op.means, op.scale, op.dx) if op else (None,) * 5
 
 
 @launches.register
 def _bias_backward(op: ops.BiasBackward, launcher: Launcher) -> list[Launch]:
-    columns = _Columns(launcher, op.dy)
-    first, partial = columns.first_stage("reductions.cu", "bias_backward_partial", 1, (op.dy,))
-    return [first, columns.second_stage(op, "reductions.cu", "bias_backward_finish", (partial, op.dbias))]
+    first, partials = _stage_one(launcher, "reductions.cu", "bias_backward_partial", 1, op.dy)
+    return [first, channel_sums.add_channel_totals(launcher, partials, op.dbias, adder(op))]
 
 
 @launches.register
 def _batch_moments(op: ops.BatchMoments, launcher: Launcher) -> list[Launch]:
-    columns = _Columns(launcher, op.x)
-    first, partial = columns.first_stage(_BATCH_NORM, "moments_partial", 2, (op.x,))
-    arrays = (op.x, partial, op.moments, op.mean_sum, op.variance_sum)
-    return [first, columns.second_stage(op, _BATCH_NORM, "moments_finish", arrays, float(op.x.pixels), op.epsilon)]
+    first, partials = _stage_one(launcher, _BATCH_NORM, "moments_partial", 2, op.x)
+    return [first, channel_sums.finish_moments(launcher, op, partials)]
 
 
 @launches.register
@@ -62,22 +56,21 @@ def _running_moments(op: ops.RunningMoments, launcher: Launcher) -> list[Launch]
 
 @launches.register
 def _forward(op: ops.BatchNorm, launcher: Launcher) -> list[Launch]:
-    columns = _Columns(launcher, op.x)
-    arrays = (op.x, op.residual, op.moments, op.scale, op.bias, op.y)
-    return [launcher.launch(_BATCH_NORM, "batch_norm_forward", columns.grid, *arrays, columns.struct, op.slopes)]
+    norm, residual_norm = map(launcher.normalization, (op.normalization(), op.residual_prologue))
+    return _over_columns(launcher, "batch_norm_forward", op.x, op.x, norm, op.residual, residual_norm, op.y, op.signs)
 
 
 @launches.register
 def _backward_sums(op: ops.BatchNormBackwardSums, launcher: Launcher) -> list[Launch]:
-    columns = _Columns(launcher, op.x)
-    inputs = (op.x, op.y, op.dy, op.moments)
-    first, partial = columns.first_stage(_BATCH_NORM, "batch_norm_backward_partial", 2, inputs, op.slopes)
-    arrays = (partial, op.means, op.dscale, op.dbias)
-    return [first, columns.second_stage(op, _BATCH_NORM, "batch_norm_backward_finish", arrays, float(op.x.pixels))]
+    arguments = op.x, _upstream(launcher, op), op.moments
+    first, partials = _stage_one(launcher, _BATCH_NORM, "batch_norm_backward_partial", 2, *arguments)
+    return [first, channel_sums.finish_backward_sums(launcher, op, partials, which=1)]
 
 
 @launches.register
 def _backward_input(op: ops.BatchNormBackwardInput, launcher: Launcher) -> list[Launch]:
-    columns = _Columns(launcher, op.x)
-    arrays = (op.x, op.y, op.dy, op.moments, op.means, op.scale, op.dx, op.dresidual)
-    return [launcher.launch(_BATCH_NORM, "batch_norm_backward_input", columns.grid, *arrays, columns.struct, op.slopes)]
+    own = _input_gradient(op)
+    if op.gate is ops.OPEN and not (op.unpooling or op.dresidual):
+        shortcut = _input_gradient(op.shortcut)
+        return _over_columns(launcher, "batch_norm_backward_from_stored", op.x, own, shortcut, op.dy)
+    return _over_columns(launcher, "batch_norm_backward_input", op.x, own, _upstream(launcher, op), op.dresidual)

@@ -1,12 +1,15 @@
-"""Launches of convolution.cu."""
+"""Launches of the three conv_*.cu files."""
 
-from itertools import product
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from kilonet.backends.convolution import ConvGeometry
-from kilonet.backends.cuda.device import Argument, Launch
-from kilonet.backends.cuda.launchers import tiles
-from kilonet.backends.cuda.launchers.base import PACK, Divisor, Launcher, adder, item_grid, launches
+from kilonet.backends.cuda.launch import Argument, Launch
+from kilonet.backends.cuda.launchers import narrow_groups, tiles
+from kilonet.backends.cuda.launchers.base import Divisor, Launcher, adder, item_grid, launches, scratch
+from kilonet.backends.cuda.launchers.channel_sums import Partials, finish_backward_sums, finish_moments
+from kilonet.backends.cuda.launchers.folding import folding
+from kilonet.backends.cuda.launchers.products import Product, folded_weight_shape
 from kilonet.graph import ops
 from kilonet.graph.tensor import Tensor, ceil_div
 
@@ -27,117 +30,124 @@ class Windows(NamedTuple):
     size: int
 
 
-class Channels(NamedTuple):
-    per_group: int
-    stored: int
-
-    def widest(self, groups: int) -> int:
-        """The last group also writes the padding."""
-        return self.stored - (groups - 1) * self.per_group
-
-
-class PhaseAxis(NamedTuple):
-    """Along one axis, the inputs first, first + stride, ..., and the taps that reach them."""
-
-    first: int
-    inputs: int
-    first_tap: int
-    taps: int
-    origin: int  # the output from which the first tap reaches the first input; later taps come from earlier outputs
-
-    @staticmethod
-    def all(extent: int, kernel: int, stride: int, pad: int) -> list["PhaseAxis"]:
-        phases = []
-        for first in range(min(stride, extent)):
-            origin, first_tap = divmod(first + pad, stride)
-            taps = len(range(first_tap, kernel, stride))
-            phases.append(PhaseAxis(first, len(range(first, extent, stride)), first_tap, taps, origin))
-        return phases
-
-
-def _geometry(launcher: Launcher, x: Tensor, weight: Tensor, y: Tensor, shape: ops.ConvShape) -> ConvGeometry:
-    stored = launcher.storage.shape
-    return ConvGeometry.of(stored(x), stored(weight), stored(y), shape)
-
-
 def _input_windows(g: ConvGeometry) -> Windows:
     grid = Divisor.of(g.rows), Divisor.of(g.columns), g.pixels
     taps = Divisor.of(g.kernel_columns), Divisor.of(g.group_channels), g.patch_size
     return Windows(g.height, g.width, g.channels, *grid, g.stride, -g.pad, -g.pad, 1, *taps)
 
 
-def _tile(launcher: Launcher, g: ConvGeometry, rows: int, columns: int, splits: int = 1) -> tiles.Tile:
-    # cp.async copies 8 channels, so a group that is not a multiple of 8 wide cannot use it.
-    if launcher.is_bf16 and g.group_channels % PACK == 0 and g.group_filters % PACK == 0:
-        return tiles.choose_tile(rows, columns, g.groups * splits)
-    return tiles.PlainTile()
+def _input_moved(launcher: Launcher, x: Tensor, g: ConvGeometry) -> dict[Tensor, int]:
+    """A stride may step over pixels."""
+
+    def reached(extent: int, outputs: int, kernel: int) -> int:
+        starts = range(-g.pad, outputs * g.stride - g.pad, g.stride)
+        return len({start + tap for start in starts for tap in range(kernel)}.intersection(range(extent)))
+
+    pixels = reached(g.height, g.rows, g.kernel_rows) * reached(g.width, g.columns, g.kernel_columns)
+    return {x: launcher.storage.nbytes(x) * pixels // (g.height * g.width)}
 
 
-def _product(
-    launcher: Launcher, kernel: str, tile: tiles.Tile, extents: tuple[int, int, int, int], *arguments: Argument | Tensor
+def _launch(
+    launcher: Launcher,
+    kernel: str,
+    product: Product,
+    *arguments: Argument,
+    prologue: ops.Normalization | None = None,
+    splits: int = 1,
+    moved: Mapping[Tensor, int] | None = None,
 ) -> Launch:
-    rows, columns, groups, splits = extents
+    tile = launcher.tile or product.tile
     shape = {"TILE_ROWS": tile.rows, "TILE_COLUMNS": tile.columns, "TILE_DEPTH": tile.depth, "THREADS": tile.threads}
-    module = launcher.module("convolution.cu", **shape, **tile.defines)
-    grid = (tiles.tile_count(tile, rows, columns), groups, splits)
-    across = Divisor.of(ceil_div(columns, tile.columns))
+    module = launcher.module(f"{kernel}.cu", **shape, **tile.defines, PROLOGUE=int(prologue is not None))
+    grid = (tiles.tile_count(tile, product.rows, product.columns) * product.phases, product.geometry.groups, splits)
+    across = Divisor.of(ceil_div(product.columns, tile.columns))
     return launcher.launch(
-        module, kernel, grid, *arguments, across, threads=tile.threads, shared_bytes=tile.shared_bytes
+        module, kernel, grid, *arguments, across, threads=tile.threads, shared_bytes=tile.shared_bytes, moved=moved
     )
+
+
+def _partials(product: Product, sums: int) -> Partials:
+    parts = ceil_div(product.rows, product.tile.rows) * product.phases
+    return Partials.of(sums, parts, product.columns, product.tile.rows)
 
 
 @launches.register
 def _forward(op: ops.Conv, launcher: Launcher) -> list[Launch]:
-    g = _geometry(launcher, op.x, op.weight, op.y, op.shape)
-    filters = Channels(g.group_filters, g.filters)
-    columns = filters.widest(g.groups)
-    arguments = (op.x, op.weight, op.bias, op.y, _input_windows(g), filters, op.slopes)
-    tile = _tile(launcher, g, g.pixels, columns)
-    return [_product(launcher, "conv_forward", tile, (g.pixels, columns, g.groups, 1), *arguments)]
+    product = Product.of(op, launcher.storage)
+    g = product.geometry
+    if narrow_groups.fits(g):
+        return narrow_groups.forward(op, g, launcher)
+    output = op.y, op.bias, (g.group_filters, g.filters), op.slopes
+    partials = _partials(product, 2 if op.statistics else 0)
+    arguments = op.x, launcher.normalization(op.prologue), op.weight, output, partials, _input_windows(g)
+    moved = _input_moved(launcher, op.x, g)
+    first = _launch(launcher, "conv_forward", product, *arguments, prologue=op.prologue, moved=moved)
+    return [first, finish_moments(launcher, op.statistics, partials)] if op.statistics else [first]
 
 
 @launches.register
 def _backward_input(op: ops.ConvBackwardInput, launcher: Launcher) -> list[Launch]:
-    g = _geometry(launcher, op.dx, op.weight, op.dy, op.shape)
-    channels = Channels(g.group_channels, g.channels)
-    columns = channels.widest(g.groups)
-    row_step, column_step = g.kernel_columns * g.group_channels, g.group_channels
-    phases = []
-    for down, across in product(
-        PhaseAxis.all(g.height, g.kernel_rows, g.stride, g.pad),
-        PhaseAxis.all(g.width, g.kernel_columns, g.stride, g.pad),
-    ):
-        # A phase that no tap reaches still runs, at depth zero, to write its zeros or its addend.
-        pixels = g.images * down.inputs * across.inputs
-        grid = Divisor.of(down.inputs), Divisor.of(across.inputs), pixels
-        entries = (
-            Divisor.of(max(across.taps, 1)),
-            Divisor.of(g.group_filters),
-            down.taps * across.taps * g.group_filters,
-        )
-        windows = Windows(g.rows, g.columns, g.filters, *grid, 1, down.origin, across.origin, -1, *entries)
-        first_tap = down.first_tap * row_step + across.first_tap * column_step
-        taps = (first_tap, g.stride * row_step, g.stride * column_step, g.patch_size)
-        phase = (g.height, g.width, g.stride, down.first, across.first)
-        arguments = (op.dy, op.weight, op.addend, op.dx, windows, taps, phase, channels)
-        tile = _tile(launcher, g, pixels, columns)
-        phases.append(_product(launcher, "conv_backward_input", tile, (pixels, columns, g.groups, 1), *arguments))
-    return phases
+    product = Product.of(op, launcher.storage)
+    g = product.geometry
+    if narrow_groups.fits(g):
+        return narrow_groups.backward_input(op, g, launcher)
+    addend = Divisor.of(op.addend_stride), ceil_div(g.height, op.addend_stride), ceil_div(g.width, op.addend_stride)
+    norms = [(sums.x, sums.moments) if sums else (None, None) for sums in (op.sums, op.shortcut_sums)]
+    channels = g.group_channels, g.channels
+    output = op.dx, op.addend, g.height, g.width, *addend, channels, launcher.gate(op.gate), *norms
+    summing = [sums for sums in (op.sums, op.shortcut_sums) if sums]
+    partials = _partials(product, len(summing) + 1 if summing else 0)
+    arguments = op.dy, op.weight, output, partials, _phase_windows(product), _phases(product)
+    return [
+        _launch(launcher, "conv_backward_input", product, *arguments),
+        *(finish_backward_sums(launcher, sums, partials, which) for which, sums in enumerate(summing, start=1)),
+    ]
+
+
+def _phase_windows(product: Product) -> Windows:
+    """The kernel fills in where they start and which taps they have."""
+    g = product.geometry
+    grid = Divisor.of(ceil_div(g.height, g.stride)), Divisor.of(ceil_div(g.width, g.stride)), product.rows
+    return Windows(g.rows, g.columns, g.filters, *grid, 1, 0, 0, -1, Divisor.of(1), Divisor.of(g.group_filters), 0)
+
+
+def _phases(product: Product) -> Argument:
+    g = product.geometry
+    counts = product.phases, min(g.stride, g.width), g.stride
+    taps_across = ceil_div(g.kernel_columns, g.stride), max(g.kernel_columns // g.stride, 1)
+    return *map(Divisor.of, counts), g.pad, g.kernel_rows, g.kernel_columns, *map(Divisor.of, taps_across)
 
 
 @launches.register
 def _backward_weights(op: ops.ConvBackwardWeights, launcher: Launcher) -> list[Launch]:
-    g = _geometry(launcher, op.x, op.dweight, op.dy, op.shape)
-    tile = _tile(launcher, g, g.group_filters, g.patch_size, tiles.most_splits(g.pixels))
-    split_pixels = tiles.split_depth(tile, g.groups * tiles.tile_count(tile, g.group_filters, g.patch_size), g.pixels)
-    splits = ceil_div(g.pixels, split_pixels)
-    size = launcher.storage.size(op.dweight)
-    partial = None if splits == 1 else launcher.scratch(splits * size)
-    filters = Channels(g.group_filters, g.filters)
-    arguments = (op.x, op.dy, op.dweight, partial, *adder(op), _input_windows(g), filters, split_pixels)
-    extents = (g.group_filters, g.patch_size, g.groups, splits)
-    summing = _product(launcher, "conv_backward_weights", tile, extents, *arguments)
-    if splits == 1:
-        return [summing]
-    finish = (partial, op.dweight, size, splits, *adder(op))
-    return [summing, launcher.launch("reductions.cu", "add_partial_sums", item_grid(size), *finish)]
+    product = Product.of(op, launcher.storage)
+    g = product.geometry
+    if narrow_groups.fits(g):
+        return narrow_groups.backward_weights(op, g, launcher)
+    # By the tile that shape chooses, whichever runs: the splits fix the order of summation.
+    blocks = g.groups * tiles.tile_count(product.tile, product.rows, product.columns)
+    split_pixels = tiles.split_depth(product.tile, blocks, g.pixels)
+    splits, size = ceil_div(g.pixels, split_pixels), g.groups * product.rows * product.columns
+    partial = scratch(splits * size) if splits > 1 or op.fold > 1 else None
+    inputs = op.x, launcher.normalization(op.prologue), op.dy
+    outputs = None if partial else op.dweight, partial, adder(op)
+    first = _launch(
+        *(launcher, "conv_backward_weights", product, *inputs, *outputs),
+        *(_input_windows(g), (g.group_filters, g.filters), split_pixels),
+        prologue=op.prologue,
+        splits=splits,
+        moved=_input_moved(launcher, op.x, g),
+    )
+    return [first, _add_splits(launcher, op, partial, size, splits)] if partial else [first]
+
+
+def _add_splits(launcher: Launcher, op: ops.ConvBackwardWeights, partial: Tensor, size: int, splits: int) -> Launch:
+    storage, arguments = launcher.storage, (partial, op.dweight, size, splits)
+    if op.fold == 1:
+        return launcher.launch("reductions.cu", "add_splits", item_grid(size), *arguments, adder(op))
+    squares = folding(storage.shape(op.dweight), folded_weight_shape(op, storage), op.fold)
+    weights = storage.size(op.dweight) * op.dweight.channels // launcher.stored_channels(op.dweight)
+    moved = {partial: 4 * splits * weights, op.dweight: 2 * storage.dtype(op.dweight).itemsize * weights}
+    return launcher.launch(
+        "reductions.cu", "add_folded_splits", item_grid(size), *arguments, squares, adder(op), moved=moved
+    )

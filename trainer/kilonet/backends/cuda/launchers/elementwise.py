@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from kilonet.backends.cuda.device import Argument, Launch
+from kilonet.backends.cuda.launch import Argument, Launch
 from kilonet.backends.cuda.launchers.base import PACK, Divisor, Launcher, item_grid, launches
 from kilonet.graph import ops
-from kilonet.graph.tensor import Element, Tensor
+from kilonet.graph.tensor import Tensor
 
 _CURVES = {"logistic": 1, "tanh": 2}
 
@@ -22,12 +22,6 @@ def _function(function: ops.Function) -> tuple[int, ops.Slopes]:
 
 def _packs_a_pixel(launcher: Launcher, tensor: Tensor) -> Divisor:
     return Divisor.of(launcher.stored_channels(tensor) // PACK)
-
-
-@launches.register
-def _normalize_images(op: ops.NormalizeImages, launcher: Launcher) -> list[Launch]:
-    kernel = "normalize_bytes" if op.x.element is Element.BYTE else "normalize_reals"
-    return _over_packs(launcher, kernel, (op.x, op.y), (op.scale, op.shift))
 
 
 @launches.register

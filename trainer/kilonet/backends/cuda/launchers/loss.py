@@ -1,6 +1,6 @@
 """Launches of loss.cu."""
 
-from kilonet.backends.cuda.device import Launch
+from kilonet.backends.cuda.launch import Launch
 from kilonet.backends.cuda.launchers.base import WARP, Launcher, adder, launches, warp_grid
 from kilonet.graph import ops
 from kilonet.graph.tensor import Tensor
@@ -25,5 +25,5 @@ def _label_place(op: ops.LabelPlace, launcher: Launcher) -> list[Launch]:
 
 @launches.register
 def _tally(op: ops.Tally, launcher: Launcher) -> list[Launch]:
-    arguments = op.losses, op.places, op.totals, op.losses.shape[0], op.scale, *adder(op)
+    arguments = op.losses, op.places, op.totals, op.losses.shape[0], op.scale, adder(op)
     return [launcher.launch("loss.cu", "tally", (1,), *arguments, threads=WARP)]

@@ -1,39 +1,42 @@
 """Launches of pooling.cu and local_response.cu."""
 
-from kilonet.backends.cuda.device import Launch
-from kilonet.backends.cuda.launchers.base import PACK, Launcher, item_grid, launches
+from kilonet.backends.cuda.launch import Argument, Launch
+from kilonet.backends.cuda.launchers.base import PACK, Divisor, Launcher, item_grid, launches
 from kilonet.graph import ops
 from kilonet.graph.tensor import Tensor
 
 
-def _pooling(
-    launcher: Launcher, wide: Tensor, pooled: Tensor, rows: ops.Window, columns: ops.Window
-) -> tuple[object, ...]:
-    axes = (rows, wide.shape[1], pooled.shape[1]), (columns, wide.shape[2], pooled.shape[2])
-    return *axes, wide.shape[0], launcher.stored_channels(wide) // PACK
+def pooling(launcher: Launcher, wide: Tensor, pooled: Tensor, rows: ops.Window, columns: ops.Window) -> Argument:
+    def axis(window: ops.Window, index: int) -> Argument:
+        extents = Divisor.of(wide.shape[index]), Divisor.of(pooled.shape[index])
+        return Divisor.of(window.step), window.span, Divisor.of(window.divisor), window.pad, *extents
+
+    packs = Divisor.of(launcher.stored_channels(wide) // PACK)
+    return axis(rows, 1), axis(columns, 2), packs, launcher.packs(wide), launcher.packs(pooled)
 
 
 @launches.register
 def _max_forward(op: ops.MaxPool, launcher: Launcher) -> list[Launch]:
-    arguments = op.x, op.y, op.winners, _pooling(launcher, op.x, op.y, op.window, op.window)
+    windows = pooling(launcher, op.x, op.y, op.window, op.window)
+    arguments = op.x, launcher.normalization(op.prologue), op.y, op.winners, windows
     return [launcher.launch("pooling.cu", "max_pool_forward", item_grid(launcher.packs(op.y)), *arguments)]
 
 
 @launches.register
 def _max_backward(op: ops.MaxPoolBackward, launcher: Launcher) -> list[Launch]:
-    arguments = op.dy, op.winners, op.dx, _pooling(launcher, op.dx, op.dy, op.window, op.window)
+    arguments = op.dy, op.winners, op.dx, pooling(launcher, op.dx, op.dy, op.window, op.window)
     return [launcher.launch("pooling.cu", "max_pool_backward", item_grid(launcher.packs(op.dx)), *arguments)]
 
 
 @launches.register
 def _average_forward(op: ops.AvgPool, launcher: Launcher) -> list[Launch]:
-    arguments = op.x, op.y, _pooling(launcher, op.x, op.y, op.rows, op.columns)
+    arguments = op.x, op.y, pooling(launcher, op.x, op.y, op.rows, op.columns)
     return [launcher.launch("pooling.cu", "average_pool_forward", item_grid(launcher.packs(op.y)), *arguments)]
 
 
 @launches.register
 def _average_backward(op: ops.AvgPoolBackward, launcher: Launcher) -> list[Launch]:
-    arguments = op.dy, op.dx, _pooling(launcher, op.dx, op.dy, op.rows, op.columns)
+    arguments = op.dy, op.dx, pooling(launcher, op.dx, op.dy, op.rows, op.columns)
     return [launcher.launch("pooling.cu", "average_pool_backward", item_grid(launcher.packs(op.dx)), *arguments)]
 
 

@@ -48,7 +48,7 @@ class PlainTile:
 
     @property
     def shared_bytes(self) -> int:
-        return 4 * 2 * self.depth * (self.rows + 4)
+        return 4 * self.rows * (self.columns + 32)  # the finished tile, which is larger than the slabs
 
     @property
     def defines(self) -> dict[str, int]:
@@ -64,29 +64,35 @@ TENSOR_CORE_TILES = (
     TensorCoreTile(64, 128, 64, 32),
     TensorCoreTile(64, 64, 32, 32),
 )
+# These take 144 KB, so they are only the tuner's to choose.
+WIDE_TILES = (
+    TensorCoreTile(128, 256, 64, 64, resident_blocks=1),
+    TensorCoreTile(256, 128, 64, 64, resident_blocks=1),
+)
 
 
 def tile_count(tile: Tile, rows: int, columns: int) -> int:
     return ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
 
 
-def choose_tile(rows: int, columns: int, copies: int) -> TensorCoreTile:
-    """The largest tile that wastes little on the edges and still fills the GPU.
-
-    `copies` is how many blocks each tile may be given to: the groups, times any splits of the depth.
-    """
-    smallest = TENSOR_CORE_TILES[-1]
+def fits(tile: Tile, rows: int, columns: int) -> bool:
+    """Whether it wastes little more on the edges than the smallest does."""
 
     def covered(tile: Tile) -> int:
         return tile_count(tile, rows, columns) * tile.rows * tile.columns
 
+    return covered(tile) <= 1.15 * covered(TENSOR_CORE_TILES[-1])
+
+
+def choose_tile(rows: int, columns: int, copies: int) -> TensorCoreTile:
+    """The largest tile that fits and still fills the GPU.
+
+    `copies` is how many blocks each tile may be given to: the groups, times any phases or splits of the depth.
+    """
     for tile in TENSOR_CORE_TILES:
-        if (
-            covered(tile) <= 1.15 * covered(smallest)
-            and tile_count(tile, rows, columns) * copies >= _BLOCKS_TO_FILL // 2
-        ):
+        if fits(tile, rows, columns) and tile_count(tile, rows, columns) * copies >= _BLOCKS_TO_FILL // 2:
             return tile
-    return smallest
+    return TENSOR_CORE_TILES[-1]
 
 
 def most_splits(depth: int) -> int:

@@ -3,28 +3,31 @@
 from collections import Counter
 from dataclasses import replace
 
-from kilonet.graph.ops import LINEAR, Activate, Add, BatchNorm, Conv, Op, Slopes
+from kilonet.graph.operation import Op
+from kilonet.graph.ops import LINEAR, Activate, Add, BatchNorm, Conv, Slopes
 from kilonet.graph.tensor import Tensor
 
 
-def fuse(ops: list[Op]) -> list[Op]:
-    """Takes forward ops. A fused op stands where the later of its parts stood, when all its inputs exist."""
+def fold_activations(ops: list[Op]) -> dict[Op, Op]:
+    """Takes forward ops, and gives each new one with the op that it grew from.
+
+    A fused op stands where the later of its parts stood, when all its inputs exist.
+    """
     readers = Counter(tensor for op in ops for tensor in op.inputs())
-    fused: dict[Op, None] = {}
+    fused: dict[Op, Op] = {}
     open_ended: dict[Tensor, Conv | BatchNorm | Add] = {}
     for op in ops:
+        origin = op
         if isinstance(op, Activate) and isinstance(op.function, Slopes) and op.x in open_ended:
             producer = open_ended[op.x]
-            del fused[producer]
-            op = replace(producer, y=op.y, slopes=op.function)
+            op, origin = replace(producer, y=op.y, slopes=op.function), fused.pop(producer)
         elif isinstance(op, Add):
             for normalised, residual in ((op.x, op.other), (op.other, op.x)):
                 norm = open_ended.get(normalised)
                 if isinstance(norm, BatchNorm) and norm.residual is None:
-                    del fused[norm]
-                    op = replace(norm, y=op.y, residual=residual, slopes=op.slopes)
+                    op, origin = replace(norm, y=op.y, residual=residual, slopes=op.slopes), fused.pop(norm)
                     break
-        fused[op] = None
+        fused[op] = origin
         if isinstance(op, Conv | BatchNorm | Add) and op.slopes == LINEAR and readers[op.y] == 1:
             open_ended[op.y] = op
-    return list(fused)
+    return fused

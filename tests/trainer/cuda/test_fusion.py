@@ -1,0 +1,117 @@
+"""Fused graphs against unfused ones, and the plan's count of bytes against what the kernels touch."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from kilonet.backends.cuda.target import cuda_target
+from kilonet.budget import Budget
+from kilonet.graph.fusion import ALL_FUSIONS
+from kilonet.models.lookup import load_blueprint
+from tests.support.devices import open_or_skip
+from tests.support.kernels import counting
+from tests.support.networks import EVERY_FUSION, EVERY_LAYER, branching_layers, random_batch, relative_error, replica_of
+
+# The others change an order of summation.
+BIT_FOR_BIT = ("masks", "pooling", "prologues", "shortcuts")
+MODELS = {"resnet18": 32, "resnet50": 32, "alexnet": 64, "darknet19": 32}
+
+
+def without(*names):
+    return dict.fromkeys(names, False)
+
+
+def after_a_pass(layers, backend, fusion, size, count=4, validate=True):
+    """The sums by name, which include the batch's statistics, and the scores in validation."""
+    replica = replica_of(layers, backend, size=size, fusion=fusion)
+    images, labels, keys = random_batch(count, size)
+    replica.accumulate(images, labels, keys, count)
+    sums = replica.layout.unflatten(replica.buffers.read(replica.buffers.update.sums).astype(np.float64))
+    return sums | {"scores": replica.infer(images, labels).scores} if validate else sums
+
+
+def assert_agree(found, expected, tolerance):
+    # Some gradients, such as a bias's in front of a batch norm, are only rounding.
+    floor = 1e-2 * max(np.linalg.norm(values) for name, values in expected.items() if name.endswith(".weight"))
+    for name, values in expected.items():
+        scale = max(np.linalg.norm(values), floor * name.endswith(("weight", "bias")))
+        assert np.linalg.norm(found[name] - values) <= tolerance * scale, name
+
+
+@pytest.fixture(scope="module", params=["cuda-emu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def float32_backend(request):
+    return open_or_skip(request.param, "fp32")
+
+
+@settings(max_examples=60)
+@given(branching_layers(width=9), st.sets(st.sampled_from(sorted(ALL_FUSIONS)), max_size=3))
+@example(EVERY_FUSION, set())
+def test_any_graph_with_any_passes_matches_the_unfused_cpu(float32_backend, layers, off):
+    found = after_a_pass(layers, float32_backend, without(*off), 15, count=6)
+    assert_agree(found, after_a_pass(layers, None, False, 15, count=6), 1e-3)
+
+
+@pytest.mark.parametrize("name", sorted(ALL_FUSIONS))
+def test_each_pass_saves_bytes_and_can_be_left_out(backend, name):
+    replicas = [replica_of(EVERY_FUSION, size=64, fusion=fusion) for fusion in (True, without(name))]
+    fused, less = (Budget(replica.network, replica.recipe, backend.target) for replica in replicas)
+    assert fused.bytes_moved_per_image < less.bytes_moved_per_image
+    found, expected = (after_a_pass(EVERY_FUSION, backend, fusion, 21) for fusion in (True, without(name)))
+    if backend.storage.operand.itemsize == 4 or name in BIT_FOR_BIT:
+        assert_agree(found, expected, 1e-4 if backend.storage.operand.itemsize == 4 else 0)
+
+
+def test_fusion_brings_bf16_no_further_from_float64(backend):
+    exact = after_a_pass(EVERY_FUSION, None, False, 40, count=16)
+
+    def error(fusion):
+        found = after_a_pass(EVERY_FUSION, backend, fusion, 40, count=16)
+        return np.mean([relative_error(found[name], exact[name]) for name in exact])
+
+    assert error(True) < 1.2 * error(False) < 0.2 if backend.storage.operand.itemsize == 2 else error(True) < 1e-4
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_published_models_agree_fused_and_unfused(backend, model):
+    # AlexNet's two wide layers would take minutes.
+    layers = [
+        layer.model_copy(update={"outputs": 128}) if getattr(layer, "outputs", None) == 4096 else layer
+        for layer in load_blueprint(model).layers
+    ]
+    is_bf16 = backend.storage.operand.itemsize == 2
+    # A deep untrained network amplifies one changed bf16 rounding beyond any useful tolerance.
+    fusions = True, without(*BIT_FOR_BIT) if is_bf16 else False
+    fused, unfused = (after_a_pass(layers, backend, fusion, MODELS[model], validate=False) for fusion in fusions)
+    assert_agree(fused, unfused, 0 if is_bf16 else 1e-2)
+
+
+def test_resnet_50_meets_its_budget():
+    blueprint = load_blueprint("resnet50", ["micro_batch=256"])
+    budget = Budget(blueprint.network(1000), blueprint.recipe, cuda_target("bf16"))
+    assert budget.bytes_moved_per_image <= 280e6 and budget.plan.arena_bytes <= 12e9
+    # Three products for each of torchvision's 4.09 G multiply-adds, less the stem's input gradient.
+    assert budget.flops_per_image == pytest.approx(2 * (3 * 4.089e9 - 0.118e9), rel=0.005)
+
+
+@pytest.mark.parametrize(
+    ("model", "fusion"), [("resnet50", True), *product(["every layer", "every fusion"], [True, False])]
+)
+def test_the_plan_counts_the_bytes_that_each_kernel_touches(model, fusion):
+    layers = {"every layer": EVERY_LAYER, "every fusion": EVERY_FUSION}.get(model) or load_blueprint(model).layers
+    backend = open_or_skip("cuda-emu", "bf16")
+    replica = replica_of(layers, backend, size=64, batch=2, fusion=fusion)
+    images, labels, keys = random_batch(2, 64)
+    with counting(backend) as counts:
+        replica.accumulate((40 * images + 128).astype(np.uint8), labels, keys, 2)
+        replica.update(0.1, 1)
+    costs = [cost for op in Budget(replica.network, replica.recipe, backend.target).ops for cost in op.kernels]
+    assert [cost.kernel for cost in costs] == [count.kernel for count in counts]
+    # The plan counts both rows of a batch norm's moments where one is read, and a running statistic's idle momentum.
+    slack = 8 * max(parameter.tensor.shape[0] for parameter in replica.network.parameters.values()) + 128
+    for cost, count in zip(costs, counts, strict=True):
+        share = 0.025 if cost.kernel == "sgd_update" else 0
+        assert cost.bytes_moved == pytest.approx(count.bytes_moved, rel=share, abs=slack), cost
+    assert sum(cost.bytes_moved for cost in costs) == pytest.approx(sum(count.bytes_moved for count in counts), 0.005)

@@ -1,0 +1,155 @@
+"""What surrounds the kernels in a step: feeding, buckets beside backward, tuning and the memory that it all takes."""
+
+import re
+from functools import partial
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+
+from kilonet import InputError
+from kilonet.backends.cuda import tuner
+from kilonet.backends.cuda.backend import CudaBackend
+from kilonet.backends.cuda.emulator.device import EmulatedDevice
+from kilonet.backends.cuda.emulator.errors import KernelError
+from kilonet.backends.cuda.launchers import same_bits_tiles, tiles
+from kilonet.budget import Budget, check_memory
+from kilonet.graph import buckets
+from kilonet.models.lookup import load_blueprint
+from tests.support.devices import open_or_skip
+from tests.support.kernels import conv_ops, counting, on_tile
+from tests.support.networks import EVERY_FUSION, random_batch, relative_error, replica_of
+
+
+@pytest.fixture(autouse=True)
+def many_buckets(monkeypatch):
+    monkeypatch.setattr(buckets, "LAST_BUCKET_ELEMENTS", 256)
+
+
+@pytest.fixture
+def emulated():
+    return CudaBackend(EmulatedDevice(), "bf16")
+
+
+def test_each_feed_arrives_in_its_turn_however_far_ahead_the_host_is(backend):
+    def vector():
+        return backend.view(backend.zeros(12), 0, (3,), np.dtype(np.int32))
+
+    target, values = vector(), np.zeros(3)
+    feed, seen = backend.feeder([target]), [vector() for _ in range(7)]
+    for turn, copy in enumerate(seen):
+        values[:] = turn
+        feed([values])
+        backend.device.copy(copy, target)
+    assert [backend.read(copy).tolist() for copy in seen] == [[turn] * 3 for turn in range(7)]
+
+
+def twin_rank(backend, on_bucket=lambda: None):
+    """The allreduce of two ranks with the same sums."""
+
+    def double(values):
+        on_bucket()
+        values *= 2
+
+    return partial(backend.host_editor, edit=double)
+
+
+def trained(replica, copies):
+    for step in range(3):
+        # In the second step this rank has no micro-batch.
+        for _ in range(copies * (step != 1)):
+            replica.accumulate(*random_batch(4, 16, seed=step), 8)
+        replica.update(0.05, 2)
+    return np.concatenate([*map(np.ravel, replica.weights().values()), replica.totals()])
+
+
+@pytest.mark.parametrize(("reduce", "tolerance"), [("exact", 0), ("fp32", 0), ("bf16", 0.02)])
+def test_buckets_add_up_to_the_whole_batch(backend, reduce, tolerance):
+    make = partial(replica_of, EVERY_FUSION, backend, size=16, reduce=reduce, batch=8, micro_batch=4)
+    assert relative_error(trained(make(bind_allreduce=twin_rank(backend)), 1), trained(make(), 2)) <= tolerance
+
+
+def test_a_bucket_needs_only_the_kernels_before_it(emulated):
+    kernels_run = []
+    with counting(emulated) as counts:
+        allreduce = twin_rank(emulated, lambda: kernels_run.append(len(counts)))
+        replica = replica_of(EVERY_FUSION, emulated, size=16, bind_allreduce=allreduce)
+        replica.accumulate(*random_batch(4, 16), 4)
+        replica.update(0.05, 1)
+    assert kernels_run == sorted(kernels_run) and len(set(kernels_run)) >= 3
+    assert kernels_run[-1] == len(counts) - 2 and kernels_run[0] < 0.7 * len(counts)
+
+
+def test_a_bucket_released_too_early_is_a_race(emulated):
+    def all_at_the_end(ops, layout, cut):
+        return [slice(0)] * (len(cut) - 1) + [slice(None)]
+
+    replica = replica_of(EVERY_FUSION, emulated, size=16, bind_allreduce=twin_rank(emulated))
+    with patch("kilonet.program.cut_stages", all_at_the_end), pytest.raises(KernelError, match="race"):
+        trained(replica, 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("reduce", ["exact", "fp32", "bf16"])
+def test_nccl_takes_every_format(reduce):
+    backend = open_or_skip("cuda", "fp32")
+    from kilonet.backends.cuda.gpu import nccl
+
+    group = nccl.NcclGroup(backend.device, nccl.new_group_id(), rank=0, size=1)
+    make = partial(replica_of, EVERY_FUSION, backend, size=16, reduce=reduce)
+    found, expected = trained(make(bind_allreduce=group.bind_allreduce), 2), trained(make(), 2)
+    assert relative_error(found, expected) <= 0.02 * (reduce == "bf16")
+
+
+def test_the_tuner_times_a_shape_once_and_keeps_the_fastest(emulated, monkeypatch, tmp_path):
+    timed, measure = [], emulated.device.seconds_for_each
+
+    def second_is_fastest(calls):
+        timed.append(len(calls))
+        return [0.0 if index == 1 else 1 + seconds for index, seconds in enumerate(measure(calls))]
+
+    monkeypatch.setattr(tuner, "MIN_FLOPS", 0)
+    monkeypatch.setattr(emulated.device, "seconds_for_each", second_is_fastest)
+    monkeypatch.setattr(emulated.device, "environment", lambda: {"GPU": str(tmp_path)})
+    first, twin, other = (conv_ops(2, 8, 8, channels, 128, 1)[0] for channels in (8, 8, 16))
+    for ops, races in (([first, twin], 1), ([twin], 1), ([other], 2)):
+        chosen = tuner.tune(emulated.device, emulated.storage, ops)
+        assert chosen == {op: same_bits_tiles(op, emulated.storage)[1] for op in ops} and len(timed) == races
+
+
+def test_tuning_changes_no_bit(backend, monkeypatch):
+    monkeypatch.setattr(tuner, "MIN_FLOPS", 0)
+    monkeypatch.setattr(tiles, "fits", lambda tile, rows, columns: tile in tiles.TENSOR_CORE_TILES[:2])
+    results = []
+    for tunes in (False, True):
+        monkeypatch.setattr(backend, "tunes", tunes)
+        with on_tile(tiles.TENSOR_CORE_TILES[0]):
+            replica = replica_of(EVERY_FUSION, backend, size=16)
+            results.append(trained(replica, 1).tobytes())
+    assert results[0] == results[1] and bool(backend.tuned) == (backend.storage.operand.itemsize == 2)
+
+
+def test_the_budget_is_what_a_rank_allocates(emulated):
+    free = emulated.free_bytes()
+    replica = replica_of(EVERY_FUSION, emulated, size=96, reduce="bf16", bind_allreduce=twin_rank(emulated))
+    replica.prepare(32, 256)
+    replica.prepare(32, None)
+    planned = Budget(replica.network, replica.recipe, emulated.target).memory_bytes
+    assert free - emulated.free_bytes() == pytest.approx(planned, rel=0.002)
+
+
+def test_a_recipe_that_will_not_fit_is_told_the_largest_micro_batch_that_would(emulated):
+    def check(micro_batch):
+        blueprint = load_blueprint("resnet50", ["batch=1200", f"micro_batch={micro_batch}"])
+        check_memory(blueprint.network(1000), blueprint.recipe, emulated)
+
+    emulated.device.memory_bytes = 8 << 30
+    with pytest.raises(InputError, match=r"micro_batch: 600 needs 2\d.\d GiB, and cuda-emu .* 8.0 GiB free") as refusal:
+        check(600)
+    assert re.search(r"micro_batch=(\d+) would fit", str(refusal.value))[1] == "150"
+    check(150)
+    with pytest.raises(InputError, match="micro_batch=150 would fit"):
+        check(200)
+    emulated.device.memory_bytes = 700 << 20
+    with pytest.raises(InputError, match="no smaller one would fit either"):
+        check(200)

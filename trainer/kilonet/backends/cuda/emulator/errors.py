@@ -1,0 +1,5 @@
+"""What the emulator raises."""
+
+
+class KernelError(RuntimeError):
+    """A launch, a kernel or the order of work did what CUDA forbids or leaves undefined."""

@@ -1,0 +1,57 @@
+"""Streams whose work runs as late as it may, and a check that events order all work on the same memory.
+
+A clock counts, for each stream, the work that is known to have ended at some point. Work may touch memory only if its
+stream's clock covers all other streams' work on that memory. Reading counts too, which is stricter than CUDA.
+"""
+
+from collections import Counter, deque
+from collections.abc import Sequence
+from itertools import islice, product
+from typing import NamedTuple
+
+from kilonet.backends.base import Call, Stream
+from kilonet.backends.cuda.emulator.errors import KernelError
+from kilonet.backends.cuda.launch import DeviceArray
+
+Clock = Counter[Stream]
+
+
+class Work(NamedTuple):
+    name: str
+    run: Call
+    arrays: Sequence[DeviceArray] = ()
+
+
+class Streams:
+    def __init__(self) -> None:
+        self._waiting: dict[Stream, deque[tuple[Work, Clock]]] = {stream: deque() for stream in Stream}
+        self._clocks = {stream: Clock() for stream in Stream}
+        self._ended = Clock()
+
+    def submit(self, stream: Stream, work: Work) -> None:
+        clock = self._clocks[stream]
+        for other in Stream:
+            for earlier, _ in islice(self._waiting[other], max(clock[other] - self._ended[other], 0), None):
+                if any(_overlap(*pair) for pair in product(work.arrays, earlier.arrays)):
+                    raise KernelError(f"race: no event orders {work.name} on {stream.name} after {earlier.name}")
+        self._waiting[stream].append((work, clock.copy()))
+        clock[stream] += 1
+
+    def now(self, stream: Stream) -> Clock:
+        return self._clocks[stream].copy()
+
+    def follow(self, stream: Stream, clock: Clock) -> None:
+        self._clocks[stream] |= clock
+
+    def run_until(self, clock: Clock) -> None:
+        for stream, count in clock.items():
+            while self._ended[stream] < count:
+                work, after = self._waiting[stream][0]
+                self.run_until(after)
+                self._waiting[stream].popleft()
+                self._ended[stream] += 1
+                work.run()
+
+
+def _overlap(first: DeviceArray, second: DeviceArray) -> bool:
+    return first.address < second.address + second.nbytes and second.address < first.address + first.nbytes

@@ -1,0 +1,161 @@
+// dx = gate(P(dy) W + addend), and batch norm's backward sums over each tile of dx. gemm.cuh has the layout.
+//
+// The input pixels at (top + i * stride, left + j * stride) are one phase. The same taps reach all of them, and a tile
+// lies within one phase, so no zeros are multiplied and each dx is gathered once. Neighbouring tiles take the phases
+// of the same pixels, and so share dy in L2.
+#include "channel_sums.cuh"
+#include "gemm.cuh"
+
+struct Phases {
+    Divisor count, across, stride;
+    int pad, kernel_rows, kernel_columns;
+    Divisor more_taps_across, fewer_taps_across;  // a phase has one or the other
+};
+
+// Along one axis, for the inputs from `first` on.
+struct PhaseAxis {
+    int first, first_tap, taps;
+    int origin;  // the output from which the first tap reaches the first input; later taps come from earlier outputs
+
+    DEVICE PhaseAxis(const Phases& phases, int first, int kernel) : first(first) {
+        const auto [output, tap] = phases.stride.divide(first + phases.pad);
+        origin = output, first_tap = tap;
+        taps = phases.stride.divide(kernel - tap + phases.stride.value - 1).quotient;
+    }
+};
+
+constexpr int NOWHERE = -1;
+
+// The input of a batch norm whose backward sums are taken. x is null where there is none.
+struct NormInput {
+    const Operand* x;
+    const float* moments;
+
+    DEVICE Pack mean(int channel) const { return x ? load(moments + channel) : Pack{}; }
+    DEVICE Held fetch(int offset) const { return x ? hold(x + offset) : Held{}; }
+};
+
+struct Output {
+    Operand* dx;
+    const Operand* addend;  // may be null
+    int height, width;
+    Divisor addend_stride;
+    int addend_height, addend_width;
+    Channels channels;
+    Gate gate;
+    NormInput norm, shortcut;
+};
+
+struct Epilogue {
+    const Output& output;
+    const Windows& windows;
+    int stride, top, left;
+
+    struct Offsets {
+        int dx, addend;
+    };
+
+    // All phases have the grid of the largest, so a smaller one's last row or column lies NOWHERE.
+    DEVICE Offsets locate(int row, int column) const {
+        const auto [line, j] = windows.columns.divide(row);
+        const auto [image, i] = windows.rows.divide(line);
+        const int y = top + i * stride, x = left + j * stride;
+        if (row >= windows.count || y >= output.height || x >= output.width) return {NOWHERE, NOWHERE};
+        const auto offset = [&](int pixel) { return pixel * output.channels.stored + output.channels.first() + column; };
+        const auto [addend_y, y_between] = output.addend_stride.divide(y);
+        const auto [addend_x, x_between] = output.addend_stride.divide(x);
+        const bool adds = output.addend && y_between == 0 && x_between == 0;
+        return {offset((image * output.height + y) * output.width + x),
+                adds ? offset((image * output.addend_height + addend_y) * output.addend_width + addend_x) : NOWHERE};
+    }
+
+    DEVICE void write_values(const Result& result) const {
+        result.for_each_value([&](int row, int column, float sum) {
+            const Offsets at = locate(row, column);
+            if (at.addend != NOWHERE) sum += load_one(output.addend + at.addend);
+            if (at.dx != NOWHERE) store_one(output.dx + at.dx, sum);
+        });
+    }
+
+    struct Fetched {
+        int offset;
+        Held addend, mask, x, shortcut_x;
+    };
+
+    DEVICE Fetched fetch(int row, int column) const {
+        const Offsets at = locate(row, column);
+        Fetched found = {at.dx};
+        if (at.addend != NOWHERE) found.addend = hold(output.addend + at.addend);
+        if (at.dx != NOWHERE) {
+            found.mask = output.gate.fetch(at.dx);
+            found.x = output.norm.fetch(at.dx);
+            found.shortcut_x = output.shortcut.fetch(at.dx);
+        }
+        return found;
+    }
+
+    // The sums are of g as stored, and of g (x - mean) for each batch norm.
+    DEVICE void write_packs(const Result& result) const {
+        // As many rows' loads are in flight together as the registers hold.
+        constexpr int AHEAD = TENSOR_CORES ? RUN_ROWS : 1;
+        const int channel = result.column();
+        const Affine affine = output.gate.norm.at(channel);
+        const Pack mean = output.norm.mean(channel), shortcut_mean = output.shortcut.mean(channel);
+        result.for_each_run([&](int run) {
+            Pack plain = {}, weighted = {}, shortcut_weighted = {};
+            Fetched fetched[AHEAD];
+            FOR_EACH_IN_RUN(i) {
+                if (i % AHEAD == 0) {
+#pragma unroll
+                    for (int next = 0; next < AHEAD; ++next) fetched[next] = fetch(result.first_row + run + i + next, channel);
+                }
+                const Fetched& own = fetched[i % AHEAD];
+                if (own.offset == NOWHERE) continue;
+                const Pack x = own.x.values(), shortcut_x = own.shortcut_x.values();
+                Pack g = result.pack(run + i);
+                g += own.addend.values();
+                g = as_stored(output.gate.apply(g, own.mask, affine, x));
+                store(output.dx + own.offset, g);
+                plain += g;
+                FOR_EACH_IN_PACK(c) {
+                    weighted[c] = fmaf(g[c], x[c] - mean[c], weighted[c]);
+                    shortcut_weighted[c] = fmaf(g[c], shortcut_x[c] - shortcut_mean[c], shortcut_weighted[c]);
+                }
+            }
+            if (output.norm.x) result.keep_sum(run, 0, plain), result.keep_sum(run, 1, weighted);
+            if (output.shortcut.x) result.keep_sum(run, 2, shortcut_weighted);
+        });
+    }
+};
+
+// Overwrites dx and, if there is a batch norm, `sums`, with one part for each row of tiles. `windows` runs backward
+// over dy; where it starts and which taps it has are left to the phase. A phase with no taps still writes its pixels.
+KERNEL(THREADS) conv_backward_input(const Operand* dy, const Operand* weight, Output output, Partials sums,
+                                    Windows windows, Phases phases, Divisor tiles_across) {
+    const auto [part, across] = tiles_across.divide(blockIdx.x);
+    const auto [down, phase] = phases.count.divide(part);
+    const auto [top, left] = phases.across.divide(phase);
+    const PhaseAxis rows(phases, top, phases.kernel_rows), columns(phases, left, phases.kernel_columns);
+    windows.top = rows.origin, windows.left = columns.origin;
+    windows.taps_across = columns.taps == phases.more_taps_across.value ? phases.more_taps_across : phases.fewer_taps_across;
+    windows.size = rows.taps * columns.taps * windows.channels.value;
+
+    const int stride = phases.stride.value, column_step = output.channels.per_group;
+    const int row_step = phases.kernel_columns * column_step, filter_step = phases.kernel_rows * row_step;
+    const PhaseTaps taps{rows.first_tap * row_step + columns.first_tap * column_step, stride * row_step,
+                         stride * column_step, filter_step};
+    const Operand* group_weight = weight + blockIdx.y * windows.channels.value * filter_step;
+    const PhaseWeights weights{{group_weight, windows.size, column_step}, windows.taps_across, windows.channels, taps};
+    const Work work{down * TILE_ROWS, across * TILE_COLUMNS, 0, windows.size};
+    multiply_tile<Depth::COLUMNS, Depth::ROWS>(PatchMatrix<false>(dy, windows, blockIdx.y, {}), weights, work);
+
+    const Result result(work, windows.count, output.channels.to_write());
+    const Epilogue epilogue{output, windows, stride, top, left};
+    if (goes_by_value()) return epilogue.write_values(result);
+    if (result.has_column()) epilogue.write_packs(result);
+    if (output.norm.x && result.finish_runs()) {
+        for (int which = 0; which < (output.shortcut.x ? 3 : 2); ++which) {
+            *sums.at(which, part, work.first_column + result.summed_column()) = result.total(which);
+        }
+    }
+}

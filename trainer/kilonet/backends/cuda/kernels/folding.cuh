@@ -1,0 +1,38 @@
+// Space-to-depth, for images and for the first convolution's weights: each square of pixels becomes one pixel,
+// in row, column, colour order. With a side of 1 it only pads the three colours to a Pack.
+#include "common.cuh"
+
+constexpr int COLOURS = 3;
+
+struct Folding {
+    int height, width, stored_colours;  // of the source
+    Divisor rows, columns, channels;    // folded, and as stored
+    Divisor side;
+    int pad;
+
+    static constexpr int OUTSIDE = -1;
+
+    struct Place {
+        int image, top, left, channel;
+    };
+
+    DEVICE Place locate(int element) const {
+        const auto [pixel, channel] = channels.divide(element);
+        const auto [line, column] = columns.divide(pixel);
+        const auto [image, row] = rows.divide(line);
+        return {image, row * side.value - pad, column * side.value - pad, channel};
+    }
+
+    // The source's element that goes to that channel of a folded pixel.
+    DEVICE int source_at(const Place& at, int channel) const {
+        const auto [down, across] = side.divide(channel / COLOURS);
+        const int y = at.top + down, x = at.left + across;
+        if (down >= side.value || y < 0 || y >= height || x < 0 || x >= width) return OUTSIDE;
+        return ((at.image * height + y) * width + x) * stored_colours + channel % COLOURS;
+    }
+
+    DEVICE int source_of(int element) const {
+        const Place at = locate(element);
+        return source_at(at, at.channel);
+    }
+};

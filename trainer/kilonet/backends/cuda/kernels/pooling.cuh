@@ -1,0 +1,101 @@
+// The windows of max and average pooling. An item is one Pack of the input or of the output.
+#include "common.cuh"
+
+struct Range {
+    int first, end;
+};
+
+// Pooling along one axis, as ops.Window defines it.
+struct Axis {
+    Divisor step;
+    int span;
+    Divisor divisor;
+    int pad;
+    Divisor inputs, outputs;
+
+    DEVICE Range window(int output) const {
+        const int start = output * step.value;
+        return {divisor.divide(start).quotient - pad, divisor.divide(start + span).quotient - pad};
+    }
+
+    DEVICE Range inside(Range window) const { return {max(window.first, 0), min(window.end, inputs.value)}; }
+
+    // The outputs whose windows hold this input.
+    DEVICE Range covering(int input) const {
+        const int bound = (input + pad + 1) * divisor.value;
+        return {step.divide(max(bound - span, 0) + step.value - 1).quotient,
+                min(step.divide(bound - 1).quotient + 1, outputs.value)};
+    }
+
+    // Max pooling's windows all have one size and a divisor of 1.
+    DEVICE int place_in_window(int output, int input) const { return input + pad - output * step.value; }
+};
+
+// A Pack's winners are the 8 bytes of one word.
+using Winners = unsigned long long;
+
+struct Place {
+    int image, row, column, pack;
+};
+
+struct Pooling {
+    Axis rows, columns;
+    Divisor packs;
+    int input_items, output_items;
+
+    DEVICE Place locate(int item, Divisor height, Divisor width) const {
+        const auto [pixel, pack] = packs.divide(item);
+        const auto [line, column] = width.divide(pixel);
+        const auto [image, row] = height.divide(line);
+        return {image, row, column, pack};
+    }
+
+    DEVICE int input_offset(const Place& at, int row, int column) const {
+        return (((at.image * rows.inputs.value + row) * columns.inputs.value + column) * packs.value + at.pack) * PACK;
+    }
+
+    DEVICE int output_offset(const Place& at, int row, int column) const {
+        return (((at.image * rows.outputs.value + row) * columns.outputs.value + column) * packs.value + at.pack) * PACK;
+    }
+
+    // Calls visit(row, column) for each input in the window of an output.
+    template <typename Visit>
+    DEVICE void for_each_input(const Place& output, Visit visit) const {
+        const Range down = rows.inside(rows.window(output.row)), across = columns.inside(columns.window(output.column));
+        for (int row = down.first; row < down.end; ++row) {
+            for (int column = across.first; column < across.end; ++column) visit(row, column);
+        }
+    }
+
+    // Calls visit(row, column) for each output whose window holds an input.
+    template <typename Visit>
+    DEVICE void for_each_output(const Place& input, Visit visit) const {
+        const Range down = rows.covering(input.row), across = columns.covering(input.column);
+        for (int row = down.first; row < down.end; ++row) {
+            for (int column = across.first; column < across.end; ++column) visit(row, column);
+        }
+    }
+
+    DEVICE unsigned place_in_window(int output_row, int output_column, int row, int column) const {
+        return rows.place_in_window(output_row, row) * columns.span + columns.place_in_window(output_column, column);
+    }
+
+    DEVICE float share(int output_row, int output_column) const {
+        const Range down = rows.window(output_row), across = columns.window(output_column);
+        return 1.0f / ((down.end - down.first) * (across.end - across.first));
+    }
+
+    // Max pooling's gradient at one item of its input.
+    DEVICE Pack unpool(const Operand* dy, const unsigned char* winners, int item) const {
+        const Place at = locate(item, rows.inputs, columns.inputs);
+        Pack sum = {};
+        for_each_output(at, [&](int row, int column) {
+            const int offset = output_offset(at, row, column);
+            const Pack gradient = load(dy + offset);
+            const Winners word = *reinterpret_cast<const Winners*>(winners + offset);
+            const unsigned place = place_in_window(row, column, at.row, at.column);
+            FOR_EACH_IN_PACK(i) sum[i] += (word >> 8 * i & 0xff) == place ? gradient[i] : 0.0f;
+        });
+        return sum;
+    }
+};

@@ -1,0 +1,84 @@
+"""One launch of a kernel, and its arguments as bytes."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from kilonet.backends.cuda.sources import Module
+from kilonet.graph.tensor import HostArray, Tensor
+
+
+@dataclass(frozen=True)
+class DeviceArray:
+    address: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    owner: object  # keeps the allocation alive
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def view(self, offset_bytes: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> "DeviceArray":
+        view = DeviceArray(self.address + offset_bytes, shape, dtype, self.owner)
+        assert offset_bytes + view.nbytes <= self.nbytes
+        return view
+
+
+# An int is an int32, a float a float32, and a tuple a struct. The rest are pointers: a Tensor until it is placed.
+Argument = Tensor | DeviceArray | None | int | float | np.uint32 | tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Launch:
+    module: Module
+    kernel: str
+    grid: tuple[int, int, int]
+    threads: int
+    shared_bytes: int
+    arguments: tuple[Argument, ...]
+    bytes_moved: int = 0
+
+    def tensors(self) -> list[Tensor]:
+        return [field for field in fields_of(self.arguments) if isinstance(field, Tensor)]
+
+    def arrays(self) -> list[DeviceArray]:
+        return [field for field in fields_of(self.arguments) if isinstance(field, DeviceArray)]
+
+    def placed(self, array_of: Callable[[Tensor], Argument]) -> "Launch":
+        def place(argument: Argument) -> Argument:
+            if isinstance(argument, tuple):
+                return tuple(map(place, argument))
+            return array_of(argument) if isinstance(argument, Tensor) else argument
+
+        return replace(self, arguments=tuple(map(place, self.arguments)))
+
+
+def fields_of(struct: tuple[Argument, ...]) -> Iterator[Argument]:
+    for field in struct:
+        yield from fields_of(field) if isinstance(field, tuple) else (field,)
+
+
+def encode(argument: Argument) -> HostArray:
+    """An array of size one that holds the bytes of a kernel parameter."""
+    value, dtype = _typed(argument)
+    return np.array([value], dtype)
+
+
+def _typed(argument: Argument) -> tuple[object, np.dtype[Any]]:
+    assert not isinstance(argument, Tensor)
+    if isinstance(argument, tuple):
+        values, dtypes = zip(*map(_typed, argument), strict=True)
+        return values, np.dtype([("", dtype) for dtype in dtypes], align=True)
+    if argument is None or isinstance(argument, DeviceArray):
+        return argument.address if argument else 0, np.dtype(np.uint64)
+    if isinstance(argument, np.uint32):
+        return argument, argument.dtype
+    return argument, np.dtype(np.float32 if isinstance(argument, float) else np.int32)

@@ -1,0 +1,59 @@
+"""Launches of narrow_groups.cu."""
+
+from kilonet.backends.convolution import ConvGeometry
+from kilonet.backends.cuda.launch import Argument, Launch
+from kilonet.backends.cuda.launchers.base import MAX_BLOCKS, PACK, Divisor, Launcher, adder
+from kilonet.backends.cuda.launchers.channel_sums import SLOT_BYTES, SUMMING_BLOCKS, Columns, add_channel_totals
+from kilonet.backends.cuda.sources import Module
+from kilonet.graph import ops
+from kilonet.graph.tensor import Tensor, ceil_div
+
+# With these, a block's weights take at most 49 KB of shared memory.
+_MAX_LANES = 8
+_MAX_TAPS = 49
+
+
+def fits(g: ConvGeometry) -> bool:
+    is_narrow = g.groups > 1 and g.group_channels == g.group_filters and g.group_channels in (1, 2, 4)
+    return is_narrow and _taps(g) <= _MAX_TAPS
+
+
+def forward(op: ops.Conv, g: ConvGeometry, launcher: Launcher) -> list[Launch]:
+    return _with_weights(launcher, "narrow_conv_forward", g, (op.x, op.weight, op.bias), op.y, op.slopes)
+
+
+def backward_input(op: ops.ConvBackwardInput, g: ConvGeometry, launcher: Launcher) -> list[Launch]:
+    return _with_weights(launcher, "narrow_conv_backward_input", g, (op.dy, op.weight, op.addend), op.dx)
+
+
+def backward_weights(op: ops.ConvBackwardWeights, g: ConvGeometry, launcher: Launcher) -> list[Launch]:
+    columns = Columns.of(launcher, op.dy, ceil_div(SUMMING_BLOCKS, _taps(g)), _MAX_LANES)
+    partials = columns.partials(g.patch_size)
+    first = launcher.launch(
+        *(_module(launcher, g), "narrow_conv_backward_weights", (*columns.grid, _taps(g))),
+        *(op.x, op.dy, partials, _geometry(g), columns),
+        shared_bytes=g.group_channels * SLOT_BYTES,
+    )
+    return [first, add_channel_totals(launcher, partials, op.dweight, adder(op))]
+
+
+def _with_weights(
+    launcher: Launcher, kernel: str, g: ConvGeometry, inputs: tuple[Argument, ...], output: Tensor, *rest: Argument
+) -> list[Launch]:
+    columns = Columns.of(launcher, output, MAX_BLOCKS, _MAX_LANES)
+    arguments = *inputs, output, _geometry(g), columns, *rest
+    shared_bytes = 4 * g.patch_size * columns.lanes * PACK
+    return [launcher.launch(_module(launcher, g), kernel, columns.grid, *arguments, shared_bytes=shared_bytes)]
+
+
+def _module(launcher: Launcher, g: ConvGeometry) -> Module:
+    return launcher.module("narrow_groups.cu", GROUP_WIDTH=g.group_channels)
+
+
+def _geometry(g: ConvGeometry) -> Argument:
+    images = map(Divisor.of, (g.height, g.width, g.rows, g.columns))
+    return *images, g.groups * g.group_filters, g.kernel_rows, g.kernel_columns, g.pad, Divisor.of(g.stride)
+
+
+def _taps(g: ConvGeometry) -> int:
+    return g.kernel_rows * g.kernel_columns

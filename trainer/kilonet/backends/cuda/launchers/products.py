@@ -1,0 +1,72 @@
+"""A convolution's op as a matrix product: its sizes, its tile, and the other tiles that give the same bits."""
+
+from dataclasses import dataclass
+
+from kilonet.backends.convolution import ConvGeometry
+from kilonet.backends.cuda.launchers import narrow_groups, tiles
+from kilonet.backends.cuda.launchers.base import PACK
+from kilonet.graph import ops
+from kilonet.graph.operation import Op
+from kilonet.graph.tensor import Storage, ceil_div
+
+Convolution = ops.Conv | ops.ConvBackwardInput | ops.ConvBackwardWeights
+
+
+@dataclass(frozen=True)
+class Product:
+    """There is one of rows x columns for each group, and for each stride phase of an input gradient."""
+
+    geometry: ConvGeometry
+    rows: int
+    columns: int
+    phases: int
+    tile: tiles.Tile  # as shape alone chooses it
+
+    @staticmethod
+    def of(op: Convolution, storage: Storage) -> "Product":
+        g, phases, splits = _geometry(op, storage), 1, 1
+        # The last group also writes the padding.
+        if isinstance(op, ops.Conv):
+            rows, columns = g.pixels, g.filters - (g.groups - 1) * g.group_filters
+        elif isinstance(op, ops.ConvBackwardInput):
+            rows = g.images * ceil_div(g.height, g.stride) * ceil_div(g.width, g.stride)
+            columns = g.channels - (g.groups - 1) * g.group_channels
+            phases = min(g.stride, g.height) * min(g.stride, g.width)
+        else:
+            rows, columns, splits = g.group_filters, g.patch_size, tiles.most_splits(g.pixels)
+        # cp.async copies 8 channels, so a group that is not a multiple of 8 wide cannot use it.
+        if storage.operand != storage.real and g.group_channels % PACK == 0 and g.group_filters % PACK == 0:
+            return Product(g, rows, columns, phases, tiles.choose_tile(rows, columns, g.groups * phases * splits))
+        return Product(g, rows, columns, phases, tiles.PlainTile())
+
+
+def same_bits_tiles(op: Op, storage: Storage) -> list[tiles.TensorCoreTile]:
+    """The op's own first. Every tile adds along the depth in one order, but sums by channel follow its height."""
+    if not isinstance(op, Convolution):
+        return []
+    product = Product.of(op, storage)
+    own = product.tile
+    if isinstance(own, tiles.PlainTile) or narrow_groups.fits(product.geometry):
+        return []
+    has_sums = any(isinstance(part, ops.BatchMoments | ops.BatchNormBackwardSums) for part in op.parts().values())
+    others = [
+        tile
+        for tile in (*tiles.TENSOR_CORE_TILES, *tiles.WIDE_TILES)
+        if tile != own and (tile.rows == own.rows or not has_sums) and tiles.fits(tile, product.rows, product.columns)
+    ]
+    return [own, *others]
+
+
+def folded_weight_shape(op: ops.ConvBackwardWeights, storage: Storage) -> tuple[int, ...]:
+    (_, height, width, channels), (_, rows, columns, filters) = storage.shape(op.x), storage.shape(op.dy)
+    return filters, height - rows + 1, width - columns + 1, channels
+
+
+def _geometry(op: Convolution, storage: Storage) -> ConvGeometry:
+    stored = storage.shape
+    if isinstance(op, ops.Conv):
+        return ConvGeometry.of(stored(op.x), stored(op.weight), stored(op.y), op.shape)
+    if isinstance(op, ops.ConvBackwardInput):
+        return ConvGeometry.of(stored(op.dx), stored(op.weight), stored(op.dy), op.shape)
+    weight = folded_weight_shape(op, storage) if op.fold > 1 else stored(op.dweight)
+    return ConvGeometry.of(stored(op.x), weight, stored(op.dy), op.shape)

@@ -1,0 +1,52 @@
+"""What planning must know of a backend. None of it needs the device."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from kilonet.backends.convolution import product_flops
+from kilonet.graph.fusion import ACTIVATIONS
+from kilonet.graph.operation import Op
+from kilonet.graph.parameters import OVERFLOW
+from kilonet.graph.tensor import Home, Storage, Tensor, host_storage
+from kilonet.graph.update import SgdUpdate
+
+
+class Cost(NamedTuple):
+    """Of one kernel. A byte counts once if it is read, however often, and once more if it is written."""
+
+    kernel: str
+    flops: int  # of matrix products alone
+    bytes_moved: int
+    scratch_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Target:
+    storage: Storage
+    fusions: frozenset[str]  # those that it has kernels for
+    costs: Callable[[Op], list[Cost]]
+
+
+def bytes_moved(storage: Storage, tensors: Iterable[Tensor], in_place: Iterable[Tensor] = ()) -> dict[Tensor, int]:
+    """Where all of each is touched. Sums are always changed in place, and their flag only in a run that diverges."""
+    twice = set(in_place)
+    return {
+        tensor: storage.nbytes(tensor) * (2 if tensor.home is Home.SUMS or tensor in twice else 1)
+        for tensor in tensors
+        if tensor is not OVERFLOW
+    }
+
+
+def cpu_target(dtype: DTypeLike = np.float32) -> Target:
+    storage = host_storage(dtype)
+
+    def costs(op: Op) -> list[Cost]:
+        in_place = (op.weights, op.velocity) if isinstance(op, SgdUpdate) else ()
+        moved = bytes_moved(storage, op.tensors().values(), in_place)
+        return [Cost(type(op).__name__, product_flops(op), sum(moved.values()))]
+
+    return Target(storage, frozenset({ACTIVATIONS}), costs)

@@ -1,0 +1,108 @@
+"""What a recipe's step will compute, move and hold, counted from its plans. Needs no device."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from kilonet.backends.base import Backend
+from kilonet.backends.target import Cost, Target
+from kilonet.buffers import update_ops_of
+from kilonet.config.recipe import Recipe
+from kilonet.errors import InputError
+from kilonet.graph.graph import Graph
+from kilonet.graph.operation import Op
+from kilonet.graph.parameters import FlatLayout
+from kilonet.graph.plan import Plan, make_plan
+from kilonet.network import Network
+
+# For compiled code, graphs, the driver's rounding, and what NCCL takes at its first call.
+_RESERVE_BYTES = 512 << 20
+
+
+class OpBudget(NamedTuple):
+    layer: str
+    op: Op
+    kernels: list[Cost]
+    live_bytes: int  # of the arena
+    runs: int  # in one update of the whole batch
+
+    @property
+    def flops(self) -> int:
+        return sum(kernel.flops for kernel in self.kernels)
+
+    @property
+    def bytes_moved(self) -> int:
+        return sum(kernel.bytes_moved for kernel in self.kernels)
+
+
+def plan_of(graph: Graph, recipe: Recipe, target: Target, batch: int) -> Plan:
+    fusions = recipe.fusion.enabled & target.fusions
+    return make_plan(graph, target.storage, batch, fusions, exact=recipe.reduce == "exact")
+
+
+class Budget:
+    def __init__(self, network: Network, recipe: Recipe, target: Target) -> None:
+        self._network, self._recipe, self._target = network, recipe, target
+        self._layout = FlatLayout(network.parameters.values(), target.storage)
+        self._record, self._update = update_ops_of(self._layout, recipe)
+        self.plan = plan_of(network.trace(recipe.micro_batch, training=True), recipe, target, recipe.batch)
+
+    @cached_property
+    def ops(self) -> list[OpBudget]:
+        """Those of a training pass, and then those of the update."""
+        plan, costs = self.plan, self._target.costs
+        return [
+            OpBudget(plan.graph.op_layers.get(origin, "input"), op, costs(op), live, self._recipe.micro_batches)
+            for op, origin, live in zip(plan.ops, plan.origins, plan.live_bytes, strict=True)
+        ] + [OpBudget("update", op, costs(op), 0, 1) for op in (self._record, self._update)]
+
+    @property
+    def flops_per_image(self) -> int:
+        return sum(op.runs * op.flops for op in self.ops) // self._recipe.batch
+
+    @property
+    def bytes_moved_per_image(self) -> int:
+        return sum(op.runs * op.bytes_moved for op in self.ops) // self._recipe.batch
+
+    @cached_property
+    def memory_bytes(self) -> int:
+        """What one rank allocates to train and to validate."""
+        recipe, storage = self._recipe, self._target.storage
+        validation = plan_of(self._network.trace(recipe.micro_batch, training=False), recipe, self._target, 1)
+        buffers = sum(map(storage.nbytes, self._update.tensors().values()))
+        narrow_sums = 2 * self._layout.size * (recipe.reduce == "bf16")
+        landing = 2 * sum(map(storage.nbytes, self.plan.graph.inputs))
+        scratch = max(kernel.scratch_bytes for op in self.ops for kernel in op.kernels)
+        return self.plan.arena_bytes + validation.arena_bytes + buffers + narrow_sums + landing + scratch
+
+
+def check_memory(network: Network, recipe: Recipe, backend: Backend[Any]) -> None:
+    """Refuses a recipe that will not fit the device, before anything is allocated."""
+    free = backend.free_bytes()
+
+    def needed(micro_batch: int) -> int:
+        changed = recipe.model_copy(update={"micro_batch": micro_batch})
+        return Budget(network, changed, backend.target).memory_bytes + _RESERVE_BYTES
+
+    def is_too_large(micro_batch: int) -> bool:
+        return free is not None and needed(micro_batch) > free
+
+    if free is None or not is_too_large(recipe.micro_batch):
+        return
+    smaller = [size for size in sorted(_divisors(recipe.batch)) if 1 < size < recipe.micro_batch]
+    fitting = smaller[: bisect_left(smaller, True, key=is_too_large)]
+    remedy = "no smaller one would fit either; lower image_size, or take a smaller model"
+    if fitting:
+        remedy = f"micro_batch={fitting[-1]} would fit, and keeps the batch of {recipe.batch}"
+    raise InputError(
+        f"micro_batch: {recipe.micro_batch} needs {needed(recipe.micro_batch) / 2**30:.1f} GiB, "
+        f"and {backend.description} has {free / 2**30:.1f} GiB free; {remedy}"
+    )
+
+
+def _divisors(number: int) -> Iterator[int]:
+    for small in range(1, math.isqrt(number) + 1):
+        if number % small == 0:
+            yield from {small, number // small}

@@ -1,0 +1,62 @@
+"""The flat buffers of one replica on its device."""
+
+from typing import Any
+
+from kilonet.backends.base import Backend
+from kilonet.config.recipe import Recipe
+from kilonet.graph.parameters import FlatLayout
+from kilonet.graph.tensor import Element, Home, HostArray, Tensor
+from kilonet.graph.update import RecordTotals, SgdUpdate, update_ops
+
+
+def update_ops_of(layout: FlatLayout, recipe: Recipe) -> tuple[RecordTotals, SgdUpdate]:
+    optimizer = recipe.optimizer
+    return update_ops(
+        layout,
+        exact=recipe.reduce == "exact",
+        momentum=optimizer.momentum,
+        nesterov=optimizer.nesterov,
+        weight_decay=optimizer.weight_decay,
+    )
+
+
+class Buffers:
+    """Those that `record` and `update` name."""
+
+    def __init__(self, layout: FlatLayout, recipe: Recipe, backend: Backend[Any]) -> None:
+        self.layout, self.backend = layout, backend
+        self.record, self.update = update_ops_of(layout, recipe)
+        self._arrays: dict[Tensor, Any] = {}
+        for buffer in (self.record.latest, *self.update.tensors().values()):
+            self.allocate(buffer)
+        self.write(self.update.roles, layout.roles())
+
+    def allocate(self, buffer: Tensor) -> Tensor:
+        block = self.backend.zeros(self.backend.storage.nbytes(buffer))
+        self._arrays[buffer] = self._view(block, 0, buffer)
+        return buffer
+
+    def part(self, buffer: Tensor, elements: range) -> Tensor:
+        part = Tensor(buffer.name, (len(elements),), buffer.element, buffer.home, channel_axes=())
+        self._arrays[part] = self._view(self._arrays[buffer], elements.start, part)
+        return part
+
+    def array(self, tensor: Tensor) -> Any:
+        """A buffer, a part of one, or a slice that the layout names."""
+        if tensor in self._arrays:
+            return self._arrays[tensor]
+        buffer = self.update.sums if tensor.home is Home.SUMS else self.update.weights
+        if tensor.element is Element.OPERAND:
+            buffer = self.update.operands or buffer
+        return self._view(self._arrays[buffer], self.layout.offsets[tensor.name], tensor)
+
+    def read(self, tensor: Tensor) -> HostArray:
+        return self.backend.read(self.array(tensor))
+
+    def write(self, tensor: Tensor, values: HostArray) -> None:
+        self.backend.write(self.array(tensor), values)
+
+    def _view(self, block: Any, first_element: int, tensor: Tensor) -> Any:
+        storage = self.backend.storage
+        dtype = storage.dtype(tensor)
+        return self.backend.view(block, first_element * dtype.itemsize, storage.shape(tensor), dtype)
