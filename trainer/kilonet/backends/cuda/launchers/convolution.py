@@ -38,13 +38,16 @@ def _input_windows(g: ConvGeometry) -> Windows:
 
 def _input_moved(launcher: Launcher, x: Tensor, g: ConvGeometry) -> dict[Tensor, int]:
     """A stride may step over pixels."""
+    down = _reached(g.height, g.rows, g.kernel_rows, g.stride, g.pad)
+    across = _reached(g.width, g.columns, g.kernel_columns, g.stride, g.pad)
+    return {x: launcher.storage.nbytes(x) * down * across // (g.height * g.width)}
 
-    def reached(extent: int, outputs: int, kernel: int) -> int:
-        starts = range(-g.pad, outputs * g.stride - g.pad, g.stride)
-        return len({start + tap for start in starts for tap in range(kernel)}.intersection(range(extent)))
 
-    pixels = reached(g.height, g.rows, g.kernel_rows) * reached(g.width, g.columns, g.kernel_columns)
-    return {x: launcher.storage.nbytes(x) * pixels // (g.height * g.width)}
+def _reached(extent: int, outputs: int, kernel: int, stride: int, pad: int) -> int:
+    def covered_before(place: int) -> int:
+        return place // stride * min(kernel, stride) + min(place % stride, kernel)
+
+    return covered_before(max(min(pad + extent, (outputs - 1) * stride + kernel), pad)) - covered_before(pad)
 
 
 def _launch(
