@@ -35,7 +35,7 @@ def test_an_addend_is_rounded_once_or_raises_the_flag(float32_backend, addends, 
     fits = [abs(value) < 2**62 // micro_batches for value in scaled]
     expected = [2**60 + 1 + round(value) * fit for value, fit in zip(scaled, fits, strict=True)]
     for op in (with_exact_sums(op, micro_batches) for op in (real, bias)):
-        sums, overflow = op.outputs()[::-1]
+        sums, overflow = op.outputs()
         given = {real.x: 1, op.dy: addends, sums: 2**60 + 1, overflow: 0}
         found = run_op(op, float32_backend, given)
         assert found[sums].reshape(8, -1)[:, 0].tolist() == expected
