@@ -29,10 +29,10 @@ EVERY_LAYER = (
 # A stem and two residual blocks, on which every pass of graph/fusion finds work.
 EVERY_FUSION = (
     L.Convolution(filters=12, size=5, stride=2, padding=2, batch_norm=True, activation="leaky"),
-    L.MaxPool(size=3, stride=2, padding=1),
+    L.MaxPool(size=3, stride=2, padding=1, name="pool"),
     L.Convolution(filters=10, size=3, padding=1, activation="relu"),
     L.Convolution(filters=12, batch_norm=True),
-    L.Shortcut(source=1, activation="relu", name="block"),
+    L.Shortcut(source="pool", activation="relu", name="block"),
     L.Convolution(filters=9, batch_norm=True, activation="relu"),
     L.Convolution(filters=9, size=3, stride=2, padding=1, batch_norm=True, activation="leaky"),
     L.Convolution(filters=24, batch_norm=True, name="branch"),

@@ -21,7 +21,7 @@ some_fusions = st.sets(st.sampled_from(sorted(ALL_FUSIONS))).map(ALL_FUSIONS.dif
 
 
 @settings(max_examples=150)
-@given(branching_layers())
+@given(branching_layers(width=9))
 def test_the_cpus_passes_change_no_result(layers):
     plain, optimised = (replica_of(layers, size=4, fusion=on) for on in (False, True))
     batch = random_batch(3, 4)

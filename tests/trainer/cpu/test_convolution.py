@@ -1,15 +1,26 @@
-"""The reference backend's convolutions against the definition, on both of its ways of sharing the work."""
+"""The CPU's convolutions against the definition, by each method and each way of sharing the work."""
+
+import os
+import subprocess
+import sys
+from unittest.mock import patch
 
 import numpy as np
+import pytest
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from kilonet import layers as L
+from kilonet.backends.convolution import ConvGeometry
+from kilonet.backends.cpu import winograd
 from kilonet.backends.cpu.backend import CpuBackend
+from kilonet.backends.cpu.winograd_transforms import Scheme
+from tests.support.commands import REPOSITORY
 from tests.support.kernels import conv_ops, random_values, run_op
-from tests.support.networks import EVERY_LAYER, random_batch, replica_of
+from tests.support.networks import EVERY_FUSION, EVERY_LAYER, random_batch, relative_error, replica_of
 
 BACKEND = CpuBackend(np.float64, threads=2)
+SCHEMES = [Scheme(4, 3), Scheme(6, 3), Scheme(6, 5)]
 
 
 def by_definition(x, weight, dy, stride, pad, groups):
@@ -35,9 +46,45 @@ small = st.integers(1, 4)
 @example(5, 50, 41, 6, 9, 1, 1, 0, 2)  # many pixels and no copy
 @example(2, 3, 3, 70, 600, 3, 1, 1, 1)  # few pixels: the threads share filters
 @example(3, 4, 4, 5, 6, 4, 2, 0, 1)  # a connected layer
+@example(2, 2, 3, 2100, 1100, 1, 1, 0, 1)  # few pixels, and blocks both ways
+@example(3, 30, 31, 800, 790, 1, 1, 0, 1)  # blocks and partial sums together
 def test_convolution(images, height, width, group_channels, group_filters, size, stride, pad, groups):
     assume(min(height, width) + 2 * pad >= size)
-    shape = images, height, width, group_channels * groups, group_filters * groups, size, stride, pad, groups
+    check(images, height, width, group_channels * groups, group_filters * groups, size, stride, pad, groups)
+
+
+@settings(max_examples=60)
+@given(small, st.integers(1, 30), st.integers(1, 30), small, small, st.sampled_from(SCHEMES), st.integers(0, 4))
+@example(7, 45, 50, 1, 5, SCHEMES[1], 1)  # several chunks in a piece, and partial sums
+@example(2, 7, 7, 9, 13, SCHEMES[1], 1)  # few tiles: the threads share the weights
+def test_winograd_is_exact_but_for_rounding(images, height, width, channels, filters, scheme, pad):
+    assume(min(height, width) + 2 * pad >= scheme.kernel > pad)
+    with patch.object(winograd, "choose_scheme", return_value=scheme):
+        check(images, height, width, 16 * channels, 16 * filters, scheme.kernel, 1, pad, 1)
+
+
+@pytest.mark.parametrize(("scheme", "error"), list(zip([None, *SCHEMES], [1e-6, 1e-6, 2e-6, 2e-6], strict=True)))
+def test_the_error_in_float32(scheme, error):
+    single = CpuBackend(np.float32)
+    for op in conv_ops(4, 28, 28, 128, 128, scheme.kernel if scheme else 3, 1, 1, extras=False):
+        values = random_values(op, single.storage)
+        (expected,) = run_op(op, BACKEND, values).values()
+        with patch.object(winograd, "choose_scheme", return_value=scheme):
+            (found,) = run_op(op, single, values).values()
+        assert relative_error(found, expected) < error
+
+
+def test_shape_chooses_the_method():
+    def chosen(side, channels, size=3, stride=1, real=np.float32):
+        op = conv_ops(32, side, side, channels, channels, size, stride, size // 2)[0]
+        return winograd.choose_scheme(ConvGeometry.of(op.x.shape, op.weight.shape, op.y.shape, op.shape), real)
+
+    assert [chosen(2, 512), chosen(56, 64), chosen(27, 64, size=5)] == SCHEMES
+    assert {chosen(56, 64, real=np.float64), chosen(56, 64, stride=2), chosen(56, 24), chosen(56, 64, 1)} == {None}
+
+
+def check(*shape):
+    stride, pad, groups = shape[-3:]
     forward, backward, weights = conv_ops(*shape)
     values = {
         tensor: v for op in (forward, backward, weights) for tensor, v in random_values(op, BACKEND.storage).items()
@@ -52,11 +99,49 @@ def test_convolution(images, height, width, group_channels, group_filters, size,
     np.testing.assert_allclose(run_op(plain, BACKEND, plain_values)[plain.dx], dx, atol=1e-9)
 
 
-def test_the_thread_count_changes_no_bit():
-    layers, results = [L.Convolution(filters=32, size=3), *EVERY_LAYER], []
+WIDE = [L.Convolution(filters=32, size=3), L.Convolution(filters=48, size=3, batch_norm=True, activation="relu")]
+
+
+@pytest.mark.parametrize("layers", [EVERY_LAYER, EVERY_FUSION], ids=["layers", "fusions"])
+def test_the_thread_count_changes_no_bit(layers):
+    results = []
     for threads in (1, 2, 3):
-        replica = replica_of(layers, CpuBackend(threads=threads), size=80)
+        replica = replica_of([*WIDE, *layers], CpuBackend(threads=threads), size=80)
         replica.accumulate(*random_batch(8, 80), 8)
         replica.update(0.1, 1)
         results.append(b"".join(values.tobytes() for values in replica.weights().values()))
     assert results[0] == results[1] == results[2]
+
+
+@pytest.mark.parametrize(("size", "count"), [(9, 2), (401, 5)])
+def test_fusion_changes_nothing_in_one_chunk_or_in_many(size, count):
+    fused, plain = (replica_of(EVERY_FUSION, BACKEND, size=size, fusion=on, reduce="fp32") for on in (True, False))
+    for replica in (fused, plain):
+        replica.accumulate(*random_batch(count, size), count)
+    for name, gradient in plain.gradients().items():
+        np.testing.assert_allclose(fused.gradients()[name], gradient, 1e-8, 1e-10, err_msg=name)
+
+
+VECTOR_WIDTH = """
+import hashlib
+from tests.trainer.cpu.test_convolution import *
+backend = CpuBackend()
+digest = hashlib.sha256()
+for shape in (3, 9, 11, 5, 70, 3, 2, 1), (3, 9, 11, 32, 80, 3, 1, 1):
+    for op in conv_ops(*shape, extras=False):
+        digest.update(*run_op(op, backend, random_values(op, backend.storage)).values())
+print(digest.hexdigest())
+"""
+
+
+def test_the_vector_width_changes_no_bit(tmp_path):
+    """The compiler splits vectors that are wider than the processor's, so any machine can run AVX-512's blocks."""
+
+    def digest(vector_bytes, registers):
+        setting = (
+            f"from kilonet.backends.cpu import simd; simd.VECTOR_BYTES, simd.REGISTERS = {vector_bytes, registers}"
+        )
+        environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / str(vector_bytes))}
+        return subprocess.check_output([sys.executable, "-c", setting + VECTOR_WIDTH], env=environment, cwd=REPOSITORY)
+
+    assert digest(64, 32) == digest(32, 16)

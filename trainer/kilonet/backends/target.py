@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from kilonet.backends.convolution import product_flops
-from kilonet.graph.fusion import ACTIVATIONS
+from kilonet.graph.fusion import ALL_FUSIONS
 from kilonet.graph.operation import Op
 from kilonet.graph.parameters import OVERFLOW
 from kilonet.graph.tensor import Home, Storage, Tensor, host_storage
@@ -49,4 +49,5 @@ def cpu_target(dtype: DTypeLike = np.float32) -> Target:
         moved = bytes_moved(storage, op.tensors().values(), in_place)
         return [Cost(type(op).__name__, product_flops(op), sum(moved.values()))]
 
-    return Target(storage, frozenset({ACTIVATIONS}), costs)
+    # Channels are not padded here, so the stem multiplies no zeros as it is.
+    return Target(storage, ALL_FUSIONS - {"stem"}, costs)

@@ -10,12 +10,10 @@ from typing import Any
 import numba
 import numpy as np
 from numpy.typing import DTypeLike
-from threadpoolctl import threadpool_info, threadpool_limits
 
 from kilonet.backends.base import Backend, Call, Feed, Handover, Limits, Stream, in_turn
 from kilonet.backends.cpu import (  # noqa: F401  (each module registers its ops)
     batch_norm,
-    blas,
     convolution,
     elementwise,
     local_response,
@@ -23,15 +21,17 @@ from kilonet.backends.cpu import (  # noqa: F401  (each module registers its ops
     pooling,
     update,
 )
-from kilonet.backends.cpu.binding import Binder, Scratch, bind
+from kilonet.backends.cpu.binding import Binder, bind
+from kilonet.backends.cpu.products import BLOCK_ROWS, panels_shape, product
+from kilonet.backends.cpu.scratch import Scratch, aligned_zeros
+from kilonet.backends.cpu.simd import VECTOR_BYTES
 from kilonet.backends.cpu.threads import Threads
 from kilonet.backends.target import cpu_target
 from kilonet.graph.operation import Op
 from kilonet.graph.tensor import HostArray, Tensor
 
-_CACHE_LINE_BYTES = 64
 # For measuring the limits: a product that fits the cache, and a copy that does not.
-_PRODUCT_SIDE = 768
+_PRODUCT_SIDE, _PRODUCTS = 192, 200
 _COPY_BYTES = 256 << 20
 
 
@@ -43,24 +43,16 @@ class CpuBackend(Backend[HostArray]):
     def __init__(self, dtype: DTypeLike = np.float32, threads: int = 1) -> None:
         self.target = cpu_target(dtype)
         real = self.storage.real
-        self.description = f"cpu ({real}, {threads} thread{'s' * (threads > 1)})"
+        self.description = f"cpu ({real}, {8 * VECTOR_BYTES}-bit vectors, {threads} thread{'s' * (threads > 1)})"
         self._threads = Threads(threads)
         self._scratch = Scratch(real)
-        # Threaded BLAS changes its bits with the thread count.
-        blas.load()
-        threadpool_limits(1, "blas")
 
     def environment(self) -> dict[str, str]:
-        libraries = (found for found in threadpool_info() if found["user_api"] == "blas")
-        names = {
-            " ".join(str(found.get(key)) for key in ("internal_api", "version", "architecture")) for found in libraries
-        }
         extensions = np.show_config(mode="dicts")["SIMD Extensions"].get("found", [])
         return {
             "device": "cpu",
             "precision": "fp32",
             "instruction set": " ".join([platform.machine(), *extensions]),
-            "BLAS": ", ".join(sorted(names)),
             "numba": numba.__version__,
         }
 
@@ -68,9 +60,7 @@ class CpuBackend(Backend[HostArray]):
         return None
 
     def zeros(self, nbytes: int) -> HostArray:
-        block = np.zeros(nbytes + _CACHE_LINE_BYTES, np.uint8)
-        start = -block.ctypes.data % _CACHE_LINE_BYTES
-        return block[start : start + nbytes]
+        return aligned_zeros(nbytes)
 
     def view(self, block: HostArray, offset_bytes: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
         end = offset_bytes + math.prod(shape) * dtype.itemsize
@@ -115,9 +105,11 @@ class CpuBackend(Backend[HostArray]):
 
     def measure_limits(self) -> Limits:
         count = self._threads.count
-        squares = np.ones((count, 3, _PRODUCT_SIDE, _PRODUCT_SIDE), self.storage.real)
+        rows, real = 16 * BLOCK_ROWS, self.storage.real
+        shapes = (rows, _PRODUCT_SIDE), panels_shape(_PRODUCT_SIDE, _PRODUCT_SIDE, real), (rows, _PRODUCT_SIDE)
+        operands = [[self.view(self.zeros(8 * math.prod(own)), 0, own, real) for own in shapes] for _ in range(count)]
         blocks = np.ones((count, 2, _COPY_BYTES // count), np.uint8)
-        multiply = self._threads.share([[partial(np.matmul, *own)] for own in squares])
+        multiply = self._threads.share([[product(left, right, out)] * _PRODUCTS for left, right, out in operands])
         copy = self._threads.share([[partial(np.copyto, *own)] for own in blocks])
         multiply_s, copy_s = (min(self.seconds_for_each([call] * 5)) for call in (multiply, copy))
-        return Limits(count * 2 * _PRODUCT_SIDE**3 / multiply_s, blocks.nbytes / copy_s)
+        return Limits(count * _PRODUCTS * 2 * rows * _PRODUCT_SIDE**2 / multiply_s, blocks.nbytes / copy_s)

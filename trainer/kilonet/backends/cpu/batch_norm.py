@@ -1,4 +1,4 @@
-"""Batch norm. Sums over pixels are taken in float64, by piece and then over the pieces."""
+"""Batch norm and the bias gradient. Sums over pixels are taken in float64, by piece and then over the pieces."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,39 +6,108 @@ from functools import partial
 import numpy as np
 
 from kilonet.backends.base import Call
-from kilonet.backends.cpu.binding import Binder, bind, compiled, rows_of
+from kilonet.backends.cpu import batch_norm_loops as loops
+from kilonet.backends.cpu.binding import Binder, bind
+from kilonet.backends.cpu.pooling import unpool
 from kilonet.backends.cpu.sums import adder
-from kilonet.backends.cpu.threads import cut_rows
+from kilonet.backends.cpu.threads import MAX_PIECES
 from kilonet.graph import ops
 from kilonet.graph.tensor import HostArray, Tensor
 
 
-def _two_sums(
-    binder: Binder, loop: Callable[..., None], tensors: list[Tensor | None], *shared: object
-) -> tuple[Call, HostArray]:
-    """A call that leaves two sums a channel for each piece, and the array that it leaves them in."""
-    arrays = [binder.matrix(tensor) for tensor in tensors]
-    assert arrays[0] is not None
-    pieces = cut_rows(*arrays[0].shape)
-    sums = np.empty((len(pieces), 2, arrays[0].shape[1]))
-    calls = [[partial(loop, *rows_of(arrays, rows), *shared, sums[piece])] for piece, rows in enumerate(pieces)]
-    return binder.threads.share(calls), sums
+class ChannelSums:
+    """Two sums a channel. `add(rows, values, sums)` makes the call for a chunk, and `use` takes the totals."""
+
+    def __init__(
+        self,
+        binder: Binder,
+        channels: int,
+        add: Callable[[slice, HostArray, HostArray], Call],
+        use: Callable[[HostArray], None],
+        slot: int = 0,
+    ) -> None:
+        self._binder, self._add, self._use, self._pieces = binder, add, use, 0
+        self._sums = binder.scratch.take(("channel sums", slot), MAX_PIECES, 2, channels, dtype=np.float64)
+
+    def on(self, piece: int, rows: slice, values: HostArray) -> list[Call]:
+        """Pieces must come in order."""
+        is_new, self._pieces, sums = piece == self._pieces, piece + 1, self._sums[piece]
+        add = self._add(rows, values, sums)
+        return [partial(sums.fill, 0), add] if is_new else [add]
+
+    def finish(self) -> Call:
+        sums = self._sums[: self._pieces]
+        return self._binder.threads.share([[lambda: self._use(sums.sum(axis=0))]])
 
 
-@bind.register
-def _batch_moments(op: ops.BatchMoments, binder: Binder) -> list[Call]:
-    summing, sums = _two_sums(binder, _sum_values_and_squares, [op.x])
+def moments_of(binder: Binder, op: ops.BatchMoments) -> ChannelSums:
     add_mean, add_variance = (adder(binder, op, binder.array(tensor)) for tensor in (op.mean_sum, op.variance_sum))
     moments, count = binder.array(op.moments), op.x.pixels
 
-    def finish() -> None:
-        mean, mean_square = sums.sum(axis=0) / count
+    def use(totals: HostArray) -> None:
+        mean, mean_square = totals / count
         variance = np.maximum(mean_square - mean * mean, 0)
         moments[:] = mean, 1 / np.sqrt(variance + op.epsilon)
         add_mean(mean)
         add_variance(variance * count / (count - 1))
 
-    return [summing, binder.threads.share([[finish]])]
+    return ChannelSums(binder, op.x.channels, _add_values_and_squares, use)
+
+
+def _add_values_and_squares(rows: slice, values: HostArray, sums: HostArray) -> Call:
+    return partial(loops.sum_values_and_squares, values, sums)
+
+
+def backward_sums_of(binder: Binder, op: ops.BatchNormBackwardSums, slot: int = 0) -> ChannelSums:
+    add_dscale, add_dbias = (adder(binder, op, binder.array(tensor)) for tensor in (op.dscale, op.dbias))
+    x, (mean, inverse_std), means = binder.matrix(op.x), binder.array(op.moments), binder.array(op.means)
+
+    def add(rows: slice, g: HostArray, sums: HostArray) -> Call:
+        return partial(loops.sum_gradients, x[rows], g, mean, sums)
+
+    def use(totals: HostArray) -> None:
+        totals[1] *= inverse_std
+        means[:] = totals / op.x.pixels
+        add_dbias(totals[0])
+        add_dscale(totals[1])
+
+    return ChannelSums(binder, op.x.channels, add, use, slot)
+
+
+def gated(binder: Binder, gate: ops.Gate, x: Tensor | None, rows: slice, g: HostArray) -> Call:
+    """Takes `g`, which is those rows of a gradient, back through the slopes in place. x is the batch norm's input."""
+    if gate.norm:
+        assert x
+        return partial(loops.gate_by_input, g, binder.matrix(x)[rows], binder.norm(gate.norm))
+    slopes = binder.reals(gate.slopes)
+    if gate.signs:
+        return partial(loops.gate_by_signs, g, binder.matrix(gate.signs)[rows], *slopes)
+    assert gate.y
+    return partial(loops.gate_by_output, g, binder.array(gate.y).reshape(-1, g.shape[1])[rows], *slopes)
+
+
+def _upstream(binder: Binder, op: ops.NormBackward, piece: int, rows: slice) -> tuple[list[Call], HostArray]:
+    """Calls that make those rows of g, and where they then are."""
+    kept = op.dresidual if isinstance(op, ops.BatchNormBackwardInput) else None
+    if op.gate is ops.OPEN and not (op.unpooling or kept):
+        return [], binder.matrix(op.dy)[rows]
+    g = binder.matrix(kept)[rows] if kept else binder.room(piece, rows, op.x)
+    if op.unpooling:
+        filling = unpool(binder, op.dy, op.unpooling, op.x, rows, g)
+    else:
+        filling = partial(np.copyto, g, binder.matrix(op.dy)[rows])
+    return [filling] if op.gate is ops.OPEN else [filling, gated(binder, op.gate, op.x, rows, g)], g
+
+
+def _by_chunks(binder: Binder, op: ops.NormBackward, calls_for: Callable[[int, slice], list[Call]]) -> Call:
+    # Unpooling fills whole rows of an image.
+    return binder.by_chunks((op.x.pixels, op.x.channels), calls_for, op.x.shape[2] if op.unpooling else 1)
+
+
+@bind.register
+def _batch_moments(op: ops.BatchMoments, binder: Binder) -> list[Call]:
+    x, sums = binder.matrix(op.x), moments_of(binder, op)
+    return [binder.by_chunks(x.shape, lambda piece, rows: sums.on(piece, rows, x[rows])), sums.finish()]
 
 
 @bind.register
@@ -53,97 +122,47 @@ def _running_moments(op: ops.RunningMoments, binder: Binder) -> list[Call]:
 
 @bind.register
 def _forward(op: ops.BatchNorm, binder: Binder) -> list[Call]:
-    by_pixel = [binder.matrix(tensor) for tensor in (op.x, op.residual, op.y)]
-    by_channel = map(binder.array, (op.moments, op.scale, op.bias))
-    return [binder.by_rows(_normalize, by_pixel, *by_channel, *binder.reals(op.slopes))]
+    x, y, norm = binder.matrix(op.x), binder.matrix(op.y), binder.norm(op.normalization())
+
+    def calls_for(piece: int, rows: slice) -> list[Call]:
+        calls: list[Call] = []
+        residual = binder.matrix(op.residual)[rows] if op.residual else None
+        if op.residual_prologue and residual is not None:
+            raw, residual = residual, binder.room(piece, rows, op.x)
+            calls.append(partial(loops.normalize, raw, None, residual, binder.norm(op.residual_prologue)))
+        calls.append(partial(loops.normalize, x[rows], residual, y[rows], norm))
+        return [*calls, partial(loops.note_signs, y[rows], binder.matrix(op.signs)[rows])] if op.signs else calls
+
+    return [binder.by_chunks(x.shape, calls_for)]
 
 
 @bind.register
 def _backward_sums(op: ops.BatchNormBackwardSums, binder: Binder) -> list[Call]:
-    shared = (binder.array(op.moments), *binder.reals(op.gate.slopes))
-    # With linear slopes any array's signs will do, and one compiled loop serves both cases.
-    summing, sums = _two_sums(binder, _sum_gradients, [op.x, op.gate.y or op.x, op.dy], *shared)
-    add_dscale, add_dbias = (adder(binder, op, binder.array(tensor)) for tensor in (op.dscale, op.dbias))
-    means = binder.array(op.means)
+    sums = backward_sums_of(binder, op)
 
-    def finish() -> None:
-        totals = sums.sum(axis=0)
-        means[:] = totals / op.x.pixels
-        add_dbias(totals[0])
-        add_dscale(totals[1])
+    def calls_for(piece: int, rows: slice) -> list[Call]:
+        calls, g = _upstream(binder, op, piece, rows)
+        return calls + sums.on(piece, rows, g)
 
-    return [summing, binder.threads.share([[finish]])]
+    return [_by_chunks(binder, op, calls_for), sums.finish()]
 
 
 @bind.register
 def _backward_input(op: ops.BatchNormBackwardInput, binder: Binder) -> list[Call]:
-    by_pixel = [binder.matrix(tensor) for tensor in (op.x, op.gate.y or op.x, op.dy, op.dx, op.dresidual)]
-    by_channel = map(binder.array, (op.moments, op.means, op.scale))
-    return [binder.by_rows(_input_gradient, by_pixel, *by_channel, *binder.reals(op.gate.slopes))]
+    norms = [
+        (binder.matrix(own.x), binder.matrix(own.dx), [*map(binder.array, (own.moments, own.means, own.scale))])
+        for own in filter(None, (op, op.shortcut))
+    ]
+
+    def calls_for(piece: int, rows: slice) -> list[Call]:
+        calls, g = _upstream(binder, op, piece, rows)
+        return calls + [partial(loops.input_gradient, x[rows], g, dx[rows], *constants) for x, dx, constants in norms]
+
+    return [_by_chunks(binder, op, calls_for)]
 
 
-@compiled
-def _sum_values_and_squares(x: HostArray, sums: HostArray) -> None:
-    sums[:] = 0
-    values, squares = sums[0], sums[1]
-    for pixel in range(x.shape[0]):
-        for c in range(x.shape[1]):
-            value = np.float64(x[pixel, c])
-            values[c] += value
-            squares[c] += value * value
-
-
-@compiled
-def _normalize(
-    x: HostArray,
-    residual: HostArray | None,
-    y: HostArray,
-    moments: HostArray,
-    scale: HostArray,
-    bias: HostArray,
-    above: float,
-    below: float,
-) -> None:
-    mean, inverse_std = moments[0], moments[1]
-    for pixel in range(x.shape[0]):
-        for c in range(x.shape[1]):
-            value = (x[pixel, c] - mean[c]) * inverse_std[c] * scale[c] + bias[c]
-            if residual is not None:
-                value += residual[pixel, c]
-            y[pixel, c] = value * (above if value > 0 else below)
-
-
-@compiled
-def _sum_gradients(
-    x: HostArray, y: HostArray, dy: HostArray, moments: HostArray, above: float, below: float, sums: HostArray
-) -> None:
-    sums[:] = 0
-    mean, inverse_std, plain, weighted = moments[0], moments[1], sums[0], sums[1]
-    for pixel in range(x.shape[0]):
-        for c in range(x.shape[1]):
-            gradient = dy[pixel, c] * (above if y[pixel, c] > 0 else below)
-            plain[c] += gradient
-            weighted[c] += gradient * (x[pixel, c] - mean[c]) * inverse_std[c]
-
-
-@compiled
-def _input_gradient(
-    x: HostArray,
-    y: HostArray,
-    dy: HostArray,
-    dx: HostArray,
-    dresidual: HostArray | None,
-    moments: HostArray,
-    means: HostArray,
-    scale: HostArray,
-    above: float,
-    below: float,
-) -> None:
-    mean, inverse_std, plain, weighted = moments[0], moments[1], means[0], means[1]
-    for pixel in range(x.shape[0]):
-        for c in range(x.shape[1]):
-            gradient = dy[pixel, c] * (above if y[pixel, c] > 0 else below)
-            normalised = (x[pixel, c] - mean[c]) * inverse_std[c]
-            dx[pixel, c] = scale[c] * inverse_std[c] * (gradient - plain[c] - normalised * weighted[c])
-            if dresidual is not None:
-                dresidual[pixel, c] = gradient
+@bind.register
+def _backward_bias(op: ops.BiasBackward, binder: Binder) -> list[Call]:
+    dy, add = binder.matrix(op.dy), adder(binder, op, binder.array(op.dbias))
+    sums = ChannelSums(binder, op.dy.channels, _add_values_and_squares, lambda totals: add(totals[0]))
+    return [binder.by_chunks(dy.shape, lambda piece, rows: sums.on(piece, rows, dy[rows])), sums.finish()]

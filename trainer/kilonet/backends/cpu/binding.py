@@ -1,39 +1,20 @@
 """What the code that binds an op to CPU loops works with."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, singledispatch
-from typing import Any, TypeVar, cast, overload
+from typing import Any, overload
 
-import numba
 import numpy as np
 
 from kilonet.backends.base import Call
-from kilonet.backends.cpu.threads import Threads, cut_rows
+from kilonet.backends.cpu.batch_norm_loops import Norm
+from kilonet.backends.cpu.scratch import Scratch
+from kilonet.backends.cpu.threads import CHUNK_ELEMENTS, Threads, cut_rows, steps
 from kilonet.graph.operation import Op
-from kilonet.graph.tensor import HostArray, Tensor
-
-Loop = TypeVar("Loop", bound=Callable[..., Any])
-
-
-def compiled(loop: Loop) -> Loop:
-    """numba's cache misses a change to a function in another file, so a loop calls only loops in its own."""
-    return cast(Loop, numba.njit(cache=True, nogil=True, error_model="numpy")(loop))
-
-
-class Scratch:
-    """Memory that any op may use while it runs, by name."""
-
-    def __init__(self, dtype: np.dtype[Any]) -> None:
-        self._dtype = dtype
-        self._buffers: dict[object, HostArray] = {}
-
-    def take(self, name: object, *shape: int) -> HostArray:
-        size = int(np.prod(shape))
-        if name not in self._buffers or self._buffers[name].size < size:
-            # Calls bound earlier keep the old buffer. Doubling bounds that waste, and untouched pages cost nothing.
-            self._buffers[name] = np.empty(2 * size, self._dtype)
-        return self._buffers[name][:size].reshape(shape)
+from kilonet.graph.ops import Normalization
+from kilonet.graph.tensor import HostArray, Tensor, ceil_div, round_up
 
 
 @dataclass(frozen=True)
@@ -59,7 +40,26 @@ class Binder:
         pieces = cut_rows(len(given[0]), max(array[0].size for array in given))
         return self.threads.share([[partial(loop, *rows_of(arrays, piece), *shared)] for piece in pieces])
 
-    def reals(self, values: tuple[float, ...]) -> tuple[np.floating[Any], ...]:
+    def by_chunks(
+        self, shape: tuple[int, ...], calls_for: Callable[[int, slice], list[Call]], multiple: int = 1
+    ) -> Call:
+        """Shares out an array's first axis in pieces, and runs `calls_for(piece, rows)` on each chunk of one."""
+        row_elements = math.prod(shape[1:])
+        chunk_rows = round_up(ceil_div(CHUNK_ELEMENTS // 2, row_elements), multiple)
+        pieces = enumerate(cut_rows(shape[0], row_elements, multiple))
+        return self.threads.share(
+            [[call for chunk in steps(own, chunk_rows) for call in calls_for(piece, chunk)] for piece, own in pieces]
+        )
+
+    def room(self, piece: int, rows: slice, like: Tensor) -> HostArray:
+        """Scratch for those of its pixels."""
+        return self.scratch.take(("out", self.threads.thread_of(piece)), rows.stop - rows.start, like.channels)
+
+    def norm(self, norm: Normalization) -> Norm:
+        above, below = self.reals(norm.slopes)
+        return self.array(norm.moments), self.array(norm.scale), self.array(norm.bias), above, below
+
+    def reals(self, values: tuple[float, ...]) -> tuple[Any, ...]:
         """Scalars in the arrays' precision; Python floats would make a float32 loop work in float64."""
         return tuple(self.real(value) for value in values)
 

@@ -5,7 +5,8 @@ from functools import partial
 import numpy as np
 
 from kilonet.backends.base import Call
-from kilonet.backends.cpu.binding import Binder, bind, compiled
+from kilonet.backends.cpu.binding import Binder, bind
+from kilonet.backends.cpu.compiling import compiled
 from kilonet.draws import derive
 from kilonet.graph import ops
 from kilonet.graph.tensor import HostArray

@@ -1,71 +1,150 @@
-"""Loops between images and the patch matrix, whose row p holds all that output pixel p of one group sees."""
+"""The patch matrix, whose row p holds all that output pixel p of one group sees."""
 
-from kilonet.backends.cpu.binding import compiled
+from functools import partial
+
+import numpy as np
+
+from kilonet.backends.base import Call
+from kilonet.backends.convolution import ConvGeometry
+from kilonet.backends.cpu.batch_norm_loops import normalize
+from kilonet.backends.cpu.binding import Binder
+from kilonet.backends.cpu.compiling import compiled, inlined
+from kilonet.backends.cpu.packing import COPY_BYTES, copy_vector
+from kilonet.graph.ops import Normalization
 from kilonet.graph.tensor import HostArray
 
-# Output rows and columns, kernel rows and columns, stride, padding, the group's first channel and its channel count.
-PatchShape = tuple[int, int, int, int, int, int, int, int]
+
+class Patches:
+    """`in_place` is the matrix itself, where x already is one."""
+
+    def __init__(
+        self, binder: Binder, geometry: ConvGeometry, x: HostArray, group: int, prologue: Normalization | None
+    ) -> None:
+        self.geometry = g = geometry
+        self._binder, self._norm = binder, binder.norm(prologue) if prologue else None
+        self._x, self._first_channel = x.reshape(-1, g.channels), group * g.group_channels
+        self._own = self._x[:, self._first_channel : self._first_channel + g.group_channels]
+        self._is_pointwise = (g.kernel_rows, g.kernel_columns, g.stride, g.pad) == (1, 1, 1, 0)
+        self.in_place = self._own if self._is_pointwise and not prologue else None
+        self._sizes = tuple(g)
+
+    def room(self, name: object, rows: int) -> HostArray:
+        """Its rows go on past the patch."""
+        return self._binder.scratch.spaced_rows(name, rows, self.geometry.patch_size)
+
+    def chunk(self, piece: int, rows: slice) -> tuple[list[Call], HostArray]:
+        """The calls that make those rows, and where they then are."""
+        if self.in_place is not None:
+            return [], self.in_place[rows]
+        if self._is_pointwise:
+            return self._normalized(piece, rows)
+        room = self.room(("left", self._binder.threads.thread_of(piece)), rows.stop - rows.start)
+        return self._gathering(piece, rows, room), room[:, : self.geometry.patch_size]
+
+    def whole(self) -> tuple[list[Call], HostArray]:
+        if self.in_place is not None:
+            return [], self.in_place
+        room = self.room("left", self.geometry.pixels)
+        gathering = self._binder.by_chunks(room.shape, lambda piece, rows: self._gathering(piece, rows, room[rows]))
+        return [gathering], room[:, : self.geometry.patch_size]
+
+    def clear(self, pixels: slice) -> Call:
+        """Of x."""
+        return partial(self._own[pixels].fill, 0)
+
+    def scatter(self, room: HostArray, rows: slice) -> Call:
+        """Adds to x: the transpose of gathering."""
+        return partial(_scatter_add, self._x.reshape(-1), room, rows.start, self._first_channel, self._sizes)
+
+    def _gathering(self, piece: int, rows: slice, room: HostArray) -> list[Call]:
+        if self._norm is None:
+            return [partial(_gather, self._x.reshape(-1), room, rows.start, self._first_channel, self._sizes)]
+        seen = self._pixels_seen(rows)
+        calls, x = self._normalized(piece, seen)
+        return [*calls, partial(_gather, x.reshape(-1), room, rows.start, -seen.start * x.shape[1], self._sizes)]
+
+    def _normalized(self, piece: int, pixels: slice) -> tuple[list[Call], HostArray]:
+        assert self._norm
+        room = self._binder.scratch.take(("input", self._binder.threads.thread_of(piece)), *self._x[pixels].shape)
+        return [partial(normalize, self._x[pixels], None, room, self._norm)], room
+
+    def _pixels_seen(self, rows: slice) -> slice:
+        g = self.geometry
+
+        def line_start(pixel: int, taps: int) -> int:
+            image, row = divmod(pixel // g.columns, g.rows)
+            return (image * g.height + min(max(row * g.stride - g.pad + taps, 0), g.height)) * g.width
+
+        return slice(line_start(rows.start, 0), line_start(rows.stop - 1, g.kernel_rows))
 
 
 @compiled
-def gather(x: HostArray, patches: HostArray, first_pixel: int, shape: PatchShape) -> None:
-    rows, columns, kernel_rows, kernel_columns, stride, pad, first_channel, group_channels = shape
-    _, height, width, channels = x.shape
-    source, target, line = x.ravel(), patches.ravel(), kernel_columns * group_channels
-    for index in range(len(patches)):
-        image, place = divmod(first_pixel + index, rows * columns)
-        top, left = place // columns * stride - pad, place % columns * stride - pad
-        first_tap, end_tap = min(max(-left, 0), kernel_columns), max(min(width - left, kernel_columns), 0)
-        for r in range(kernel_rows):
-            start = (index * kernel_rows + r) * line
-            inside = 0 <= top + r < height
-            if not inside or end_tap - first_tap < kernel_columns:
-                _clear(target, start, line)
-            if inside:
-                origin = ((image * height + top + r) * width + left) * channels + first_channel
-                # Without groups, the taps of a kernel row are one run of memory.
-                taps_a_run = max(end_tap - first_tap, 1) if group_channels == channels else 1
-                for s in range(first_tap, end_tap, taps_a_run):
-                    _copy(
-                        source, origin + s * channels, target, start + s * group_channels, taps_a_run * group_channels
-                    )
+def _gather(x: HostArray, patches: HostArray, first_pixel: int, shift: int, sizes: tuple[int, ...]) -> None:
+    """`shift` is added to every index into x."""
+    _, height, width, channels, rows, columns, _, kernel_rows, kernel_columns, stride, pad, _, own_channels, _ = sizes
+    line = kernel_columns * own_channels
+    image, row, column = first_pixel // (rows * columns), first_pixel // columns % rows, first_pixel % columns
+    for target in patches:
+        top, left = row * stride - pad, column * stride - pad
+        corner = ((image * height + top) * width + left) * channels + shift
+        is_inside = 0 <= top <= height - kernel_rows and 0 <= left <= width - kernel_columns
+        if is_inside and own_channels == channels:  # the taps of a kernel row are one run of memory
+            for r in range(kernel_rows):
+                _copy(x, corner + r * width * channels, target, r * line, line)
+        else:
+            if not is_inside:
+                target[:] = 0
+            for r in range(max(-top, 0), min(height - top, kernel_rows)):
+                for s in range(max(-left, 0), min(width - left, kernel_columns)):
+                    _copy(x, corner + (r * width + s) * channels, target, r * line + s * own_channels, own_channels)
+        image, row, column = _next_pixel(image, row, column, rows, columns)
 
 
 @compiled
-def scatter_add(patches: HostArray, dx: HostArray, first_pixel: int, shape: PatchShape) -> None:
-    """The transpose of `gather`."""
-    rows, columns, kernel_rows, kernel_columns, stride, pad, first_channel, group_channels = shape
-    _, height, width, channels = dx.shape
-    source, target, line = patches.ravel(), dx.ravel(), kernel_columns * group_channels
-    for index in range(len(patches)):
-        image, place = divmod(first_pixel + index, rows * columns)
-        top, left = place // columns * stride - pad, place % columns * stride - pad
+def _scatter_add(
+    dx: HostArray, patches: HostArray, first_pixel: int, first_channel: int, sizes: tuple[int, ...]
+) -> None:
+    _, height, width, channels, rows, columns, _, kernel_rows, kernel_columns, stride, pad, _, own_channels, _ = sizes
+    line = kernel_columns * own_channels
+    image, row, column = first_pixel // (rows * columns), first_pixel // columns % rows, first_pixel % columns
+    for source in patches:
+        top, left = row * stride - pad, column * stride - pad
         first_tap, end_tap = max(-left, 0), min(width - left, kernel_columns)
-        taps_a_run = max(end_tap - first_tap, 1) if group_channels == channels else 1
+        taps_a_run = max(end_tap - first_tap, 1) if own_channels == channels else 1
         for r in range(max(-top, 0), min(height - top, kernel_rows)):
-            start = (index * kernel_rows + r) * line
             origin = ((image * height + top + r) * width + left) * channels + first_channel
             for s in range(first_tap, end_tap, taps_a_run):
-                _add(source, start + s * group_channels, target, origin + s * channels, taps_a_run * group_channels)
+                _add(source, r * line + s * own_channels, dx, origin + s * channels, taps_a_run * own_channels)
+        image, row, column = _next_pixel(image, row, column, rows, columns)
 
 
-# max(index, 0) tells the compiler that no index counts from the end, and only then does it vectorise.
-@compiled
-def _clear(target: HostArray, start: int, length: int) -> None:
-    start = max(start, 0)
-    for i in range(length):
-        target[start + i] = 0
+@inlined
+def _next_pixel(image: int, row: int, column: int, rows: int, columns: int) -> tuple[int, int, int]:
+    if column + 1 < columns:
+        return image, row, column + 1
+    return (image, row + 1, 0) if row + 1 < rows else (image + 1, 0, 0)
 
 
-@compiled
+@inlined
 def _copy(source: HostArray, origin: int, target: HostArray, start: int, length: int) -> None:
-    origin, start = max(origin, 0), max(start, 0)
-    for i in range(length):
-        target[start + i] = source[origin + i]
+    """The runs of a first layer are too short for the compiler's loop, so this one lets its last vector overlap."""
+    size = source.itemsize
+    side = COPY_BYTES // size
+    if length < side:
+        for i in range(length):
+            target[start + i] = source[origin + i]
+        return
+    source_at, target_at = np.int64(source.ctypes.data) + origin * size, np.int64(target.ctypes.data) + start * size
+    last, offset = (length - side) * size, 0
+    while offset < last:
+        copy_vector(source, source_at + offset, target_at + offset)
+        offset += COPY_BYTES
+    copy_vector(source, source_at + last, target_at + last)
 
 
-@compiled
+@inlined
 def _add(source: HostArray, origin: int, target: HostArray, start: int, length: int) -> None:
+    # max(index, 0) tells the compiler that no index counts from the end, and only then does it vectorise.
     origin, start = max(origin, 0), max(start, 0)
     for i in range(length):
         target[start + i] += source[origin + i]

@@ -1,12 +1,18 @@
 """Max and average pooling."""
 
+import math
+from functools import partial
+
 import numpy as np
 
 from kilonet.backends.base import Call
-from kilonet.backends.cpu.binding import Binder, bind, compiled
+from kilonet.backends.cpu.batch_norm_loops import normalize
+from kilonet.backends.cpu.binding import Binder, bind
+from kilonet.backends.cpu.compiling import compiled
+from kilonet.backends.cpu.max_pool_loops import max_pool, max_unpool
 from kilonet.graph import ops
 from kilonet.graph.ops import Window
-from kilonet.graph.tensor import HostArray
+from kilonet.graph.tensor import HostArray, Tensor
 
 
 def _bounds(window: Window, outputs: int) -> HostArray:
@@ -17,14 +23,36 @@ def _bounds(window: Window, outputs: int) -> HostArray:
 
 @bind.register
 def _max_forward(op: ops.MaxPool, binder: Binder) -> list[Call]:
-    arrays: list[HostArray | None] = [*map(binder.array, (op.x, op.y, op.winners))]
-    return [binder.by_rows(_max_pool, arrays, op.window.span, op.window.step, op.window.pad)]
+    x, y, winners = map(binder.array, (op.x, op.y, op.winners))
+    window, area = (op.window.span, op.window.step, op.window.pad), math.prod(op.x.shape[1:3])
+
+    def calls_for(piece: int, images: slice) -> list[Call]:
+        if op.prologue is None:
+            return [partial(max_pool, x[images], y[images], winners[images], *window)]
+        room = binder.room(piece, slice(images.start * area, images.stop * area), op.x)
+        return [
+            partial(normalize, x[images].reshape(room.shape), None, room, binder.norm(op.prologue)),
+            partial(max_pool, room.reshape(x[images].shape), y[images], winners[images], *window),
+        ]
+
+    return [binder.by_chunks(x.shape, calls_for)]
+
+
+def unpool(binder: Binder, dy: Tensor, pooling: ops.Unpooling, x: Tensor, rows: slice, out: HostArray) -> Call:
+    """A call that sets `out` to those pixels of max pooling's input gradient, which are whole rows of images."""
+    (_, height, width, channels), window = x.shape, pooling.window
+    arrays = binder.array(dy), binder.array(pooling.winners), out.reshape(-1, width, channels)
+    return partial(max_unpool, *arrays, rows.start // width, height, window.span, window.step, window.pad)
 
 
 @bind.register
 def _max_backward(op: ops.MaxPoolBackward, binder: Binder) -> list[Call]:
-    arrays: list[HostArray | None] = [*map(binder.array, (op.dy, op.winners, op.dx))]
-    return [binder.by_rows(_max_unpool, arrays, op.window.span, op.window.step, op.window.pad)]
+    dx, pooling = binder.matrix(op.dx), ops.Unpooling(op.winners, op.window)
+
+    def calls_for(piece: int, rows: slice) -> list[Call]:
+        return [unpool(binder, op.dy, pooling, op.dx, rows, dx[rows])]
+
+    return [binder.by_chunks(dx.shape, calls_for, op.dx.shape[2])]
 
 
 @bind.register
@@ -37,39 +65,6 @@ def _average_forward(op: ops.AvgPool, binder: Binder) -> list[Call]:
 def _average_backward(op: ops.AvgPoolBackward, binder: Binder) -> list[Call]:
     bounds = _bounds(op.rows, op.dy.shape[1]), _bounds(op.columns, op.dy.shape[2])
     return [binder.by_rows(_average, [binder.array(op.dx), binder.array(op.dy)], *bounds, True)]
-
-
-@compiled
-def _max_pool(x: HostArray, y: HostArray, winners: HostArray, size: int, stride: int, pad: int) -> None:
-    images, height, width, channels = x.shape
-    for image, row, column in np.ndindex(images, y.shape[1], y.shape[2]):
-        best, winner = y[image, row, column], winners[image, row, column]
-        top, left = row * stride - pad, column * stride - pad
-        first_r, first_s = max(-top, 0), max(-left, 0)
-        best[:] = -np.inf
-        winner[:] = first_r * size + first_s
-        for r in range(first_r, min(height - top, size)):
-            for s in range(first_s, min(width - left, size)):
-                values, place = x[image, top + r, left + s], np.uint8(r * size + s)
-                for c in range(channels):
-                    # NaN wins, so that it reaches the loss.
-                    wins = (values[c] > best[c]) | (values[c] != values[c])
-                    best[c] = values[c] if wins else best[c]
-                    winner[c] = place if wins else winner[c]
-
-
-@compiled
-def _max_unpool(dy: HostArray, winners: HostArray, dx: HostArray, size: int, stride: int, pad: int) -> None:
-    images, height, width, channels = dx.shape
-    dx[:] = 0
-    for image, row, column in np.ndindex(images, dy.shape[1], dy.shape[2]):
-        gradient, winner = dy[image, row, column], winners[image, row, column]
-        top, left = row * stride - pad, column * stride - pad
-        for r in range(max(-top, 0), min(height - top, size)):
-            for s in range(max(-left, 0), min(width - left, size)):
-                target, place = dx[image, top + r, left + s], np.uint8(r * size + s)
-                for c in range(channels):
-                    target[c] = target[c] + gradient[c] if winner[c] == place else target[c]
 
 
 @compiled

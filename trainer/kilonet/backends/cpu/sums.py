@@ -5,7 +5,9 @@ from functools import partial
 
 import numpy as np
 
-from kilonet.backends.cpu.binding import Binder, compiled
+from kilonet.backends.base import Call
+from kilonet.backends.cpu.binding import Binder
+from kilonet.backends.cpu.compiling import compiled
 from kilonet.graph.operation import Summing
 from kilonet.graph.tensor import HostArray
 
@@ -23,6 +25,26 @@ def adder(binder: Binder, op: Summing, sums: HostArray, first_column: int = 0) -
             overflow[0] = 1
 
     return add
+
+
+def add_partial_sums(binder: Binder, op: Summing, partial_sums: HostArray, sums: HostArray) -> Call:
+    """Adds up the matrices in order, and their total to the sums."""
+
+    def calls_for(piece: int, rows: slice) -> list[Call]:
+        add = adder(binder, op, sums[rows])
+        return [partial(_add_to_first, partial_sums, rows.start, rows.stop), partial(add, partial_sums[0, rows])]
+
+    return binder.by_chunks(partial_sums.swapaxes(0, 1).shape, calls_for)
+
+
+@compiled
+def _add_to_first(partial_sums: HostArray, first_row: int, end_row: int) -> None:
+    for row in range(first_row, end_row):
+        total = partial_sums[0, row]
+        for piece in range(1, len(partial_sums)):
+            own = partial_sums[piece, row]
+            for column in range(len(total)):
+                total[column] += own[column]
 
 
 def _add_reals(sums: HostArray, addend: HostArray) -> None:

@@ -1,6 +1,6 @@
 """Shares work between threads. Shape alone fixes the pieces, so the bits do not depend on the thread count."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from itertools import pairwise
@@ -8,21 +8,29 @@ from itertools import pairwise
 import numpy as np
 
 from kilonet.backends.base import Call
+from kilonet.graph.tensor import ceil_div
 
 MAX_PIECES = 32
+# About what L2 holds. A thread takes its piece in chunks of this size.
+CHUNK_ELEMENTS = 1 << 17
 # A smaller piece takes less time than waking a thread.
 _MIN_PIECE_ELEMENTS = 1 << 17
 
 
-def cut(extent: int, min_length: int, max_pieces: int = MAX_PIECES) -> list[slice]:
+def cut(extent: int, min_length: int, max_pieces: int = MAX_PIECES, multiple: int = 1) -> list[slice]:
     """Near-equal pieces. Their number is a power of two, so that common thread counts share them evenly."""
-    pieces = 1 << (min(max(extent // max(min_length, 1), 1), max_pieces).bit_length() - 1)
-    return [slice(start, end) for start, end in pairwise(extent * index // pieces for index in range(pieces + 1))]
+    pieces = 1 << (min(max(extent // max(min_length, multiple), 1), max_pieces).bit_length() - 1)
+    starts = (ceil_div(extent, multiple) * index // pieces * multiple for index in range(pieces))
+    return [slice(start, end) for start, end in pairwise([*starts, extent])]
 
 
-def cut_rows(rows: int, row_elements: int) -> list[slice]:
+def cut_rows(rows: int, row_elements: int, multiple: int = 1) -> list[slice]:
     """Pieces for a loop that does little with each element."""
-    return cut(rows, _MIN_PIECE_ELEMENTS // row_elements)
+    return cut(rows, _MIN_PIECE_ELEMENTS // row_elements, multiple=multiple)
+
+
+def steps(span: slice, length: int) -> Iterator[slice]:
+    return (slice(start, min(start + length, span.stop)) for start in range(span.start, span.stop, length))
 
 
 class Threads:

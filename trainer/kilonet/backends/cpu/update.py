@@ -3,7 +3,8 @@
 import numpy as np
 
 from kilonet.backends.base import Call
-from kilonet.backends.cpu.binding import Binder, bind, compiled
+from kilonet.backends.cpu.binding import Binder, bind
+from kilonet.backends.cpu.compiling import compiled
 from kilonet.graph import ops
 from kilonet.graph.operation import GRADIENT_SCALE, STATISTIC_SCALE, sum_unit
 from kilonet.graph.parameters import CHUNK, Role

@@ -1,0 +1,59 @@
+"""How loops are compiled and cached."""
+
+import hashlib
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+
+from kilonet.backends.base import Call
+
+Loop = TypeVar("Loop", bound=Callable[..., Any])
+
+_HERE = Path(__file__).parent
+
+
+@cache
+def _cache_folder() -> str:
+    """numba notices a change only to a loop's own file, so each state of this package gets a folder."""
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(_HERE.glob("[a-z]*.py")))).hexdigest()
+    return str(Path(numba.config.CACHE_DIR or _HERE / "__pycache__", f"loops-{digest[:12]}"))
+
+
+def compiled(loop: Loop, **options: bool) -> Loop:
+    """A loop allocates nothing, so it can do without numba's counting of references to every slice."""
+    folder, users_folder = _cache_folder(), numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = folder
+    try:
+        return cast(Loop, numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False, **options)(loop))
+    finally:
+        numba.config.CACHE_DIR = users_folder
+
+
+def inlined(loop: Loop) -> Loop:
+    """For one that other loops call to do very little."""
+    return compiled(loop, forceinline=True)
+
+
+def on_views(loop: Callable[..., None], *arguments: object, constants: int = 0) -> Call:
+    """A call of the one version of a compiled loop that takes arrays of any strides.
+
+    The first `constants` arguments are integers that are compiled in.
+    """
+    kinds: tuple[Any, ...] = tuple(
+        (given.dtype, given.ndim) if isinstance(given, np.ndarray) else type(given) for given in arguments[constants:]
+    )
+    return partial(_entry_point(loop, arguments[:constants], kinds), *arguments)
+
+
+@cache
+def _entry_point(loop: Any, constants: tuple[int, ...], kinds: tuple[Any, ...]) -> Any:
+    def type_of(kind: Any) -> Any:
+        if isinstance(kind, tuple):
+            return numba.types.Array(numba.from_dtype(kind[0]), kind[1], "A")
+        return numba.typeof(kind(*[0] * len(getattr(kind, "_fields", ()))))
+
+    return loop.compile((*map(numba.types.literal, constants), *map(type_of, kinds)))

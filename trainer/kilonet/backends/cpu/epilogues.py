@@ -1,0 +1,91 @@
+"""The work on a convolution's output that is done while each chunk of it is still in the cache."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from kilonet.backends.base import Call
+from kilonet.backends.cpu.batch_norm import ChannelSums, backward_sums_of, gated, moments_of
+from kilonet.backends.cpu.binding import Binder
+from kilonet.backends.cpu.compiling import compiled
+from kilonet.graph import ops
+from kilonet.graph.tensor import HostArray, Tensor
+
+Stage = Callable[[slice], Call]
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    binder: Binder
+    output: HostArray  # pixels by channels
+    stages: Sequence[Stage] = ()
+    sums: Sequence[ChannelSums] = ()
+
+    def on(self, piece: int, rows: slice) -> list[Call]:
+        """For rows that the product has finished."""
+        summing = [call for sums in self.sums for call in sums.on(piece, rows, self.output[rows])]
+        return [stage(rows) for stage in self.stages] + summing
+
+    def finish(self) -> list[Call]:
+        return [sums.finish() for sums in self.sums]
+
+    def afterwards(self) -> list[Call]:
+        """All of it, for a product that was not cut by rows."""
+        if not (self.stages or self.sums):
+            return []
+        return [self.binder.by_chunks(self.output.shape, self.on), *self.finish()]
+
+
+def after_forward(binder: Binder, op: ops.Conv) -> Epilogue:
+    y, stages = binder.matrix(op.y), list[Stage]()
+    if op.bias is not None or op.slopes != ops.LINEAR:
+        bias = np.zeros(op.y.channels, binder.real) if op.bias is None else binder.array(op.bias)
+        stages.append(lambda rows: partial(_add_bias_and_activate, y[rows], bias, *binder.reals(op.slopes)))
+    return Epilogue(binder, y, stages, [moments_of(binder, op.statistics)] if op.statistics else [])
+
+
+def after_input_gradient(binder: Binder, op: ops.ConvBackwardInput, row_elements: int) -> Epilogue:
+    """A row of the product is `row_elements` of dx: a pixel, or for a connected layer an image."""
+
+    def matrix(tensor: Tensor) -> HostArray:
+        return binder.array(tensor).reshape(-1, row_elements)
+
+    dx, stages = matrix(op.dx), list[Stage]()
+    if op.addend and op.addend_stride == 1:
+        addend = matrix(op.addend)
+        stages.append(lambda rows: partial(_add, dx[rows], addend[rows]))
+    elif op.addend:
+        sparse = binder.array(op.addend), op.addend_stride, op.dx.shape[1], op.dx.shape[2]
+        stages.append(lambda rows: partial(_add_strided, dx[rows], rows.start, *sparse))
+    if op.gate is not ops.OPEN:
+        stages.append(lambda rows: gated(binder, op.gate, op.sums.x if op.sums else None, rows, dx[rows]))
+    sums = [backward_sums_of(binder, own, slot) for slot, own in enumerate((op.sums, op.shortcut_sums)) if own]
+    return Epilogue(binder, dx, stages, sums)
+
+
+@compiled
+def _add_bias_and_activate(y: HostArray, bias: HostArray, above: float, below: float) -> None:
+    for pixel in range(y.shape[0]):
+        for c in range(y.shape[1]):
+            value = y[pixel, c] + bias[c]
+            y[pixel, c] = value * (above if value > 0 else below)
+
+
+@compiled
+def _add(dx: HostArray, addend: HostArray) -> None:
+    for pixel in range(dx.shape[0]):
+        for c in range(dx.shape[1]):
+            dx[pixel, c] += addend[pixel, c]
+
+
+@compiled
+def _add_strided(dx: HostArray, first_pixel: int, addend: HostArray, stride: int, height: int, width: int) -> None:
+    for pixel in range(dx.shape[0]):
+        line, x = divmod(first_pixel + pixel, width)
+        image, y = divmod(line, height)
+        if y % stride == 0 and x % stride == 0:
+            own = addend[image, y // stride, x // stride]
+            for c in range(dx.shape[1]):
+                dx[pixel, c] += own[c]

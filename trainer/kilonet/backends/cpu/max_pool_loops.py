@@ -1,0 +1,89 @@
+"""Max pooling's loops. The compiler would vectorise their mix of bytes and reals only for many channels."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from kilonet.backends.cpu.compiling import compiled
+from kilonet.backends.cpu.simd import Value, Vectors
+from kilonet.graph.tensor import HostArray
+
+_LANES = 8
+_PLACES = ir.VectorType(ir.IntType(8), _LANES)
+
+
+@intrinsic
+def _keep_larger(_: Any, like: Any, values: Any, best: Any, winners: Any, place: Any) -> Any:
+    """The first three are addresses."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: list[Value]) -> None:
+        vectors, places = Vectors(context, builder, like, _LANES), builder.inttoptr(arguments[3], _PLACES.as_pointer())
+        new, old = vectors.load(arguments[1]), vectors.load(arguments[2])
+        wins = builder.or_(builder.fcmp_ordered(">", new, old), builder.fcmp_unordered("!=", new, new))
+        vectors.store(arguments[2], builder.select(wins, new, old))
+        builder.store(builder.select(wins, vectors.spread(arguments[4]), builder.load(places, align=1)), places, 1)
+
+    return types.void(like, values, best, winners, place), generate
+
+
+@intrinsic
+def _add_if_won(_: Any, like: Any, gradient: Any, target: Any, winners: Any, place: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: list[Value]) -> None:
+        vectors, places = Vectors(context, builder, like, _LANES), builder.inttoptr(arguments[3], _PLACES.as_pointer())
+        won = builder.icmp_unsigned("==", builder.load(places, align=1), vectors.spread(arguments[4]))
+        share = builder.select(won, vectors.load(arguments[1]), vectors.constant(0))
+        vectors.store(arguments[2], builder.fadd(vectors.load(arguments[2]), share))
+
+    return types.void(like, gradient, target, winners, place), generate
+
+
+@compiled
+def _address(row: HostArray, index: int) -> Any:
+    return np.int64(row.ctypes.data) + index * row.itemsize
+
+
+@compiled
+def max_pool(x: HostArray, y: HostArray, winners: HostArray, size: int, stride: int, pad: int) -> None:
+    """NaN wins, so that it reaches the loss."""
+    images, height, width, channels = x.shape
+    in_vectors = channels - channels % _LANES
+    for image, row, column in np.ndindex(images, y.shape[1], y.shape[2]):
+        best, winner = y[image, row, column], winners[image, row, column]
+        top, left = row * stride - pad, column * stride - pad
+        first_r, first_s = max(-top, 0), max(-left, 0)
+        best[:] = -np.inf
+        winner[:] = first_r * size + first_s
+        for r in range(first_r, min(height - top, size)):
+            for s in range(first_s, min(width - left, size)):
+                values, place = x[image, top + r, left + s], np.uint8(r * size + s)
+                for c in range(0, in_vectors, _LANES):
+                    _keep_larger(x, _address(values, c), _address(best, c), _address(winner, c), place)
+                for c in range(in_vectors, channels):
+                    if values[c] > best[c] or values[c] != values[c]:
+                        best[c], winner[c] = values[c], place
+
+
+@compiled
+def max_unpool(
+    dy: HostArray, winners: HostArray, lines: HostArray, first_line: int, height: int, size: int, stride: int, pad: int
+) -> None:
+    """Overwrites `lines`, which are rows of images of the input's gradient."""
+    _, width, channels = lines.shape
+    in_vectors = channels - channels % _LANES
+    for index, line in enumerate(lines):
+        for target in line:
+            target[:] = 0
+        image, y = divmod(first_line + index, height)
+        for row in range(max((y + pad - size) // stride + 1, 0), min((y + pad) // stride + 1, dy.shape[1])):
+            for column in range(dy.shape[2]):
+                gradient, winner, left = dy[image, row, column], winners[image, row, column], column * stride - pad
+                for s in range(max(-left, 0), min(width - left, size)):
+                    target, place = line[left + s], np.uint8((y + pad - row * stride) * size + s)
+                    for c in range(0, in_vectors, _LANES):
+                        _add_if_won(dy, _address(gradient, c), _address(target, c), _address(winner, c), place)
+                    for c in range(in_vectors, channels):
+                        if winner[c] == place:
+                            target[c] += gradient[c]

@@ -1,0 +1,83 @@
+"""Vector code for the few loops whose registers a compiler cannot be trusted to arrange.
+
+An intrinsic's generator runs while numba compiles, and emits LLVM instructions through `Vectors`. Its Python loops are
+thereby unrolled, and its lists of values become registers. Addresses and strides are in bytes.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numba
+from llvmlite import binding, ir
+from numba.core import cgutils
+
+Value = Any  # an LLVM value
+
+_FEATURES = numba.config.CPU_FEATURES
+if _FEATURES is None:
+    _FEATURES = binding.get_host_cpu_features().flatten()
+_HAS = {feature[1:] for feature in _FEATURES.split(",") if feature.startswith("+")}
+
+VECTOR_BYTES = 64 if "avx512f" in _HAS else 32 if "avx" in _HAS else 16
+REGISTERS = 32 if _HAS & {"avx512f", "neon"} else 16
+
+
+def integer(value: int) -> Value:
+    return ir.IntType(64)(value)
+
+
+class Vectors:
+    """Of the elements of a numba array type. By default they fill a register."""
+
+    def __init__(self, context: Any, builder: Any, array_type: Any, lanes: int | None = None) -> None:
+        self.builder, self.scalar = builder, context.get_value_type(array_type.dtype)
+        self.scalar_bytes: int = array_type.dtype.bitwidth // 8
+        self.lanes = lanes or VECTOR_BYTES // self.scalar_bytes
+        self.nbytes = self.lanes * self.scalar_bytes
+        self.type = ir.VectorType(self.scalar, self.lanes)
+        self._name = f"v{self.lanes}f{8 * self.scalar_bytes}"
+
+    def address(self, base: Value, index: Value | int, stride: Value | int = 1) -> Value:
+        index, stride = (integer(factor) if isinstance(factor, int) else factor for factor in (index, stride))
+        return self.builder.add(base, self.builder.mul(index, stride))
+
+    def constant(self, value: float) -> Value:
+        return self.type([float(value)] * self.lanes)
+
+    def load(self, address: Value, mask: Value = None) -> Value:
+        pointer = self.builder.inttoptr(address, self.type.as_pointer())
+        if mask is None:
+            return self.builder.load(pointer, align=self.scalar_bytes)
+        alignment = ir.IntType(32)(self.scalar_bytes)
+        return self._call(f"llvm.masked.load.{self._name}.p0", self.type, pointer, alignment, mask, self.constant(0))
+
+    def store(self, address: Value, vector: Value, mask: Value = None) -> None:
+        pointer = self.builder.inttoptr(address, self.type.as_pointer())
+        if mask is None:
+            self.builder.store(vector, pointer, align=self.scalar_bytes)
+        else:
+            alignment = ir.IntType(32)(self.scalar_bytes)
+            self._call(f"llvm.masked.store.{self._name}.p0", ir.VoidType(), vector, pointer, alignment, mask)
+
+    def spread(self, scalar: Value) -> Value:
+        empty = ir.VectorType(scalar.type, self.lanes)(ir.Undefined)
+        return self.shuffle(self.builder.insert_element(empty, scalar, integer(0)), empty, [0] * self.lanes)
+
+    def load_spread(self, address: Value) -> Value:
+        return self.spread(self.builder.load(self.builder.inttoptr(address, self.scalar.as_pointer())))
+
+    def shuffle(self, first: Value, second: Value, places: Sequence[int]) -> Value:
+        """`places` count through the first's lanes and then the second's."""
+        return self.builder.shuffle_vector(first, second, ir.VectorType(ir.IntType(32), len(places))(list(places)))
+
+    def lanes_before(self, end: Value, first: int) -> Value:
+        """A mask of the lanes that come before `end`, where they are numbered from `first`."""
+        numbers = ir.VectorType(ir.IntType(32), self.lanes)(list(range(first, first + self.lanes)))
+        return self.builder.icmp_signed("<", numbers, self.spread(self.builder.trunc(end, ir.IntType(32))))
+
+    def multiply_add(self, left: Value, right: Value, addend: Value) -> Value:
+        return self._call(f"llvm.fmuladd.{self._name}", self.type, left, right, addend)
+
+    def _call(self, name: str, result: Any, *arguments: Value) -> Value:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), arguments)

@@ -1,0 +1,195 @@
+"""The transforms of Winograd's minimal filtering (Lavin and Gray 2016), on N,H,W,C arrays cut into tiles.
+
+A tile of m x m outputs of an r x r kernel is A^T [(G g G^T) * (B^T d B)] A, with n = m + r - 1 values each way between
+the brackets. Its weight gradient is G^T [(A dy A^T) * (B^T d B)] G.
+"""
+
+from enum import IntEnum
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from kilonet.backends.base import Call
+from kilonet.backends.cpu.compiling import compiled, on_views
+from kilonet.backends.cpu.products import PANEL_BYTES
+from kilonet.backends.cpu.simd import VECTOR_BYTES, Value, Vectors
+from kilonet.graph.tensor import HostArray
+
+# Where polynomials are evaluated, beside infinity. These six lose about half as much as the usual 0, 1 and 2 do.
+POINTS = {4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5)}
+_MOST_VALUES = max(POINTS) ** 2
+
+
+class Step(IntEnum):
+    INPUT = 0  # B^T
+    WEIGHTS = 1  # G
+    OUTPUT = 2  # A^T
+    OUTPUT_GRADIENT = 3  # A
+    WEIGHT_GRADIENT = 4  # G^T
+
+
+class Scheme(NamedTuple):
+    side: int  # n
+    kernel: int  # r
+
+    @property
+    def outputs(self) -> int:
+        return self.side - self.kernel + 1
+
+
+class Tiling(NamedTuple):
+    """Of each image. By default an image is one tile."""
+
+    down: int = 1
+    across: int = 1
+    step: int = 0
+    pad: int = 0
+    first: int = 0  # the tile to start from, counting through all images
+
+
+_ONE_AN_IMAGE = Tiling()
+
+
+@cache
+def matrix_of(scheme: Scheme, step: Step) -> HostArray:
+    """By Toom and Cook's construction."""
+    points = np.array(POINTS[scheme.side], np.float64)
+    others = [np.delete(points, index) for index in range(len(points))]
+
+    def powers(count: int) -> HostArray:
+        return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
+
+    if step is Step.INPUT:
+        return np.array([*([*np.poly(roots)[::-1], 0] for roots in others), np.poly(points)[::-1]])
+    if step in (Step.OUTPUT, Step.OUTPUT_GRADIENT):
+        return powers(scheme.outputs).T if step is Step.OUTPUT else powers(scheme.outputs)
+    divisors = np.array([*(np.prod(point - roots) for point, roots in zip(points, others, strict=True)), 1])
+    weights: HostArray = powers(scheme.kernel) / divisors[:, None]
+    return weights if step is Step.WEIGHTS else weights.T
+
+
+def transform(
+    scheme: Scheme,
+    step: Step,
+    source: HostArray,
+    target: HostArray,
+    tiles: int,
+    outside: tuple[HostArray, HostArray],
+    *,
+    read: Tiling = _ONE_AN_IMAGE,
+    written: Tiling = _ONE_AN_IMAGE,
+    panel_stride: int = PANEL_BYTES,
+) -> Call:
+    """Channels are contiguous and whole vectors; the target's may lie in panels, of which it shows the first.
+
+    `outside` is two rows of channels. The first is zeros, to read round the source, and the second takes what falls
+    round the target.
+    """
+    assert source.shape[3] * source.itemsize % VECTOR_BYTES == 0
+    rows, columns = matrix_of(scheme, step).shape
+    arguments = source, read, columns, target, written, rows, panel_stride, tiles, *outside
+    return on_views(_transform, *scheme, int(step), *arguments, constants=3)
+
+
+def _combine(vectors: Vectors, matrix: HostArray, values: list[Value]) -> list[Value]:
+    """matrix @ values. Rows for opposite points differ only in signs, so they share their two halves."""
+    builder = vectors.builder
+
+    def dot(terms: list[tuple[float, Value]]) -> Value:
+        (factor, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
+        total = total if factor == 1 else builder.fmul(total, vectors.constant(factor))
+        for factor, value in rest:
+            total = vectors.multiply_add(value, vectors.constant(factor), total)
+        return total
+
+    def terms(row: HostArray, start: int = 0, stride: int = 1) -> list[tuple[float, Value]]:
+        return [term for term in list(zip(row.tolist(), values, strict=True))[start::stride] if term[0]]
+
+    results: list[Value] = []
+    while len(results) < len(matrix):
+        row, *later = matrix[len(results) :]
+        even, odd = terms(row, 0, 2), terms(row, 1, 2)
+        signs = (-1) ** np.arange(len(row))
+        if later and even and odd and np.array_equal(later[0], row * signs):
+            halves = dot(even), dot(odd)
+            results += builder.fadd(*halves), builder.fsub(*halves)
+        else:
+            results.append(dot(terms(row)))
+    return results
+
+
+@intrinsic(prefer_literal=True)
+def _transform_vector(
+    _: Any, side: Any, kernel: Any, step: Any, like: Any, sources: Any, source_offset: Any, targets: Any, offset: Any
+) -> Any:
+    """M tile M^T. `sources` and `targets` point to the address of each of the tile's values."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: list[Value]) -> None:
+        vectors = Vectors(context, builder, like)
+        matrix = matrix_of(Scheme(side.literal_value, kernel.literal_value), Step(step.literal_value))
+        outputs, inputs = matrix.shape
+
+        def address(table: Value, index: int, offset: Value) -> Value:
+            return builder.add(builder.load(cgutils.gep(builder, table, index)), offset)
+
+        def row(i: int) -> list[Value]:
+            return [vectors.load(address(arguments[4], i * inputs + j, arguments[5])) for j in range(inputs)]
+
+        halfway = [_combine(vectors, matrix, row(i)) for i in range(inputs)]
+        for j in range(outputs):
+            for i, value in enumerate(_combine(vectors, matrix, [own[j] for own in halfway])):
+                vectors.store(address(arguments[6], i * outputs + j, arguments[7]), value)
+
+    return types.void(side, kernel, step, like, sources, source_offset, targets, offset), generate
+
+
+@intrinsic
+def _address_table(_: Any) -> Any:
+    """On the stack."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: list[Value]) -> Value:
+        return cgutils.alloca_once(builder, context.get_value_type(types.int64), size=_MOST_VALUES)
+
+    return types.CPointer(types.int64)(), generate
+
+
+@compiled
+def _locate(table: Any, array: HostArray, tiling: Tiling, tile: int, side: int, outside: Any) -> None:
+    line, across = divmod(tiling.first + tile, tiling.across)
+    image, down = divmod(line, tiling.down)
+    top, left = down * tiling.step - tiling.pad, across * tiling.step - tiling.pad
+    start = np.int64(array.ctypes.data) + image * array.strides[0]
+    for i in range(side):
+        for j in range(side):
+            is_inside = 0 <= top + i < array.shape[1] and 0 <= left + j < array.shape[2]
+            inside = start + (top + i) * array.strides[1] + (left + j) * array.strides[2]
+            table[i * side + j] = inside if is_inside else outside
+
+
+@compiled
+def _transform(
+    side: int,
+    kernel: int,
+    step: int,
+    source: HostArray,
+    read: Tiling,
+    read_side: int,
+    target: HostArray,
+    written: Tiling,
+    written_side: int,
+    panel_stride: int,
+    tiles: int,
+    zeros: HostArray,
+    spare: HostArray,
+) -> None:
+    sources, targets = _address_table(), _address_table()
+    for tile in range(tiles):
+        _locate(sources, source, read, tile, read_side, np.int64(zeros.ctypes.data))
+        _locate(targets, target, written, tile, written_side, np.int64(spare.ctypes.data))
+        for offset in range(0, source.shape[3] * source.itemsize, VECTOR_BYTES):
+            placed = offset // PANEL_BYTES * panel_stride + offset % PANEL_BYTES
+            _transform_vector(side, kernel, step, source, sources, offset, targets, placed)
