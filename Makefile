@@ -3,7 +3,7 @@ PYTHON ?= python3
 # cuda12 or cuda13, which cannot share an environment. The tests compile the kernels with its NVRTC, which needs no GPU.
 CUDA ?= $(if $(wildcard .venv/lib/*/site-packages/cupy_cuda13x*),cuda13,cuda12)
 
-.PHONY: demo test test-peers lint bench bench-loader gpu-check soak
+.PHONY: demo test test-peers lint bench bench-epoch bench-scaling bench-loader gpu-check soak
 
 demo: .venv/.has-mpi
 	.venv/bin/kilonet demo
@@ -26,6 +26,12 @@ soak: .venv/.has-dev
 
 bench: .venv/.has-mpi .venv-peers/.has-peers
 	.venv/bin/python benchmarks/step.py --torch-python .venv-peers/bin/python $(ARGS)
+
+bench-epoch: .venv/.has-mpi .venv-peers/.has-peers
+	.venv/bin/python benchmarks/epoch.py --torch-python .venv-peers/bin/python $(ARGS)
+
+bench-scaling: .venv/.has-mpi
+	.venv/bin/python benchmarks/scaling.py $(ARGS)
 
 bench-loader: .venv/.has-mpi .venv-peers/.has-peers
 	.venv/bin/python benchmarks/loader.py --torch-python .venv-peers/bin/python $(ARGS)

@@ -23,11 +23,11 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from turns import KILONET, records
 
 from kilonet.cores import core_count
 
 REPOSITORY = Path(__file__).parents[1]
-KILONET = sys.executable, "-m", "kilonet_workers"
 PYTEST = sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider"
 TOTAL_S = 570
 SANITIZED_TESTS = "tests/trainer/cuda/test_networks.py", "tests/trainer/cuda/test_step.py", "-k", "updates or buckets"
@@ -114,7 +114,7 @@ class Check:
     def training(self) -> str:
         run = self.scratch / "demo"
         self._run(*KILONET, "demo", "-n", 1, "--out", run, "--device", self.options.device)
-        top1 = _records(run, "val")[-1]["top1"]
+        top1 = records(run, "val")[-1]["top1"]
         return _judged(top1 >= DEMO_TOP1, f"the demo reaches {top1:.1f}% top-1, and must reach {DEMO_TOP1}%")
 
     def fed_by_jpegs(self) -> str:
@@ -125,7 +125,7 @@ class Check:
             *(*KILONET, "train", options.model, "--data", data, "--out", run, "--device", options.device),
             *("--stop-after", FED_STEPS, *recipe, "log_every=10", "optimizer.lr=0.01"),
         )
-        warm = _records(run, "train")[1:]
+        warm = records(run, "train")[1:]
         rate, waiting = (statistics.median(record[key] for record in warm) for key in ("images_per_s", "data_wait"))
         source = "the JPEGs of --data" if options.data else "generated 500 x 375 JPEGs"
         return f"{rate:,.0f} images/s from {source} on {core_count()} cores, waiting {waiting:.0%} of the time"
@@ -177,11 +177,6 @@ def _judged(is_good: bool, details: str) -> str:
 def _passed_tests(output: str) -> str:
     passed = re.search(r"(\d+) passed", output)
     return _judged(passed is not None, f"{passed[1]} tests on the GPU" if passed else "every test was skipped")
-
-
-def _records(run: Path, kind: str) -> list[dict[str, Any]]:
-    records = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    return [record for record in records if record["kind"] == kind]
 
 
 def _write_stand_ins(root: Path, images: int) -> Path:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import re
 import time
 
 import torch
@@ -16,10 +17,12 @@ def main() -> None:
     parser.add_argument("--image-size", type=int, required=True)
     parser.add_argument("--device", required=True)
     parser.add_argument("--compile", metavar="MODE", help="one of torch.compile's modes; eager without it")
+    parser.add_argument("--contiguous", action="store_true", help="N,C,H,W, and not channels-last")
     options = parser.parse_args()
     on_gpu = options.device == "cuda"
     torch.backends.cudnn.benchmark = True
-    place = {"device": options.device, "memory_format": torch.channels_last}
+    layout = torch.contiguous_format if options.contiguous else torch.channels_last
+    place = {"device": options.device, "memory_format": layout}
     model = torchvision.models.get_model(options.model).to(**place)
     sgd = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9, weight_decay=1e-4, fused=True)
     images = torch.randn(options.batch, 3, options.image_size, options.image_size).to(**place)
@@ -41,9 +44,11 @@ def main() -> None:
             torch.cuda.synchronize()
         return time.perf_counter() - start
 
-    seconds_for(4)
+    seconds_for(4 if on_gpu else 2)
     steps = max(math.ceil(5 / seconds_for(1)), 3)
-    print(json.dumps({"images_per_s": steps * options.batch / seconds_for(steps), "version": torch.__version__}))
+    rate, blas = steps * options.batch / seconds_for(steps), re.search(r"BLAS_INFO=(\w+)", torch.__config__.show())
+    kernels = "cuDNN" if on_gpu else f"oneDNN and {blas and blas[1]}, with {torch.backends.cpu.get_cpu_capability()}"
+    print(json.dumps({"images_per_s": rate, "version": torch.__version__, "kernels": kernels}))
 
 
 if __name__ == "__main__":

@@ -45,8 +45,8 @@ def plan_of(graph: Graph, recipe: Recipe, target: Target, batch: int) -> Plan:
 class Budget:
     def __init__(self, network: Network, recipe: Recipe, target: Target) -> None:
         self._network, self._recipe, self._target = network, recipe, target
-        self._layout = FlatLayout(network.parameters.values(), target.storage)
-        self._record, self._update = update_ops_of(self._layout, recipe)
+        self.layout = FlatLayout(network.parameters.values(), target.storage)
+        self._record, self._update = update_ops_of(self.layout, recipe)
         self.plan = plan_of(network.trace(recipe.micro_batch, training=True), recipe, target, recipe.batch)
 
     @cached_property
@@ -72,7 +72,7 @@ class Budget:
         recipe, storage = self._recipe, self._target.storage
         validation = plan_of(self._network.trace(recipe.micro_batch, training=False), recipe, self._target, 1)
         buffers = sum(map(storage.nbytes, self._update.tensors().values()))
-        narrow_sums = 2 * self._layout.size * (recipe.reduce == "bf16")
+        narrow_sums = 2 * self.layout.size * (recipe.reduce == "bf16")
         landing = 2 * sum(map(storage.nbytes, self.plan.graph.inputs))
         scratch = max(kernel.scratch_bytes for op in self.ops for kernel in op.kernels)
         return self.plan.arena_bytes + validation.arena_bytes + buffers + narrow_sums + landing + scratch

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kilonet.backends.base import Call, in_turn
+from kilonet.backends.base import Call
 from kilonet.buffers import Buffers
 from kilonet.graph.buckets import cut_stages
 from kilonet.graph.plan import Plan
@@ -14,7 +14,7 @@ class Program:
     """`feed` takes values for the graph's inputs, and `run` makes one pass. Neither allocates."""
 
     def __init__(self, plan: Plan, buffers: Buffers, reduction: Reduction | None) -> None:
-        self.plan, self._buffers = plan, buffers
+        self.plan, self._buffers, self._reduction = plan, buffers, reduction
         backend, storage = buffers.backend, plan.storage
         backend.prepare(plan.ops)  # first, so that the tuner can use the arena's room
         arena = backend.zeros(plan.arena_bytes)
@@ -24,11 +24,15 @@ class Program:
         }
         self.calls = [backend.bind(op, self.array) for op in plan.ops]
         self.feed = backend.feeder([self._arrays[tensor] for tensor in plan.graph.inputs])
-        if reduction:
-            stages = map(self._stage, cut_stages(plan.ops, buffers.layout, reduction.buckets))
-            self.run = in_turn(call for pair in zip(stages, reduction.releases, strict=True) for call in pair)
-        else:
-            self.run = self._stage(slice(None))
+        stages = cut_stages(plan.ops, buffers.layout, reduction.buckets) if reduction else [slice(None)]
+        self._stages = list(map(self._stage, stages))
+
+    def run(self, *, is_final: bool = False) -> None:
+        """`is_final` says that no other pass comes before the update."""
+        for bucket, stage in enumerate(self._stages):
+            stage()
+            if self._reduction:
+                self._reduction.release(bucket, is_final=is_final)
 
     def array(self, tensor: Tensor) -> Any:
         return self._arrays[tensor] if tensor.home is Home.ARENA else self._buffers.array(tensor)

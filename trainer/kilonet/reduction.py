@@ -15,25 +15,37 @@ BindAllreduce = Callable[[Any], Call]
 
 
 class Reduction:
-    """Whatever writes to a bucket must then call that bucket's release.
-
-    The host queues a whole pass before the device is far into it. So although `run` is called after the last pass,
-    each bucket leaves as soon as the device reaches its release.
-    """
+    """Whatever writes to a bucket must then release it."""
 
     def __init__(self, buffers: Buffers, bind_allreduce: BindAllreduce, *, as_bf16: bool) -> None:
         self._buffers, self._bind_allreduce = buffers, bind_allreduce
         backend, layout = buffers.backend, buffers.layout
         self._narrow = buffers.allocate(flat_buffer("narrow", layout.size, Element.BF16)) if as_bf16 else None
         self.buckets = cut_buckets(layout)
-        self.releases: list[Call] = []
-        calls: list[Call] = []
-        for bucket in self.buckets:
-            ready = backend.handover(Stream.COMPUTE, Stream.NETWORK)
-            self.releases.append(ready.release)
-            calls += [ready.acquire, *self._exchange(bucket)]
-        self.run = in_turn([*calls, *backend.handover(Stream.NETWORK, Stream.COMPUTE)])
-        in_turn(self.releases)()
+        self._handovers = [backend.handover(Stream.COMPUTE, Stream.NETWORK) for _ in self.buckets]
+        self._sends = [
+            in_turn([ready.acquire, *self._exchange(bucket)])
+            for ready, bucket in zip(self._handovers, self.buckets, strict=True)
+        ]
+        self._join = in_turn(backend.handover(Stream.NETWORK, Stream.COMPUTE))
+        self._sent = 0
+        self.release_all()
+
+    def release(self, bucket: int, *, is_final: bool) -> None:
+        """Where work is queued, sending can wait for `finish`: the device will not be far into the pass by then."""
+        self._handovers[bucket].release()
+        if is_final and not self._buffers.backend.queues_work:
+            self._sends[bucket]()
+            self._sent = bucket + 1
+
+    def release_all(self) -> None:
+        for ready in self._handovers:
+            ready.release()
+
+    def finish(self) -> None:
+        """Later work on COMPUTE sees the sums of all ranks."""
+        in_turn([*self._sends[self._sent :], self._join])()
+        self._sent = 0
 
     def _exchange(self, bucket: range) -> list[Call]:
         buffers, size = self._buffers, self._buffers.layout.size

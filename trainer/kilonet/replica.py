@@ -56,13 +56,19 @@ class Replica:
         self._feed_settings = backend.feeder([buffers.array(self._update.settings)])
         self._update_calls = [call for op in (self._record, self._update) for call in backend.bind(op, buffers.array)]
         self._run_update = backend.replayable(self._update_calls)
-        if self._reduction:
-            # A rank with no micro-batch has no pass to release the cleared sums.
-            self._run_update = in_turn([self._reduction.run, self._run_update, *self._reduction.releases])
+        self.computing, self.communicating = backend.stopwatch(), backend.stopwatch()
 
-    def accumulate(self, images: HostArray, labels: HostArray, keys: HostArray, batch: int) -> None:
-        """Adds one micro-batch's share of a batch to the sums. Images are N,H,W,3: bytes, or normalised reals."""
-        self._fed(images, labels, keys, batch).run()
+    def accumulate(
+        self, images: HostArray, labels: HostArray, keys: HostArray, batch: int, *, is_final: bool = False
+    ) -> None:
+        """Adds one micro-batch's share of a batch to the sums. Images are N,H,W,3: bytes, or normalised reals.
+
+        During the final one before an update, the sums can leave for the other ranks.
+        """
+        program = self._fed(images, labels, keys, batch)
+        self.computing.start()
+        program.run(is_final=is_final)
+        self.computing.stop()
 
     def run_by_op(
         self, images: HostArray, labels: HostArray, keys: HostArray | None, batch: int | None
@@ -87,7 +93,15 @@ class Replica:
     def update(self, lr: float, micro_batches: int) -> None:
         """If the sums overflowed or the loss is not finite, this and later updates leave the weights as they are."""
         self._feed_settings([np.array([lr, 1 / micro_batches])])
+        if self._reduction:
+            self.communicating.start()
+            self._reduction.finish()
+            self.communicating.stop()
+        self.computing.start()
         self._run_update()
+        self.computing.stop()
+        if self._reduction:
+            self._reduction.release_all()  # a rank with no micro-batch has no pass to do so
 
     def infer(self, images: HostArray, labels: HostArray) -> Predictions:
         program = self._fed(images, labels, None, None)

@@ -64,10 +64,12 @@ class Job:
             raise JobError(problem, BAD_INPUT)
         return result[0]
 
-    def open_backend(self, device: str, precision: Precision, threads: int | None) -> Backend[Any]:
-        backend = self.on_all(
-            lambda: open_backend(device, precision, local_rank=self.local_rank, threads=threads or self.cores)
-        )
+    def open_backend(
+        self, device: str, precision: Precision, threads: int | None = None, workers: int | None = None
+    ) -> Backend[Any]:
+        """By default the CPU's threads get the cores that the loader's `workers` leave."""
+        threads = threads or max(self.cores - (default_workers(self.cores, True) if workers is None else workers), 1)
+        backend = self.on_all(lambda: open_backend(device, precision, local_rank=self.local_rank, threads=threads))
         # Replicas that store their buffers differently cannot add them up.
         everyone = self.comm.allgather((backend.storage, backend.description))
         for rank, (storage, description) in enumerate(everyone):
@@ -79,8 +81,7 @@ class Job:
     @contextmanager
     def loader(self, micro_batch: int, image_size: int, backend: Backend[Any], workers: int | None) -> Iterator[Loader]:
         if workers is None:
-            # A GPU leaves the cores to the loader. On the CPU the step needs most of them.
-            workers = min(max(self.cores // 8 if backend.on_host else self.cores - 1, 1), _MAX_DEFAULT_WORKERS)
+            workers = default_workers(self.cores, backend.on_host)
         with Loader(micro_batch, image_size, workers) as loader, self.lookout.watching("loader", loader.processes):
             yield loader
 
@@ -88,6 +89,11 @@ class Job:
     def pool(self, workers: int | None) -> Iterator[Pool]:
         with Pool(self.cores if workers is None else workers) as pool, self.lookout.watching("loader", pool.processes):
             yield pool
+
+
+def default_workers(cores: int, on_host: bool) -> int:
+    """A GPU leaves the cores to the loader. On the CPU the step needs most of them, and of a few it can spare none."""
+    return min((cores + 4) // 8 if on_host else cores - 1, _MAX_DEFAULT_WORKERS)
 
 
 def _attempt(work: Callable[[], Result]) -> tuple[list[Result], str | None]:

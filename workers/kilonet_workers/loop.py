@@ -24,6 +24,7 @@ from kilonet_workers.data.sampling import own_micro_batches, training_draws
 from kilonet_workers.evaluate import evaluate
 from kilonet_workers.exit_status import BAD_INPUT, FAILED
 from kilonet_workers.job import Job, JobError
+from kilonet_workers.pace import Timekeeper
 from kilonet_workers.reporting import Reporter
 from kilonet_workers.run.directory import RunDirectory, State
 from kilonet_workers.run.saving import Saver
@@ -57,6 +58,9 @@ class Loop:
     _waited_us: int = field(default=0, init=False)  # for training batches, since the ranks last conferred
 
     def __post_init__(self) -> None:
+        comm = self.job.comm
+        self._own_micro_batches = len(own_micro_batches(self.replica.recipe.micro_batches, comm.rank, comm.size))
+        self._times = Timekeeper(self.replica, self.job.name, self._own_micro_batches)
         self._bad_in_training = BadImages(partial(self._warn, "another image takes its place"))
         self._bad_in_validation = BadImages(partial(self._warn, "it counts as a miss"))
 
@@ -85,7 +89,10 @@ class Loop:
             weights_before = self._layer_weights() if shows_norms else None
             lr = learning_rate(recipe, steps_per_epoch, step)
             self._update(batches, lr)
+            conferring_at = time.monotonic()
             is_saved |= self._confer()
+            if comm.size > 1:
+                self._times.conferring_s += time.monotonic() - conferring_at
             too_many_bad = len(self._bad_in_training.known) > most_borne(len(self.data.train), recipe.max_bad_share)
             is_saved |= too_many_bad
             if reporter:
@@ -94,25 +101,29 @@ class Loop:
                     reporter.norms(step, weights_before, self._layer_weights())
             if is_logged or is_saved:
                 totals = self._finite_totals(step)
-                if reporter and is_logged:
-                    reporter.trained(step, totals, lr)
+                if is_logged:
+                    times = comm.allgather(self._times.take())
+                    if reporter:
+                        reporter.trained(step, totals, lr, times)
             if is_saved and self.saver:
                 self.saver.save(step)
             if too_many_bad:
                 self._refuse_the_data(step)
             # After the save, so that a kill does not cost the epoch.
             if ends_epoch:
-                with reporter.outside_the_rate() if reporter else nullcontext():
+                with reporter.outside_the_rate() if reporter else nullcontext(), self._times.paused():
                     self._validate(step)
             if self._stop and step != steps[-1]:
                 raise StopRequestedError(step, self._stop)
 
     def _update(self, batches: Iterator[Batch], lr: float) -> None:
-        recipe, comm, waited_before_s = self.replica.recipe, self.job.comm, self.loader.waited_s
-        for batch in islice(batches, len(own_micro_batches(recipe.micro_batches, comm.rank, comm.size))):
+        recipe, waited_before_s = self.replica.recipe, self.loader.waited_s
+        for count, batch in enumerate(islice(batches, self._own_micro_batches), start=1):
             self._bad_in_training.note(batch.bad)
-            self.replica.accumulate(batch.images, batch.labels, batch.draw.dropout_keys, recipe.batch)
+            inputs = batch.images, batch.labels, batch.draw.dropout_keys
+            self.replica.accumulate(*inputs, recipe.batch, is_final=count == self._own_micro_batches)
         self._waited_us = round(1e6 * (self.loader.waited_s - waited_before_s))
+        self._times.updated(self.loader.waited_s - waited_before_s)
         self.replica.update(lr, recipe.micro_batches)
 
     def _confer(self) -> bool:

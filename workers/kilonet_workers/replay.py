@@ -70,7 +70,7 @@ def replay(
     start, source = _state_before(run, step, max(logged, default=0))
     recipe = start.recipe
     precision = _PRECISIONS.get(start.environment.get("precision"), recipe.precision)
-    backend = job.open_backend(device or start.environment.get("device", "auto"), precision, threads)
+    backend = job.open_backend(device or start.environment.get("device", "auto"), precision, threads, workers)
     changes = differences.over_time(differences.in_keys(start.environment, differences.environment_of(backend)))
     if changes:
         complain(f"warning: the bits may differ from the run's, because {changes}")

@@ -1,7 +1,7 @@
 """What rank 0 shows and records of a run."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime, timedelta
 
@@ -12,6 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from kilonet.graph.tensor import HostArray
 from kilonet.replica import Totals
 from kilonet_workers.evaluate import Accuracy
+from kilonet_workers.pace import RankTimes, SlowRanks, mean_split
 from kilonet_workers.run.directory import RunDirectory
 from kilonet_workers.terminal import printable, say, table, terminal_columns
 
@@ -29,6 +30,7 @@ class Reporter:
         self._started = self._window_start = self._drawn = time.monotonic()
         self._window_first_step = steps.start - 1
         self._loss, self._window_wait_s = "", 0.0
+        self._slow_ranks = SlowRanks()
         self._bar: Progress | None = None
         if columns := terminal_columns():
             # No thread and no redirection, so that a debugger's prompt works.
@@ -76,14 +78,18 @@ class Reporter:
             self._bar.update(self._task, completed=step, description=status, refresh=True)
             self._drawn = time.monotonic()
 
-    def trained(self, step: int, totals: Totals, lr: float) -> None:
-        rate, epoch = self._images_per_s(step), self._epoch(step)
+    def trained(self, step: int, totals: Totals, lr: float, times: Sequence[RankTimes]) -> None:
+        rate, epoch, split = self._images_per_s(step), self._epoch(step), mean_split(times)
         pace = {"images_per_s": rate, "data_wait": round(self._data_wait(), 4), "ranks": self._ranks}
+        pace |= {part: round(ms, 2) for part, ms in split._asdict().items()}
         hits = {"top1": round(100 * totals.top1, 3), "top5": round(100 * totals.top5, 3)}
         self._run.record(kind="train", step=step, epoch=epoch, loss=totals.loss, lr=lr, **pace, **hits)
         self._loss = f"  loss {totals.loss:.4f}"
         place = f"epoch {epoch}/{self._epochs}  step {step}/{self._epochs * self._steps_per_epoch}"
-        self.line(f"{place}{self._loss}  lr {lr:.3g}  {self._pace(step)}", show=self._bar is None)
+        parts = "{:,.0f} ms data, {:,.0f} compute, {:,.0f} communication".format(*split)
+        self.line(f"{place}{self._loss}  lr {lr:.3g}  {self._pace(step)}  ({parts})", show=self._bar is None)
+        for warning in self._slow_ranks.warnings(times):
+            self.warn(warning)
         self._window_start, self._window_first_step, self._window_wait_s = time.monotonic(), step, 0.0
 
     def validated(self, step: int, accuracy: Accuracy) -> None:

@@ -69,7 +69,7 @@ def _train(job: Job, request: TrainingRequest, run: RunDirectory, beat: Beat, cl
     blueprint = job.on_all(lambda: load_blueprint(request.recipe, request.overrides))
     agreement.check_same_recipe(job, blueprint, request.stop_after)
     job.on_first(run.check_usable)
-    backend = job.open_backend(request.device, blueprint.recipe.precision, request.threads)
+    backend = job.open_backend(request.device, blueprint.recipe.precision, request.threads, request.workers)
     data = agreement.open_same_data(job, request.data)
     new = job.on_all(lambda: _new_run(blueprint, data, backend))
     # Only rank 0 reads weights, so the other nodes need not see the run directory.

@@ -47,7 +47,7 @@ def test_each_feed_arrives_in_its_turn_however_far_ahead_the_host_is(backend):
 def twin_rank(backend, on_bucket=lambda: None):
     """The allreduce of two ranks with the same sums."""
 
-    def double(values):
+    def double(values, pause):
         on_bucket()
         values *= 2
 

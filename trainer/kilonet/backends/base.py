@@ -8,6 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from kilonet.backends.stopwatches import Stopwatch
 from kilonet.backends.target import Target
 from kilonet.graph.operation import Op
 from kilonet.graph.tensor import HostArray, Storage, Tensor
@@ -15,6 +16,9 @@ from kilonet.graph.tensor import HostArray, Storage, Tensor
 Array = TypeVar("Array")
 Call = Callable[[], object]
 Feed = Callable[[Sequence[HostArray]], None]
+# Sleeps for a moment and returns True, or returns False if no other work could use the core.
+Pause = Callable[[], bool]
+Edit = Callable[[HostArray, Pause], None]
 
 
 class Stream(Enum):
@@ -52,6 +56,7 @@ class Backend(ABC, Generic[Array]):
     target: Target
     description: str
     on_host: bool  # whether its arithmetic uses the cores that the loader needs too
+    queues_work: bool  # whether a call on COMPUTE returns before its work is done
 
     @property
     def storage(self) -> Storage:
@@ -88,11 +93,14 @@ class Backend(ABC, Generic[Array]):
         """A call that reads as `read` does, but faster: each time, it overwrites the copy that it made before."""
 
     @abstractmethod
-    def host_editor(self, array: Array, edit: Callable[[HostArray], None]) -> Call:
+    def host_editor(self, array: Array, edit: Edit) -> Call:
         """A call that lets host code, such as MPI, change the array in place as part of NETWORK."""
 
     @abstractmethod
     def handover(self, giver: Stream, taker: Stream) -> Handover: ...
+
+    @abstractmethod
+    def stopwatch(self) -> Stopwatch: ...
 
     @abstractmethod
     def synchronize(self) -> None:

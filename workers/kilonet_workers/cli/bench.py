@@ -13,13 +13,17 @@ from kilonet.backends.base import Limits
 from kilonet.backends.selection import DeviceName, open_backend
 from kilonet.config.recipe import MAX_IMAGE_SIZE, Recipe
 from kilonet.draws import Purpose, sample_keys
+from kilonet.errors import InputError
 from kilonet.formats.opening import IMAGENET_CLASSES
 from kilonet.models.lookup import load_blueprint
 from kilonet_workers.cli import options
+from kilonet_workers.comm.gradients import open_reducer
+from kilonet_workers.comm.timing import AllreduceTimes, time_allreduce
 from kilonet_workers.data.discovery import open_images
 from kilonet_workers.data.loading.loader import Loader
 from kilonet_workers.data.sampling import Draw
 from kilonet_workers.exit_status import FAILED
+from kilonet_workers.job import join_job
 from kilonet_workers.step_timing import KernelTime, StepTimer
 from kilonet_workers.terminal import complain, say, say_table
 
@@ -27,6 +31,7 @@ app = typer.Typer(no_args_is_help=True, help="Time the parts of training.", rich
 
 _TARGET_S = 5.0
 _WARM_UP_BATCHES = 4
+_LATENCY_BYTES = 256
 
 
 @app.command()
@@ -87,6 +92,37 @@ def _say_profile(kernels: list[KernelTime], limits: Limits) -> None:
     say_table([("kernel", "launches", *heads), *rows], left_columns=1)
     say()
     say(f"limits measured here: {limits.flops_per_s / 1e9:,.0f} GFLOP/s and {limits.bytes_per_s / 1e9:,.0f} GB/s")
+
+
+@app.command()
+def allreduce(
+    ranks: options.Ranks = None,
+    device: options.Device = DeviceName.AUTO,
+    max_mb: Annotated[int, typer.Option(min=1, max=1024, help="The largest size, in MiB.")] = 32,
+    as_json: options.Json = False,
+) -> None:
+    """Time the allreduce by size, in each of `reduce`'s formats. `summary --allreduce` reads the JSON."""
+    sizes = sorted({max_mb << 20 >> shift for shift in range(0, 10, 2)} | {_LATENCY_BYTES})
+    with join_job(ranks) as job:
+        if job.comm.size == 1:
+            raise InputError("bench allreduce needs two ranks or more: give -n, or start it with mpirun or srun")
+        backend = job.open_backend(device, "auto")
+        reducer, hosts = open_reducer(job.comm, backend), len(set(job.comm.allgather(job.host)))
+        modes = time_allreduce(job.comm, backend, reducer, sizes)
+    if not job.is_first:
+        return
+    route = reducer.description
+    if as_json:
+        times = AllreduceTimes(ranks=job.comm.size, hosts=hosts, device=backend.description, route=route, modes=modes)
+        options.print_json(times.model_dump())
+        return
+    say(f"{job.comm.size} ranks on {hosts} host{'s' * (hosts > 1)}, through {route}, from {backend.description}")
+    rows = [
+        (mode, f"{sample.bytes:,}", f"{sample.ms:,.3f}", f"{sample.gb_per_s:,.3f}")
+        for mode, samples in modes.items()
+        for sample in samples
+    ]
+    say_table([("reduce", "bytes", "ms", "GB/s"), *rows], left_columns=1)
 
 
 @app.command()

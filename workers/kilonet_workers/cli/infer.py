@@ -36,7 +36,7 @@ def evaluate_model(
     """Measure top-1, top-5 and loss on the validation split."""
     with join_job(ranks) as job:
         snapshot = job.on_first(lambda: open_snapshot(model, weights, which=which))
-        backend = job.open_backend(device, snapshot.recipe.inference_precision, threads)
+        backend = job.open_backend(device, snapshot.recipe.inference_precision, threads, workers)
         split = open_same_validation(job, data, snapshot.class_names)
         if job.is_first:
             _name_choice(device, backend.description)

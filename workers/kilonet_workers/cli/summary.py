@@ -1,5 +1,7 @@
 """kilonet summary."""
 
+import math
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,11 +11,14 @@ from kilonet.backends.cuda.target import cuda_target
 from kilonet.backends.selection import DeviceName
 from kilonet.backends.target import cpu_target
 from kilonet.budget import Budget, OpBudget
+from kilonet.errors import InputError
 from kilonet.formats.files import MAX_CLASSES
 from kilonet.formats.opening import IMAGENET_CLASSES
 from kilonet.graph.ops import OPEN
 from kilonet.models.lookup import load_blueprint
 from kilonet_workers.cli import options
+from kilonet_workers.comm.timing import AllreduceTimes, Mode
+from kilonet_workers.scaling import PREDICTED_RANKS, Prediction, predict
 from kilonet_workers.terminal import say, say_table
 
 
@@ -24,6 +29,10 @@ def summary(
     classes: Annotated[
         int, typer.Option(min=2, max=MAX_CLASSES, help="As there is no data to count.")
     ] = IMAGENET_CLASSES,
+    allreduce: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="What `bench allreduce --json` printed, to predict scaling.")
+    ] = None,
+    step_ms: Annotated[float | None, typer.Option(help="What `bench step` gave for one micro-batch.")] = None,
     as_json: options.Json = False,
 ) -> None:
     """Show a network's layers, and what each op of its plan computes, moves and holds. Needs no GPU."""
@@ -33,7 +42,7 @@ def summary(
         device = DeviceName.CUDA if find_gpus().gpus else DeviceName.CPU
     target = cpu_target() if device is DeviceName.CPU else cuda_target(settings.precision)
     budget = Budget(network, settings, target)
-    graph = budget.plan.graph
+    graph, predictions = budget.plan.graph, _predictions(budget, settings.reduce, allreduce, step_ms)
     layers = [
         (name, layer.type, [y.shape[3], y.shape[1], y.shape[2]])
         for layer, (name, y) in zip(network.layers, graph.layer_outputs.items(), strict=True)
@@ -49,6 +58,7 @@ def summary(
                 "device": device,
                 "layers": [{"name": name, "type": kind, "shape": shape} for name, kind, shape in layers],
                 "ops": list(map(_op_as_json, budget.ops)),
+                "prediction": [prediction._asdict() for prediction in predictions] or None,
             }
         )
         return
@@ -62,6 +72,24 @@ def summary(
     say(f"planned for {device} in {target.storage.operand}, {shape}:")
     say(f"{budget.flops_per_image / 1e9:,.2f} GFLOP and {budget.bytes_moved_per_image / 1e6:,.1f} MB moved an image")
     say(f"an arena of {budget.plan.arena_bytes / 1e6:,.1f} MB, in {budget.memory_bytes / 1e6:,.1f} MB for a rank")
+    if predictions:
+        say()
+        say(f"a prediction, for one micro-batch a rank and {settings.reduce} sums, from {allreduce}:")
+        rows = [
+            (str(p.ranks), f"{p.allreduce_ms:,.1f}", f"{p.exposed_ms:,.1f}", f"{p.efficiency:.0%}") for p in predictions
+        ]
+        say_table([("ranks", "allreduce ms", "exposed ms", "efficiency"), *rows], left_columns=0)
+
+
+def _predictions(budget: Budget, mode: Mode, allreduce: Path | None, step_ms: float | None) -> list[Prediction]:
+    if allreduce is None and step_ms is None:
+        return []
+    if allreduce is None or step_ms is None or not 0 < step_ms < math.inf:
+        raise InputError("a prediction needs --allreduce, from `bench allreduce --json`, and a positive --step-ms")
+    measured = AllreduceTimes.read(allreduce)
+    if mode not in measured.modes:
+        raise InputError(f"{allreduce}: has no times for reduce: {mode}")
+    return [predict(budget, mode, step_ms, measured, ranks) for ranks in sorted({measured.ranks, *PREDICTED_RANKS})]
 
 
 def _op_as_json(op: OpBudget) -> dict[str, object]:

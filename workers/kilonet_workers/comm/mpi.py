@@ -3,10 +3,14 @@
 import os
 import sys
 import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import count
 from typing import Any, NoReturn
 
 import numpy as np
 
+from kilonet.backends.base import Pause
 from kilonet.errors import InputError
 from kilonet.graph.tensor import HostArray, ceil_div
 from kilonet_workers.comm.base import Value
@@ -16,6 +20,7 @@ INSTALL_HINT = "Install kilonet with the mpi extra (pip install '.[mpi]'), or lo
 
 # MPICH and Open MPI both reduce a large buffer nearly three times as fast in pieces of this size as whole.
 _PIECE_BYTES = 4 << 20
+_TESTS_A_PAUSE = 4
 # A launcher that hears of an abort drops any output that it has not yet forwarded.
 _OUTPUT_GRACE_S = 0.3
 
@@ -44,6 +49,13 @@ def library_version() -> str | None:
         return None
 
 
+def _complete(request: Any, pause: Pause) -> None:
+    """Each test moves the transfer on a little, so it takes a few to use up what has arrived."""
+    while not any(request.Test() for _ in range(_TESTS_A_PAUSE)):
+        if not pause():
+            request.Wait()
+
+
 class MpiCommunicator:
     def __init__(self) -> None:
         self._mpi = _load()
@@ -55,27 +67,50 @@ class MpiCommunicator:
             self._world.Barrier()
             # Open MPI complains at the end if a name is missing, but its launcher clears up after a killed rank.
             shared_memory.unlink(shared_memory.segments(os.getpid(), shared_memory.MPICH))
+        if self._mpi.Query_thread() < self._mpi.THREAD_SERIALIZED:
+            raise InputError(f"{library_version()} was built without support for threads. {INSTALL_HINT}")
         self._broadcast = pkl5.Intracomm(self._world).bcast  # sends arrays uncopied, and past 2 GB
+        self._stages: list[Callable[[HostArray], Any]] = [partial(self._world.Iallreduce, self._mpi.IN_PLACE)]
         self.rank: int = self._world.rank
         self.size: int = self._world.size
 
     def allreduce(self, values: HostArray) -> None:
-        piece = _PIECE_BYTES // values.itemsize
-        for start in range(0, len(values), piece):
-            if values.dtype.name == "bfloat16":
-                self._allreduce_bf16(values[start : start + piece])
-            else:
-                self._world.Allreduce(self._mpi.IN_PLACE, values[start : start + piece])
+        self._world.Allreduce(self._mpi.IN_PLACE, values)
 
-    def _allreduce_bf16(self, values: HostArray) -> None:
+    def sum_within_hosts_first(self, hosts: Sequence[str]) -> None:
+        node = self._world.Split(hosts.index(hosts[self.rank]))
+        leaders, in_place = self._world.Split(int(node.rank > 0)), self._mpi.IN_PLACE
+        if node.rank == 0:
+            self._stages = [partial(node.Ireduce, in_place), partial(leaders.Iallreduce, in_place), node.Ibcast]
+        else:
+            self._stages = [lambda piece: node.Ireduce(piece, None), lambda piece: self._mpi.Request(), node.Ibcast]
+
+    def allreduce_bucket(self, values: HostArray, pause: Pause) -> None:
+        """Not by Allreduce, which spins while it waits, and so would take a core from backward."""
+        length = _PIECE_BYTES // values.itemsize
+        pieces = [values[start : start + length] for start in range(0, len(values), length)]
+        if values.dtype.name == "bfloat16":
+            for piece in pieces:
+                self._allreduce_bf16(piece, pause)
+            return
+        # Each piece is a stage behind the one before it, so the link has one to carry while another is being added.
+        requests: dict[int, Any] = {}
+        for turn in range(len(pieces) + len(self._stages)):
+            for index, stage in zip(count(turn, -1), [*self._stages, None]):
+                if index in requests:
+                    _complete(requests.pop(index), pause)
+                if stage and 0 <= index < len(pieces):
+                    requests[index] = stage(pieces[index])
+
+    def _allreduce_bf16(self, values: HostArray, pause: Pause) -> None:
         """MPI cannot add bf16. Each rank gathers one share from all, adds it in float32, and hands it round."""
         shares = np.zeros((self.size, ceil_div(len(values), self.size)), values.dtype)
         shares.reshape(-1)[: len(values)] = values
         received = np.empty_like(shares)
-        self._world.Alltoall(shares.view(np.uint16), received.view(np.uint16))
+        _complete(self._world.Ialltoall(shares.view(np.uint16), received.view(np.uint16)), pause)
         with np.errstate(all="ignore"):
             total = received.astype(np.float32).sum(axis=0).astype(values.dtype)
-        self._world.Allgather(total.view(np.uint16), shares.view(np.uint16))
+        _complete(self._world.Iallgather(total.view(np.uint16), shares.view(np.uint16)), pause)
         values[:] = shares.reshape(-1)[: len(values)]
 
     def allgather(self, value: Value) -> list[Value]:

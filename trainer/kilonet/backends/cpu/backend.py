@@ -11,7 +11,7 @@ import numba
 import numpy as np
 from numpy.typing import DTypeLike
 
-from kilonet.backends.base import Backend, Call, Feed, Handover, Limits, Stream, in_turn
+from kilonet.backends.base import Backend, Call, Edit, Feed, Handover, Limits, Stream, in_turn
 from kilonet.backends.cpu import (  # noqa: F401  (each module registers its ops)
     batch_norm,
     convolution,
@@ -22,10 +22,12 @@ from kilonet.backends.cpu import (  # noqa: F401  (each module registers its ops
     update,
 )
 from kilonet.backends.cpu.binding import Binder, bind
+from kilonet.backends.cpu.network_thread import NetworkThread
 from kilonet.backends.cpu.products import BLOCK_ROWS, panels_shape, product
 from kilonet.backends.cpu.scratch import Scratch, aligned_zeros
 from kilonet.backends.cpu.simd import VECTOR_BYTES
 from kilonet.backends.cpu.threads import Threads
+from kilonet.backends.stopwatches import HostStopwatch
 from kilonet.backends.target import cpu_target
 from kilonet.graph.operation import Op
 from kilonet.graph.tensor import HostArray, Tensor
@@ -39,6 +41,7 @@ class CpuBackend(Backend[HostArray]):
     """float32, or float64 for checking gradients."""
 
     on_host = True
+    queues_work = False
 
     def __init__(self, dtype: DTypeLike = np.float32, threads: int = 1) -> None:
         self.target = cpu_target(dtype)
@@ -46,6 +49,7 @@ class CpuBackend(Backend[HostArray]):
         self.description = f"cpu ({real}, {8 * VECTOR_BYTES}-bit vectors, {threads} thread{'s' * (threads > 1)})"
         self._threads = Threads(threads)
         self._scratch = Scratch(real)
+        self._network = NetworkThread()
 
     def environment(self) -> dict[str, str]:
         extensions = np.show_config(mode="dicts")["SIMD Extensions"].get("found", [])
@@ -82,20 +86,27 @@ class CpuBackend(Backend[HostArray]):
     def reader(self, source: HostArray) -> Callable[[], HostArray]:
         return partial(np.positive, source, out=np.empty_like(source))
 
-    def host_editor(self, array: HostArray, edit: Callable[[HostArray], None]) -> Call:
-        return partial(edit, array)
+    def host_editor(self, array: HostArray, edit: Edit) -> Call:
+        return self._network.queueing(partial(edit, array, self._network.pause))
 
     def handover(self, giver: Stream, taker: Stream) -> Handover:
-        return Handover(self.synchronize, self.synchronize)
+        nothing = in_turn(())
+        return Handover(nothing, self._network.wait if giver is Stream.NETWORK else nothing)
+
+    def stopwatch(self) -> HostStopwatch:
+        return HostStopwatch()
 
     def synchronize(self) -> None:
-        """Every call has finished by the time it returns."""
+        self._network.wait()
 
     def prepare(self, ops: Sequence[Op]) -> None:
         """numba compiles a loop at its first call."""
 
     def bind(self, op: Op, array_of: Callable[[Tensor], HostArray], stream: Stream = Stream.COMPUTE) -> list[Call]:
-        return [in_turn(bind(op, Binder(array_of, self._threads, self._scratch, self.storage.real.type)))]
+        real = self.storage.real
+        if stream is Stream.NETWORK:
+            return [self._network.queueing(in_turn(bind(op, Binder(array_of, Threads(1), Scratch(real), real.type))))]
+        return [in_turn(bind(op, Binder(array_of, self._threads, self._scratch, real.type)))]
 
     def replayable(self, calls: Sequence[Call]) -> Call:
         return in_turn(calls)

@@ -77,7 +77,7 @@ class Tiles:
         return slice(lines.start * self.across, lines.stop * self.across)
 
     def count(self, lines: slice) -> int:
-        return (lines.stop - lines.start) * self.across
+        return len(range(lines.start, lines.stop)) * self.across
 
     def pixels(self, lines: slice) -> slice:
         places = (divmod(line, self.down) for line in (lines.start, lines.stop))
@@ -90,8 +90,7 @@ class Tiles:
         def waste(lines: int) -> float:
             return -lines * self.across % BLOCK_ROWS / lines
 
-        candidates: list[int] = list(range(most, most // 2, -1))
-        return min(candidates, key=waste)
+        return min(range(most, most // 2, -1), key=waste)
 
     def planes(self, name: object, rows: int, columns: int) -> HostArray:
         spaced = columns + CACHE_LINE_BYTES // 4

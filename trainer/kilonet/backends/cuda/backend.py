@@ -7,13 +7,14 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from kilonet.backends.base import Backend, Call, Feed, Handover, Limits, Stream, in_turn
+from kilonet.backends.base import Backend, Call, Edit, Feed, Handover, Limits, Stream, in_turn
 from kilonet.backends.cuda.device import Device
 from kilonet.backends.cuda.feeder import Feeder, shaped_like
 from kilonet.backends.cuda.launch import DeviceArray
 from kilonet.backends.cuda.launchers import launches_for
 from kilonet.backends.cuda.launchers.tiles import TensorCoreTile
 from kilonet.backends.cuda.limits import measure_limits
+from kilonet.backends.cuda.stopwatch import DeviceStopwatch
 from kilonet.backends.cuda.target import cuda_target
 from kilonet.backends.cuda.tuner import tune
 from kilonet.config.recipe import Precision
@@ -25,6 +26,8 @@ TENSOR_CORE_CAPABILITY = 80
 
 
 class CudaBackend(Backend[DeviceArray]):
+    queues_work = True
+
     def __init__(self, device: Device, precision: Precision = "auto") -> None:
         has_bf16 = device.capability >= TENSOR_CORE_CAPABILITY
         if precision == "bf16" and not has_bf16:
@@ -70,14 +73,14 @@ class CudaBackend(Backend[DeviceArray]):
     def reader(self, source: DeviceArray) -> Callable[[], HostArray]:
         return partial(self._download, shaped_like(source, self.device.allocate_pinned(source.nbytes)), source)
 
-    def host_editor(self, array: DeviceArray, edit: Callable[[HostArray], None]) -> Call:
+    def host_editor(self, array: DeviceArray, edit: Edit) -> Call:
         pinned, arrived = shaped_like(array, self.device.allocate_pinned(array.nbytes)), self.device.event()
         return in_turn(
             [
                 partial(self.device.download, pinned, array, Stream.NETWORK),
                 partial(arrived.record, Stream.NETWORK),
                 arrived.wait,
-                partial(edit, pinned),
+                partial(edit, pinned, lambda: False),
                 partial(self.device.upload, array, pinned, Stream.NETWORK),
             ]
         )
@@ -85,6 +88,9 @@ class CudaBackend(Backend[DeviceArray]):
     def handover(self, giver: Stream, taker: Stream) -> Handover:
         event = self.device.event()
         return Handover(partial(event.record, giver), partial(event.hold_back, taker))
+
+    def stopwatch(self) -> DeviceStopwatch:
+        return DeviceStopwatch(self.device)
 
     def synchronize(self) -> None:
         self.device.synchronize()
