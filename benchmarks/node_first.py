@@ -1,4 +1,4 @@
-"""Times the allreduce of a bucket with and without summing within each node first, on two namespaces with a slowed link."""
+"""Times a bucket's allreduce with and without summing within each node first, over a slowed link."""
 
 import argparse
 import os
