@@ -5,50 +5,27 @@ PyTorch first tries its settings, one change at a time, and then keeps the faste
 
 import argparse
 import sys
-from typing import Any
 
-from turns import HERE, HUGE_PAGES, KEEPING_MEMORY, KILONET, run_json, spread
-
-# Flags of torch_step.py, and variables.
-CHANGES = {
-    "kept memory": ((), KEEPING_MEMORY),
-    "huge pages": ((), HUGE_PAGES),
-    "N,C,H,W": (("--contiguous",), {}),
-    "compiled": (("--compile", "default"), {}),
-}
+from torch_settings import CHANGES, find_fastest, run_with
+from turns import HERE, KILONET, run_json, spread
 
 
 def compare(model: str, options: argparse.Namespace) -> None:
     shape = model, "--batch", options.batch, "--image-size", options.image_size, "--device", options.device
-
-    def pytorch(changes: list[str]) -> dict[str, Any]:
-        flags = [flag for change in changes for flag in CHANGES[change][0]]
-        variables = {name: value for change in changes for name, value in CHANGES[change][1].items()}
-        return run_json(options.torch_python, HERE / "torch_step.py", *shape, *flags, variables=variables)
-
-    def trial(changes: list[str]) -> dict[str, Any]:
-        result = pytorch(changes)
-        name = ", ".join(changes) or "channels-last and eager"
-        print(f"  PyTorch, {name}: {result['images_per_s']:.1f} images/s, {result['peak_mb']:,.0f} MB", flush=True)
-        return result
-
+    pytorch = options.torch_python, HERE / "torch_step.py", *shape
+    kilonet = *KILONET, "bench", "step", *shape, "--json"
     print(model)
-    kept: list[str] = []
-    trials = [best := trial(kept)]
-    for change in [change for change in CHANGES if not (options.eager and change == "compiled")]:
-        trials.append(result := trial([*kept, change]))
-        if result["images_per_s"] > best["images_per_s"]:
-            best, kept = result, [*kept, change]
-    rounds = [(run_json(*KILONET, "bench", "step", *shape, "--json"), pytorch(kept)) for _ in range(options.rounds)]
+    changes = [change for change in CHANGES if not (options.eager and change == "compiled")]
+    kept, trials = find_fastest(changes, *pytorch)
+    rounds = [(run_json(*kilonet), run_with(kept, *pytorch)) for _ in range(options.rounds)]
     ours, theirs = zip(*rounds, strict=True)
     least_mb = min(result["peak_mb"] for result in (*trials, *theirs))
-    print(f"  kilonet on {ours[0]['device']}, with no BLAS: {spread((r['images_per_s'] for r in ours), 1)} images/s")
-    print(
-        f"  PyTorch {best['version']} on {best['kernels']}: {spread((r['images_per_s'] for r in theirs), 1)} images/s"
-    )
-    print(
-        f"  speed, over PyTorch's best: {spread(one['images_per_s'] / other['images_per_s'] for one, other in rounds)}"
-    )
+    names = f"kilonet on {ours[0]['device']}, with no BLAS", "PyTorch {version} on {kernels}".format(**theirs[0])
+    for name, results in zip(names, (ours, theirs), strict=True):
+        rates, peaks = ([result[key] for result in results] for key in ("images_per_s", "peak_mb"))
+        print(f"  {name}: {spread(rates, 1)} images/s, {max(peaks):,.0f} MB")
+    ratios = (one["images_per_s"] / other["images_per_s"] for one, other in rounds)
+    print(f"  speed, over PyTorch's best: {spread(ratios)}")
     print(f"  peak memory, over PyTorch's least of {least_mb:,.0f} MB: {spread(r['peak_mb'] / least_mb for r in ours)}")
 
 

@@ -33,7 +33,7 @@ def train(rank: int, options: argparse.Namespace, meeting_place: str) -> None:
     model = torch.nn.parallel.DistributedDataParallel(
         network.to(memory_format=layout), gradient_as_bucket_view=True, static_graph=True, broadcast_buffers=False
     )
-    forward = torch.compile(model) if options.compile else model
+    forward = torch.compile(model, mode=options.compile) if options.compile else model
     sgd = torch.optim.SGD(model.parameters(), RATE, momentum=0.9, nesterov=True, weight_decay=5e-4, fused=True)
     batches = DataLoader(training, MICRO_BATCH, sampler=DistributedSampler(training, drop_last=True), drop_last=True)
 
@@ -59,7 +59,8 @@ def train(rank: int, options: argparse.Namespace, meeting_place: str) -> None:
                 hits += (network(normalize(images.float()).contiguous(memory_format=layout)).argmax(1) == labels).sum()
     distributed.all_reduce(hits)
     if rank == 0:
-        print(json.dumps({"seconds": time.perf_counter() - start, "top1": 100 * hits.item() / len(validation)}))
+        seconds, top1 = time.perf_counter() - start, 100 * hits.item() / len(validation)
+        print(json.dumps({"seconds": seconds, "images_per_s": step * RANKS * MICRO_BATCH / seconds, "top1": top1}))
     distributed.destroy_process_group()
 
 
@@ -67,7 +68,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
     parser.add_argument("--contiguous", action="store_true")
-    parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--compile", metavar="MODE")
     parser.add_argument("--steps", type=int, help="only so many, and no validation")
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(train, (parser.parse_args(), folder), RANKS)

@@ -12,9 +12,6 @@ from typing import Any
 HERE = Path(__file__).parent
 KILONET = sys.executable, "-m", "kilonet_workers"
 MPIRUN = Path(sys.executable).with_name("mpirun")
-# glibc then keeps what PyTorch frees, so that it need not fault in each activation afresh at every step.
-KEEPING_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_TOP_PAD_": str(1 << 26)}
-HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
 
 
 def run(*command: object, variables: Mapping[str, str] | None = None) -> tuple[str, float]:
