@@ -1,7 +1,11 @@
 """Where kilonet keeps what it can make again."""
 
 import os
+import stat
+import tempfile
 from pathlib import Path
+
+from kilonet.errors import InputError
 
 CACHE_VARIABLE = "KILONET_CACHE"
 
@@ -9,3 +13,13 @@ CACHE_VARIABLE = "KILONET_CACHE"
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kilonet"
     return Path(os.environ.get(CACHE_VARIABLE) or default).absolute()
+
+
+def local_code_folder() -> Path:
+    """Code is loaded from here, so nobody else may be able to write to it."""
+    folder = Path(tempfile.gettempdir(), f"kilonet-kernels-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    found = folder.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o022:
+        raise InputError(f"{folder}: is not a folder of yours alone; remove it, or set TMPDIR to another place")
+    return folder

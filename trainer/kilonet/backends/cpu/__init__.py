@@ -1,1 +1,1 @@
-"""The CPU backend: BLAS for the products, and compiled loops round them."""
+"""The CPU backend: compiled loops, which threads share in pieces."""

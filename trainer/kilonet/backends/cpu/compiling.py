@@ -1,7 +1,9 @@
 """How loops are compiled and cached."""
 
 import hashlib
+import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -10,6 +12,7 @@ import numba
 import numpy as np
 
 from kilonet.backends.base import Call
+from kilonet.cache import cache_folder, local_code_folder
 
 Loop = TypeVar("Loop", bound=Callable[..., Any])
 
@@ -20,7 +23,13 @@ _HERE = Path(__file__).parent
 def _cache_folder() -> str:
     """numba notices a change only to a loop's own file, so each state of this package gets a folder."""
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(_HERE.glob("[a-z]*.py")))).hexdigest()
-    return str(Path(numba.config.CACHE_DIR or _HERE / "__pycache__", f"loops-{digest[:12]}"))
+    name = f"loops-{digest[:12]}"
+    for parent in (numba.config.CACHE_DIR or _HERE / "__pycache__", cache_folder() / "kernels"):
+        with suppress(OSError):  # read-only, as in a container's image
+            Path(parent, name).mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=Path(parent, name)).close()
+            return str(Path(parent, name))
+    return str(local_code_folder() / name)
 
 
 def compiled(loop: Loop, **options: bool) -> Loop:

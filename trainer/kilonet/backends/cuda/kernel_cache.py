@@ -7,13 +7,11 @@ between nodes, which shared file systems do badly. Within a node, a lock on the 
 import fcntl
 import hashlib
 import os
-import stat
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from kilonet.cache import cache_folder
-from kilonet.errors import InputError
+from kilonet.cache import cache_folder, local_code_folder
 
 
 def cached(name: str, key: object, build: Callable[[Path], object]) -> Path:
@@ -22,7 +20,7 @@ def cached(name: str, key: object, build: Callable[[Path], object]) -> Path:
     shared = cache_folder() / "kernels" / name
     if os.access(shared, os.R_OK):
         return shared
-    local = _local_folder() / name
+    local = local_code_folder() / name
     lock_path = local.with_name(f"{name}.lock")
     with lock_path.open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -51,13 +49,3 @@ def _publish(built: Path, path: Path) -> Path:
         os.fsync(file.fileno())
         Path(file.name).replace(path)
     return path
-
-
-def _local_folder() -> Path:
-    """Code is loaded from here, so nobody else may be able to write to it."""
-    folder = Path(tempfile.gettempdir(), f"kilonet-kernels-{os.getuid()}")
-    folder.mkdir(mode=0o700, exist_ok=True)
-    found = folder.lstat()
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o022:
-        raise InputError(f"{folder}: is not a folder of yours alone; remove it, or set TMPDIR to another place")
-    return folder
