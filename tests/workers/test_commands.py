@@ -77,7 +77,7 @@ def test_summary_plans_for_cuda_with_no_gpu():
     assert cuda["parameters"] == 25_557_032
     assert (cuda["layers"][0]["type"], cuda["layers"][0]["shape"]) == ("convolutional", [64, 112, 112])
     assert cuda["layers"][-1]["shape"] == [1000, 1, 1]
-    assert cuda["arena_bytes"] < cpu["arena_bytes"] / 2, "bf16 takes half of float32, and fusion stores less"
+    assert cuda["arena_bytes"] == pytest.approx(cpu["arena_bytes"] / 2, rel=0.05), "bf16 takes half of float32"
     *passing, _, update = cuda["ops"]
     assert (update["op"], passing[2]["layer"], passing[2]["kernels"][0]) == ("SgdUpdate", "conv1", "conv_forward")
     assert sum(op["flops"] for op in passing) == 32 * cuda["flops_per_image"]

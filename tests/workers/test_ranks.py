@@ -40,7 +40,7 @@ with join_job(None) as job:
     comm, pattern, right = job.comm, np.arange(2_500_003) % 41, []
     for dtype, offset in ((np.float32, 0), (ml_dtypes.bfloat16, 0), (np.int64, 2**59 + 1)):
         values = (pattern * (comm.rank + 1) + offset).astype(dtype)
-        comm.allreduce(values)
+        comm.allreduce_bucket(values, lambda: False)
         right.append(bool((values == (6 * pattern + 3 * offset).astype(dtype)).all()))
     verdicts = comm.allgather((job.local_rank, all(right)))
     if comm.rank == 0:

@@ -13,6 +13,12 @@ from tests.support.commands import assert_same_run, command, kilonet, launcher, 
 from tests.support.jobs import Gate, RunningJob, hooked_model, kill
 
 
+@pytest.fixture
+def train(train):
+    """With loader processes, which a small machine would not start by default."""
+    return *train, "--workers", 1
+
+
 def assert_stops_and_resumes(job, train, run, finished_run, step=6):
     assert job.end() == 75, job.output()
     assert f"interrupted after step {step} of 12" in job.output() and "Traceback" not in job.output()
