@@ -1,10 +1,11 @@
 """Convolution as products with the patch matrix P: y = P W^T, dP = dy W and dW = dy^T P.
 
 With many pixels, each thread takes a range of them and builds P a cache-sized chunk at a time. With few, the weights
-are the larger operand: P is built whole, and each thread takes a block of the weights.
+are the larger operand: P is built whole, and each thread takes a block of the weights. With few channels, P is not
+built: the product finds its values in a padded copy of x.
 """
 
-from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import product as combinations
 
@@ -14,9 +15,9 @@ from kilonet.backends.cpu.binding import Binder
 from kilonet.backends.cpu.epilogues import Epilogue
 from kilonet.backends.cpu.packing import pack
 from kilonet.backends.cpu.patches import Patches
-from kilonet.backends.cpu.products import BLOCK_ROWS, as_panels, panels_shape, product
+from kilonet.backends.cpu.products import BLOCK_ROWS, Indirect, as_panels, panels_shape, product
 from kilonet.backends.cpu.sums import add_partial_sums, adder
-from kilonet.backends.cpu.threads import CHUNK_ELEMENTS, MAX_PIECES, cut, cut_rows, steps
+from kilonet.backends.cpu.threads import CHUNK_ELEMENTS, MAX_PIECES, Chunk, cut, cut_rows, steps
 from kilonet.graph.operation import Summing
 from kilonet.graph.tensor import HostArray, ceil_div, round_up
 
@@ -39,8 +40,8 @@ def _chunk_rows(g: ConvGeometry) -> int:
     return max(round_up(CHUNK_ELEMENTS // (g.patch_size + g.group_filters), BLOCK_ROWS), _MIN_CHUNK_ROWS)
 
 
-def _pixel_pieces(g: ConvGeometry) -> Iterator[tuple[int, slice]]:
-    return enumerate(cut(g.pixels, _chunk_rows(g), multiple=BLOCK_ROWS))
+def _pixel_pieces(g: ConvGeometry) -> list[slice]:
+    return cut(g.pixels, _chunk_rows(g), multiple=BLOCK_ROWS)
 
 
 def _panels_for(binder: Binder, name: object, matrix: HostArray) -> HostArray:
@@ -75,13 +76,21 @@ def forward(binder: Binder, patches: Patches, weight: HostArray, y: HostArray, e
         gathering, matrix = patches.whole()
         return [*gathering, _product_by_blocks(binder, matrix, weight.T, y), *epilogue.afterwards()]
     packing, panels = _all_panels(binder, weight.T)
-    pieces: list[list[Call]] = []
-    for piece, pixels in _pixel_pieces(g):
-        pieces.append([])
-        for rows in steps(pixels, _chunk_rows(g)):
-            gathering, matrix = patches.chunk(piece, rows)
-            pieces[-1] += *gathering, product(matrix, panels, y[rows]), *epilogue.on(piece, rows)
-    return [packing, binder.threads.share(pieces), *epilogue.finish()]
+    preparing, indirect = [packing], None
+    if patches.is_indirect:
+        padding, indirect = patches.indirect()
+        preparing.append(padding)
+
+    def calls_for(chunk: Chunk) -> list[Call]:
+        piece, rows, upcoming = chunk
+        if indirect:
+            return [product(replace(indirect, rows=indirect.rows[rows]), panels, y[rows]), *epilogue.on(piece, rows)]
+        gathering, matrix = patches.chunk(piece, rows)
+        multiplying = product(matrix, panels, y[rows], ahead=[patches.source(upcoming)])
+        return [*gathering, multiplying, *epilogue.on(piece, rows)]
+
+    pieces = binder.threads.in_chunks(_pixel_pieces(g), _chunk_rows(g), calls_for)
+    return [*preparing, binder.threads.share(pieces), *epilogue.finish()]
 
 
 def backward_input(
@@ -97,13 +106,16 @@ def backward_input(
         return [multiplying, share(scattering), *epilogue.afterwards()]
 
     packing, panels = _all_panels(binder, weight)
-    pieces: list[list[Call]] = []
     if dx is not None:
-        for piece, pixels in _pixel_pieces(g):
-            pieces.append([])
-            for rows in steps(pixels, _chunk_rows(g)):
-                pieces[-1] += product(dy[rows], panels, dx[rows]), *epilogue.on(piece, rows)
+
+        def calls_for(chunk: Chunk) -> list[Call]:
+            piece, rows, upcoming = chunk
+            ahead = *epilogue.reads(rows), dy[upcoming]
+            return [product(dy[rows], panels, dx[rows], ahead=ahead), *epilogue.on(piece, rows)]
+
+        pieces = binder.threads.in_chunks(_pixel_pieces(g), _chunk_rows(g), calls_for)
         return [packing, share(pieces), *epilogue.finish()]
+    pieces = []
     for piece, (own, pixels) in enumerate(_by_image(g, _MIN_CHUNK_ROWS)):
         pieces.append([patches.clear(own)])
         for rows in steps(pixels, _chunk_rows(g)):
@@ -122,34 +134,68 @@ def _by_image(g: ConvGeometry, least_pixels: int) -> list[tuple[slice, ...]]:
 
 
 def backward_weights(binder: Binder, patches: Patches, dweight: HostArray, dy: HostArray, op: Summing) -> list[Call]:
+    if patches.is_indirect:
+        return _transposed_weight_gradient(binder, patches, dweight, dy, op)
     g = patches.geometry
     calls, matrix = patches.whole() if g.pixels <= 4 * g.group_filters else ([], patches.in_place)
     blocks = [(slice(0, g.group_filters), slice(0, g.patch_size))]
     if matrix is not None:
         sides = cut(g.group_filters, _MIN_SIDE, multiple=BLOCK_ROWS), cut(g.patch_size, _MIN_SIDE, 64, _BLOCK_COLUMNS)
         blocks = list(combinations(*sides))
-    ranges = cut(g.pixels, 4 * _CHUNK_DEPTH, max(min(MAX_PIECES // len(blocks), _PARTIAL_ELEMENTS // dweight.size), 1))
+    ranges = _summed_ranges(g, len(blocks))
     partial_sums = binder.scratch.take("out", len(ranges), *dweight.shape) if len(ranges) > 1 else None
-    pieces: list[list[Call]] = []
-    for piece, ((index, pixels), (filters, columns)) in enumerate(combinations(enumerate(ranges), blocks)):
-        thread = binder.threads.thread_of(piece)
+
+    def calls_for(chunk: Chunk) -> list[Call]:
+        piece, rows, upcoming = chunk
+        index, (filters, columns), thread = (
+            piece // len(blocks),
+            blocks[piece % len(blocks)],
+            binder.threads.thread_of(piece),
+        )
         if partial_sums is None:
             block = binder.scratch.take(("out", thread), *dweight[filters, columns].shape)
         else:
             block = partial_sums[index, filters, columns]
-        pieces.append([])
-        for rows in steps(pixels, _GATHERED_DEPTH if matrix is None else _CHUNK_DEPTH):
-            if matrix is None:
-                gathering, gathered = patches.chunk(piece, rows)
-                panels = as_panels(gathered)
-            else:
-                panels = _panels_for(binder, ("right", thread), matrix[rows, columns])
-                gathering = [pack(matrix[rows, columns], panels)]
-            # A product reads down its columns, which in dy itself would all fall into a few sets of the cache.
-            gradients = binder.scratch.spaced_rows(("copy", thread), *dy[rows, filters].shape)[:, : len(block)]
-            pieces[-1] += *gathering, pack(dy[rows, filters], gradients[None])
-            pieces[-1].append(product(gradients.T, panels, block, rows.start > pixels.start))
-        if partial_sums is None:  # it becomes fixed point while it is still in the cache
-            pieces[-1].append(partial(adder(binder, op, dweight[filters], columns.start), block))
+        if matrix is None:
+            own, gathered = patches.chunk(piece, rows)
+            panels, ahead = as_panels(gathered), (patches.source(upcoming), dy[upcoming])
+        else:
+            panels = _panels_for(binder, ("right", thread), matrix[rows, columns])
+            own, ahead = [pack(matrix[rows, columns], panels)], (matrix[upcoming, columns], dy[upcoming, filters])
+        # A product reads down its columns, which in dy itself would all fall into a few sets of the cache.
+        gradients = binder.scratch.spaced_rows(("copy", thread), *dy[rows, filters].shape)[:, : len(block)]
+        own.append(pack(dy[rows, filters], gradients[None]))
+        own.append(product(gradients.T, panels, block, rows.start > ranges[index].start, ahead))
+        if partial_sums is None and rows.stop == g.pixels:  # it becomes fixed point while it is still in the cache
+            own.append(partial(adder(binder, op, dweight[filters], columns.start), block))
+        return own
+
+    depth = _GATHERED_DEPTH if matrix is None else _CHUNK_DEPTH
+    pieces = binder.threads.in_chunks([pixels for pixels in ranges for _ in blocks], depth, calls_for)
     calls.append(binder.threads.share(pieces))
     return calls if partial_sums is None else [*calls, add_partial_sums(binder, op, partial_sums, dweight)]
+
+
+def _summed_ranges(g: ConvGeometry, blocks: int) -> list[slice]:
+    """Of pixels, each of which gets a partial sum."""
+    most = min(MAX_PIECES // blocks, _PARTIAL_ELEMENTS // (g.group_filters * g.patch_size))
+    return cut(g.pixels, 4 * _CHUNK_DEPTH, max(most, 1))
+
+
+def _transposed_weight_gradient(
+    binder: Binder, patches: Patches, dweight: HostArray, dy: HostArray, op: Summing
+) -> list[Call]:
+    """dW^T = P^T dy, as only a left operand can be indirect."""
+    (padding, matrix), ranges = patches.indirect(), _summed_ranges(patches.geometry, 1)
+    partial_sums = binder.scratch.take("out", len(ranges), *dweight.shape)
+
+    def calls_for(chunk: Chunk) -> list[Call]:
+        piece, rows, upcoming = chunk
+        thread, left = binder.threads.thread_of(piece), Indirect(matrix.memory, matrix.columns, matrix.rows[rows])
+        panels = _panels_for(binder, ("right", thread), dy[rows])
+        block = binder.scratch.take(("out", thread), *dweight.T.shape)
+        calls = [pack(dy[rows], panels), product(left, panels, block, rows.start > ranges[piece].start, [dy[upcoming]])]
+        return [*calls, pack(block.T, partial_sums[piece, None])] if rows.stop == ranges[piece].stop else calls
+
+    pieces = binder.threads.in_chunks(ranges, 2 * _CHUNK_DEPTH, calls_for)
+    return [padding, binder.threads.share(pieces), add_partial_sums(binder, op, partial_sums, dweight)]

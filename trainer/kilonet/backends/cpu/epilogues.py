@@ -22,6 +22,10 @@ class Epilogue:
     output: HostArray  # pixels by channels
     stages: Sequence[Stage] = ()
     sums: Sequence[ChannelSums] = ()
+    operands: Sequence[HostArray] = ()  # what else it reads, with the same rows
+
+    def reads(self, rows: slice) -> list[HostArray]:
+        return [operand[rows] for operand in self.operands]
 
     def on(self, piece: int, rows: slice) -> list[Call]:
         """For rows that the product has finished."""
@@ -62,7 +66,9 @@ def after_input_gradient(binder: Binder, op: ops.ConvBackwardInput, row_elements
     if op.gate is not ops.OPEN:
         stages.append(lambda rows: gated(binder, op.gate, op.sums.x if op.sums else None, rows, dx[rows]))
     sums = [backward_sums_of(binder, own, slot) for slot, own in enumerate((op.sums, op.shortcut_sums)) if own]
-    return Epilogue(binder, dx, stages, sums)
+    read = [op.addend if op.addend_stride == 1 else None, op.gate.y]
+    read += (own.x for own in (op.sums, op.shortcut_sums) if own)
+    return Epilogue(binder, dx, stages, sums, [matrix(tensor) for tensor in read if tensor])
 
 
 @compiled

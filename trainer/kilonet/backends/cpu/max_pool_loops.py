@@ -8,10 +8,10 @@ from numba import types
 from numba.extending import intrinsic
 
 from kilonet.backends.cpu.compiling import compiled
-from kilonet.backends.cpu.simd import Value, Vectors
+from kilonet.backends.cpu.simd import VECTOR_BYTES, Value, Vectors
 from kilonet.graph.tensor import HostArray
 
-_LANES = 8
+_LANES = VECTOR_BYTES // 4
 _PLACES = ir.VectorType(ir.IntType(8), _LANES)
 
 

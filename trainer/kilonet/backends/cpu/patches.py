@@ -1,6 +1,6 @@
 """The patch matrix, whose row p holds all that output pixel p of one group sees."""
 
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -10,8 +10,12 @@ from kilonet.backends.cpu.batch_norm_loops import normalize
 from kilonet.backends.cpu.binding import Binder
 from kilonet.backends.cpu.compiling import compiled, inlined
 from kilonet.backends.cpu.packing import COPY_BYTES, copy_vector
+from kilonet.backends.cpu.products import Indirect
 from kilonet.graph.ops import Normalization
 from kilonet.graph.tensor import HostArray
+
+# With fewer channels, as a first layer has, gathering copies runs too short to be worth it.
+_LEAST_GATHERED_CHANNELS = 8
 
 
 class Patches:
@@ -26,6 +30,7 @@ class Patches:
         self._own = self._x[:, self._first_channel : self._first_channel + g.group_channels]
         self._is_pointwise = (g.kernel_rows, g.kernel_columns, g.stride, g.pad) == (1, 1, 1, 0)
         self.in_place = self._own if self._is_pointwise and not prologue else None
+        self.is_indirect = g.channels < _LEAST_GATHERED_CHANNELS and not (self._is_pointwise or prologue)
         self._sizes = tuple(g)
 
     def room(self, name: object, rows: int) -> HostArray:
@@ -40,6 +45,25 @@ class Patches:
             return self._normalized(piece, rows)
         room = self.room(("left", self._binder.threads.thread_of(piece)), rows.stop - rows.start)
         return self._gathering(piece, rows, room), room[:, : self.geometry.patch_size]
+
+    def source(self, rows: slice) -> HostArray:
+        """The part of x that those rows come from."""
+        return self._x[rows if self._is_pointwise or rows.start == rows.stop else self._pixels_seen(rows)]
+
+    def indirect(self) -> tuple[Call, Indirect]:
+        """The call that makes a padded copy of x, and the whole matrix as places in that."""
+        g = self.geometry
+        padded = self._binder.scratch.take(
+            "input", g.images, g.height + 2 * g.pad, g.width + 2 * g.pad, g.group_channels
+        )
+        inside = padded[:, g.pad : g.pad + g.height, g.pad : g.pad + g.width]
+        own = self._own.reshape(inside.shape)
+
+        def calls_for(piece: int, images: slice) -> list[Call]:
+            return [partial(padded[images].fill, 0), partial(np.copyto, inside[images], own[images])]
+
+        offsets = _patch_offsets(g, padded.strides)
+        return self._binder.by_chunks(padded.shape, calls_for), Indirect(padded.reshape(1, g.images, -1), *offsets)
 
     def whole(self) -> tuple[list[Call], HostArray]:
         if self.in_place is not None:
@@ -76,6 +100,16 @@ class Patches:
             return (image * g.height + min(max(row * g.stride - g.pad + taps, 0), g.height)) * g.width
 
         return slice(line_start(rows.start, 0), line_start(rows.stop - 1, g.kernel_rows))
+
+
+@lru_cache(8)
+def _patch_offsets(g: ConvGeometry, strides: tuple[int, ...]) -> tuple[HostArray, HostArray]:
+    """In a padded x: of each patch's corner, and from there of each of its values."""
+    image, row, column, channel = strides
+    images, rows, columns = np.ogrid[: g.images, : g.rows, : g.columns]
+    r, s, c = np.ogrid[: g.kernel_rows, : g.kernel_columns, : g.group_channels]
+    corners = images * image + (rows * row + columns * column) * g.stride
+    return corners.ravel(), (r * row + s * column + c * channel).ravel()
 
 
 @compiled

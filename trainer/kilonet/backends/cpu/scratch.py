@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from kilonet.backends.cpu.products import PANEL_BYTES
+from kilonet.backends.cpu.simd import CACHE_LINE_BYTES
 from kilonet.graph.tensor import HostArray, round_up
 
-CACHE_LINE_BYTES = 64
 # Calls that were bound before a buffer grew keep the old one. Untouched pages cost nothing, so buffers start large.
 _LEAST_BYTES = 16 << 20
 

@@ -19,6 +19,7 @@ if _FEATURES is None:
 _HAS = {feature[1:] for feature in _FEATURES.split(",") if feature.startswith("+")}
 
 VECTOR_BYTES = 64 if "avx512f" in _HAS else 32 if "avx" in _HAS else 16
+CACHE_LINE_BYTES = 64
 REGISTERS = 32 if _HAS & {"avx512f", "neon"} else 16
 
 
@@ -65,6 +66,12 @@ class Vectors:
 
     def load_spread(self, address: Value) -> Value:
         return self.spread(self.builder.load(self.builder.inttoptr(address, self.scalar.as_pointer())))
+
+    def prefetch(self, address: Value) -> None:
+        """Into L2. Any address will do, as a prefetch never faults."""
+        pointer, flag = self.builder.inttoptr(address, self.scalar.as_pointer()), ir.IntType(32)
+        to_read, locality, of_data = flag(0), flag(2), flag(1)
+        self._call("llvm.prefetch.p0", ir.VoidType(), pointer, to_read, locality, of_data)
 
     def shuffle(self, first: Value, second: Value, places: Sequence[int]) -> Value:
         """`places` count through the first's lanes and then the second's."""

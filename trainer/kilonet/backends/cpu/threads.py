@@ -1,9 +1,10 @@
 """Shares work between threads. Shape alone fixes the pieces, so the bits do not depend on the thread count."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,6 +34,12 @@ def steps(span: slice, length: int) -> Iterator[slice]:
     return (slice(start, min(start + length, span.stop)) for start in range(span.start, span.stop, length))
 
 
+class Chunk(NamedTuple):
+    piece: int
+    rows: slice
+    upcoming: slice  # the rows that its thread takes next, if any
+
+
 class Threads:
     def __init__(self, count: int) -> None:
         self.count = count
@@ -40,6 +47,17 @@ class Threads:
 
     def thread_of(self, piece: int) -> int:
         return piece % self.count
+
+    def in_chunks(
+        self, pieces: Sequence[slice], length: int, calls_for: Callable[[Chunk], list[Call]]
+    ) -> list[list[Call]]:
+        """Each piece's calls, for `share`."""
+        chunks = [list(steps(own, length)) for own in pieces] + [[slice(0, 0)]] * self.count
+        calls: list[list[Call]] = [[] for _ in pieces]
+        for piece, own in enumerate(calls):
+            for rows, upcoming in pairwise([*chunks[piece], chunks[piece + self.count][0]]):
+                own += calls_for(Chunk(piece, rows, upcoming))
+        return calls
 
     def share(self, pieces: Sequence[Sequence[Call]]) -> Call:
         """One call that runs every piece. A piece's own calls run in order, on `thread_of` its index."""

@@ -16,9 +16,9 @@ from kilonet.backends.cpu.binding import Binder
 from kilonet.backends.cpu.epilogues import Epilogue
 from kilonet.backends.cpu.packing import pack
 from kilonet.backends.cpu.products import BLOCK_ROWS, panels_shape, product
-from kilonet.backends.cpu.scratch import CACHE_LINE_BYTES
+from kilonet.backends.cpu.simd import CACHE_LINE_BYTES
 from kilonet.backends.cpu.sums import add_partial_sums, adder
-from kilonet.backends.cpu.threads import cut, steps
+from kilonet.backends.cpu.threads import Chunk, cut, steps
 from kilonet.backends.cpu.winograd_transforms import POINTS, Scheme, Step, Tiling, transform
 from kilonet.graph.operation import Summing
 from kilonet.graph.tensor import HostArray, ceil_div
@@ -82,6 +82,12 @@ class Tiles:
     def pixels(self, lines: slice) -> slice:
         places = (divmod(line, self.down) for line in (lines.start, lines.stop))
         return slice(*((image * self.height + down * self.scheme.outputs) * self.width for image, down in places))
+
+    def part_of(self, images: HostArray, lines: slice, pad: int = 0, overhang: int = 0) -> HostArray:
+        """About what those lines cover of an array that may be padded, and whose tiles may overlap."""
+        height, places = images.shape[1], (divmod(line, self.down) for line in (lines.start, lines.stop))
+        first, end = (image * height + max(down * self.scheme.outputs - pad, 0) for image, down in places)
+        return images.reshape(len(images) * height, -1)[first : end + overhang if end > first else end]
 
     def lines_of(self, tiles: int) -> int:
         """About that many tiles, in whole blocks of a product if they can be."""
@@ -170,17 +176,25 @@ def _correlate(
         for piece, block in enumerate(blocks)
     ]
     chunk_lines = tiles.lines_of(_CHUNK_TILES)
-    for piece, own_lines in enumerate(cut(tiles.lines.stop, chunk_lines, multiple=chunk_lines)):
-        pieces.append([])
-        for lines in steps(own_lines, chunk_lines):
-            inputs = tiles.planes(("left", thread_of(piece)), tiles.count(lines), depth)
-            outputs = tiles.planes(("out", thread_of(piece)), tiles.count(lines), columns)
-            pieces[-1] += [
-                tiles.to_planes(Step.INPUT, x, pad, lines, inputs),
-                product(inputs, panels, outputs),
-                tiles.to_images(piece, outputs, y, lines),
-                *epilogue.on(piece, tiles.pixels(lines)),
-            ]
+
+    def calls_for(chunk: Chunk) -> list[Call]:
+        piece, lines, upcoming = chunk
+        inputs = tiles.planes(("left", thread_of(piece)), tiles.count(lines), depth)
+        outputs = tiles.planes(("out", thread_of(piece)), tiles.count(lines), columns)
+        pixels = tiles.pixels(lines)
+        ahead = (
+            tiles.part_of(y, lines),
+            *epilogue.reads(pixels),
+            tiles.part_of(x, upcoming, pad, tiles.scheme.kernel - 1),
+        )
+        return [
+            tiles.to_planes(Step.INPUT, x, pad, lines, inputs),
+            product(inputs, panels, outputs, ahead=ahead),
+            tiles.to_images(piece, outputs, y, lines),
+            *epilogue.on(piece, pixels),
+        ]
+
+    pieces = binder.threads.in_chunks(cut(tiles.lines.stop, chunk_lines, multiple=chunk_lines), chunk_lines, calls_for)
     return [share(packing), share(pieces), *epilogue.finish()]
 
 
@@ -220,16 +234,21 @@ def backward_weights(
     chunk_lines = tiles.lines_of(_GRADIENT_CHUNK_TILES)
     ranges = cut(tiles.lines.stop, 2 * chunk_lines, _MOST_PARTIAL_SUMS)
     partial_sums = binder.scratch.take("out", len(ranges), *dweight.shape)
-    for piece, own_lines in enumerate(ranges):
+
+    def calls_for(chunk: Chunk) -> list[Call]:
+        piece, lines, upcoming = chunk
         planes = tiles.planes(("out", thread_of(piece)), filters, channels)
-        pieces.append([])
-        for lines in steps(own_lines, chunk_lines):
-            inputs = tiles.panels(("right", thread_of(piece)), tiles.count(lines), channels)
-            gradients = tiles.planes(("left", thread_of(piece)), tiles.count(lines), filters)
-            pieces[-1] += [
-                tiles.to_planes(Step.INPUT, x, pad, lines, inputs),
-                tiles.to_planes(Step.OUTPUT_GRADIENT, dy, 0, lines, gradients),
-                product(gradients.mT, inputs, planes, lines.start > own_lines.start),
-            ]
-        pieces[-1].append(tiles.transform(Step.WEIGHT_GRADIENT, tiles.by_tile(planes), partial_sums[piece], filters))
+        inputs = tiles.panels(("right", thread_of(piece)), tiles.count(lines), channels)
+        gradients = tiles.planes(("left", thread_of(piece)), tiles.count(lines), filters)
+        ahead = tiles.part_of(x, upcoming, pad, scheme.kernel - 1), tiles.part_of(dy, upcoming)
+        calls = [
+            tiles.to_planes(Step.INPUT, x, pad, lines, inputs),
+            tiles.to_planes(Step.OUTPUT_GRADIENT, dy, 0, lines, gradients),
+            product(gradients.mT, inputs, planes, lines.start > ranges[piece].start, ahead),
+        ]
+        if lines.stop == ranges[piece].stop:
+            calls.append(tiles.transform(Step.WEIGHT_GRADIENT, tiles.by_tile(planes), partial_sums[piece], filters))
+        return calls
+
+    pieces = binder.threads.in_chunks(ranges, chunk_lines, calls_for)
     return [share(pieces), add_partial_sums(binder, op, partial_sums.reshape(-1, *sums.shape), sums)]
