@@ -31,6 +31,8 @@ def main() -> None:
     parser.add_argument("--torch-python", default=sys.executable, help="an interpreter that has torchvision")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
+    if not (options.data / "train").is_dir():
+        parser.error(f"{options.data} has no folder named train")
     pytorch = options.torch_python, HERE / "torch_epoch.py", options.data
     kept, _ = find_fastest(CHANGES, *pytorch, "--steps", TRIAL_STEPS)
     kilonet_epoch(options.data, "--stop-after", 1)  # compiles, and indexes the data

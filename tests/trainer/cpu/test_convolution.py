@@ -43,6 +43,7 @@ small = st.integers(1, 4)
 @settings(max_examples=200)
 @given(small, st.integers(1, 60), st.integers(1, 60), small, small, st.integers(1, 5), small, st.integers(0, 6), small)
 @example(5, 50, 41, 70, 9, 3, 1, 1, 1)  # several chunks in a piece
+@example(3, 150, 141, 3, 70, 7, 2, 3, 1)  # few channels, read in place, in several chunks a piece
 @example(5, 50, 41, 6, 9, 1, 1, 0, 2)  # many pixels and no copy
 @example(2, 3, 3, 70, 600, 3, 1, 1, 1)  # few pixels: the threads share filters
 @example(3, 4, 4, 5, 6, 4, 2, 0, 1)  # a connected layer

@@ -95,8 +95,8 @@ def _upstream(binder: Binder, op: ops.NormBackward, piece: int, rows: slice) -> 
     if op.unpooling:
         filling = unpool(binder, op.dy, op.unpooling, op.x, rows, g)
     else:
-        filling = partial(np.copyto, g, binder.matrix(op.dy)[rows])
-    return [filling] if op.gate is ops.OPEN else [filling, gated(binder, op.gate, op.x, rows, g)], g
+        filling = [partial(np.copyto, g, binder.matrix(op.dy)[rows])]
+    return filling if op.gate is ops.OPEN else [*filling, gated(binder, op.gate, op.x, rows, g)], g
 
 
 def _by_chunks(binder: Binder, op: ops.NormBackward, calls_for: Callable[[int, slice], list[Call]]) -> Call:

@@ -6,6 +6,7 @@ from kilonet.backends.base import Call
 from kilonet.backends.convolution import ConvGeometry
 from kilonet.backends.cpu import direct, winograd
 from kilonet.backends.cpu.binding import Binder, bind
+from kilonet.backends.cpu.direct_weight_gradient import backward_weights
 from kilonet.backends.cpu.epilogues import Epilogue, after_forward, after_input_gradient
 from kilonet.backends.cpu.patches import Patches
 from kilonet.graph import ops
@@ -57,4 +58,4 @@ def _backward_weights(op: ops.ConvBackwardWeights, binder: Binder) -> list[Call]
     operands = _Operands(binder, op.x, op.dweight, op.dy, op.shape)
     if operands.scheme and not op.prologue:
         return winograd.backward_weights(binder, operands.scheme, *operands.arrays, op.shape.pad, op)
-    return [call for group in operands.groups(op.prologue) for call in direct.backward_weights(binder, *group, op)]
+    return [call for group in operands.groups(op.prologue) for call in backward_weights(binder, *group, op)]

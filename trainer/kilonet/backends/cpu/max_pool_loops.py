@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from kilonet.backends.cpu.compiling import compiled
+from kilonet.backends.cpu.compiling import compiled, inlined
 from kilonet.backends.cpu.simd import VECTOR_BYTES, Value, Vectors
 from kilonet.graph.tensor import HostArray
 
@@ -40,7 +40,7 @@ def _add_if_won(_: Any, like: Any, gradient: Any, target: Any, winners: Any, pla
     return types.void(like, gradient, target, winners, place), generate
 
 
-@compiled
+@inlined
 def _address(row: HostArray, index: int) -> Any:
     return np.int64(row.ctypes.data) + index * row.itemsize
 
@@ -70,20 +70,23 @@ def max_pool(x: HostArray, y: HostArray, winners: HostArray, size: int, stride: 
 def max_unpool(
     dy: HostArray, winners: HostArray, lines: HostArray, first_line: int, height: int, size: int, stride: int, pad: int
 ) -> None:
-    """Overwrites `lines`, which are rows of images of the input's gradient."""
+    """Adds to `lines`, which are rows of images of the input's gradient."""
     _, width, channels = lines.shape
     in_vectors = channels - channels % _LANES
     for index, line in enumerate(lines):
-        for target in line:
-            target[:] = 0
         image, y = divmod(first_line + index, height)
         for row in range(max((y + pad - size) // stride + 1, 0), min((y + pad) // stride + 1, dy.shape[1])):
-            for column in range(dy.shape[2]):
-                gradient, winner, left = dy[image, row, column], winners[image, row, column], column * stride - pad
-                for s in range(max(-left, 0), min(width - left, size)):
-                    target, place = line[left + s], np.uint8((y + pad - row * stride) * size + s)
+            gradients, own, first_place = dy[image, row], winners[image, row], (y + pad - row * stride) * size
+            for s in range(size):
+                place = np.uint8(first_place + s)
+                first = max((pad - s + stride - 1) // stride, 0)
+                end = min((width - 1 + pad - s) // stride + 1, len(gradients))
+                for column in range(first, end):
+                    source, target = column * channels, (column * stride - pad + s) * channels
                     for c in range(0, in_vectors, _LANES):
-                        _add_if_won(dy, _address(gradient, c), _address(target, c), _address(winner, c), place)
-                    for c in range(in_vectors, channels):
-                        if winner[c] == place:
-                            target[c] += gradient[c]
+                        gradient, winner = _address(gradients, source + c), _address(own, source + c)
+                        _add_if_won(dy, gradient, _address(line, target + c), winner, place)
+                for c in range(in_vectors, channels):
+                    for column in range(first, end):
+                        if own[column, c] == place:
+                            line[column * stride - pad + s, c] += gradients[column, c]

@@ -38,11 +38,12 @@ def _max_forward(op: ops.MaxPool, binder: Binder) -> list[Call]:
     return [binder.by_chunks(x.shape, calls_for)]
 
 
-def unpool(binder: Binder, dy: Tensor, pooling: ops.Unpooling, x: Tensor, rows: slice, out: HostArray) -> Call:
-    """A call that sets `out` to those pixels of max pooling's input gradient, which are whole rows of images."""
+def unpool(binder: Binder, dy: Tensor, pooling: ops.Unpooling, x: Tensor, rows: slice, out: HostArray) -> list[Call]:
+    """Calls that set `out` to those pixels of max pooling's input gradient, which are whole rows of images."""
     (_, height, width, channels), window = x.shape, pooling.window
     arrays = binder.array(dy), binder.array(pooling.winners), out.reshape(-1, width, channels)
-    return partial(max_unpool, *arrays, rows.start // width, height, window.span, window.step, window.pad)
+    adding = partial(max_unpool, *arrays, rows.start // width, height, window.span, window.step, window.pad)
+    return [partial(out.fill, 0), adding]
 
 
 @bind.register
@@ -50,7 +51,7 @@ def _max_backward(op: ops.MaxPoolBackward, binder: Binder) -> list[Call]:
     dx, pooling = binder.matrix(op.dx), ops.Unpooling(op.winners, op.window)
 
     def calls_for(piece: int, rows: slice) -> list[Call]:
-        return [unpool(binder, op.dy, pooling, op.dx, rows, dx[rows])]
+        return unpool(binder, op.dy, pooling, op.dx, rows, dx[rows])
 
     return [binder.by_chunks(dx.shape, calls_for, op.dx.shape[2])]
 

@@ -24,6 +24,8 @@ from kilonet.graph.tensor import HostArray, ceil_div
 BLOCK_ROWS = 6
 _BLOCK_VECTORS = REGISTERS // 8
 PANEL_BYTES = _BLOCK_VECTORS * VECTOR_BYTES
+# So many columns are whole panels on any processor.
+WHOLE_PANELS = 64
 # So much of the right operand is used at a time that it stays in L2, and a block's rows of the left one in L1.
 _DEPTH_AT_A_TIME = 256
 _PANELS_AT_A_TIME = 768 // PANEL_BYTES

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from kilonet.backends.cpu.products import PANEL_BYTES
+from kilonet.backends.cpu.products import PANEL_BYTES, panels_shape
 from kilonet.backends.cpu.simd import CACHE_LINE_BYTES
 from kilonet.graph.tensor import HostArray, round_up
 
@@ -32,6 +32,9 @@ class Scratch:
         if name not in self._buffers or self._buffers[name].nbytes < nbytes:
             self._buffers[name] = aligned_zeros(max(4 * nbytes, _LEAST_BYTES))
         return np.ndarray(shape, own, self._buffers[name])
+
+    def panels_for(self, name: object, matrix: HostArray) -> HostArray:
+        return self.take(name, *panels_shape(len(matrix), matrix.shape[1], matrix.dtype))
 
     def spaced_rows(self, name: object, rows: int, columns: int) -> HostArray:
         """Contiguous, with spare columns: room for whole panels, and an odd number of cache lines to use every set."""

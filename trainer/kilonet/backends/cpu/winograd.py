@@ -15,7 +15,7 @@ from kilonet.backends.convolution import ConvGeometry
 from kilonet.backends.cpu.binding import Binder
 from kilonet.backends.cpu.epilogues import Epilogue
 from kilonet.backends.cpu.packing import pack
-from kilonet.backends.cpu.products import BLOCK_ROWS, panels_shape, product
+from kilonet.backends.cpu.products import BLOCK_ROWS, WHOLE_PANELS, panels_shape, product
 from kilonet.backends.cpu.simd import CACHE_LINE_BYTES
 from kilonet.backends.cpu.sums import add_partial_sums, adder
 from kilonet.backends.cpu.threads import Chunk, cut, steps
@@ -27,7 +27,6 @@ from kilonet.graph.tensor import HostArray, ceil_div
 _CHANNEL_MULTIPLE = 16
 _CHUNK_TILES = 48
 _GRADIENT_CHUNK_TILES = 96
-_BLOCK_COLUMNS = 64
 _BLOCK_FILTERS = 64
 _MOST_PARTIAL_SUMS = 8
 # What transforming one value of an image, and one of the weights, costs in multiply-adds of a product.
@@ -158,7 +157,7 @@ def _correlate(
     """`kernels` is a view of the weights as channels of x, rows, columns, channels of y."""
     binder, depth, columns = tiles.binder, x.shape[3], y.shape[3]
     share, thread_of = binder.threads.share, binder.threads.thread_of
-    blocks = list(steps(slice(0, columns), _BLOCK_COLUMNS))
+    blocks = list(steps(slice(0, columns), WHOLE_PANELS))
     pieces: list[list[Call]] = []
     if tiles.count(tiles.lines) <= columns:
         inputs = tiles.planes("left", tiles.count(tiles.lines), depth)
