@@ -1,6 +1,7 @@
 """Trains ResNet-18 at 224 px on one rank and on two, with a core each, and on two across a slow link, in turns.
 
 The link is slowed until the allreduce takes about half as long as backward. It needs root, so --no-link leaves it out.
+Two separate jobs with half the batch each, side by side, show what the machine allows with no communication at all.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import os
 import statistics
 import tempfile
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -16,7 +18,7 @@ from links import OVER_TCP, in_namespaces, linked_namespaces
 from turns import KILONET, MPIRUN, records, run, run_json, spread
 
 MODEL, BATCH, MICRO_BATCH = "resnet18", 64, 32
-STEPS, WARM_UP_STEPS = 4, 1
+STEPS, WARM_UP_STEPS = 6, 1
 CORES = sorted(os.sched_getaffinity(0))
 
 
@@ -24,17 +26,30 @@ def pinned(rank: int) -> tuple[object, ...]:
     return "taskset", "-c", CORES[rank]
 
 
-def training(data: Path, out: Path) -> tuple[object, ...]:
-    recipe = f"batch={BATCH}", f"micro_batch={MICRO_BATCH}", "log_every=1", "optimizer.lr=0.01"
+def training(data: Path, out: Path, batch: int = BATCH) -> tuple[object, ...]:
+    recipe = f"batch={batch}", f"micro_batch={MICRO_BATCH}", "log_every=1", "optimizer.lr=0.01"
     return *KILONET, "train", MODEL, *recipe, "--data", data, "--out", out, "--device", "cpu", "--stop-after", STEPS
 
 
-def timed(command: Sequence[object], out: Path, variables: Mapping[str, str] | None = None) -> dict[str, float]:
+def timed(
+    command: Sequence[object], out: Path, variables: Mapping[str, str] | None = None, batch: int = BATCH
+) -> dict[str, float]:
     """Medians of the logged times."""
     run(*command, variables=variables)
-    warm = [record | {"step_ms": 1e3 * BATCH / record["images_per_s"]} for record in records(out, "train")]
+    warm = [record | {"step_ms": 1e3 * batch / record["images_per_s"]} for record in records(out, "train")]
     keys = "step_ms", "data_ms", "compute_ms", "communication_ms"
     return {key: statistics.median(record[key] for record in warm[WARM_UP_STEPS:]) for key in keys}
+
+
+def timed_apart(data: Path, out: Path) -> dict[str, float]:
+    """The slower job's."""
+
+    def job(rank: int) -> dict[str, float]:
+        own, batch = out / str(rank), BATCH // 2
+        return timed([*pinned(rank), *training(data, own, batch)], own, batch=batch)
+
+    with ThreadPoolExecutor(2) as threads:
+        return max(threads.map(job, (0, 1)), key=lambda times: times["step_ms"])
 
 
 def backward_ms() -> float:
@@ -62,8 +77,8 @@ def report_link(names: Sequence[str], rounds: list[dict[str, dict[str, float]]],
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="any data set of at least 256 training images")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("data", type=Path, help="any data set of at least 384 training images")
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--no-link", action="store_true")
     options = parser.parse_args()
     classes = len(json.loads(run(*KILONET, "data", "check", options.data, "--json")[0])["classes"])
@@ -78,6 +93,7 @@ def main() -> None:
             both = [part for rank in (0, 1) for part in (":", "-n", 1, *pinned(rank), *training(options.data, two))]
             times = {
                 "one": timed([*pinned(0), *training(options.data, one)], one),
+                "apart": timed_apart(options.data, Path(scratch, f"apart-{number}")),
                 "two": timed([MPIRUN, *both[1:]], two),
             }
             if names:
@@ -87,7 +103,8 @@ def main() -> None:
             print(
                 f"{case}: " + ", ".join(f"{key} {spread((r[case][key] for r in rounds), 0)}" for key in rounds[0][case])
             )
-        print(f"two ranks over one: {spread(r['one']['step_ms'] / r['two']['step_ms'] for r in rounds)}")
+        for case, name in ("two", "two ranks"), ("apart", "two separate jobs"):
+            print(f"{name} over one rank: {spread(r['one']['step_ms'] / r[case]['step_ms'] for r in rounds)}")
         if names:
             report_link(names, rounds, classes, Path(scratch))
 

@@ -31,7 +31,7 @@ def train(rank: int, options: argparse.Namespace, meeting_place: str) -> None:
     normalize = transforms.Normalize((123.7, 116.3, 103.5), (58.4, 57.1, 57.4))
     network = torchvision.models.resnet18(num_classes=len(training.classes), zero_init_residual=True)
     model = torch.nn.parallel.DistributedDataParallel(
-        network.to(memory_format=layout), gradient_as_bucket_view=True, static_graph=True, broadcast_buffers=False
+        network.to(memory_format=layout), gradient_as_bucket_view=True, static_graph=True, forward_sync_buffers=False
     )
     forward = torch.compile(model, mode=options.compile) if options.compile else model
     sgd = torch.optim.SGD(model.parameters(), RATE, momentum=0.9, nesterov=True, weight_decay=5e-4, fused=True)
