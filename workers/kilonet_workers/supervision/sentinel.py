@@ -20,7 +20,9 @@ _TICK_S = 0.25
 _STACK_WAIT_S = 2.0
 # A rank that waits in MPI is probably not at fault, so it lets the one that is speak first.
 _WAITING_IN_MPI = "kilonet_workers/comm/mpi.py"
-_WAITING_GRACE_S = 10.0
+_WAITING_GRACE_S = 15.0
+# A stopped rank is woken to give its stack, and those that waited for it may then get a little further.
+_SECOND_LOOK_S = 3.0
 _BEAT = re.compile(r"^([\d.e+]+|inf)\n", re.MULTILINE)
 
 
@@ -58,16 +60,21 @@ def is_stopped(rank: int) -> bool:
 
 def wait_for_stall(rank: int) -> str:
     """Returns what to report."""
-    limit_s = wait_for_silence(math.inf)
+    limit_s, was_outside_mpi = wait_for_silence(math.inf), False
     while True:
         was_stopped, stack = is_stopped(rank), fetch_stack(rank)
-        if was_stopped or _WAITING_IN_MPI not in stack:
+        is_waiting = _WAITING_IN_MPI in stack
+        if was_stopped or (was_outside_mpi and not is_waiting):
             what = "was stopped by a signal, and made no progress" if was_stopped else "made no progress"
             break
-        if (heard := read_input(_WAITING_GRACE_S)) is None:
+        heard = stack if _BEAT.search(stack) else read_input(_WAITING_GRACE_S if is_waiting else _SECOND_LOOK_S)
+        if heard is not None:
+            limit_s, was_outside_mpi = wait_for_silence(limit_s, heard), False
+        elif is_waiting:
             what = "waited for other ranks"
             break
-        limit_s = wait_for_silence(limit_s, heard)
+        else:
+            was_outside_mpi = True
     return f"stalled: it {what} for {limit_s:g} s (--stall-limit). Its stack:\n{_BEAT.sub('', stack)}"
 
 
