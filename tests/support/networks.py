@@ -1,15 +1,21 @@
 """Small networks and replicas."""
 
+import math
+
 import numpy as np
 from hypothesis import strategies as st
 
 from kilonet import layers as L
 from kilonet.backends.cpu.backend import CpuBackend
 from kilonet.config.recipe import Recipe
+from kilonet.formats.files import index_names
+from kilonet.formats.snapshot import Snapshot
+from kilonet.model import Model
+from kilonet.models.lookup import load_blueprint
 from kilonet.network import Network
 from kilonet.replica import Replica
 
-# Every layer type, with channel counts that need padding.
+# Most layer types, with channel counts that need padding.
 EVERY_LAYER = (
     L.Convolution(filters=12, size=3, padding=1, batch_norm=True, activation="leaky"),
     L.MaxPool(size=3, stride=2, padding=1, name="pool"),
@@ -24,6 +30,25 @@ EVERY_LAYER = (
     L.AvgPool(output_size=2),
     L.Connected(outputs="classes"),
     L.Softmax(),
+)
+
+# The rest of the layer types, which only Darknet's networks use. It has 14 classes.
+DARKNET_LAYERS = (
+    L.Convolution(filters=5, size=3, padding=1, activation="mish", name="stem"),
+    L.Crop(height=8, width=8, flip=True, adjust=True, name="wide"),
+    L.Convolution(filters=11, size=3, stride=2, padding=1, batch_norm=True, activation="relu6", lr_scale=0.5),
+    L.Shortcut(source="wide", uneven=True, alpha=0.7, beta=0.4, activation="swish", name="narrow"),
+    L.Convolution(filters=11, size=3, padding=1, groups=11, batch_norm=True, activation="elu", name="depthwise"),
+    L.AvgPool(),
+    L.Convolution(filters=11, activation="logistic"),
+    L.ScaleChannels(source="depthwise"),
+    L.Shortcut(source="narrow", input="wide", uneven=True),
+    L.MaxPool(size=2, extra_padding=1),
+    L.Route(layers=(-1, -3, "narrow")),
+    L.Convolution(filters=7, size=3, activation="plse"),
+    L.Crop(height=2, width=1),
+    L.Softmax(groups=2, temperature=1.5),
+    L.Cost(),
 )
 
 # A stem and two residual blocks, on which every pass of graph/fusion finds work.
@@ -48,7 +73,7 @@ EVERY_FUSION = (
 def branching_layers(draw, width=4):
     """Layers that read from, and add, any earlier ones of their size. Some halve the size."""
     layers = [L.Convolution(filters=width, size=draw(st.integers(1, 4)), stride=2, padding=1)]
-    halvings = [0]
+    halvings, parts = [0], math.isqrt(width)
     for _ in range(draw(st.integers(1, 9))):
         source = draw(st.just(len(layers) - 1) | st.integers(0, len(layers) - 1))
         alike = [index for index, count in enumerate(halvings) if count == halvings[source]]
@@ -62,6 +87,8 @@ def branching_layers(draw, width=4):
             L.BatchNorm(**common),
             L.MaxPool(input=source, **window),
             L.Activation(**common),
+            L.Shortcut(source=draw(st.integers(0, len(layers) - 1)), uneven=True, alpha=0.5, **common),
+            L.Route(layers=(source, *[draw(st.sampled_from(alike))] * (parts - 1)), groups=parts, group_id=1),
         ]
         layers.append(draw(st.sampled_from(choices)))
         halvings.append(halvings[source] + (getattr(layers[-1], "stride", 1) == 2))
@@ -77,6 +104,15 @@ def replica_of(layers, backend=None, *, size=8, classes=7, bind_allreduce=None, 
     weights = network.initial_weights(0)
     replica.load({name: w + generator.uniform(0, 0.3, w.shape) * (w.ndim == 1) for name, w in weights.items()})
     return replica
+
+
+def model_of(layers, *, size, classes=7):
+    """Of layers or of a model's name, on the CPU. Its biases, scales and statistics are not zeros and ones."""
+    recipe, generator = Recipe(model="test", image_size=size), np.random.default_rng(1)
+    own = load_blueprint(layers).layers if isinstance(layers, str) else tuple(layers)
+    network = Network("test", own, classes, recipe.preprocessing)
+    weights = {n: w + generator.uniform(0, 0.3, w.shape) * (w.ndim == 1) for n, w in network.initial_weights(0).items()}
+    return Model(Snapshot(network, recipe, index_names(classes), weights), "cpu")
 
 
 def random_batch(count, height, width=None, classes=7, seed=0):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from kilonet import layers as L
-from tests.support.networks import EVERY_LAYER, random_batch, replica_of
+from kilonet.layers.base import FUNCTIONS
+from tests.support.networks import DARKNET_LAYERS, EVERY_LAYER, random_batch, replica_of
 
-ACTIVATIONS = ("linear", "relu", "leaky", "ramp", "logistic", "tanh")
 CASES = {
     "conv": [L.Convolution(filters=5, size=3, padding=1)],
     "conv even size": [L.Convolution(filters=5, size=2, stride=3, padding=2)],
@@ -35,7 +35,16 @@ CASES = {
         L.Convolution(filters=4, size=3, stride=2, padding=1, batch_norm=True, input=0),
         L.Shortcut(source=1, activation="relu"),
     ],
-    **{name: [L.Activation(activation=name)] for name in ACTIVATIONS},
+    "conv depthwise strided": [L.Convolution(filters=6, size=4, stride=3, padding=2, groups=6, batch_norm=True)],
+    "max pool extra padding": [L.MaxPool(size=2, stride=1, extra_padding=1)],
+    "crop": [L.Crop(height=4, width=5, flip=True, adjust=True)],
+    "shortcut weighted": [L.Convolution(filters=6), L.Shortcut(source=0, alpha=0.6, beta=-2)],
+    "shortcut from larger": [L.Convolution(filters=9, stride=3), L.Shortcut(source=0, uneven=True, alpha=0.5)],
+    "shortcut from smaller": [L.Convolution(filters=4, stride=3), L.Shortcut(source=1, input=0, uneven=True, alpha=2)],
+    "route": [L.Convolution(filters=3), L.Route(layers=(1, 0, 1))],
+    "route groups": [L.Convolution(filters=9), L.Route(layers=(0, 1), groups=3, group_id=1)],
+    "scale channels": [L.AvgPool(), L.Activation(activation="logistic"), L.ScaleChannels(source=0)],
+    **{name: [L.Activation(activation=name)] for name in FUNCTIONS},
 }
 
 
@@ -44,7 +53,7 @@ def smooth_replica(layers, **options):
     return replica_of(layers, reduce="fp32", **options)
 
 
-def assert_gradients_match_differences(replica, batch):
+def assert_gradients_match_differences(replica, batch, first="layers.0.weight"):
     def loss_at(weights):
         replica.load(weights)
         replica.accumulate(*batch, len(batch[0]))
@@ -56,7 +65,7 @@ def assert_gradients_match_differences(replica, batch):
     gradients = replica.gradients()
     replica.update(0, 1)
     generator, step = np.random.default_rng(2), 1e-6
-    assert np.linalg.norm(gradients["layers.0.weight"]) > 1e-3
+    assert np.linalg.norm(gradients[first]) > 1e-3
     for name, gradient in gradients.items():
         for direction in generator.standard_normal((3, *gradient.shape)):
             above, below = (loss_at(weights | {name: weights[name] + sign * step * direction}) for sign in (1, -1))
@@ -72,11 +81,17 @@ def test_layer(case, fusion):
 
 
 @pytest.mark.parametrize("smoothing", [0, 0.2])
-@pytest.mark.parametrize("loss", [L.Softmax(), L.SquaredError()], ids=lambda loss: loss.type)
+@pytest.mark.parametrize("loss", [L.Softmax(), L.Softmax(groups=2, temperature=3), L.SquaredError(), L.Cost()])
 def test_loss(loss, smoothing):
-    replica = smooth_replica([L.Connected(outputs="classes"), loss], label_smoothing=smoothing)
+    replica = smooth_replica([L.Connected(outputs="classes"), loss], label_smoothing=smoothing, classes=8)
     assert_gradients_match_differences(replica, random_batch(4, 8))
 
 
 def test_all_layers_together_on_oblong_images():
     assert_gradients_match_differences(smooth_replica(EVERY_LAYER), random_batch(3, 9, 6))
+
+
+@pytest.mark.parametrize("fusion", [True, False])
+def test_darknets_layers_together(fusion):
+    replica = smooth_replica(DARKNET_LAYERS, size=10, classes=14, fusion=fusion)
+    assert_gradients_match_differences(replica, random_batch(3, 10, classes=14), first="stem.weight")

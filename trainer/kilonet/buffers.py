@@ -17,6 +17,7 @@ def update_ops_of(layout: FlatLayout, recipe: Recipe) -> tuple[RecordTotals, Sgd
         momentum=optimizer.momentum,
         nesterov=optimizer.nesterov,
         weight_decay=optimizer.weight_decay,
+        statistics_momentum=recipe.momentum_of_statistics,
     )
 
 
@@ -30,6 +31,8 @@ class Buffers:
         for buffer in (self.record.latest, *self.update.tensors().values()):
             self.allocate(buffer)
         self.write(self.update.roles, layout.roles())
+        if self.update.rates:
+            self.write(self.update.rates, layout.rates())
 
     def allocate(self, buffer: Tensor) -> Tensor:
         block = self.backend.zeros(self.backend.storage.nbytes(buffer))

@@ -12,6 +12,8 @@ class Purpose(IntEnum):
     SHUFFLE = 1
     AUGMENT = 2
     DROPOUT = 3
+    RATE = 4
+    HOLDOUT = 5
 
 
 def derive(key: ArrayLike, counter: ArrayLike) -> NDArray[np.uint64]:

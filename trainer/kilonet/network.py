@@ -2,33 +2,40 @@
 
 import math
 import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import islice
 
 import numpy as np
 
-from kilonet.errors import InputError
+from kilonet.errors import InputError, suggestion
 from kilonet.graph import ops
 from kilonet.graph.graph import Graph
 from kilonet.graph.parameters import FlatLayout, Parameter, Role
 from kilonet.graph.tensor import Element, HostArray, Storage, Tensor
 from kilonet.images.preprocessing import Preprocessing
-from kilonet.layers.base import Layer, earlier_output
-from kilonet.layers.losses import LossLayer
+from kilonet.layers.base import Layer, Reference, earlier_output
+from kilonet.layers.losses import Cost, LossLayer, SquaredError
+from kilonet.layers.weighted import Connected, Convolution
 
 # Kernels index a tensor with 32-bit integers, and may pad its channels to a multiple of 8.
 MAX_ELEMENTS = 2**31 - 2**24
 _PADDED = Storage(np.dtype(np.float32), np.dtype(np.float32), channel_multiple=8)
 
 
+def classifier_index(layers: Sequence[Layer]) -> int | None:
+    return next((i for i in reversed(range(len(layers))) if isinstance(layers[i], Convolution | Connected)), None)
+
+
 @dataclass(frozen=True)
 class Network:
     source: str  # what messages call it: a model's name or file
-    layers: tuple[Layer, ...]  # the last is a loss
+    layers: tuple[Layer, ...]  # without a loss at the end, its scores are its last features
     classes: int
     preprocessing: Preprocessing
+    freeze: Reference | None = None  # the last of the layers that training leaves as they are
+    places: tuple[str, ...] = ()  # for messages: the file and line of each layer, if it is from a cfg
 
     def __getstate__(self) -> dict[str, object]:
         """Without the cached graph, whose initialisers cannot be sent to other ranks."""
@@ -44,28 +51,46 @@ class Network:
         label_smoothing: float = 0.0,
     ) -> Graph:
         """The forward ops for `count` images, which are bytes if `raw` and otherwise already normalised."""
-        height, width = size or (self.preprocessing.image_size,) * 2
-        images = Tensor("images", (count, height, width, 3), Element.BYTE if raw else Element.REAL, channel_axes=())
+        shape = (count, *(size or self.preprocessing.shape[:2]), self.preprocessing.channels)
+        images = Tensor("images", shape, Element.BYTE if raw else Element.REAL, channel_axes=())
         graph = Graph(images, self.classes, training, label_smoothing)
-        x = Tensor("input", images.shape)
-        scale, shift = self.preprocessing.scale_and_shift() if raw else ((1.0,) * 3, (0.0,) * 3)
-        graph.ops.append(ops.NormalizeImages(images, x, scale, shift))
-        for index, layer in enumerate(self.layers):
+        x = self._emit_layers(graph, len(self.layers))
+        if not graph.has_loss:
+            SquaredError().emit(graph, "features", x)
+        if FlatLayout(graph.parameters.values(), _PADDED).sums_size > MAX_ELEMENTS:
+            raise InputError(f"{self.source}: its parameters together pass the limit of about 2^31 values")
+        return graph
+
+    def output_size(self) -> int:
+        """How many values an image has before the loss."""
+        graph = Graph(Tensor("images", (1, *self.preprocessing.shape), channel_axes=()), self.classes, False, 0)
+        losses = (index for index, layer in enumerate(self.layers) if isinstance(layer, LossLayer))
+        return math.prod(self._emit_layers(graph, next(losses, len(self.layers))).shape)
+
+    def _emit_layers(self, graph: Graph, end: int) -> Tensor:
+        x, frozen = Tensor("input", graph.images.shape), self.frozen_layers
+        is_raw = graph.images.element is Element.BYTE
+        scale, shift = self.preprocessing.scale_and_shift() if is_raw else ((1.0,) * 3, (0.0,) * 3)
+        graph.ops.append(ops.NormalizeImages(graph.images, x, scale, shift))
+        stopped = max([frozen, *(index + 1 for index, layer in enumerate(self.layers) if layer.stop_backward)])
+        for index, layer in enumerate(self.layers[:end]):
+            graph.is_frozen = index < frozen
             try:
                 x = self._emit(graph, index, x)
             except InputError as error:
                 label = f"{layer.type} '{layer.name}'" if layer.name else layer.type
-                raise InputError(f"{self.source}: layer {index} ({label}): {error}") from None
-        if FlatLayout(graph.parameters.values(), _PADDED).sums_size > MAX_ELEMENTS:
-            raise InputError(f"{self.source}: its parameters together pass the limit of about 2^31 values")
-        return graph
+                place = self.places[index] if self.places else self.source
+                raise InputError(f"{place}: layer {index} ({label}): {error}") from None
+            if index + 1 == stopped:
+                graph.without_gradient.update(graph.parameters)
+        return x
 
     def _emit(self, graph: Graph, index: int, x: Tensor) -> Tensor:
         layer, first_op, first_parameter = self.layers[index], len(graph.ops), len(graph.parameters)
         name = layer.name_at(index)
         if name in graph.layer_outputs:
             raise InputError("an earlier layer has the same name")
-        if isinstance(layer, LossLayer) and index != len(self.layers) - 1:
+        if isinstance(layer, LossLayer) and not all(isinstance(after, Cost) for after in self.layers[index + 1 :][:1]):
             raise InputError("a loss must be the last layer")
         y = layer.emit(graph, name, x if layer.input is None else earlier_output(graph, layer.input))
         for op in graph.ops[first_op:]:
@@ -77,9 +102,39 @@ class Network:
                         "lower micro_batch, image_size or the layer's width"
                     )
         graph.layer_outputs[name] = y
-        declared = islice(reversed(graph.parameters.values()), len(graph.parameters) - first_parameter)
+        declared = list(islice(reversed(graph.parameters.values()), len(graph.parameters) - first_parameter))
         graph.layer_sizes[name] = sum(math.prod(new.file_shape) for new in declared if new.role is not Role.STATISTIC)
+        for new in declared:
+            rate = 0 if graph.is_frozen else 1 if new.role is Role.STATISTIC else layer.lr_scale
+            graph.parameters[new.tensor.name] = replace(new, rate=rate)
+            graph.parameter_layers[new.tensor.name] = index
         return y
+
+    @cached_property
+    def frozen_layers(self) -> int:
+        """How many. A name may also be what several layers' names begin with, as `layer2` is in a ResNet."""
+        if self.freeze is None:
+            return 0
+        if isinstance(self.freeze, int):
+            if not -len(self.layers) <= self.freeze < len(self.layers):
+                raise InputError(f"freeze: {self.freeze} is not one of the {len(self.layers)} layers of {self.source}")
+            return self.freeze % len(self.layers) + 1
+        names = [layer.name_at(index) for index, layer in enumerate(self.layers)]
+        found = [index for index, name in enumerate(names) if f"{name}.".startswith(f"{self.freeze}.")]
+        if not found:
+            hint = suggestion(
+                self.freeze, {name.partition(".")[0] if "layers." not in name else name for name in names}
+            )
+            raise InputError(f"freeze: {self.source} has no layer named '{self.freeze}'; {hint}")
+        return found[-1] + 1
+
+    def check_trainable(self) -> None:
+        graph = self._one_image_graph
+        if not isinstance(self.layers[-1], LossLayer):
+            raise InputError(f"{self.source}: ends in neither [softmax] nor [cost], so it has no loss to train on")
+        if graph.without_gradient and len(graph.without_gradient) == len(graph.parameters):
+            cause = "stopbackward" if self.freeze is None else "freeze"
+            raise InputError(f"{self.source}: {cause} covers every layer with weights, so nothing would learn")
 
     @cached_property
     def _one_image_graph(self) -> Graph:
@@ -89,16 +144,25 @@ class Network:
     def parameters(self) -> dict[str, Parameter]:
         return self._one_image_graph.parameters
 
+    def layer_of(self, parameter: str) -> str:
+        index = self._one_image_graph.parameter_layers[parameter]
+        return self.layers[index].name_at(index)
+
+    def parameters_from(self, index: int) -> list[str]:
+        """Of that layer and all after it."""
+        return [name for name, layer in self._one_image_graph.parameter_layers.items() if layer >= index]
+
     @property
     def parameter_count(self) -> int:
         return sum(self._one_image_graph.layer_sizes.values())
 
     def initial_weights(self, seed: int) -> dict[str, HostArray]:
-        """Each tensor has its own generator, so adding a layer leaves the named others as they were."""
-        return {
-            name: parameter.draw(np.random.default_rng([seed, zlib.crc32(name.encode())]), parameter.file_shape)
-            for name, parameter in self.parameters.items()
-        }
+        return {name: self.initial_tensor(name, seed) for name in self.parameters}
+
+    def initial_tensor(self, name: str, seed: int) -> HostArray:
+        """Each has its own generator, so adding a layer leaves the named others as they were."""
+        parameter = self.parameters[name]
+        return parameter.draw(np.random.default_rng([seed, zlib.crc32(name.encode())]), parameter.file_shape)
 
     def check_weights(self, weights: Mapping[str, HostArray], origin: str) -> None:
         """Refuses weights that are not exactly this network's tensors."""

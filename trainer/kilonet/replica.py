@@ -61,7 +61,7 @@ class Replica:
     def accumulate(
         self, images: HostArray, labels: HostArray, keys: HostArray, batch: int, *, is_final: bool = False
     ) -> None:
-        """Adds one micro-batch's share of a batch to the sums. Images are N,H,W,3: bytes, or normalised reals.
+        """Adds one micro-batch's share of a batch to the sums. Images are N,H,W,C: bytes, or normalised reals.
 
         During the final one before an update, the sums can leave for the other ranks.
         """
@@ -141,9 +141,9 @@ class Replica:
         self.buffers.write(self._update.velocity, self.layout.flatten(velocity or {}))
 
     def prepare(self, count: int, batch: int | None) -> None:
-        """Builds the program for `count` images of bytes ahead of use: for training if there is a batch."""
-        size = self.network.preprocessing.image_size
-        self._program((count, size, size, 3), True, batch)
+        """Builds the program for `count` images from the loader ahead of use: for training if there is a batch."""
+        preprocessing = self.network.preprocessing
+        self._program((count, *preprocessing.shape), batch is not None or preprocessing.gives_bytes, batch)
 
     @cached_property
     def _state_readers(self) -> list[Callable[[], HostArray]]:
@@ -172,8 +172,8 @@ class Replica:
         if any(
             found.tensor.shape != self.layout.parameters[name].tensor.shape for name, found in graph.parameters.items()
         ):
-            side = network.preprocessing.image_size
-            raise InputError(f"{network.source} has weights for {side} x {side} images, not {height} x {width}")
+            rows, columns, _ = network.preprocessing.shape
+            raise InputError(f"{network.source} has weights for {rows} x {columns} images, not {height} x {width}")
         plan = plan_of(graph, self.recipe, self.backend.target, batch or count)
         return Program(plan, self.buffers, self._reduction if training else None)
 

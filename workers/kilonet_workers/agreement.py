@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from kilonet.errors import InputError
-from kilonet.models.lookup import Blueprint
+from kilonet.models.blueprint import Blueprint
 from kilonet_workers.data.discovery import DataSet, open_data_set, open_validation
 from kilonet_workers.data.split import Split
 from kilonet_workers.job import Job
@@ -22,9 +22,9 @@ def check_same_recipe(job: Job, blueprint: Blueprint, stop_after: int | None) ->
     job.on_all(lambda: _refuse("recipes", found))
 
 
-def open_same_data(job: Job, root: Path) -> DataSet:
-    first = job.on_first(lambda: open_data_set(root))
-    own = _own_view(job, root, first, (first.train, first.validation), lambda: open_data_set(root))
+def open_same_data(job: Job, root: Path, holdout: float) -> DataSet:
+    first = job.on_first(lambda: open_data_set(root, holdout))
+    own = _own_view(job, root, first, (first.train, first.validation), lambda: open_data_set(root, holdout))
     first_print, own_print = first.fingerprint(), own.fingerprint()
     labelled = LabelledData(first.class_names, first_print), LabelledData(own.class_names, own_print)
     found = [*differences.in_training_data(*labelled), *differences.in_validation_data(first_print, own_print)]

@@ -9,7 +9,7 @@ import numpy as np
 
 from kilonet.graph.ops import TOP_K
 from kilonet.graph.tensor import ceil_div
-from kilonet.images.transforms import CentreCrop
+from kilonet.images.transforms import validation_crop
 from kilonet.replica import Replica
 from kilonet_workers.comm.base import Communicator
 from kilonet_workers.data.loading.bad_images import BadImages
@@ -34,8 +34,7 @@ class Accuracy(NamedTuple):
 
 
 def validation_batches(comm: Communicator, replica: Replica, loader: Loader, split: Split) -> Iterator[Batch]:
-    preprocessing = replica.network.preprocessing
-    crop = CentreCrop(preprocessing.image_size, preprocessing.resize)
+    crop = validation_crop(replica.network.preprocessing)
     return loader.stream(split, crop, validation_draws(len(split), loader.micro_batch, comm.rank, comm.size))
 
 

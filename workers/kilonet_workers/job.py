@@ -13,6 +13,7 @@ from kilonet.backends.selection import open_backend
 from kilonet.config.recipe import Precision
 from kilonet.cores import core_count, usable_cores
 from kilonet.errors import InputError
+from kilonet.images.preprocessing import Preprocessing
 from kilonet_workers.comm.base import Communicator
 from kilonet_workers.data.loading.loader import Loader
 from kilonet_workers.data.loading.pool import Pool
@@ -79,10 +80,15 @@ class Job:
         return backend
 
     @contextmanager
-    def loader(self, micro_batch: int, image_size: int, backend: Backend[Any], workers: int | None) -> Iterator[Loader]:
+    def loader(
+        self, micro_batch: int, images: Preprocessing, backend: Backend[Any], workers: int | None
+    ) -> Iterator[Loader]:
         if workers is None:
             workers = default_workers(self.cores, backend.on_host)
-        with Loader(micro_batch, image_size, workers) as loader, self.lookout.watching("loader", loader.processes):
+        with (
+            Loader(micro_batch, images.image_bytes, workers) as loader,
+            self.lookout.watching("loader", loader.processes),
+        ):
             yield loader
 
     @contextmanager

@@ -82,8 +82,8 @@ class Loop:
         draws = training_draws(recipe, len(self.data.train), steps, comm.rank, comm.size)
         batches = self.loader.stream(self.data.train, recipe.training_crop, draws)
         for step in steps:
-            is_logged = step % recipe.log_every == 0 or step == recipe.epochs * steps_per_epoch
-            ends_epoch = step % steps_per_epoch == 0
+            is_logged = step % recipe.log_every == 0 or step == recipe.total_steps(steps_per_epoch)
+            ends_epoch = recipe.validates_after(step, steps_per_epoch)
             is_saved = ends_epoch or step == steps[-1] or step % (recipe.checkpoint_every or math.inf) == 0
             shows_norms = reporter and self.show_norms and (is_logged or step in (steps[0], steps[-1]))
             weights_before = self._layer_weights() if shows_norms else None

@@ -77,7 +77,7 @@ def replay(
     data = _same_data(run, start, data_root)
     updates = step - start.step
     complain(f"redoing {updates} update{'s' * (updates > 1)} from {source}, on {backend.description}")
-    with job.loader(recipe.micro_batch, recipe.image_size, backend, workers) as loader:
+    with job.loader(recipe.micro_batch, recipe.preprocessing, backend, workers) as loader:
         replayer = _Replayer(start, backend, loader, data)
         losses, before, after = replayer.redo(step)
         step = max(losses)
@@ -145,7 +145,7 @@ def _state_before(run: RunDirectory, step: int, last_logged: int) -> tuple[Snaps
         raise InputError(f"--step {step}: {run.path} has no checkpoint before it{hint}")
     file = first_intact(earlier, lambda damage: complain(f"warning: passing over a damaged checkpoint, {damage}"))
     start = file.snapshot()
-    total, reached = start.recipe.epochs * (start.steps_per_epoch or 0), max(last_logged, *saved)
+    total, reached = start.recipe.total_steps(start.steps_per_epoch or 0), max(last_logged, *saved)
     # A job that died may have got as far as the next update that it would have logged.
     if step > min(total, reached + start.recipe.log_every):
         raise InputError(f"--step {step}: {run.path} has reached step {reached} of {total}")
@@ -153,7 +153,7 @@ def _state_before(run: RunDirectory, step: int, last_logged: int) -> tuple[Snaps
 
 
 def _diverged_in_validation(run: RunDirectory, start: Snapshot, step: int) -> bool:
-    ends_epoch = step % (start.steps_per_epoch or 1) == 0
+    ends_epoch = start.recipe.validates_after(step, start.steps_per_epoch or 1)
     return ends_epoch and run.state() == State.DIVERGED and step not in run.records("val")
 
 
@@ -164,7 +164,7 @@ def _same_data(run: RunDirectory, start: Snapshot, root: Path | None) -> DataSet
             where = f"its data is no longer at {recorded}" if recorded else "it does not say where its data is"
             raise InputError(f"{run.path}: {where}; give --data PATH")
         root = Path(recorded)
-    data = open_data_set(root)
+    data = open_data_set(root, start.recipe.holdout)
     then, now = LabelledData(start.class_names, start.data), LabelledData(data.class_names, data.fingerprint())
     if changes := differences.over_time(differences.in_training_data(then, now)):
         raise InputError(f"{root}: is not the data that {run.path} was trained on ({changes})")

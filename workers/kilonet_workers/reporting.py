@@ -23,10 +23,10 @@ class Reporter:
     """On a terminal, a progress bar stands in for the lines of single updates. train.log gets every line."""
 
     def __init__(
-        self, run: RunDirectory, steps: range, steps_per_epoch: int, epochs: int, batch: int, ranks: int
+        self, run: RunDirectory, steps: range, steps_per_epoch: int, total: int, batch: int, ranks: int
     ) -> None:
         self._run, self._steps, self._steps_per_epoch = run, steps, steps_per_epoch
-        self._epochs, self._batch, self._ranks = epochs, batch, ranks
+        self._total, self._epochs, self._batch, self._ranks = total, self._epoch(total), batch, ranks
         self._started = self._window_start = self._drawn = time.monotonic()
         self._window_first_step = steps.start - 1
         self._loss, self._window_wait_s = "", 0.0
@@ -42,7 +42,7 @@ class Reporter:
                 redirect_stdout=False,
                 redirect_stderr=False,
             )
-            self._task = self._bar.add_task("starting", total=epochs * steps_per_epoch, completed=steps.start - 1)
+            self._task = self._bar.add_task("starting", total=total, completed=steps.start - 1)
 
     @contextmanager
     def showing(self) -> Iterator[None]:
@@ -85,7 +85,7 @@ class Reporter:
         hits = {"top1": round(100 * totals.top1, 3), "top5": round(100 * totals.top5, 3)}
         self._run.record(kind="train", step=step, epoch=epoch, loss=totals.loss, lr=lr, **pace, **hits)
         self._loss = f"  loss {totals.loss:.4f}"
-        place = f"epoch {epoch}/{self._epochs}  step {step}/{self._epochs * self._steps_per_epoch}"
+        place = f"epoch {epoch}/{self._epochs}  step {step}/{self._total}"
         parts = "{:,.0f} ms data, {:,.0f} compute, {:,.0f} communication".format(*split)
         self.line(f"{place}{self._loss}  lr {lr:.3g}  {self._pace(step)}  ({parts})", show=self._bar is None)
         for warning in self._slow_ranks.warnings(times):

@@ -1,6 +1,6 @@
 """Sets a run up, hands it to the loop, and says how it ended. All input is checked before anything is written."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +10,8 @@ from kilonet.backends.base import Backend
 from kilonet.budget import check_memory
 from kilonet.errors import InputError
 from kilonet.formats.snapshot import Snapshot
-from kilonet.models.lookup import Blueprint, load_blueprint
+from kilonet.models.blueprint import Blueprint
+from kilonet.models.lookup import load_blueprint
 from kilonet.replica import Replica
 from kilonet_workers import agreement
 from kilonet_workers.comm.gradients import Reducer, open_reducer
@@ -26,7 +27,7 @@ from kilonet_workers.run.directory import RunDirectory, State
 from kilonet_workers.run.saving import Saver, check_room
 from kilonet_workers.run.starting_point import Start, starting_point, take_over
 from kilonet_workers.supervision.stalls import DEFAULT_LIMIT_S, Beat, stall_limit
-from kilonet_workers.terminal import say
+from kilonet_workers.terminal import complain, say
 
 # Indexing, converting or staging ImageNet on a slow file system.
 _SETTING_UP_S = 6 * 3600.0
@@ -67,16 +68,18 @@ def check_sources(init: Path | None, parent: Path | None) -> None:
 def _train(job: Job, request: TrainingRequest, run: RunDirectory, beat: Beat, cleanup: ExitStack) -> int:
     job.on_all(lambda: check_sources(request.init, request.parent))
     blueprint = job.on_all(lambda: load_blueprint(request.recipe, request.overrides))
+    for warning in blueprint.training_warnings if job.is_first else ():
+        complain(f"warning: {warning}")  # now, as a misspelt key may be the cause of an error below
     agreement.check_same_recipe(job, blueprint, request.stop_after)
     job.on_first(run.check_usable)
     backend = job.open_backend(request.device, blueprint.recipe.precision, request.threads, request.workers)
-    data = agreement.open_same_data(job, request.data)
+    data = agreement.open_same_data(job, request.data, blueprint.recipe.holdout)
     new = job.on_all(lambda: _new_run(blueprint, data, backend))
     # Only rank 0 reads weights, so the other nodes need not see the run directory.
-    start = job.on_first(lambda: starting_point(run, new, request.init, request.parent))
+    start = job.on_first(lambda: starting_point(run, new, blueprint, request.init, request.parent))
     recipe = start.snapshot.recipe
     steps_per_epoch = recipe.steps_per_epoch(len(data.train))
-    total = recipe.epochs * steps_per_epoch
+    total = recipe.total_steps(steps_per_epoch)
     steps = range(start.snapshot.step + 1, min(request.stop_after or total, total) + 1)
     if not steps and job.on_first(lambda: _is_settled(run, start)):
         if job.is_first:
@@ -89,10 +92,11 @@ def _train(job: Job, request: TrainingRequest, run: RunDirectory, beat: Beat, cl
         data, staged = stage(job, data, request.stage)
         start = replace(start, notes=(staged, *start.notes))
 
-    loader = cleanup.enter_context(job.loader(recipe.micro_batch, recipe.image_size, backend, request.workers))
+    loader = cleanup.enter_context(job.loader(recipe.micro_batch, recipe.preprocessing, backend, request.workers))
     replica = job.on_all(lambda: _prepared_replica(start.snapshot, backend, reducer))
     warnings = [
         *data.warnings,
+        *_changes_to_cfg(blueprint, start.snapshot),
         *_idle_ranks(replica, job.comm.size),
         *agreement.mixed_environments(job, new.environment),
     ]
@@ -100,9 +104,11 @@ def _train(job: Job, request: TrainingRequest, run: RunDirectory, beat: Beat, cl
     start = replace(start, snapshot=replace(start.snapshot, weights={}, velocity={}))  # frees their memory
     reporter = saver = None
     if job.is_first:
-        reporter = Reporter(run, steps, steps_per_epoch, recipe.epochs, recipe.batch, job.comm.size)
+        reporter = Reporter(run, steps, steps_per_epoch, total, recipe.batch, job.comm.size)
         for line in (*_introduction(replica, data, reducer.description, job.comm.size), *start.notes):
             reporter.line(line)
+        for warning in blueprint.training_warnings:
+            reporter.line(f"warning: {warning}", show=False)
         for warning in (*start.warnings, *warnings):
             reporter.warn(warning)
         cleanup.enter_context(reporter.showing())
@@ -128,12 +134,14 @@ def _new_run(blueprint: Blueprint, data: DataSet, backend: Backend[Any]) -> Snap
         raise InputError(
             f"batch: {recipe.batch} is larger than the {len(data.train)} training images in {data.train.source}"
         )
+    network.check_trainable()
     network.trace(recipe.micro_batch, training=True)  # refuses shapes that do not fit, before any costly work
     return Snapshot(
         network,
         recipe,
         data.class_names,
         {},
+        data.display_names,
         steps_per_epoch=recipe.steps_per_epoch(len(data.train)),
         data=data.fingerprint(),
         environment=environment_of(backend),
@@ -156,14 +164,24 @@ def _prepared_replica(start: Snapshot, backend: Backend[Any], reducer: Reducer) 
 
 def _introduction(replica: Replica, data: DataSet, route: str, ranks: int) -> list[str]:
     network, recipe = replica.network, replica.recipe
+    last = network.layers[(frozen := network.frozen_layers) - 1]
     return [
-        f"model   {network.source}, {network.parameter_count:,} parameters, {recipe.image_size} px",
+        f"model   {network.source}, {network.parameter_count:,} parameters, {network.preprocessing.sides}",
+        *([f"frozen  every layer up to {last.name_at(frozen - 1)}"] if frozen else []),
         f"data    {network.classes} classes, {len(data.train):,} images to train, {len(data.validation):,} to validate",
         f"train   {data.train.source}, as {data.train.form}",
         f"val     {data.validation.source}, as {data.validation.form}",
         f"device  {replica.backend.description}",
         f"ranks   {ranks}, with {recipe.reduce} sums through {route}" if ranks > 1 else "ranks   1, without MPI",
     ]
+
+
+def _changes_to_cfg(blueprint: Blueprint, start: Snapshot) -> Iterator[str]:
+    recipe, classes = start.recipe, start.network.classes
+    if blueprint.own_classes not in (None, classes):
+        yield f"{blueprint.source} has {blueprint.own_classes} outputs, so its classifier gets the data's {classes}"
+    if recipe.schedule.name == "darknet" and not recipe.max_batches and "epochs" not in recipe.model_fields_set:
+        yield f"{blueprint.source} sets no max_batches, so the run ends after {recipe.epochs} epochs"
 
 
 def _idle_ranks(replica: Replica, ranks: int) -> list[str]:

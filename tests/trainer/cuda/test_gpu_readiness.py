@@ -28,7 +28,7 @@ from kilonet.graph.update import flat_buffer
 from kilonet.models.lookup import load_blueprint
 from kilonet.network import Network
 from tests.support.kernels import on_tile
-from tests.support.networks import EVERY_FUSION, EVERY_LAYER
+from tests.support.networks import DARKNET_LAYERS, EVERY_FUSION, EVERY_LAYER
 
 TARGETS = [("bf16", 80), ("bf16", 90), ("fp32", 80), ("fp32", 90)]
 if cuda_versions()["NVRTC"].startswith("12"):  # CUDA 13 has dropped sm_70
@@ -39,10 +39,10 @@ def all_launches(precision):
     """Of training and inference, fused and not, on every tile."""
     target, found = cuda_target(precision), []
     grouped = [L.Convolution(filters=8, groups=groups) for groups in (1, 2, 4, 8)]
-    networks = EVERY_LAYER, EVERY_FUSION, (*grouped, *EVERY_LAYER[-2:])
+    networks = EVERY_LAYER, EVERY_FUSION, DARKNET_LAYERS, (*grouped, *EVERY_LAYER[-2:])
     for layers, fusion, training, raw in product(networks, *[(True, False)] * 3):
         recipe = Recipe(model="test", image_size=32, fusion=fusion, reduce="exact" if raw else "fp32")
-        network = Network("test", layers, 7, recipe.preprocessing)
+        network = Network("test", layers, 14, recipe.preprocessing)
         found += plan_of(network.trace(4, training=training, raw=raw), recipe, target, 4).ops
         found += update_ops_of(FlatLayout(network.parameters.values(), target.storage), recipe)
     wide, narrow = flat_buffer("wide", 64), flat_buffer("narrow", 64, Element.BF16)

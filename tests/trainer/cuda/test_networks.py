@@ -5,7 +5,7 @@ import numpy as np
 from kilonet.backends.base import in_turn
 from kilonet.backends.cpu.backend import CpuBackend
 from kilonet.graph.tensor import unpadded
-from tests.support.networks import EVERY_LAYER, cosine, random_batch, relative_error, replica_of
+from tests.support.networks import DARKNET_LAYERS, EVERY_LAYER, cosine, random_batch, relative_error, replica_of
 
 
 def train(backend):
@@ -31,6 +31,18 @@ def test_three_updates_follow_the_cpu(backend):
     assert abs(replica.totals().loss / reference.totals().loss - 1) < tolerance
     images, labels, _ = random_batch(4, 13, seed=99)
     assert relative_error(replica.infer(images, labels).scores, reference.infer(images, labels).scores) < 3 * tolerance
+
+
+def test_an_update_of_darknets_layers_follows_the_cpu(backend):
+    changes = []
+    for own in (backend, CpuBackend(np.float64)):
+        replica = replica_of(DARKNET_LAYERS, own, size=10, classes=14)
+        start = replica.weights()
+        replica.accumulate(*random_batch(6, 10, classes=14), 6)
+        replica.update(0.5, 1)
+        changes.append({name: values - start[name] for name, values in replica.weights().items()})
+    for name, change in changes[0].items():
+        assert relative_error(change, changes[1][name]) < (0.1 if backend.storage.operand.itemsize == 2 else 1e-3), name
 
 
 def test_the_same_updates_give_the_same_bits(backend):

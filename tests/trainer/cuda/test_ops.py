@@ -11,12 +11,13 @@ from hypothesis import strategies as st
 from kilonet import InputError
 from kilonet import layers as L
 from kilonet.config.recipe import Recipe
-from kilonet.graph import ops
+from kilonet.graph import curves, moves, ops
 from kilonet.graph.fusion import ACTIVATIONS
 from kilonet.graph.parameters import CHUNK, Role
 from kilonet.graph.plan import make_plan
 from kilonet.graph.tensor import Element, Home, Tensor
 from kilonet.graph.update import RecordTotals, SgdUpdate
+from kilonet.layers.base import FUNCTIONS
 from kilonet.network import Network
 from tests.support.kernels import assert_matches_cpu, random_values, run_op
 
@@ -72,6 +73,52 @@ def test_activations_sums_and_input(backend, shape, activation, raw):
     check(backend, ops.Add, layers, shape, raw=raw)
 
 
+@pytest.mark.parametrize("name", [name for name, own in FUNCTIONS.items() if not isinstance(own, ops.Slopes)])
+def test_curves_far_from_zero_too(backend, name):
+    for op in ops_of(backend, [L.Activation(activation=name)], (2, 3, 7, 11)):
+        if isinstance(op, curves.Bend | curves.BendBackward):
+            for reach in (8, 200):
+                x = np.linspace(-reach, reach, 462).reshape(op.x.shape).astype(backend.storage.operand)
+                assert_matches_cpu(op, backend, {op.x: x})
+
+
+@few
+@given(shapes, st.integers(1, 20), st.integers(1, 4), st.booleans(), st.sampled_from([1, 0.5]))
+@example((2, 12, 12, 19), 9, 3, True, 0.5)
+def test_uneven_shortcut(backend, shape, filters, stride, enlarges, alpha):
+    ends = {"source": 1, "input": 0} if enlarges else {"source": 0}
+    layers = [L.Convolution(filters=filters, stride=stride), L.Shortcut(uneven=True, alpha=alpha, beta=0.7, **ends)]
+    check(backend, moves.Place, layers, shape)
+
+
+@few
+@given(shapes, st.integers(1, 12), st.integers(0, 1))
+@example((2, 3, 3, 16), 4, 0)  # whole Packs
+def test_route(backend, shape, half, group_id):
+    layers = [L.Convolution(filters=2 * half), L.Route(layers=(1,), groups=2, group_id=group_id)]
+    check(backend, moves.Place, [*layers, L.Route(layers=(0, 2, 1))], shape)
+
+
+@few
+@given(shapes, st.integers(0, 5), st.integers(0, 5), st.booleans(), st.booleans())
+def test_crop(backend, shape, down, across, flip, training):
+    layer = L.Crop(height=max(shape[1] - down, 1), width=max(shape[2] - across, 1), flip=flip, adjust=True)
+    check(backend, moves.Crop, [layer], shape, training=training)
+
+
+@few
+@given(shapes)
+def test_scale_channels(backend, shape):
+    check(backend, ops.ChannelProducts, [L.AvgPool(), L.ScaleChannels(source=0)], (shape[0], 7, *shape[2:]))
+
+
+@few
+@given(shapes, st.booleans())
+def test_flatten(backend, shape, reverse):
+    image, flat = Tensor("image", shape), Tensor("flat", (shape[0], 1, 1, int(np.prod(shape[1:]))))
+    assert_matches_cpu(moves.Flatten(flat, image, True) if reverse else moves.Flatten(image, flat), backend)
+
+
 @few
 @given(shapes, st.floats(0.05, 0.95))
 def test_dropout(backend, shape, probability):
@@ -102,6 +149,7 @@ def test_local_response(backend, shape, size):
 @few
 @given(st.integers(1, 70), st.integers(2, 100), st.sampled_from([L.Softmax(), L.SquaredError()]), st.booleans())
 @example(9, 1000, L.Softmax(), True)
+@example(9, 105, L.Softmax(groups=3, temperature=0.7), True)
 def test_losses_and_top_k(backend, count, classes, loss, training):
     check(backend, ops.Loss, [], (count, 1, 1, 4), classes=classes, loss=loss, training=training)
 
@@ -137,6 +185,7 @@ def test_update(backend, nesterov, counts, element):
         sums *= np.where(roles == Role.STATISTIC, 2**24, 2**40).repeat(CHUNK)
     given = {op.roles: roles, op.counts: counts, op.sums: sums.astype(backend.storage.dtype(op.sums))}
     assert_matches_cpu(op, backend, given)
+    assert_matches_cpu(replace(op, rates=flat("rates", 37)), backend, given)
     op = replace(op, operands=operands)
     before = random_values(op, backend.storage) | given
     found = run_op(op, backend, before)

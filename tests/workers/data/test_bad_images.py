@@ -38,7 +38,7 @@ def spoil(root):
 def test_a_replacement_brings_its_own_label_and_nothing_else_changes(tmp_path):
     spoil(write_folders(tmp_path))
     split = open_data_set(tmp_path).train
-    with Loader(48, 8, 0) as loader:
+    with Loader(48, 8 * 8 * 3, 0) as loader:
         batch = next(loader.stream(split, CROP, iter([EVERYTHING])))
         assert (
             sorted(batch.bad) == np.flatnonzero(batch.draw.indices != EVERYTHING.indices).tolist() == [32, 33, 34, 35]
@@ -89,5 +89,5 @@ def test_a_failing_file_system_is_not_taken_for_bad_images(tmp_path, damage, mes
     shards = copy_as_shards(write_folders(tmp_path), tmp_path / "shards")
     split = open_data_set(shards if "tar" in message else tmp_path).train
     damage(tmp_path)
-    with Loader(48, 8, 1) as loader, pytest.raises(StorageError, match=message):
+    with Loader(48, 8 * 8 * 3, 1) as loader, pytest.raises(StorageError, match=message):
         next(loader.stream(split, CROP, iter([EVERYTHING])))

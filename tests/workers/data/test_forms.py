@@ -52,7 +52,7 @@ def test_every_form_gives_the_same_accuracy(tmp_path, form, official_run):
     snapshot = open_snapshot(str(official_run))
     replica = Replica(snapshot.network, snapshot.recipe, open_backend("cpu"))
     replica.load(snapshot.weights)
-    with Loader(3, 16, 0) as loader:
+    with Loader(3, 16 * 16 * 3, 0) as loader:
         split = open_validation(form(tmp_path)).labelled_as(snapshot.class_names)
         accuracy = evaluate(Solo(), replica, loader, split, BadImages(print))
     logged = commands.records(official_run, "val")[-1]

@@ -61,7 +61,7 @@ def test_any_count_of_workers_gives_each_samples_own_crop(data, workers):
             assert batch.labels[row] == index // 16
         return len(batch.draw.indices)
 
-    with Loader(5, 12, workers) as loader:
+    with Loader(5, 12 * 12 * 3, workers) as loader:
         seen = 0
         for batch in loader.stream(split, CROP, training_draws(RECIPE, 48, range(1, 7), 0, 1)):
             seen += sum(map(check, loader.stream(split, CROP, validation_draws(7, 5, 0, 1))))
@@ -74,13 +74,13 @@ def test_a_rank_reads_only_its_own_samples(tmp_path):
     own, others = (list(training_draws(RECIPE, 48, range(1, 5), rank, 2)) for rank in (0, 1))
     for index, _, _ in triples(others):
         Path(split.location(index).path).unlink()
-    with Loader(5, 12, 2) as loader:
+    with Loader(5, 12 * 12 * 3, 2) as loader:
         assert [batch.bad for batch in loader.stream(split, CROP, iter(own))] == [{}] * 4
         assert next(loader.stream(split, CROP, iter(others))).bad.keys() >= set(others[0].indices)
 
 
 def test_workers_load_neither_mpi_nor_cuda_and_a_dead_one_is_an_error(data):
-    with Loader(5, 12, 1) as loader:
+    with Loader(5, 12 * 12 * 3, 1) as loader:
         batches = loader.stream(open_data_set(data).train, CROP, training_draws(RECIPE, 48, range(1, 50), 0, 1))
         next(batches)
         worker = loader.processes[0].pid

@@ -6,6 +6,8 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds cfg/ inside the package; a checkout keeps it at the top.
 _ROOT = _PACKAGE / "cfg" if (_PACKAGE / "cfg").is_dir() else _PACKAGE.parents[1] / "cfg"
 
+IMAGENET_CLASS_LIST = _ROOT / "imagenet-classes.txt"
+
 
 def shipped_recipes() -> dict[str, Path]:
     return {path.stem: path for path in _ROOT.glob("*.yaml")}

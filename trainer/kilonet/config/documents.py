@@ -10,6 +10,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from kilonet.errors import InputError, suggestion
+from kilonet.text import read_limited
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
@@ -96,14 +97,7 @@ _Loader.add_constructor(
 
 
 def read_document(path: Path) -> Document:
-    try:
-        with path.open("rb") as file:
-            text = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    if len(text) > MAX_BYTES:
-        raise InputError(f"{path}: larger than {MAX_BYTES} bytes, the limit for a YAML file")
-    return parse_document(text, str(path))
+    return parse_document(read_limited(path, MAX_BYTES, "a YAML file"), str(path))
 
 
 def parse_document(text: bytes | str, name: str) -> Document:

@@ -1,6 +1,5 @@
 """Text files, and writes that are whole or absent."""
 
-import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from kilonet.errors import InputError
+from kilonet.text import numbered_lines, read_limited
 
 MAX_CLASSES = 1_000_000
 _MAX_NAMES_BYTES = 64 << 20
@@ -51,24 +51,8 @@ def flush_to_disk(path: Path) -> None:
 
 def read_class_names(path: Path) -> tuple[str, ...]:
     """One name a line, in class order. Blank lines count for nothing."""
-    try:
-        if path.stat().st_size > _MAX_NAMES_BYTES:
-            raise InputError(f"{path}: larger than {_MAX_NAMES_BYTES} bytes, the limit for a list of class names")
-        return tuple(line for _, line in numbered_lines(path.read_bytes(), str(path)))
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-
-
-def numbered_lines(content: bytes, name: str) -> Iterator[tuple[int, str]]:
-    """Stripped, and without the blank ones."""
-    try:
-        for number, line in enumerate(io.TextIOWrapper(io.BytesIO(content), "utf-8-sig"), start=1):
-            if "\0" in line:
-                raise UnicodeError
-            if stripped := line.strip():
-                yield number, stripped
-    except UnicodeError:
-        raise InputError(f"{name}: not UTF-8 text; save it as UTF-8") from None
+    content = read_limited(path, _MAX_NAMES_BYTES, "a list of class names")
+    return tuple(line for _, line in numbered_lines(content, str(path)))
 
 
 def index_names(classes: int) -> tuple[str, ...]:

@@ -4,8 +4,7 @@ docs/formats.md describes the layout. Any change to it takes a new FORMAT_VERSIO
 """
 
 import json
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -22,8 +21,8 @@ from kilonet.images.preprocessing import Preprocessing
 from kilonet.models.definitions import dump_layers, parse_layers
 from kilonet.network import Network
 
-FORMAT_VERSION = 2
-_READABLE_VERSIONS = ("1", "2")
+FORMAT_VERSION = 3
+_READABLE_VERSIONS = ("1", "2", "3")
 _CHECKSUM_KEY = "checksum"
 _VERSION_KEY = "kilonet_format_version"
 _VELOCITY_PREFIX = "optimizer.momentum."
@@ -53,11 +52,21 @@ class Snapshot:
     recipe: Recipe
     class_names: tuple[str, ...]
     weights: dict[str, HostArray]
+    display_names: tuple[str, ...] = ()  # none if they are the class names, by which data is matched
     velocity: dict[str, HostArray] = field(default_factory=dict)
     step: int = 0
     steps_per_epoch: int | None = None  # None if it never met a data set
     data: DataFingerprint = field(default_factory=DataFingerprint)
     environment: dict[str, str] = field(default_factory=dict)  # what the bits depend on; empty if not known
+    seen: int | None = None  # images, where Darknet counted them, perhaps with another batch
+
+    @property
+    def shown_names(self) -> tuple[str, ...]:
+        return self.display_names or self.class_names
+
+    @property
+    def images_seen(self) -> int:
+        return self.step * self.recipe.batch if self.seen is None else self.seen
 
 
 @dataclass(frozen=True)
@@ -80,9 +89,7 @@ class TensorFile:
 
     def snapshot(self) -> Snapshot:
         if not self.has_model:
-            raise InputError(
-                f"{self.path}: holds tensors but no kilonet model; name the model and give this file as --weights"
-            )
+            raise InputError(f"{self.path}: holds tensors but no kilonet model")
         self.check_version()
         try:
             snapshot = self._decode()
@@ -99,10 +106,16 @@ class TensorFile:
             stored = stored | {"data": json.dumps({"names_digest": stored["data_digest"]}), "environment": "{}"}
         class_names = TypeAdapter(tuple[str, ...]).validate_json(stored["class_names"])
         preprocessing = TypeAdapter(Preprocessing).validate_json(stored["preprocessing"])
-        layers = parse_layers(document, json.loads(stored["layers"]), ("layers",))
+        layers = parse_layers(document, json.loads(stored["layers"]), ("layers",), as_stored=True)
+        recipe = document.check(Recipe, json.loads(stored["recipe"]), ("recipe",))
+        display_names = TypeAdapter(tuple[str, ...]).validate_json(stored.get("display_names", "[]"))
+        if len(display_names) not in (0, len(class_names)):
+            raise ValueError
         return Snapshot(
-            network=Network(stored["model"], layers, len(class_names), preprocessing),
-            recipe=document.check(Recipe, json.loads(stored["recipe"]), ("recipe",)),
+            network=Network(stored["model"], layers, len(class_names), preprocessing, recipe.freeze),
+            recipe=recipe,
+            display_names=display_names,
+            seen=TypeAdapter(int | None).validate_json(stored.get("seen", "null")),
             class_names=class_names,
             weights=self.weights,
             velocity=self.velocity,
@@ -157,9 +170,11 @@ def write_checkpoint(path: Path, snapshot: Snapshot, *, with_checksum: bool = Tr
         "model": snapshot.network.source.encode(errors="replace").decode(),
         "layers": json.dumps(dump_layers(snapshot.network.layers)),
         "class_names": json.dumps(snapshot.class_names),
+        "display_names": json.dumps(snapshot.display_names),
         "preprocessing": json.dumps(asdict(snapshot.network.preprocessing)),
         "recipe": json.dumps(snapshot.recipe.model_dump(mode="json")),
         "step": str(snapshot.step),
+        "seen": json.dumps(snapshot.seen),
         "steps_per_epoch": json.dumps(snapshot.steps_per_epoch),
         "data": json.dumps(asdict(snapshot.data)),
         "environment": json.dumps(snapshot.environment),
@@ -168,18 +183,3 @@ def write_checkpoint(path: Path, snapshot: Snapshot, *, with_checksum: bool = Tr
     if with_checksum:
         metadata[_CHECKSUM_KEY] = checksum(float32, metadata)
     publish(path, *encode(float32, metadata))
-
-
-def _export_safetensors(path: Path, snapshot: Snapshot) -> None:
-    # Other tools may edit an export, and would leave a checksum stale.
-    write_checkpoint(path, replace(snapshot, velocity={}, environment={}), with_checksum=False)
-
-
-_EXPORTERS: dict[str, Callable[[Path, Snapshot], None]] = {".safetensors": _export_safetensors}
-
-
-def export(path: Path, snapshot: Snapshot) -> None:
-    """The suffix chooses the format."""
-    if path.suffix.lower() not in _EXPORTERS:
-        raise InputError(f"{path}: the name should end in {' or '.join(_EXPORTERS)}, which kilonet can write")
-    _EXPORTERS[path.suffix.lower()](path, snapshot)

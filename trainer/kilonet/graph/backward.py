@@ -1,22 +1,23 @@
 """Derives the backward ops from the forward ones."""
 
+from collections.abc import Set
 from dataclasses import replace
 
-from kilonet.graph import ops
+from kilonet.graph import curves, moves, ops
 from kilonet.graph.operation import Op
-from kilonet.graph.ops import LINEAR, Function
+from kilonet.graph.ops import LINEAR, Slopes
 from kilonet.graph.parameters import TOTALS
 from kilonet.graph.tensor import Home, Tensor
 
 
-def with_backward(forward: list[Op], batch: int) -> dict[Op, Op]:
+def with_backward(forward: list[Op], batch: int, without_gradient: Set[str]) -> dict[Op, Op]:
     """The ops of one training pass over part of a batch, in order, each with the forward op that it comes from.
 
     1/batch enters where the first gradient is computed, in the loss, and every other gradient inherits it.
     """
     *body, loss, place = forward
     assert isinstance(loss, ops.Loss) and isinstance(place, ops.LabelPlace)
-    tape = _Tape(body)
+    tape = _Tape(body, without_gradient)
     dx = _gradient_of(loss.x)
     tape.gradients[loss.x] = dx
     tally = ops.Tally(loss.losses, place.places, TOTALS, 1 / batch)
@@ -39,13 +40,14 @@ def _gradient_of(tensor: Tensor) -> Tensor:
 class _Tape:
     """Each gradient tensor is written once: a second contribution makes a new tensor that holds the sum."""
 
-    def __init__(self, forward: list[Op]) -> None:
+    def __init__(self, forward: list[Op], without_gradient: Set[str]) -> None:
+        self._without_gradient = without_gradient
         self.backward: list[Op] = []
         self.gradients: dict[Tensor, Tensor] = {}
         # Only what depends on a parameter needs a gradient, so the images get none.
         self.learned: set[Tensor] = set()
         for op in forward:
-            if any(tensor.home is Home.WEIGHTS or tensor in self.learned for tensor in op.inputs()):
+            if any(self._is_learned_weight(tensor) or tensor in self.learned for tensor in op.inputs()):
                 self.learned.update(op.outputs())
 
     def reverse(self, op: Op) -> None:
@@ -56,19 +58,28 @@ class _Tape:
         match op:
             case ops.Conv():
                 self._conv(op, self._through(op.slopes, y, dy))
-            case ops.BatchNorm():
+            case ops.BatchNorm() if self._is_learned_weight(op.scale):
                 self._batch_norm(op, dy)
+            case ops.BatchNorm(residual=Tensor() as residual):
+                self._contribute(residual, self._through(op.slopes, y, dy))
             case ops.Add():
                 dsum = self._through(op.slopes, y, dy)
                 self._contribute(op.x, dsum)
                 self._contribute(op.other, dsum)
             case ops.Activate():
-                self._contribute(op.x, self._through(op.function, y, dy))
+                self._contribute(op.x, self._through(op.slopes, y, dy))
+            case ops.ScaleChannels():
+                self._scale_channels(op, dy)
+            case moves.Place():
+                self._place(op, dy)
             case _:
                 x = op.tensors()["x"]
                 dx = _gradient_of(x)
                 self.backward.append(_parameterless_backward(op, dy, dx))
                 self._contribute(x, dx)
+
+    def _is_learned_weight(self, tensor: Tensor) -> bool:
+        return tensor.home is Home.WEIGHTS and tensor.name not in self._without_gradient
 
     def _conv(self, op: ops.Conv, dy: Tensor) -> None:
         if op.bias is not None:
@@ -91,11 +102,36 @@ class _Tape:
         if op.residual is not None:
             self._contribute(op.residual, dresidual or dy)
 
-    def _through(self, function: Function, y: Tensor, dy: Tensor) -> Tensor:
-        if function == LINEAR:
+    def _scale_channels(self, op: ops.ScaleChannels, dy: Tensor) -> None:
+        dx, dfactors = _gradient_of(op.x), _gradient_of(op.factors)
+        self.backward += ops.ChannelProducts(dy, op.x, dfactors), ops.ScaleChannels(dy, op.factors, dx)
+        self._contribute(op.factors, dfactors)
+        self._contribute(op.x, dx)
+
+    def _place(self, op: moves.Place, dy: Tensor) -> None:
+        self._send_part(dy, op.x, moves.Region(*(span.reverse() for span in op.region)), op.scale)
+        if op.base is None or op.base not in self.learned:
+            return
+        if op.base_scale != 1:
+            scaled, region = _gradient_of(op.y), moves.Region(*(span.within_y() for span in op.region))
+            self.backward.append(moves.Place(dy, dy, scaled, region, 0, op.base_scale))
+            dy = scaled
+        if op.base.shape == dy.shape:
+            self._contribute(op.base, dy)
+        else:
+            self._send_part(dy, op.base, moves.Region.of_channels(dy, moves.Span(op.base.channels)), 1)
+
+    def _send_part(self, dy: Tensor, tensor: Tensor, region: moves.Region, scale: float) -> None:
+        if tensor in self.learned:
+            total = _gradient_of(tensor)
+            self.backward.append(moves.Place(dy, self.gradients.get(tensor), total, region, scale))
+            self.gradients[tensor] = total
+
+    def _through(self, slopes: Slopes, y: Tensor, dy: Tensor) -> Tensor:
+        if slopes == LINEAR:
             return dy
         dx = _gradient_of(y)
-        self.backward.append(ops.ActivateBackward(y, dy, dx, function))
+        self.backward.append(ops.ActivateBackward(y, dy, dx, slopes))
         return dx
 
     def _contribute(self, tensor: Tensor, gradient: Tensor) -> None:
@@ -118,4 +154,10 @@ def _parameterless_backward(op: Op, dy: Tensor, dx: Tensor) -> Op:
             return ops.LocalResponseBackward(op.x, dy, dx, op.norm)
         case ops.Dropout():
             return replace(op, x=dy, y=dx)
+        case curves.Bend():
+            return curves.BendBackward(op.x, dy, dx, op.function)
+        case moves.Crop():
+            return replace(op, x=dy, y=dx, shift=0.0, reverse=True)
+        case moves.Flatten():
+            return moves.Flatten(dy, dx, reverse=True)
     raise TypeError(f"{type(op).__name__} has no backward rule")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from kilonet.graph.operation import Op
+from kilonet.graph.ops import LabelPlace
 from kilonet.graph.parameters import Parameter
 from kilonet.graph.tensor import Element, Tensor
 
@@ -20,6 +21,9 @@ class Graph:
     layer_outputs: dict[str, Tensor] = field(default_factory=dict)
     op_layers: dict[Op, str] = field(default_factory=dict)  # the layer that emitted each op
     layer_sizes: dict[str, int] = field(default_factory=dict)  # learned values, so not the running statistics
+    parameter_layers: dict[str, int] = field(default_factory=dict)  # the index of the layer that has each
+    is_frozen: bool = False  # whether the layer being traced is
+    without_gradient: set[str] = field(default_factory=set)  # parameters, all of which come before any that has one
 
     def __post_init__(self) -> None:
         count = self.images.shape[0]
@@ -28,6 +32,10 @@ class Graph:
         self.scores = Tensor("scores", (count, self.classes), Element.REAL, channel_axes=())
         self.losses = Tensor("losses", (count,), Element.REAL, channel_axes=())
         self.places = Tensor("places", (count,), Element.INDEX, channel_axes=())
+
+    @property
+    def has_loss(self) -> bool:
+        return isinstance(self.ops[-1], LabelPlace)
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:

@@ -1,11 +1,11 @@
-"""The ops of a pass. Every backend implements them, less the optional fields of the fusions that it does not take.
+"""The ops of a pass, with curves.py and moves.py. A backend implements all but the fields of fusions that it lacks.
 
 An op overwrites its outputs in the arena and adds to those in the buffer of sums. No output shares memory with an
 input. `x`, `y` are an op's input and output going forward, and `dx`, `dy` the loss's gradients with respect to them.
 """
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from kilonet.graph.operation import STATISTIC_SCALE, Op, Summing
 from kilonet.graph.tensor import Tensor
@@ -21,7 +21,6 @@ class Slopes(NamedTuple):
 
 
 LINEAR = Slopes(1.0, 1.0)
-Function = Slopes | Literal["logistic", "tanh"]
 
 
 class Window(NamedTuple):
@@ -259,7 +258,7 @@ class Add(Op):
 class Activate(Op):
     x: Tensor
     y: Tensor
-    function: Function
+    slopes: Slopes
 
 
 @dataclass(frozen=True, eq=False)
@@ -268,7 +267,25 @@ class ActivateBackward(Op):
     y: Tensor
     dy: Tensor
     dx: Tensor
-    function: Function
+    slopes: Slopes
+
+
+@dataclass(frozen=True, eq=False)
+class ScaleChannels(Op):
+    """y = x * factors, which have one value for each image and channel."""
+
+    x: Tensor
+    factors: Tensor
+    y: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class ChannelProducts(Op):
+    """y = the sum of x * other over each image's pixels."""
+
+    x: Tensor
+    other: Tensor
+    y: Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -359,7 +376,8 @@ class Dropout(Op):
 class Loss(Op):
     """Each image's scores and loss against its smoothed one-hot label, and dx = gradient_scale * d loss / dx.
 
-    With `softmax` the scores are softmax(x) and the loss is cross-entropy. Without, they are x and the squared error.
+    With `softmax` the scores are softmax(x / temperature) within each group, and the loss is cross-entropy. Without,
+    they are x and the squared error.
     """
 
     writes = ("scores", "losses", "dx")
@@ -371,6 +389,8 @@ class Loss(Op):
     smoothing: float
     dx: Tensor | None = None
     gradient_scale: float = 1.0
+    groups: int = 1
+    temperature: float = 1.0
 
 
 @dataclass(frozen=True, eq=False)

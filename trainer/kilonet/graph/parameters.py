@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from kilonet.graph.tensor import Element, Home, HostArray, Storage, Tensor, round_up, unpadded
+from kilonet.graph.tensor import Element, Home, HostArray, Storage, Tensor, ceil_div, round_up, unpadded
 
 # Parameters start on multiples of this many elements, so that the update looks up one role for each chunk.
 CHUNK = 64
@@ -32,6 +33,7 @@ class Parameter:
     file_shape: tuple[int, ...]
     role: Role
     draw: Callable[[np.random.Generator, tuple[int, ...]], HostArray]
+    rate: float = 1.0  # multiplies the learning rate, or a statistic's momentum
 
     def as_stored(self, values: HostArray) -> HostArray:
         """Values in PyTorch's layout, seen in the tensor's. Of a contiguous array this is a view."""
@@ -57,11 +59,10 @@ class FlatLayout:
         self.sums_size = self.size + CHUNK
 
     def roles(self) -> HostArray:
-        """The role of each chunk."""
-        roles = np.empty(self.size // CHUNK, np.uint8)
-        for name in reversed(self.parameters):
-            roles[self.offsets[name] // CHUNK :] = self.parameters[name].role
-        return roles
+        return self._by_chunk(lambda parameter: parameter.role, np.uint8)
+
+    def rates(self) -> HostArray:
+        return self._by_chunk(lambda parameter: parameter.rate, np.float64)
 
     def flatten(self, tensors: Mapping[str, HostArray]) -> HostArray:
         """Named tensors in PyTorch's layouts to a flat buffer, which is zero elsewhere."""
@@ -77,6 +78,11 @@ class FlatLayout:
             tensors[name] = block[self.offsets[name] :][: math.prod(parameter.file_shape)].reshape(parameter.file_shape)
             parameter.as_stored(tensors[name])[...] = self._view(flat, name)
         return tensors
+
+    def _by_chunk(self, value_of: Callable[[Parameter], float], dtype: DTypeLike) -> HostArray:
+        last_first = list(reversed(self.parameters.values()))
+        chunks = [ceil_div(self.storage.size(parameter.tensor), CHUNK) for parameter in last_first]
+        return np.array(list(map(value_of, last_first)), dtype).repeat(chunks)
 
     def _view(self, flat: HostArray, name: str) -> HostArray:
         tensor, start = self.parameters[name].tensor, self.offsets[name]

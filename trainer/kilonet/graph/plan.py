@@ -53,7 +53,9 @@ def make_plan(
 
 def _fused_ops(graph: Graph, batch: int, fusions: Set[str], exact: bool) -> OpSequence:
     traced = fold_activations(graph.ops) if ACTIVATIONS in fusions else {op: op for op in graph.ops}
-    forward_of = with_backward(list(traced), batch) if graph.training else {op: op for op in traced}
+    forward_of = {op: op for op in traced}
+    if graph.training:
+        forward_of = with_backward(list(traced), batch, graph.without_gradient)
     micro_batches = ceil_div(batch, graph.images.shape[0])
     sequence = OpSequence(
         (with_exact_sums(op, micro_batches) if exact else op, traced[forward]) for op, forward in forward_of.items()

@@ -6,8 +6,6 @@ from kilonet.graph.operation import Op
 from kilonet.graph.parameters import CHUNK, OVERFLOW, TOTALS, FlatLayout
 from kilonet.graph.tensor import Element, Home, Tensor
 
-STATISTICS_MOMENTUM = 0.1
-
 
 @dataclass(frozen=True, eq=False)
 class SgdUpdate(Op):
@@ -15,7 +13,8 @@ class SgdUpdate(Op):
 
     `settings` holds the learning rate and 1 / the number of micro-batches. Running statistics move toward their mean
     over the micro-batches. `operands`, where there are any, get the new weights in the operands' number format.
-    `counts` is RecordTotals's. From the update that diverged on, nothing changes but the sums.
+    `counts` is RecordTotals's. From the update that diverged on, nothing changes but the sums. `rates`, like `roles`,
+    has a value for each chunk; without it all are 1.
     """
 
     writes = ("weights", "operands", "velocity", "sums")
@@ -30,6 +29,7 @@ class SgdUpdate(Op):
     nesterov: bool
     weight_decay: float
     statistics_momentum: float
+    rates: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,9 +52,10 @@ def flat_buffer(name: str, size: int, element: Element = Element.REAL, home: Hom
 
 
 def update_ops(
-    layout: FlatLayout, *, exact: bool, momentum: float, nesterov: bool, weight_decay: float
+    layout: FlatLayout, *, exact: bool, momentum: float, nesterov: bool, weight_decay: float, statistics_momentum: float
 ) -> tuple[RecordTotals, SgdUpdate]:
     size, storage, sum_element = layout.size, layout.storage, Element.FIXED if exact else Element.REAL
+    has_rates = any(parameter.rate != 1 for parameter in layout.parameters.values())
     record = RecordTotals(
         totals=replace(TOTALS, element=sum_element),
         overflow=OVERFLOW if exact else None,
@@ -72,5 +73,6 @@ def update_ops(
         momentum=momentum,
         nesterov=nesterov,
         weight_decay=weight_decay,
-        statistics_momentum=STATISTICS_MOMENTUM,
+        statistics_momentum=statistics_momentum,
+        rates=flat_buffer("rates", size // CHUNK) if has_rates else None,
     )

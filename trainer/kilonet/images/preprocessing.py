@@ -1,19 +1,47 @@
 """How a model's images are prepared. It is stored with the weights, and needs neither Pillow nor pydantic."""
 
+import math
 from dataclasses import dataclass
+from typing import Literal
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
+Interpolation = Literal["bilinear", "bicubic", "darknet"]
+ImageShape = tuple[int, int, int]  # H,W,C
+
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Resize the shorter side to `resize` (bilinear), cut the central square, and normalise values in [0, 1]."""
+    """Resize the shorter side to `resize`, cut the central square, and normalise values in [0, 1].
+
+    With `darknet` the largest central square is cut first and then resized, to `image_size` by `width`.
+    """
 
     image_size: int
     resize: int
     mean: tuple[float, float, float] = IMAGENET_MEAN
     std: tuple[float, float, float] = IMAGENET_STD
+    interpolation: Interpolation = "bilinear"
+    width: int | None = None  # if it is not image_size
+    channels: int = 3
+
+    @property
+    def shape(self) -> ImageShape:
+        return self.image_size, self.width or self.image_size, self.channels
+
+    @property
+    def gives_bytes(self) -> bool:
+        """Or else normalised float32, as Darknet does not round what it has resized."""
+        return self.interpolation != "darknet"
+
+    @property
+    def image_bytes(self) -> int:
+        return math.prod(self.shape) * (1 if self.gives_bytes else 4)
+
+    @property
+    def sides(self) -> str:
+        return f"{self.image_size} x {self.width} px" if self.width else f"{self.image_size} px"
 
     def scale_and_shift(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """The normalisation as byte * scale + shift."""

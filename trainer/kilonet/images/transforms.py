@@ -1,21 +1,38 @@
-"""Crops for training and validation. Both give H,W,3 bytes, and resample only the part that they keep."""
+"""Crops for training and validation. Those here give H,W,3 bytes, and resample only the part that they keep."""
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from kilonet.draws import uniforms
+from kilonet.images.darknet import CentreSquare, Distortion
 from kilonet.images.decoding import Picture, decode
 from kilonet.images.jpeg import REDUCTIONS, as_jpeg
+from kilonet.images.preprocessing import ImageShape, Preprocessing
 
 _ATTEMPTS = 10
 
 
+class _Square:
+    size: int
+    bicubic: bool
+    dtype: ClassVar = np.uint8
+
+    @property
+    def shape(self) -> ImageShape:
+        return self.size, self.size, 3
+
+    def _resized(self, picture: Picture, box: tuple[float, float, float, float]) -> Picture:
+        method = Image.Resampling.BICUBIC if self.bicubic else Image.Resampling.BILINEAR
+        return picture.resize((self.size, self.size), method, box)
+
+
 @dataclass(frozen=True)
-class RandomCrop:
+class RandomCrop(_Square):
     """The random-resized crop of Szegedy et al. 2015, then a mirror half the time. The key decides everything."""
 
     size: int
@@ -23,6 +40,7 @@ class RandomCrop:
     ratio: tuple[float, float]
     flip: bool
     reduced_decoding: bool = True
+    bicubic: bool = False
 
     def __call__(self, picture: Picture, key: int) -> NDArray[np.uint8]:
         mirror, *draws = uniforms(key, 3 + 2 * _ATTEMPTS)
@@ -37,7 +55,7 @@ class RandomCrop:
         left, top, right, bottom = self.box(jpeg.width, jpeg.height, draws)
         spare = min(right - left, bottom - top) / self.size if self.reduced_decoding else 1
         reduction = next(factor for factor in REDUCTIONS if factor <= max(spare, 1))
-        filter_reach = math.ceil((bottom - top) / self.size) + reduction
+        filter_reach = (1 + self.bicubic) * (math.ceil((bottom - top) / self.size) + reduction)
         picture = jpeg.decode(name, reduction, bottom + filter_reach)
         return self._cut(picture, (left / reduction, top / reduction, right / reduction, bottom / reduction), mirror)
 
@@ -58,22 +76,23 @@ class RandomCrop:
         return left, top, left + crop_width, top + crop_height
 
     def _cut(self, picture: Picture, box: tuple[float, float, float, float], mirror: float) -> NDArray[np.uint8]:
-        picture = picture.resize((self.size, self.size), Image.Resampling.BILINEAR, box)
+        picture = self._resized(picture, box)
         if self.flip and mirror < 0.5:
             picture = picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         return np.asarray(picture)
 
 
 @dataclass(frozen=True)
-class CentreCrop:
+class CentreCrop(_Square):
     """The central square after the shorter side is resized to `resize`, rounded as torchvision rounds."""
 
     size: int
     resize: int
+    bicubic: bool = False
 
     def __call__(self, picture: Picture, key: int = 0) -> NDArray[np.uint8]:
         (left, right), (top, bottom) = (self._span(extent, min(picture.size)) for extent in picture.size)
-        return np.asarray(picture.resize((self.size, self.size), Image.Resampling.BILINEAR, (left, top, right, bottom)))
+        return np.asarray(self._resized(picture, (left, top, right, bottom)))
 
     def of_file(self, encoded: bytes, name: str, key: int) -> NDArray[np.uint8]:
         """Decodes in full, so that accuracies compare with other tools'."""
@@ -85,4 +104,11 @@ class CentreCrop:
         return start * extent / resized, (start + self.size) * extent / resized
 
 
-Crop = RandomCrop | CentreCrop
+TrainingCrop = RandomCrop | Distortion
+Crop = TrainingCrop | CentreCrop | CentreSquare
+
+
+def validation_crop(preprocessing: Preprocessing) -> CentreCrop | CentreSquare:
+    if preprocessing.interpolation == "darknet":
+        return CentreSquare(preprocessing)
+    return CentreCrop(preprocessing.image_size, preprocessing.resize, preprocessing.interpolation == "bicubic")

@@ -1,9 +1,11 @@
 """Layers. Each checks its input's shape, declares its parameters and emits ops, once for all devices."""
 
 from kilonet.layers.base import Layer
-from kilonet.layers.elementwise import Activation, Dropout, Shortcut
+from kilonet.layers.cropping import Crop
+from kilonet.layers.elementwise import Activation, Dropout
 from kilonet.layers.initializers import Constant, HeNormal, Normal, Uniform
-from kilonet.layers.losses import Softmax, SquaredError
+from kilonet.layers.joins import Route, ScaleChannels, Shortcut
+from kilonet.layers.losses import Cost, Softmax, SquaredError
 from kilonet.layers.normalization import BatchNorm, LocalResponseNorm
 from kilonet.layers.pooling import AvgPool, MaxPool
 from kilonet.layers.weighted import Connected, Convolution
@@ -16,9 +18,13 @@ LAYER_TYPES: dict[str, type[Layer]] = {
         BatchNorm,
         Connected,
         Convolution,
+        Cost,
+        Crop,
         Dropout,
         LocalResponseNorm,
         MaxPool,
+        Route,
+        ScaleChannels,
         Shortcut,
         Softmax,
         SquaredError,
@@ -33,12 +39,16 @@ __all__ = [
     "Connected",
     "Constant",
     "Convolution",
+    "Cost",
+    "Crop",
     "Dropout",
     "HeNormal",
     "Layer",
     "LocalResponseNorm",
     "MaxPool",
     "Normal",
+    "Route",
+    "ScaleChannels",
     "Shortcut",
     "Softmax",
     "SquaredError",

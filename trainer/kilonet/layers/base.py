@@ -1,6 +1,7 @@
 """What all layers share."""
 
 from collections.abc import Callable
+from itertools import islice
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -8,22 +9,30 @@ from pydantic import StrictInt
 
 from kilonet.errors import InputError, suggestion
 from kilonet.graph import ops
+from kilonet.graph.curves import Bend, Bends, Curve
 from kilonet.graph.graph import Graph
 from kilonet.graph.parameters import Parameter, Role
 from kilonet.graph.tensor import Element, Home, HostArray, Tensor
-from kilonet.section import Section
+from kilonet.section import NonNegative, Section
 
 # An earlier layer: its name, its index from 0, or a negative count back from the layer that refers to it.
 Reference = StrictInt | str
 
-ActivationName = Literal["linear", "relu", "leaky", "ramp", "logistic", "tanh"]
-FUNCTIONS: dict[ActivationName, ops.Function] = {
+ActivationName = Literal[
+    "linear", "relu", "leaky", "relie", "ramp", "relu6", "hardtan", "lhtan", "plse",
+    "logistic", "tanh", "loggy", "elu", "selu", "stair", "swish", "mish",
+]  # fmt: skip
+FUNCTIONS: dict[str, ops.Slopes | Bends | Curve] = {
     "linear": ops.LINEAR,
     "relu": ops.Slopes(1.0, 0.0),
     "leaky": ops.Slopes(1.0, 0.1),
+    "relie": ops.Slopes(1.0, 0.01),
     "ramp": ops.Slopes(1.1, 0.1),
-    "logistic": "logistic",
-    "tanh": "tanh",
+    "relu6": Bends(0.0, 6.0),
+    "hardtan": Bends(-1.0, 1.0),
+    "lhtan": Bends(0.0, 1.0, outer=0.001),
+    "plse": Bends(-4.0, 4.0, inner=0.125, outer=0.01, offset=0.5),
+    **{curve.name.lower(): curve for curve in Curve},
 }
 
 Draw = Callable[[np.random.Generator, tuple[int, ...]], HostArray]
@@ -33,6 +42,8 @@ class Layer(Section):
     type: ClassVar[str]
     name: str | None = None
     input: Reference | None = None
+    lr_scale: NonNegative = 1.0
+    stop_backward: bool = False  # neither this layer nor any before it gets a gradient
 
     def name_at(self, index: int) -> str:
         """What its tensors' names start with, when it is layer number `index`."""
@@ -52,14 +63,15 @@ def earlier_output(graph: Graph, reference: Reference) -> Tensor:
         return outputs[reference]
     if not -len(outputs) <= reference < len(outputs):
         raise InputError(f"{reference} is not one of the {len(outputs)} earlier layers")
-    return list(outputs.values())[reference]
+    back = -reference if reference < 0 else len(outputs) - reference
+    return next(islice(reversed(outputs.values()), back - 1, None))
 
 
 def activate(graph: Graph, x: Tensor, activation: ActivationName) -> Tensor:
     if activation == "linear":
         return x
-    y = x.like(f"{activation}({x.name})")
-    graph.ops.append(ops.Activate(x, y, FUNCTIONS[activation]))
+    y, function = x.like(f"{activation}({x.name})"), FUNCTIONS[activation]
+    graph.ops.append(ops.Activate(x, y, function) if isinstance(function, ops.Slopes) else Bend(x, y, function))
     return y
 
 
@@ -75,14 +87,14 @@ def declare_vector(graph: Graph, name: str, channels: int, role: Role, draw: Dra
     return declare(graph, Parameter(Tensor(name, (channels,), Element.REAL, Home.WEIGHTS), (channels,), role, draw))
 
 
-def window_count(extent: int, size: int, stride: int, padding: int) -> int:
+def window_count(extent: int, size: int, stride: int, padding: int, extra_padding: int = 0) -> int:
     """How many whole windows fit along one axis."""
-    if extent + 2 * padding < size:
+    if extent + 2 * padding + extra_padding < size:
         raise InputError(
             f"a window of size {size} does not fit an input of side {extent} with padding {padding}; "
             "use larger images or fewer strides before it"
         )
-    return (extent + 2 * padding - size) // stride + 1
+    return (extent + 2 * padding + extra_padding - size) // stride + 1
 
 
 def describe_shape(x: Tensor) -> str:

@@ -2,13 +2,10 @@
 
 from typing import ClassVar
 
-from pydantic import Field
-
-from kilonet.errors import InputError
 from kilonet.graph import ops
 from kilonet.graph.graph import Graph
 from kilonet.graph.tensor import Tensor
-from kilonet.layers.base import ActivationName, Layer, Reference, activate, describe_shape, earlier_output
+from kilonet.layers.base import ActivationName, Layer, activate
 from kilonet.section import Share
 
 
@@ -30,21 +27,3 @@ class Dropout(Layer):
         y = x.like(name)
         graph.ops.append(ops.Dropout(x, graph.keys, y, self.probability, salt=len(graph.layer_outputs)))
         return y
-
-
-class Shortcut(Layer):
-    """Adds an earlier layer's output. YAML calls that layer `from`, and Python `source`."""
-
-    type: ClassVar[str] = "shortcut"
-    source: Reference = Field(alias="from")
-    activation: ActivationName = "linear"
-
-    def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
-        other = earlier_output(graph, self.source)
-        if other.shape != x.shape:
-            raise InputError(
-                f"cannot add {describe_shape(other)} from {self.source!r} to its {describe_shape(x)} input"
-            )
-        y = x.like(name)
-        graph.ops.append(ops.Add(x, other, y))
-        return activate(graph, y, self.activation)

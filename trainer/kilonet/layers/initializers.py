@@ -38,13 +38,14 @@ class Normal(Section):
 
 
 class Uniform(Section):
-    """Uniform between -scale and scale. With no scale, 1 / sqrt(fan in), as PyTorch's layers start."""
+    """Uniform between -scale and scale. With no scale, gain / sqrt(fan in); PyTorch's layers have a gain of 1."""
 
     name: Literal["uniform"] = "uniform"
     scale: NonNegative | None = None
+    gain: NonNegative = 1.0
 
     def sampler(self, fans: Fans) -> Draw:
-        return partial(_uniform, 1 / math.sqrt(fans.fan_in) if self.scale is None else self.scale)
+        return partial(_uniform, self.gain / math.sqrt(fans.fan_in) if self.scale is None else self.scale)
 
 
 class Constant(Section):

@@ -1,34 +1,62 @@
 """The layers that end a network."""
 
+import math
 from typing import ClassVar
 
 from kilonet.errors import InputError
-from kilonet.graph import ops
+from kilonet.graph import moves, ops
 from kilonet.graph.graph import Graph
 from kilonet.graph.tensor import Tensor
 from kilonet.layers.base import Layer, describe_shape
+from kilonet.section import Count, Positive
 
 
 class LossLayer(Layer):
+    """It takes its input flattened in C,H,W order."""
+
     def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
-        if x.shape[1:] != (1, 1, graph.classes):
+        if math.prod(x.shape[1:]) != graph.classes:
             raise InputError(
                 f"needs one value for each of the {graph.classes} classes, but gets {describe_shape(x)}; "
                 "end the network with {type: connected, outputs: classes}"
             )
-        softmax = isinstance(self, Softmax)
-        graph.ops.append(ops.Loss(x, graph.labels, graph.scores, graph.losses, softmax, graph.label_smoothing))
-        graph.ops.append(ops.LabelPlace(x, graph.labels, graph.places))
+        if x.channels != graph.classes:
+            flat = Tensor(name, (x.shape[0], 1, 1, graph.classes))
+            graph.ops.append(moves.Flatten(x, flat))
+            x = flat
+        loss = self._loss(graph, x)
+        # Logits rank the classes only within a group.
+        graph.ops += loss, ops.LabelPlace(x if loss.groups == 1 else graph.scores, graph.labels, graph.places)
         return x
+
+    def _loss(self, graph: Graph, x: Tensor) -> ops.Loss:
+        return ops.Loss(x, graph.labels, graph.scores, graph.losses, False, graph.label_smoothing)
 
 
 class Softmax(LossLayer):
-    """Class probabilities, trained by cross-entropy."""
+    """Class probabilities of x / temperature, within each of `groups` runs of classes, trained by cross-entropy."""
 
     type: ClassVar[str] = "softmax"
+    groups: Count = 1
+    temperature: Positive = 1.0
+
+    def _loss(self, graph: Graph, x: Tensor) -> ops.Loss:
+        if graph.classes % self.groups:
+            raise InputError(f"{self.groups} groups must divide the {graph.classes} classes")
+        arrays = x, graph.labels, graph.scores, graph.losses
+        return ops.Loss(*arrays, True, graph.label_smoothing, groups=self.groups, temperature=self.temperature)
 
 
 class SquaredError(LossLayer):
     """The input itself as scores, trained by the sum of its squared distances from the one-hot label."""
 
     type: ClassVar[str] = "squared_error"
+
+
+class Cost(LossLayer):
+    """Darknet's: a squared error, but after a softmax only another way to ask for its cross-entropy."""
+
+    type: ClassVar[str] = "cost"
+
+    def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
+        return x if graph.has_loss else super().emit(graph, name, x)

@@ -21,17 +21,20 @@ def _check_padding(padding: int, size: int) -> None:
 
 
 class MaxPool(Layer):
-    """With `ceil`, a last window that hangs over the bottom or right edge counts too, as in Darknet."""
+    """With `ceil`, a last window that hangs over the bottom or right edge counts too. `extra_padding` lies there."""
 
     type: ClassVar[str] = "maxpool"
     size: Annotated[Count, Field(le=MAX_POOL_SIZE)] = 2
     stride: Count | None = None
     padding: Padding = 0
+    extra_padding: Annotated[Padding, Field(le=1)] = 0
     ceil: bool = False
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         _check_padding(self.padding, self.size)
+        if self.extra_padding and (self.ceil or self.padding + 1 >= self.size):
+            raise ValueError(f"with that padding a window of size {self.size} could lie wholly outside the input")
         return self
 
     def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
@@ -44,7 +47,7 @@ class MaxPool(Layer):
 
     def _windows(self, extent: int, stride: int) -> int:
         if not self.ceil:
-            return window_count(extent, self.size, stride, self.padding)
+            return window_count(extent, self.size, stride, self.padding, self.extra_padding)
         starting_inside = ceil_div(extent + self.padding, stride)
         return min(ceil_div(max(extent + 2 * self.padding - self.size, 0), stride) + 1, starting_inside)
 

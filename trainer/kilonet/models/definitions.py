@@ -18,14 +18,14 @@ from kilonet.layers.losses import LossLayer
 MAX_LAYERS = 5000
 
 
-def parse_layers(document: Document, entries: Any, path: KeyPath = ()) -> tuple[Layer, ...]:
-    """`entries` stand at `path` in the document. A network that does not end in a loss gets a softmax."""
+def parse_layers(document: Document, entries: Any, path: KeyPath = (), *, as_stored: bool = False) -> tuple[Layer, ...]:
+    """`entries` stand at `path` in the document. A user's network that does not end in a loss gets a softmax."""
     if not isinstance(entries, list) or not entries:
         raise document.error(path, "should be a list of layers")
     if len(entries) > MAX_LAYERS:
         raise document.error(path, f"has {len(entries)} layers, and the limit is {MAX_LAYERS}")
     layers = [_parse_layer(document, entry, (*path, index)) for index, entry in enumerate(entries)]
-    return tuple(layers) if isinstance(layers[-1], LossLayer) else (*layers, Softmax())
+    return tuple(layers) if as_stored or isinstance(layers[-1], LossLayer) else (*layers, Softmax())
 
 
 def _parse_layer(document: Document, entry: Any, path: KeyPath) -> Layer:

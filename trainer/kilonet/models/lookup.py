@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 from kilonet.config.catalog import shipped_models, shipped_recipes
@@ -10,21 +10,14 @@ from kilonet.config.documents import Document, parse_document, read_document
 from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError, suggestion
 from kilonet.layers import Layer
+from kilonet.models.blueprint import Blueprint
+from kilonet.models.darknet.cfg import is_cfg, read_cfg
+from kilonet.models.darknet.net import NET_KEYS, recipe_of
 from kilonet.models.definitions import parse_layers, run_python_file
 from kilonet.models.resnet import RESNETS, resnet
-from kilonet.network import Network
 
-
-@dataclass(frozen=True)
-class Blueprint:
-    """A recipe with its model read: a network that lacks only the class count."""
-
-    recipe: Recipe
-    layers: tuple[Layer, ...]
-    source: str
-
-    def network(self, classes: int) -> Network:
-        return Network(self.source, self.layers, classes, self.recipe.preprocessing)
+# Setting the first undoes the second, which would otherwise win or contradict it.
+_DISPLACED = {"epochs": "max_batches", "image_size": "image_width"}
 
 
 def model_names() -> list[str]:
@@ -32,11 +25,39 @@ def model_names() -> list[str]:
 
 
 def load_blueprint(name: str, overrides: Sequence[str] = ()) -> Blueprint:
-    """`name` is a shipped recipe or a recipe file, or else a model alone, which gets the default recipe."""
+    """`name` is a shipped recipe, a recipe file or a cfg, or else a model alone, which gets the default recipe."""
+    settings = list(map(_split, overrides))
+    if is_cfg(name):
+        return _from_cfg(name, settings)
     document, folder = _recipe_document(name)
-    for override in overrides:
-        if _apply(document, override) == "model":
+    for key, text in settings:
+        _apply(document, key, text)
+        if key == "model":
             folder = Path()
+    return _with_model(document, name, folder)
+
+
+def _from_cfg(name: str, settings: list[tuple[str, str]]) -> Blueprint:
+    """Darknet's own keys change the [net] section, before it is read as a recipe."""
+    cfg = read_cfg(Path(name), {key: text for key, text in settings if key in NET_KEYS and text != "null"})
+    document = recipe_of(cfg.net, name)
+    document.content["model"] = str(Path(name).resolve())
+    for key, text in settings:
+        if key not in NET_KEYS or (key == "max_batches" and text != "0"):
+            _apply(document, key, text)
+    if "model" in dict(settings):
+        return _with_model(document, name, Path())
+    blueprint = Blueprint(document.check(Recipe, document.content), cfg.layers, name, cfg)
+    if (others_share := cfg.net.number("label_smooth_eps", 0)) and "label_smoothing" not in document.content:
+        # Darknet spreads it over the other classes, and PyTorch over all.
+        classes = max(blueprint.own_classes or 2, 2)
+        document.content["label_smoothing"] = others_share * classes / (classes - 1)
+        document.origins["label_smoothing",] = cfg.net.place_of("label_smooth_eps")
+        return replace(blueprint, recipe=document.check(Recipe, document.content))
+    return blueprint
+
+
+def _with_model(document: Document, name: str, folder: Path) -> Blueprint:
     recipe = document.check(Recipe, document.content)
     if isinstance(recipe.model, list):
         return Blueprint(recipe, parse_layers(document, recipe.model, ("model",)), name)
@@ -48,6 +69,9 @@ def load_blueprint(name: str, overrides: Sequence[str] = ()) -> Blueprint:
         path = _own_model(document, model, folder)
         # The resolved recipe must find the file from wherever it is saved.
         recipe = recipe.model_copy(update={"model": str(path.resolve())})
+    if is_cfg(path):
+        cfg = read_cfg(path)
+        return Blueprint(recipe, cfg.layers, model, cfg)
     return Blueprint(recipe, _read_layers(path), model)
 
 
@@ -70,12 +94,16 @@ def _recipe_document(name: str) -> tuple[Document, Path]:
     return document, path.parent
 
 
-def _apply(document: Document, override: str) -> str:
-    """Sets one key, and returns its name."""
+def _split(override: str) -> tuple[str, str]:
     key, equals, text = override.partition("=")
     key = key.strip()
     if not equals or not key:
         raise InputError(f"{override}: an override should be KEY=VALUE, such as optimizer.lr=0.1")
+    return key, text
+
+
+def _apply(document: Document, key: str, text: str) -> None:
+    document.content.pop(_DISPLACED.get(key), None)
     *parents, last = path = tuple(key.split("."))
     section = document.content
     for depth, parent in enumerate(parents, start=1):
@@ -86,7 +114,6 @@ def _apply(document: Document, override: str) -> str:
     section[last] = parse_document(text, f"command line: {key}").content
     document.origins = {known: origin for known, origin in document.origins.items() if known[: len(path)] != path}
     document.origins[path] = "command line"
-    return key
 
 
 def _own_model(document: Document, model: str, folder: Path) -> Path:

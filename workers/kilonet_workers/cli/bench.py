@@ -14,7 +14,6 @@ from kilonet.backends.selection import DeviceName, open_backend
 from kilonet.config.recipe import MAX_IMAGE_SIZE, Recipe
 from kilonet.draws import Purpose, sample_keys
 from kilonet.errors import InputError
-from kilonet.formats.opening import IMAGENET_CLASSES
 from kilonet.models.lookup import load_blueprint
 from kilonet_workers.cli import options
 from kilonet_workers.comm.gradients import open_reducer
@@ -51,7 +50,7 @@ def step(
     """Time forward, backward and update on random images, with 1,000 classes and no loader."""
     size = [f"image_size={image_size}", "val_resize=null"] if image_size else []
     blueprint = load_blueprint(model, [f"batch={batch}", f"micro_batch={batch}", *size, *(overrides or ())])
-    recipe, network = blueprint.recipe, blueprint.network(IMAGENET_CLASSES)
+    recipe, network = blueprint.recipe, blueprint.network()
     backend = open_backend(device, recipe.precision, threads=threads)
     # Before the arena is allocated, which may leave no room for it.
     limits = backend.measure_limits() if profile else None
@@ -70,7 +69,7 @@ def step(
         return
     if limits:
         _say_profile(kernels, limits)
-    say(f"{network.source}, batch {recipe.batch} at {recipe.image_size} px, on {backend.description}")
+    say(f"{network.source}, batch {recipe.batch} at {network.preprocessing.sides}, on {backend.description}")
     say(f"{rate:,.1f} images/s, {1e3 * step_s:,.1f} ms a step, over {steps} steps")
 
 
@@ -137,7 +136,7 @@ def loader(
     """Time reading, decoding and the default training augmentation. Every image is decoded afresh."""
     split, crop = open_images(path), Recipe(model="", image_size=image_size).training_crop
     batch = max(batch, workers)
-    with Loader(batch, image_size, workers) as running:
+    with Loader(batch, 3 * image_size**2, workers) as running:
         batches = running.stream(split, crop, _endless_draws(len(split), batch))
         bad: dict[int, str] = {}
         for warm_up in islice(batches, _WARM_UP_BATCHES):

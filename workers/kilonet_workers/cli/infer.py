@@ -7,11 +7,13 @@ import numpy as np
 import typer
 
 from kilonet.backends.selection import DeviceName
+from kilonet.config.recipe import DEFAULT_MICRO_BATCH
 from kilonet.errors import InputError
-from kilonet.formats import snapshot as snapshots
-from kilonet.formats.files import read_class_names
-from kilonet.formats.opening import open_snapshot
+from kilonet.formats import exporting
+from kilonet.formats.imagenet import described
+from kilonet.formats.opening import open_snapshot, with_labels
 from kilonet.formats.runs import Which, list_checkpoints
+from kilonet.formats.snapshot import Snapshot
 from kilonet.model import Model
 from kilonet.replica import Replica
 from kilonet_workers.agreement import open_same_validation
@@ -32,10 +34,11 @@ def evaluate_model(
     threads: options.Threads = None,
     as_json: options.Json = False,
     which: options.WhichCheckpoint = Which.LATEST,
+    labels: options.Labels = None,
 ) -> None:
     """Measure top-1, top-5 and loss on the validation split."""
     with join_job(ranks) as job:
-        snapshot = job.on_first(lambda: open_snapshot(model, weights, which=which))
+        snapshot = job.on_first(lambda: _open(model, weights, which, labels))
         backend = job.open_backend(device, snapshot.recipe.inference_precision, threads, workers)
         split = open_same_validation(job, data, snapshot.class_names)
         if job.is_first:
@@ -45,8 +48,9 @@ def evaluate_model(
         bad = BadImages(lambda problem: complain(f"warning: {problem}; it counts as a miss") if job.is_first else None)
         replica = Replica(snapshot.network, snapshot.recipe, backend)
         replica.load(snapshot.weights)
-        batch, image_size = min(snapshot.recipe.micro_batch, len(split)), snapshot.network.preprocessing.image_size
-        with job.loader(batch, image_size, backend, workers) as loader:
+        # A run's own size gives its own bits. A cfg's may be anything from 1 to more than fits.
+        batch = snapshot.recipe.micro_batch if snapshot.steps_per_epoch else DEFAULT_MICRO_BATCH
+        with job.loader(min(batch, len(split)), snapshot.network.preprocessing, backend, workers) as loader:
             accuracy = evaluate(job.comm, replica, loader, split, bad)
         if job.is_first and as_json:
             options.print_json(accuracy._asdict())
@@ -58,18 +62,15 @@ def predict(
     model: options.ModelArgument,
     images: Annotated[list[str], typer.Argument(metavar="IMAGE...")],
     weights: options.Weights = None,
-    labels: Annotated[Path | None, typer.Option(metavar="FILE", help="Names to show, one class a line.")] = None,
+    labels: options.Labels = None,
     top: Annotated[int, typer.Option(min=1, metavar="K", help="How many classes to show.")] = 5,
     device: options.Device = DeviceName.AUTO,
     as_json: options.Json = False,
     which: options.WhichCheckpoint = Which.LATEST,
 ) -> None:
     """Show the likeliest classes of each image."""
-    snapshot = open_snapshot(model, weights, which=which)
-    names = snapshot.class_names if labels is None else read_class_names(labels)
-    if len(names) != snapshot.network.classes:
-        raise InputError(f"{labels}: has {len(names)} names, but the model has {snapshot.network.classes} classes")
-    loaded = Model(snapshot, device)
+    loaded = Model(_open(model, weights, which, labels), device)
+    names = loaded.display_names
     scores = loaded.predict(images)
     _name_choice(device, loaded.device)
     best = np.argsort(-scores, axis=1, kind="stable")[:, :top].tolist()
@@ -83,20 +84,26 @@ def predict(
     for image, found in zip(images, tops, strict=True):
         say(image)
         for entry in found:
-            say(f"  {entry['probability']:7.2%}  {entry['name']}")
+            say(f"  {entry['probability']:7.2%}  {described(str(entry['name']))}")
 
 
 def export(
     model: options.ModelArgument,
-    out: Annotated[Path, typer.Argument(metavar="OUT.safetensors")],
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="A .safetensors, .onnx or .weights file.")],
     weights: options.Weights = None,
     which: options.WhichCheckpoint = Which.LATEST,
+    labels: options.Labels = None,
 ) -> None:
-    """Write the weights as float32, with PyTorch's names and layouts."""
+    """Write a model for PyTorch, for ONNX runtimes, or for Darknet with its cfg."""
     if out.resolve() in list_checkpoints(out.resolve().parent.parent):
         raise InputError(f"{out}: is a run's checkpoint, and would lose its optimiser state; choose another name")
-    snapshots.export(out, open_snapshot(model, weights, which=which))
-    say(f"wrote {out}")
+    for path in exporting.export(out, _open(model, weights, which, labels)):
+        say(f"wrote {path}")
+
+
+def _open(model: str, weights: Path | None, which: Which, labels: Path | None) -> Snapshot:
+    snapshot = open_snapshot(model, weights, which=which)
+    return with_labels(snapshot, labels) if labels else snapshot
 
 
 def _name_choice(device: DeviceName, description: str) -> None:

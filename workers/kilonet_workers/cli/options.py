@@ -9,14 +9,17 @@ import typer
 from kilonet.backends.selection import DeviceName
 from kilonet.formats.runs import Which
 
-RecipeArgument = Annotated[str, typer.Argument(metavar="RECIPE", help="A recipe's or model's name, or its file.")]
+RecipeArgument = Annotated[
+    str, typer.Argument(metavar="RECIPE", help="A recipe's or model's name, its file, or a Darknet cfg.")
+]
 ModelArgument = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A run directory, a checkpoint, an export, or a model with --weights.")
+    str,
+    typer.Argument(metavar="MODEL", help="A run, a safetensors file, hf:timm/NAME, or a model or cfg with --weights."),
 ]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Recipe keys to change, such as optimizer.lr=0.1.")
 ]
-_DATA_HELP = "The data set as it was downloaded: its folder, or its one archive."
+_DATA_HELP = "The data set as it was downloaded: its folder, its one archive, or Darknet's .data file."
 Data = Annotated[Path, typer.Option(metavar="PATH", help=_DATA_HELP)]
 DataArgument = Annotated[Path, typer.Argument(metavar="PATH", help=_DATA_HELP)]
 Stage = Annotated[
@@ -24,7 +27,9 @@ Stage = Annotated[
     typer.Option(metavar="FOLDER|tmp|memory", help="Copy the shards once to each node: to its disk, or its memory."),
 ]
 Out = Annotated[Path, typer.Option(metavar="RUN", help="The run directory. If it holds a checkpoint, the run resumes.")]
-Init = Annotated[Path | None, typer.Option(metavar="MODEL", help="Start from these weights.")]
+Init = Annotated[
+    Path | None, typer.Option(metavar="MODEL", help="Fine-tune these weights: any MODEL, or a cfg's .weights.")
+]
 Parent = Annotated[
     Path | None,
     typer.Option(
@@ -40,7 +45,10 @@ StallLimit = Annotated[
         help="End the job if an update takes longer; 0 never does. By default 600, or 0 for one process.",
     ),
 ]
-Weights = Annotated[Path | None, typer.Option(metavar="FILE", help="A safetensors file of weights for MODEL.")]
+Weights = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Weights for MODEL: safetensors, or Darknet's for a cfg.")
+]
+Labels = Annotated[Path | None, typer.Option(metavar="FILE", help="The model's classes: one a line, or a .data file.")]
 WhichCheckpoint = Annotated[
     Which, typer.Option(case_sensitive=False, help="Of a run's checkpoints: the newest, or the highest in top-1.")
 ]

@@ -10,6 +10,7 @@ import typer
 
 from kilonet.backends.selection import DeviceName
 from kilonet.errors import InputError
+from kilonet.formats.hub import repository_in
 from kilonet.models.lookup import load_blueprint
 from kilonet_workers.cli import options
 from kilonet_workers.comm.mpi import library_version
@@ -64,7 +65,9 @@ def slurm(
         raise InputError("--sweep: is given more than once, and a job array varies one key")
     runs = swept_runs(sweep[0], out.absolute()) if sweep else []
     for own in [[run.override] for run in runs] or [[]]:
-        load_blueprint(recipe, [*(overrides or ()), *own])
+        blueprint = load_blueprint(recipe, [*(overrides or ()), *own])
+    for warning in blueprint.training_warnings:
+        complain(f"warning: {warning}")
 
     passed_on = {
         "--data": data.absolute(),
@@ -80,7 +83,7 @@ def slurm(
     words = [word for option, value in passed_on.items() if value is not None for word in (option, str(value))]
     name = f"kilonet-{printable(out.resolve().name)}"
     job = BatchJob(name, nodes, settings, out.absolute(), [recipe, *words, *(overrides or ())], runs)
-    missing = [path for path in (data, init, parent) if path and not path.exists()]
+    missing = [path for path in (data, init, parent) if path and not path.exists() and not repository_in(path)]
     if submit and missing:
         raise InputError(f"{missing[0]}: no such file or folder. If only the nodes see it, pipe the script to sbatch")
     for path in missing:

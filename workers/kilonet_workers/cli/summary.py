@@ -13,13 +13,12 @@ from kilonet.backends.target import cpu_target
 from kilonet.budget import Budget, OpBudget
 from kilonet.errors import InputError
 from kilonet.formats.files import MAX_CLASSES
-from kilonet.formats.opening import IMAGENET_CLASSES
 from kilonet.graph.ops import OPEN
 from kilonet.models.lookup import load_blueprint
 from kilonet_workers.cli import options
 from kilonet_workers.comm.timing import AllreduceTimes, Mode
 from kilonet_workers.scaling import PREDICTED_RANKS, Prediction, predict
-from kilonet_workers.terminal import say, say_table
+from kilonet_workers.terminal import complain, say, say_table
 
 
 def summary(
@@ -27,8 +26,8 @@ def summary(
     overrides: options.Overrides = None,
     device: options.Device = DeviceName.AUTO,
     classes: Annotated[
-        int, typer.Option(min=2, max=MAX_CLASSES, help="As there is no data to count.")
-    ] = IMAGENET_CLASSES,
+        int | None, typer.Option(min=2, max=MAX_CLASSES, help="By default a cfg's own, or 1,000.")
+    ] = None,
     allreduce: Annotated[
         Path | None, typer.Option(metavar="FILE", help="What `bench allreduce --json` printed, to predict scaling.")
     ] = None,
@@ -37,6 +36,8 @@ def summary(
 ) -> None:
     """Show a network's layers, and what each op of its plan computes, moves and holds. Needs no GPU."""
     blueprint = load_blueprint(recipe, overrides or ())
+    for warning in blueprint.training_warnings:
+        complain(f"warning: {warning}")
     settings, network = blueprint.recipe, blueprint.network(classes)
     if device is DeviceName.AUTO:
         device = DeviceName.CUDA if find_gpus().gpus else DeviceName.CPU
@@ -67,8 +68,8 @@ def summary(
     say()
     say_table([("layer", "op", "MFLOP", "MB moved", "MB of arena"), *map(_op_row, budget.ops)], left_columns=2)
     say()
-    say(f"{network.parameter_count:,} parameters with {classes:,} classes")
-    shape = f"{settings.image_size} px, micro_batch {settings.micro_batch}"
+    say(f"{network.parameter_count:,} parameters with {network.classes:,} classes")
+    shape = f"{network.preprocessing.sides}, micro_batch {settings.micro_batch}"
     say(f"planned for {device} in {target.storage.operand}, {shape}:")
     say(f"{budget.flops_per_image / 1e9:,.2f} GFLOP and {budget.bytes_moved_per_image / 1e6:,.1f} MB moved an image")
     say(f"an arena of {budget.plan.arena_bytes / 1e6:,.1f} MB, in {budget.memory_bytes / 1e6:,.1f} MB for a rank")

@@ -21,7 +21,7 @@ from kilonet_workers.data.index_file import read_index, write_index
 from kilonet_workers.data.split import Split
 
 # Raise it when the same files would now be indexed or converted otherwise.
-_GENERATION = 1
+_GENERATION = 2
 # Folders show that files came or went, but only a file shows that it was written over.
 _FILES_WATCHED = 16_384
 _STAT_THREADS = 16

@@ -1,14 +1,11 @@
 """What a split's labels stand for, and how they are matched to a model's classes."""
 
-import re
-import unicodedata
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from kilonet.errors import InputError
 from kilonet.formats.files import MAX_CLASSES, index_names
-
-WNID = re.compile(r"n\d{8}(?!\S)")
+from kilonet.formats.imagenet import plain_name
 
 
 class Classes(NamedTuple):
@@ -32,8 +29,8 @@ def translation(own: Classes, used: Sequence[int], wanted: tuple[str, ...], sour
     exact = {name: index for index, name in enumerate(wanted)}
     loose: dict[str, int] = {}
     for name, index in exact.items():
-        loose[_plain(name)] = -1 if _plain(name) in loose else index
-    table = [exact.get(name, loose.get(_plain(name), -1)) for name in own.names]
+        loose[plain_name(name)] = -1 if plain_name(name) in loose else index
+    table = [exact.get(name, loose.get(plain_name(name), -1)) for name in own.names]
     unknown = [own.names[label] for label in used if table[label] < 0]
     if not unknown:
         return table
@@ -53,9 +50,3 @@ def translation(own: Classes, used: Sequence[int], wanted: tuple[str, ...], sour
     raise InputError(
         f"{source}: its class '{unknown[0]}' is not among the {len(wanted)} training classes ({listing}). {remedy}"
     )
-
-
-def _plain(name: str) -> str:
-    """Without the words after a wnid, in one letter case, and with accents as Linux spells them and macOS does not."""
-    wnid = WNID.match(name)
-    return wnid[0] if wnid else unicodedata.normalize("NFC", name).casefold()

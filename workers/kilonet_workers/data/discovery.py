@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from kilonet.errors import InputError
+from kilonet.formats.darknet.data import DataFile, is_data_file
 from kilonet.formats.snapshot import DataFingerprint
 from kilonet_workers.data.builder import SplitBuilder
 from kilonet_workers.data.cache import Watch, cached_index
@@ -16,6 +17,7 @@ from kilonet_workers.data.forms.indexing import NoSuchSplitError, index_source
 from kilonet_workers.data.forms.packed import open_packed
 from kilonet_workers.data.forms.recognition import find_source
 from kilonet_workers.data.forms.scan import Scan
+from kilonet_workers.data.holdout import hold_out
 from kilonet_workers.data.split import Split
 from kilonet_workers.progress import progress
 
@@ -25,6 +27,7 @@ class DataSet:
     train: Split
     validation: Split
     class_names: tuple[str, ...]
+    display_names: tuple[str, ...] = ()
 
     @property
     def warnings(self) -> list[str]:
@@ -37,16 +40,20 @@ class DataSet:
         return DataFingerprint(train.names_digest, train.content_digest, tuple(counts), digest.hexdigest()[:16])
 
 
-def open_data_set(root: Path) -> DataSet:
-    """The classes are the training split's."""
-    if find_source(_absolute(root), TRAIN, may_be_the_split=False) is None:
+def open_data_set(root: Path, holdout: float = 0.0) -> DataSet:
+    """The classes are the training split's. With a `holdout`, that share of it is the validation split."""
+    if holdout:
+        train, validation = hold_out(_open(root, TRAIN, may_be_the_split=True), holdout)
+    elif find_source(_absolute(root), TRAIN, may_be_the_split=False):
+        # The small split first, so that its faults show before the long scan.
+        validation, train = _open(root, VALIDATION), _open(root, TRAIN)
+    else:
         raise NoSuchSplitError(on_disk(root), TRAIN)
-    # The small split first, so that its faults show before the long scan.
-    validation, train = _open(root, VALIDATION), _open(root, TRAIN)
     class_names = train.own_class_names()
     if len(class_names) < 2:
         raise InputError(f"{train.source}: has one class, '{class_names[0]}', and a classifier needs two or more")
-    return DataSet(train, validation.labelled_as(class_names), class_names)
+    display_names = DataFile.read(root).display_names() if is_data_file(root) else ()
+    return DataSet(train, validation.labelled_as(class_names), class_names, display_names)
 
 
 def open_validation(root: Path) -> Split:

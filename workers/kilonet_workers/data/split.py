@@ -78,4 +78,8 @@ class Split:
         if (beyond := np.flatnonzero(labels >= len(class_names))).size:
             sample, label = self.location(beyond[0]), labels[beyond[0]]
             raise InputError(f"{sample}: has label {label}, but the model's classes are 0 to {len(class_names) - 1}")
-        return replace(self, samples=self.samples._replace(labels=labels), classes=Classes(class_names))
+        warnings = self.warnings
+        if class_names == index_names(len(class_names)) and set(self.classes.names).isdisjoint(class_names) and table:
+            warnings += (f"the model's classes have no names, so they are taken to be those of {self.source}, sorted",)
+        samples = self.samples._replace(labels=labels)
+        return replace(self, samples=samples, classes=Classes(class_names), warnings=warnings)

@@ -48,7 +48,7 @@ def stage(job: Job, data: DataSet, place: str) -> tuple[DataSet, str]:
     where = "memory" if place == MEMORY else path
     loose = "" if data.validation.archives else "; the validation images are single files, and stay where they are"
     note = f"staged  {sum(sizes) / 1e6:,.0f} MB on each node, in {where}{loose}"
-    return DataSet(moved(data.train), moved(data.validation), data.class_names), note
+    return replace(data, train=moved(data.train), validation=moved(data.validation)), note
 
 
 def _sizes(data: DataSet, paths: Sequence[str]) -> list[int]:

@@ -19,7 +19,24 @@ from kilonet.models.definitions import dump_layers
 _MOST_SHOWN = 5
 _SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".h", ".cpp")
 _BOOKKEEPING_KEYS = ("log_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "max_bad_share")
-_SCHEDULE_OF_KEY = {"schedule.milestones": "step", "schedule.factor": "step", "schedule.power": "polynomial"}
+_DARKNET_SCHEDULE_KEYS = (
+    "policy",
+    "burn_in",
+    "step",
+    "scale",
+    "steps",
+    "scales",
+    "gamma",
+    "cycle",
+    "cycle_factor",
+    "min_lr",
+)
+_SCHEDULES_OF_KEY = {
+    "milestones": ("step",),
+    "factor": ("step",),
+    "power": ("polynomial", "darknet"),
+    **dict.fromkeys(_DARKNET_SCHEDULE_KEYS, ("darknet",)),
+}
 
 
 class Difference(NamedTuple):
@@ -77,7 +94,7 @@ def all_keys(recipe: Recipe) -> dict[str, object]:
 def deciding_keys(recipe: Recipe) -> dict[str, object]:
     """Those that can alter the result."""
     keys = all_keys(recipe) | {"val_resize": recipe.preprocessing.resize}
-    unused = [key for key, schedule in _SCHEDULE_OF_KEY.items() if schedule != recipe.schedule.name]
+    unused = [f"schedule.{key}" for key, names in _SCHEDULES_OF_KEY.items() if recipe.schedule.name not in names]
     return {key: value for key, value in keys.items() if key not in (*_BOOKKEEPING_KEYS, *unused)}
 
 

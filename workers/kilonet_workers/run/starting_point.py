@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kilonet.errors import InputError
-from kilonet.formats.opening import read_weights
+from kilonet.formats.fine_tuning import IMAGE_KEYS, transfer, with_keys
+from kilonet.formats.pretrained import Pretrained, read_pretrained
 from kilonet.formats.runs import checkpoint_name, checkpoints_in, first_intact
 from kilonet.formats.snapshot import DamagedFileError, Snapshot, write_checkpoint
+from kilonet.models.blueprint import Blueprint
 from kilonet_workers.run import differences
 from kilonet_workers.run.differences import Difference, LabelledData
 from kilonet_workers.run.directory import Marker, RunDirectory
@@ -24,7 +26,9 @@ class Start:
     warnings: tuple[str, ...] = ()
 
 
-def starting_point(run: RunDirectory, new: Snapshot, init: Path | None, parent: Path | None) -> Start:
+def starting_point(
+    run: RunDirectory, new: Snapshot, blueprint: Blueprint, init: Path | None, parent: Path | None
+) -> Start:
     """`new` is the run as it is asked for, without weights. Writes nothing.
 
     The run's own checkpoint wins over `init` and `parent`, so that the command that began a run also resumes it.
@@ -34,12 +38,12 @@ def starting_point(run: RunDirectory, new: Snapshot, init: Path | None, parent: 
     if found := tuple(run.checkpoints().values()):
         return _resumed(run, new, found)
     if parent is not None:
-        return _branched(new, parent)
+        given = read_pretrained(parent, blueprint=blueprint, classes=new.network.classes)
+        return _branched(new, given) if given.seen is None else _continued(new, given)
     if init is None:
         return Start(replace(new, weights=new.network.initial_weights(new.recipe.seed)))
-    file = read_weights(init)
-    new.network.check_weights(file.weights, str(file.path))
-    return Start(replace(new, weights=file.weights))
+    snapshot, notes = transfer(read_pretrained(init, blueprint=blueprint, classes=new.network.classes), new)
+    return Start(snapshot, notes=tuple(notes))
 
 
 def take_over(run: RunDirectory, start: Start, data: Path) -> list[str]:
@@ -66,11 +70,9 @@ def take_over(run: RunDirectory, start: Start, data: Path) -> list[str]:
 def _resumed(run: RunDirectory, new: Snapshot, found: tuple[Path, ...]) -> Start:
     damage: list[DamagedFileError] = []
     file = first_intact(reversed(found), damage.append)
-    stored, notes = file.snapshot(), []
-    if "reduce" not in new.recipe.model_fields_set and new.recipe.reduce != stored.recipe.reduce:
-        # Runs that began when fp32 was the default go on under the command that began them.
-        new = replace(new, recipe=new.recipe.model_copy(update={"reduce": stored.recipe.reduce}))
-        notes.append(f"keeping the run's reduce: {stored.recipe.reduce}")
+    stored = file.snapshot()
+    # Runs that began when fp32 was the default go on under the command that began them.
+    new, notes = _keeping(stored, new, ("reduce", *IMAGE_KEYS))
     if changes := differences.over_time(_changes(stored, new)):
         raise InputError(
             f"{file.path}: belongs to a different run ({changes}). Undo that, "
@@ -90,34 +92,51 @@ def _resumed(run: RunDirectory, new: Snapshot, found: tuple[Path, ...]) -> Start
         found,
         tuple(error.path for error in damage),
         first_step,
-        stored.step % new.steps_per_epoch == 0 and stored.step not in (first_step, *validations),
+        new.recipe.validates_after(stored.step, new.steps_per_epoch) and stored.step not in (first_step, *validations),
         (*notes, f"resuming after step {stored.step}"),
         tuple(warnings),
     )
 
 
-def _branched(new: Snapshot, parent: Path) -> Start:
-    file = read_weights(parent)
-    if not file.velocity:
-        raise InputError(f"--from {file.path}: has no optimiser state; to start from its weights alone, use --init")
-    stored = file.snapshot()
-    new.network.check_weights(stored.weights, str(file.path))
+def _keeping(stored: Snapshot, new: Snapshot, keys: tuple[str, ...]) -> tuple[Snapshot, list[str]]:
+    """With the stored values of those keys, where the recipe does not set them."""
+    values = {key: getattr(stored.recipe, key) for key in keys if key not in new.recipe.model_fields_set}
+    kept = {key: value for key, value in values.items() if value != getattr(new.recipe, key)}
+    return with_keys(new, kept), [f"keeping the run's {key}: {value}" for key, value in kept.items()]
+
+
+def _branched(new: Snapshot, parent: Pretrained) -> Start:
+    stored, origin = parent.stored, f"--from {parent.origin}"
+    if not stored or not stored.velocity:
+        raise InputError(f"{origin}: has no optimiser state; to start from its weights alone, use --init")
+    new, notes = _keeping(stored, new, IMAGE_KEYS)
+    new.network.check_weights(stored.weights, parent.origin)
     if stored.class_names != new.class_names:
-        raise InputError(f"--from {file.path}: has other classes than the data; to start from its weights, use --init")
+        raise InputError(f"{origin}: has other classes than the data; to start from its weights, use --init")
     assert new.steps_per_epoch and stored.steps_per_epoch
     # With another batch or data set, the branch keeps its place in epochs, which is what schedules go by.
     step = stored.step * new.steps_per_epoch // stored.steps_per_epoch
-    if step >= new.recipe.epochs * new.steps_per_epoch:
-        done = stored.step / stored.steps_per_epoch
-        raise InputError(
-            f"--from {file.path}: has already trained for {done:g} epochs, so epochs must be more than that"
-        )
+    if step >= new.recipe.total_steps(new.steps_per_epoch):
+        epochs = f"{stored.step / stored.steps_per_epoch:g} epochs, so epochs"
+        done = f"{step} updates, so max_batches" if new.recipe.max_batches else epochs
+        raise InputError(f"{origin}: has already trained for {done} must be more than that")
     changes = differences.over_time(_changes(stored, new)) or "nothing has changed"
     return Start(
         replace(new, weights=stored.weights, velocity=stored.velocity, step=step),
         first_step=step,
-        notes=(f"branching from {file.path} after step {step}: {changes}",),
+        notes=(*notes, f"branching from {parent.origin} after step {step}: {changes}"),
     )
+
+
+def _continued(new: Snapshot, parent: Pretrained) -> Start:
+    """Goes on where Darknet left off. Its files hold no momentum."""
+    assert new.steps_per_epoch and parent.seen is not None
+    step, total = parent.seen // new.recipe.batch, new.recipe.total_steps(new.steps_per_epoch)
+    if step >= total:
+        raise InputError(f"--from {parent.origin}: has made {step} updates of {total}; to start again, use --init")
+    new.network.check_weights(parent.tensors, parent.origin)
+    note = f"going on from {parent.origin} after step {step}, with no momentum"
+    return Start(replace(new, weights=parent.tensors, step=step), first_step=step, notes=(note,))
 
 
 def _changes(stored: Snapshot, new: Snapshot) -> Iterator[Difference]:

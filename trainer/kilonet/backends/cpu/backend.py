@@ -15,9 +15,11 @@ from kilonet.backends.base import Backend, Call, Edit, Feed, Handover, Limits, S
 from kilonet.backends.cpu import (  # noqa: F401  (each module registers its ops)
     batch_norm,
     convolution,
+    curves,
     elementwise,
     local_response,
     loss,
+    moves,
     pooling,
     update,
 )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kilonet.backends.base import Call
 from kilonet.backends.convolution import ConvGeometry
-from kilonet.backends.cpu import direct, winograd
+from kilonet.backends.cpu import depthwise, direct, winograd
 from kilonet.backends.cpu.binding import Binder, bind
 from kilonet.backends.cpu.direct_weight_gradient import backward_weights
 from kilonet.backends.cpu.epilogues import Epilogue, after_forward, after_input_gradient
@@ -37,6 +37,8 @@ class _Operands:
 @bind.register
 def _forward(op: ops.Conv, binder: Binder) -> list[Call]:
     operands, epilogue = _Operands(binder, op.x, op.weight, op.y, op.shape), after_forward(binder, op)
+    if depthwise.fits(operands.geometry):
+        return [*depthwise.forward(binder, operands.geometry, *operands.arrays), *epilogue.afterwards()]
     if operands.scheme and not op.prologue:
         return winograd.forward(binder, operands.scheme, *operands.arrays, op.shape.pad, epilogue)
     groups = zip(operands.groups(op.prologue), operands.epilogues(epilogue), strict=True)
@@ -47,6 +49,8 @@ def _forward(op: ops.Conv, binder: Binder) -> list[Call]:
 def _backward_input(op: ops.ConvBackwardInput, binder: Binder) -> list[Call]:
     operands = _Operands(binder, op.dx, op.weight, op.dy, op.shape)
     epilogue = after_input_gradient(binder, op, operands.geometry.channels)
+    if depthwise.fits(operands.geometry):
+        return [*depthwise.backward_input(binder, operands.geometry, *operands.arrays), *epilogue.afterwards()]
     if operands.scheme:
         return winograd.backward_input(binder, operands.scheme, *operands.arrays, op.shape.pad, epilogue)
     groups = zip(operands.groups(), operands.epilogues(epilogue), strict=True)
@@ -56,6 +60,8 @@ def _backward_input(op: ops.ConvBackwardInput, binder: Binder) -> list[Call]:
 @bind.register
 def _backward_weights(op: ops.ConvBackwardWeights, binder: Binder) -> list[Call]:
     operands = _Operands(binder, op.x, op.dweight, op.dy, op.shape)
+    if depthwise.fits(operands.geometry):
+        return depthwise.backward_weights(binder, operands.geometry, *operands.arrays, op)
     if operands.scheme and not op.prologue:
         return winograd.backward_weights(binder, operands.scheme, *operands.arrays, op.shape.pad, op)
     return [call for group in operands.groups(op.prologue) for call in backward_weights(binder, *group, op)]

@@ -30,17 +30,23 @@ def _add(op: ops.Add, binder: Binder) -> list[Call]:
 @bind.register
 def _activate(op: ops.Activate, binder: Binder) -> list[Call]:
     x, y = binder.matrix(op.x), binder.matrix(op.y)
-    if isinstance(op.function, ops.Slopes):
-        return [binder.by_rows(_apply_slopes, [x, x, y], *binder.reals(op.function))]
-    return [binder.by_rows(np.tanh if op.function == "tanh" else _logistic, [x, y])]
+    return [binder.by_rows(_apply_slopes, [x, x, y], *binder.reals(op.slopes))]
 
 
 @bind.register
 def _activate_backward(op: ops.ActivateBackward, binder: Binder) -> list[Call]:
     y, dy, dx = map(binder.matrix, (op.y, op.dy, op.dx))
-    if isinstance(op.function, ops.Slopes):
-        return [binder.by_rows(_apply_slopes, [y, dy, dx], *binder.reals(op.function))]
-    return [binder.by_rows(_tanh_backward if op.function == "tanh" else _logistic_backward, [y, dy, dx])]
+    return [binder.by_rows(_apply_slopes, [y, dy, dx], *binder.reals(op.slopes))]
+
+
+@bind.register
+def _scale_channels(op: ops.ScaleChannels, binder: Binder) -> list[Call]:
+    return [binder.by_rows(np.multiply, [binder.array(tensor) for tensor in (op.x, op.factors, op.y)])]
+
+
+@bind.register
+def _channel_products(op: ops.ChannelProducts, binder: Binder) -> list[Call]:
+    return [binder.by_rows(_sum_products, [binder.array(tensor) for tensor in (op.x, op.other, op.y)])]
 
 
 @bind.register
@@ -55,20 +61,8 @@ def _drop(op: ops.Dropout, x: HostArray, keys: HostArray, y: HostArray) -> None:
     y *= bits >> np.uint64(32) >= op.threshold
 
 
-def _logistic(x: HostArray, y: HostArray) -> None:
-    np.exp(np.negative(x, out=y), out=y)
-    np.reciprocal(np.add(y, 1, out=y), out=y)
-
-
-def _logistic_backward(y: HostArray, dy: HostArray, dx: HostArray) -> None:
-    np.subtract(1, y, out=dx)
-    dx *= y
-    dx *= dy
-
-
-def _tanh_backward(y: HostArray, dy: HostArray, dx: HostArray) -> None:
-    np.subtract(1, np.square(y, out=dx), out=dx)
-    dx *= dy
+def _sum_products(x: HostArray, other: HostArray, y: HostArray) -> None:
+    np.einsum("nhwc,nhwc->nc", x, other, out=y[:, 0, 0])
 
 
 @compiled
@@ -81,5 +75,5 @@ def _apply_slopes(signs: HostArray, values: HostArray, out: HostArray, above: fl
 @compiled
 def _scale_and_shift(x: HostArray, y: HostArray, scale: HostArray, shift: HostArray) -> None:
     for pixel in range(x.shape[0]):
-        for c in range(3):
+        for c in range(x.shape[1]):
             y[pixel, c] = x[pixel, c] * scale[c] + shift[c]

@@ -37,15 +37,18 @@ def _loss(
     targets = np.full_like(x, op.smoothing / x.shape[1])
     targets[np.arange(len(x)), labels] += 1 - op.smoothing
     if op.softmax:
-        shifted = x - x.max(axis=1, keepdims=True)
-        log_probabilities = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
-        np.exp(log_probabilities, out=scores)
-        losses[:] = -(targets * log_probabilities).sum(axis=1)
+        logits, wanted = (values.reshape(len(x), op.groups, -1) for values in (x / op.temperature, targets))
+        shifted = logits - logits.max(axis=2, keepdims=True)
+        log_probabilities = shifted - np.log(np.exp(shifted).sum(axis=2, keepdims=True))
+        probabilities = np.exp(log_probabilities, out=scores.reshape(logits.shape))
+        losses[:] = -(wanted * log_probabilities).sum(axis=(1, 2))
+        gradient = (probabilities * wanted.sum(axis=2, keepdims=True) - wanted).reshape(x.shape) / op.temperature
     else:
         scores[:] = x
         losses[:] = np.square(x - targets).sum(axis=1)
+        gradient = 2 * (x - targets)
     if dx is not None:
-        np.multiply(scores - targets, op.gradient_scale * (1 if op.softmax else 2), out=dx)
+        np.multiply(gradient, op.gradient_scale, out=dx)
 
 
 def _place(x: HostArray, labels: HostArray, places: HostArray) -> None:

@@ -18,8 +18,9 @@ def _bind_sgd(op: SgdUpdate, binder: Binder) -> list[Call]:
     chunked = [binder.array(tensor)[:size].reshape(-1, CHUNK) for tensor in (op.weights, op.velocity, op.sums)]
     constants = binder.reals((op.momentum, op.weight_decay, op.statistics_momentum))
     units = binder.reals((sum_unit(op.sums, GRADIENT_SCALE), sum_unit(op.sums, STATISTIC_SCALE)))
+    rates = binder.array(op.rates) if op.rates else np.ones(op.roles.shape, binder.real)
     shared = binder.array(op.settings), binder.array(op.counts), *constants, op.nesterov, *units
-    return [binder.by_rows(_sgd, [*chunked, binder.array(op.roles)], *shared)]
+    return [binder.by_rows(_sgd, [*chunked, binder.array(op.roles), rates], *shared)]
 
 
 @bind.register
@@ -51,6 +52,7 @@ def _sgd(
     velocity: HostArray,
     sums: HostArray,
     roles: HostArray,
+    rates: HostArray,
     settings: HostArray,
     counts: HostArray,
     momentum: float,
@@ -63,12 +65,13 @@ def _sgd(
     if counts[0] != counts[1]:
         sums[:] = 0
         return
-    lr, mean_scale, real = settings[0], settings[1], weights.dtype.type
+    mean_scale, real = settings[1], weights.dtype.type
     for chunk in range(len(weights)):
+        lr, share = settings[0] * rates[chunk], statistics_momentum * rates[chunk]
         if roles[chunk] == Role.STATISTIC.value:
             for i in range(weights.shape[1]):
                 mean = real(sums[chunk, i]) * statistic_unit * mean_scale
-                weights[chunk, i] += statistics_momentum * (mean - weights[chunk, i])
+                weights[chunk, i] += share * (mean - weights[chunk, i])
                 sums[chunk, i] = 0
             continue
         decay = weight_decay if roles[chunk] == Role.DECAYED.value else real(0)

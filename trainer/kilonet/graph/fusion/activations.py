@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from kilonet.graph.operation import Op
-from kilonet.graph.ops import LINEAR, Activate, Add, BatchNorm, Conv, Slopes
+from kilonet.graph.ops import LINEAR, Activate, Add, BatchNorm, Conv
 from kilonet.graph.tensor import Tensor
 
 
@@ -18,9 +18,9 @@ def fold_activations(ops: list[Op]) -> dict[Op, Op]:
     open_ended: dict[Tensor, Conv | BatchNorm | Add] = {}
     for op in ops:
         origin = op
-        if isinstance(op, Activate) and isinstance(op.function, Slopes) and op.x in open_ended:
+        if isinstance(op, Activate) and op.x in open_ended:
             producer = open_ended[op.x]
-            op, origin = replace(producer, y=op.y, slopes=op.function), fused.pop(producer)
+            op, origin = replace(producer, y=op.y, slopes=op.slopes), fused.pop(producer)
         elif isinstance(op, Add):
             for normalised, residual in ((op.x, op.other), (op.other, op.x)):
                 norm = open_ended.get(normalised)

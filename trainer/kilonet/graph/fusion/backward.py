@@ -31,7 +31,7 @@ def sum_in_input_gradients(sequence: OpSequence) -> None:
         if conv.shape.groups > 1:
             continue
         match sequence.readers(conv.dx):
-            case [ops.ActivateBackward(function=ops.Slopes() as slopes) as activation]:
+            case [ops.ActivateBackward(slopes=slopes) as activation]:
                 sequence.remove(activation)
                 sequence.replace(conv, replace(conv, dx=activation.dx, gate=ops.Gate(slopes, activation.y)))
             case [ops.BatchNormBackwardSums() as sums, ops.BatchNormBackwardInput() as gradient]:

@@ -7,6 +7,7 @@ from kilonet.graph.fusion.sequence import OpSequence
 from kilonet.graph.tensor import Tensor, ceil_div, round_up
 
 _STORED_MULTIPLE = 8
+_COLOURS = 3
 
 
 def fold_space_into_depth(sequence: OpSequence) -> None:
@@ -25,7 +26,7 @@ def _fold(
     filters, kernel_rows, kernel_columns, colours = conv.weight.shape
     down, across, channels = ceil_div(kernel_rows, side), ceil_div(kernel_columns, side), side * side * colours
     folded_depth = down * across * round_up(channels, _STORED_MULTIPLE)
-    if groups > 1 or folded_depth >= kernel_rows * kernel_columns * _STORED_MULTIPLE:
+    if groups > 1 or colours != _COLOURS or folded_depth >= kernel_rows * kernel_columns * _STORED_MULTIPLE:
         return
     images, rows, columns, _ = conv.y.shape
     x = Tensor(conv.x.name, (images, rows + down - 1, columns + across - 1, channels))

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kilonet.errors import InputError
+from kilonet.formats.imagenet import WNID
 from kilonet.images.decoding import IMAGE_SUFFIXES
-from kilonet_workers.data.classes import WNID, Classes
+from kilonet_workers.data.classes import Classes
 from kilonet_workers.data.forms.devkit import read_devkit
 from kilonet_workers.data.forms.entries import Entry
 from kilonet_workers.data.forms.scan import LABEL_TABLES, Scan

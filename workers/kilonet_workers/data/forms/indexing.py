@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kilonet.errors import InputError
-from kilonet_workers.data.classes import WNID, Classes
+from kilonet.formats.imagenet import WNID
+from kilonet_workers.data.classes import Classes
 from kilonet_workers.data.forms.archives import as_folder
 from kilonet_workers.data.forms.entries import (
     ARCHIVE_SUFFIXES,
@@ -29,18 +30,28 @@ from kilonet_workers.data.split import Split
 
 class NoSuchSplitError(InputError):
     def __init__(self, root: Entry, words: Words) -> None:
+        hint = "" if words is TRAIN else ". To validate on a share of the training images, give holdout=0.1"
+        if root.has_suffix(".data"):
+            super().__init__(f"{root}: has no {'train' if words is TRAIN else 'valid'}= line, to name that list{hint}")
+            return
+        hint = hint or ". To train on class folders alone, give holdout=0.1, which sets a share aside for validation"
         found = [entry.name for entry in root.listing()] if root.is_folder else [root.name]
         listing = ", ".join(found[:8]) + ", ..." * (len(found) > 8) if found else "nothing"
         word = words[0]
         super().__init__(
             f"{root}: has no {word} split; found {listing}. Looked for a folder named {' or '.join(words)}, "
             f"a list such as {word}.txt, ILSVRC2012_img_{word}.tar, shards such as NAME-{word}-0000.tar, "
-            f"{word}-*.parquet, Kaggle's ILSVRC/Data/CLS-LOC, and one folder or archive that holds any of those"
+            f"{word}-*.parquet, Kaggle's ILSVRC/Data/CLS-LOC, and one folder or archive that holds any of those{hint}"
         )
 
 
 def index_source(scan: Scan, source: Source, words: Words, may_be_the_split: bool) -> Split:
     first, scan.nearby = source.entries[0], source.nearby
+    if source.darknet:
+        scan.watch.add(*map(str, source.nearby))
+        labels = source.darknet.labels()
+        scan.warnings += source.darknet.options.warnings
+        return index_list(scan, first, source.list_bases, labels)
     if first.is_folder:
         return _index_folder(scan, first)
     if first.has_suffix(LIST_SUFFIXES):

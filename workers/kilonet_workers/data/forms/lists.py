@@ -15,6 +15,7 @@ from kilonet.images.decoding import IMAGE_SUFFIXES
 from kilonet_workers.data.builder import size_of
 from kilonet_workers.data.classes import Classes, class_index
 from kilonet_workers.data.forms.entries import Entry
+from kilonet_workers.data.forms.path_labels import PathLabels
 from kilonet_workers.data.forms.scan import CLASS_LISTS, DARKNET_LABELS, Scan
 from kilonet_workers.data.location import Location
 from kilonet_workers.data.split import Split
@@ -43,8 +44,8 @@ class _Header(NamedTuple):
         return f"{cells.get(self.path_column, '').strip()} {cells.get(self.label_column, '')}".strip()
 
 
-def index_list(scan: Scan, file: Entry, folders: Sequence[Entry]) -> Split:
-    """The paths start from the first of `folders` in which some are found."""
+def index_list(scan: Scan, file: Entry, folders: Sequence[Entry], labels: tuple[str, ...] = ()) -> Split:
+    """The paths start from the first of `folders` in which some are found. `labels` stands for any class list."""
     rows = _rows(scan, file)
     first = list(islice(rows, _PATHS_TRIED))
     if not first:
@@ -54,7 +55,10 @@ def index_list(scan: Scan, file: Entry, folders: Sequence[Entry]) -> Split:
         places = ", ".join(map(str, folders))
         raise InputError(f"{file}, line {first[0].line}: {first[0].path} is not in {places}. Mend or remove the list")
     kind = _kind(first[0])
-    labeller = _Indices(scan) if kind == "an index" else _Names(scan, from_paths=kind == "no label")
+    pattern = f"{CLASS_LISTS}|{DARKNET_LABELS}" if kind == "no label" else CLASS_LISTS
+    listed = Classes(labels, "list") if labels else scan.listed_classes(pattern)
+    shared = _shared_folder(_rows(scan, file)) if kind == "no label" and listed.names else ""
+    labeller = _Indices(listed) if kind == "an index" else _Names(listed, shared)
     for row in chain(first, rows):
         place = f"{file}, line {row.line}"
         if _kind(row) != kind:
@@ -65,8 +69,8 @@ def index_list(scan: Scan, file: Entry, folders: Sequence[Entry]) -> Split:
     classes, renumbering = labeller.classes()
     if kind == "no label" and classes.given_as == "names" and len(classes.names) < 2:
         raise InputError(f"{file}: gives no labels. Put an index after each path, or a labels.txt beside the list")
-    labels = None if renumbering is None else np.array(renumbering)[np.array(scan.builder.labels)]
-    return scan.builder.finish(str(file), "a list", classes, labels)
+    renumbered = None if renumbering is None else np.array(renumbering)[np.array(scan.builder.labels)]
+    return scan.builder.finish(str(file), "a list", classes, renumbered)
 
 
 def _rows(scan: Scan, file: Entry) -> Iterator[_Row]:
@@ -111,11 +115,19 @@ def _folder_of(path: str) -> str:
     return posixpath.basename(posixpath.dirname(path))
 
 
+def _shared_folder(rows: Iterator[_Row]) -> str:
+    shared = next(rows).path
+    for row in rows:
+        while shared and not row.path.startswith(f"{shared}/"):
+            shared = shared.rpartition("/")[0]
+    return shared
+
+
 class _Indices:
     """A class list names them. Failing that, folders do, if each index has one to itself."""
 
-    def __init__(self, scan: Scan) -> None:
-        self._listed = scan.listed_classes()
+    def __init__(self, listed: Classes) -> None:
+        self._listed = listed
         self._folders: dict[int, str] | None = {}
 
     def label(self, row: _Row, place: str) -> int:
@@ -134,8 +146,8 @@ class _Indices:
 class _Names:
     """In a class list's order, or else sorted. Of a path alone, the class is the listed name in it, or its folder."""
 
-    def __init__(self, scan: Scan, from_paths: bool) -> None:
-        self._listed = scan.listed_classes(f"{CLASS_LISTS}|{DARKNET_LABELS}" if from_paths else CLASS_LISTS)
+    def __init__(self, listed: Classes, shared_folder: str) -> None:
+        self._listed, self._in_paths = listed, PathLabels(listed.names, shared_folder)
         self._labels = {name: label for label, name in enumerate(self._listed.names)}
 
     def label(self, row: _Row, place: str) -> int:
@@ -145,7 +157,7 @@ class _Names:
                     f"{place}: gives no label. Put an index after the path, or a labels.txt beside the list"
                 )
             return self._labels.setdefault(name, len(self._labels))
-        found = {row.label} & self._labels.keys() if row.label else self._names_in(row.path)
+        found = {row.label} & self._labels.keys() if row.label else self._in_paths.named_in(row.path)
         if len(found) != 1:
             problem = f"several classes: {', '.join(sorted(found)[:5])}" if found else "none of the listed classes"
             raise InputError(f"{place}: {row.label or row.path} names {problem}")
@@ -156,15 +168,3 @@ class _Names:
             return self._listed, None
         ranks = {name: rank for rank, name in enumerate(sorted(self._labels))}
         return Classes(tuple(ranks)), [ranks[name] for name in self._labels]
-
-    def _names_in(self, path: str) -> set[str]:
-        """Whole folder names come first, then whole words, so that `cat` never claims `bobcat`."""
-        return (
-            self._labels.keys() & path.split("/")
-            or self._labels.keys() & re.split(r"[\W_]+", path)
-            or {
-                name
-                for name in self._labels
-                if name in path and re.search(rf"(?<![^\W\d_]){re.escape(name)}(?![^\W\d_])", path)
-            }
-        )

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kilonet.errors import InputError
+from kilonet.formats.darknet.data import DataFile, is_data_file
 from kilonet_workers.data.forms.entries import (
     ARCHIVE_SUFFIXES,
     LIST_SUFFIXES,
@@ -35,12 +36,15 @@ class Source(NamedTuple):
     nearby: list[Entry]  # companions, the nearest first
     list_bases: Sequence[Entry] = ()  # the folders from which a list's paths may start
     is_whole_set: bool = False  # an archive that may hold every split
+    darknet: DataFile | None = None  # the file that named the list
 
 
 def find_source(root: Path, words: Words, *, may_be_the_split: bool) -> Source | None:
     """`root` is a data set's folder or archive, or one split's file. It may also be the folder of a split."""
     if not root.exists():
         raise InputError(f"{root}: No such file or directory")
+    if is_data_file(root):
+        return _from_darknet(DataFile.read(root), words)
     entry = on_disk(root)
     if not entry.is_folder:
         return _from_file(root, words, may_be_the_split)
@@ -63,6 +67,15 @@ def find_below(root: Entry, words: Words, above: list[Entry], listing: Lister) -
     return None
 
 
+def _from_darknet(data: DataFile, words: Words) -> Source | None:
+    if not (path := data.file("train" if words is TRAIN else "valid")):
+        return None
+    folders = dict.fromkeys([*data.folders, path.parent])
+    return Source(
+        [on_disk(path)], [on_disk(data.labels_file()), on_disk(data.path)], [*map(on_disk, folders)], False, data
+    )
+
+
 def _from_file(path: Path, words: Words, may_be_the_split: bool) -> Source | None:
     file, folder = on_disk(path), on_disk(path.parent)
     siblings, above = folder.listing(), _companions_above(path.parent)
@@ -70,7 +83,7 @@ def _from_file(path: Path, words: Words, may_be_the_split: bool) -> Source | Non
     if file.has_suffix(ARCHIVE_SUFFIXES) and (file.split_word is None or not file.has_suffix(".tar")):
         return Source([file], nearby, is_whole_set=True)
     if not file.has_suffix((".tar", PARQUET_SUFFIX, *LIST_SUFFIXES)):
-        kinds = "a folder, a tar, tar.gz or zip file, a list or a Parquet file"
+        kinds = "a folder, a tar, tar.gz or zip file, a list, a Parquet file or Darknet's .data file"
         raise InputError(f"{path}: not a form of data set that kilonet reads; give {kinds}")
     if file.split_word in words or (may_be_the_split and file.split_word is None):
         return Source([file], nearby, _list_bases(folder, siblings, words))

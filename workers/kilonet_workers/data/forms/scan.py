@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from kilonet.errors import InputError
-from kilonet.formats.files import MAX_CLASSES, numbered_lines
+from kilonet.formats.files import MAX_CLASSES
+from kilonet.formats.imagenet import WNID
+from kilonet.text import numbered_lines
 from kilonet_workers.data.builder import SplitBuilder
 from kilonet_workers.data.cache import Watch
-from kilonet_workers.data.classes import WNID, Classes
+from kilonet_workers.data.classes import Classes
 from kilonet_workers.data.forms.archives import Members, as_folder, members_of
 from kilonet_workers.data.forms.entries import Entry
 

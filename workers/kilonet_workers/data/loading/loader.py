@@ -1,6 +1,5 @@
 """Decodes micro-batches in other processes, ahead of the step that needs them."""
 
-import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -12,7 +11,7 @@ import numpy as np
 from kilonet.draws import derive
 from kilonet.errors import InputError
 from kilonet.graph.tensor import HostArray
-from kilonet.images.transforms import Crop, RandomCrop
+from kilonet.images.transforms import Crop, TrainingCrop
 from kilonet_workers.data.loading.pool import Pool
 from kilonet_workers.data.loading.worker import Cropping
 from kilonet_workers.data.sampling import Draw
@@ -38,13 +37,13 @@ class Batch(NamedTuple):
 class Loader(Pool):
     """Each micro-batch is shared out among all the workers."""
 
-    def __init__(self, micro_batch: int, image_size: int, workers: int) -> None:
-        shape = (_STREAMS * _RUN_AHEAD, micro_batch, image_size, image_size, 3)
-        super().__init__(min(workers, micro_batch), math.prod(shape))
+    def __init__(self, micro_batch: int, image_bytes: int, workers: int) -> None:
+        """`image_bytes` is the most that any crop gives."""
+        self._slot_bytes = micro_batch * image_bytes
+        super().__init__(min(workers, micro_batch), _STREAMS * _RUN_AHEAD * self._slot_bytes)
         self.micro_batch = micro_batch
         self.waited_s = 0.0  # in all, for batches that were not ready
-        self._slots: HostArray = np.ndarray(shape, np.uint8, self.memory)
-        self._free_slots = list(range(len(self._slots)))
+        self._free_slots = list(range(_STREAMS * _RUN_AHEAD))
 
     def stream(self, split: Split, crop: Crop, draws: Iterator[Draw]) -> Iterator[Batch]:
         """A batch's images are valid until the next one is asked for.
@@ -63,22 +62,23 @@ class Loader(Pool):
             slot, draw, waiting = ahead.popleft()
             draw, bad = self._finish(slot, split, crop, draw, waiting)
             self.waited_s += time.perf_counter() - asked_at
-            yield Batch(self._slots[slot], np.resize(split.labels[draw.indices], self.micro_batch), draw, bad)
+            images = np.ndarray((self.micro_batch, *crop.shape), crop.dtype, self.memory, slot * self._slot_bytes)
+            yield Batch(images, np.resize(split.labels[draw.indices], self.micro_batch), draw, bad)
             self._free_slots.append(slot)
 
     def _start(self, slot: int, rows: HostArray, split: Split, crop: Crop, draw: Draw) -> Waiting:
         locations = [split.location(index) for index in draw.indices[rows].tolist()]
         keys = draw.augment_keys[rows].tolist()
-        return self.submit(Cropping(locations, keys, crop, slot * self.micro_batch + int(rows[0])))
+        return self.submit(Cropping(locations, keys, crop, slot * self._slot_bytes, int(rows[0])))
 
     def _finish(
         self, slot: int, split: Split, crop: Crop, draw: Draw, waiting: list[Waiting]
     ) -> tuple[Draw, dict[int, str]]:
         bad: dict[int, str] = {}
         for attempt in range(_MOST_REPLACEMENTS):
-            problems = {row % self.micro_batch: problem for wait in waiting for row, problem in wait().items()}
+            problems = {row: problem for wait in waiting for row, problem in wait().items()}
             bad |= {int(draw.indices[row]): problem for row, problem in problems.items()}
-            if not problems or not isinstance(crop, RandomCrop):
+            if not problems or not isinstance(crop, TrainingCrop):
                 return draw, bad
             rows, indices = np.array(list(problems)), draw.indices.copy()
             # The key is inverted, because its own numbers have gone to the crop.

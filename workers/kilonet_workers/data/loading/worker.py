@@ -3,7 +3,6 @@
 It is a new interpreter, not a fork, which MPI and CUDA would not survive, and it loads neither.
 """
 
-import math
 import mmap
 import os
 import sys
@@ -43,17 +42,18 @@ class Cropping(NamedTuple):
     locations: list[Location]
     keys: list[int]
     crop: Crop
-    first_row: int  # in the shared memory, taken as rows of one image each
+    offset_bytes: int  # of the micro-batch in the shared memory
+    first_row: int
 
     def perform(self, reads: Reads, memory: mmap.mmap) -> dict[int, str]:
         """Returns what was wrong with any bad images, by row. Those are left black."""
-        shape, problems = (self.crop.size, self.crop.size, 3), {}
+        shape, problems = (self.first_row + len(self.keys), *self.crop.shape), {}
+        images = np.ndarray(shape, self.crop.dtype, memory, self.offset_bytes)
         for row, (location, key, read) in enumerate(zip(self.locations, self.keys, reads, strict=True), self.first_row):
-            image = np.ndarray(shape, np.uint8, memory, row * math.prod(shape))
             try:
-                image[:] = self.crop.of_file(read(), str(location), key)
+                images[row] = self.crop.of_file(read(), str(location), key)
             except BadImageError as error:
-                image[:], problems[row] = 0, str(error)
+                images[row], problems[row] = 0, str(error)
         return problems
 
 

@@ -1,5 +1,5 @@
 // Ops in which each output depends on the inputs at its own place. An item is one Pack. All outputs are overwritten.
-#include "common.cuh"
+#include "draws.cuh"
 
 KERNEL(BLOCK) add(const Operand* x, const Operand* other, Operand* y, int packs, Slopes slopes) {
     FOR_EACH_ITEM(pack, packs) {
@@ -9,48 +9,44 @@ KERNEL(BLOCK) add(const Operand* x, const Operand* other, Operand* y, int packs,
     }
 }
 
-enum Curve : int { PIECEWISE_LINEAR, LOGISTIC, TANH };
-
-struct Function {
-    Curve curve;
-    Slopes slopes;
-
-    DEVICE float apply(float x) const {
-        if (curve == LOGISTIC) return 1.0f / (1.0f + expf(-x));
-        return curve == TANH ? tanhf(x) : slopes.apply(x);
-    }
-
-    DEVICE float derivative_from_output(float y) const {
-        if (curve == LOGISTIC) return y * (1.0f - y);
-        return curve == TANH ? 1.0f - y * y : slopes.at(y);
-    }
-};
-
-KERNEL(BLOCK) activate(const Operand* x, Operand* y, int packs, Divisor packs_a_pixel, int channels, Function function) {
-    FOR_EACH_ITEM(pack, packs) {
-        const int first_channel = packs_a_pixel.divide(pack).remainder * PACK;
-        Pack value = load(x + pack * PACK);
-        // The logistic function would turn the padding into halves.
-        FOR_EACH_IN_PACK(i) value[i] = first_channel + i < channels ? function.apply(value[i]) : 0.0f;
-        store(y + pack * PACK, value);
-    }
+KERNEL(BLOCK) activate(const Operand* x, Operand* y, int packs, Slopes slopes) {
+    FOR_EACH_ITEM(pack, packs) store(y + pack * PACK, slopes.apply(load(x + pack * PACK)));
 }
 
-KERNEL(BLOCK) activate_backward(const Operand* y, const Operand* dy, Operand* dx, int packs, Function function) {
+KERNEL(BLOCK) activate_backward(const Operand* y, const Operand* dy, Operand* dx, int packs, Slopes slopes) {
     FOR_EACH_ITEM(pack, packs) {
         const Pack output = load(y + pack * PACK);
         Pack gradient = load(dy + pack * PACK);
-        FOR_EACH_IN_PACK(i) gradient[i] *= function.derivative_from_output(output[i]);
+        FOR_EACH_IN_PACK(i) gradient[i] *= slopes.at(output[i]);
         store(dx + pack * PACK, gradient);
     }
 }
 
-// SplitMix64, as in draws.py.
-DEVICE unsigned long long derive(unsigned long long key, unsigned long long counter) {
-    unsigned long long bits = key + (counter + 1) * 0x9E3779B97F4A7C15ull;
-    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9ull;
-    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EBull;
-    return bits ^ (bits >> 31);
+KERNEL(BLOCK) scale_channels(const Operand* x, const Operand* factors, Operand* y, int packs, Divisor packs_a_pixel,
+                             Divisor pixels_an_image) {
+    FOR_EACH_ITEM(pack, packs) {
+        const auto [pixel, pack_in_pixel] = packs_a_pixel.divide(pack);
+        const int image = pixels_an_image.divide(pixel).quotient;
+        const Pack factor = load(factors + (image * packs_a_pixel.value + pack_in_pixel) * PACK);
+        Pack value = load(x + pack * PACK);
+        FOR_EACH_IN_PACK(i) value[i] *= factor[i];
+        store(y + pack * PACK, value);
+    }
+}
+
+// The gradient of those factors. Here a warp takes one Pack of y, and its lanes take the image's pixels in turn.
+KERNEL(BLOCK) channel_products(const Operand* x, const Operand* other, Operand* y, int packs, Divisor packs_a_pixel,
+                               int pixels_an_image) {
+    if (warp_in_grid() >= packs) return;
+    const auto [image, pack_in_pixel] = packs_a_pixel.divide(warp_in_grid());
+    Pack sum = {};
+    for (int pixel = lane_index(); pixel < pixels_an_image; pixel += WARP) {
+        const int offset = ((image * pixels_an_image + pixel) * packs_a_pixel.value + pack_in_pixel) * PACK;
+        const Pack first = load(x + offset), second = load(other + offset);
+        FOR_EACH_IN_PACK(i) sum[i] += first[i] * second[i];
+    }
+    FOR_EACH_IN_PACK(i) sum[i] = warp_sum(sum[i]);
+    if (lane_index() == 0) store(y + warp_in_grid() * PACK, sum);
 }
 
 // Elements are counted without the padding, so that the mask is the CPU's.

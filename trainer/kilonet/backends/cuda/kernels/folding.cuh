@@ -1,5 +1,5 @@
 // Space-to-depth, for images and for the first convolution's weights: each square of pixels becomes one pixel,
-// in row, column, colour order. With a side of 1 it only pads the three colours to a Pack.
+// in row, column, colour order. With a side of 1 it only pads the colours to a Pack, and there may be fewer than three.
 #include "common.cuh"
 
 constexpr int COLOURS = 3;
@@ -27,6 +27,7 @@ struct Folding {
     DEVICE int source_at(const Place& at, int channel) const {
         const auto [down, across] = side.divide(channel / COLOURS);
         const int y = at.top + down, x = at.left + across;
+        if (channel % COLOURS >= stored_colours) return OUTSIDE;
         if (down >= side.value || y < 0 || y >= height || x < 0 || x >= width) return OUTSIDE;
         return ((at.image * height + y) * width + x) * stored_colours + channel % COLOURS;
     }

@@ -12,18 +12,21 @@ struct Sgd {
 // `settings` is the learning rate and 1 / micro-batches. They change between updates, so they come in device memory
 // and the launch stays the same. `operands` gets the new weights as Operands, and is null where those are float.
 // `counts` is record_totals's: from the update that diverged on, the sums are cleared and nothing else changes.
-KERNEL(BLOCK) sgd_update(float* weights, Operand* operands, float* velocity, Sum* sums, const Role* roles,
+// `rates` has a factor for each CHUNK, and is null where all are 1.
+KERNEL(BLOCK) sgd_update(float* weights, Operand* operands, float* velocity, Sum* sums, const Role* roles, const float* rates,
                          const float* settings, const int* counts, int packs, Sgd sgd) {
-    const float lr = settings[0], mean_scale = settings[1];
+    const float scheduled_lr = settings[0], mean_scale = settings[1];
     const bool has_diverged = counts[0] != counts[1];
     FOR_EACH_ITEM(pack, packs) {
         const int offset = pack * PACK;
         const Pack sum = take(sums + offset);
         if (has_diverged) continue;
         const Role role = roles[offset / CHUNK];
+        const float rate = rates ? rates[offset / CHUNK] : 1.0f, lr = scheduled_lr * rate;
         Pack weight = load(weights + offset);
         if (role == STATISTIC) {
-            FOR_EACH_IN_PACK(i) weight[i] += sgd.statistics_momentum * (sum[i] * sgd.statistic_unit * mean_scale - weight[i]);
+            const float share = sgd.statistics_momentum * rate;
+            FOR_EACH_IN_PACK(i) weight[i] += share * (sum[i] * sgd.statistic_unit * mean_scale - weight[i]);
         } else {
             const float decay = role == DECAYED ? sgd.weight_decay : 0.0f;
             Pack moving = load(velocity + offset);

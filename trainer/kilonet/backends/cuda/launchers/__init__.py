@@ -7,6 +7,7 @@ from kilonet.backends.cuda.launchers import (  # noqa: F401  (each module regist
     elementwise,
     folding,
     loss,
+    moves,
     neighbourhoods,
     update,
 )

@@ -1,23 +1,25 @@
-"""Launches of elementwise.cu."""
+"""Launches of elementwise.cu and curves.cu."""
 
 import numpy as np
 
 from kilonet.backends.cuda.launch import Argument, Launch
-from kilonet.backends.cuda.launchers.base import PACK, Divisor, Launcher, item_grid, launches
-from kilonet.graph import ops
+from kilonet.backends.cuda.launchers.base import PACK, Divisor, Launcher, item_grid, launches, warp_grid
+from kilonet.graph import curves, ops
 from kilonet.graph.tensor import Tensor
 
-_CURVES = {"logistic": 1, "tanh": 2}
 
-
-def _over_packs(launcher: Launcher, kernel: str, arrays: tuple[Tensor, ...], *rest: Argument) -> list[Launch]:
+def _over_packs(
+    launcher: Launcher, kernel: str, arrays: tuple[Tensor, ...], *rest: Argument, file: str = "elementwise.cu"
+) -> list[Launch]:
     """One item for each Pack of the last array, which is the output."""
     packs = launcher.packs(arrays[-1])
-    return [launcher.launch("elementwise.cu", kernel, item_grid(packs), *arrays, packs, *rest)]
+    return [launcher.launch(file, kernel, item_grid(packs), *arrays, packs, *rest)]
 
 
-def _function(function: ops.Function) -> tuple[int, ops.Slopes]:
-    return (0, function) if isinstance(function, ops.Slopes) else (_CURVES[function], ops.LINEAR)
+def _function(function: curves.Curve | curves.Bends) -> Argument:
+    if isinstance(function, curves.Curve):
+        return int(function), curves.Bends(0.0, 0.0)
+    return 0, tuple(map(float, function))
 
 
 def _packs_a_pixel(launcher: Launcher, tensor: Tensor) -> Divisor:
@@ -31,13 +33,36 @@ def _add(op: ops.Add, launcher: Launcher) -> list[Launch]:
 
 @launches.register
 def _activate(op: ops.Activate, launcher: Launcher) -> list[Launch]:
-    rest = _packs_a_pixel(launcher, op.x), op.x.channels, _function(op.function)
-    return _over_packs(launcher, "activate", (op.x, op.y), *rest)
+    return _over_packs(launcher, "activate", (op.x, op.y), op.slopes)
 
 
 @launches.register
 def _activate_backward(op: ops.ActivateBackward, launcher: Launcher) -> list[Launch]:
-    return _over_packs(launcher, "activate_backward", (op.y, op.dy, op.dx), _function(op.function))
+    return _over_packs(launcher, "activate_backward", (op.y, op.dy, op.dx), op.slopes)
+
+
+@launches.register
+def _bend(op: curves.Bend, launcher: Launcher) -> list[Launch]:
+    rest = _packs_a_pixel(launcher, op.x), op.x.channels, _function(op.function)
+    return _over_packs(launcher, "bend", (op.x, op.y), *rest, file="curves.cu")
+
+
+@launches.register
+def _bend_backward(op: curves.BendBackward, launcher: Launcher) -> list[Launch]:
+    return _over_packs(launcher, "bend_backward", (op.x, op.dy, op.dx), _function(op.function), file="curves.cu")
+
+
+@launches.register
+def _scale_channels(op: ops.ScaleChannels, launcher: Launcher) -> list[Launch]:
+    shape = _packs_a_pixel(launcher, op.x), Divisor.of(op.x.shape[1] * op.x.shape[2])
+    return _over_packs(launcher, "scale_channels", (op.x, op.factors, op.y), *shape)
+
+
+@launches.register
+def _channel_products(op: ops.ChannelProducts, launcher: Launcher) -> list[Launch]:
+    packs = launcher.packs(op.y)
+    arguments = op.x, op.other, op.y, packs, _packs_a_pixel(launcher, op.x), op.x.shape[1] * op.x.shape[2]
+    return [launcher.launch("elementwise.cu", "channel_products", warp_grid(packs), *arguments)]
 
 
 @launches.register

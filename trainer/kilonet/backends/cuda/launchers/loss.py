@@ -3,7 +3,7 @@
 from kilonet.backends.cuda.launch import Launch
 from kilonet.backends.cuda.launchers.base import WARP, Launcher, adder, launches, warp_grid
 from kilonet.graph import ops
-from kilonet.graph.tensor import Tensor
+from kilonet.graph.tensor import Element, Tensor
 
 
 def _logits(launcher: Launcher, x: Tensor) -> tuple[int, int, int]:
@@ -13,14 +13,15 @@ def _logits(launcher: Launcher, x: Tensor) -> tuple[int, int, int]:
 @launches.register
 def _loss(op: ops.Loss, launcher: Launcher) -> list[Launch]:
     arrays = op.x, op.labels, op.scores, op.losses, op.dx
-    objective = int(op.softmax), float(op.smoothing), float(op.gradient_scale)
+    objective = int(op.softmax), op.groups, 1 / op.temperature, float(op.smoothing), float(op.gradient_scale)
     return [launcher.launch("loss.cu", "loss", warp_grid(op.x.pixels), *arrays, _logits(launcher, op.x), objective)]
 
 
 @launches.register
 def _label_place(op: ops.LabelPlace, launcher: Launcher) -> list[Launch]:
     arguments = op.x, op.labels, op.places, _logits(launcher, op.x)
-    return [launcher.launch("loss.cu", "label_place", warp_grid(op.x.pixels), *arguments)]
+    kernel = "label_place" if op.x.element is Element.OPERAND else "label_place_by_scores"
+    return [launcher.launch("loss.cu", kernel, warp_grid(op.x.pixels), *arguments)]
 
 
 @launches.register

@@ -18,7 +18,7 @@ def _module(launcher: Launcher) -> Module:
 @launches.register
 def _sgd(op: SgdUpdate, launcher: Launcher) -> list[Launch]:
     packs = launcher.packs(op.weights)
-    arrays = op.weights, op.operands, op.velocity, op.sums, op.roles, op.settings, op.counts
+    arrays = op.weights, op.operands, op.velocity, op.sums, op.roles, op.rates, op.settings, op.counts
     units = sum_unit(op.sums, GRADIENT_SCALE), sum_unit(op.sums, STATISTIC_SCALE)
     sgd = op.momentum, op.weight_decay, op.statistics_momentum, int(op.nesterov), *units
     moved = bytes_moved(launcher.storage, (op.weights, op.velocity), in_place=(op.weights, op.velocity))

@@ -1,0 +1,207 @@
+"""The cfg parser, and [net] as a recipe."""
+
+import contextlib
+import math
+import re
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import kilonet
+from kilonet import InputError
+from kilonet.models.lookup import load_blueprint
+from kilonet.optim.policies import darknet_rate
+from tests.support.darknet import TINY_CFG
+
+NET = "[net]\nheight=8\nwidth=8\nchannels=3\n"
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = tmp_path_factory.mktemp("cfg") / "net.cfg"
+
+    def read(text, *overrides):
+        path.write_bytes(text.encode(errors="surrogatepass") if isinstance(text, str) else text)
+        blueprint = load_blueprint(str(path), overrides)
+        blueprint.network().trace(2, training=True)
+        return blueprint
+
+    read.path = path
+    return read
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        TINY_CFG.replace("\n", "\r\n"),
+        TINY_CFG.replace("\n", "\r"),
+        "\ufeff" + TINY_CFG,
+        TINY_CFG.upper(),
+        TINY_CFG.replace("=", " =\t").replace(",", ", ").replace("[", "  [ "),
+        re.sub(r"(?m)(.)$", r"\1 # a remark", TINY_CFG),
+        "; title\n\n" + TINY_CFG.replace("convolutional", "conv").replace("[net]", "[network]").rstrip(),
+    ],
+    ids=["CRLF", "CR", "BOM", "capitals", "blanks", "remarks", "aliases"],
+)
+def test_a_file_as_people_save_it(read, saved):
+    clean, found = read(TINY_CFG), read(saved)
+    assert (found.recipe, found.layers, found.warnings) == (clean.recipe, clean.layers, [])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[conv]\nactivation=laeky", "line 6: activation: 'laeky' is not known; did you mean 'leaky'"),
+        ("[convolutinal]", "line 5: the section 'convolutinal' is not known; did you mean 'convolutional'"),
+        ("policy=ploy\n[soft]", "line 5: schedule.policy: 'ploy' is not known; did you mean 'poly'"),
+        ("policy=steps\nsteps=1,2\nscales=.1\n[soft]", "line 7: scales: has 1 values for 2 steps"),
+        ("policy=steps\n[soft]", r"line 1: \[net\] needs steps="),
+        ("learning_rate=0,01\n[soft]", "line 5: learning_rate: should be one number, with a point"),
+        ("max_batches=1e5\n[soft]", "line 5: max_batches: Darknet would not read the exponent"),
+        ("batch=0\n[soft]", "line 5: batch: should be at least 1"),
+        ("[conv]\nfilters=many", "line 6: filters: should be a number, not 'many'"),
+        ("[conv]\nfilters=0", "line 6: filters: should be greater than"),
+        ("[conv]\nfilters 3", "line 6: should be key=value"),
+        ("[conv]\n[conv]\nsize=9", r"line 6: layer 1 \(convolutional\): a window of size 9 does not fit"),
+        ("[conv]\n[route]\nlayers=-2", "line 6: layer 1 .*-2 is not one of the 1 earlier layers"),
+        ("[conv]\n[max]\nstride=2\n[route]\nlayers=0,1", "line 8: .*cannot join 1 x 4 x 4 from 1 to 1 x 8 x 8"),
+        ("[conv]\n[shortcut]", r"line 6: \[shortcut\] needs from="),
+        ("[soft]\n[conv]", "line 5: .*a loss must be the last layer"),
+        ("[conv]\n[yolo]", r"line 6: \[yolo\] belongs to a detector"),
+        ("[lstm]", r"line 5: \[lstm\] layers are not supported"),
+        ("[conv]\nxnor=1", "line 6: xnor: XNOR"),
+        ("[conv]\ndilation=2", "line 6: dilation: dilated"),
+        ("[soft]\ntree=data/9k.tree", "line 6: tree: softmax trees"),
+        ("[cost]\ntype=L1", "line 6: type: the cost 'l1' is not supported"),
+        ("", "has 0 layers"),
+        pytest.param("[avg]\n" * 5001, "has 5001 layers", id="many layers"),
+        pytest.param("[avg]\n" + f"[route]\nlayers={'0,' * 64}\n" * 400, "more than 20000 layers", id="many routes"),
+        pytest.param("#" * 2**20, "larger than 1048576 bytes", id="long"),
+    ],
+)
+def test_refusals_name_the_line(read, text, message):
+    with pytest.raises(InputError, match=f"net.cfg.*{message}"):
+        read(NET + text)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[conv]\nfliters=4", r"line 6: 'fliters' is not a key of \[conv\].*did you mean 'filters'"),
+        ("learning_rat=1\n[conv]", "line 5: 'learning_rat' is not a key .*did you mean 'learning_rate'"),
+        ("[conv]\nfilters=2\nfilters=3", "line 7: .*the first value, '2', counts"),
+        ("[conv]\nfilters=", "line 6: 'filters' has no value"),
+        ("[conv]\nfilters=2x", "line 6: filters: '2x' is read as 2"),
+        ("batch=7\nsubdivisions=2\n[conv]", "line 6: subdivisions: .*an update is 2 x 3 images"),
+        ("mosaic=1\n[conv]", "line 5: mosaic: is not applied"),
+    ],
+)
+def test_warnings_name_the_line(read, text, message):
+    (warning,) = read(NET + text).warnings
+    assert re.search(message, warning)
+
+
+def test_a_batch_of_one_warns_until_it_is_overridden(read):
+    assert "line 5: batch=1 is for testing" in read(NET + "batch=1\n[conv]").training_warnings[0]
+    blueprint = read(NET + "batch=1\n[conv]", "batch=64", "subdivisions=4")
+    assert (blueprint.recipe.batch, blueprint.recipe.micro_batch, blueprint.training_warnings) == (64, 16, [])
+
+
+def test_overrides_take_darknets_keys_and_ours(read):
+    recipe = read(TINY_CFG, "learning_rate=.5", "optimizer.momentum=0", "image_size=20", "max_batches=7").recipe
+    assert (recipe.optimizer.lr, recipe.optimizer.momentum, recipe.preprocessing.shape) == (0.5, 0, (20, 20, 3))
+    lasts = [read(TINY_CFG, *keys).recipe.total_steps(4) for keys in ([], ["epochs=2"], ["epochs=2", "max_batches=7"])]
+    assert lasts == [18, 8, 7]
+
+
+def test_label_smoothing_gives_darknets_targets(read):
+    read(NET + "batch=2\nlabel_smooth_eps=.3\n[conn]\noutput=4\nactivation=linear\n[soft]")
+    model, x = kilonet.load(read.path, device="cpu"), np.random.default_rng(0).random((2, 3, 8, 8))
+    expected = -(np.log(model.forward(x)) * [[0.7, 0.1, 0.1, 0.1], [0.1, 0.1, 0.7, 0.1]]).sum() / 2
+    assert model.train_step(x, [0, 2]) == pytest.approx(expected, rel=1e-5)
+
+
+def test_rolling_statistics_move_by_a_hundredth_in_each_pass(read):
+    read(NET + "batch=6\nsubdivisions=3\n[batchnorm]\n[avg]\n[soft]")
+    model = kilonet.load(read.path, device="cpu")
+    model.train_step(np.full((6, 3, 8, 8), 2.0), [0] * 6)
+    assert model.weights()["layers.0.running_mean"] == pytest.approx(2 * (1 - 0.99**3), rel=1e-5)
+
+
+def test_stopbackward_leaves_earlier_layers_only_their_decay(read):
+    read(NET + "batch=2\nlearning_rate=.5\ndecay=.1\n[conv]\n[conv]\nstopbackward=1\n[conn]\noutput=3\n[soft]")
+    model = kilonet.load(read.path, device="cpu")
+    before = model.weights()
+    model.train_step(np.ones((2, 3, 8, 8)), [0, 1])
+    after = model.weights()
+    for layer in ("layers.0", "layers.1"):
+        assert (
+            after[f"{layer}.weight"] == pytest.approx(0.95 * before[f"{layer}.weight"]) and not after[f"{layer}.bias"]
+        )
+    assert after["layers.2.bias"].all()
+
+
+def test_a_feature_extractor_gives_its_features_and_does_not_train(read, tmp_path):
+    read(NET + "[conv]\nfilters=2\nactivation=linear\n[max]\nstride=4\npadding=0")
+    model, x = kilonet.load(read.path, device="cpu"), np.random.default_rng(0).random((1, 3, 8, 8))
+    planes = np.einsum("kc,chw->khw", model.weights()["layers.0.weight"][..., 0, 0], x[0])
+    model.save(tmp_path / "net.safetensors")
+    for own in (model, kilonet.load(tmp_path / "net.safetensors", device="cpu")):
+        np.testing.assert_allclose(own.forward(x)[0], planes.reshape(2, 2, 4, 2, 4).max(axis=(2, 4)).ravel(), 1e-5)
+    with pytest.raises(InputError, match="no loss to train on"):
+        model.train_step(x, [0])
+
+
+@pytest.mark.parametrize(("factor", "starts"), [(2, [0, 4, 12, 28]), (1, [0, 4, 8, 12])])
+def test_sgdr_restarts(read, factor, starts):
+    recipe = read(NET + f"policy=sgdr\nsgdr_cycle=4\nsgdr_mult={factor}\nlearning_rate=1\n[conv]").recipe
+    for start, end in pairwise(starts):
+        for step in range(start + 1, end + 1):
+            expected = 1e-5 + (1 - 1e-5) * math.cos(math.pi / 2 * (step - start) / (end - start)) ** 2
+            assert darknet_rate(recipe, step, 100) == pytest.approx(expected)
+
+
+def test_the_random_policy_draws_from_the_step(read):
+    recipe = read(NET + "policy=random\npower=2\nlearning_rate=1\n[conv]").recipe
+    rates = [darknet_rate(recipe, step, math.inf) for step in range(1, 2001)]
+    assert np.mean(rates) == pytest.approx(1 / 3, abs=0.02) and rates[6] == darknet_rate(recipe, 7, math.inf)
+
+
+LINES = TINY_CFG.splitlines()
+SECTIONS = re.findall(
+    r"\w+", "net conv conn max avg soft cost route shortcut scale_channels crop lrn batchnorm dropout activation"
+)
+KEYS = re.findall(r"(\w+)=", TINY_CFG) + re.findall(
+    r"\w+",
+    "groups group_id from alpha beta output padding probability temperature kappa steps scales step scale gamma "
+    "min_ratio label_smooth_eps stopbackward numload",
+)
+values = st.sampled_from(["0", "-1", "-2", "1", "2", "3", "17", "4096", "1e308", "9" * 25, ".5", "nan", "0,1", "steps"])
+lines = (
+    st.sampled_from(SECTIONS).map("[{}]".format)
+    | st.builds("{}={}".format, st.sampled_from(KEYS), values | st.text(max_size=5))
+    | st.text(max_size=12)
+)
+
+
+@settings(max_examples=600)
+@given(st.lists(st.tuples(st.integers(0, len(LINES)), st.integers(0, 2), lines), min_size=1, max_size=4))
+def test_any_edit_loads_or_is_refused(read, edits):
+    edited = list(LINES)
+    for place, removed, line in edits:
+        edited[place : place + removed] = [line]
+    try:
+        recipe = read("\n".join(edited)).recipe
+    except InputError as error:
+        assert str(error).startswith(str(read.path)) and len(str(error)) < 500
+    else:
+        assert darknet_rate(recipe, 5, recipe.max_batches or math.inf) >= 0
+
+
+@given(st.binary(max_size=60))
+def test_any_bytes_load_or_are_refused(read, content):
+    with contextlib.suppress(InputError):
+        assert read(NET.encode() + content).layers

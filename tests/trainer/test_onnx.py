@@ -1,0 +1,56 @@
+"""Exports against onnxruntime."""
+
+import json
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import kilonet
+from kilonet import layers as L
+from tests.support.datasets import shared
+from tests.support.networks import DARKNET_LAYERS, EVERY_FUSION, EVERY_LAYER, model_of
+
+ODD_WINDOWS = (
+    L.Convolution(filters=6, size=2, padding=2),
+    L.MaxPool(size=3, stride=2, ceil=True),
+    L.LocalResponseNorm(size=4, alpha=0.3),
+    L.AvgPool(size=3, stride=1, padding=1),
+    L.AvgPool(size=2),
+    L.AvgPool(output_size=5),
+    L.Route(layers=(-1, -1), groups=2, group_id=1),
+    L.Connected(outputs="classes", bias=False),
+    L.SquaredError(),
+)
+
+
+def run_export(model, path, x):
+    model.save(path)
+    onnx.checker.check_model(path, full_check=True)
+    return onnxruntime.InferenceSession(path).run(["probabilities"], {"images": x.astype(np.float32)})[0]
+
+
+@pytest.mark.parametrize("layers", [EVERY_LAYER, EVERY_FUSION, DARKNET_LAYERS, ODD_WINDOWS])
+@pytest.mark.parametrize("batch", [1, 5])
+def test_every_layer_at_any_batch(tmp_path, layers, batch):
+    model, x = model_of(layers, size=10, classes=14), np.random.default_rng(0).standard_normal((batch, 3, 10, 10))
+    np.testing.assert_allclose(run_export(model, tmp_path / "net.onnx", x), model.forward(x), 1e-4, 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "name", ["activations_sgd", "alex_crop_lrn", "branches_sgd", "darknet_bn", "legacy_sgd", "lenet_sgd", "resnet_bn"]
+)
+def test_darknets_networks_give_darknets_outputs(tmp_path, name):
+    cfg, weights, results = (shared(f"darknet/golden/{name}.{suffix}") for suffix in ("cfg", "weights", "npz"))
+    found = run_export(kilonet.load(cfg, weights, "cpu"), tmp_path / "net.onnx", np.load(results)["input"])
+    np.testing.assert_allclose(found, np.load(results)["output"], 0, 2e-5)
+
+
+def test_the_metadata_says_how_to_use_it(tmp_path, finished_run):
+    kilonet.load(finished_run, device="cpu").save(tmp_path / "net.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "net.onnx")
+    metadata = {key: json.loads(text) for key, text in session.get_modelmeta().custom_metadata_map.items()}
+    assert metadata["class_names"] == ["blue", "green", "red"] and session.get_inputs()[0].shape == ["batch", 3, 16, 16]
+    assert (metadata["preprocessing"]["resize"], metadata["preprocessing"]["mean"]) == (18, [0.485, 0.456, 0.406])

@@ -1,0 +1,108 @@
+"""Convolutions with one filter for each channel. As products they would be a call for each channel, one value wide."""
+
+from functools import partial
+
+import numpy as np
+
+from kilonet.backends.base import Call
+from kilonet.backends.convolution import ConvGeometry
+from kilonet.backends.cpu.binding import Binder
+from kilonet.backends.cpu.compiling import compiled, inlined
+from kilonet.backends.cpu.sums import add_partial_sums
+from kilonet.backends.cpu.threads import cut_rows
+from kilonet.graph.operation import Summing
+from kilonet.graph.tensor import HostArray
+
+
+def fits(g: ConvGeometry) -> bool:
+    return g.groups > 1 and g.group_channels == g.group_filters == 1
+
+
+def forward(binder: Binder, g: ConvGeometry, x: HostArray, weight: HostArray, y: HostArray) -> list[Call]:
+    copying, taps = _by_tap(binder, weight)
+    lines = y.reshape(-1, *y.shape[2:])
+    pieces = cut_rows(len(lines), lines[0].size)
+    calls = [[partial(_forward, x, taps, lines[own], own.start, g.rows, g.stride, g.pad)] for own in pieces]
+    return [copying, binder.threads.share(calls)]
+
+
+def backward_input(binder: Binder, g: ConvGeometry, dx: HostArray, weight: HostArray, dy: HostArray) -> list[Call]:
+    copying, taps = _by_tap(binder, weight)
+    lines = dx.reshape(-1, *dx.shape[2:])
+    pieces = cut_rows(len(lines), lines[0].size)
+    calls = [[partial(_backward_input, dy, taps, lines[own], own.start, g.height, g.stride, g.pad)] for own in pieces]
+    return [copying, binder.threads.share(calls)]
+
+
+def backward_weights(
+    binder: Binder, g: ConvGeometry, x: HostArray, dweight: HostArray, dy: HostArray, op: Summing
+) -> list[Call]:
+    lines, by_channel = dy.reshape(-1, *dy.shape[2:]), dweight.reshape(g.channels, -1)
+    pieces = cut_rows(len(lines), lines[0].size)
+    partial_sums, calls = binder.scratch.take("out", len(pieces), *by_channel.shape), []
+    for piece, own in enumerate(pieces):
+        taps = binder.scratch.take(("copy", binder.threads.thread_of(piece)), *dweight.shape[1:3], g.channels)
+        summing = partial(_backward_weights, x, taps, lines[own], own.start, g.rows, g.stride, g.pad)
+        calls.append([summing, partial(np.copyto, partial_sums[piece], taps.reshape(-1, g.channels).T)])
+    return [binder.threads.share(calls), add_partial_sums(binder, op, partial_sums, by_channel)]
+
+
+def _by_tap(binder: Binder, weight: HostArray) -> tuple[Call, HostArray]:
+    """The weights as R,S,C, so that the loops run along the channels."""
+    taps = binder.scratch.take("right", *weight.shape[1:3], len(weight))
+    return partial(np.copyto, taps, weight[..., 0].transpose(1, 2, 0)), taps
+
+
+@inlined
+def _add_products(total: HostArray, first: HostArray, second: HostArray) -> None:
+    for c in range(len(total)):
+        total[c] += first[c] * second[c]
+
+
+@inlined
+def _columns_inside(s: int, width: int, columns: int, stride: int, pad: int) -> tuple[int, int]:
+    """The outputs for which that column of the kernel lies over the input."""
+    return max((pad - s + stride - 1) // stride, 0), min((width - 1 + pad - s) // stride + 1, columns)
+
+
+@compiled
+def _forward(x: HostArray, taps: HostArray, lines: HostArray, first: int, rows: int, stride: int, pad: int) -> None:
+    for index, line in enumerate(lines):
+        image, row = divmod(first + index, rows)
+        top = row * stride - pad
+        line[:] = 0
+        for r in range(max(-top, 0), min(x.shape[1] - top, len(taps))):
+            for s in range(taps.shape[1]):
+                start, end = _columns_inside(s, x.shape[2], len(line), stride, pad)
+                for column in range(start, end):
+                    _add_products(line[column], x[image, top + r, column * stride - pad + s], taps[r, s])
+
+
+@compiled
+def _backward_input(
+    dy: HostArray, taps: HostArray, lines: HostArray, first: int, height: int, stride: int, pad: int
+) -> None:
+    for index, line in enumerate(lines):
+        image, y = divmod(first + index, height)
+        line[:] = 0
+        for row in range(max((y + pad - len(taps)) // stride + 1, 0), min((y + pad) // stride + 1, dy.shape[1])):
+            r = y + pad - row * stride
+            for s in range(taps.shape[1]):
+                start, end = _columns_inside(s, len(line), dy.shape[2], stride, pad)
+                for column in range(start, end):
+                    _add_products(line[column * stride - pad + s], dy[image, row, column], taps[r, s])
+
+
+@compiled
+def _backward_weights(
+    x: HostArray, taps: HostArray, lines: HostArray, first: int, rows: int, stride: int, pad: int
+) -> None:
+    taps[:] = 0
+    for index, line in enumerate(lines):
+        image, row = divmod(first + index, rows)
+        top = row * stride - pad
+        for r in range(max(-top, 0), min(x.shape[1] - top, len(taps))):
+            for s in range(taps.shape[1]):
+                start, end = _columns_inside(s, x.shape[2], len(line), stride, pad)
+                for column in range(start, end):
+                    _add_products(taps[r, s], x[image, top + r, column * stride - pad + s], line[column])

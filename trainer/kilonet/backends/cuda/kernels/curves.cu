@@ -1,0 +1,85 @@
+// The activations of graph/curves.py, and their gradients. An item is one Pack. All outputs are overwritten.
+#include "common.cuh"
+
+enum Curve : int { BENDS, LOGISTIC, TANH, LOGGY, ELU, SELU, STAIR, SWISH, MISH };
+
+constexpr float SELU_SCALE = 1.0507f, SELU_ALPHA = 1.6732f;
+
+struct Point {
+    float value, slope;
+};
+
+DEVICE float logistic(float x) { return 1.0f / (1.0f + expf(-x)); }
+
+DEVICE Point elu(float x, float scale, float alpha) {
+    if (x >= 0.0f) return {scale * x, scale};
+    return {scale * alpha * expm1f(x), scale * alpha * expf(x)};
+}
+
+struct Bends {
+    float low, high, inner, outer, offset;
+
+    DEVICE Point at(float x) const {
+        const float inside = fminf(fmaxf(x, low), high);
+        return {offset + inner * inside + outer * (x - inside), x > low && x < high ? inner : outer};
+    }
+};
+
+struct Function {
+    Curve curve;
+    Bends bends;
+
+    // A kernel uses one half of the result, and the compiler drops the other.
+    DEVICE Point at(float x) const {
+        switch (curve) {
+            case LOGISTIC: {
+                const float y = logistic(x);
+                return {y, y * (1.0f - y)};
+            }
+            case TANH: {
+                const float y = tanhf(x);
+                return {y, 1.0f - y * y};
+            }
+            case LOGGY: {
+                const float y = tanhf(0.5f * x);
+                return {y, 0.5f * (1.0f - y * y)};
+            }
+            case ELU: return elu(x, 1.0f, 1.0f);
+            case SELU: return elu(x, SELU_SCALE, SELU_ALPHA);
+            case STAIR: {
+                const float level = floorf(0.5f * x), past_level = x - 2.0f * level - 1.0f;
+                return {level + fmaxf(past_level, 0.0f), floorf(x) - 2.0f * level};
+            }
+            case SWISH: {
+                const float gate = logistic(x);
+                return {x * gate, gate * (1.0f + x * (1.0f - gate))};
+            }
+            case MISH: {
+                // tanh(ln(1 + e^x)), with one exponential. Past 20 it is 1.
+                const float power = expf(fminf(x, 20.0f)), square_less_one = power * (power + 2.0f);
+                const float gate = square_less_one / (square_less_one + 2.0f);
+                return {x * gate, gate + x * (1.0f - gate * gate) * power / (1.0f + power)};
+            }
+            default: return bends.at(x);
+        }
+    }
+};
+
+KERNEL(BLOCK) bend(const Operand* x, Operand* y, int packs, Divisor packs_a_pixel, int channels, Function function) {
+    FOR_EACH_ITEM(pack, packs) {
+        const int first_channel = packs_a_pixel.divide(pack).remainder * PACK;
+        Pack value = load(x + pack * PACK);
+        // Some curves miss the origin, and would fill the padding.
+        FOR_EACH_IN_PACK(i) value[i] = first_channel + i < channels ? function.at(value[i]).value : 0.0f;
+        store(y + pack * PACK, value);
+    }
+}
+
+KERNEL(BLOCK) bend_backward(const Operand* x, const Operand* dy, Operand* dx, int packs, Function function) {
+    FOR_EACH_ITEM(pack, packs) {
+        const Pack input = load(x + pack * PACK);
+        Pack gradient = load(dy + pack * PACK);
+        FOR_EACH_IN_PACK(i) gradient[i] *= function.at(input[i]).slope;
+        store(dx + pack * PACK, gradient);
+    }
+}

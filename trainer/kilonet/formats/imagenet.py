@@ -1,0 +1,31 @@
+"""ImageNet's classes, and when two names mean one class."""
+
+import re
+import unicodedata
+from functools import cache
+
+from kilonet.config.catalog import IMAGENET_CLASS_LIST
+
+WNID = re.compile(r"n\d{8}(?!\S)")
+
+
+@cache
+def imagenet_names() -> tuple[str, ...]:
+    """Such as 'n01440764 tench, Tinca tinca', in PyTorch's order."""
+    return tuple(line for line in IMAGENET_CLASS_LIST.read_text("utf-8").splitlines() if not line.startswith("#"))
+
+
+@cache
+def _by_wnid() -> dict[str, str]:
+    return {plain_name(name): name for name in imagenet_names()}
+
+
+def described(name: str) -> str:
+    """With its words, if it is one of ImageNet's wnids alone."""
+    return _by_wnid().get(name, name)
+
+
+def plain_name(name: str) -> str:
+    """Without the words after a wnid, in one letter case, and with accents as Linux spells them and macOS does not."""
+    wnid = WNID.match(name)
+    return wnid[0] if wnid else unicodedata.normalize("NFC", name).casefold()

@@ -1,0 +1,1 @@
+"""Darknet's .cfg files: their syntax, their layers, and [net] as a recipe."""

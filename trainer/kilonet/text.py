@@ -1,0 +1,30 @@
+"""Small text files, as lines."""
+
+import io
+from collections.abc import Iterator
+from pathlib import Path
+
+from kilonet.errors import InputError
+
+
+def read_limited(path: Path, max_bytes: int, kind: str) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(max_bytes + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    if len(content) > max_bytes:
+        raise InputError(f"{path}: larger than {max_bytes} bytes, the limit for {kind}")
+    return content
+
+
+def numbered_lines(content: bytes, name: str) -> Iterator[tuple[int, str]]:
+    """Stripped, and without the blank ones."""
+    try:
+        for number, line in enumerate(io.TextIOWrapper(io.BytesIO(content), "utf-8-sig"), start=1):
+            if "\0" in line:
+                raise UnicodeError
+            if stripped := line.strip():
+                yield number, stripped
+    except UnicodeError:
+        raise InputError(f"{name}: not UTF-8 text; save it as UTF-8") from None

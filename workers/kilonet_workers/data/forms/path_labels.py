@@ -1,0 +1,55 @@
+"""Finds which class an image's path names, as Darknet's lists need."""
+
+import re
+from collections.abc import Collection, Iterator
+
+# Where one word ends and another begins: not between letters, unless a capital follows a small one.
+_EDGE = re.compile(r"(?<![^\W\d_])|(?![^\W\d_])|(?<=[a-z])(?=[A-Z])")
+
+
+class PathLabels:
+    """`shared` is the folder in which all of the list's images lie."""
+
+    def __init__(self, labels: Collection[str], shared: str) -> None:
+        self._labels, self._shared = set(labels), f"{shared}/" if shared else ""
+        self._lengths = sorted({len(label) for label in labels})
+
+    def named_in(self, path: str) -> set[str]:
+        """Whole folder names come first, then whole words, so that `cat` never claims `bobcat`.
+
+        The shared folder comes last, as a project in /home/cat says nothing of its images.
+        """
+        return self._in(path.removeprefix(self._shared)) or self._in(path)
+
+    def _in(self, path: str) -> set[str]:
+        stem = path.rpartition(".")[0]
+        *folders, name = stem.split("/")
+        if whole := self._labels.intersection(folders) or self._labels & {name}:
+            return whole
+        spans = [span for span in self._occurrences(stem) if not _splits_digits(stem, *span)]
+        return _outermost(stem, [span for span in spans if _is_whole_word(stem, *span)] or spans)
+
+    def _occurrences(self, text: str) -> Iterator[tuple[int, int]]:
+        edges = {edge.start() for edge in _EDGE.finditer(text)}
+        for start in edges:
+            for end in edges.intersection(start + length for length in self._lengths):
+                if text[start:end] in self._labels:
+                    yield start, end
+
+
+def _outermost(text: str, spans: list[tuple[int, int]]) -> set[str]:
+    """`hot_dog` does not also name `dog`."""
+    found, reached = set(), 0
+    for start, end in sorted(spans, key=lambda span: (span[0], -span[1])):
+        if end > reached:
+            found.add(text[start:end])
+            reached = end
+    return found
+
+
+def _is_whole_word(text: str, start: int, end: int) -> bool:
+    return not (text[start - 1 : start].isalnum() or text[end : end + 1].isalnum())
+
+
+def _splits_digits(text: str, start: int, end: int) -> bool:
+    return any(edge > 0 and re.fullmatch(r"\d\d", text[edge - 1 : edge + 1]) for edge in (start, end))
