@@ -41,7 +41,7 @@ def test_layer(pair, size):
 def test_the_validation_crop(size):
     picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8))
     expected = transforms.CenterCrop(224)(transforms.Resize(256)(picture))
-    assert abs(CentreCrop(224, 256)(picture).astype(int) - np.asarray(expected)).max() <= 1
+    assert abs(CentreCrop(224, 256)(picture).astype(int) - np.asarray(expected)).max() <= (max(size) > 8 * min(size))
 
 
 @pytest.mark.parametrize("size", [(500, 375), (60, 500)])

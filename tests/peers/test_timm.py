@@ -32,8 +32,7 @@ def test_photographs_get_timms_probabilities_and_hits():
         kilonet.load(f"hf:{NAME}", device="cpu"),
     )
     np.testing.assert_allclose(model.forward(x[:8].numpy()), expected[:8], 0, 1e-4)
-    # Resizing only the part that is kept rounds a few pixels the other way.
-    np.testing.assert_allclose(model.predict(paths[200:]), expected[200:], 0, 2e-3)
+    np.testing.assert_allclose(model.predict(paths[200:]), expected[200:], 0, 1e-4)
     places = (np.argsort(-expected[:200]) == np.array(labels, int)[:, None]).argmax(axis=1)
     found = commands.kilonet_json("eval", f"hf:{NAME}", "--data", root, "--device", "cpu")
     assert (found["top1"], found["top5"]) == pytest.approx((100 * (places < 1).mean(), 100 * (places < 5).mean()))

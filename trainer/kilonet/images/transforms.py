@@ -1,4 +1,4 @@
-"""Crops for training and validation. Those here give H,W,3 bytes, and resample only the part that they keep."""
+"""Crops for training and validation. Those here give H,W,3 bytes."""
 
 import math
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ from kilonet.images.jpeg import REDUCTIONS, as_jpeg
 from kilonet.images.preprocessing import ImageShape, Preprocessing
 
 _ATTEMPTS = 10
+# Of a longer strip only the centre is resized, as the whole could take gigabytes. Some pixels then round otherwise.
+_MOST_ELONGATION = 8
 
 
 class _Square:
@@ -26,9 +28,9 @@ class _Square:
     def shape(self) -> ImageShape:
         return self.size, self.size, 3
 
-    def _resized(self, picture: Picture, box: tuple[float, float, float, float]) -> Picture:
-        method = Image.Resampling.BICUBIC if self.bicubic else Image.Resampling.BILINEAR
-        return picture.resize((self.size, self.size), method, box)
+    @property
+    def _method(self) -> Image.Resampling:
+        return Image.Resampling.BICUBIC if self.bicubic else Image.Resampling.BILINEAR
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class RandomCrop(_Square):
         return left, top, left + crop_width, top + crop_height
 
     def _cut(self, picture: Picture, box: tuple[float, float, float, float], mirror: float) -> NDArray[np.uint8]:
-        picture = self._resized(picture, box)
+        picture = picture.resize((self.size, self.size), self._method, box)
         if self.flip and mirror < 0.5:
             picture = picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         return np.asarray(picture)
@@ -91,17 +93,18 @@ class CentreCrop(_Square):
     bicubic: bool = False
 
     def __call__(self, picture: Picture, key: int = 0) -> NDArray[np.uint8]:
-        (left, right), (top, bottom) = (self._span(extent, min(picture.size)) for extent in picture.size)
-        return np.asarray(self._resized(picture, (left, top, right, bottom)))
+        width, height = (self.resize * extent // min(picture.size) for extent in picture.size)
+        left, top = (round((extent - self.size) / 2) for extent in (width, height))
+        right, bottom = left + self.size, top + self.size
+        if max(width, height) <= _MOST_ELONGATION * self.resize:
+            return np.asarray(picture.resize((width, height), self._method))[top:bottom, left:right]
+        across, down = picture.width / width, picture.height / height
+        box = left * across, top * down, min(right * across, picture.width), min(bottom * down, picture.height)
+        return np.asarray(picture.resize((self.size, self.size), self._method, box))
 
     def of_file(self, encoded: bytes, name: str, key: int) -> NDArray[np.uint8]:
         """Decodes in full, so that accuracies compare with other tools'."""
         return self(decode(encoded, name))
-
-    def _span(self, extent: int, shorter: int) -> tuple[float, float]:
-        resized = self.resize * extent // shorter
-        start = round((resized - self.size) / 2)
-        return start * extent / resized, (start + self.size) * extent / resized
 
 
 TrainingCrop = RandomCrop | Distortion
