@@ -1,4 +1,5 @@
-# Fine-tunes on your own class folders, with a fifth of each held out:
+# Fine-tunes pretrained weights on your own class folders.
+# A fifth of each class is held out for validation:
 #   kilonet train finetune --init hf:timm/resnet18.a1_in1k --data photos --out runs/photos
 model: resnet18
 holdout: 0.2

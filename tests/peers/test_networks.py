@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import kilonet
 from kilonet.backends.cpu.backend import CpuBackend
-from kilonet.config.recipe import Optimizer
+from kilonet.config.sections import Optimizer
 from kilonet.layers import Dropout
 from kilonet.models.lookup import load_blueprint
 from kilonet.network import Network

@@ -51,6 +51,16 @@ DARKNET_LAYERS = (
     L.Cost(),
 )
 
+# With what only the published recipes use.
+RECIPE_LAYERS = (
+    L.Convolution(filters=12, size=3, padding=1, batch_norm=True, activation="tanh"),
+    L.Convolution(filters=12, size=3, stride=2, padding=1, blur=True),
+    L.Convolution(filters=12, batch_norm=True, drop_path=0.3, lr_scale=0.5),
+    L.Shortcut(source=1, activation="tanh"),
+    L.Connected(outputs="classes"),
+    L.Softmax(),
+)
+
 # A stem and two residual blocks, on which every pass of graph/fusion finds work.
 EVERY_FUSION = (
     L.Convolution(filters=12, size=5, stride=2, padding=2, batch_norm=True, activation="leaky"),

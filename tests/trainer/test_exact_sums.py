@@ -82,6 +82,7 @@ def test_nothing_changes_from_the_update_that_diverges_on(float32_backend, reduc
             replica.forget_divergence()
         replica.accumulate(images, labels, keys, 2)
         replica.update(0.1, 1)
-        states.append(np.concatenate([v.ravel() for part in replica.freeze()() for v in part.values()]))
+        weights, state = replica.freeze()()
+        states.append(np.concatenate([v.ravel() for part in (weights, *state.values()) for v in part.values()]))
     assert (states[0] == states[2]).all() and (states[0] != states[3]).any() and np.isfinite(states[3]).all()
     assert replica.totals().updates_since_divergence == 0

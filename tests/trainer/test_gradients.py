@@ -17,6 +17,8 @@ CASES = {
     "conv batch norm": [L.Convolution(filters=5, size=3, batch_norm=True, activation="leaky")],
     "connected": [L.Connected(outputs=9, activation="tanh")],
     "connected batch norm": [L.Connected(outputs=9, batch_norm=True)],
+    "conv blurred": [L.Convolution(filters=5, size=3, stride=2, blur=True)],
+    "drop path": [L.Convolution(filters=6, drop_path=0.4), L.Shortcut(source=0)],
     "max pool": [L.MaxPool(size=3, stride=2, padding=1)],
     "max pool ceil": [L.MaxPool(size=2, ceil=True)],
     "average pool": [L.AvgPool()],

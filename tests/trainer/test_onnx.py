@@ -10,7 +10,7 @@ import pytest
 import kilonet
 from kilonet import layers as L
 from tests.support.datasets import shared
-from tests.support.networks import DARKNET_LAYERS, EVERY_FUSION, EVERY_LAYER, model_of
+from tests.support.networks import DARKNET_LAYERS, EVERY_FUSION, EVERY_LAYER, RECIPE_LAYERS, model_of
 
 ODD_WINDOWS = (
     L.Convolution(filters=6, size=2, padding=2),
@@ -31,7 +31,7 @@ def run_export(model, path, x):
     return onnxruntime.InferenceSession(path).run(["probabilities"], {"images": x.astype(np.float32)})[0]
 
 
-@pytest.mark.parametrize("layers", [EVERY_LAYER, EVERY_FUSION, DARKNET_LAYERS, ODD_WINDOWS])
+@pytest.mark.parametrize("layers", [EVERY_LAYER, EVERY_FUSION, DARKNET_LAYERS, ODD_WINDOWS, RECIPE_LAYERS])
 @pytest.mark.parametrize("batch", [1, 5])
 def test_every_layer_at_any_batch(tmp_path, layers, batch):
     model, x = model_of(layers, size=10, classes=14), np.random.default_rng(0).standard_normal((batch, 3, 10, 10))

@@ -7,7 +7,7 @@ import numpy as np
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from kilonet.config.recipe import Fusion
+from kilonet.config.sections import Fusion
 from kilonet.graph import buckets, ops
 from kilonet.graph.fusion import ACTIVATIONS, ALL_FUSIONS
 from kilonet.graph.parameters import FlatLayout

@@ -79,7 +79,7 @@ def test_summary_plans_for_cuda_with_no_gpu():
     assert cuda["layers"][-1]["shape"] == [1000, 1, 1]
     assert cuda["arena_bytes"] == pytest.approx(cpu["arena_bytes"] / 2, rel=0.05), "bf16 takes half of float32"
     *passing, _, update = cuda["ops"]
-    assert (update["op"], passing[2]["layer"], passing[2]["kernels"][0]) == ("SgdUpdate", "conv1", "conv_forward")
+    assert (update["op"], passing[2]["layer"], passing[2]["kernels"][0]) == ("Update", "conv1", "conv_forward")
     assert sum(op["flops"] for op in passing) == 32 * cuda["flops_per_image"]
     moved = sum(op["bytes_moved"] for op in passing) / 32 + update["bytes_moved"] / 256
     assert moved == pytest.approx(cuda["bytes_moved_per_image"])

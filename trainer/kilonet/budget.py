@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 from kilonet.backends.base import Backend
 from kilonet.backends.target import Cost, Target
-from kilonet.buffers import update_ops_of
 from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError
-from kilonet.graph.graph import Graph
+from kilonet.graph.graph import Graph, Objective
 from kilonet.graph.operation import Op
 from kilonet.graph.parameters import FlatLayout
 from kilonet.graph.plan import Plan, make_plan
 from kilonet.network import Network
+from kilonet.optim.optimizers import Optimizer
 
 # For compiled code, graphs, the driver's rounding, and what NCCL takes at its first call.
 _RESERVE_BYTES = 512 << 20
@@ -37,6 +37,14 @@ class OpBudget(NamedTuple):
         return sum(kernel.bytes_moved for kernel in self.kernels)
 
 
+def training_graph(network: Network, recipe: Recipe, shape: tuple[int, ...] | None = None, raw: bool = True) -> Graph:
+    """By default for the recipe's largest micro-batch. Only the loader's bytes are mixed."""
+    count, height, width, _ = shape or (recipe.micro_batch, *recipe.training_shape())
+    mixes = raw and bool(recipe.augment.mixup or recipe.augment.cutmix)
+    objective = Objective(recipe.label_smoothing, mixes, recipe.loss == "bce", recipe.bce_threshold)
+    return network.fitting(network.trace(count, training=True, raw=raw, size=(height, width), objective=objective))
+
+
 def plan_of(graph: Graph, recipe: Recipe, target: Target, batch: int) -> Plan:
     fusions = recipe.fusion.enabled & target.fusions
     return make_plan(graph, target.storage, batch, fusions, exact=recipe.reduce == "exact")
@@ -46,8 +54,8 @@ class Budget:
     def __init__(self, network: Network, recipe: Recipe, target: Target) -> None:
         self._network, self._recipe, self._target = network, recipe, target
         self.layout = FlatLayout(network.parameters.values(), target.storage)
-        self._record, self._update = update_ops_of(self.layout, recipe)
-        self.plan = plan_of(network.trace(recipe.micro_batch, training=True), recipe, target, recipe.batch)
+        self._optimizer = Optimizer(self.layout, recipe)
+        self.plan = plan_of(training_graph(network, recipe), recipe, target, recipe.batch)
 
     @cached_property
     def ops(self) -> list[OpBudget]:
@@ -56,7 +64,7 @@ class Budget:
         return [
             OpBudget(plan.graph.op_layers.get(origin, "input"), op, costs(op), live, self._recipe.micro_batches)
             for op, origin, live in zip(plan.ops, plan.origins, plan.live_bytes, strict=True)
-        ] + [OpBudget("update", op, costs(op), 0, 1) for op in (self._record, self._update)]
+        ] + [OpBudget("update", op, costs(op), 0, 1) for op in self._optimizer.ops]
 
     @property
     def flops_per_image(self) -> int:
@@ -71,7 +79,7 @@ class Budget:
         """What one rank allocates to train and to validate."""
         recipe, storage = self._recipe, self._target.storage
         validation = plan_of(self._network.trace(recipe.micro_batch, training=False), recipe, self._target, 1)
-        buffers = sum(map(storage.nbytes, self._update.tensors().values()))
+        buffers = sum(map(storage.nbytes, self._optimizer.buffers))
         narrow_sums = 2 * self.layout.size * (recipe.reduce == "bf16")
         landing = 2 * sum(map(storage.nbytes, self.plan.graph.inputs))
         scratch = max(kernel.scratch_bytes for op in self.ops for kernel in op.kernels)

@@ -6,33 +6,20 @@ from kilonet.backends.base import Backend
 from kilonet.config.recipe import Recipe
 from kilonet.graph.parameters import FlatLayout
 from kilonet.graph.tensor import Element, Home, HostArray, Tensor
-from kilonet.graph.update import RecordTotals, SgdUpdate, update_ops
-
-
-def update_ops_of(layout: FlatLayout, recipe: Recipe) -> tuple[RecordTotals, SgdUpdate]:
-    optimizer = recipe.optimizer
-    return update_ops(
-        layout,
-        exact=recipe.reduce == "exact",
-        momentum=optimizer.momentum,
-        nesterov=optimizer.nesterov,
-        weight_decay=optimizer.weight_decay,
-        statistics_momentum=recipe.momentum_of_statistics,
-    )
+from kilonet.optim.optimizers import Optimizer
 
 
 class Buffers:
-    """Those that `record` and `update` name."""
+    """Those that the optimiser's ops name."""
 
     def __init__(self, layout: FlatLayout, recipe: Recipe, backend: Backend[Any]) -> None:
-        self.layout, self.backend = layout, backend
-        self.record, self.update = update_ops_of(layout, recipe)
+        self.layout, self.backend, self.optimizer = layout, backend, Optimizer(layout, recipe)
+        self.record, self.update = self.optimizer.record, self.optimizer.update
         self._arrays: dict[Tensor, Any] = {}
-        for buffer in (self.record.latest, *self.update.tensors().values()):
+        for buffer in self.optimizer.buffers:
             self.allocate(buffer)
-        self.write(self.update.roles, layout.roles())
-        if self.update.rates:
-            self.write(self.update.rates, layout.rates())
+        for table, values in self.optimizer.tables.items():
+            self.write(table, values)
 
     def allocate(self, buffer: Tensor) -> Tensor:
         block = self.backend.zeros(self.backend.storage.nbytes(buffer))

@@ -14,6 +14,7 @@ class Purpose(IntEnum):
     DROPOUT = 3
     RATE = 4
     HOLDOUT = 5
+    MIX = 6
 
 
 def derive(key: ArrayLike, counter: ArrayLike) -> NDArray[np.uint64]:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kilonet.backends.base import Backend
-from kilonet.config.recipe import Fusion, Recipe
+from kilonet.config.recipe import Recipe
+from kilonet.config.sections import Fusion
 from kilonet.graph import ops
 from kilonet.graph.operation import Op
 from kilonet.graph.parameters import OVERFLOW, Role

@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -24,7 +24,7 @@ from kilonet.images.transforms import validation_crop
 from kilonet.models.blueprint import BATCH_OF_ONE
 from kilonet.optim.policies import darknet_rate
 from kilonet.optim.schedule import learning_rate
-from kilonet.replica import Replica
+from kilonet.replica import Predictions, Replica
 
 
 def load(
@@ -39,7 +39,7 @@ def load(
     """Opens a run directory, a safetensors file, hf:timm/NAME, or a model, recipe or cfg with its `weights`.
 
     Those last start untrained without weights, with `classes` classes: by default a cfg's own, or 1,000. Of a run
-    directory's checkpoints, `which` takes the `latest` or the `best`.
+    directory's checkpoints, `which` takes the `latest`, the `best`, or the latest's `ema`.
     """
     given = None if weights is None else Path(weights)
     snapshot = open_snapshot(os.fspath(model), given, which=which, may_be_untrained=True, classes=classes)
@@ -52,8 +52,10 @@ class Model:
     def __init__(self, snapshot: Snapshot, device: str = "auto", precision: Precision | None = None) -> None:
         backend = open_backend(device, precision or snapshot.recipe.inference_precision)
         self._replica = Replica(snapshot.network, snapshot.recipe, backend)
-        self._replica.load(snapshot.weights, snapshot.velocity)
-        self._origin = replace(snapshot, weights={}, velocity={})
+        self._replica.load(snapshot.weights, snapshot.state)
+        self._origin = replace(snapshot, weights={}, state={})
+        # Adam corrects by the age of its state, and an export has none.
+        self._state_began = 0 if snapshot.state else snapshot.step
         self.class_names = list(snapshot.class_names)
         self.display_names = list(snapshot.shown_names)
         self.preprocessing = snapshot.network.preprocessing
@@ -68,11 +70,11 @@ class Model:
         """(N, classes) probabilities for files or Pillow images, prepared as in validation."""
         sources = [images] if isinstance(images, str | Path | Picture) else images
         crop = validation_crop(self.preprocessing)
-        return self._scores(crop(open_image(source)) for source in sources)
+        return self._scores((crop(open_image(source)) for source in sources), self._replica.judge)
 
     def forward(self, x: ArrayLike) -> HostArray:
         """(N, classes) probabilities for preprocessed N,C,H,W images."""
-        return self._scores(iter(self._channels_last(x)))
+        return self._scores(iter(self._channels_last(x)), self._replica.infer)
 
     def train_step(self, x: ArrayLike, labels: ArrayLike, *, lr: float | None = None) -> float:
         """One update on preprocessed N,C,H,W images, at the schedule's next rate or at `lr`. Returns the mean loss.
@@ -94,7 +96,7 @@ class Model:
         rate = self._next_rate() if lr is None else lr
         for part in np.split(np.arange(batch), micro_batches):
             self._replica.accumulate(images[part], targets[part], keys[part], batch)
-        self._replica.update(rate, micro_batches)
+        self._replica.update(rate, micro_batches, self.step + 1 - self._state_began)
         self.step, self._seen = self.step + 1, None if self._seen is None else self._seen + batch
         totals = self._replica.totals()
         if totals.updates_since_divergence:
@@ -123,14 +125,14 @@ class Model:
         elif steps_per_epoch:
             rate = learning_rate(recipe, steps_per_epoch, step)
         else:
-            return recipe.optimizer.lr
+            return recipe.peak_lr
         if step == total + 1:
             warnings.warn(
                 f"the schedule has ended, so the rate stays at {rate:.3g}; pass lr= for another", stacklevel=3
             )
         return rate
 
-    def _scores(self, images: Iterator[HostArray]) -> HostArray:
+    def _scores(self, images: Iterator[HostArray], score: Callable[[HostArray, HostArray], Predictions]) -> HostArray:
         scores = [np.empty((0, len(self.class_names)), np.float32)]
         size = DEFAULT_MICRO_BATCH
         while chunk := list(islice(images, size)):
@@ -138,7 +140,7 @@ class Model:
                 # Each batch size needs a program of its own, so sizes are kept to powers of two.
                 size = 1 << (len(chunk) - 1).bit_length()
             padded = np.stack(chunk + chunk[-1:] * (size - len(chunk)))
-            scores.append(self._replica.infer(padded, np.zeros(size, np.int32)).scores[: len(chunk)])
+            scores.append(score(padded, np.zeros(size, np.int32)).scores[: len(chunk)])
         return np.concatenate(scores)
 
     def _channels_last(self, x: ArrayLike) -> HostArray:

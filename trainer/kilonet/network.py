@@ -11,7 +11,8 @@ import numpy as np
 
 from kilonet.errors import InputError, suggestion
 from kilonet.graph import ops
-from kilonet.graph.graph import Graph
+from kilonet.graph.graph import Graph, Objective
+from kilonet.graph.mixing import Mix
 from kilonet.graph.parameters import FlatLayout, Parameter, Role
 from kilonet.graph.tensor import Element, HostArray, Storage, Tensor
 from kilonet.images.preprocessing import Preprocessing
@@ -21,6 +22,8 @@ from kilonet.layers.weighted import Connected, Convolution
 
 # Kernels index a tensor with 32-bit integers, and may pad its channels to a multiple of 8.
 MAX_ELEMENTS = 2**31 - 2**24
+# Past the salts of the layers themselves, which are their indices.
+_PATH_SALT = 1 << 20
 _PADDED = Storage(np.dtype(np.float32), np.dtype(np.float32), channel_multiple=8)
 
 
@@ -48,12 +51,12 @@ class Network:
         training: bool,
         raw: bool = True,
         size: tuple[int, int] | None = None,
-        label_smoothing: float = 0.0,
+        objective: Objective | None = None,
     ) -> Graph:
         """The forward ops for `count` images, which are bytes if `raw` and otherwise already normalised."""
         shape = (count, *(size or self.preprocessing.shape[:2]), self.preprocessing.channels)
         images = Tensor("images", shape, Element.BYTE if raw else Element.REAL, channel_axes=())
-        graph = Graph(images, self.classes, training, label_smoothing)
+        graph = Graph(images, self.classes, training, objective or Objective())
         x = self._emit_layers(graph, len(self.layers))
         if not graph.has_loss:
             SquaredError().emit(graph, "features", x)
@@ -61,9 +64,18 @@ class Network:
             raise InputError(f"{self.source}: its parameters together pass the limit of about 2^31 values")
         return graph
 
+    def fitting(self, graph: Graph) -> Graph:
+        """Refuses one that was traced at a size for which a connected layer would need other weights."""
+        if any(found.tensor.shape != self.parameters[name].tensor.shape for name, found in graph.parameters.items()):
+            (rows, columns, _), (_, height, width, _) = self.preprocessing.shape, graph.images.shape
+            raise InputError(f"{self.source} has weights for {rows} x {columns} images, not {height} x {width}")
+        return graph
+
     def output_size(self) -> int:
         """How many values an image has before the loss."""
-        graph = Graph(Tensor("images", (1, *self.preprocessing.shape), channel_axes=()), self.classes, False, 0)
+        graph = Graph(
+            Tensor("images", (1, *self.preprocessing.shape), channel_axes=()), self.classes, False, Objective()
+        )
         losses = (index for index, layer in enumerate(self.layers) if isinstance(layer, LossLayer))
         return math.prod(self._emit_layers(graph, next(losses, len(self.layers))).shape)
 
@@ -71,7 +83,10 @@ class Network:
         x, frozen = Tensor("input", graph.images.shape), self.frozen_layers
         is_raw = graph.images.element is Element.BYTE
         scale, shift = self.preprocessing.scale_and_shift() if is_raw else ((1.0,) * 3, (0.0,) * 3)
-        graph.ops.append(ops.NormalizeImages(graph.images, x, scale, shift))
+        images = graph.images
+        if graph.blends:
+            graph.ops.append(Mix(graph.images, graph.blends, images := images.like("mixed")))
+        graph.ops.append(ops.NormalizeImages(images, x, scale, shift))
         stopped = max([frozen, *(index + 1 for index, layer in enumerate(self.layers) if layer.stop_backward)])
         for index, layer in enumerate(self.layers[:end]):
             graph.is_frozen = index < frozen
@@ -93,6 +108,9 @@ class Network:
         if isinstance(layer, LossLayer) and not all(isinstance(after, Cost) for after in self.layers[index + 1 :][:1]):
             raise InputError("a loss must be the last layer")
         y = layer.emit(graph, name, x if layer.input is None else earlier_output(graph, layer.input))
+        if graph.training and layer.drop_path and not isinstance(layer, LossLayer):
+            whole, y = y, y.like(f"drop({y.name})")
+            graph.ops.append(ops.Dropout(whole, graph.keys, y, layer.drop_path, _PATH_SALT + index, by_image=True))
         for op in graph.ops[first_op:]:
             graph.op_layers[op] = name
             for tensor in op.tensors().values():

@@ -1,21 +1,25 @@
 """One copy of a network on one device: its flat buffers, and the programs that run over them."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kilonet.backends.base import Backend, Call, in_turn
-from kilonet.budget import plan_of
+from kilonet.blending import draw_blends
+from kilonet.budget import plan_of, training_graph
 from kilonet.buffers import Buffers
 from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError
 from kilonet.graph.operation import GRADIENT_SCALE, sum_unit
+from kilonet.graph.ops import label_places
 from kilonet.graph.parameters import OVERFLOW, FlatLayout, Role
 from kilonet.graph.plan import Plan
 from kilonet.graph.tensor import HostArray, Tensor
 from kilonet.network import Network
+from kilonet.optim.optimizers import AVERAGE, State
 from kilonet.program import Program
 from kilonet.reduction import BindAllreduce, Reduction
 
@@ -54,7 +58,8 @@ class Replica:
         if bind_allreduce:
             self._reduction = Reduction(buffers, bind_allreduce, as_bf16=recipe.reduce == "bf16")
         self._feed_settings = backend.feeder([buffers.array(self._update.settings)])
-        self._update_calls = [call for op in (self._record, self._update) for call in backend.bind(op, buffers.array)]
+        self._optimizer = buffers.optimizer
+        self._update_calls = [call for op in self._optimizer.ops for call in backend.bind(op, buffers.array)]
         self._run_update = backend.replayable(self._update_calls)
         self.computing, self.communicating = backend.stopwatch(), backend.stopwatch()
 
@@ -90,9 +95,12 @@ class Replica:
         program = self._fed(images, labels, keys, batch)
         return [call for calls in program.calls for call in calls] + self._update_calls
 
-    def update(self, lr: float, micro_batches: int) -> None:
-        """If the sums overflowed or the loss is not finite, this and later updates leave the weights as they are."""
-        self._feed_settings([np.array([lr, 1 / micro_batches])])
+    def update(self, lr: float, micro_batches: int, step: int = 1, warmup_steps: int = 0) -> None:
+        """If the sums overflowed or the loss is not finite, this and later updates leave the weights as they are.
+
+        Adam and the average need to know the `step`, which counts from 1.
+        """
+        self._feed_settings([np.array(self._optimizer.settings(lr, micro_batches, step, warmup_steps))])
         if self._reduction:
             self.communicating.start()
             self._reduction.finish()
@@ -108,6 +116,24 @@ class Replica:
         program.run()
         return Predictions(*(self.backend.read(program.array(tensor)) for tensor in program.plan.graph.outputs))
 
+    def judge(self, images: HostArray, labels: HostArray) -> Predictions:
+        """As validation does: with `val_flip`, by the mean of each image's scores and its mirror's."""
+        first = self.infer(images, labels)
+        if not self.network.preprocessing.flip:
+            return first
+        second = self.infer(images[:, :, ::-1], labels)
+        scores = (first.scores + second.scores) / 2
+        return Predictions(scores, (first.losses + second.losses) / 2, label_places(scores, labels))
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Meanwhile, passes use the average of the weights."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
     def totals(self) -> Totals:
         """Waits for the device."""
         loss, top1, top5 = self.buffers.read(self._record.latest).tolist()
@@ -117,10 +143,16 @@ class Replica:
     def forget_divergence(self) -> None:
         self.buffers.write(self._record.counts, np.zeros(2))
 
-    def freeze(self) -> Callable[[], tuple[dict[str, HostArray], dict[str, HostArray]]]:
-        """Copies the state as fast as it can. Until the next freeze, any thread may call for weights and velocity."""
-        weights, velocity = (read() for read in self._state_readers)
-        return lambda: (self.layout.unflatten(weights), self._learned(velocity))
+    def freeze(self) -> Callable[[], tuple[dict[str, HostArray], State]]:
+        """Copies the weights and state as fast as it can. Until the next freeze, any thread may call for them."""
+        weights, *flats = (read() for read in self._state_readers)
+
+        def by_name() -> tuple[dict[str, HostArray], State]:
+            pairs = zip(self._optimizer.state, flats, strict=True)
+            state = {kind: (self.layout.unflatten if kind == AVERAGE else self._learned)(flat) for kind, flat in pairs}
+            return self.layout.unflatten(weights), state
+
+        return by_name
 
     def weights(self) -> dict[str, HostArray]:
         """Parameters and running statistics by name, in PyTorch's layouts."""
@@ -130,52 +162,58 @@ class Replica:
         """What has been accumulated since the last update."""
         return self._learned(self.buffers.read(self._update.sums) * sum_unit(self._update.sums, GRADIENT_SCALE))
 
-    def velocity(self) -> dict[str, HostArray]:
-        return self._learned(self.buffers.read(self._update.velocity))
-
-    def load(self, weights: Mapping[str, HostArray], velocity: Mapping[str, HostArray] | None = None) -> None:
+    def load(self, weights: Mapping[str, HostArray], state: State | None = None) -> None:
+        """Where there is no state, the average starts as the weights, and the rest as zeros."""
         flat = self.layout.flatten(weights)
         self.buffers.write(self._update.weights, flat)
         if self._update.operands is not None:
             self.buffers.write(self._update.operands, flat)
-        self.buffers.write(self._update.velocity, self.layout.flatten(velocity or {}))
+        for kind, buffer in self._optimizer.state.items():
+            self.buffers.write(buffer, self.layout.flatten((state or {}).get(kind, weights if kind == AVERAGE else {})))
 
     def prepare(self, count: int, batch: int | None) -> None:
         """Builds the program for `count` images from the loader ahead of use: for training if there is a batch."""
-        preprocessing = self.network.preprocessing
-        self._program((count, *preprocessing.shape), batch is not None or preprocessing.gives_bytes, batch)
+        images = self.network.preprocessing
+        shape = images.shape if batch is None else self.recipe.training_shape()
+        self._program((count, *shape), batch is not None or images.gives_bytes, batch)
 
     @cached_property
     def _state_readers(self) -> list[Callable[[], HostArray]]:
-        state = self._update.weights, self._update.velocity
+        state = self._update.weights, *self._optimizer.state.values()
         return [self.backend.reader(self.buffers.array(buffer)) for buffer in state]
+
+    @cached_property
+    def _swap(self) -> Call:
+        assert self._optimizer.swap
+        return in_turn(self.backend.bind(self._optimizer.swap, self.buffers.array))
 
     def _fed(self, images: HostArray, labels: HostArray, keys: HostArray | None, batch: int | None) -> Program:
         program = self._program(images.shape, images.dtype == np.uint8, batch)
-        program.feed([images, labels, np.zeros(len(labels), np.uint64) if keys is None else keys])
+        inputs = [images, labels, np.zeros(len(labels), np.uint64) if keys is None else keys]
+        if program.plan.graph.blends:
+            inputs.append(draw_blends(self.recipe.augment, inputs[2], images.shape[1], images.shape[2]))
+        program.feed(inputs)
         return program
 
     def _program(self, shape: tuple[int, ...], raw: bool, batch: int | None) -> Program:
         key = (shape, raw, batch)
         if key not in self._programs:
-            if len(self._programs) == _MAX_PROGRAMS:
+            # When a run's images grow, the device may have room for only one arena.
+            outgrown = [old for old in self._programs if raw and batch and old[1:] == key[1:]]
+            for old in outgrown or list(self._programs)[: len(self._programs) == _MAX_PROGRAMS]:
                 self.backend.synchronize()
-                del self._programs[next(iter(self._programs))]
+                del self._programs[old]
             self._programs[key] = self._build(shape, raw, batch)
         return self._programs[key]
 
     def _build(self, shape: tuple[int, ...], raw: bool, batch: int | None) -> Program:
-        count, height, width, _ = shape
-        training, network = batch is not None, self.network
-        smoothing = self.recipe.label_smoothing if training else 0.0
-        graph = network.trace(count, training=training, raw=raw, size=(height, width), label_smoothing=smoothing)
-        if any(
-            found.tensor.shape != self.layout.parameters[name].tensor.shape for name, found in graph.parameters.items()
-        ):
-            rows, columns, _ = network.preprocessing.shape
-            raise InputError(f"{network.source} has weights for {rows} x {columns} images, not {height} x {width}")
+        (count, height, width, _), network = shape, self.network
+        if batch is None:
+            graph = network.fitting(network.trace(count, training=False, raw=raw, size=(height, width)))
+        else:
+            graph = training_graph(network, self.recipe, shape, raw)
         plan = plan_of(graph, self.recipe, self.backend.target, batch or count)
-        return Program(plan, self.buffers, self._reduction if training else None)
+        return Program(plan, self.buffers, None if batch is None else self._reduction)
 
     def _learned(self, flat: HostArray) -> dict[str, HostArray]:
         named = self.layout.unflatten(flat)

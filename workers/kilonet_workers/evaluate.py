@@ -18,6 +18,7 @@ from kilonet_workers.data.sampling import validation_draws
 from kilonet_workers.data.split import Split
 from kilonet_workers.exit_status import BAD_INPUT
 from kilonet_workers.job import JobError
+from kilonet_workers.verdicts import Verdicts
 
 # Ranks add up integers, so the result is the same on any number of them.
 _LOSS_SCALE = 2**24
@@ -45,6 +46,7 @@ def evaluate(
     split: Split,
     bad: BadImages,
     each_round: Callable[[], object] = lambda: None,
+    verdicts: Verdicts | None = None,
 ) -> Accuracy:
     """A bad image is a miss, and has no loss. All ranks call `each_round` equally often, so it may communicate."""
     rounds = range(ceil_div(len(split), loader.micro_batch * comm.size))
@@ -55,7 +57,9 @@ def evaluate(
             continue
         bad.note(batch.bad)
         good = np.flatnonzero(~np.isin(batch.draw.indices, list(batch.bad)))
-        losses, places = (values[good] for values in replica.infer(batch.images, batch.labels)[1:])
+        scores, losses, places = (values[good] for values in replica.judge(batch.images, batch.labels))
+        if verdicts:
+            verdicts.note(batch.draw.indices[good], scores, places)
         finite = np.isfinite(losses)
         decoded += len(places)
         top1 += int((places < 1).sum())
@@ -65,6 +69,8 @@ def evaluate(
     everyone = comm.allgather((decoded, top1, top5, scaled_loss, not_finite))
     decoded, top1, top5, scaled_loss, not_finite = map(sum, zip(*everyone, strict=True))
     bad.share(comm)
+    if verdicts:
+        verdicts.gather(comm)
     if not decoded:
         raise JobError(f"{split.source}: none of its {len(split):,} validation images can be read", BAD_INPUT)
     loss = math.nan if not_finite else scaled_loss / _LOSS_SCALE / decoded

@@ -13,7 +13,6 @@ from kilonet.backends.selection import open_backend
 from kilonet.config.recipe import Precision
 from kilonet.cores import core_count, usable_cores
 from kilonet.errors import InputError
-from kilonet.images.preprocessing import Preprocessing
 from kilonet_workers.comm.base import Communicator
 from kilonet_workers.data.loading.loader import Loader
 from kilonet_workers.data.loading.pool import Pool
@@ -81,12 +80,12 @@ class Job:
 
     @contextmanager
     def loader(
-        self, micro_batch: int, images: Preprocessing, backend: Backend[Any], workers: int | None
+        self, micro_batch: int, image_bytes: int, backend: Backend[Any], workers: int | None
     ) -> Iterator[Loader]:
         if workers is None:
             workers = default_workers(self.cores, backend.on_host)
         with (
-            Loader(micro_batch, images.image_bytes, workers) as loader,
+            Loader(micro_batch, image_bytes, workers) as loader,
             self.lookout.watching("loader", loader.processes),
         ):
             yield loader

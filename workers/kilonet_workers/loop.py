@@ -29,10 +29,13 @@ from kilonet_workers.reporting import Reporter
 from kilonet_workers.run.directory import RunDirectory, State
 from kilonet_workers.run.saving import Saver
 from kilonet_workers.supervision.stalls import Beat
+from kilonet_workers.verdicts import Verdicts
 
 # The first update compiles the CPU's loops.
 _COMPILING_S = 60.0
 _STOP_REQUEST_POLL_S = 0.2
+# How often in a run the report gets each layer's update.
+_RATIO_SAMPLES = 40
 
 
 class StopRequestedError(Exception):
@@ -81,14 +84,18 @@ class Loop:
         steps_per_epoch = recipe.steps_per_epoch(len(self.data.train))
         draws = training_draws(recipe, len(self.data.train), steps, comm.rank, comm.size)
         batches = self.loader.stream(self.data.train, recipe.training_crop, draws)
+        ratios_every = max(recipe.total_steps(steps_per_epoch) // _RATIO_SAMPLES, recipe.log_every)
+        if reporter:
+            batches = reporter.picturing_first(batches, steps.start)
         for step in steps:
             is_logged = step % recipe.log_every == 0 or step == recipe.total_steps(steps_per_epoch)
             ends_epoch = recipe.validates_after(step, steps_per_epoch)
             is_saved = ends_epoch or step == steps[-1] or step % (recipe.checkpoint_every or math.inf) == 0
             shows_norms = reporter and self.show_norms and (is_logged or step in (steps[0], steps[-1]))
-            weights_before = self._layer_weights() if shows_norms else None
+            notes_ratios = step % ratios_every == 0 or step == steps[-1]
+            weights_before = self._layer_weights() if reporter and (shows_norms or notes_ratios) else None
             lr = learning_rate(recipe, steps_per_epoch, step)
-            self._update(batches, lr)
+            self._update(batches, lr, step, recipe.warmup_steps(steps_per_epoch))
             conferring_at = time.monotonic()
             is_saved |= self._confer()
             if comm.size > 1:
@@ -98,7 +105,7 @@ class Loop:
             if reporter:
                 reporter.advance(step)
                 if weights_before is not None:
-                    reporter.norms(step, weights_before, self._layer_weights())
+                    reporter.updated(step, weights_before, self._layer_weights(), shows=bool(shows_norms))
             if is_logged or is_saved:
                 totals = self._finite_totals(step)
                 if is_logged:
@@ -116,7 +123,7 @@ class Loop:
             if self._stop and step != steps[-1]:
                 raise StopRequestedError(step, self._stop)
 
-    def _update(self, batches: Iterator[Batch], lr: float) -> None:
+    def _update(self, batches: Iterator[Batch], lr: float, step: int, warmup_steps: int) -> None:
         recipe, waited_before_s = self.replica.recipe, self.loader.waited_s
         for count, batch in enumerate(islice(batches, self._own_micro_batches), start=1):
             self._bad_in_training.note(batch.bad)
@@ -124,7 +131,7 @@ class Loop:
             self.replica.accumulate(*inputs, recipe.batch, is_final=count == self._own_micro_batches)
         self._waited_us = round(1e6 * (self.loader.waited_s - waited_before_s))
         self._times.updated(self.loader.waited_s - waited_before_s)
-        self.replica.update(lr, recipe.micro_batches)
+        self.replica.update(lr, recipe.micro_batches, step, warmup_steps)
 
     def _confer(self) -> bool:
         """Pools what single ranks have seen, so that all act on it at the same point. Returns whether to save."""
@@ -170,17 +177,20 @@ class Loop:
             if self._stop:
                 raise StopRequestedError(step, self._stop)
 
-        accuracy = evaluate(
-            self.job.comm, self.replica, self.loader, self.data.validation, self._bad_in_validation, leave_if_stopped
-        )
+        began, split = time.monotonic(), self.data.validation
+        arguments = self.job.comm, self.replica, self.loader, split, self._bad_in_validation, leave_if_stopped
+        accuracy, of_average = evaluate(*arguments, verdicts := Verdicts(split)), None
         if not math.isfinite(accuracy.loss):
             self._finish_saving()
             if self.job.is_first:
                 name = checkpoint_name(step)
                 (self.run.checkpoint_folder / name).replace(self.run.replay_folder / name)
             self._diverged(step, f"the validation loss was not finite after step {step}")
+        if self.replica.recipe.ema_decay:
+            with self.replica.averaged():
+                of_average = evaluate(*arguments)
         if self.reporter and self.saver:
-            self.reporter.validated(step, accuracy)
+            self.reporter.validated(step, accuracy, of_average, verdicts, time.monotonic() - began)
             self.saver.validated(step, accuracy)
 
     def _finish_saving(self) -> None:

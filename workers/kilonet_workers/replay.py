@@ -77,7 +77,7 @@ def replay(
     data = _same_data(run, start, data_root)
     updates = step - start.step
     complain(f"redoing {updates} update{'s' * (updates > 1)} from {source}, on {backend.description}")
-    with job.loader(recipe.micro_batch, recipe.preprocessing, backend, workers) as loader:
+    with job.loader(recipe.micro_batch, recipe.image_bytes, backend, workers) as loader:
         replayer = _Replayer(start, backend, loader, data)
         losses, before, after = replayer.redo(step)
         step = max(losses)
@@ -111,7 +111,7 @@ class _Replayer:
         """Each update's loss, and the weights before and after the last. One that diverges ends it, with no after."""
         recipe, losses = self.start.recipe, {}
         replica = Replica(self.start.network, recipe, self.backend)
-        replica.load(self.start.weights, self.start.velocity)
+        replica.load(self.start.weights, self.start.state)
         steps = range(self.start.step + 1, last + 1)
         batches = self.batches(steps)
         for step in steps:
@@ -119,7 +119,7 @@ class _Replayer:
                 before = replica.weights()
             for batch in islice(batches, recipe.micro_batches):
                 replica.accumulate(batch.images, batch.labels, batch.draw.dropout_keys, recipe.batch)
-            replica.update(self.rate(step), recipe.micro_batches)
+            replica.update(self.rate(step), recipe.micro_batches, step)
             losses[step] = replica.totals().loss
             if not math.isfinite(losses[step]):
                 return losses, replica.weights(), None

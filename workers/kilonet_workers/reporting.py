@@ -3,18 +3,26 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from datetime import datetime, timedelta
+from datetime import datetime
+from itertools import islice
 
 import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from kilonet.formats.runs import read_records
+from kilonet.formats.snapshot import Snapshot
 from kilonet.graph.tensor import HostArray
 from kilonet.replica import Totals
+from kilonet_workers.data.loading.loader import Batch
 from kilonet_workers.evaluate import Accuracy
 from kilonet_workers.pace import RankTimes, SlowRanks, mean_split
 from kilonet_workers.run.directory import RunDirectory
 from kilonet_workers.terminal import printable, say, table, terminal_columns
+from kilonet_workers.verdicts import Verdicts
+from kilonet_workers.watching.insights import Insights
+from kilonet_workers.watching.status import duration
+from kilonet_workers.watching.tensorboard import Events
 
 _REDRAW_S = 0.2
 
@@ -22,11 +30,18 @@ _REDRAW_S = 0.2
 class Reporter:
     """On a terminal, a progress bar stands in for the lines of single updates. train.log gets every line."""
 
-    def __init__(
-        self, run: RunDirectory, steps: range, steps_per_epoch: int, total: int, batch: int, ranks: int
-    ) -> None:
-        self._run, self._steps, self._steps_per_epoch = run, steps, steps_per_epoch
-        self._total, self._epochs, self._batch, self._ranks = total, self._epoch(total), batch, ranks
+    def __init__(self, run: RunDirectory, start: Snapshot, steps: range, ranks: int, tensorboard: bool) -> None:
+        assert start.steps_per_epoch
+        self._run, self._steps, self._steps_per_epoch = run, steps, start.steps_per_epoch
+        self._recipe, self._names, self._ranks = start.recipe, start.shown_names, ranks
+        self._total, self._batch = start.recipe.total_steps(start.steps_per_epoch), start.recipe.batch
+        self._epochs, self._sizes = (
+            self._epoch(self._total),
+            start.recipe.steps_by_size(range(steps.start, self._total + 1), start.steps_per_epoch),
+        )
+        self._insights = Insights(run)
+        self._insights.begin(start.step)
+        self._events = Events(run, (record for _, record in read_records(run.path))) if tensorboard else None
         self._started = self._window_start = self._drawn = time.monotonic()
         self._window_first_step = steps.start - 1
         self._loss, self._window_wait_s = "", 0.0
@@ -42,7 +57,7 @@ class Reporter:
                 redirect_stdout=False,
                 redirect_stderr=False,
             )
-            self._task = self._bar.add_task("starting", total=total, completed=steps.start - 1)
+            self._task = self._bar.add_task("starting", total=self._total, completed=steps.start - 1)
 
     @contextmanager
     def showing(self) -> Iterator[None]:
@@ -83,7 +98,8 @@ class Reporter:
         pace = {"images_per_s": rate, "data_wait": round(self._data_wait(), 4), "ranks": self._ranks}
         pace |= {part: round(ms, 2) for part, ms in split._asdict().items()}
         hits = {"top1": round(100 * totals.top1, 3), "top5": round(100 * totals.top5, 3)}
-        self._run.record(kind="train", step=step, epoch=epoch, loss=totals.loss, lr=lr, **pace, **hits)
+        pace["seconds_left"] = round(self._seconds_left(step))
+        self._record(kind="train", step=step, epoch=epoch, loss=totals.loss, lr=lr, **pace, **hits)
         self._loss = f"  loss {totals.loss:.4f}"
         place = f"epoch {epoch}/{self._epochs}  step {step}/{self._total}"
         parts = "{:,.0f} ms data, {:,.0f} compute, {:,.0f} communication".format(*split)
@@ -92,12 +108,27 @@ class Reporter:
             self.warn(warning)
         self._window_start, self._window_first_step, self._window_wait_s = time.monotonic(), step, 0.0
 
-    def validated(self, step: int, accuracy: Accuracy) -> None:
-        self._run.record(kind="val", step=step, epoch=self._epoch(step), **accuracy._asdict())
+    def validated(
+        self, step: int, accuracy: Accuracy, of_average: Accuracy | None, verdicts: Verdicts, seconds: float
+    ) -> None:
+        averaged = {f"ema_{key}": getattr(of_average, key) for key in ("loss", "top1", "top5") if of_average}
+        self._insights.note_validation(step, verdicts, self._names, seconds)
+        self._record(kind="val", step=step, epoch=self._epoch(step), **accuracy._asdict(), **averaged)
         self.line(f"epoch {self._epoch(step)}/{self._epochs}  validation  {accuracy}")
+        if of_average:
+            self.line(f"epoch {self._epoch(step)}/{self._epochs}  of the EMA  {of_average}")
 
-    def norms(self, step: int, before: Mapping[str, HostArray], after: Mapping[str, HostArray]) -> None:
+    def picturing_first(self, batches: Iterator[Batch], step: int) -> Iterator[Batch]:
+        for batch in islice(batches, 1):
+            self._insights.note_batch(step, batch, self._recipe.augment, self._names)
+            yield batch
+        yield from batches
+
+    def updated(self, step: int, before: Mapping[str, HostArray], after: Mapping[str, HostArray], shows: bool) -> None:
         """The change of a weight is the rate times the optimiser's update, momentum and decay included."""
+        self._insights.note_ratios(step, before, after)
+        if not shows:
+            return
         rows = [(f"step {step}", "weight norm", "rate x update norm", "ratio")]
         for name, weight in before.items():
             size, change = (
@@ -116,7 +147,17 @@ class Reporter:
     def _data_wait(self) -> float:
         return min(self._window_wait_s / (time.monotonic() - self._window_start), 1.0)
 
+    def _record(self, **fields: object) -> None:
+        self._run.record(**fields)
+        if self._events:
+            self._events.add(fields)
+
+    def _seconds_left(self, step: int) -> float:
+        """Takes an update's time to follow its images' area."""
+        done = sum(size**2 * min(max(step + 1 - own.start, 0), len(own)) for size, own in self._sizes.items())
+        whole = sum(size**2 * len(own) for size, own in self._sizes.items())
+        return (time.monotonic() - self._started) * (whole - done) / done
+
     def _pace(self, step: int) -> str:
-        step_s = (time.monotonic() - self._started) / (step - self._steps.start + 1)
-        left = timedelta(seconds=round(step_s * (self._steps.stop - 1 - step)))
+        left = duration(self._seconds_left(step))
         return f"{self._images_per_s(step):,.0f} images/s  data wait {self._data_wait():.0%}  {left} left"

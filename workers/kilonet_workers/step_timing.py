@@ -40,7 +40,7 @@ class StepTimer:
         self.replica.prepare(recipe.micro_batch, recipe.batch)
         self.replica.load(network.initial_weights(recipe.seed))
         generator, count = np.random.default_rng(recipe.seed), recipe.micro_batch
-        images = generator.integers(0, 256, (count, *network.preprocessing.shape), np.uint8)
+        images = generator.integers(0, 256, (count, *recipe.training_shape()), np.uint8)
         labels = generator.integers(0, network.classes, count)
         self._batch = images, labels, np.arange(count, dtype=np.uint64), recipe.batch
         self.seconds_for(1)  # compiles, and touches the memory

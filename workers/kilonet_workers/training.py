@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from kilonet.backends.base import Backend
-from kilonet.budget import check_memory
+from kilonet.budget import check_memory, training_graph
+from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError
 from kilonet.formats.snapshot import Snapshot
 from kilonet.models.blueprint import Blueprint
@@ -21,6 +23,7 @@ from kilonet_workers.evaluate import Accuracy
 from kilonet_workers.exit_status import INTERRUPTED
 from kilonet_workers.job import Job
 from kilonet_workers.loop import Loop, StopRequestedError
+from kilonet_workers.rehearsal import Rehearsal
 from kilonet_workers.reporting import Reporter
 from kilonet_workers.run.differences import environment_of
 from kilonet_workers.run.directory import RunDirectory, State
@@ -28,6 +31,7 @@ from kilonet_workers.run.saving import Saver, check_room
 from kilonet_workers.run.starting_point import Start, starting_point, take_over
 from kilonet_workers.supervision.stalls import DEFAULT_LIMIT_S, Beat, stall_limit
 from kilonet_workers.terminal import complain, say
+from kilonet_workers.watching.tensorboard import check_tensorboard
 
 # Indexing, converting or staging ImageNet on a slow file system.
 _SETTING_UP_S = 6 * 3600.0
@@ -48,6 +52,8 @@ class TrainingRequest:
     parent: Path | None = None  # the checkpoint to branch from
     stall_limit_s: float | None = None
     stage: str | None = None
+    is_dry_run: bool = False
+    tensorboard: bool = False
 
 
 def train(job: Job, request: TrainingRequest) -> int:
@@ -67,6 +73,7 @@ def check_sources(init: Path | None, parent: Path | None) -> None:
 
 def _train(job: Job, request: TrainingRequest, run: RunDirectory, beat: Beat, cleanup: ExitStack) -> int:
     job.on_all(lambda: check_sources(request.init, request.parent))
+    job.on_first(lambda: check_tensorboard() if request.tensorboard else None)
     blueprint = job.on_all(lambda: load_blueprint(request.recipe, request.overrides))
     for warning in blueprint.training_warnings if job.is_first else ():
         complain(f"warning: {warning}")  # now, as a misspelt key may be the cause of an error below
@@ -81,7 +88,7 @@ def _train(job: Job, request: TrainingRequest, run: RunDirectory, beat: Beat, cl
     steps_per_epoch = recipe.steps_per_epoch(len(data.train))
     total = recipe.total_steps(steps_per_epoch)
     steps = range(start.snapshot.step + 1, min(request.stop_after or total, total) + 1)
-    if not steps and job.on_first(lambda: _is_settled(run, start)):
+    if not steps and (request.is_dry_run or job.on_first(lambda: _is_settled(run, start))):
         if job.is_first:
             say(_outcome(run, start.snapshot.step, total))
         return 0
@@ -92,7 +99,7 @@ def _train(job: Job, request: TrainingRequest, run: RunDirectory, beat: Beat, cl
         data, staged = stage(job, data, request.stage)
         start = replace(start, notes=(staged, *start.notes))
 
-    loader = cleanup.enter_context(job.loader(recipe.micro_batch, recipe.preprocessing, backend, request.workers))
+    loader = cleanup.enter_context(job.loader(recipe.micro_batch, recipe.image_bytes, backend, request.workers))
     replica = job.on_all(lambda: _prepared_replica(start.snapshot, backend, reducer))
     warnings = [
         *data.warnings,
@@ -100,12 +107,19 @@ def _train(job: Job, request: TrainingRequest, run: RunDirectory, beat: Beat, cl
         *_idle_ranks(replica, job.comm.size),
         *agreement.mixed_environments(job, new.environment),
     ]
+    introduction = *_introduction(replica, data, reducer.description, job.comm.size), *start.notes
+    if request.is_dry_run:
+        said = *introduction, *(f"warning: {warning}" for warning in (*start.warnings, *warnings))
+        for line in chain(said, Rehearsal(job, replica, loader, data, beat).lines(start.snapshot, steps)):
+            if job.is_first:
+                say(line)
+        return 0
     warnings += job.on_first(lambda: take_over(run, start, request.data))
-    start = replace(start, snapshot=replace(start.snapshot, weights={}, velocity={}))  # frees their memory
+    start = replace(start, snapshot=replace(start.snapshot, weights={}, state={}))  # frees their memory
     reporter = saver = None
     if job.is_first:
-        reporter = Reporter(run, steps, steps_per_epoch, total, recipe.batch, job.comm.size)
-        for line in (*_introduction(replica, data, reducer.description, job.comm.size), *start.notes):
+        reporter = Reporter(run, start.snapshot, steps, job.comm.size, request.tensorboard)
+        for line in introduction:
             reporter.line(line)
         for warning in blueprint.training_warnings:
             reporter.line(f"warning: {warning}", show=False)
@@ -135,7 +149,8 @@ def _new_run(blueprint: Blueprint, data: DataSet, backend: Backend[Any]) -> Snap
             f"batch: {recipe.batch} is larger than the {len(data.train)} training images in {data.train.source}"
         )
     network.check_trainable()
-    network.trace(recipe.micro_batch, training=True)  # refuses shapes that do not fit, before any costly work
+    for size in {recipe.size_in(0), recipe.image_size}:  # refuses shapes that do not fit, before any costly work
+        training_graph(network, recipe, (recipe.micro_batch, *recipe.training_shape(size)))
     return Snapshot(
         network,
         recipe,
@@ -155,7 +170,7 @@ def _is_settled(run: RunDirectory, start: Start) -> bool:
 
 def _prepared_replica(start: Snapshot, backend: Backend[Any], reducer: Reducer) -> Replica:
     replica = Replica(start.network, start.recipe, backend, reducer.bind_allreduce)
-    replica.load(start.weights, start.velocity)
+    replica.load(start.weights, start.state)
     # Both now, so that a lack of memory shows before the first epoch and not after it.
     replica.prepare(start.recipe.micro_batch, start.recipe.batch)
     replica.prepare(start.recipe.micro_batch, None)
@@ -166,7 +181,7 @@ def _introduction(replica: Replica, data: DataSet, route: str, ranks: int) -> li
     network, recipe = replica.network, replica.recipe
     last = network.layers[(frozen := network.frozen_layers) - 1]
     return [
-        f"model   {network.source}, {network.parameter_count:,} parameters, {network.preprocessing.sides}",
+        f"model   {network.source}, {network.parameter_count:,} parameters, {_sides(recipe)}",
         *([f"frozen  every layer up to {last.name_at(frozen - 1)}"] if frozen else []),
         f"data    {network.classes} classes, {len(data.train):,} images to train, {len(data.validation):,} to validate",
         f"train   {data.train.source}, as {data.train.form}",
@@ -174,6 +189,12 @@ def _introduction(replica: Replica, data: DataSet, route: str, ranks: int) -> li
         f"device  {replica.backend.description}",
         f"ranks   {ranks}, with {recipe.reduce} sums through {route}" if ranks > 1 else "ranks   1, without MPI",
     ]
+
+
+def _sides(recipe: Recipe) -> str:
+    sizes = " to ".join(map(str, dict.fromkeys((recipe.size_in(0), recipe.image_size))))
+    validated = recipe.preprocessing.sides
+    return validated if validated.startswith(f"{sizes} ") else f"{sizes} px, validated at {validated}"
 
 
 def _changes_to_cfg(blueprint: Blueprint, start: Snapshot) -> Iterator[str]:

@@ -112,6 +112,6 @@ def test_the_plan_counts_the_bytes_that_each_kernel_touches(model, fusion):
     # The plan counts both rows of a batch norm's moments where one is read, and a running statistic's idle momentum.
     slack = 8 * max(parameter.tensor.shape[0] for parameter in replica.network.parameters.values()) + 128
     for cost, count in zip(costs, counts, strict=True):
-        share = 0.025 if cost.kernel == "sgd_update" else 0
+        share = 0.025 if cost.kernel == "update" else 0
         assert cost.bytes_moved == pytest.approx(count.bytes_moved, rel=share, abs=slack), cost
     assert sum(cost.bytes_moved for cost in costs) == pytest.approx(sum(count.bytes_moved for count in counts), 0.005)

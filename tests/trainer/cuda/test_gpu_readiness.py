@@ -18,8 +18,7 @@ from kilonet.backends.cuda.gpu.discovery import Discovery, Gpu, cuda_versions
 from kilonet.backends.cuda.launch import DeviceArray
 from kilonet.backends.cuda.launchers import launches_for, tiles
 from kilonet.backends.cuda.target import cuda_target
-from kilonet.budget import Budget, plan_of
-from kilonet.buffers import update_ops_of
+from kilonet.budget import Budget, plan_of, training_graph
 from kilonet.config.recipe import Recipe
 from kilonet.graph.ops import Convert
 from kilonet.graph.parameters import FlatLayout
@@ -27,8 +26,9 @@ from kilonet.graph.tensor import Element
 from kilonet.graph.update import flat_buffer
 from kilonet.models.lookup import load_blueprint
 from kilonet.network import Network
+from kilonet.optim.optimizers import Optimizer
 from tests.support.kernels import on_tile
-from tests.support.networks import DARKNET_LAYERS, EVERY_FUSION, EVERY_LAYER
+from tests.support.networks import DARKNET_LAYERS, EVERY_FUSION, EVERY_LAYER, RECIPE_LAYERS
 
 TARGETS = [("bf16", 80), ("bf16", 90), ("fp32", 80), ("fp32", 90)]
 if cuda_versions()["NVRTC"].startswith("12"):  # CUDA 13 has dropped sm_70
@@ -44,7 +44,12 @@ def all_launches(precision):
         recipe = Recipe(model="test", image_size=32, fusion=fusion, reduce="exact" if raw else "fp32")
         network = Network("test", layers, 14, recipe.preprocessing)
         found += plan_of(network.trace(4, training=training, raw=raw), recipe, target, 4).ops
-        found += update_ops_of(FlatLayout(network.parameters.values(), target.storage), recipe)
+        found += Optimizer(FlatLayout(network.parameters.values(), target.storage), recipe).ops
+    keys = {"optimizer": {"name": "lamb", "clip_norm": 1}, "augment": {"mixup": 1}, "ema_decay": 0.9}
+    recipe = Recipe(model="test", image_size=32, batch=4, **keys)
+    network = Network("test", RECIPE_LAYERS, 7, recipe.preprocessing)
+    optimizer = Optimizer(FlatLayout(network.parameters.values(), target.storage), recipe)
+    found += *plan_of(training_graph(network, recipe), recipe, target, 4).ops, *optimizer.ops, optimizer.swap
     wide, narrow = flat_buffer("wide", 64), flat_buffer("narrow", 64, Element.BF16)
     found += Convert(wide, narrow), Convert(narrow, wide)
     launches = [limits.multiplying_launch(target.storage, None, 1, 1)]

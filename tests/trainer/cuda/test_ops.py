@@ -13,10 +13,11 @@ from kilonet import layers as L
 from kilonet.config.recipe import Recipe
 from kilonet.graph import curves, moves, ops
 from kilonet.graph.fusion import ACTIVATIONS
+from kilonet.graph.graph import Objective
 from kilonet.graph.parameters import CHUNK, Role
 from kilonet.graph.plan import make_plan
 from kilonet.graph.tensor import Element, Home, Tensor
-from kilonet.graph.update import RecordTotals, SgdUpdate
+from kilonet.graph.update import RecordTotals, Update
 from kilonet.layers.base import FUNCTIONS
 from kilonet.network import Network
 from tests.support.kernels import assert_matches_cpu, random_values, run_op
@@ -35,7 +36,7 @@ def ops_of(backend, layers, shape, *, training=True, raw=True, classes=3, loss=N
     body = (L.Convolution(filters=channels), *layers, L.Connected(outputs="classes"), loss or L.Softmax())
     network = Network("test", body, classes, PREPROCESSING)
     try:
-        graph = network.trace(count, training=training, raw=raw, size=(height, width), label_smoothing=0.1)
+        graph = network.trace(count, training=training, raw=raw, size=(height, width), objective=Objective(0.1))
     except InputError:
         assume(False)
     plan = make_plan(graph, backend.storage, 2 * count, {ACTIVATIONS}, exact=channels % 3 > 0)
@@ -178,7 +179,7 @@ def flat(name, size=37 * CHUNK, element=Element.REAL):
 def test_update(backend, nesterov, counts, element):
     weights, operands = flat("weights"), flat("operands", element=Element.OPERAND)
     tensors = flat("velocity"), flat("sums", element=element), flat("roles", 37, Element.BYTE), flat("settings", 2)
-    op = SgdUpdate(weights, None, *tensors, flat("counts", 2, Element.INDEX), 0.9, nesterov, 0.05, 0.1)
+    op = Update(weights, None, *tensors, flat("counts", 2, Element.INDEX), 0.9, nesterov, 0.05, 0.1)
     roles = np.arange(37) % 3
     sums = np.random.default_rng(1).standard_normal(37 * CHUNK)
     if element is Element.FIXED:

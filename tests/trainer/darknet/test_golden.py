@@ -110,7 +110,7 @@ def test_alexeyabs_cfgs_load_and_say_what_is_not_applied():
     for path in paths:
         blueprint, lines = load_blueprint(str(path)), path.read_text().split()
         assert blueprint.network().parameter_count > 100_000
-        for key in ("mosaic", "blur", "cutmix"):
+        for key in ("mosaic", "blur"):
             assert (f"{key}=1" in lines) == any(f"{key}: is not applied" in text for text in blueprint.warnings)
 
 

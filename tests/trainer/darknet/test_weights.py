@@ -14,7 +14,7 @@ from kilonet import layers as L
 from kilonet.formats.opening import open_snapshot
 from kilonet.images.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from tests.support.darknet import TINY_CFG, TINY_SIZES, header, tiny_weights
-from tests.support.networks import EVERY_FUSION, model_of
+from tests.support.networks import EVERY_FUSION, RECIPE_LAYERS, model_of
 
 WHOLE_BYTES = len(tiny_weights())
 NET = "[net]\nbatch=2\nheight=1\nwidth=1\nchannels=2\n"
@@ -123,7 +123,7 @@ def test_weights_need_their_cfg(load):
 
 
 @pytest.mark.filterwarnings("ignore:Darknet resizes")
-@pytest.mark.parametrize("name", ["resnet18", "fusions", "norm"])
+@pytest.mark.parametrize("name", ["resnet18", "fusions", "norm", "blur"])
 def test_our_own_networks_export_with_their_normalisation(tmp_path, name):
     own = [
         L.BatchNorm(activation="relu"),
@@ -131,7 +131,7 @@ def test_our_own_networks_export_with_their_normalisation(tmp_path, name):
         L.Connected(outputs=7, bias=False),
         L.Softmax(),
     ]
-    model = model_of({"fusions": EVERY_FUSION, "norm": own}.get(name, name), size=33)
+    model = model_of({"fusions": EVERY_FUSION, "norm": own, "blur": RECIPE_LAYERS}.get(name, name), size=33)
     model.save(tmp_path / "net.weights")
     x = np.random.default_rng(0).random((2, 3, 33, 33))
     expected = model.forward((x - np.reshape(IMAGENET_MEAN, (3, 1, 1))) / np.reshape(IMAGENET_STD, (3, 1, 1)))

@@ -12,7 +12,7 @@ from kilonet.graph.fusion import ALL_FUSIONS
 from kilonet.graph.operation import Op
 from kilonet.graph.parameters import OVERFLOW
 from kilonet.graph.tensor import Home, Storage, Tensor, host_storage
-from kilonet.graph.update import SgdUpdate
+from kilonet.graph.update import Update
 
 
 class Cost(NamedTuple):
@@ -45,7 +45,7 @@ def cpu_target(dtype: DTypeLike = np.float32) -> Target:
     storage = host_storage(dtype)
 
     def costs(op: Op) -> list[Cost]:
-        in_place = (op.weights, op.velocity) if isinstance(op, SgdUpdate) else ()
+        in_place = (op.weights, op.velocity) if isinstance(op, Update) else ()
         moved = bytes_moved(storage, op.tensors().values(), in_place)
         return [Cost(type(op).__name__, product_flops(op), sum(moved.values()))]
 

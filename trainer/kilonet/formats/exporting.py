@@ -5,6 +5,7 @@ from pathlib import Path
 
 from kilonet.errors import InputError
 from kilonet.formats.darknet.export import export_darknet
+from kilonet.formats.pretrained import warn
 from kilonet.formats.snapshot import Snapshot, write_checkpoint
 
 
@@ -12,8 +13,12 @@ def export(path: Path, snapshot: Snapshot) -> list[Path]:
     """Returns the files that it wrote."""
     match path.suffix.lower():
         case ".safetensors":
+            if snapshot.recipe.blurpool:
+                warn(
+                    "it blurs before its strides, which torchvision's and timm's models would leave out; ONNX does not"
+                )
             # Other tools may edit an export, and would leave a checksum stale.
-            write_checkpoint(path, replace(snapshot, velocity={}, environment={}), with_checksum=False)
+            write_checkpoint(path, replace(snapshot, state={}, environment={}), with_checksum=False)
         case ".onnx":
             _export_onnx(path, snapshot)
         case ".weights":

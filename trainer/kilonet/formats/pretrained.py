@@ -15,6 +15,7 @@ from kilonet.formats.runs import Which, by_preference, first_intact, list_checkp
 from kilonet.formats.snapshot import Snapshot, TensorFile, read_tensor_file
 from kilonet.graph.tensor import HostArray
 from kilonet.models.blueprint import IMAGENET_CLASSES, Blueprint
+from kilonet.optim.optimizers import AVERAGE
 
 _PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".tar")
 _DARKNET_KEYS = {"interpolation": "darknet", "mean": (0.0, 0.0, 0.0), "std": (1.0, 1.0, 1.0)}
@@ -41,6 +42,8 @@ def read_pretrained(
     That file may have the cfg's own number of classes, or else `classes`.
     """
     repository, is_timm_folder = hub.repository_in(path), (path / timm.CONFIG).is_file() and not list_checkpoints(path)
+    if which == Which.EMA:
+        return _averaged(read_pretrained(path, Which.LATEST, blueprint, classes))
     if which != Which.LATEST and (is_timm_folder or not path.is_dir()):
         raise InputError(f"{path}: is one file, and which={which} chooses among a run directory's checkpoints")
     if repository is not None:
@@ -68,6 +71,12 @@ def _ours(file: TensorFile) -> Pretrained:
     stored = file.snapshot()
     keys = {key: getattr(stored.recipe, key) for key in _DARKNET_KEYS}
     return Pretrained(str(file.path), file.weights, stored, None, stored.class_names, stored.display_names, keys)
+
+
+def _averaged(given: Pretrained) -> Pretrained:
+    if not given.stored or not (average := given.stored.state.get(AVERAGE)):
+        raise InputError(f"{given.origin}: holds no average of its weights; a run keeps one if it sets ema_decay")
+    return replace(given, tensors=average, stored=replace(given.stored, weights=average))
 
 
 def _from_file(path: Path) -> Pretrained:

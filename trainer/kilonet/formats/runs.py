@@ -19,6 +19,7 @@ Record = dict[str, Any]
 class Which(StrEnum):
     LATEST = "latest"
     BEST = "best"
+    EMA = "ema"
 
 
 def checkpoint_folder(run: Path) -> Path:
@@ -70,7 +71,7 @@ def by_preference(run: Path, which: str) -> list[Path]:
     checkpoints = checkpoints_in(checkpoint_folder(run))
     if not checkpoints:
         raise InputError(f"{run}: not a run directory with a checkpoint in checkpoints/")
-    if which == Which.LATEST:
+    if which != Which.BEST:
         return list(checkpoints.values())[::-1]
     if not (ranked := best_first(checkpoints, (record for _, record in read_records(run)))):
         raise InputError(f"{run}: none of its checkpoints has been validated yet, so none is the best")

@@ -20,12 +20,12 @@ from kilonet.graph.tensor import HostArray, bfloat16
 from kilonet.images.preprocessing import Preprocessing
 from kilonet.models.definitions import dump_layers, parse_layers
 from kilonet.network import Network
+from kilonet.optim.optimizers import AVERAGE, MOMENTUM, SQUARES, State
 
 FORMAT_VERSION = 3
 _READABLE_VERSIONS = ("1", "2", "3")
 _CHECKSUM_KEY = "checksum"
 _VERSION_KEY = "kilonet_format_version"
-_VELOCITY_PREFIX = "optimizer.momentum."
 # PyTorch's batch norm keeps this counter, and nothing reads it unless its momentum is None.
 _IGNORED_SUFFIX = ".num_batches_tracked"
 
@@ -53,7 +53,7 @@ class Snapshot:
     class_names: tuple[str, ...]
     weights: dict[str, HostArray]
     display_names: tuple[str, ...] = ()  # none if they are the class names, by which data is matched
-    velocity: dict[str, HostArray] = field(default_factory=dict)
+    state: State = field(default_factory=dict)
     step: int = 0
     steps_per_epoch: int | None = None  # None if it never met a data set
     data: DataFingerprint = field(default_factory=DataFingerprint)
@@ -75,7 +75,7 @@ class TensorFile:
 
     path: Path
     weights: dict[str, HostArray]
-    velocity: dict[str, HostArray]
+    state: State
     metadata: dict[str, str]
     fails_checksum: bool
 
@@ -118,7 +118,7 @@ class TensorFile:
             seen=TypeAdapter(int | None).validate_json(stored.get("seen", "null")),
             class_names=class_names,
             weights=self.weights,
-            velocity=self.velocity,
+            state=self.state,
             step=int(stored["step"]),
             steps_per_epoch=json.loads(stored["steps_per_epoch"]),
             data=TypeAdapter(DataFingerprint).validate_json(stored["data"]),
@@ -141,13 +141,15 @@ def read_tensor_file(path: Path) -> TensorFile:
         raise DamagedFileError(path, f"not a readable safetensors file: {error}") from None
     expected = metadata.pop(_CHECKSUM_KEY, None) if _VERSION_KEY in metadata else None
     fails_checksum = expected is not None and expected != checksum(tensors, metadata)
-    weights, velocity = {}, {}
+    weights, state = {}, State()
     for name, values in tensors.items():
-        if name.startswith(_VELOCITY_PREFIX):
-            velocity[name.removeprefix(_VELOCITY_PREFIX)] = values
+        # A layer may itself be called ema.
+        kinds = (kind for kind in (MOMENTUM, SQUARES, AVERAGE) if name.startswith(f"{kind}."))
+        if (kind := next(kinds, None)) and name.removeprefix(f"{kind}.") in tensors:
+            state.setdefault(kind, {})[name.removeprefix(f"{kind}.")] = values
         elif not name.endswith(_IGNORED_SUFFIX):
             weights[name] = values
-    return TensorFile(path, weights, velocity, metadata, fails_checksum)
+    return TensorFile(path, weights, state, metadata, fails_checksum)
 
 
 def read_checkpoint(path: Path) -> TensorFile:
@@ -164,7 +166,9 @@ def read_checkpoint(path: Path) -> TensorFile:
 
 
 def write_checkpoint(path: Path, snapshot: Snapshot, *, with_checksum: bool = True) -> None:
-    tensors = snapshot.weights | {_VELOCITY_PREFIX + name: values for name, values in snapshot.velocity.items()}
+    tensors = snapshot.weights | {
+        f"{kind}.{name}": values for kind, own in snapshot.state.items() for name, values in own.items()
+    }
     metadata = {
         _VERSION_KEY: str(FORMAT_VERSION),
         "model": snapshot.network.source.encode(errors="replace").decode(),

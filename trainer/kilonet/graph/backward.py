@@ -152,7 +152,7 @@ def _parameterless_backward(op: Op, dy: Tensor, dx: Tensor) -> Op:
             return ops.AvgPoolBackward(dy, dx, op.rows, op.columns)
         case ops.LocalResponse():
             return ops.LocalResponseBackward(op.x, dy, dx, op.norm)
-        case ops.Dropout():
+        case ops.Dropout() | ops.Blur():
             return replace(op, x=dy, y=dx)
         case curves.Bend():
             return curves.BendBackward(op.x, dy, dx, op.function)

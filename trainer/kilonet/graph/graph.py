@@ -1,11 +1,20 @@
 """A network traced at one input shape."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from kilonet.graph.mixing import Blend
 from kilonet.graph.operation import Op
 from kilonet.graph.ops import LabelPlace
 from kilonet.graph.parameters import Parameter
 from kilonet.graph.tensor import Element, Tensor
+
+
+class Objective(NamedTuple):
+    label_smoothing: float = 0.0
+    mixes: bool = False
+    binary: bool = False
+    threshold: float | None = None
 
 
 @dataclass
@@ -15,7 +24,7 @@ class Graph:
     images: Tensor
     classes: int
     training: bool
-    label_smoothing: float
+    objective: Objective
     ops: list[Op] = field(default_factory=list)
     parameters: dict[str, Parameter] = field(default_factory=dict)
     layer_outputs: dict[str, Tensor] = field(default_factory=dict)
@@ -29,6 +38,8 @@ class Graph:
         count = self.images.shape[0]
         self.labels = Tensor("labels", (count,), Element.INDEX, channel_axes=())
         self.keys = Tensor("keys", (count,), Element.KEY, channel_axes=())
+        blends = Tensor("blends", (count, len(Blend._fields)), Element.REAL, channel_axes=())
+        self.blends = blends if self.objective.mixes else None
         self.scores = Tensor("scores", (count, self.classes), Element.REAL, channel_axes=())
         self.losses = Tensor("losses", (count,), Element.REAL, channel_axes=())
         self.places = Tensor("places", (count,), Element.INDEX, channel_axes=())
@@ -39,7 +50,7 @@ class Graph:
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        return self.images, self.labels, self.keys
+        return self.images, self.labels, self.keys, *filter(None, [self.blends])
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:

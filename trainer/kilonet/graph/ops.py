@@ -7,8 +7,10 @@ input. `x`, `y` are an op's input and output going forward, and `dx`, `dy` the l
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from kilonet.graph.operation import STATISTIC_SCALE, Op, Summing
-from kilonet.graph.tensor import Tensor
+from kilonet.graph.tensor import HostArray, Tensor
 
 TOP_K = 5
 
@@ -328,6 +330,19 @@ class AvgPoolBackward(Op):
     columns: Window
 
 
+@dataclass(frozen=True, eq=False)
+class Blur(Op):
+    """Each channel under the filter (1, 2, 1) / 4 both ways, with zeros outside. This op is its own backward."""
+
+    x: Tensor
+    y: Tensor
+
+
+def blur_weights(channels: int) -> HostArray:
+    """Of the depthwise convolution that does the same."""
+    return np.tile(np.outer([1, 2, 1], [1, 2, 1]) / 16, (channels, 1, 1, 1))
+
+
 class ResponseNorm(NamedTuple):
     """y[c] = x[c] * (kappa + alpha * S)^-beta, where S sums x² over channels c - before to c + after."""
 
@@ -359,6 +374,7 @@ class Dropout(Op):
     """Zeroes element i of an image if the top 32 bits of derive(derive(key, salt), i) are under the threshold.
 
     The rest are scaled up to keep the mean. The mask depends on nothing else, so this op is its own backward.
+    With `by_image`, i is 0 for all elements.
     """
 
     x: Tensor
@@ -366,6 +382,7 @@ class Dropout(Op):
     y: Tensor
     probability: float
     salt: int
+    by_image: bool = False
 
     @property
     def threshold(self) -> int:
@@ -377,7 +394,8 @@ class Loss(Op):
     """Each image's scores and loss against its smoothed one-hot label, and dx = gradient_scale * d loss / dx.
 
     With `softmax` the scores are softmax(x / temperature) within each group, and the loss is cross-entropy. Without,
-    they are x and the squared error.
+    they are x and the squared error. `blends` gives part of each label to the image before. With `binary`, the loss is
+    the mean binary cross-entropy of x, against targets that are 0 or 1 by the `threshold` if there is one.
     """
 
     writes = ("scores", "losses", "dx")
@@ -391,6 +409,9 @@ class Loss(Op):
     gradient_scale: float = 1.0
     groups: int = 1
     temperature: float = 1.0
+    blends: Tensor | None = None
+    binary: bool = False
+    threshold: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -404,6 +425,14 @@ class LabelPlace(Op):
     x: Tensor
     labels: Tensor
     places: Tensor
+
+
+def label_places(scores: HostArray, labels: HostArray) -> HostArray:
+    """The same on the host."""
+    own = scores[np.arange(len(scores)), labels][:, None]
+    earlier = np.arange(scores.shape[1]) < labels[:, None]
+    beaten_by = ((scores > own) | ((scores == own) & earlier)).sum(axis=1)
+    return np.where(np.isnan(own[:, 0]), max(scores.shape[1], TOP_K), beaten_by)
 
 
 @dataclass(frozen=True, eq=False)

@@ -64,6 +64,11 @@ class FlatLayout:
     def rates(self) -> HostArray:
         return self._by_chunk(lambda parameter: parameter.rate, np.float64)
 
+    def owners(self) -> HostArray:
+        """The tensor that each chunk belongs to, counted from the start of the buffer."""
+        places = {name: place for place, name in enumerate(reversed(self.parameters))}
+        return self._by_chunk(lambda parameter: places[parameter.tensor.name], np.int32)
+
     def flatten(self, tensors: Mapping[str, HostArray]) -> HostArray:
         """Named tensors in PyTorch's layouts to a flat buffer, which is zero elsewhere."""
         flat = np.zeros(self.size, self.storage.real)

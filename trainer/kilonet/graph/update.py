@@ -1,35 +1,23 @@
-"""The flat buffers that last, and the two ops that end an update."""
+"""The ops that end an update. All work in place on the flat buffers, in chunks that each belong to one tensor.
 
-from dataclasses import dataclass, replace
+`counts` is RecordTotals's: from the update that diverged on, no op changes the state. `settings` is a Settings.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from kilonet.graph.operation import Op
-from kilonet.graph.parameters import CHUNK, OVERFLOW, TOTALS, FlatLayout
 from kilonet.graph.tensor import Element, Home, Tensor
 
 
-@dataclass(frozen=True, eq=False)
-class SgdUpdate(Op):
-    """One update of the flat buffers, in place, as PyTorch's SGD makes it. It leaves the sums at zero.
+class Settings(NamedTuple):
+    """What changes from one update to the next."""
 
-    `settings` holds the learning rate and 1 / the number of micro-batches. Running statistics move toward their mean
-    over the micro-batches. `operands`, where there are any, get the new weights in the operands' number format.
-    `counts` is RecordTotals's. From the update that diverged on, nothing changes but the sums. `rates`, like `roles`,
-    has a value for each chunk; without it all are 1.
-    """
-
-    writes = ("weights", "operands", "velocity", "sums")
-    weights: Tensor
-    operands: Tensor | None
-    velocity: Tensor
-    sums: Tensor
-    roles: Tensor
-    settings: Tensor
-    counts: Tensor
-    momentum: float
-    nesterov: bool
-    weight_decay: float
-    statistics_momentum: float
-    rates: Tensor | None = None
+    lr: float
+    mean_scale: float  # 1 / the number of micro-batches
+    first_correction: float = 1.0  # Adam's 1 / (1 - beta1^t)
+    second_correction: float = 1.0
+    average_share: float = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,32 +35,112 @@ class RecordTotals(Op):
     counts: Tensor
 
 
+@dataclass(frozen=True, eq=False)
+class ChunkSquares(Op):
+    """y = for each chunk, the sums of the squares of the weights and of x, which is the sums or a direction."""
+
+    weights: Tensor
+    x: Tensor
+    y: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class TensorSquares(Op):
+    """y = the same for each tensor, from the chunks between its two `bounds`."""
+
+    x: Tensor
+    bounds: Tensor
+    y: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Clip(Op):
+    """y = what the gradients are multiplied by to bring their norm within `max_norm`, as in PyTorch."""
+
+    squares: Tensor
+    y: Tensor
+    max_norm: float
+
+
+@dataclass(frozen=True, eq=False)
+class Trust(Op):
+    """y = for each tensor, coefficient * |w| / (clip * |x| + weight_decay * |w| + epsilon), or 1 if a norm is 0."""
+
+    squares: Tensor
+    clip: Tensor | None
+    y: Tensor
+    coefficient: float
+    weight_decay: float
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False)
+class AdamDirection(Op):
+    """Moves both moments, and sets direction = the first / (the root of the second + epsilon) + decay * weights."""
+
+    writes = ("first", "second", "direction")
+    weights: Tensor
+    first: Tensor
+    second: Tensor
+    direction: Tensor
+    sums: Tensor
+    roles: Tensor
+    settings: Tensor
+    counts: Tensor
+    clip: Tensor | None
+    betas: tuple[float, float]
+    epsilon: float
+    weight_decay: float
+
+
+@dataclass(frozen=True, eq=False)
+class Update(Op):
+    """Moves the weights as PyTorch's SGD does, or else along `direction`. It leaves the sums at zero.
+
+    Running statistics move toward their mean over the micro-batches. `operands`, where there are any, get the new
+    weights in the operands' number format. `roles`, `rates` and `owners` have a value for each chunk. A decayed
+    chunk's gradient with its decay, or its direction, is multiplied by its owner's entry in `trusts`.
+    """
+
+    writes = ("weights", "operands", "velocity", "sums")
+    weights: Tensor
+    operands: Tensor | None
+    velocity: Tensor
+    sums: Tensor
+    roles: Tensor
+    settings: Tensor
+    counts: Tensor
+    momentum: float
+    nesterov: bool
+    weight_decay: float
+    statistics_momentum: float
+    rates: Tensor | None = None
+    clip: Tensor | None = None
+    direction: Tensor | None = None
+    trusts: Tensor | None = None
+    owners: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Average(Op):
+    """Moves the average of the weights and running statistics by the settings' share toward them."""
+
+    writes = ("average",)
+    weights: Tensor
+    average: Tensor
+    settings: Tensor
+    counts: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Swap(Op):
+    """Exchanges the weights and their average, so that passes use the other."""
+
+    writes = ("weights", "operands", "average")
+    weights: Tensor
+    operands: Tensor | None
+    average: Tensor
+
+
 def flat_buffer(name: str, size: int, element: Element = Element.REAL, home: Home = Home.WEIGHTS) -> Tensor:
     return Tensor(name, (size,), element, home, channel_axes=())
-
-
-def update_ops(
-    layout: FlatLayout, *, exact: bool, momentum: float, nesterov: bool, weight_decay: float, statistics_momentum: float
-) -> tuple[RecordTotals, SgdUpdate]:
-    size, storage, sum_element = layout.size, layout.storage, Element.FIXED if exact else Element.REAL
-    has_rates = any(parameter.rate != 1 for parameter in layout.parameters.values())
-    record = RecordTotals(
-        totals=replace(TOTALS, element=sum_element),
-        overflow=OVERFLOW if exact else None,
-        latest=flat_buffer("latest", 3),
-        counts=flat_buffer("counts", 2, Element.INDEX),
-    )
-    return record, SgdUpdate(
-        weights=flat_buffer("weights", size),
-        operands=None if storage.operand == storage.real else flat_buffer("operands", size, Element.OPERAND),
-        velocity=flat_buffer("velocity", size),
-        sums=flat_buffer("sums", layout.sums_size, sum_element, Home.SUMS),
-        roles=flat_buffer("roles", size // CHUNK, Element.BYTE),
-        settings=flat_buffer("settings", 2),
-        counts=record.counts,
-        momentum=momentum,
-        nesterov=nesterov,
-        weight_decay=weight_decay,
-        statistics_momentum=statistics_momentum,
-        rates=flat_buffer("rates", size // CHUNK) if has_rates else None,
-    )

@@ -25,6 +25,7 @@ class Preprocessing:
     interpolation: Interpolation = "bilinear"
     width: int | None = None  # if it is not image_size
     channels: int = 3
+    flip: bool = False  # whether the scores are the mean of the image's and its mirror's
 
     @property
     def shape(self) -> ImageShape:

@@ -11,6 +11,7 @@ from PIL import Image
 from kilonet.draws import uniforms
 from kilonet.images.darknet import CentreSquare, Distortion
 from kilonet.images.decoding import Picture, decode
+from kilonet.images.effects import Effects
 from kilonet.images.jpeg import REDUCTIONS, as_jpeg
 from kilonet.images.preprocessing import ImageShape, Preprocessing
 
@@ -107,7 +108,21 @@ class CentreCrop(_Square):
         return self(decode(encoded, name))
 
 
-TrainingCrop = RandomCrop | Distortion
+@dataclass(frozen=True)
+class Altered:
+    crop: RandomCrop | Distortion
+    effects: Effects
+    dtype: ClassVar = np.uint8
+
+    @property
+    def shape(self) -> ImageShape:
+        return self.crop.shape
+
+    def of_file(self, encoded: bytes, name: str, key: int) -> NDArray[np.uint8]:
+        return self.effects(self.crop.of_file(encoded, name, key), key)
+
+
+TrainingCrop = RandomCrop | Distortion | Altered
 Crop = TrainingCrop | CentreCrop | CentreSquare
 
 

@@ -13,7 +13,7 @@ from kilonet.graph.curves import Bend, Bends, Curve
 from kilonet.graph.graph import Graph
 from kilonet.graph.parameters import Parameter, Role
 from kilonet.graph.tensor import Element, Home, HostArray, Tensor
-from kilonet.section import NonNegative, Section
+from kilonet.section import NonNegative, Section, Share
 
 # An earlier layer: its name, its index from 0, or a negative count back from the layer that refers to it.
 Reference = StrictInt | str
@@ -43,6 +43,7 @@ class Layer(Section):
     name: str | None = None
     input: Reference | None = None
     lr_scale: NonNegative = 1.0
+    drop_path: Share = 0.0  # in training, the chance that an image's whole output is zero
     stop_backward: bool = False  # neither this layer nor any before it gets a gradient
 
     def name_at(self, index: int) -> str:

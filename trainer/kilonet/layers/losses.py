@@ -1,6 +1,7 @@
 """The layers that end a network."""
 
 import math
+from dataclasses import replace
 from typing import ClassVar
 
 from kilonet.errors import InputError
@@ -30,7 +31,9 @@ class LossLayer(Layer):
         return x
 
     def _loss(self, graph: Graph, x: Tensor) -> ops.Loss:
-        return ops.Loss(x, graph.labels, graph.scores, graph.losses, False, graph.label_smoothing)
+        smoothing, _, binary, threshold = graph.objective
+        arrays = x, graph.labels, graph.scores, graph.losses
+        return ops.Loss(*arrays, False, smoothing, blends=graph.blends, binary=binary, threshold=threshold)
 
 
 class Softmax(LossLayer):
@@ -43,8 +46,7 @@ class Softmax(LossLayer):
     def _loss(self, graph: Graph, x: Tensor) -> ops.Loss:
         if graph.classes % self.groups:
             raise InputError(f"{self.groups} groups must divide the {graph.classes} classes")
-        arrays = x, graph.labels, graph.scores, graph.losses
-        return ops.Loss(*arrays, True, graph.label_smoothing, groups=self.groups, temperature=self.temperature)
+        return replace(super()._loss(graph, x), softmax=True, groups=self.groups, temperature=self.temperature)
 
 
 class SquaredError(LossLayer):

@@ -63,6 +63,7 @@ class Convolution(_Weighted):
     stride: Annotated[Count, Field(le=MAX_STRIDE)] = 1
     padding: Annotated[Whole, Field(ge=0)] | Literal["same"] = 0
     groups: Count = 1
+    blur: bool = False  # its input, so that a stride does not alias (Zhang 2019)
 
     def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
         count, height, width, channels = x.shape
@@ -72,6 +73,8 @@ class Convolution(_Weighted):
         padding = self.size // 2 if self.padding == "same" else self.padding
         rows, columns = (window_count(extent, self.size, self.stride, padding) for extent in (height, width))
         y = Tensor(name, (count, rows, columns, filters))
+        if self.blur:
+            graph.ops.append(ops.Blur(x, x := x.like(f"blur({x.name})")))
         kernel = (self.size, self.size)
         file_shape = (filters, channels // self.groups, *kernel)
         return self._product(graph, x, y, file_shape, kernel, ops.ConvShape(self.stride, padding, self.groups))

@@ -6,6 +6,7 @@ from functools import cached_property
 from kilonet.config.recipe import Recipe
 from kilonet.layers import Connected, Layer
 from kilonet.models.darknet.cfg import Cfg
+from kilonet.models.modifiers import modified
 from kilonet.network import Network, classifier_index
 
 IMAGENET_CLASSES = 1000
@@ -37,7 +38,7 @@ class Blueprint:
 
     def network(self, classes: int | None = None) -> Network:
         """By default with a cfg's own classes, or ImageNet's. For others, a cfg's classifier changes its width."""
-        classes, layers = classes or self.own_classes or IMAGENET_CLASSES, list(self.layers)
+        classes, layers = classes or self.own_classes or IMAGENET_CLASSES, list(modified(self.layers, self.recipe))
         if self.own_classes not in (None, classes) and (index := classifier_index(layers)) is not None:
             width = "outputs" if isinstance(layers[index], Connected) else "filters"
             layers[index] = layers[index].model_copy(update={width: classes})

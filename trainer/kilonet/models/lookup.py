@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kilonet.config.catalog import shipped_models, shipped_recipes
 from kilonet.config.documents import Document, parse_document, read_document
+from kilonet.config.extending import extended, make_way
 from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError, suggestion
 from kilonet.layers import Layer
@@ -15,9 +16,6 @@ from kilonet.models.darknet.cfg import is_cfg, read_cfg
 from kilonet.models.darknet.net import NET_KEYS, recipe_of
 from kilonet.models.definitions import parse_layers, run_python_file
 from kilonet.models.resnet import RESNETS, resnet
-
-# Setting the first undoes the second, which would otherwise win or contradict it.
-_DISPLACED = {"epochs": "max_batches", "image_size": "image_width"}
 
 
 def model_names() -> list[str]:
@@ -91,7 +89,7 @@ def _recipe_document(name: str) -> tuple[Document, Path]:
         return as_model
     if not isinstance(document.content, dict):
         raise InputError(f"{path}: should be a YAML recipe, with keys such as 'model: resnet18', or a list of layers")
-    return document, path.parent
+    return extended(document, path)
 
 
 def _split(override: str) -> tuple[str, str]:
@@ -103,7 +101,8 @@ def _split(override: str) -> tuple[str, str]:
 
 
 def _apply(document: Document, key: str, text: str) -> None:
-    document.content.pop(_DISPLACED.get(key), None)
+    value = parse_document(text, f"command line: {key}").content
+    make_way(document.content, key, value)
     *parents, last = path = tuple(key.split("."))
     section = document.content
     for depth, parent in enumerate(parents, start=1):
@@ -111,7 +110,7 @@ def _apply(document: Document, key: str, text: str) -> None:
         document.origins.setdefault(path[:depth], "command line")
         if not isinstance(section, dict):
             raise InputError(f"command line: {key}: '{parent}' has no keys of its own")
-    section[last] = parse_document(text, f"command line: {key}").content
+    section[last] = value
     document.origins = {known: origin for known, origin in document.origins.items() if known[: len(path)] != path}
     document.origins[path] = "command line"
 

@@ -1,1 +1,1 @@
-"""Learning-rate schedules."""
+"""Optimisers and learning-rate schedules."""

@@ -5,13 +5,14 @@ from itertools import takewhile
 
 import numpy as np
 
-from kilonet.config.recipe import Recipe, Schedule
+from kilonet.config.recipe import Recipe
+from kilonet.config.sections import Schedule
 from kilonet.draws import Purpose, sample_keys, uniforms
 
 
 def darknet_rate(recipe: Recipe, step: int, total: float) -> float:
     """Of update `step`, in a run of `total`, which may be infinite."""
-    schedule, rate = recipe.schedule, recipe.optimizer.lr
+    schedule, rate = recipe.schedule, recipe.peak_lr
     if step < schedule.burn_in:
         return rate * _power(step / schedule.burn_in, schedule.power)
     match schedule.policy:

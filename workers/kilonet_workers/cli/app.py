@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from kilonet.errors import InputError
-from kilonet_workers.cli import bench, data, doctor, infer, runs, slurm, summary, train
+from kilonet_workers.cli import bench, data, doctor, infer, runs, slurm, summary, train, watch
 from kilonet_workers.exit_status import BAD_INPUT, FAILED
 from kilonet_workers.supervision import signals
 from kilonet_workers.terminal import complain, say
@@ -19,6 +19,9 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(train.demo)
 app.command()(train.train)
 app.command()(slurm.slurm)
+app.command()(watch.recipes)
+app.command()(watch.status)
+app.command()(watch.report)
 app.command()(runs.stop)
 app.command()(runs.replay)
 app.command("eval")(infer.evaluate_model)

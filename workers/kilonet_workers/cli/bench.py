@@ -48,7 +48,7 @@ def step(
     as_json: options.Json = False,
 ) -> None:
     """Time forward, backward and update on random images, with 1,000 classes and no loader."""
-    size = [f"image_size={image_size}", "val_resize=null"] if image_size else []
+    size = [f"image_size={image_size}", "val_resize=null", "val_size=null"] if image_size else []
     blueprint = load_blueprint(model, [f"batch={batch}", f"micro_batch={batch}", *size, *(overrides or ())])
     recipe, network = blueprint.recipe, blueprint.network()
     backend = open_backend(device, recipe.precision, threads=threads)
@@ -69,7 +69,7 @@ def step(
         return
     if limits:
         _say_profile(kernels, limits)
-    say(f"{network.source}, batch {recipe.batch} at {network.preprocessing.sides}, on {backend.description}")
+    say(f"{network.source}, batch {recipe.batch} at {recipe.training_sides}, on {backend.description}")
     say(f"{rate:,.1f} images/s, {1e3 * step_s:,.1f} ms a step, over {steps} steps")
 
 

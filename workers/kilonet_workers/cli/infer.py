@@ -1,5 +1,6 @@
 """The commands that use a trained model: eval, predict and export."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -22,6 +23,7 @@ from kilonet_workers.data.loading.bad_images import BadImages
 from kilonet_workers.evaluate import evaluate
 from kilonet_workers.job import join_job
 from kilonet_workers.terminal import complain, say
+from kilonet_workers.verdicts import Verdicts
 
 
 def evaluate_model(
@@ -35,9 +37,14 @@ def evaluate_model(
     as_json: options.Json = False,
     which: options.WhichCheckpoint = Which.LATEST,
     labels: options.Labels = None,
+    predictions: Annotated[
+        Path | None,
+        typer.Option("--predictions", "--csv", metavar="FILE", help="Write each image's prediction as CSV."),
+    ] = None,
 ) -> None:
     """Measure top-1, top-5 and loss on the validation split."""
     with join_job(ranks) as job:
+        job.on_first(lambda: _check_table(predictions) if predictions else None)
         snapshot = job.on_first(lambda: _open(model, weights, which, labels))
         backend = job.open_backend(device, snapshot.recipe.inference_precision, threads, workers)
         split = open_same_validation(job, data, snapshot.class_names)
@@ -50,8 +57,10 @@ def evaluate_model(
         replica.load(snapshot.weights)
         # A run's own size gives its own bits. A cfg's may be anything from 1 to more than fits.
         batch = snapshot.recipe.micro_batch if snapshot.steps_per_epoch else DEFAULT_MICRO_BATCH
-        with job.loader(min(batch, len(split)), snapshot.network.preprocessing, backend, workers) as loader:
-            accuracy = evaluate(job.comm, replica, loader, split, bad)
+        with job.loader(min(batch, len(split)), snapshot.network.preprocessing.image_bytes, backend, workers) as loader:
+            accuracy = evaluate(job.comm, replica, loader, split, bad, verdicts=(verdicts := Verdicts(split)))
+        if predictions:
+            job.on_first(lambda: verdicts.write_csv(predictions, snapshot.shown_names))
         if job.is_first and as_json:
             options.print_json(accuracy._asdict())
         elif job.is_first:
@@ -99,6 +108,12 @@ def export(
         raise InputError(f"{out}: is a run's checkpoint, and would lose its optimiser state; choose another name")
     for path in exporting.export(out, _open(model, weights, which, labels)):
         say(f"wrote {path}")
+
+
+def _check_table(path: Path) -> None:
+    """Before the work, which may be long."""
+    if path.is_dir() or not os.access(path.absolute().parent, os.W_OK):
+        raise InputError(f"{path}: cannot be written; its folder must exist and be yours to write in")
 
 
 def _open(model: str, weights: Path | None, which: Which, labels: Path | None) -> Snapshot:

@@ -22,6 +22,7 @@ Overrides = Annotated[
 _DATA_HELP = "The data set as it was downloaded: its folder, its one archive, or Darknet's .data file."
 Data = Annotated[Path, typer.Option(metavar="PATH", help=_DATA_HELP)]
 DataArgument = Annotated[Path, typer.Argument(metavar="PATH", help=_DATA_HELP)]
+Tensorboard = Annotated[bool, typer.Option("--tensorboard", help="Also write events to RUN/tensorboard.")]
 Stage = Annotated[
     str | None,
     typer.Option(metavar="FOLDER|tmp|memory", help="Copy the shards once to each node: to its disk, or its memory."),
@@ -50,7 +51,10 @@ Weights = Annotated[
 ]
 Labels = Annotated[Path | None, typer.Option(metavar="FILE", help="The model's classes: one a line, or a .data file.")]
 WhichCheckpoint = Annotated[
-    Which, typer.Option(case_sensitive=False, help="Of a run's checkpoints: the newest, or the highest in top-1.")
+    Which,
+    typer.Option(
+        case_sensitive=False, help="Of a run's checkpoints: the newest, the best in top-1, or the newest's EMA."
+    ),
 ]
 Device = Annotated[DeviceName, typer.Option(case_sensitive=False, help="auto takes a GPU if there is one.")]
 Ranks = Annotated[

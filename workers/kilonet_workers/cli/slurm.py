@@ -56,6 +56,7 @@ def slurm(
     threads: options.Threads = None,
     stall_limit: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="As for train.")] = DEFAULT_LIMIT_S,
     stage: options.Stage = None,
+    tensorboard: options.Tensorboard = False,
 ) -> None:
     """Print or submit a batch script that trains, saves when Slurm signals, and requeues until the run has finished."""
     sizes = {"gpus_per_node": gpus_per_node, "ranks_per_node": ranks_per_node, "cpus_per_rank": cpus_per_rank}
@@ -81,6 +82,7 @@ def slurm(
         "--stall-limit": f"{stall_limit:g}",
     }
     words = [word for option, value in passed_on.items() if value is not None for word in (option, str(value))]
+    words += ["--tensorboard"] * tensorboard
     name = f"kilonet-{printable(out.resolve().name)}"
     job = BatchJob(name, nodes, settings, out.absolute(), [recipe, *words, *(overrides or ())], runs)
     missing = [path for path in (data, init, parent) if path and not path.exists() and not repository_in(path)]

@@ -69,7 +69,7 @@ def summary(
     say_table([("layer", "op", "MFLOP", "MB moved", "MB of arena"), *map(_op_row, budget.ops)], left_columns=2)
     say()
     say(f"{network.parameter_count:,} parameters with {network.classes:,} classes")
-    shape = f"{network.preprocessing.sides}, micro_batch {settings.micro_batch}"
+    shape = f"{settings.training_sides}, micro_batch {settings.micro_batch}"
     say(f"planned for {device} in {target.storage.operand}, {shape}:")
     say(f"{budget.flops_per_image / 1e9:,.2f} GFLOP and {budget.bytes_moved_per_image / 1e6:,.1f} MB moved an image")
     say(f"an arena of {budget.plan.arena_bytes / 1e6:,.1f} MB, in {budget.memory_bytes / 1e6:,.1f} MB for a rank")

@@ -35,6 +35,10 @@ def train(
     parent: options.Parent = None,
     stall_limit: options.StallLimit = None,
     stage: options.Stage = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check it all and estimate time and disk. Writes no run.")
+    ] = False,
+    tensorboard: options.Tensorboard = False,
 ) -> None:
     """Train a recipe, or resume it."""
     request = training.TrainingRequest(
@@ -51,8 +55,10 @@ def train(
         parent,
         stall_limit,
         stage,
+        dry_run,
+        tensorboard,
     )
-    with join_job(ranks, stops_on_signals=True) as job:
+    with join_job(ranks, stops_on_signals=not dry_run) as job:
         status = training.train(job, request)
     raise typer.Exit(status)
 

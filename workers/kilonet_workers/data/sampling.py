@@ -8,6 +8,7 @@ import numpy as np
 from kilonet.config.recipe import Recipe
 from kilonet.draws import Purpose, sample_keys
 from kilonet.graph.tensor import HostArray
+from kilonet.images.transforms import TrainingCrop
 
 
 class Draw(NamedTuple):
@@ -16,6 +17,7 @@ class Draw(NamedTuple):
     indices: HostArray
     augment_keys: HostArray
     dropout_keys: HostArray
+    crop: TrainingCrop | None = None  # where it changes in the course of the stream
 
 
 def own_micro_batches(micro_batches: int, rank: int, size: int) -> range:
@@ -25,7 +27,8 @@ def own_micro_batches(micro_batches: int, rank: int, size: int) -> range:
 def training_draws(recipe: Recipe, samples: int, steps: range, rank: int, size: int) -> Iterator[Draw]:
     """This rank's micro-batches of those updates, which count from 1.
 
-    An epoch is one permutation of all samples, less the remainder under one batch.
+    An epoch is one permutation of all samples, less the remainder under one batch. With `repeats`, it takes that many
+    copies of each in turn until it is as long, and deals neighbours to different micro-batches.
     """
     own = own_micro_batches(recipe.micro_batches, rank, size)
     order, ordered_epoch = np.empty(0, np.intp), -1
@@ -35,10 +38,16 @@ def training_draws(recipe: Recipe, samples: int, steps: range, rank: int, size: 
             # Sorting hashes, unlike NumPy's shuffles, gives the same order in every NumPy release.
             hashes = sample_keys(recipe.seed, epoch, np.arange(samples), Purpose.SHUFFLE)
             order, ordered_epoch = np.argsort(hashes), epoch
+            crop = recipe.crop_at(recipe.size_in(epoch)) if recipe.start_size else None
         for micro_batch in own:
             positions = step_in_epoch * recipe.batch + micro_batch * recipe.micro_batch + np.arange(recipe.micro_batch)
-            keys = (sample_keys(recipe.seed, epoch, positions, use) for use in (Purpose.AUGMENT, Purpose.DROPOUT))
-            yield Draw(order[positions], *keys)
+            augment_keys, dropout_keys = (
+                sample_keys(recipe.seed, epoch, positions, use) for use in (Purpose.AUGMENT, Purpose.DROPOUT)
+            )
+            if (repeats := recipe.augment.repeats) > 1:
+                dealt = micro_batch + recipe.micro_batches * np.arange(recipe.micro_batch)
+                positions = (step_in_epoch * recipe.batch + dealt) // repeats
+            yield Draw(order[positions], augment_keys, dropout_keys, crop)
 
 
 def validation_draws(samples: int, batch: int, rank: int, size: int) -> Iterator[Draw]:

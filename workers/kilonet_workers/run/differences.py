@@ -65,7 +65,9 @@ def _joined(phrases: list[str]) -> str:
 
 def environment_of(backend: Backend[Any]) -> dict[str, str]:
     """All that the bits depend on beside the recipe and the data."""
-    libraries = {name: version(name) for name in ("numpy", "pillow")} | {"C library": " ".join(platform.libc_ver())}
+    libraries = {name: version(name) for name in ("numpy", "pillow", "scipy")} | {
+        "C library": " ".join(platform.libc_ver())
+    }
     return backend.environment() | {"kilonet": f"{version('kilonet')}+{_source_digest()}"} | libraries
 
 

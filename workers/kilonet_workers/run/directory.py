@@ -58,7 +58,7 @@ class RunDirectory:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path}: is a file, and --out takes a folder")
         self.marker()
-        if not self._is_run():
+        if not self.is_run():
             for foreign in filter(Path.exists, (self._config, self._metrics)):
                 raise InputError(
                     f"{foreign}: is not part of a kilonet run, and would be overwritten; choose another --out"
@@ -66,7 +66,7 @@ class RunDirectory:
         self.lock.refuse_if_held()
 
     def check_is_run(self) -> None:
-        if not self._is_run():
+        if not self.is_run():
             raise InputError(f"{self.path}: not a run directory")
         self.marker()
 
@@ -119,7 +119,7 @@ class RunDirectory:
         return self._stop_request.exists()
 
     def record(self, **fields: object) -> None:
-        self._append(self._metrics, json.dumps(fields))
+        self.append(self._metrics, json.dumps(fields))
 
     def flush_records(self) -> None:
         with self.writing():
@@ -131,7 +131,7 @@ class RunDirectory:
         return {record["step"]: record for record in found if record.get("kind") == kind}
 
     def log(self, line: str) -> None:
-        self._append(self.log_path, line)
+        self.append(self.log_path, line)
 
     @contextmanager
     def writing(self, path: Path | None = None) -> Iterator[None]:
@@ -140,9 +140,9 @@ class RunDirectory:
         except OSError as error:
             raise InputError(f"{path or error.filename or self.path}: cannot be written: {error.strerror}") from None
 
-    def _is_run(self) -> bool:
+    def is_run(self) -> bool:
         return self._marker.exists() or bool(self.checkpoints())
 
-    def _append(self, path: Path, line: str) -> None:
+    def append(self, path: Path, line: str) -> None:
         with self.writing(path), path.open("a", encoding="utf-8") as file:
             file.write(line + "\n")

@@ -3,7 +3,9 @@
 import fcntl
 import os
 import socket
+import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from kilonet.errors import InputError
@@ -11,6 +13,9 @@ from kilonet.errors import InputError
 # A job that has just been killed needs a moment to end.
 _PATIENCE_S = 5.0
 _RETRY_S = 0.1
+# Some file systems keep a lock to its own node, so its holder also touches the file. The limit allows for clocks that
+# differ, and for NFS, which may show a file as it was a minute ago.
+_PULSE_S, _PULSE_LIMIT_S = 15.0, 120.0
 
 
 class RunLock:
@@ -29,6 +34,15 @@ class RunLock:
             except OSError:  # take() reports a file system without locks
                 pass
         return None
+
+    def live_job(self) -> str | None:
+        """The holder, or else a job on another machine that has lately shown itself to be alive."""
+        if (holder := self.holder()) or not self._path.exists():
+            return holder
+        last = self._path.read_bytes().decode(errors="replace").strip()
+        is_local = last.partition(" on ")[2].partition(",")[0] == socket.gethostname()
+        has_pulse = time.time() - self._path.stat().st_mtime < _PULSE_LIMIT_S
+        return last or "another process" if has_pulse and not is_local else None
 
     def refuse_if_held(self) -> None:
         deadline = time.monotonic() + _PATIENCE_S
@@ -49,10 +63,13 @@ class RunLock:
                     raise self._in_use(self.holder() or "another process") from None
                 time.sleep(_RETRY_S)
             except OSError as error:
+                os.ftruncate(descriptor, 0)
+                _start_pulse(descriptor)
                 return error.strerror
         slurm_job = f", Slurm job {os.environ['SLURM_JOB_ID']}" if "SLURM_JOB_ID" in os.environ else ""
         os.ftruncate(descriptor, 0)
         os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}{slurm_job}\n".encode())
+        _start_pulse(descriptor)
         return None
 
     def _in_use(self, holder: str) -> InputError:
@@ -60,3 +77,13 @@ class RunLock:
             f"{self._path.parent}: is locked by a job that is still running ({holder}). "
             "End it with `kilonet stop`, or choose another --out"
         )
+
+
+def _start_pulse(descriptor: int) -> None:
+    def pulse() -> None:
+        while True:
+            with suppress(OSError):  # the job's own writes report a failing disk
+                os.utime(descriptor)
+            time.sleep(_PULSE_S)
+
+    threading.Thread(target=pulse, name="kilonet-pulse", daemon=True).start()

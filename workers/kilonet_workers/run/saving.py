@@ -1,5 +1,6 @@
 """Writes rank 0's checkpoints while training goes on, and keeps the newest few and the best."""
 
+import math
 import shutil
 import time
 from collections.abc import Callable
@@ -14,19 +15,31 @@ from kilonet.errors import InputError
 from kilonet.formats.runs import best_first, checkpoint_name
 from kilonet.formats.snapshot import Snapshot, write_checkpoint
 from kilonet.graph.tensor import HostArray
+from kilonet.optim.optimizers import State, state_kinds
 from kilonet.replica import Replica
 from kilonet_workers.evaluate import Accuracy
 from kilonet_workers.run.directory import RunDirectory
 
 
+def checkpoint_bytes(start: Snapshot) -> int:
+    return (
+        4
+        * (1 + len(state_kinds(start.recipe)))
+        * sum(math.prod(own.file_shape) for own in start.network.parameters.values())
+    )
+
+
+def most_checkpoints(start: Snapshot, updates: int) -> int:
+    """At one time. Beside the newest few lie the best and the one being written."""
+    saves = 1 + sum(updates // every for every in (start.steps_per_epoch, start.recipe.checkpoint_every) if every)
+    return min(saves, start.recipe.keep_checkpoints + 2)
+
+
 def check_room(run: RunDirectory, start: Snapshot, updates: int) -> None:
-    """Refuses a disk that cannot hold the checkpoints of that many more updates."""
-    recipe = start.recipe
-    each_bytes = 2 * 4 * sum(values.size for values in start.weights.values())  # with momentum, in float32
-    saves = 1 + sum(updates // every for every in (start.steps_per_epoch, recipe.checkpoint_every) if every)
-    # Beside the newest few lie the best and the one being written. A new run also stores its start.
+    """Refuses a disk that cannot hold the checkpoints of that many more updates. A new run also stores its start."""
     present = len(run.checkpoints())
-    needed_bytes = each_bytes * (max(min(saves, recipe.keep_checkpoints + 2 - present), 1) + (not present))
+    more = min(most_checkpoints(start, updates), start.recipe.keep_checkpoints + 2 - present)
+    needed_bytes = checkpoint_bytes(start) * (max(more, 1) + (not present))
     folder = run.checkpoint_folder.absolute()
     disk = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists()))
     if disk.total and disk.free < needed_bytes:  # some file systems report no size
@@ -84,14 +97,12 @@ class Saver:
         self._prune()
         return not_finite_after
 
-    def _write(
-        self, path: Path, step: int, state: Callable[[], tuple[dict[str, HostArray], dict[str, HostArray]]]
-    ) -> int | None:
-        weights, velocity = state()
+    def _write(self, path: Path, step: int, frozen: Callable[[], tuple[dict[str, HostArray], State]]) -> int | None:
+        weights, state = frozen()
         if not all(np.isfinite(values).all() for values in weights.values()):
             return step
         self._run.flush_records()  # so that not even a power cut leaves a checkpoint ahead of its records
-        write_checkpoint(path, replace(self._origin, weights=weights, velocity=velocity, step=step))
+        write_checkpoint(path, replace(self._origin, weights=weights, state=state, step=step))
         self._prune()
         return None
 

@@ -10,6 +10,7 @@ from kilonet.formats.pretrained import Pretrained, read_pretrained
 from kilonet.formats.runs import checkpoint_name, checkpoints_in, first_intact
 from kilonet.formats.snapshot import DamagedFileError, Snapshot, write_checkpoint
 from kilonet.models.blueprint import Blueprint
+from kilonet.optim.optimizers import SQUARES, state_kinds
 from kilonet_workers.run import differences
 from kilonet_workers.run.differences import Difference, LabelledData
 from kilonet_workers.run.directory import Marker, RunDirectory
@@ -88,7 +89,7 @@ def _resumed(run: RunDirectory, new: Snapshot, found: tuple[Path, ...]) -> Start
     first_step, validations = run.marker().first_step, run.records("val", stored.step)
     assert new.steps_per_epoch
     return Start(
-        replace(new, weights=stored.weights, velocity=stored.velocity, step=stored.step),
+        replace(new, weights=stored.weights, state=stored.state, step=stored.step),
         found,
         tuple(error.path for error in damage),
         first_step,
@@ -107,8 +108,13 @@ def _keeping(stored: Snapshot, new: Snapshot, keys: tuple[str, ...]) -> tuple[Sn
 
 def _branched(new: Snapshot, parent: Pretrained) -> Start:
     stored, origin = parent.stored, f"--from {parent.origin}"
-    if not stored or not stored.velocity:
+    if not stored or not stored.state:
         raise InputError(f"{origin}: has no optimiser state; to start from its weights alone, use --init")
+    kinds = state_kinds(new.recipe)
+    if (SQUARES in kinds) != (SQUARES in stored.state):
+        names = f"{stored.recipe.optimizer.name}, which {new.recipe.optimizer.name}"
+        raise InputError(f"{origin}: has the state of {names} cannot use; to start from its weights, use --init")
+    state = {kind: own for kind, own in stored.state.items() if kind in kinds}
     new, notes = _keeping(stored, new, IMAGE_KEYS)
     new.network.check_weights(stored.weights, parent.origin)
     if stored.class_names != new.class_names:
@@ -122,7 +128,7 @@ def _branched(new: Snapshot, parent: Pretrained) -> Start:
         raise InputError(f"{origin}: has already trained for {done} must be more than that")
     changes = differences.over_time(_changes(stored, new)) or "nothing has changed"
     return Start(
-        replace(new, weights=stored.weights, velocity=stored.velocity, step=step),
+        replace(new, weights=stored.weights, state=state, step=step),
         first_step=step,
         notes=(*notes, f"branching from {parent.origin} after step {step}: {changes}"),
     )

@@ -19,7 +19,9 @@ from kilonet.backends.cpu import (  # noqa: F401  (each module registers its ops
     elementwise,
     local_response,
     loss,
+    mixing,
     moves,
+    norms,
     pooling,
     update,
 )

@@ -6,11 +6,12 @@ import numpy as np
 
 from kilonet.backends.base import Call
 from kilonet.backends.convolution import ConvGeometry
-from kilonet.backends.cpu.binding import Binder
+from kilonet.backends.cpu.binding import Binder, bind
 from kilonet.backends.cpu.compiling import compiled, inlined
 from kilonet.backends.cpu.sums import add_partial_sums
 from kilonet.backends.cpu.threads import cut_rows
 from kilonet.graph.operation import Summing
+from kilonet.graph.ops import Blur, ConvShape, blur_weights
 from kilonet.graph.tensor import HostArray
 
 
@@ -45,6 +46,13 @@ def backward_weights(
         summing = partial(_backward_weights, x, taps, lines[own], own.start, g.rows, g.stride, g.pad)
         calls.append([summing, partial(np.copyto, partial_sums[piece], taps.reshape(-1, g.channels).T)])
     return [binder.threads.share(calls), add_partial_sums(binder, op, partial_sums, by_channel)]
+
+
+@bind.register
+def _blur(op: Blur, binder: Binder) -> list[Call]:
+    x, y = binder.array(op.x), binder.array(op.y)
+    weight = blur_weights(op.x.channels).transpose(0, 2, 3, 1)
+    return forward(binder, ConvGeometry.of(x.shape, weight.shape, y.shape, ConvShape(1, 1, len(weight))), x, weight, y)
 
 
 def _by_tap(binder: Binder, weight: HostArray) -> tuple[Call, HostArray]:

@@ -56,7 +56,7 @@ def _dropout(op: ops.Dropout, binder: Binder) -> list[Call]:
 
 
 def _drop(op: ops.Dropout, x: HostArray, keys: HostArray, y: HostArray) -> None:
-    bits = derive(derive(keys, op.salt)[:, None], np.arange(x.shape[1]))
+    bits = derive(derive(keys, op.salt)[:, None], np.arange(1 if op.by_image else x.shape[1]))
     np.multiply(x, 1 / (1 - op.probability), out=y)
     y *= bits >> np.uint64(32) >= op.threshold
 

@@ -1,5 +1,7 @@
 """Losses and top-k, on arrays of images by classes."""
 
+from functools import partial
+
 import numpy as np
 
 from kilonet.backends.base import Call
@@ -11,8 +13,12 @@ from kilonet.graph.tensor import HostArray
 
 @bind.register
 def _bind_loss(op: ops.Loss, binder: Binder) -> list[Call]:
-    arrays = [binder.matrix(op.x), *map(binder.array, (op.labels, op.scores, op.losses)), binder.matrix(op.dx)]
-    return [binder.by_rows(_loss, arrays, op)]
+    labels, outputs = binder.array(op.labels), (binder.array(op.scores), binder.array(op.losses), binder.matrix(op.dx))
+    if op.blends is None:
+        return [binder.by_rows(_loss, [binder.matrix(op.x), labels, None, None, *outputs], op)]
+    partners, shares = np.empty_like(labels), binder.array(op.blends)[:, 0]
+    pairing = partial(np.take, labels, np.arange(len(labels)) - 1, out=partners)
+    return [pairing, binder.by_rows(_loss, [binder.matrix(op.x), labels, partners, shares, *outputs], op)]
 
 
 @bind.register
@@ -32,11 +38,26 @@ def _bind_tally(op: ops.Tally, binder: Binder) -> list[Call]:
 
 
 def _loss(
-    x: HostArray, labels: HostArray, scores: HostArray, losses: HostArray, dx: HostArray | None, op: ops.Loss
+    x: HostArray,
+    labels: HostArray,
+    partners: HostArray | None,
+    shares: HostArray | None,
+    scores: HostArray,
+    losses: HostArray,
+    dx: HostArray | None,
+    op: ops.Loss,
 ) -> None:
-    targets = np.full_like(x, op.smoothing / x.shape[1])
-    targets[np.arange(len(x)), labels] += 1 - op.smoothing
-    if op.softmax:
+    targets, rows = np.full_like(x, op.smoothing / x.shape[1]), np.arange(len(x))
+    targets[rows, labels] += (1 - op.smoothing) * (1 if shares is None else shares)
+    if shares is not None:
+        targets[rows, partners] += (1 - op.smoothing) * (1 - shares)
+    if op.binary:
+        if op.threshold is not None:
+            targets[:] = targets > op.threshold
+        scores[:] = 1 / (1 + np.exp(-x))
+        losses[:] = (np.logaddexp(0, x) - targets * x).mean(axis=1)
+        gradient = (scores - targets) / x.shape[1]
+    elif op.softmax:
         logits, wanted = (values.reshape(len(x), op.groups, -1) for values in (x / op.temperature, targets))
         shifted = logits - logits.max(axis=2, keepdims=True)
         log_probabilities = shifted - np.log(np.exp(shifted).sum(axis=2, keepdims=True))
@@ -52,7 +73,4 @@ def _loss(
 
 
 def _place(x: HostArray, labels: HostArray, places: HostArray) -> None:
-    own = x[np.arange(len(x)), labels][:, None]
-    earlier = np.arange(x.shape[1]) < labels[:, None]
-    beaten_by = ((x > own) | ((x == own) & earlier)).sum(axis=1)
-    places[:] = np.where(np.isnan(own[:, 0]), max(x.shape[1], ops.TOP_K), beaten_by)
+    places[:] = ops.label_places(x, labels)

@@ -8,19 +8,51 @@ from kilonet.backends.cpu.compiling import compiled
 from kilonet.graph import ops
 from kilonet.graph.operation import GRADIENT_SCALE, STATISTIC_SCALE, sum_unit
 from kilonet.graph.parameters import CHUNK, Role
-from kilonet.graph.tensor import HostArray
-from kilonet.graph.update import RecordTotals, SgdUpdate
+from kilonet.graph.tensor import HostArray, Tensor
+from kilonet.graph.update import AdamDirection, Average, RecordTotals, Swap, Update
+
+
+def _chunked(binder: Binder, size: int, *tensors: Tensor | None) -> list[HostArray | None]:
+    return [binder.array(tensor)[:size].reshape(-1, CHUNK) if tensor else None for tensor in tensors]
+
+
+def _or_ones(binder: Binder, tensor: Tensor | None, size: int = 1) -> HostArray:
+    return binder.array(tensor) if tensor else np.ones(size, binder.real)
 
 
 @bind.register
-def _bind_sgd(op: SgdUpdate, binder: Binder) -> list[Call]:
-    size = op.weights.shape[0]
-    chunked = [binder.array(tensor)[:size].reshape(-1, CHUNK) for tensor in (op.weights, op.velocity, op.sums)]
+def _bind_update(op: Update, binder: Binder) -> list[Call]:
+    chunks = op.roles.shape[0]
+    chunked = _chunked(binder, op.weights.shape[0], op.weights, op.velocity, op.sums, op.direction)
+    owners = binder.array(op.owners) if op.owners else np.zeros(chunks, np.int32)
+    tables = binder.array(op.roles), _or_ones(binder, op.rates, chunks), owners
+    factors = _or_ones(binder, op.trusts), _or_ones(binder, op.clip)
     constants = binder.reals((op.momentum, op.weight_decay, op.statistics_momentum))
     units = binder.reals((sum_unit(op.sums, GRADIENT_SCALE), sum_unit(op.sums, STATISTIC_SCALE)))
-    rates = binder.array(op.rates) if op.rates else np.ones(op.roles.shape, binder.real)
-    shared = binder.array(op.settings), binder.array(op.counts), *constants, op.nesterov, *units
-    return [binder.by_rows(_sgd, [*chunked, binder.array(op.roles), rates], *shared)]
+    shared = *factors, binder.array(op.settings), binder.array(op.counts), *constants, op.nesterov, *units
+    return [binder.by_rows(_update, [*chunked, *tables], *shared)]
+
+
+@bind.register
+def _bind_adam(op: AdamDirection, binder: Binder) -> list[Call]:
+    chunked = _chunked(binder, op.weights.shape[0], op.weights, op.first, op.second, op.direction, op.sums)
+    constants = *(1 - beta for beta in op.betas), op.epsilon, op.weight_decay, sum_unit(op.sums, GRADIENT_SCALE)
+    shared = _or_ones(binder, op.clip), binder.array(op.settings), binder.array(op.counts), *binder.reals(constants)
+    return [binder.by_rows(_adam, [*chunked, binder.array(op.roles)], *shared)]
+
+
+@bind.register
+def _bind_average(op: Average, binder: Binder) -> list[Call]:
+    chunked = _chunked(binder, op.weights.shape[0], op.weights, op.average)
+    return [binder.by_rows(_average, chunked, binder.array(op.settings), binder.array(op.counts))]
+
+
+@bind.register
+def _bind_swap(op: Swap, binder: Binder) -> list[Call]:
+    def swap(weights: HostArray, average: HostArray) -> None:
+        weights[:], average[:] = average, weights.copy()
+
+    return [binder.by_rows(swap, _chunked(binder, op.weights.shape[0], op.weights, op.average))]
 
 
 @bind.register
@@ -47,12 +79,16 @@ def _bind_convert(op: ops.Convert, binder: Binder) -> list[Call]:
 
 
 @compiled
-def _sgd(
+def _update(
     weights: HostArray,
     velocity: HostArray,
     sums: HostArray,
+    direction: HostArray | None,
     roles: HostArray,
     rates: HostArray,
+    owners: HostArray,
+    trusts: HostArray,
+    clip: HostArray,
     settings: HostArray,
     counts: HostArray,
     momentum: float,
@@ -74,10 +110,59 @@ def _sgd(
                 weights[chunk, i] += share * (mean - weights[chunk, i])
                 sums[chunk, i] = 0
             continue
+        is_decayed, unit = roles[chunk] == Role.DECAYED.value, gradient_unit * clip[0]
+        decay, trust = (weight_decay, trusts[owners[chunk]]) if is_decayed else (real(0), real(1))
+        for i in range(weights.shape[1]):
+            if direction is None:
+                gradient = trust * (real(sums[chunk, i]) * unit + decay * weights[chunk, i])
+                moving = momentum * velocity[chunk, i] + gradient
+                weights[chunk, i] -= lr * (gradient + momentum * moving if nesterov else moving)
+                velocity[chunk, i] = moving
+            else:
+                weights[chunk, i] -= lr * trust * direction[chunk, i]
+            sums[chunk, i] = 0
+
+
+@compiled
+def _adam(
+    weights: HostArray,
+    first: HostArray,
+    second: HostArray,
+    direction: HostArray,
+    sums: HostArray,
+    roles: HostArray,
+    clip: HostArray,
+    settings: HostArray,
+    counts: HostArray,
+    first_share: float,
+    second_share: float,
+    epsilon: float,
+    weight_decay: float,
+    gradient_unit: float,
+) -> None:
+    real, unit, first_correction, second_correction = (
+        weights.dtype.type,
+        gradient_unit * clip[0],
+        settings[2],
+        settings[3],
+    )
+    for chunk in range(len(weights)):
+        if counts[0] != counts[1] or roles[chunk] == Role.STATISTIC.value:
+            continue
         decay = weight_decay if roles[chunk] == Role.DECAYED.value else real(0)
         for i in range(weights.shape[1]):
-            gradient = real(sums[chunk, i]) * gradient_unit + decay * weights[chunk, i]
-            moving = momentum * velocity[chunk, i] + gradient
-            weights[chunk, i] -= lr * (gradient + momentum * moving if nesterov else moving)
-            velocity[chunk, i] = moving
-            sums[chunk, i] = 0
+            gradient = real(sums[chunk, i]) * unit
+            mean = first[chunk, i] + first_share * (gradient - first[chunk, i])
+            square = second[chunk, i] + second_share * (gradient * gradient - second[chunk, i])
+            first[chunk, i], second[chunk, i] = mean, square
+            scaled = mean * first_correction / (np.sqrt(square * second_correction) + epsilon)
+            direction[chunk, i] = scaled + decay * weights[chunk, i]
+
+
+@compiled
+def _average(weights: HostArray, average: HostArray, settings: HostArray, counts: HostArray) -> None:
+    share = settings[4]
+    for chunk in range(len(weights) if counts[0] == counts[1] else 0):
+        for i in range(weights.shape[1]):
+            moved = average[chunk, i] + share * (weights[chunk, i] - average[chunk, i])
+            average[chunk, i] = weights[chunk, i] if share == 1 else moved

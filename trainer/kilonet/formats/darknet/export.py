@@ -11,7 +11,7 @@ from kilonet.formats.darknet.weights import write_weights
 from kilonet.formats.files import index_names, publish
 from kilonet.formats.snapshot import Snapshot
 from kilonet.models.darknet.cfg import Cfg, parse_cfg, read_cfg
-from kilonet.models.darknet.net import COUNTS, NUMBERS
+from kilonet.models.darknet.net import COUNTS, MIXES, NUMBERS
 
 _MARK = "# Written by kilonet, which writes over this file and its lists for as long as this line stands.\n"
 
@@ -62,6 +62,7 @@ def _net_keys(snapshot: Snapshot) -> Keys:
             keys[darknet_key] = value
     if (schedule := recipe.schedule).name == "darknet":
         keys |= {"policy": schedule.policy, "steps": schedule.steps or None, "scales": schedule.scales or None}
+    keys |= {key: 1 for key in MIXES if getattr(recipe.augment, key)}
     if snapshot.steps_per_epoch:
         keys["max_batches"] = recipe.total_steps(snapshot.steps_per_epoch)
     smoothing = round(recipe.label_smoothing * (classes - 1) / classes, 12)

@@ -8,6 +8,7 @@ import numpy as np
 from kilonet import layers as L
 from kilonet.errors import InputError
 from kilonet.formats.darknet.weights import stored_names
+from kilonet.graph.ops import blur_weights
 from kilonet.graph.tensor import HostArray, Tensor
 from kilonet.layers.base import Reference
 from kilonet.layers.normalization import EPSILON
@@ -66,7 +67,7 @@ class Translation:
     def _translate(self, layer: L.Layer, name: str, x: Tensor, y: Tensor) -> None:
         match layer:
             case L.Convolution() | L.Connected():
-                self._weighted(layer, name, y)
+                self._weighted(layer, name, x, y)
             case L.BatchNorm():
                 self._batch_norm(layer, name)
             case L.MaxPool():
@@ -101,11 +102,15 @@ class Translation:
             case _:
                 raise self._beyond_darknet(name, "averages over windows, and Darknet only over the whole image")
 
-    def _weighted(self, layer: L.Convolution | L.Connected, name: str, y: Tensor) -> None:
+    def _weighted(self, layer: L.Convolution | L.Connected, name: str, x: Tensor, y: Tensor) -> None:
         norm: Keys = {"batch_normalize": _unless(layer.batch_norm, 0)}
         if isinstance(layer, L.Connected):
             self._add("connected", **norm, output=y.channels, activation=layer.activation)
         else:
+            if layer.blur:
+                depthwise = {"filters": x.channels, "groups": x.channels, "size": 3, "stride": 1, "pad": 1}
+                self._add("convolutional", **depthwise, activation="linear", learning_rate=0)
+                self.arrays += np.zeros(x.channels), blur_weights(x.channels)
             stride, padding = layer.stride, layer.size // 2 if layer.padding == "same" else layer.padding
             if layer.size == 1 and stride > 1 and not padding:
                 # Without cuDNN, Darknet ignores the stride of a 1x1 convolution. A pool of one pixel can take it.

@@ -82,6 +82,11 @@ def _conv(op: ops.Conv, node: Builder) -> None:
 
 
 @translate.register
+def _blur(op: ops.Blur, node: Builder) -> None:
+    node.values[op.y] = node("Conv", op.x, ops.blur_weights(op.x.channels), group=op.x.channels, pads=[1] * 4)
+
+
+@translate.register
 def _moments(op: ops.RunningMoments, node: Builder) -> None:
     node.statistics[op.moments] = op
 

@@ -31,10 +31,11 @@ COUNTS = {
     "min_crop": "augment.min_crop",
     "max_crop": "augment.max_crop",
 }
-_NOT_APPLIED = ("mosaic", "cutmix", "mixup", "blur", "gaussian_noise", "random", "adam", "clip")
+_NOT_APPLIED = ("mosaic", "blur", "gaussian_noise", "random", "adam", "clip")
 _WITHOUT_EFFECT = ("center", "inputs", "b1", "b2", "eps", "mosaic_bound", "letter_box")
 _OTHERS = ("batch", "subdivisions", "height", "width", "channels", "policy", "steps", "scales", "flip")
-NET_KEYS = frozenset((*NUMBERS, *COUNTS, *_NOT_APPLIED, *_OTHERS, "min_ratio", "max_ratio", "label_smooth_eps"))
+MIXES = ("cutmix", "mixup")
+NET_KEYS = frozenset((*MIXES, *NUMBERS, *COUNTS, *_NOT_APPLIED, *_OTHERS, "min_ratio", "max_ratio", "label_smooth_eps"))
 
 
 class _Recipe:
@@ -65,6 +66,9 @@ def recipe_of(net: Options, name: str) -> Document:
     _set_image(recipe, net)
     _set_batch(recipe, net)
     _set_policy(recipe, net)
+    for key in filter(net.is_set, MIXES):
+        recipe.set(f"augment.{key}", 1, key)
+        recipe.set("augment.mix_probability", 0.5)
     for key in filter(net.is_set, _NOT_APPLIED):
         net.warn(key, "is not applied" + ": training uses SGD" * (key == "adam"))
     if net.is_set("time_steps", 1):

@@ -62,14 +62,16 @@ class Loader(Pool):
             slot, draw, waiting = ahead.popleft()
             draw, bad = self._finish(slot, split, crop, draw, waiting)
             self.waited_s += time.perf_counter() - asked_at
-            images = np.ndarray((self.micro_batch, *crop.shape), crop.dtype, self.memory, slot * self._slot_bytes)
+            images = np.ndarray(
+                (self.micro_batch, *(draw.crop or crop).shape), crop.dtype, self.memory, slot * self._slot_bytes
+            )
             yield Batch(images, np.resize(split.labels[draw.indices], self.micro_batch), draw, bad)
             self._free_slots.append(slot)
 
     def _start(self, slot: int, rows: HostArray, split: Split, crop: Crop, draw: Draw) -> Waiting:
         locations = [split.location(index) for index in draw.indices[rows].tolist()]
         keys = draw.augment_keys[rows].tolist()
-        return self.submit(Cropping(locations, keys, crop, slot * self._slot_bytes, int(rows[0])))
+        return self.submit(Cropping(locations, keys, draw.crop or crop, slot * self._slot_bytes, int(rows[0])))
 
     def _finish(
         self, slot: int, split: Split, crop: Crop, draw: Draw, waiting: list[Waiting]

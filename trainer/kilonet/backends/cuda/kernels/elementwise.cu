@@ -51,14 +51,15 @@ KERNEL(BLOCK) channel_products(const Operand* x, const Operand* other, Operand* 
 
 // Elements are counted without the padding, so that the mask is the CPU's.
 KERNEL(BLOCK) dropout(const Operand* x, const unsigned long long* keys, Operand* y, int packs, Divisor packs_a_pixel,
-                      Divisor pixels_an_image, int channels, int salt, unsigned threshold, float kept_scale) {
+                      Divisor pixels_an_image, int channels, int salt, unsigned threshold, float kept_scale,
+                      int by_image) {
     FOR_EACH_ITEM(pack, packs) {
         const auto [pixel, pack_in_pixel] = packs_a_pixel.divide(pack);
         const auto [image, pixel_in_image] = pixels_an_image.divide(pixel);
         const unsigned long long key = derive(keys[image], salt);
         const int first_element = pixel_in_image * channels + pack_in_pixel * PACK;
         Pack value = load(x + pack * PACK);
-        FOR_EACH_IN_PACK(i) value[i] *= derive(key, first_element + i) >> 32 >= threshold ? kept_scale : 0.0f;
+        FOR_EACH_IN_PACK(i) value[i] *= derive(key, by_image ? 0 : first_element + i) >> 32 >= threshold ? kept_scale : 0.0f;
         store(y + pack * PACK, value);
     }
 }

@@ -1,4 +1,5 @@
-// Makes the first layer's operands: the images normalised and folded, and its weights folded. Overwrites y.
+// Makes the first layer's operands: the images mixed, normalised and folded, and its weights folded. Overwrites y.
+#include "blends.cuh"
 #include "folding.cuh"
 
 // x * scale + shift. Selected and not indexed, which would move the array out of registers.
@@ -34,5 +35,23 @@ KERNEL(BLOCK) fold_weights(const Operand* x, Operand* y, int size, Folding foldi
     FOR_EACH_ITEM(element, size) {
         const int source = folding.source_of(element);
         store_one(y + element, source == Folding::OUTSIDE ? 0.0f : load_one(x + source));
+    }
+}
+
+// An item is one pixel.
+KERNEL(BLOCK) mix_images(const unsigned char* x, const float* blends, unsigned char* y, int images, Divisor height,
+                         Divisor width, int colours) {
+    const int area = height.value * width.value;
+    FOR_EACH_ITEM(pixel, images * area) {
+        const auto [line, column] = width.divide(pixel);
+        const auto [image, row] = height.divide(line);
+        const float* blend = blends + image * BLEND_FLOATS;
+        const bool is_in_box = row >= blend[BOX_TOP] && row < blend[BOX_BOTTOM] && column >= blend[BOX_LEFT] && column < blend[BOX_RIGHT];
+        const float share = is_in_box ? 0.0f : blend[PIXEL_SHARE];
+        const int partner = pixel + (partner_of(image, images) - image) * area;
+        for (int c = 0; c < colours; ++c) {
+            const float mixed = share * x[pixel * colours + c] + (1.0f - share) * x[partner * colours + c];
+            y[pixel * colours + c] = static_cast<unsigned char>(rintf(mixed));
+        }
     }
 }

@@ -1,5 +1,6 @@
 // Losses and top-k. A warp takes one image, and its lanes take the classes in turn.
 // x and dx have padded rows, and `scores` does not. `totals` is added to; every other output is overwritten.
+#include "blends.cuh"
 #include "sums.cuh"
 
 constexpr int TOP_K = 5;
@@ -8,10 +9,13 @@ struct Logits {
     int images, classes, stored_classes;
 };
 
+enum LossKind : int { SQUARED_ERROR, CROSS_ENTROPY, BINARY };
+
 struct Objective {
-    int softmax;  // cross-entropy if set, and squared error otherwise
+    LossKind kind;
     int groups;
     float inverse_temperature, smoothing, gradient_scale;
+    float threshold;  // negative for none
 };
 
 DEVICE float log_sum_exp(const Operand* row, int classes, float scale) {
@@ -22,25 +26,48 @@ DEVICE float log_sum_exp(const Operand* row, int classes, float scale) {
     return largest + logf(warp_sum(sum));
 }
 
-// `dx` may be null. It is where 1/batch enters, as gradient_scale.
-KERNEL(BLOCK) loss(const Operand* x, const int* labels, float* scores, float* losses, Operand* dx, Logits logits,
-                   Objective objective) {
+// One image's smoothed labels.
+struct Targets {
+    int label, partner;
+    float share, smoothing;
+
+    // The target of `width` classes together, of which the first is `start`.
+    DEVICE float of(int start, int width, int classes) const {
+        const auto is_among = [&](int c) { return c >= start && c < start + width; };
+        const float labelled = (is_among(label) ? share : 0.0f) + (is_among(partner) ? 1.0f - share : 0.0f);
+        return width == classes ? 1.0f : smoothing * width / classes + (1.0f - smoothing) * labelled;
+    }
+};
+
+// `blends` and `dx` may be null. dx is where 1/batch enters, as gradient_scale.
+KERNEL(BLOCK) loss(const Operand* x, const int* labels, const float* blends, float* scores, float* losses, Operand* dx,
+                   Logits logits, Objective objective) {
     const int image = warp_in_grid();
     if (image >= logits.images) return;
-    const int first = image * logits.stored_classes, label = labels[image], width = logits.classes / objective.groups;
-    const float scale = objective.inverse_temperature, smoothing = objective.smoothing;
+    const int first = image * logits.stored_classes, width = logits.classes / objective.groups;
+    const float share = blends ? blends[image * BLEND_FLOATS + LABEL_SHARE] : 1.0f, scale = objective.inverse_temperature;
+    const Targets targets = {labels[image], labels[partner_of(image, logits.images)], share, objective.smoothing};
     float sum = 0.0f;
     for (int start = 0; start < logits.classes; start += width) {
-        const float normalizer = objective.softmax ? log_sum_exp(x + first + start, width, scale) : 0.0f;
-        const float spread = smoothing / objective.groups;
-        const float group_target = label >= start && label < start + width ? 1.0f - (smoothing - spread) : spread;
+        const float normalizer = objective.kind == CROSS_ENTROPY ? log_sum_exp(x + first + start, width, scale) : 0.0f;
+        const float group_target = targets.of(start, width, logits.classes);
         for (int c = start + lane_index(); c < start + width; c += WARP) {
-            const float value = scale * load_one(x + first + c) - normalizer;
-            const float target = smoothing / logits.classes + (c == label ? 1.0f - smoothing : 0.0f);
-            const float score = objective.softmax ? expf(value) : value, miss = score * group_target - target;
+            const float value = load_one(x + first + c), target = targets.of(c, 1, logits.classes);
+            float score = value, gradient;
+            if (objective.kind == CROSS_ENTROPY) {
+                const float log_score = scale * value - normalizer;
+                score = expf(log_score), gradient = scale * (score * group_target - target);
+                sum -= target * log_score;
+            } else if (objective.kind == BINARY) {
+                const float wanted = objective.threshold < 0.0f ? target : target > objective.threshold ? 1.0f : 0.0f;
+                score = 1.0f / (1.0f + expf(-value)), gradient = (score - wanted) / logits.classes;
+                sum += (fmaxf(value, 0.0f) + log1pf(expf(-fabsf(value))) - wanted * value) / logits.classes;
+            } else {
+                gradient = 2.0f * (value - target);
+                sum += (value - target) * (value - target);
+            }
             scores[image * logits.classes + c] = score;
-            sum += objective.softmax ? -target * value : miss * miss;
-            if (dx) store_one(dx + first + c, (objective.softmax ? scale : 2.0f) * miss * objective.gradient_scale);
+            if (dx) store_one(dx + first + c, gradient * objective.gradient_scale);
         }
     }
     if (const int c = logits.classes + lane_index(); dx && c < logits.stored_classes) store_one(dx + first + c, 0.0f);

@@ -1,4 +1,4 @@
-// Max and average pooling. An item is one Pack of the tensor being overwritten, so the backward kernels gather.
+// Max and average pooling, and blurring. An item is one Pack of the tensor being overwritten, so the backward kernels gather.
 #include "normalization.cuh"
 #include "pooling.cuh"
 
@@ -51,5 +51,19 @@ KERNEL(BLOCK) average_pool_backward(const Operand* dy, Operand* dx, Pooling pool
             FOR_EACH_IN_PACK(i) sum[i] += gradient[i] * share;
         });
         store(dx + item * PACK, sum);
+    }
+}
+
+// `pooling` has windows of 3 with a stride of 1.
+KERNEL(BLOCK) blur(const Operand* x, Operand* y, Pooling pooling) {
+    FOR_EACH_ITEM(item, pooling.output_items) {
+        const Place at = pooling.locate(item, pooling.rows.outputs, pooling.columns.outputs);
+        Pack sum = {};
+        pooling.for_each_input(at, [&](int row, int column) {
+            const Pack value = load(x + pooling.input_offset(at, row, column));
+            const float share = (row == at.row ? 0.5f : 0.25f) * (column == at.column ? 0.5f : 0.25f);
+            FOR_EACH_IN_PACK(i) sum[i] += value[i] * share;
+        });
+        store(y + item * PACK, sum);
     }
 }

@@ -3,35 +3,49 @@
 
 enum Role : unsigned char { UNDECAYED, DECAYED, STATISTIC };
 
+// These change between updates, so they come in device memory and the launches stay the same.
+enum Setting : int { LR, MEAN_SCALE, FIRST_CORRECTION, SECOND_CORRECTION, AVERAGE_SHARE };
+
+// `counts` is record_totals's. From the update that diverged on, the sums are cleared and nothing else changes.
+DEVICE bool has_diverged(const int* counts) { return counts[0] != counts[1]; }
+
 struct Sgd {
     float momentum, weight_decay, statistics_momentum;
     int nesterov;
     float gradient_unit, statistic_unit;  // what a sum of 1 stands for
 };
 
-// `settings` is the learning rate and 1 / micro-batches. They change between updates, so they come in device memory
-// and the launch stays the same. `operands` gets the new weights as Operands, and is null where those are float.
-// `counts` is record_totals's: from the update that diverged on, the sums are cleared and nothing else changes.
-// `rates` has a factor for each CHUNK, and is null where all are 1.
-KERNEL(BLOCK) sgd_update(float* weights, Operand* operands, float* velocity, Sum* sums, const Role* roles, const float* rates,
-                         const float* settings, const int* counts, int packs, Sgd sgd) {
-    const float scheduled_lr = settings[0], mean_scale = settings[1];
-    const bool has_diverged = counts[0] != counts[1];
+// Each may be null, as graph/update.py describes.
+struct Extras {
+    const float *rates, *clip, *direction, *trusts;
+    const int* owners;
+};
+
+// `operands` gets the new weights as Operands, and is null where those are float.
+KERNEL(BLOCK) update(float* weights, Operand* operands, float* velocity, Sum* sums, const Role* roles,
+                     const float* settings, const int* counts, int packs, Sgd sgd, Extras extras) {
+    const float scheduled_lr = settings[LR], mean_scale = settings[MEAN_SCALE];
+    const float unit = sgd.gradient_unit * (extras.clip ? *extras.clip : 1.0f);
+    const bool is_idle = has_diverged(counts);
     FOR_EACH_ITEM(pack, packs) {
-        const int offset = pack * PACK;
+        const int offset = pack * PACK, chunk = offset / CHUNK;
         const Pack sum = take(sums + offset);
-        if (has_diverged) continue;
-        const Role role = roles[offset / CHUNK];
-        const float rate = rates ? rates[offset / CHUNK] : 1.0f, lr = scheduled_lr * rate;
+        if (is_idle) continue;
+        const Role role = roles[chunk];
+        const float rate = extras.rates ? extras.rates[chunk] : 1.0f, lr = scheduled_lr * rate;
+        const float trust = extras.trusts && role == DECAYED ? extras.trusts[extras.owners[chunk]] : 1.0f;
         Pack weight = load(weights + offset);
         if (role == STATISTIC) {
             const float share = sgd.statistics_momentum * rate;
             FOR_EACH_IN_PACK(i) weight[i] += share * (sum[i] * sgd.statistic_unit * mean_scale - weight[i]);
+        } else if (extras.direction) {
+            const Pack direction = load(extras.direction + offset);
+            FOR_EACH_IN_PACK(i) weight[i] -= lr * trust * direction[i];
         } else {
             const float decay = role == DECAYED ? sgd.weight_decay : 0.0f;
             Pack moving = load(velocity + offset);
             FOR_EACH_IN_PACK(i) {
-                const float gradient = sum[i] * sgd.gradient_unit + decay * weight[i];
+                const float gradient = trust * (sum[i] * unit + decay * weight[i]);
                 moving[i] = sgd.momentum * moving[i] + gradient;
                 weight[i] -= lr * (sgd.nesterov ? gradient + sgd.momentum * moving[i] : moving[i]);
             }
@@ -39,6 +53,49 @@ KERNEL(BLOCK) sgd_update(float* weights, Operand* operands, float* velocity, Sum
         }
         store(weights + offset, weight);
         if (operands) store(operands + offset, weight);
+    }
+}
+
+struct Adam {
+    float first_share, second_share, epsilon, weight_decay, gradient_unit;  // a share is 1 - beta
+};
+
+// Here an item is one element. `clip` may be null.
+KERNEL(BLOCK) adam_direction(const float* weights, float* first, float* second, float* direction, const Sum* sums,
+                             const Role* roles, const float* settings, const int* counts, const float* clip, int size,
+                             Adam adam) {
+    if (has_diverged(counts)) return;
+    const float unit = adam.gradient_unit * (clip ? *clip : 1.0f);
+    const float first_correction = settings[FIRST_CORRECTION], second_correction = settings[SECOND_CORRECTION];
+    FOR_EACH_ITEM(i, size) {
+        const Role role = roles[i / CHUNK];
+        if (role == STATISTIC) continue;
+        const float gradient = static_cast<float>(sums[i]) * unit;
+        const float mean = first[i] + adam.first_share * (gradient - first[i]);
+        const float square = second[i] + adam.second_share * (gradient * gradient - second[i]);
+        first[i] = mean, second[i] = square;
+        const float scaled = mean * first_correction / (sqrtf(square * second_correction) + adam.epsilon);
+        direction[i] = scaled + (role == DECAYED ? adam.weight_decay * weights[i] : 0.0f);
+    }
+}
+
+KERNEL(BLOCK) move_average(const float* weights, float* average, const float* settings, const int* counts, int packs) {
+    if (has_diverged(counts)) return;
+    const float share = settings[AVERAGE_SHARE];
+    FOR_EACH_ITEM(pack, packs) {
+        const Pack weight = load(weights + pack * PACK);
+        Pack mean = load(average + pack * PACK);
+        FOR_EACH_IN_PACK(i) mean[i] = share == 1.0f ? weight[i] : mean[i] + share * (weight[i] - mean[i]);
+        store(average + pack * PACK, mean);
+    }
+}
+
+KERNEL(BLOCK) swap_average(float* weights, Operand* operands, float* average, int packs) {
+    FOR_EACH_ITEM(pack, packs) {
+        const Pack weight = load(weights + pack * PACK), mean = load(average + pack * PACK);
+        store(weights + pack * PACK, mean);
+        store(average + pack * PACK, weight);
+        if (operands) store(operands + pack * PACK, mean);
     }
 }
 

@@ -69,5 +69,5 @@ def _channel_products(op: ops.ChannelProducts, launcher: Launcher) -> list[Launc
 def _dropout(op: ops.Dropout, launcher: Launcher) -> list[Launch]:
     _, height, width, channels = op.x.shape
     shape = _packs_a_pixel(launcher, op.x), Divisor.of(height * width), channels
-    mask = op.salt, np.uint32(op.threshold), 1 / (1 - op.probability)
+    mask = op.salt, np.uint32(op.threshold), 1 / (1 - op.probability), int(op.by_image)
     return _over_packs(launcher, "dropout", (op.x, op.keys, op.y), *shape, *mask)

@@ -3,6 +3,7 @@
 from kilonet.backends.cuda.launch import Argument, Launch
 from kilonet.backends.cuda.launchers.base import Divisor, Launcher, item_grid, launches
 from kilonet.graph import ops
+from kilonet.graph.mixing import Mix
 from kilonet.graph.tensor import Element
 
 
@@ -24,3 +25,10 @@ def _fold_weights(op: ops.FoldWeights, launcher: Launcher) -> list[Launch]:
     size, squares = storage.size(op.y), folding(storage.shape(op.x), storage.shape(op.y), op.fold)
     moved = {op.x: storage.nbytes(op.x) * op.x.channels // launcher.stored_channels(op.x)}
     return [launcher.launch("input.cu", "fold_weights", item_grid(size), op.x, op.y, size, squares, moved=moved)]
+
+
+@launches.register
+def _mix(op: Mix, launcher: Launcher) -> list[Launch]:
+    images, height, width, colours = op.x.shape
+    arguments = op.x, op.blends, op.y, images, Divisor.of(height), Divisor.of(width), colours
+    return [launcher.launch("input.cu", "mix_images", item_grid(op.x.pixels), *arguments)]

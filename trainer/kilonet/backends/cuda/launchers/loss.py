@@ -12,8 +12,9 @@ def _logits(launcher: Launcher, x: Tensor) -> tuple[int, int, int]:
 
 @launches.register
 def _loss(op: ops.Loss, launcher: Launcher) -> list[Launch]:
-    arrays = op.x, op.labels, op.scores, op.losses, op.dx
-    objective = int(op.softmax), op.groups, 1 / op.temperature, float(op.smoothing), float(op.gradient_scale)
+    arrays = op.x, op.labels, op.blends, op.scores, op.losses, op.dx
+    kind, threshold = 2 if op.binary else int(op.softmax), -1.0 if op.threshold is None else op.threshold
+    objective = kind, op.groups, 1 / op.temperature, float(op.smoothing), float(op.gradient_scale), threshold
     return [launcher.launch("loss.cu", "loss", warp_grid(op.x.pixels), *arrays, _logits(launcher, op.x), objective)]
 
 

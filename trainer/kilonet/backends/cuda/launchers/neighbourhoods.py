@@ -40,6 +40,13 @@ def _average_backward(op: ops.AvgPoolBackward, launcher: Launcher) -> list[Launc
     return [launcher.launch("pooling.cu", "average_pool_backward", item_grid(launcher.packs(op.dx)), *arguments)]
 
 
+@launches.register
+def _blur(op: ops.Blur, launcher: Launcher) -> list[Launch]:
+    window = ops.Window.sliding(3, 1, 1)
+    arguments = op.x, op.y, pooling(launcher, op.x, op.y, window, window)
+    return [launcher.launch("pooling.cu", "blur", item_grid(launcher.packs(op.y)), *arguments)]
+
+
 def _local_response(
     launcher: Launcher, kernel: str, arrays: tuple[Tensor, ...], norm: ops.ResponseNorm
 ) -> list[Launch]:

@@ -1,14 +1,15 @@
-"""Launches of update.cu."""
+"""Launches of update.cu and norms.cu."""
+
+from dataclasses import replace
 
 from kilonet.backends.cuda.launch import Launch
-from kilonet.backends.cuda.launchers.base import WARP, Launcher, item_grid, launches
+from kilonet.backends.cuda.launchers.base import BLOCK, WARP, Launcher, item_grid, launches, warp_grid
 from kilonet.backends.cuda.sources import Module
 from kilonet.backends.target import bytes_moved
-from kilonet.graph import ops
+from kilonet.graph import ops, update
 from kilonet.graph.operation import GRADIENT_SCALE, STATISTIC_SCALE, sum_unit
 from kilonet.graph.parameters import CHUNK
 from kilonet.graph.tensor import Element
-from kilonet.graph.update import RecordTotals, SgdUpdate
 
 
 def _module(launcher: Launcher) -> Module:
@@ -16,17 +17,69 @@ def _module(launcher: Launcher) -> Module:
 
 
 @launches.register
-def _sgd(op: SgdUpdate, launcher: Launcher) -> list[Launch]:
+def _update(op: update.Update, launcher: Launcher) -> list[Launch]:
     packs = launcher.packs(op.weights)
-    arrays = op.weights, op.operands, op.velocity, op.sums, op.roles, op.rates, op.settings, op.counts
+    arrays = op.weights, op.operands, op.velocity, op.sums, op.roles, op.settings, op.counts
     units = sum_unit(op.sums, GRADIENT_SCALE), sum_unit(op.sums, STATISTIC_SCALE)
     sgd = op.momentum, op.weight_decay, op.statistics_momentum, int(op.nesterov), *units
+    extras = op.rates, op.clip, op.direction, op.trusts, op.owners
     moved = bytes_moved(launcher.storage, (op.weights, op.velocity), in_place=(op.weights, op.velocity))
-    return [launcher.launch(_module(launcher), "sgd_update", item_grid(packs), *arrays, packs, sgd, moved=moved)]
+    moved |= {op.velocity: 0} if op.direction else {}
+    return [launcher.launch(_module(launcher), "update", item_grid(packs), *arrays, packs, sgd, extras, moved=moved)]
 
 
 @launches.register
-def _record(op: RecordTotals, launcher: Launcher) -> list[Launch]:
+def _adam(op: update.AdamDirection, launcher: Launcher) -> list[Launch]:
+    size, moments = op.weights.shape[0], (op.first, op.second)
+    arrays = op.weights, *moments, op.direction, op.sums, op.roles, op.settings, op.counts, op.clip
+    adam = *(1.0 - beta for beta in op.betas), op.epsilon, op.weight_decay, sum_unit(op.sums, GRADIENT_SCALE)
+    moved = bytes_moved(launcher.storage, moments, in_place=moments) | {op.sums: launcher.storage.nbytes(op.sums)}
+    return [launcher.launch(_module(launcher), "adam_direction", item_grid(size), *arrays, size, adam, moved=moved)]
+
+
+@launches.register
+def _average(op: update.Average, launcher: Launcher) -> list[Launch]:
+    packs, moved = launcher.packs(op.weights), bytes_moved(launcher.storage, [op.average], in_place=[op.average])
+    arguments = op.weights, op.average, op.settings, op.counts, packs
+    return [launcher.launch(_module(launcher), "move_average", item_grid(packs), *arguments, moved=moved)]
+
+
+@launches.register
+def _swap(op: update.Swap, launcher: Launcher) -> list[Launch]:
+    packs = launcher.packs(op.weights)
+    arguments = op.weights, op.operands, op.average, packs
+    return [launcher.launch(_module(launcher), "swap_average", item_grid(packs), *arguments)]
+
+
+@launches.register
+def _chunk_squares(op: update.ChunkSquares, launcher: Launcher) -> list[Launch]:
+    module = replace(launcher, has_real_sums=op.x.element is Element.REAL).module("norms.cu", CHUNK=CHUNK)
+    chunks, moved = op.weights.shape[0] // CHUNK, {op.x: launcher.storage.nbytes(op.x)}
+    arguments = op.weights, op.x, op.y, chunks, sum_unit(op.x, GRADIENT_SCALE)
+    return [launcher.launch(module, "chunk_squares", warp_grid(chunks), *arguments, moved=moved)]
+
+
+@launches.register
+def _tensor_squares(op: update.TensorSquares, launcher: Launcher) -> list[Launch]:
+    module, grid = launcher.module("norms.cu", CHUNK=CHUNK), (op.y.shape[0] // 2,)
+    return [launcher.launch(module, "tensor_squares", grid, op.x, op.bounds, op.y, shared_bytes=8 * BLOCK // WARP)]
+
+
+@launches.register
+def _clip(op: update.Clip, launcher: Launcher) -> list[Launch]:
+    arguments = op.squares, op.y, op.squares.shape[0] // 2, op.max_norm
+    return [launcher.launch(launcher.module("norms.cu", CHUNK=CHUNK), "clip_factor", (1,), *arguments, threads=WARP)]
+
+
+@launches.register
+def _trust(op: update.Trust, launcher: Launcher) -> list[Launch]:
+    tensors, module = op.y.shape[0], launcher.module("norms.cu", CHUNK=CHUNK)
+    arguments = op.squares, op.clip, op.y, tensors, op.coefficient, op.weight_decay, op.epsilon
+    return [launcher.launch(module, "trust_ratios", item_grid(tensors), *arguments)]
+
+
+@launches.register
+def _record(op: update.RecordTotals, launcher: Launcher) -> list[Launch]:
     arguments = op.totals, op.overflow, op.latest, op.counts, sum_unit(op.totals, STATISTIC_SCALE)
     return [launcher.launch(_module(launcher), "record_totals", (1,), *arguments, threads=WARP)]
 

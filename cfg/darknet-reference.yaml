@@ -1,0 +1,16 @@
+# Darknet Reference. Published: 61.1% top-1, 83.0% top-5.
+# Source: pjreddie/darknet, cfg/darknet.cfg with its training batch.
+# Differs: as docs/darknet.md lists. Batch norm takes its statistics over 32 images and not 128, so that four
+# ranks can share a batch.
+model: darknet
+image_size: 256
+interpolation: darknet
+mean: [0, 0, 0]
+std: [1, 1, 1]
+max_batches: 800000
+batch: 128
+micro_batch: 32
+statistics_momentum: darknet
+optimizer: {name: sgd, lr: 0.1, momentum: 0.9, weight_decay: 5e-4}
+schedule: {name: darknet, policy: poly, power: 4, burn_in: 1000}
+augment: {name: darknet, min_crop: 128, max_crop: 448, angle: 7, aspect: 0.75, hue: 0.1, saturation: 0.75, exposure: 0.75}

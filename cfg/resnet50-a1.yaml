@@ -1,0 +1,18 @@
+# ResNet-50 by timm's A1 procedure. Published: 80.4% top-1, 94.6% top-5.
+# Source: Wightman et al. 2021, "ResNet strikes back" (arXiv:2110.00476), by way of mmpretrain's configs and others' timm
+# commands; the accuracy is from the card of timm/resnet50.a1_in1k.
+# Differs: the rate moves at each update, from and to zero; training always resizes bicubically; an image is mixed with
+# its neighbour, not with its opposite in the batch.
+model: resnet50
+val_resize: 235
+interpolation: bicubic
+epochs: 600
+batch: 2048
+micro_batch: 256
+loss: bce
+bce_threshold: 0.2
+label_smoothing: 0.1
+stochastic_depth: 0.05
+optimizer: {name: lamb, lr: 5e-3, weight_decay: 0.01, clip_norm: 1}
+schedule: {name: cosine, warmup_epochs: 5}
+augment: {rand_magnitude: 7, mixup: 0.2, cutmix: 1.0, repeats: 3}

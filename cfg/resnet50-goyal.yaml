@@ -1,0 +1,9 @@
+# ResNet-50 at a batch of 8,192, after Goyal et al. Published: 76.3% top-1.
+# Source: Goyal et al. 2017, "Accurate, Large Minibatch SGD" (arXiv:1706.02677), by way of others' descriptions.
+# Differs: the classifier starts as torchvision's does, and its bias is not decayed; there is no colour augmentation.
+model: resnet50
+epochs: 90
+batch: 8192
+micro_batch: 32
+optimizer: {name: sgd, lr: 0.1, base_batch: 256, momentum: 0.9, nesterov: true, weight_decay: 1e-4}
+schedule: {name: step, warmup_epochs: 5, warmup_start: 0.03125, milestones: [30, 60, 80], factor: 0.1}

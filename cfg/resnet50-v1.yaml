@@ -1,0 +1,10 @@
+# ResNet-50 by torchvision's first recipe. Published: 76.1% top-1, 92.9% top-5.
+# Source: pytorch/vision, references/classification/train.py with its defaults, on 8 GPUs (IMAGENET1K_V1).
+# Differs: each epoch leaves out the last part of a batch; bf16 on a GPU; JPEGs are decoded at a reduced scale.
+model: resnet50
+epochs: 90
+batch: 256
+micro_batch: 32
+zero_init: false
+optimizer: {name: sgd, lr: 0.1, base_batch: 256, momentum: 0.9, weight_decay: 1e-4, decay_all: true}
+schedule: {name: step, milestones: [30, 60], factor: 0.1}

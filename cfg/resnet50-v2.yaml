@@ -1,0 +1,17 @@
+# ResNet-50 by torchvision's second recipe. Published: 80.9% top-1, 95.4% top-5.
+# Source: pytorch/vision, references/classification/train.py, as run in its pull request 6433 (IMAGENET1K_V2).
+# Differs: the rate moves at each update, not each epoch; the EMA moves at each update, by a 32nd of the step that theirs
+# takes every 32; the classifier's bias is not decayed; mixed images are rounded to bytes.
+model: resnet50
+image_size: 176
+val_size: 224
+val_resize: 232
+epochs: 600
+batch: 1024
+micro_batch: 128
+label_smoothing: 0.1
+zero_init: false
+ema_decay: 0.999966
+optimizer: {name: sgd, lr: 0.5, base_batch: 1024, momentum: 0.9, weight_decay: 2e-5}
+schedule: {name: cosine, warmup_epochs: 5, warmup_start: 0.01}
+augment: {trivial: true, erase: 0.1, mixup: 0.2, cutmix: 1.0, repeats: 4}

@@ -1,0 +1,65 @@
+"""The optimisers, mixing, binary cross-entropy, blurring and stochastic depth, against the CPU backend."""
+
+import numpy as np
+import pytest
+
+from kilonet.backends.cpu.backend import CpuBackend
+from kilonet.graph.mixing import Mix
+from kilonet.graph.tensor import Element, Tensor
+from kilonet.optim.optimizers import AVERAGE
+from tests.support.kernels import assert_matches_cpu
+from tests.support.networks import RECIPE_LAYERS, cosine, random_batch, relative_error, replica_of
+
+CASES = {
+    "lars": {"optimizer": {"name": "lars", "trust": 0.5, "clip_norm": 0.5}, "augment": {"mixup": 0.5}},
+    "adamw": {"optimizer": {"name": "adamw", "epsilon": 1e-3, "decay_all": True}, "loss": "bce", "reduce": "fp32"},
+    "lamb": {
+        "optimizer": {"name": "lamb", "epsilon": 1e-3, "weight_decay": 0.1, "clip_norm": 0.05},
+        "augment": {"cutmix": 1},
+        "loss": "bce",
+        "bce_threshold": 0.2,
+    },
+}
+
+
+def train(backend, keys):
+    replica = replica_of(RECIPE_LAYERS, backend, size=13, ema_decay=0.5, label_smoothing=0.1, **keys)
+    start = replica.weights()
+    for step in range(1, 4):
+        images = np.random.default_rng(step).integers(0, 256, (6, 13, 13, 3), np.uint8)
+        replica.accumulate(images, *random_batch(6, 1, seed=step)[1:], 6)
+        replica.update(0.01, 1, step)
+    weights, state = replica.freeze()()
+    with replica.averaged():
+        assert all((values == state[AVERAGE][name]).all() for name, values in replica.weights().items())
+        scores = replica.infer(images, np.zeros(6, int)).scores
+    changes = [own[name] - start[name] for own in (weights, state[AVERAGE]) for name in start]
+    return replica, changes, scores
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_three_updates_follow_the_cpu(backend, case):
+    (replica, changes, scores), (reference, expected, wanted) = (
+        train(own, CASES[case]) for own in (backend, CpuBackend(np.float64))
+    )
+    is_bf16 = backend.storage.operand.itemsize == 2
+    for change, own in zip(changes, expected, strict=True):
+        assert cosine(change, own) > 0.95 if is_bf16 else relative_error(change, own) < 2e-3
+    assert replica.totals().loss == pytest.approx(reference.totals().loss, rel=2e-2 if is_bf16 else 1e-4)
+    assert relative_error(scores, wanted) < (5e-2 if is_bf16 else 1e-4)
+
+
+def test_an_update_that_diverges_leaves_all_state_as_it_was(backend):
+    for own in (backend, CpuBackend()):
+        replica, _, _ = train(own, CASES["lamb"])
+        before = replica.freeze()()
+        images, labels, keys = random_batch(6, 13)
+        replica.accumulate(images * np.inf, labels, keys, 6)
+        replica.update(0.01, 1, 4)
+        np.testing.assert_equal(replica.freeze()(), before)
+
+
+def test_mixing(backend):
+    x, y = (Tensor(name, (3, 5, 7, 3), Element.BYTE, channel_axes=()) for name in "xy")
+    op = Mix(x, Tensor("blends", (3, 6), Element.REAL, channel_axes=()), y)
+    assert_matches_cpu(op, backend, {op.blends: [[0, 0.25, 0, 0, 0, 0], [0, 1, 1, 2, 4, 7], [0, 0.5, 0, 0, 1, 1]]})

@@ -1,0 +1,161 @@
+"""The dry run, status, the report, TensorBoard's events and the table of predictions."""
+
+import csv
+import json
+import os
+import re
+import shutil
+import subprocess
+import time
+from html import unescape
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import kilonet as api
+from kilonet.config.catalog import shipped_recipes
+from kilonet_workers.run.directory import RunDirectory
+from kilonet_workers.watching.report.page import report_page
+from kilonet_workers.watching.status import status_of
+from tests.support.commands import HANG_S, REPOSITORY, command, kilonet, kilonet_json, need, records, refusal
+from tests.support.jobs import Gate, RunningJob, kill
+
+TAG, FORMULA = "<img src=x onerror=\"document.title='ran'\">", "=1+1,[bold]\x1b[31m"
+
+# The page may load nothing, so another one frames it and says what the browser made of it.
+PROBE = """<iframe src="report.html" width="1200" onload="
+  const page = this.contentDocument, all = selector => [...page.querySelectorAll(selector)];
+  const isLong = line => line.getBBox().width > 50;
+  document.body.textContent = JSON.stringify({
+    title: page.title, cells: all('td').map(cell => cell.textContent), scripts: page.scripts.length,
+    images: all('img').map(image => [image.src.slice(0, 15), image.naturalWidth]),
+    curves: all('svg').map(chart => all('polyline').filter(line => chart.contains(line) && isLong(line)).length)})
+"></iframe>"""
+
+
+@pytest.fixture(scope="module")
+def odd(tmp_path_factory, recipe, data):
+    """Classes named as markup and as a formula, one validation image in the wrong one, and two runs on them."""
+    root = tmp_path_factory.mktemp("odd")
+    shutil.copytree(data, root / "data")
+    (root / "data/val/blue/00.JPEG").rename(root / "data/val/red/blue.JPEG")
+    for split in ("train", "val"):
+        (root / "data" / split / "red").rename(root / "data" / split / TAG)
+        (root / "data" / split / "blue").rename(root / "data" / split / FORMULA)
+    train = "train", recipe, "--data", root / "data", "--device", "cpu", "--out"
+    kilonet(*train, root / "first", "--stop-after", 5)
+    kilonet(*train, root / "first", "--tensorboard", "-n", 2)
+    kilonet(*train, root / "<b>second", "optimizer.lr=0.05", "augment.mixup=1", "ema_decay=0.5")
+    return root
+
+
+def test_a_browser_shows_two_runs_and_takes_a_class_named_like_a_tag_for_text(odd, tmp_path):
+    need(browser := shutil.which("chromium"), "Chromium")
+    kilonet("report", odd / "first", odd / "<b>second", "--out", tmp_path / "report.html")
+    (tmp_path / "probe.html").write_text(PROBE)
+    quiet = "--disable-gpu", "--disable-background-networking", "--disable-component-update", "--no-first-run"
+    options = "--headless", "--no-sandbox", "--allow-file-access-from-files", f"--user-data-dir={tmp_path / 'profile'}"
+    dump = subprocess.run(
+        [browser, *options, *quiet, "--dump-dom", (tmp_path / "probe.html").as_uri()],
+        capture_output=True, text=True, timeout=HANG_S, check=True,
+    )  # fmt: skip
+    page = json.loads(unescape(re.search("<body>(.*)</body>", dump.stdout, re.DOTALL)[1]))
+    assert page["title"].endswith("<b>second") and page["scripts"] == 0 and page["curves"] == [2, 3, 3, 3, 2, 2]
+    assert len(page["images"]) >= 8 and all(source == "data:image/jpeg" and width for source, width in page["images"])
+    cells = "|".join(page["cells"])
+    assert "|optimizer.lr|0.1|0.05|" in cells and "|seed|" not in cells and "|layers.0|" in cells
+    assert f"|{TAG}||66.7%|3|" in cells and f"|{TAG}|=1+1,[bold]\\x1b[31m|1|" in cells
+
+
+def test_the_report_needs_no_data_and_takes_runs_of_every_age(odd, tmp_path):
+    moved = shutil.copytree(odd / "first", tmp_path / "moved")
+    (moved / "run.json").write_text('{"format_version": 2, "data": "/gone"}')
+    with (moved / "insights/history.jsonl").open("a") as history:
+        history.write('{"step": 13, "rat')
+    page = report_page([RunDirectory(path) for path in (moved, *(REPOSITORY / "tests/stored").glob("run-*"))])
+    assert "blue.JPEG" in page and "None has been noted yet" in page and not re.search(r"https?:|<link|url\(", page)
+
+
+def test_the_report_never_writes_over_another_kind_of_file(odd):
+    assert "would be lost" in refusal("report", odd / "first", "--out", odd / "first/metrics.jsonl")
+
+
+def test_tensorboard_reads_each_record_once_even_from_before_it_was_asked_for(odd):
+    events = EventAccumulator(str(odd / "first/tensorboard")).Reload()
+    for kind, key in (("train", "loss"), ("train", "lr"), ("val", "top1")):
+        found = {event.step: event.value for event in events.Scalars(f"{kind}/{key}")}
+        assert len(found) == len(events.Scalars(f"{kind}/{key}"))
+        assert found == pytest.approx({record["step"]: record[key] for record in records(odd / "first", kind)})
+
+
+def test_eval_writes_every_prediction_as_text_that_no_spreadsheet_runs(odd, tmp_path):
+    split = shutil.copytree(odd / "data/val", tmp_path / "val")
+    (split / "green/broken.jpg").write_text("not an image")
+    arguments = "eval", odd / "first", "--data", split, "--device", "cpu", "--predictions"
+    accuracy = kilonet_json(*arguments, tmp_path / "found.csv", "-n", 2)
+    with (tmp_path / "found.csv").open(newline="", encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    (broken,), read = [row for row in rows if not row["predicted"]], [row for row in rows if row["predicted"]]
+    assert broken["image"].endswith("broken.jpg") and {row["label_name"] for row in rows} == {
+        TAG,
+        f"'{FORMULA}",
+        "green",
+    }
+    assert 100 * sum(row["label_rank"] == "1" for row in rows) / 8 == accuracy["top1"]
+    scores = api.load(odd / "first", device="cpu").predict([row["image"] for row in read])
+    assert [int(row["predicted"]) for row in read] == scores.argmax(axis=1).tolist()
+    assert [float(row["probability"]) for row in read] == pytest.approx(scores.max(axis=1), abs=1e-5)
+    assert "cannot be written" in refusal(*arguments, tmp_path / "none/found.csv")
+
+
+def test_status_tells_a_live_job_from_a_killed_one_here_and_from_another_machine(train, run, tmp_path):
+    gate, directory = Gate(tmp_path), RunDirectory(run)
+    with RunningJob(command(*train, gate.model)) as job:
+        job.wait_until(gate.is_reached)
+        (live,) = kilonet_json("status", run)
+        assert (live["state"], live["step"], live["steps"]) == ("running", 5, 12) and live["images_per_s"] > 0
+        assert live["best_top1"] == records(run, "val")[0]["top1"] and live["seconds_left"] >= 0
+        kill(job.process.pid)
+        job.end()
+    assert status_of(directory).state == "failed"
+    (run / "run.lock").write_text("process 7 on another-node, Slurm job 9\n")
+    assert status_of(directory).state == "running"
+    os.utime(run / "run.lock", (time.time() - 200,) * 2)
+    assert status_of(directory).state == "failed"
+
+
+def test_status_gives_a_line_for_each_run(train, run, tmp_path, finished_run, odd):
+    kilonet(*train, "--stop-after", 2)
+    diverged = tmp_path / "diverged\n"
+    kilonet(*train, "--out", diverged, "optimizer.lr=1e30", status=1)
+    runs = run, diverged, finished_run, REPOSITORY / "tests/stored/run-v1"
+    assert [own["state"] for own in kilonet_json("status", *runs)] == [
+        "interrupted",
+        "failed",
+        "finished",
+        "interrupted",
+    ]
+    done = kilonet("status", *runs, odd / "data")
+    assert len(lines := done.stdout.splitlines()) == 5 and "data: not a run directory" in done.stderr
+    assert re.search(r"finished +12/12 100% +[\d,]+ +- +100\.00% +100\.00%$", lines[3])
+    assert "not a run directory" in refusal("status", run, tmp_path / "none")
+    assert "None has been noted yet" in report_page([RunDirectory(run), RunDirectory(diverged)])
+
+
+def test_a_dry_run_counts_what_is_left_and_writes_nothing(train, run):
+    said = kilonet(*train, "--dry-run", "-n", 2, "--workers", 1, "start_size=12", "grow_step=2").stdout
+    assert re.findall(r"ms at (\d+) px, or .*, (\d+) times", said) == [("12", "4"), ("14", "4"), ("16", "4")]
+    assert re.search(r"time +expect \d:\d\d:\d\d .* 12 updates", said) and "3 times" in said and not run.exists()
+    kilonet(*train, "--stop-after", 5)
+    before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    assert "for 7 updates" in kilonet(*train, "--dry-run").stdout
+    assert before == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    assert "larger than the 48" in refusal(*train, "--dry-run", "batch=96")
+
+
+def test_the_list_of_recipes():
+    lines = kilonet("recipes").stdout.splitlines()
+    assert [line.split()[0] for line in lines] == sorted(shipped_recipes()) and any(
+        "Published: 80.4%" in line for line in lines
+    )
+    assert kilonet("recipes", "resnet50-a3").stdout == shipped_recipes()["resnet50-a3"].read_text()

@@ -1,0 +1,48 @@
+// The norms behind clipping, LARS and LAMB, as graph/update.py defines them. Squares come in pairs: the weights', and
+// the gradient's or direction's. All outputs are overwritten, and every sum has a fixed order.
+#include "sums.cuh"
+
+// A warp takes one CHUNK. x is the sums, or a direction in float.
+KERNEL(BLOCK) chunk_squares(const float* weights, const Sum* x, float* y, int chunks, float unit) {
+    const int chunk = warp_in_grid();
+    if (chunk >= chunks) return;
+    float first = 0.0f, second = 0.0f;
+    for (int i = chunk * CHUNK + lane_index(); i < (chunk + 1) * CHUNK; i += WARP) {
+        const float weight = weights[i], value = static_cast<float>(x[i]) * unit;
+        first += weight * weight, second += value * value;
+    }
+    first = warp_sum(first), second = warp_sum(second);
+    if (lane_index() == 0) y[2 * chunk] = first, y[2 * chunk + 1] = second;
+}
+
+// A block takes one tensor, and needs a pair of floats in shared memory for each of its warps.
+KERNEL(BLOCK) tensor_squares(const float* x, const int* bounds, float* y) {
+    const int tensor = blockIdx.x, thread = threadIdx.x, end = bounds[2 * tensor + 1];
+    float* by_warp = shared_memory<float>();
+    float first = 0.0f, second = 0.0f;
+    for (int chunk = bounds[2 * tensor] + thread; chunk < end; chunk += BLOCK) first += x[2 * chunk], second += x[2 * chunk + 1];
+    first = warp_sum(first), second = warp_sum(second);
+    if (lane_index() == 0) by_warp[2 * (thread / WARP)] = first, by_warp[2 * (thread / WARP) + 1] = second;
+    __syncthreads();
+    if (thread >= 2) return;
+    float total = 0.0f;
+    for (int warp = 0; warp < BLOCK / WARP; ++warp) total += by_warp[2 * warp + thread];
+    y[2 * tensor + thread] = total;
+}
+
+// One warp in all.
+KERNEL(WARP) clip_factor(const float* squares, float* y, int tensors, float max_norm) {
+    float total = 0.0f;
+    for (int tensor = lane_index(); tensor < tensors; tensor += WARP) total += squares[2 * tensor + 1];
+    total = warp_sum(total);
+    if (lane_index() == 0) *y = fminf(max_norm / (sqrtf(total) + 1e-6f), 1.0f);
+}
+
+// An item is one tensor. `clip` may be null.
+KERNEL(BLOCK) trust_ratios(const float* squares, const float* clip, float* y, int tensors, float coefficient,
+                           float weight_decay, float epsilon) {
+    FOR_EACH_ITEM(tensor, tensors) {
+        const float weights = sqrtf(squares[2 * tensor]), x = (clip ? *clip : 1.0f) * sqrtf(squares[2 * tensor + 1]);
+        y[tensor] = weights > 0.0f && x > 0.0f ? coefficient * weights / (x + weight_decay * weights + epsilon) : 1.0f;
+    }
+}

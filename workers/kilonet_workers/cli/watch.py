@@ -1,0 +1,72 @@
+"""The commands that show recipes and runs: recipes, status and report."""
+
+from dataclasses import asdict
+from itertools import takewhile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kilonet.config.catalog import shipped_recipes
+from kilonet.errors import InputError, suggestion
+from kilonet.formats.files import publish
+from kilonet_workers.cli import options
+from kilonet_workers.run.directory import RunDirectory
+from kilonet_workers.terminal import complain, printable, say, say_table
+from kilonet_workers.watching.report.page import report_page
+from kilonet_workers.watching.status import HEADINGS, status_of
+
+Runs = Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run directories.")]
+
+
+def recipes(
+    name: Annotated[str | None, typer.Argument(metavar="[RECIPE]", help="Print this one's file.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """List the recipes that ship with kilonet."""
+    shipped = dict(sorted(shipped_recipes().items()))
+    if name is not None and name not in shipped:
+        raise InputError(f"{name}: no such recipe; {suggestion(name, shipped)}")
+    files = {own: path.read_text("utf-8").splitlines() for own, path in shipped.items() if name in (None, own)}
+    remarks = {
+        own: [line[1:].strip() for line in takewhile(lambda line: line.startswith("#"), lines)]
+        for own, lines in files.items()
+    }
+    if as_json:
+        options.print_json([{"name": own, "file": str(shipped[own]), "about": " ".join(remarks[own])} for own in files])
+    elif name:
+        for line in files[name]:
+            say(line)
+    else:
+        say_table([(own, lines[0]) for own, lines in remarks.items()], left_columns=2)
+
+
+def status(runs: Runs, as_json: options.Json = False) -> None:
+    """Show each run's state, progress, speed and best accuracy, from any machine that sees its directory."""
+    found = list(map(status_of, _directories(runs)))
+    if as_json:
+        options.print_json(list(map(asdict, found)))
+    else:
+        say_table([HEADINGS, *(tuple(map(printable, own.row())) for own in found)], left_columns=2)
+
+
+def report(
+    runs: Runs, out: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")] = Path("report.html")
+) -> None:
+    """Write one HTML page that compares the runs and looks inside each. It needs no network."""
+    if out.is_file() and out.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{out}: is not a page, and would be lost; give --out a name that ends in .html")
+    publish(out, report_page(_directories(runs)).encode())
+    say(f"wrote {out}")
+
+
+def _directories(paths: list[Path]) -> list[RunDirectory]:
+    """`runs/*` may take in other things, which are passed over. A path that does not exist is an error."""
+    runs = list(map(RunDirectory, dict.fromkeys(paths)))
+    found = [run for run in runs if run.is_run()]
+    for run in runs:
+        if not (found and run.path.exists()):
+            run.check_is_run()
+    for run in (run for run in runs if run not in found):
+        complain(f"warning: {run.path}: not a run directory")
+    return found

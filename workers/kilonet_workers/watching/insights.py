@@ -1,0 +1,147 @@
+"""What a run notes for its report, so that the report needs neither the data nor a GPU. Resuming reads none of it."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Literal, TypeVar
+
+import numpy as np
+from pydantic import BaseModel, Field, ValidationError
+
+from kilonet.backends.cpu.mixing import mix
+from kilonet.blending import draw_blends
+from kilonet.config.sections import Augment
+from kilonet.formats.files import publish
+from kilonet.formats.imagenet import described
+from kilonet.graph.tensor import HostArray
+from kilonet.images import thumbnails
+from kilonet.images.decoding import BadImageError
+from kilonet_workers.data.loading.loader import Batch
+from kilonet_workers.data.location import StorageError
+from kilonet_workers.run.directory import RunDirectory
+from kilonet_workers.verdicts import UNREAD, Verdicts
+
+_PICTURES = 16
+_PAIRS = 20
+
+
+class _Note(BaseModel, ser_json_inf_nan="constants"):
+    format_version: Literal[1] = 1
+    step: int
+
+
+class Picture(BaseModel):
+    jpeg: Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]*$")]
+    captions: list[str]
+    file: str = ""
+
+
+class Validation(_Note):
+    classes: list[tuple[str, int, int]]  # each one's name, images and hits
+    confusions: list[tuple[str, str, int]]  # the label, the prediction and how often
+    mistakes: list[Picture]
+
+
+class Augmented(_Note):
+    pictures: list[Picture]
+
+
+class Moment(_Note):
+    """A line of the history."""
+
+    ratios: dict[str, float] = {}  # of each weight matrix's change to its size, in one update
+    validation_s: float = 0.0
+
+
+Note = TypeVar("Note", bound=_Note)
+
+
+def _storable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+class Insights:
+    def __init__(self, run: RunDirectory) -> None:
+        self._run, self._folder = run, run.path / "insights"
+        self._history = self._folder / "history.jsonl"
+
+    def begin(self, step: int) -> None:
+        """Drops what is later than the step that the run goes on from."""
+        with self._run.writing(self._folder):
+            self._folder.mkdir(exist_ok=True)
+        publish(
+            self._history,
+            *(f"{moment.model_dump_json()}\n".encode() for moment in self.history() if moment.step <= step),
+        )
+
+    def note_ratios(self, step: int, before: Mapping[str, HostArray], after: Mapping[str, HostArray]) -> None:
+        sizes = {
+            name: (np.linalg.norm(weight), np.linalg.norm(after[name] - weight)) for name, weight in before.items()
+        }
+        ratios = {
+            name.removesuffix(".weight"): float(f"{change / size:.3g}")
+            for name, (size, change) in sizes.items()
+            if size
+        }
+        self._run.append(self._history, Moment(step=step, ratios=ratios).model_dump_json())
+
+    def note_batch(self, step: int, batch: Batch, augment: Augment, names: Sequence[str]) -> None:
+        blends = draw_blends(augment, batch.draw.dropout_keys, batch.images.shape[1], batch.images.shape[2])
+        mix(batch.images, blends, images := np.empty_like(batch.images), slice(_PICTURES))
+        pictures = []
+        for row, share in enumerate(blends[:_PICTURES, 0].tolist()):
+            own, partner = (_storable(described(names[batch.labels[index]])) for index in (row, row - 1))
+            captions = [own] if share == 1 else [f"{share:.0%} {own}", f"{1 - share:.0%} {partner}"]
+            pictures.append(Picture(jpeg=thumbnails.of_pixels(images[row]), captions=captions))
+        self._write("batch.json", Augmented(step=step, pictures=pictures))
+
+    def note_validation(self, step: int, verdicts: Verdicts, class_names: Sequence[str], seconds: float) -> None:
+        labels, predicted, names = (
+            verdicts.split.labels,
+            verdicts.predicted,
+            [_storable(described(name)) for name in class_names],
+        )
+        counts, hits = (
+            np.bincount(own, minlength=len(names)).tolist() for own in (labels, labels[verdicts.places == 0])
+        )
+        wrong = np.flatnonzero((predicted != labels) & (predicted != UNREAD))
+        pairs = Counter(zip(labels[wrong].tolist(), predicted[wrong].tolist(), strict=True)).most_common(_PAIRS)
+        mistakes = []
+        for index in wrong[np.argsort(-verdicts.probabilities[wrong], kind="stable")[:_PICTURES]].tolist():
+            location, taken = (
+                verdicts.split.location(index),
+                f"{verdicts.probabilities[index]:.0%} {names[predicted[index]]}",
+            )
+            with suppress(BadImageError, StorageError):  # no run should end for want of a thumbnail
+                jpeg, captions = thumbnails.of_file(location.read(), ""), [names[labels[index]], f"taken for {taken}"]
+                mistakes.append(Picture(jpeg=jpeg, captions=captions, file=_storable(str(location))))
+        classes = [row for row in zip(names, counts, hits, strict=True) if row[1]]
+        confusions = [(names[label], names[other], count) for (label, other), count in pairs]
+        self._write("validation.json", Validation(step=step, classes=classes, confusions=confusions, mistakes=mistakes))
+        self._run.append(self._history, Moment(step=step, validation_s=round(seconds, 3)).model_dump_json())
+
+    def history(self) -> list[Moment]:
+        lines = self._history.read_bytes().splitlines() if self._history.exists() else []
+        return [moment for line in lines if (moment := _parsed(Moment, line))]
+
+    def validation(self) -> Validation | None:
+        return self._read("validation.json", Validation)
+
+    def batch(self) -> Augmented | None:
+        return self._read("batch.json", Augmented)
+
+    def _write(self, name: str, note: _Note) -> None:
+        publish(self._folder / name, note.model_dump_json().encode())
+
+    def _read(self, name: str, kind: type[Note]) -> Note | None:
+        path: Path = self._folder / name
+        return _parsed(kind, path.read_bytes()) if path.exists() else None
+
+
+def _parsed(kind: type[Note], content: bytes) -> Note | None:
+    """None for a line that a kill cut short."""
+    try:
+        return kind.model_validate_json(content)
+    except ValidationError:
+        return None

@@ -1,0 +1,38 @@
+"""Puts the page together. It has no script, and loads nothing."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+
+from kilonet_workers.run.directory import RunDirectory
+from kilonet_workers.watching.report import comparison
+from kilonet_workers.watching.report.charts import colour_of
+from kilonet_workers.watching.report.details import details
+from kilonet_workers.watching.report.markup import Html, note, tag
+from kilonet_workers.watching.report.runs import Run
+from kilonet_workers.watching.status import status_of
+
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+
+
+def report_page(directories: Sequence[RunDirectory]) -> str:
+    runs = [Run(own, status_of(own), colour_of(index)) for index, own in enumerate(directories)]
+    head = [
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", f"kilonet: {', '.join(run.status.run for run in runs)}"),
+        tag("style", Html(Path(__file__).with_name("style.css").read_text("utf-8"))),
+    ]
+    body = [
+        tag("h1", "kilonet report"),
+        note(f"Made on {datetime.now().astimezone():%Y-%m-%d at %H:%M %Z}"),
+        comparison.overview(runs),
+    ]
+    sections = {
+        "Curves": comparison.curves,
+        "How the recipes differ": comparison.recipes,
+        "Where the time went": comparison.time_spent,
+    }
+    body += (tag("section", tag("h2", title), part(runs)) for title, part in sections.items())
+    return "<!doctype html>" + tag("html", tag("head", head), tag("body", body, list(map(details, runs))), lang="en")
