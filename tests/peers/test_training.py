@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import timm
+import timm.optim
 import torch
 import torch.nn.functional as F
 from timm.data.mixup import mixup_target

@@ -17,7 +17,17 @@ from kilonet.config.catalog import shipped_recipes
 from kilonet_workers.run.directory import RunDirectory
 from kilonet_workers.watching.report.page import report_page
 from kilonet_workers.watching.status import status_of
-from tests.support.commands import HANG_S, REPOSITORY, command, kilonet, kilonet_json, need, records, refusal
+from tests.support.commands import (
+    HANG_S,
+    REPOSITORY,
+    command,
+    kilonet,
+    kilonet_json,
+    need,
+    records,
+    refusal,
+    saved_steps,
+)
 from tests.support.jobs import Gate, RunningJob, kill
 
 TAG, FORMULA = "<img src=x onerror=\"document.title='ran'\">", "=1+1,[bold]\x1b[31m"
@@ -151,6 +161,12 @@ def test_a_dry_run_counts_what_is_left_and_writes_nothing(train, run):
     assert "for 7 updates" in kilonet(*train, "--dry-run").stdout
     assert before == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
     assert "larger than the 48" in refusal(*train, "--dry-run", "batch=96")
+
+
+def test_validating_less_often_changes_no_weight(train, run, finished_run):
+    assert " 2 times" in kilonet(*train, "validate_every=2", "--dry-run").stdout
+    kilonet(*train, "validate_every=2")
+    assert records(run, "val") == records(finished_run, "val")[1:] and saved_steps(run) == [4, 8, 12]
 
 
 def test_the_list_of_recipes():

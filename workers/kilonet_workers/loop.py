@@ -89,8 +89,10 @@ class Loop:
             batches = reporter.picturing_first(batches, steps.start)
         for step in steps:
             is_logged = step % recipe.log_every == 0 or step == recipe.total_steps(steps_per_epoch)
-            ends_epoch = recipe.validates_after(step, steps_per_epoch)
-            is_saved = ends_epoch or step == steps[-1] or step % (recipe.checkpoint_every or math.inf) == 0
+            is_validated = recipe.validates_after(step, steps_per_epoch)
+            is_saved = (
+                step % steps_per_epoch == 0 or step == steps[-1] or step % (recipe.checkpoint_every or math.inf) == 0
+            )
             shows_norms = reporter and self.show_norms and (is_logged or step in (steps[0], steps[-1]))
             notes_ratios = step % ratios_every == 0 or step == steps[-1]
             weights_before = self._layer_weights() if reporter and (shows_norms or notes_ratios) else None
@@ -117,7 +119,7 @@ class Loop:
             if too_many_bad:
                 self._refuse_the_data(step)
             # After the save, so that a kill does not cost the epoch.
-            if ends_epoch:
+            if is_validated:
                 with reporter.outside_the_rate() if reporter else nullcontext(), self._times.paused():
                     self._validate(step)
             if self._stop and step != steps[-1]:

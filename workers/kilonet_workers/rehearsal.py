@@ -21,7 +21,7 @@ from kilonet_workers.supervision.stalls import Beat
 from kilonet_workers.watching.status import duration
 
 # For all image sizes together, and for validation.
-_TRAINING_S, _VALIDATION_S = 10.0, 2.0
+_TRAINING_S, _VALIDATION_S = 20.0, 2.0
 # The first compiles, and the second drains what the loader made meanwhile.
 _UNTIMED = 2
 _MOST_TIMED = 200
@@ -53,7 +53,8 @@ class Rehearsal:
         validation_s = (
             rounds * self._seconds_each(self._validation(), _VALIDATION_S, rounds) * (1 + bool(recipe.ema_decay))
         )
-        validations = ceil_div(steps[-1], steps_per_epoch) - (steps[0] - 1) // steps_per_epoch if steps else 0
+        between, end = recipe.validate_every * steps_per_epoch, recipe.total_steps(steps_per_epoch)
+        validations = (steps.stop - 1) // between - (steps.start - 1) // between + (end in steps and end % between > 0)
         yield f"val     {validation_s:,.1f} s, {validations:,} times"
         total_s += validations * validation_s
         yield f"time    expect {duration(total_s)} ({total_s:.0f} s) for {len(steps):,} updates"

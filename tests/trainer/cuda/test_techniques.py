@@ -44,7 +44,10 @@ def test_three_updates_follow_the_cpu(backend, case):
     )
     is_bf16 = backend.storage.operand.itemsize == 2
     for change, own in zip(changes, expected, strict=True):
-        assert cosine(change, own) > 0.95 if is_bf16 else relative_error(change, own) < 2e-3
+        if is_bf16:
+            assert cosine(change, own) > 0.95
+        else:  # some changes are not far above the rounding of a float32 weight
+            np.testing.assert_allclose(change, own, 0, 1e-3 * abs(own).max() + 5e-7)
     assert replica.totals().loss == pytest.approx(reference.totals().loss, rel=2e-2 if is_bf16 else 1e-4)
     assert relative_error(scores, wanted) < (5e-2 if is_bf16 else 1e-4)
 

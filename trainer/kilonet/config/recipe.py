@@ -59,6 +59,7 @@ class Recipe(Section):
     fusion: Fusion = Fusion()
     max_bad_share: Share = 0.01
     log_every: Count = 20
+    validate_every: Count = 1
     checkpoint_every: Count | None = None
     checkpoint_minutes: Positive | None = 10.0
     keep_checkpoints: Annotated[Count, Field(ge=2)] = 3
@@ -126,7 +127,7 @@ class Recipe(Section):
         return runs
 
     def validates_after(self, step: int, steps_per_epoch: int) -> bool:
-        return step % steps_per_epoch == 0 or step == self.total_steps(steps_per_epoch)
+        return step % (self.validate_every * steps_per_epoch) == 0 or step == self.total_steps(steps_per_epoch)
 
     @property
     def momentum_of_statistics(self) -> float:

@@ -18,7 +18,14 @@ from kilonet.models.definitions import dump_layers
 
 _MOST_SHOWN = 5
 _SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".h", ".cpp")
-_BOOKKEEPING_KEYS = ("log_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "max_bad_share")
+_BOOKKEEPING_KEYS = (
+    "log_every",
+    "validate_every",
+    "checkpoint_every",
+    "checkpoint_minutes",
+    "keep_checkpoints",
+    "max_bad_share",
+)
 _DARKNET_SCHEDULE_KEYS = (
     "policy",
     "burn_in",
