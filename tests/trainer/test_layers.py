@@ -6,7 +6,7 @@ import pytest
 from kilonet import layers as L
 from kilonet.backends.cpu.backend import CpuBackend
 from kilonet.graph import ops
-from kilonet.graph.graph import Graph
+from kilonet.graph.graph import Graph, Objective
 from kilonet.graph.tensor import Tensor
 from tests.support.kernels import REFERENCE, run_op
 from tests.support.networks import random_batch, replica_of
@@ -15,7 +15,7 @@ from tests.support.networks import random_batch, replica_of
 def apply(layer, x, keys=None):
     """For layers of one op and no parameters."""
     source = Tensor("x", x.shape)
-    graph = Graph(source, classes=2, training=True, label_smoothing=0)
+    graph = Graph(source, classes=2, training=True, objective=Objective())
     y = layer.emit(graph, "y", source)
     (op,) = graph.ops
     return run_op(op, REFERENCE, {source: x, graph.keys: keys})[y]
@@ -76,7 +76,7 @@ def test_loss_value(loss):
 
 
 def test_ties_go_to_the_lower_class_and_nan_is_a_miss():
-    graph = Graph(Tensor("x", (4, 1, 1, 3)), classes=3, training=False, label_smoothing=0)
+    graph = Graph(Tensor("x", (4, 1, 1, 3)), classes=3, training=False, objective=Objective())
     x = np.array([[1, 1, 1], [1, 1, 1], [0, 2, 1], [np.nan, 0, 0]]).reshape(4, 1, 1, 3)
     op = ops.LabelPlace(graph.images, graph.labels, graph.places)
     assert run_op(op, REFERENCE, {graph.images: x, graph.labels: [0, 2, 2, 0]})[graph.places].tolist() == [0, 2, 1, 5]

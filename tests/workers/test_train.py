@@ -84,9 +84,9 @@ def test_one_process_loads_no_mpi_and_stops_at_a_breakpoint(train, tmp_path):
         "def layers():\n"
         "    from kilonet.replica import Replica\n"
         "    update = Replica.update\n"
-        "    def stop_first(self, lr, micro_batches):\n"
+        "    def stop_first(self, lr, *rest):\n"
         "        import sys; breakpoint()\n"
-        "        update(self, lr, micro_batches)\n"
+        "        update(self, lr, *rest)\n"
         "    Replica.update = stop_first\n"
         "    return [{'type': 'connected', 'outputs': 'classes'}]\n"
     )

@@ -57,7 +57,7 @@ class Inspection:
             op, layer = plan.ops[index], plan.graph.op_layers.get(plan.origins[index], "input")
             for name, output in plan.graph.layer_outputs.items():
                 if output in written:
-                    self._squares[name] += _norm([written[output]]) ** 2
+                    self._squares[name] += norm_of([written[output]]) ** 2
             what = _product_of(op, plan.origins[index])
             if not all(_is_finite(tensor, values) for tensor, values in written.items()):
                 self._faults.setdefault(index, Fault(layer, what))
@@ -79,9 +79,11 @@ class Inspection:
             name = layer.name_at(index)
             row = LayerNorms(name, layer.type, math.sqrt(self._squares[name]), None, None, None)
             if own := self._parameters.get(name):
-                gradient = math.nan if name in self._gradient_overflowed else _norm(gradients[key] for key in own)
-                update = _norm(np.subtract(after[key], before[key], dtype=np.float64) for key in own) if after else None
-                row = row._replace(gradient=gradient, weight=_norm(before[key] for key in own), update=update)
+                gradient = math.nan if name in self._gradient_overflowed else norm_of(gradients[key] for key in own)
+                update = (
+                    norm_of(np.subtract(after[key], before[key], dtype=np.float64) for key in own) if after else None
+                )
+                row = row._replace(gradient=gradient, weight=norm_of(before[key] for key in own), update=update)
             rows.append(row)
         return rows
 
@@ -107,6 +109,6 @@ def _is_finite(tensor: Tensor, values: HostArray) -> bool:
     return tensor.element not in (Element.OPERAND, Element.REAL) or bool(np.isfinite(values).all())
 
 
-def _norm(arrays: Iterable[HostArray]) -> float:
+def norm_of(arrays: Iterable[HostArray]) -> float:
     with np.errstate(all="ignore"):
         return math.sqrt(sum(np.square(values.astype(np.float64)).sum() for values in arrays))

@@ -13,6 +13,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from kilonet.formats.runs import read_records
 from kilonet.formats.snapshot import Snapshot
 from kilonet.graph.tensor import HostArray
+from kilonet.inspection import norm_of
 from kilonet.replica import Totals
 from kilonet_workers.data.loading.loader import Batch
 from kilonet_workers.evaluate import Accuracy
@@ -126,14 +127,13 @@ class Reporter:
 
     def updated(self, step: int, before: Mapping[str, HostArray], after: Mapping[str, HostArray], shows: bool) -> None:
         """The change of a weight is the rate times the optimiser's update, momentum and decay included."""
-        self._insights.note_ratios(step, before, after)
+        with np.errstate(all="ignore"):  # the loop reports a divergence
+            norms = {name: (norm_of([weight]), norm_of([after[name] - weight])) for name, weight in before.items()}
+        self._insights.note_ratios(step, norms)
         if not shows:
             return
         rows = [(f"step {step}", "weight norm", "rate x update norm", "ratio")]
-        for name, weight in before.items():
-            size, change = (
-                float(np.linalg.norm(values.astype(np.float64))) for values in (weight, after[name] - weight)
-            )
+        for name, (size, change) in norms.items():
             rows.append((name, f"{size:.4g}", f"{change:.4g}", f"{change / size:.2e}" if size else "-"))
         for line in table(rows, left_columns=1):
             self.line(line)

@@ -22,7 +22,7 @@ counts = st.integers(1, 6)
 
 
 def triples(draws):
-    return [triple for draw in draws for triple in zip(*(values.tolist() for values in draw), strict=True)]
+    return [triple for draw in draws for triple in zip(*(values.tolist() for values in draw[:3]), strict=True)]
 
 
 @given(counts, counts, counts, st.integers(0, 40), st.integers(1, 9))

@@ -14,7 +14,6 @@ from kilonet.blending import draw_blends
 from kilonet.config.sections import Augment
 from kilonet.formats.files import publish
 from kilonet.formats.imagenet import described
-from kilonet.graph.tensor import HostArray
 from kilonet.images import thumbnails
 from kilonet.images.decoding import BadImageError
 from kilonet_workers.data.loading.loader import Batch
@@ -75,13 +74,11 @@ class Insights:
             *(f"{moment.model_dump_json()}\n".encode() for moment in self.history() if moment.step <= step),
         )
 
-    def note_ratios(self, step: int, before: Mapping[str, HostArray], after: Mapping[str, HostArray]) -> None:
-        sizes = {
-            name: (np.linalg.norm(weight), np.linalg.norm(after[name] - weight)) for name, weight in before.items()
-        }
+    def note_ratios(self, step: int, norms: Mapping[str, tuple[float, float]]) -> None:
+        """From the norms of each weight and of its change."""
         ratios = {
             name.removesuffix(".weight"): float(f"{change / size:.3g}")
-            for name, (size, change) in sizes.items()
+            for name, (size, change) in norms.items()
             if size
         }
         self._run.append(self._history, Moment(step=step, ratios=ratios).model_dump_json())
