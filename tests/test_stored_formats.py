@@ -12,6 +12,7 @@ from tests.support.datasets import COLOURS, contents
 
 RUN_V1 = commands.REPOSITORY / "tests/stored/run-v1"
 RUN_V2 = commands.REPOSITORY / "tests/stored/run-v2"
+RUN_V3 = commands.REPOSITORY / "tests/stored/run-v3"  # its checkpoints' version; the directory's is 2
 
 
 def write_version_2_data(root, images_a_class=16):
@@ -61,6 +62,29 @@ def test_a_version_2_run_replays_and_resumes(tmp_path):
     assert "resuming after step 6" in done.stdout and "validation images have changed" not in done.stderr
     assert (run / "metrics.jsonl").read_bytes().startswith((RUN_V2 / "metrics.jsonl").read_bytes())
     assert [record["step"] for record in commands.records(run, "train")] == list(range(1, 13))
+
+
+@pytest.mark.parametrize(
+    ("which", "expected"), [("latest", [0.641533, 0.264228, 0.094239]), ("ema", [0.456611, 0.375654, 0.167735])]
+)
+def test_a_version_3_checkpoint_gives_its_probabilities(which, expected):
+    model = kilonet.load(RUN_V3, device="cpu", which=which)
+    assert (model.step, model.preprocessing.image_size, model.preprocessing.flip) == (6, 20, True)
+    assert model.forward(np.linspace(-1, 1, 1200).reshape(1, 3, 20, 20))[0] == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_version_3_run_resumes_with_lambs_state_and_its_average(tmp_path):
+    run, data = shutil.copytree(RUN_V3, tmp_path / "run"), write_version_2_data(tmp_path / "data")
+    commands.kilonet("train", run / "config.yaml", "--data", data, "--out", run, "--device", "cpu")
+    last = commands.records(run, "val")[-1]
+    assert (last["step"], last["loss"], last["ema_loss"]) == pytest.approx((12, 0.47281, 0.47040), abs=1e-3)
+
+
+def test_every_stored_run_gets_a_report(tmp_path):
+    commands.kilonet("report", RUN_V1, RUN_V2, RUN_V3, "--out", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text("utf-8")
+    assert page.count("6/12 50%") == 2 and "3/12 25%" in page
+    assert "Top-1 by class after step 4" in page and "layers.6" in page and page.count("data:image/jpeg") == 3
 
 
 def test_a_version_1_pack_holds_its_source(tmp_path):

@@ -142,3 +142,14 @@ for package in (kilonet, kilonet_workers):
 print(sorted({"mpi4py", "cupy", "numba"} & set(sys.modules)))
 """
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "['numba']\n"
+
+
+def test_a_start_loads_no_library_that_it_can_do_without():
+    program = """
+import sys, numpy, kilonet, kilonet_workers.cli.app
+print("numba" in sys.modules)
+kilonet.load("demo", classes=2, device="cpu").forward(numpy.zeros((1, 3, 32, 32)))
+print("scipy.linalg" in sys.modules)
+import scipy.linalg.cython_blas
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\nFalse\n"

@@ -21,7 +21,11 @@ def assert_same_to_rounding(run, expected, tolerance):
     assert losses[0] == pytest.approx(losses[1], abs=5 * tolerance)
 
 
-@pytest.mark.parametrize(("ranks", "workers", "threads"), [(2, 0, 3), (3, 2, 1), (4, 1, 2), (5, 1, 1)])
+@pytest.mark.parametrize(
+    ("mpi", "ranks", "workers", "threads"),
+    [("mpich", 2, 0, 3), ("mpich", 3, 2, 1), ("openmpi", 3, 0, 1), ("openmpi", 4, 1, 2), ("mpich", 5, 0, 1)],
+    indirect=["mpi"],
+)
 def test_any_number_of_ranks_gives_one_processs_bytes(mpi, train, run, finished_run, ranks, workers, threads):
     # Four micro-batches: dealt evenly, unevenly, and with a rank left idle.
     output = kilonet(*train, "--workers", workers, "--threads", threads, mpirun=ranks).stdout
@@ -30,7 +34,7 @@ def test_any_number_of_ranks_gives_one_processs_bytes(mpi, train, run, finished_
     assert output.count("finished") == 1 and ("warning" in output) == (ranks == 5)
 
 
-def test_a_run_moves_from_four_ranks_to_two_in_mid_epoch(mpi, train, run, finished_run):
+def test_a_run_moves_from_four_ranks_to_two_in_mid_epoch(train, run, finished_run):
     kilonet(*train, "-n", 4, "--stop-after", 5)
     kilonet(*train, "-n", 2)
     assert [record["ranks"] for record in records(run, "train")] == [4] * 5 + [2] * 7
@@ -52,11 +56,9 @@ class TestTheCudaKernels:
 
     def test_give_the_same_bytes_on_any_ranks(self, train, tmp_path, run):
         kilonet(*train)
-        for ranks in (2, 3, 4):
-            kilonet(*train, "--out", tmp_path / str(ranks), "--workers", ranks - 2, mpirun=ranks)
-            assert_same_files(tmp_path / str(ranks), run)
-        kilonet(*train, "--out", tmp_path / "moved", "--stop-after", 5, mpirun=4)
-        kilonet(*train, "--out", tmp_path / "moved", mpirun=2)
+        for ranks, last_step in ((4, 3), (3, 7), (2, 12)):
+            options = "--workers", int(ranks == 3), "--stop-after", last_step
+            kilonet(*train, "--out", tmp_path / "moved", *options, mpirun=ranks)
         assert_same_files(tmp_path / "moved", run)
 
     @pytest.mark.parametrize(("reduce", "tolerance"), [("exact", 2e-5), ("fp32", 2e-5), ("bf16", 1e-2)])

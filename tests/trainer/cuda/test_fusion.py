@@ -7,6 +7,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from kilonet.backends.cuda.emulator.device import EmulatedDevice
 from kilonet.backends.cuda.target import cuda_target
 from kilonet.budget import Budget
 from kilonet.graph.fusion import ALL_FUSIONS
@@ -22,6 +23,16 @@ MODELS = {"resnet18": 32, "resnet50": 32, "alexnet": 64, "darknet19": 32}
 
 def without(*names):
     return dict.fromkeys(names, False)
+
+
+def narrowed(layers):
+    """The wide layers would take the emulator minutes. Their widths stay distinct, and the widest fill a tile."""
+
+    def narrow(layer):
+        widths = {key: value for key, value in layer if key in ("filters", "outputs") and value != "classes"}
+        return layer.model_copy(update={key: min(width, 64 + width // 16) for key, width in widths.items()})
+
+    return list(map(narrow, layers))
 
 
 def after_a_pass(layers, backend, fusion, size, count=4, validate=True):
@@ -76,11 +87,9 @@ def test_fusion_brings_bf16_no_further_from_float64(backend):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_published_models_agree_fused_and_unfused(backend, model):
-    # AlexNet's two wide layers would take minutes.
-    layers = [
-        layer.model_copy(update={"outputs": 128}) if getattr(layer, "outputs", None) == 4096 else layer
-        for layer in load_blueprint(model).layers
-    ]
+    layers = load_blueprint(model).layers
+    if isinstance(backend.device, EmulatedDevice):
+        layers = narrowed(layers)
     is_bf16 = backend.storage.operand.itemsize == 2
     # A deep untrained network amplifies one changed bf16 rounding beyond any useful tolerance.
     fusions = True, without(*BIT_FOR_BIT) if is_bf16 else False
@@ -100,7 +109,8 @@ def test_resnet_50_meets_its_budget():
     ("model", "fusion"), [("resnet50", True), *product(["every layer", "every fusion"], [True, False])]
 )
 def test_the_plan_counts_the_bytes_that_each_kernel_touches(model, fusion):
-    layers = {"every layer": EVERY_LAYER, "every fusion": EVERY_FUSION}.get(model) or load_blueprint(model).layers
+    layers = {"every layer": EVERY_LAYER, "every fusion": EVERY_FUSION}.get(model)
+    layers = layers or narrowed(load_blueprint(model).layers)
     backend = open_or_skip("cuda-emu", "bf16")
     replica = replica_of(layers, backend, size=64, batch=2, fusion=fusion)
     images, labels, keys = random_batch(2, 64)

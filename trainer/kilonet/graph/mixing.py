@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from kilonet.graph.operation import Op
-from kilonet.graph.tensor import Tensor
+from kilonet.graph.tensor import HostArray, Tensor
 
 
 class Blend(NamedTuple):
@@ -25,3 +27,12 @@ class Mix(Op):
     x: Tensor
     blends: Tensor
     y: Tensor
+
+
+def mix(x: HostArray, blends: HostArray, y: HostArray, images: slice = slice(None)) -> None:
+    """That op on the host, for some of the images."""
+    for image in range(len(x))[images]:
+        (share, *box), partner = blends[image, 1:], x[image - 1]
+        y[image] = x[image] if share == 1 else np.rint(share * x[image] + (1 - share) * partner)
+        top, left, bottom, right = map(int, box)
+        y[image, top:bottom, left:right] = partner[top:bottom, left:right]

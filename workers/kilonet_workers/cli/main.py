@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 
 from kilonet_workers.supervision import signals
 
@@ -12,6 +13,8 @@ def main() -> None:
     # Collecting among the libraries' many lasting objects, during imports and at exit, takes a quarter of a short run.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    # kilonet uses no BLAS, and NumPy's would start a spinning thread for each core in every rank.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from kilonet_workers.cli.app import run
 
     run()

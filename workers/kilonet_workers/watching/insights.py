@@ -9,11 +9,11 @@ from typing import Annotated, Literal, TypeVar
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
-from kilonet.backends.cpu.mixing import mix
 from kilonet.blending import draw_blends
 from kilonet.config.sections import Augment
 from kilonet.formats.files import publish
 from kilonet.formats.imagenet import described
+from kilonet.graph.mixing import mix
 from kilonet.images import thumbnails
 from kilonet.images.decoding import BadImageError
 from kilonet_workers.data.loading.loader import Batch

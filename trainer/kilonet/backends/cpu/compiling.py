@@ -1,6 +1,8 @@
 """How loops are compiled and cached."""
 
 import hashlib
+import importlib
+import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,6 +19,14 @@ from kilonet.cache import cache_folder, local_code_folder
 Loop = TypeVar("Loop", bound=Callable[..., Any])
 
 _HERE = Path(__file__).parent
+_BLAS = "scipy.linalg.cython_blas"
+
+# numba imports all of SciPy's linear algebra to learn whether it is there. That is an eighth of a start, and no loop
+# uses it. A None in sys.modules makes the import fail.
+if _BLAS not in sys.modules:
+    sys.modules[_BLAS] = None  # type: ignore[assignment]
+    importlib.import_module("numba.np.arraymath")
+    del sys.modules[_BLAS]
 
 
 @cache
