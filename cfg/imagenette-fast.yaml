@@ -18,16 +18,17 @@ model:
   - {type: connected, outputs: classes}
 start_size: 48
 image_size: 80
-grow_epochs: [12, 36]
+grow_epochs: [7, 22]
 grow_step: 16
 val_size: 80
 val_resize: 84
 val_flip: true
-epochs: 40
+epochs: 24
 batch: 64
 micro_batch: 32
 label_smoothing: 0.1
 optimizer: {name: sgd, lr: 0.1, momentum: 0.9, nesterov: true, weight_decay: 1e-3}
-schedule: {name: triangular, warmup_epochs: 5}
+schedule: {name: triangular, warmup_epochs: 3}
 augment: {crop_scale: [0.35, 1.0], flip: true}
 log_every: 50
+validate_every: 4
