@@ -1,13 +1,16 @@
 """The reference pages name every key, and their examples work."""
 
+import json
 import re
 
 import pytest
 from pydantic import BaseModel
 
+from kilonet.config.catalog import shipped_recipes
 from kilonet.config.recipe import Recipe
 from kilonet.layers import LAYER_TYPES
 from kilonet.models.lookup import load_blueprint, model_names
+from kilonet_workers.run.differences import all_keys
 from tests.support.commands import REPOSITORY
 
 PAGE = (REPOSITORY / "docs/recipes.md").read_text("utf-8")
@@ -33,5 +36,42 @@ def test_every_model_layer_and_layer_key_is_named():
 
 @pytest.mark.parametrize(("language", "file"), [("yaml", "net.yaml"), ("python", "net.py")])
 def test_the_example_networks_build(tmp_path, language, file):
-    (tmp_path / file).write_text(re.search(f"```{language}\n(.*?)```", PAGE, re.DOTALL)[1])
+    (tmp_path / file).write_text(re.search(f"```{language}\n(.*?)```", PAGE.partition("## Models")[2], re.DOTALL)[1])
     assert load_blueprint(str(tmp_path / file)).network(10).parameter_count > 1000
+
+
+def test_the_example_of_extending_follows_the_linear_rule(tmp_path):
+    (tmp_path / "mine.yaml").write_text(re.search("```yaml\n(.*?)```", PAGE, re.DOTALL)[1])
+    recipe = load_blueprint(str(tmp_path / "mine.yaml")).recipe
+    assert (recipe.model, recipe.schedule.name, recipe.peak_lr) == ("resnet50", "cosine", 0.4)
+
+
+def test_each_default_that_the_table_gives_as_a_value_is_the_codes():
+    defaults, checked = all_keys(Recipe(model="test")), 0
+    for key, cell in re.findall(r"^\| `([\w.]+)` \| ([\d.e\[\], -]+|true|false|none|`\w+`) \|", PAGE, re.MULTILINE):
+        if key in defaults and cell.strip("`") not in defaults:
+            value = cell.strip("`") if "`" in cell else json.loads(cell.replace("none", "null"))
+            assert defaults[key] in (value, [value] * 4), key
+            checked += 1
+    assert checked > 70
+
+
+def test_the_table_of_published_recipes_is_the_files():
+    page = (REPOSITORY / "docs/imagenet.md").read_text("utf-8")
+    rows = re.findall(r"^\| `([\w-]+)` \| .*? \| ([\d,]+).*? \| (\S+) \| (\S+) \| (\S+%) \|", page, re.MULTILINE)
+    texts = {name: path.read_text("utf-8") for name, path in shipped_recipes().items()}
+    assert {name for name, *_ in rows} == {name for name, text in texts.items() if "Published:" in text}
+    for name, *counts, top1 in rows:
+        recipe = load_blueprint(name).recipe
+        assert counts == [f"{n:,}" for n in (recipe.max_batches or recipe.epochs, recipe.batch, recipe.micro_batch)]
+        assert f"Published: {top1} top-1" in texts[name]
+
+
+@pytest.mark.parametrize(
+    "page", [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))], ids=lambda p: p.name
+)
+def test_every_link_leads_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+        assert anchor in ("", *(re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings)), target

@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import kilonet as api
 from kilonet.config.catalog import shipped_recipes
+from kilonet.formats.imagenet import briefly
 from kilonet_workers.run.directory import RunDirectory
 from kilonet_workers.watching.report.page import report_page
 from kilonet_workers.watching.status import status_of
@@ -175,3 +176,8 @@ def test_the_list_of_recipes():
         "Published: 80.4%" in line for line in lines
     )
     assert kilonet("recipes", "resnet50-a3").stdout == shipped_recipes()["resnet50-a3"].read_text()
+
+
+def test_imagenets_classes_are_captioned_with_their_first_word_and_others_as_they_are():
+    given = "n01440764", "n01440764 tench, Tinca tinca", "n01440764 my fish", "n99999999", "cats, large"
+    assert list(map(briefly, given)) == ["tench (n01440764)", "tench (n01440764)", *given[2:]]

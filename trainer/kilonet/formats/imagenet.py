@@ -25,6 +25,14 @@ def described(name: str) -> str:
     return _by_wnid().get(name, name)
 
 
+def briefly(name: str) -> str:
+    """One of ImageNet's as 'tench (n01440764)', which still says something when it is cut short."""
+    if (words := _by_wnid().get(plain_name(name))) is None or described(name) != words:
+        return name
+    wnid, _, synonyms = words.partition(" ")
+    return f"{synonyms.partition(',')[0]} ({wnid})"
+
+
 def plain_name(name: str) -> str:
     """Without the words after a wnid, in one letter case, and with accents as Linux spells them and macOS does not."""
     wnid = WNID.match(name)

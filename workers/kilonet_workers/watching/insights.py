@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, ValidationError
 from kilonet.blending import draw_blends
 from kilonet.config.sections import Augment
 from kilonet.formats.files import publish
-from kilonet.formats.imagenet import described
+from kilonet.formats.imagenet import briefly
 from kilonet.graph.mixing import mix
 from kilonet.images import thumbnails
 from kilonet.images.decoding import BadImageError
@@ -88,17 +88,14 @@ class Insights:
         mix(batch.images, blends, images := np.empty_like(batch.images), slice(_PICTURES))
         pictures = []
         for row, share in enumerate(blends[:_PICTURES, 0].tolist()):
-            own, partner = (_storable(described(names[batch.labels[index]])) for index in (row, row - 1))
+            own, partner = (_storable(briefly(names[batch.labels[index]])) for index in (row, row - 1))
             captions = [own] if share == 1 else [f"{share:.0%} {own}", f"{1 - share:.0%} {partner}"]
             pictures.append(Picture(jpeg=thumbnails.of_pixels(images[row]), captions=captions))
         self._write("batch.json", Augmented(step=step, pictures=pictures))
 
     def note_validation(self, step: int, verdicts: Verdicts, class_names: Sequence[str], seconds: float) -> None:
-        labels, predicted, names = (
-            verdicts.split.labels,
-            verdicts.predicted,
-            [_storable(described(name)) for name in class_names],
-        )
+        labels, predicted = verdicts.split.labels, verdicts.predicted
+        names = [_storable(briefly(name)) for name in class_names]
         counts, hits = (
             np.bincount(own, minlength=len(names)).tolist() for own in (labels, labels[verdicts.places == 0])
         )
@@ -106,12 +103,10 @@ class Insights:
         pairs = Counter(zip(labels[wrong].tolist(), predicted[wrong].tolist(), strict=True)).most_common(_PAIRS)
         mistakes = []
         for index in wrong[np.argsort(-verdicts.probabilities[wrong], kind="stable")[:_PICTURES]].tolist():
-            location, taken = (
-                verdicts.split.location(index),
-                f"{verdicts.probabilities[index]:.0%} {names[predicted[index]]}",
-            )
+            location, sure = verdicts.split.location(index), f"{verdicts.probabilities[index]:.0%}"
+            captions = [names[labels[index]], f"taken, at {sure}, for", names[predicted[index]]]
             with suppress(BadImageError, StorageError):  # no run should end for want of a thumbnail
-                jpeg, captions = thumbnails.of_file(location.read(), ""), [names[labels[index]], f"taken for {taken}"]
+                jpeg = thumbnails.of_file(location.read(), "")
                 mistakes.append(Picture(jpeg=jpeg, captions=captions, file=_storable(str(location))))
         classes = [row for row in zip(names, counts, hits, strict=True) if row[1]]
         confusions = [(names[label], names[other], count) for (label, other), count in pairs]

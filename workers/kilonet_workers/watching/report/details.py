@@ -8,7 +8,7 @@ from kilonet_workers.watching.report.runs import Run
 
 # The colours span this many powers of ten on either side of 1e-3.
 _DECADES = 2
-_MOST_COLUMNS = 40
+_MOST_COLUMNS = 50
 
 
 def details(run: Run) -> Html:
