@@ -13,7 +13,7 @@ test: .venv/.has-dev
 	.venv/bin/pytest -n 3 --dist worksteal
 
 test-peers: .venv-peers/.has-peers
-	.venv-peers/bin/pytest -n 2 --dist worksteal tests/peers
+	OMP_NUM_THREADS=1 .venv-peers/bin/pytest -n 2 --dist worksteal tests/peers
 
 lint: .venv/.has-dev
 	.venv/bin/ruff check .

@@ -12,6 +12,8 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 
 from kilonet.backends.base import Call
 from kilonet.cache import cache_folder, local_code_folder
@@ -27,6 +29,13 @@ if _BLAS not in sys.modules:
     sys.modules[_BLAS] = None  # type: ignore[assignment]
     importlib.import_module("numba.np.arraymath")
     del sys.modules[_BLAS]
+
+
+class _LoopCache(FunctionCache):  # type: ignore[misc]
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        """numba's own first loads all that it would need to compile, which is a fifth of a start."""
+        rtsys.initialize(target_context)
+        return self._load_overload(sig, target_context)
 
 
 @cache
@@ -47,7 +56,9 @@ def compiled(loop: Loop, **options: bool) -> Loop:
     folder, users_folder = _cache_folder(), numba.config.CACHE_DIR
     numba.config.CACHE_DIR = folder
     try:
-        return cast(Loop, numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False, **options)(loop))
+        dispatcher = numba.njit(nogil=True, error_model="numpy", _nrt=False, **options)(loop)
+        dispatcher._cache = _LoopCache(loop)
+        return cast(Loop, dispatcher)
     finally:
         numba.config.CACHE_DIR = users_folder
 
