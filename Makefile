@@ -3,17 +3,23 @@ PYTHON ?= python3
 # cuda12 or cuda13, which cannot share an environment. The tests compile the kernels with its NVRTC, which needs no GPU.
 CUDA ?= $(if $(wildcard .venv/lib/*/site-packages/cupy_cuda13x*),cuda13,cuda12)
 
-.PHONY: demo test test-peers lint bench bench-epoch bench-scaling bench-loader gpu-check soak
+# CI must end within 20 minutes on two slow cores.
+TESTS = not thorough
+
+.PHONY: demo test test-peers test-all lint bench bench-epoch bench-scaling bench-loader gpu-check soak
 
 demo: .venv/.has-mpi
 	.venv/bin/kilonet demo
 
 # More processes than a small machine has cores, as many tests only wait for Slurm or for a time limit.
 test: .venv/.has-dev
-	.venv/bin/pytest -n 3 --dist worksteal
+	.venv/bin/pytest -n 3 --dist worksteal -m '$(TESTS)'
 
 test-peers: .venv-peers/.has-peers
-	OMP_NUM_THREADS=1 .venv-peers/bin/pytest -n 2 --dist worksteal tests/peers
+	OMP_NUM_THREADS=1 .venv-peers/bin/pytest -n 2 --dist worksteal -m '$(TESTS)' tests/peers
+
+test-all: TESTS =
+test-all: test test-peers
 
 lint: .venv/.has-dev
 	.venv/bin/ruff check .

@@ -60,7 +60,7 @@ def train(recipe, data, run):
     return "train", recipe, "--data", data, "--out", run, "--device", "cpu"
 
 
-@pytest.fixture(params=["mpich", "openmpi"])
+@pytest.fixture(params=["mpich", pytest.param("openmpi", marks=pytest.mark.thorough)])
 def mpi(request, monkeypatch):
     """Runs a test under each MPI."""
     if request.param == "openmpi":

@@ -4,9 +4,12 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.commands import HANG_S, REPOSITORY
 
 
+@pytest.mark.thorough
 def test_failing_parts_are_named_and_stop_no_other(tmp_path, recipe):
     small = "--model", recipe, "--batch", "4", "--image-size", "12", "--device", "cpu"
     parts = "--only", "eager", "tests", "jpegs", "step", "profile"

@@ -46,6 +46,7 @@ def imagenette(tmp_path_factory):
     return root / "imagenette-96"
 
 
+@pytest.mark.thorough
 def test_bf16_tensor_core_kernels_follow_the_cpu_on_photographs(imagenette, tmp_path):
     start = load_blueprint("imagenette-64").network(10).initial_weights(0)
     # At zero, the blocks' last scales would hide the gradients of the convolutions before them.

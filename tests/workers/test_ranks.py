@@ -25,8 +25,7 @@ from tests.support.datasets import write_folders
 from tests.support.jobs import hooked_model
 
 pytestmark = pytest.mark.usefixtures("mpi")
-# For what is the same under any MPI.
-mpich_only = pytest.mark.parametrize("mpi", ["mpich"], indirect=True)
+always_under_both = pytest.mark.parametrize("mpi", ["mpich", "openmpi"], indirect=True)
 
 
 def test_seven_images_on_three_ranks_count_as_seven(finished_run, data):
@@ -53,7 +52,6 @@ with join_job(None) as job:
 
 
 @pytest.mark.parametrize(("arguments", "message"), [(["epoch=1"], "'epochs'"), (["--data", "nowhere"], "nowhere")])
-@mpich_only
 def test_bad_input_on_all_ranks_gets_one_message(train, arguments, message):
     assert message in refusal(*train, *arguments, mpirun=3)
 
@@ -80,7 +78,6 @@ def test_a_crash_on_one_rank_names_it_and_ends_the_job(train, tmp_path):
     assert re.search("kilonet: rank 1 on .* failed: ZeroDivisionError", error) and "Traceback" in error
 
 
-@mpich_only
 def test_a_failed_read_names_its_rank_and_file(train, tmp_path):
     data = write_folders(tmp_path / "data")
     vanishing = hooked_model(tmp_path, "rank or os.rename(here / 'data/val/green', here / 'gone')", call=1)
@@ -89,11 +86,11 @@ def test_a_failed_read_names_its_rank_and_file(train, tmp_path):
     assert "Traceback" not in error
 
 
-@mpich_only
 def test_divergence_ends_all_ranks_with_one_message(train):
     assert kilonet(*train, "optimizer.lr=1e30", mpirun=2, status=1).stderr.count("not finite") == 1
 
 
+@always_under_both
 def test_a_launcher_that_mpi_does_not_know_is_refused(train, mpi):
     message = refusal(*train, env={"SLURM_STEP_NUM_TASKS": "2"})
     assert "does not match the MPI library" in message
@@ -123,14 +120,12 @@ def two_ranks(train, *changes):
         (["model=alexnet", "--stop-after", 3], "--stop-after is 3 here and None on rank 0; the number of layers"),
     ],
 )
-@mpich_only
 def test_ranks_with_different_recipes_are_refused(train, run, changes, message):
     done = two_ranks(train, *changes)
     assert done.returncode == 2 and not run.exists()
     assert done.stderr.startswith(f"kilonet: rank 1: the ranks see different recipes: {message}")
 
 
-@mpich_only
 def test_a_ranks_own_copy_of_the_data_must_be_the_same(train, run, data, tmp_path, finished_run):
     copy = shutil.copytree(data, tmp_path / "copy")
     shutil.copy(data / "train/red/01.JPEG", copy / "train/red/00.JPEG")
@@ -142,6 +137,7 @@ def test_a_ranks_own_copy_of_the_data_must_be_the_same(train, run, data, tmp_pat
     assert not (tmp_path / "unseen").exists()
 
 
+@always_under_both
 def test_the_mpirun_example_trains_on_a_host_file(train, run, tmp_path, finished_run, mpi):
     (tmp_path / "hosts").write_text(
         "# this machine\n" + ("localhost slots=2" if mpi == "openmpi" else "localhost:2") + "\n"

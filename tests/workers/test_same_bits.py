@@ -23,7 +23,13 @@ def assert_same_to_rounding(run, expected, tolerance):
 
 @pytest.mark.parametrize(
     ("mpi", "ranks", "workers", "threads"),
-    [("mpich", 2, 0, 3), ("mpich", 3, 2, 1), ("openmpi", 3, 0, 1), ("openmpi", 4, 1, 2), ("mpich", 5, 0, 1)],
+    [
+        ("mpich", 2, 0, 3),
+        ("mpich", 3, 2, 1),
+        ("openmpi", 3, 0, 1),
+        pytest.param("openmpi", 4, 1, 2, marks=pytest.mark.thorough),
+        pytest.param("mpich", 5, 0, 1, marks=pytest.mark.thorough),
+    ],
     indirect=["mpi"],
 )
 def test_any_number_of_ranks_gives_one_processs_bytes(mpi, train, run, finished_run, ranks, workers, threads):
@@ -34,6 +40,7 @@ def test_any_number_of_ranks_gives_one_processs_bytes(mpi, train, run, finished_
     assert output.count("finished") == 1 and ("warning" in output) == (ranks == 5)
 
 
+@pytest.mark.thorough
 def test_a_run_moves_from_four_ranks_to_two_in_mid_epoch(train, run, finished_run):
     kilonet(*train, "-n", 4, "--stop-after", 5)
     kilonet(*train, "-n", 2)
@@ -61,7 +68,14 @@ class TestTheCudaKernels:
             kilonet(*train, "--out", tmp_path / "moved", *options, mpirun=ranks)
         assert_same_files(tmp_path / "moved", run)
 
-    @pytest.mark.parametrize(("reduce", "tolerance"), [("exact", 2e-5), ("fp32", 2e-5), ("bf16", 1e-2)])
+    @pytest.mark.parametrize(
+        ("reduce", "tolerance"),
+        [
+            ("exact", 2e-5),
+            pytest.param("fp32", 2e-5, marks=pytest.mark.thorough),
+            pytest.param("bf16", 1e-2, marks=pytest.mark.thorough),
+        ],
+    )
     def test_give_the_cpus_run_to_rounding(self, train, run, finished_run, reduce, tolerance):
         kilonet(*train, "precision=fp32", f"reduce={reduce}", mpirun=2)
         assert_same_to_rounding(run, finished_run, tolerance)

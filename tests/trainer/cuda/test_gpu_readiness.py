@@ -30,7 +30,7 @@ from kilonet.optim.optimizers import Optimizer
 from tests.support.kernels import on_tile
 from tests.support.networks import DARKNET_LAYERS, EVERY_FUSION, EVERY_LAYER, RECIPE_LAYERS
 
-TARGETS = [("bf16", 80), ("bf16", 90), ("fp32", 80), ("fp32", 90)]
+TARGETS = [("bf16", 80), ("bf16", 90), ("fp32", 80), pytest.param("fp32", 90, marks=pytest.mark.thorough)]
 if cuda_versions()["NVRTC"].startswith("12"):  # CUDA 13 has dropped sm_70
     TARGETS.append(("fp32", 70))
 
