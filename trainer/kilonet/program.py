@@ -1,5 +1,6 @@
 """A plan with its arena, bound to a device."""
 
+from functools import partial
 from typing import Any
 
 from kilonet.backends.base import Call
@@ -18,12 +19,14 @@ class Program:
         backend, storage = buffers.backend, plan.storage
         backend.prepare(plan.ops)  # first, so that the tuner can use the arena's room
         arena = backend.zeros(plan.arena_bytes)
-        self._arrays = {
+        arrays = {
             tensor: backend.view(arena, offset, storage.shape(tensor), storage.dtype(tensor))
             for tensor, offset in plan.offsets.items()
         }
+        # Not a method: calls keep it, and a cycle through the program would leave the arena to the garbage collector.
+        self.array = partial(_array_of, arrays, buffers)
         self.calls = [backend.bind(op, self.array) for op in plan.ops]
-        self.feed = backend.feeder([self._arrays[tensor] for tensor in plan.graph.inputs])
+        self.feed = backend.feeder([arrays[tensor] for tensor in plan.graph.inputs])
         stages = cut_stages(plan.ops, buffers.layout, reduction.buckets) if reduction else [slice(None)]
         self._stages = list(map(self._stage, stages))
 
@@ -34,8 +37,9 @@ class Program:
             if self._reduction:
                 self._reduction.release(bucket, is_final=is_final)
 
-    def array(self, tensor: Tensor) -> Any:
-        return self._arrays[tensor] if tensor.home is Home.ARENA else self._buffers.array(tensor)
-
     def _stage(self, ops: slice) -> Call:
         return self._buffers.backend.replayable([call for calls in self.calls[ops] for call in calls])
+
+
+def _array_of(arena: dict[Tensor, Any], buffers: Buffers, tensor: Tensor) -> Any:
+    return arena[tensor] if tensor.home is Home.ARENA else buffers.array(tensor)

@@ -53,12 +53,14 @@ class Launch:
         return [field for field in fields_of(self.arguments) if isinstance(field, DeviceArray)]
 
     def placed(self, array_of: Callable[[Tensor], Argument]) -> "Launch":
-        def place(argument: Argument) -> Argument:
-            if isinstance(argument, tuple):
-                return tuple(map(place, argument))
-            return array_of(argument) if isinstance(argument, Tensor) else argument
+        return replace(self, arguments=tuple(_placed(argument, array_of) for argument in self.arguments))
 
-        return replace(self, arguments=tuple(map(place, self.arguments)))
+
+def _placed(argument: Argument, array_of: Callable[[Tensor], Argument]) -> Argument:
+    """Not a closure: one that calls itself is a reference cycle, which would keep `array_of` and its arena alive."""
+    if isinstance(argument, tuple):
+        return tuple(_placed(field, array_of) for field in argument)
+    return array_of(argument) if isinstance(argument, Tensor) else argument
 
 
 def fields_of(struct: tuple[Argument, ...]) -> Iterator[Argument]:
