@@ -17,7 +17,7 @@ from kilonet.graph.plan import Plan, make_plan
 from kilonet.network import Network
 from kilonet.optim.optimizers import Optimizer
 
-# For compiled code, graphs, the driver's rounding, and what NCCL takes at its first call.
+# For compiled code, graphs and the driver's rounding.
 _RESERVE_BYTES = 512 << 20
 
 
@@ -26,7 +26,7 @@ class OpBudget(NamedTuple):
     op: Op
     kernels: list[Cost]
     live_bytes: int  # of the arena
-    runs: int  # in one update of the whole batch
+    runs: int  # by all ranks together, in one update
 
     @property
     def flops(self) -> int:
@@ -51,8 +51,10 @@ def plan_of(graph: Graph, recipe: Recipe, target: Target, batch: int) -> Plan:
 
 
 class Budget:
-    def __init__(self, network: Network, recipe: Recipe, target: Target) -> None:
+    def __init__(self, network: Network, recipe: Recipe, target: Target, ranks: int | None = None) -> None:
+        """Each of the `ranks` makes the whole update. By default each has one micro-batch."""
         self._network, self._recipe, self._target = network, recipe, target
+        self.ranks = ranks or recipe.micro_batches
         self.layout = FlatLayout(network.parameters.values(), target.storage)
         self._optimizer = Optimizer(self.layout, recipe)
         self.plan = plan_of(training_graph(network, recipe), recipe, target, recipe.batch)
@@ -64,7 +66,7 @@ class Budget:
         return [
             OpBudget(plan.graph.op_layers.get(origin, "input"), op, costs(op), live, self._recipe.micro_batches)
             for op, origin, live in zip(plan.ops, plan.origins, plan.live_bytes, strict=True)
-        ] + [OpBudget("update", op, costs(op), 0, 1) for op in self._optimizer.ops]
+        ] + [OpBudget("update", op, costs(op), 0, self.ranks) for op in self._optimizer.ops]
 
     @property
     def flops_per_image(self) -> int:
@@ -72,6 +74,7 @@ class Budget:
 
     @property
     def bytes_moved_per_image(self) -> int:
+        """A lower bound: within a kernel, a byte counts once however often it is read."""
         return sum(op.runs * op.bytes_moved for op in self.ops) // self._recipe.batch
 
     @cached_property

@@ -4,6 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -11,7 +12,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kilonet.backends.selection import open_backend
+from kilonet import self_test
+from kilonet.backends.selection import gpu_for, open_backend
 from kilonet.config.recipe import DEFAULT_MICRO_BATCH, Precision
 from kilonet.draws import Purpose, sample_keys
 from kilonet.errors import InputError
@@ -40,6 +42,7 @@ def load(
 
     Those last start untrained without weights, with `classes` classes: by default a cfg's own, or 1,000. Of a run
     directory's checkpoints, `which` takes the `latest`, the `best`, or the latest's `ema`.
+    `device` is auto, cpu, cuda-emu, cuda for the thread's current GPU, or one such as cuda:1.
     """
     given = None if weights is None else Path(weights)
     snapshot = open_snapshot(os.fspath(model), given, which=which, may_be_untrained=True, classes=classes)
@@ -50,9 +53,13 @@ class Model:
     """A network with its weights, on one device. Get one from `kilonet.load`."""
 
     def __init__(self, snapshot: Snapshot, device: str = "auto", precision: Precision | None = None) -> None:
-        backend = open_backend(device, precision or snapshot.recipe.inference_precision)
-        self._replica = Replica(snapshot.network, snapshot.recipe, backend)
-        self._replica.load(snapshot.weights, snapshot.state)
+        gpu = gpu_for(device)
+        self._on_device = gpu.as_current if gpu else nullcontext
+        with self._on_device():
+            backend = open_backend(device, precision or snapshot.recipe.inference_precision)
+            self_test.pass_once(backend)
+            self._replica = Replica(snapshot.network, snapshot.recipe, backend)
+            self._replica.load(snapshot.weights, snapshot.state)
         self._origin = replace(snapshot, weights={}, state={})
         # Adam corrects by the age of its state, and an export has none.
         self._state_began = 0 if snapshot.state else snapshot.step
@@ -94,19 +101,22 @@ class Model:
         epoch, step_in_epoch = divmod(self.step, self._origin.steps_per_epoch or 1)
         keys = sample_keys(recipe.seed, epoch, step_in_epoch * batch + np.arange(batch), Purpose.DROPOUT)
         rate = self._next_rate() if lr is None else lr
-        for part in np.split(np.arange(batch), micro_batches):
-            self._replica.accumulate(images[part], targets[part], keys[part], batch)
-        self._replica.update(rate, micro_batches, self.step + 1 - self._state_began)
-        self.step, self._seen = self.step + 1, None if self._seen is None else self._seen + batch
-        totals = self._replica.totals()
+        with self._on_device():
+            for part in np.split(np.arange(batch), micro_batches):
+                self._replica.accumulate(images[part], targets[part], keys[part], batch)
+            self._replica.update(rate, micro_batches, self.step + 1 - self._state_began)
+            self.step, self._seen = self.step + 1, None if self._seen is None else self._seen + batch
+            totals = self._replica.totals()
+            if totals.updates_since_divergence:
+                self._replica.forget_divergence()
         if totals.updates_since_divergence:
             warnings.warn("the loss or a gradient was not finite, so the weights were left as they were", stacklevel=2)
-            self._replica.forget_divergence()
         return totals.loss
 
     def weights(self) -> dict[str, HostArray]:
         """Copies of the parameters and running statistics, by name, in PyTorch's layouts."""
-        return self._replica.weights()
+        with self._on_device():
+            return self._replica.weights()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Exports it as .safetensors, .onnx or .weights, by the suffix. The last comes with a .cfg."""
@@ -140,7 +150,8 @@ class Model:
                 # Each batch size needs a program of its own, so sizes are kept to powers of two.
                 size = 1 << (len(chunk) - 1).bit_length()
             padded = np.stack(chunk + chunk[-1:] * (size - len(chunk)))
-            scores.append(score(padded, np.zeros(size, np.int32)).scores[: len(chunk)])
+            with self._on_device():
+                scores.append(score(padded, np.zeros(size, np.int32)).scores[: len(chunk)])
         return np.concatenate(scores)
 
     def _channels_last(self, x: ArrayLike) -> HostArray:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from kilonet import self_test
 from kilonet.backends.base import Backend
 from kilonet.backends.selection import open_backend
 from kilonet.config.recipe import Precision
@@ -76,6 +77,7 @@ class Job:
             if storage != everyone[0][0]:
                 message = f"rank 0 runs on {everyone[0][1]}, but rank {rank} on {description}"
                 raise JobError(f"{message}; give all one --device and precision", BAD_INPUT)
+        self.on_all(lambda: self_test.pass_once(backend))
         return backend
 
     @contextmanager

@@ -54,6 +54,7 @@ class TrainingRequest:
     stage: str | None = None
     is_dry_run: bool = False
     tensorboard: bool = False
+    no_nccl: bool = False
 
 
 def train(job: Job, request: TrainingRequest) -> int:
@@ -93,7 +94,9 @@ def _train(job: Job, request: TrainingRequest, run: RunDirectory, beat: Beat, cl
             say(_outcome(run, start.snapshot.step, total))
         return 0
     job.on_first(lambda: check_room(run, start.snapshot, len(steps)))
-    reducer = open_reducer(job.comm, backend)
+    # Before the memory is checked, as NCCL takes its share.
+    reducer = cleanup.enter_context(open_reducer(job.comm, backend, beat, no_nccl=request.no_nccl))
+    beat(_SETTING_UP_S)
     job.on_all(lambda: check_memory(start.snapshot.network, recipe, backend))
     if request.stage:
         data, staged = stage(job, data, request.stage)

@@ -1,10 +1,11 @@
 """Opens the backend that a device name asks for."""
 
+import re
 from enum import StrEnum
 from typing import Any
 
 from kilonet.backends.base import Backend
-from kilonet.backends.cuda.gpu.discovery import find_gpus
+from kilonet.backends.cuda.gpu.discovery import Gpu, current_gpu_index, find_gpus
 from kilonet.config.recipe import Precision
 from kilonet.cores import core_count
 from kilonet.errors import InputError, suggestion
@@ -17,30 +18,55 @@ class DeviceName(StrEnum):
     EMULATOR = "cuda-emu"
 
 
+def device_name(device: str) -> str:
+    """A DeviceName, or cuda:N for one GPU, from any letter case."""
+    name = str(device).lower()
+    if name not in list(DeviceName) and not re.fullmatch(r"cuda:\d{1,9}", name):
+        raise InputError(f"device '{device}' is not known; {suggestion(name, [*DeviceName, 'cuda:0'])}")
+    return name
+
+
+def gpu_for(device: str, local_rank: int | None = None) -> Gpu | None:
+    """The GPU that the name asks for, if any. Without a number it goes by the rank, or else is the current one."""
+    name, _, number = device_name(device).partition(":")
+    if name in (DeviceName.CPU, DeviceName.EMULATOR):
+        return None
+    found = find_gpus()
+    if not found.gpus:
+        if name == DeviceName.AUTO:
+            return None
+        raise InputError(f"--device {device}: {found.problem}. {found.remedy}, or use --device cpu")
+    if not number:
+        return found.gpus[current_gpu_index()] if local_rank is None else found.for_local_rank(local_rank)
+    if int(number) >= len(found.gpus):
+        visible = ", ".join(f"cuda:{gpu.index}" for gpu in found.gpus)
+        raise InputError(f"--device {device}: there is no such GPU; this process sees {visible}")
+    return found.gpus[int(number)]
+
+
 def open_backend(
-    device: str, precision: Precision = "auto", *, local_rank: int = 0, threads: int | None = None
+    device: str, precision: Precision = "auto", *, local_rank: int | None = None, threads: int | None = None
 ) -> Backend[Any]:
-    """Only `auto` may end up on the CPU for want of a GPU, and then the backend's description says why."""
-    if device not in list(DeviceName):
-        raise InputError(f"device '{device}' is not known; {suggestion(device, DeviceName)}")
-    if device == DeviceName.CPU:
+    """Only `auto` may end up on the CPU for want of a GPU, and then the backend's description says why.
+
+    A GPU becomes the thread's current one.
+    """
+    name = device_name(device)
+    if name == DeviceName.CPU:
         return _open_cpu(threads)
 
     from kilonet.backends.cuda.backend import CudaBackend
 
-    if device == DeviceName.EMULATOR:
+    if name == DeviceName.EMULATOR:
         from kilonet.backends.cuda.emulator.device import EmulatedDevice
 
         return CudaBackend(EmulatedDevice(), precision)
-    found = find_gpus()
-    if found.gpus:
+    if gpu := gpu_for(name, local_rank):
         from kilonet.backends.cuda.gpu.device import CupyDevice
 
-        return CudaBackend(CupyDevice(found.for_local_rank(local_rank)), precision)
-    if device == DeviceName.CUDA:
-        raise InputError(f"--device cuda: {found.problem}. {found.remedy}, or use --device cpu")
+        return CudaBackend(CupyDevice(gpu), precision)
     backend = _open_cpu(threads)
-    backend.description += f", chosen because {found.problem}"
+    backend.description += f", chosen because {find_gpus().problem}"
     return backend
 
 

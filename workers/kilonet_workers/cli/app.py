@@ -4,11 +4,11 @@ import bdb
 import io
 import sys
 import warnings
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+from kilonet import __version__
 from kilonet.errors import InputError
 from kilonet_workers.cli import bench, data, doctor, infer, runs, slurm, summary, train, watch
 from kilonet_workers.exit_status import BAD_INPUT, FAILED
@@ -35,7 +35,7 @@ app.add_typer(bench.app, name="bench")
 
 def _show_version(asked: bool) -> None:
     if asked:
-        say(f"kilonet {version('kilonet')}")
+        say(f"kilonet {__version__}")
         raise typer.Exit
 
 

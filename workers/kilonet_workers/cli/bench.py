@@ -1,14 +1,18 @@
 """kilonet bench."""
 
+import math
+import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import count, islice
+from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 import typer
 
+from kilonet import self_test
 from kilonet.backends.base import Limits
 from kilonet.backends.selection import DeviceName, open_backend
 from kilonet.config.recipe import MAX_IMAGE_SIZE, Recipe
@@ -24,6 +28,7 @@ from kilonet_workers.data.sampling import Draw
 from kilonet_workers.exit_status import FAILED
 from kilonet_workers.job import join_job
 from kilonet_workers.step_timing import KernelTime, StepTimer
+from kilonet_workers.supervision.stalls import DEFAULT_LIMIT_S, stall_limit
 from kilonet_workers.terminal import complain, say, say_table
 
 app = typer.Typer(no_args_is_help=True, help="Time the parts of training.", rich_markup_mode=None)
@@ -52,6 +57,7 @@ def step(
     blueprint = load_blueprint(model, [f"batch={batch}", f"micro_batch={batch}", *size, *(overrides or ())])
     recipe, network = blueprint.recipe, blueprint.network()
     backend = open_backend(device, recipe.precision, threads=threads)
+    self_test.pass_once(backend)
     # Before the arena is allocated, which may leave no room for it.
     limits = backend.measure_limits() if profile else None
     timer = StepTimer(network, recipe, backend)
@@ -98,6 +104,7 @@ def allreduce(
     ranks: options.Ranks = None,
     device: options.Device = DeviceName.AUTO,
     max_mb: Annotated[int, typer.Option(min=1, max=1024, help="The largest size, in MiB.")] = 32,
+    no_nccl: options.NoNccl = False,
     as_json: options.Json = False,
 ) -> None:
     """Time the allreduce by size, in each of `reduce`'s formats. `summary --allreduce` reads the JSON."""
@@ -106,8 +113,13 @@ def allreduce(
         if job.comm.size == 1:
             raise InputError("bench allreduce needs two ranks or more: give -n, or start it with mpirun or srun")
         backend = job.open_backend(device, "auto")
-        reducer, hosts = open_reducer(job.comm, backend), len(set(job.comm.allgather(job.host)))
-        modes = time_allreduce(job.comm, backend, reducer, sizes)
+        hosts = len(set(job.comm.allgather(job.host)))
+        with (
+            stall_limit(DEFAULT_LIMIT_S, job.name, Path(os.devnull), job.lookout) as beat,
+            open_reducer(job.comm, backend, beat, no_nccl=no_nccl) as reducer,
+        ):
+            beat(math.inf)
+            modes = time_allreduce(job.comm, backend, reducer, sizes)
     if not job.is_first:
         return
     route = reducer.description

@@ -1,25 +1,32 @@
 """kilonet doctor."""
 
 import platform
+import time
 from collections.abc import Iterator
 from importlib.metadata import version
 
+import typer
+
+from kilonet import __version__, self_test
 from kilonet.backends.cuda.backend import TENSOR_CORE_CAPABILITY
 from kilonet.backends.cuda.emulator import build
 from kilonet.backends.cuda.gpu import discovery
+from kilonet.backends.selection import open_backend
 from kilonet.cores import core_count
+from kilonet.errors import InputError
 from kilonet_workers.comm import mpi
+from kilonet_workers.exit_status import FAILED
 from kilonet_workers.launch import find_mpiexec
-from kilonet_workers.terminal import say_table
+from kilonet_workers.terminal import say, say_table
 
 Row = tuple[str, str]
 
 
 def doctor() -> None:
-    """Check the GPU, CUDA, NCCL and MPI, and say what to install."""
+    """Check the GPU, CUDA, NCCL and MPI, say what to install, and test each GPU's results."""
     packages = ", ".join(f"{name} {version(name)}" for name in ("numpy", "numba", "pillow", "mpi4py"))
     rows = [
-        ("kilonet", f"{version('kilonet')} on Python {platform.python_version()}, with {packages}"),
+        ("kilonet", f"{__version__} on Python {platform.python_version()}, with {packages}"),
         ("CPU", f"{core_count()} usable cores, {platform.machine()}"),
         *_gpu_rows(),
         *_cuda_rows(),
@@ -28,6 +35,23 @@ def doctor() -> None:
         *_found("g++", build.compiler_version(), "so --device cuda-emu cannot run", build.INSTALL_HINT),
     ]
     say_table(rows, left_columns=2)
+    passed = [_test(gpu) for gpu in discovery.find_gpus().gpus]
+    if not all(passed):
+        raise typer.Exit(FAILED)
+
+
+def _test(gpu: discovery.Gpu) -> bool:
+    if not self_test.is_enabled():
+        say(f"self-test of GPU {gpu.index}: skipped, as {self_test.VARIABLE} is 0")
+        return True
+    began = time.monotonic()
+    try:
+        self_test.pass_now(open_backend(f"cuda:{gpu.index}"))
+    except (InputError, RuntimeError) as error:
+        say(f"self-test of GPU {gpu.index}: FAILED. {error}")
+        return False
+    say(f"self-test of GPU {gpu.index}: passed in {time.monotonic() - began:.1f} s")
+    return True
 
 
 def _found(part: str, found: str | None, consequence: str, remedy: str) -> list[Row]:

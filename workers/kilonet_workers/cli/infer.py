@@ -121,6 +121,6 @@ def _open(model: str, weights: Path | None, which: Which, labels: Path | None) -
     return with_labels(snapshot, labels) if labels else snapshot
 
 
-def _name_choice(device: DeviceName, description: str) -> None:
-    if device is DeviceName.AUTO:
+def _name_choice(device: str, description: str) -> None:
+    if device == DeviceName.AUTO:
         complain(f"running on {description}")

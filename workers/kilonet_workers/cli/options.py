@@ -2,11 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from kilonet.backends.selection import DeviceName
+from kilonet.backends.selection import device_name
 from kilonet.formats.runs import Which
 
 RecipeArgument = Annotated[
@@ -56,7 +56,18 @@ WhichCheckpoint = Annotated[
         case_sensitive=False, help="Of a run's checkpoints: the newest, the best in top-1, or the newest's EMA."
     ),
 ]
-Device = Annotated[DeviceName, typer.Option(case_sensitive=False, help="auto takes a GPU if there is one.")]
+
+
+def device_option(help_text: str) -> Any:
+    return typer.Option(metavar="auto|cuda|cuda:N|cpu|cuda-emu", callback=_checked_device, help=help_text)
+
+
+def _checked_device(device: str | None) -> str | None:
+    return None if device is None else device_name(device)
+
+
+Device = Annotated[str, device_option("auto takes a GPU if there is one.")]
+NoNccl = Annotated[bool, typer.Option("--no-nccl", help="Send the GPUs' gradients through MPI, and not NCCL.")]
 Ranks = Annotated[
     int | None, typer.Option("-n", "--ranks", min=1, metavar="RANKS", help="Start ranks through mpiexec.")
 ]

@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from kilonet.backends.selection import DeviceName
 from kilonet_workers import replay as replaying
 from kilonet_workers.cli import options
 from kilonet_workers.exit_status import FAILED
@@ -35,7 +34,7 @@ def replay(
     run: RunArgument,
     step: Annotated[int, typer.Option("--step", min=1, metavar="STEP", help="The update to redo, counting from 1.")],
     data: Annotated[Path | None, typer.Option(metavar="PATH", help="By default where the run found it.")] = None,
-    device: Annotated[DeviceName | None, typer.Option(case_sensitive=False, help="By default the run's.")] = None,
+    device: Annotated[str | None, options.device_option("By default the run's.")] = None,
     workers: options.Workers = None,
     threads: options.Threads = None,
     as_json: options.Json = False,

@@ -46,9 +46,7 @@ def slurm(
     mpi: Annotated[
         str | None, typer.Option(metavar="FLAVOUR", help="mpich, openmpi, or a value of srun's --mpi.")
     ] = None,
-    device: Annotated[
-        DeviceName | None, typer.Option(case_sensitive=False, help="By default cuda with GPUs, and otherwise auto.")
-    ] = None,
+    device: Annotated[str | None, options.device_option("By default cuda with GPUs, and otherwise auto.")] = None,
     init: options.Init = None,
     parent: options.Parent = None,
     stop_after: options.StopAfter = None,
@@ -57,6 +55,7 @@ def slurm(
     stall_limit: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="As for train.")] = DEFAULT_LIMIT_S,
     stage: options.Stage = None,
     tensorboard: options.Tensorboard = False,
+    no_nccl: options.NoNccl = False,
 ) -> None:
     """Print or submit a batch script that trains, saves when Slurm signals, and requeues until the run has finished."""
     sizes = {"gpus_per_node": gpus_per_node, "ranks_per_node": ranks_per_node, "cpus_per_rank": cpus_per_rank}
@@ -82,7 +81,7 @@ def slurm(
         "--stall-limit": f"{stall_limit:g}",
     }
     words = [word for option, value in passed_on.items() if value is not None for word in (option, str(value))]
-    words += ["--tensorboard"] * tensorboard
+    words += [flag for flag, is_given in (("--tensorboard", tensorboard), ("--no-nccl", no_nccl)) if is_given]
     name = f"kilonet-{printable(out.resolve().name)}"
     job = BatchJob(name, nodes, settings, out.absolute(), [recipe, *words, *(overrides or ())], runs)
     missing = [path for path in (data, init, parent) if path and not path.exists() and not repository_in(path)]
@@ -90,7 +89,7 @@ def slurm(
         raise InputError(f"{missing[0]}: no such file or folder. If only the nodes see it, pipe the script to sbatch")
     for path in missing:
         complain(f"warning: {path} is not there on this machine")
-    if not settings.gpus_per_node and not settings.sbatch and device in (None, DeviceName.AUTO, DeviceName.CUDA):
+    if not settings.gpus_per_node and not settings.sbatch and device not in (DeviceName.CPU, DeviceName.EMULATOR):
         complain("warning: the job asks for no GPU; give --gpus-per-node, or --device cpu")
     if settings.mpi is None and library_version() is None:
         complain("warning: no MPI library was found here, so MPICH is assumed; give --mpi if it is Open MPI")

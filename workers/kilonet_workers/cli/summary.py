@@ -28,6 +28,9 @@ def summary(
     classes: Annotated[
         int | None, typer.Option(min=2, max=MAX_CLASSES, help="By default a cfg's own, or 1,000.")
     ] = None,
+    ranks: Annotated[
+        int | None, typer.Option("-n", "--ranks", min=1, metavar="RANKS", help="By default one for each micro-batch.")
+    ] = None,
     allreduce: Annotated[
         Path | None, typer.Option(metavar="FILE", help="What `bench allreduce --json` printed, to predict scaling.")
     ] = None,
@@ -39,10 +42,10 @@ def summary(
     for warning in blueprint.training_warnings:
         complain(f"warning: {warning}")
     settings, network = blueprint.recipe, blueprint.network(classes)
-    if device is DeviceName.AUTO:
+    if device == DeviceName.AUTO:
         device = DeviceName.CUDA if find_gpus().gpus else DeviceName.CPU
-    target = cpu_target() if device is DeviceName.CPU else cuda_target(settings.precision)
-    budget = Budget(network, settings, target)
+    target = cpu_target() if device == DeviceName.CPU else cuda_target(settings.precision)
+    budget = Budget(network, settings, target, ranks)
     graph, predictions = budget.plan.graph, _predictions(budget, settings.reduce, allreduce, step_ms)
     layers = [
         (name, layer.type, [y.shape[3], y.shape[1], y.shape[2]])
@@ -56,6 +59,7 @@ def summary(
                 "memory_bytes": budget.memory_bytes,
                 "flops_per_image": budget.flops_per_image,
                 "bytes_moved_per_image": budget.bytes_moved_per_image,
+                "ranks": budget.ranks,
                 "device": device,
                 "layers": [{"name": name, "type": kind, "shape": shape} for name, kind, shape in layers],
                 "ops": list(map(_op_as_json, budget.ops)),
@@ -69,9 +73,11 @@ def summary(
     say_table([("layer", "op", "MFLOP", "MB moved", "MB of arena"), *map(_op_row, budget.ops)], left_columns=2)
     say()
     say(f"{network.parameter_count:,} parameters with {network.classes:,} classes")
-    shape = f"{settings.training_sides}, micro_batch {settings.micro_batch}"
+    shape = f"{settings.training_sides}, micro_batch {settings.micro_batch}, batch {settings.batch}"
+    shape += " on one rank" if budget.ranks == 1 else f" on {budget.ranks:,} ranks"
     say(f"planned for {device} in {target.storage.operand}, {shape}:")
-    say(f"{budget.flops_per_image / 1e9:,.2f} GFLOP and {budget.bytes_moved_per_image / 1e6:,.1f} MB moved an image")
+    moved = f"at least {budget.bytes_moved_per_image / 1e6:,.1f} MB moved"
+    say(f"{budget.flops_per_image / 1e9:,.2f} GFLOP and {moved} an image, with its share of its rank's update")
     say(f"an arena of {budget.plan.arena_bytes / 1e6:,.1f} MB, in {budget.memory_bytes / 1e6:,.1f} MB for a rank")
     if predictions:
         say()

@@ -39,6 +39,7 @@ def train(
         bool, typer.Option("--dry-run", help="Check it all and estimate time and disk. Writes no run.")
     ] = False,
     tensorboard: options.Tensorboard = False,
+    no_nccl: options.NoNccl = False,
 ) -> None:
     """Train a recipe, or resume it."""
     request = training.TrainingRequest(
@@ -57,6 +58,7 @@ def train(
         stage,
         dry_run,
         tensorboard,
+        no_nccl,
     )
     with join_job(ranks, stops_on_signals=not dry_run) as job:
         status = training.train(job, request)

@@ -1,15 +1,18 @@
 """Chooses how the replicas' sums travel."""
 
 import socket
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from kilonet.backends.base import Backend, Call
+from kilonet.backends.base import Backend
 from kilonet.backends.cuda.backend import CudaBackend
 from kilonet.reduction import BindAllreduce
 from kilonet_workers.comm.base import Communicator
+from kilonet_workers.supervision.stalls import Beat
 
 
 @dataclass(frozen=True)
@@ -24,9 +27,12 @@ class Seat(NamedTuple):
     host: str
     bus_id: str
     has_nccl: bool
+    declines_nccl: bool = False
 
 
 def obstacle_to_nccl(seats: Sequence[Seat]) -> str | None:
+    if any(seat.declines_nccl for seat in seats):
+        return "--no-nccl was given"
     if len({(seat.host, seat.bus_id) for seat in seats}) < len(seats):
         return "ranks share a GPU"
     if not all(seat.has_nccl for seat in seats):
@@ -41,30 +47,45 @@ def gains_by_summing_within_hosts(hosts: Sequence[str]) -> bool:
     return 1 < len(set(hosts)) < len(hosts) and not is_aligned
 
 
-def open_reducer(comm: Communicator, backend: Backend[Any]) -> Reducer:
-    """All ranks call this, with backends of one kind."""
-
-    def through_host(sums: Any) -> Call:
-        return backend.host_editor(sums, comm.allreduce_bucket)
-
+@contextmanager
+def open_reducer(comm: Communicator, backend: Backend[Any], beat: Beat, *, no_nccl: bool = False) -> Iterator[Reducer]:
+    """All ranks enter this, with backends of one kind. Starting NCCL beats, so that it has the plain stall limit."""
     if comm.size == 1:
-        return Reducer("", None)
-    route, hosts = "MPI", comm.allgather(socket.gethostname())
-    if gains_by_summing_within_hosts(hosts):
-        comm.sum_within_hosts_first(hosts)
-        route += " (within each node first)"
-    if not isinstance(backend, CudaBackend):
-        return Reducer(route, through_host)
-    staged = f"{route} by way of pinned host memory"
-    if backend.device.is_emulated:
-        return Reducer(staged, through_host)
+        yield Reducer("", None)
+        return
+    hosts = comm.allgather(socket.gethostname())
+    reducer = _through_mpi(comm, backend, hosts)
+    if not isinstance(backend, CudaBackend) or backend.device.is_emulated:
+        yield reducer
+        return
 
     from kilonet.backends.cuda.gpu import nccl
     from kilonet.backends.cuda.gpu.device import CupyDevice
+    from kilonet_workers.comm.nccl_start import start_nccl
 
     assert isinstance(backend.device, CupyDevice)
-    seat = Seat(hosts[comm.rank], backend.device.gpu.bus_id, nccl.nccl_version() is not None)
-    if obstacle := obstacle_to_nccl(comm.allgather(seat)):
-        return Reducer(f"{staged}, as {obstacle}", through_host)
-    group_id = comm.broadcast(nccl.new_group_id() if comm.rank == 0 else b"")
-    return Reducer("NCCL", nccl.NcclGroup(backend.device, group_id, comm.rank, comm.size).bind_allreduce)
+    seat = Seat(hosts[comm.rank], backend.device.gpu.bus_id, not no_nccl and nccl.nccl_version() is not None, no_nccl)
+    obstacle = obstacle_to_nccl(comm.allgather(seat))
+    if not obstacle:
+        group = nccl.NcclGroup(backend.device, comm.rank, comm.size)
+        beat(0)
+        obstacle = start_nccl(comm, group)
+    if obstacle:
+        yield replace(reducer, description=f"{reducer.description}, as {obstacle}")
+        return
+    try:
+        yield Reducer("NCCL", group.bind_allreduce)
+    except BaseException:
+        group.abort()
+        raise
+    group.destroy()
+
+
+def _through_mpi(comm: Communicator, backend: Backend[Any], hosts: Sequence[str]) -> Reducer:
+    route = "MPI"
+    if gains_by_summing_within_hosts(hosts):
+        comm.sum_within_hosts_first(hosts)
+        route += " (within each node first)"
+    if isinstance(backend, CudaBackend):
+        route += " by way of pinned host memory"
+    return Reducer(route, partial(backend.host_editor, edit=comm.allreduce_bucket))

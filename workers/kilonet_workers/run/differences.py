@@ -1,11 +1,9 @@
 """How two recipes, networks, data sets or environments differ, in words for a message."""
 
-import hashlib
 import platform
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.metadata import version
 from itertools import zip_longest
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import kilonet
@@ -15,9 +13,9 @@ from kilonet.config.recipe import Recipe
 from kilonet.formats.snapshot import DataFingerprint
 from kilonet.layers import Layer
 from kilonet.models.definitions import dump_layers
+from kilonet.release import release_of
 
 _MOST_SHOWN = 5
-_SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".h", ".cpp")
 _BOOKKEEPING_KEYS = (
     "log_every",
     "validate_every",
@@ -75,17 +73,7 @@ def environment_of(backend: Backend[Any]) -> dict[str, str]:
     libraries = {name: version(name) for name in ("numpy", "pillow", "scipy")} | {
         "C library": " ".join(platform.libc_ver())
     }
-    return backend.environment() | {"kilonet": f"{version('kilonet')}+{_source_digest()}"} | libraries
-
-
-def _source_digest() -> str:
-    """Tells apart the installations from git, and the edited ones, that share a version number."""
-    digest = hashlib.sha256()
-    for package in (kilonet, kilonet_workers):
-        for path in sorted(Path(package.__path__[0]).rglob("*")):
-            if path.suffix in _SOURCE_SUFFIXES and not path.name.startswith("."):
-                digest.update(path.read_bytes())
-    return digest.hexdigest()[:8]
+    return backend.environment() | {"kilonet": release_of(kilonet, kilonet_workers)} | libraries
 
 
 def in_keys(first: Mapping[str, object], second: Mapping[str, object]) -> Iterator[Difference]:

@@ -32,6 +32,7 @@ class Lookout:
         self._children: dict[Popen[bytes], str] = {}
         self._signal_numbers, self._wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._heard: list[int] = []
+        self._is_needed = True
 
     def __enter__(self) -> Self:
         if self._stops_on_signals:
@@ -45,6 +46,8 @@ class Lookout:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        # A rank may yet wait in MPI as it exits, so it is watched to the end.
+        self._is_needed = self._launcher is not None
         # The interpreter drops handlers as it exits, and a late signal would then turn a saved run into a failure.
         for number in signals.STOP_SIGNALS if self._stops_on_signals else ():
             signal.signal(number, signal.SIG_IGN)
@@ -65,7 +68,7 @@ class Lookout:
         self.stop_signal = signal.Signals(number)
 
     def _keep_watch(self) -> None:
-        while True:
+        while self._is_needed:
             if select.select([self._signal_numbers], [], [], _POLL_S)[0]:
                 self._hear(os.read(self._signal_numbers, 1)[0])
             if self._launcher not in (None, os.getppid()):

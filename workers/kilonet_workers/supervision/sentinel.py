@@ -21,6 +21,11 @@ _STACK_WAIT_S = 2.0
 # A rank that waits in MPI is probably not at fault, so it lets the one that is speak first.
 _WAITING_IN_MPI = "kilonet_workers/comm/mpi.py"
 _WAITING_GRACE_S = 15.0
+_STARTING_NCCL = "kilonet_workers/comm/nccl_start.py"
+_NCCL_ADVICE = (
+    " NCCL has not started. NCCL_DEBUG=INFO shows where it waits, NCCL_SOCKET_IFNAME must name a network interface"
+    " that joins the nodes, and --no-nccl does without it."
+)
 # A stopped rank is woken to give its stack, and those that waited for it may then get a little further.
 _SECOND_LOOK_S = 3.0
 _BEAT = re.compile(r"^([\d.e+]+|inf)\n", re.MULTILINE)
@@ -75,7 +80,8 @@ def wait_for_stall(rank: int) -> str:
             break
         else:
             was_outside_mpi = True
-    return f"stalled: it {what} for {limit_s:g} s (--stall-limit). Its stack:\n{_BEAT.sub('', stack)}"
+    advice = _NCCL_ADVICE if _STARTING_NCCL in stack else ""
+    return f"stalled: it {what} for {limit_s:g} s (--stall-limit).{advice} Its stack:\n{_BEAT.sub('', stack)}"
 
 
 def main() -> None:

@@ -10,8 +10,8 @@ import numpy as np
 from kilonet.backends.base import Backend, Call, Edit, Feed, Handover, Limits, Stream, in_turn
 from kilonet.backends.cuda.device import Device
 from kilonet.backends.cuda.feeder import Feeder, shaped_like
-from kilonet.backends.cuda.launch import DeviceArray
-from kilonet.backends.cuda.launchers import launches_for
+from kilonet.backends.cuda.launch import DeviceArray, Launch
+from kilonet.backends.cuda.launchers import launches_for, same_bits_tiles
 from kilonet.backends.cuda.launchers.tiles import TensorCoreTile
 from kilonet.backends.cuda.limits import measure_limits
 from kilonet.backends.cuda.stopwatch import DeviceStopwatch
@@ -39,13 +39,13 @@ class CudaBackend(Backend[DeviceArray]):
         self.tunes = not device.is_emulated
         self.target = cuda_target(precision)
         self.description = f"{device.name} ({precision})"
-        self._precision = precision
+        self.precision: Precision = precision
         self.tuned: WeakKeyDictionary[Op, TensorCoreTile] = WeakKeyDictionary()
         self._scratch = device.allocate(256)
         self._staging = device.allocate_pinned(256)
 
     def environment(self) -> dict[str, str]:
-        return self.device.environment() | {"precision": self._precision}
+        return self.device.environment() | {"precision": self.precision}
 
     def free_bytes(self) -> int:
         return self.device.free_bytes()
@@ -96,7 +96,7 @@ class CudaBackend(Backend[DeviceArray]):
         self.device.synchronize()
 
     def prepare(self, ops: Sequence[Op]) -> None:
-        launches = [launch for op in ops for launch in launches_for(op, self.storage)]
+        launches = [launch for op in ops for launch in self.launches(op)]
         self.device.compile_all(launch.module for launch in launches)
         if self.tunes:
             self.tuned.update(tune(self.device, self.storage, ops))
@@ -108,8 +108,12 @@ class CudaBackend(Backend[DeviceArray]):
         def place(tensor: Tensor) -> DeviceArray:
             return self._take_scratch(tensor) if tensor.home is Home.SCRATCH else array_of(tensor)
 
-        launches = launches_for(op, self.storage, self.tuned.get(op))
-        return [self.device.bind(launch.placed(place), stream) for launch in launches]
+        return [self.device.bind(launch.placed(place), stream) for launch in self.launches(op)]
+
+    def launches(self, op: Op) -> list[Launch]:
+        """On the tile that the tuner chose, or else on this device's default."""
+        tile = self.tuned.get(op) or next(iter(same_bits_tiles(op, self.storage, self.device.chip)), None)
+        return launches_for(op, self.storage, tile)
 
     def replayable(self, calls: Sequence[Call]) -> Call:
         return self.device.capture(calls) if calls else in_turn(())

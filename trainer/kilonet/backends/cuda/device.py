@@ -9,6 +9,7 @@ from pathlib import Path
 
 from kilonet.backends.base import Call, Stream
 from kilonet.backends.cuda.launch import DeviceArray, Launch
+from kilonet.backends.cuda.launchers.tiles import Chip
 from kilonet.backends.cuda.sources import Module
 from kilonet.cores import core_count
 from kilonet.graph.tensor import HostArray
@@ -37,7 +38,7 @@ class Device(ABC):
 
     name: str
     capability: int  # 80 for sm_80
-    max_shared_bytes: int  # for a block
+    chip: Chip
     is_emulated = False
 
     @abstractmethod

@@ -13,8 +13,8 @@ from kilonet.backends.cuda.launchers.tiles import TensorCoreTile
 from kilonet.graph.operation import Op
 from kilonet.graph.tensor import Storage, Tensor
 
-# A smaller product takes a few microseconds on any tile.
-MIN_FLOPS = 10**9
+# For each multiprocessor, which makes 1 GFLOP on an H100. A smaller product takes a few microseconds on any tile.
+MIN_FLOPS = 7_500_000
 _ROUNDS = 5
 
 
@@ -22,8 +22,8 @@ def tune(device: Device, storage: Storage, ops: Sequence[Op]) -> dict[Op, Tensor
     contests = {
         op: {tile: launches_for(op, storage, tile)[0] for tile in tiles}
         for op in ops
-        if product_flops(op) >= MIN_FLOPS
-        and len(tiles := [t for t in same_bits_tiles(op, storage) if t.shared_bytes <= device.max_shared_bytes]) > 1
+        if product_flops(op) >= MIN_FLOPS * device.chip.multiprocessors
+        and len(tiles := same_bits_tiles(op, storage, device.chip)) > 1
     }
     device.compile_all(launch.module for launches in contests.values() for launch in launches.values())
     return {op: list(launches)[_winner(device, storage, list(launches.values()))] for op, launches in contests.items()}

@@ -2,12 +2,12 @@
 
 import json
 from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
 
 import onnx
 from onnx import helper
 
+from kilonet import __version__
 from kilonet.errors import InputError
 from kilonet.formats.files import publish
 from kilonet.formats.onnx.nodes import Builder, translate
@@ -35,7 +35,7 @@ def export_onnx(path: Path, snapshot: Snapshot) -> None:
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
         producer_name="kilonet",
-        producer_version=version("kilonet"),
+        producer_version=__version__,
     )
     metadata = {
         "class_names": snapshot.class_names,

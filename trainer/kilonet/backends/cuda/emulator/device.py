@@ -18,6 +18,7 @@ from kilonet.backends.cuda.emulator.errors import KernelError
 from kilonet.backends.cuda.emulator.kernels import BoundKernel, Counts
 from kilonet.backends.cuda.emulator.streams import Clock, Streams, Work
 from kilonet.backends.cuda.launch import DeviceArray, Launch
+from kilonet.backends.cuda.launchers.tiles import Chip
 from kilonet.backends.cuda.sources import Module
 from kilonet.errors import InputError
 from kilonet.graph.tensor import HostArray
@@ -30,7 +31,7 @@ _POISON = 0xFF
 class EmulatedDevice(Device):
     name = "cuda-emu"
     capability = 80
-    max_shared_bytes = 163 * 1024
+    chip = Chip(108, 164 * 1024, 163 * 1024)  # an A100's
     is_emulated = True
 
     def __init__(self) -> None:
@@ -40,7 +41,7 @@ class EmulatedDevice(Device):
         self.counts: list[Counts] | None = None  # a list gets each launch's, which takes time
         self.memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         self.streams = Streams()
-        self._load = cache(lambda module: ctypes.CDLL(str(self.compile(module))))
+        self._load = cache(lambda module: ctypes.CDLL(str(build.library_file(module))))
         self._blocks: WeakValueDictionary[int, HostArray] = WeakValueDictionary()
         self._pinned: WeakValueDictionary[int, HostArray] = WeakValueDictionary()
         self._captured: list[Work] | None = None
@@ -87,7 +88,7 @@ class EmulatedDevice(Device):
 
     def bind(self, launch: Launch, stream: Stream = Stream.COMPUTE) -> Call:
         self.refuse_in_capture("loading a kernel")
-        if launch.shared_bytes > self.max_shared_bytes:
+        if launch.shared_bytes > self.chip.max_block_shared_bytes:
             raise KernelError(f"{launch.kernel}: {launch.shared_bytes} bytes of shared memory are more than there are")
         kernel = BoundKernel(self._load(launch.module), launch)
         return partial(self._submit, stream, Work(launch.kernel, partial(self._run, kernel), kernel.arrays))

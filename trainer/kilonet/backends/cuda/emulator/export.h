@@ -7,21 +7,71 @@
 
 namespace emulator {
 
+// A parameter's type as text, for kernels.py. p4 points to 4-byte values, f4, i4 and u4 are numbers, and braces hold
+// a struct's fields.
+struct TypeText {
+    char letters[256] = {};
+    int length = 0;
+
+    constexpr void add(char letter) { letters[length++] = letter; }
+};
+
 template <typename T>
-constexpr Parameter describe() {
-    if constexpr (std::is_pointer_v<T>) {
-        return {'p', sizeof(std::remove_pointer_t<T>)};
+constexpr void spell(TypeText& text);
+
+// C++17 cannot list a struct's fields, but initialising it from these converts one to each field's type, in order.
+struct FieldSpeller {
+    TypeText& text;
+
+    template <typename Field>
+    constexpr operator Field() const {
+        spell<Field>(text);
+        return {};
+    }
+};
+
+template <typename T, typename... Spellers>
+auto has_room_for(int, Spellers... spellers) -> decltype(T{spellers...}, std::true_type{});
+
+template <typename T, typename... Spellers>
+std::false_type has_room_for(long, Spellers...);
+
+template <typename T, typename... Spellers>
+constexpr void spell_fields(TypeText& text, Spellers... spellers) {
+    if constexpr (decltype(has_room_for<T>(0, spellers..., FieldSpeller{text}))::value) {
+        spell_fields<T>(text, spellers..., FieldSpeller{text});
     } else {
-        return {std::is_floating_point_v<T> ? 'f' : std::is_integral_v<T> ? 'i' : 's', sizeof(T)};
+        static_cast<void>(T{spellers...});
     }
 }
+
+template <typename T>
+constexpr void spell(TypeText& text) {
+    if constexpr (std::is_class_v<T>) {
+        text.add('{');
+        spell_fields<T>(text);
+        text.add('}');
+    } else if constexpr (std::is_enum_v<T>) {
+        spell<std::underlying_type_t<T>>(text);
+    } else {
+        text.add(std::is_pointer_v<T> ? 'p' : std::is_floating_point_v<T> ? 'f' : std::is_signed_v<T> ? 'i' : 'u');
+        text.add('0' + sizeof(std::remove_pointer_t<T>));
+    }
+}
+
+template <typename T>
+constexpr TypeText TYPE_TEXT = [] {
+    TypeText text;
+    spell<T>(text);
+    return text;
+}();
 
 template <auto KERNEL_FUNCTION>
 struct Exported;
 
 template <typename... Parameters, void (*KERNEL_FUNCTION)(Parameters...)>
 struct Exported<KERNEL_FUNCTION> {
-    static constexpr Parameter parameters[] = {describe<Parameters>()...};
+    static constexpr const char* parameters[] = {TYPE_TEXT<Parameters>.letters...};
 
     // Reading the arguments is not one of the kernel's own accesses.
     template <std::size_t... INDEX>

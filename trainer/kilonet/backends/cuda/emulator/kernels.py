@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from kilonet.backends.cuda.emulator.errors import KernelError
@@ -19,16 +20,12 @@ class Counts(NamedTuple):
     bank_conflicts: int  # extra turns that shared memory would take
 
 
-class _Parameter(ctypes.Structure):
-    _fields_ = (("kind", ctypes.c_char), ("bytes", ctypes.c_int))
-
-
 class _Kernel(ctypes.Structure):
     _fields_ = (
         ("call", ctypes.c_void_p),
         ("max_threads", ctypes.c_int),
         ("parameter_count", ctypes.c_int),
-        ("parameters", ctypes.POINTER(_Parameter)),
+        ("parameters", ctypes.POINTER(ctypes.c_char_p)),
     )
 
 
@@ -79,16 +76,18 @@ def _check(launch: Launch, kernel: _Kernel) -> None:
     if len(launch.arguments) != kernel.parameter_count:
         raise KernelError(f"{launch.kernel}: takes {kernel.parameter_count} arguments, not {len(launch.arguments)}")
     for index, argument in enumerate(launch.arguments):
-        wanted = kernel.parameters[index].kind.decode(), kernel.parameters[index].bytes
-        given = _describe(argument) or ("p", wanted[1])
-        if given != wanted:
-            raise KernelError(f"{launch.kernel}: argument {index} should have kind and size {wanted}, not {given}")
+        wanted, given = kernel.parameters[index].decode(), _type_text(argument)
+        if not fnmatchcase(wanted, given):
+            raise KernelError(f"{launch.kernel}: argument {index} should have the type {wanted}, not {given}")
 
 
-def _describe(argument: Argument) -> tuple[str, int] | None:
+def _type_text(argument: Argument) -> str:
+    """As export.h spells a type. A null pointer may point to anything."""
+    if isinstance(argument, tuple):
+        return "{" + "".join(map(_type_text, argument)) + "}"
     if argument is None:
-        return None
+        return "p?"
     if isinstance(argument, DeviceArray):
-        return "p", argument.dtype.itemsize
-    value = encode(argument)
-    return {"f": "f", "V": "s"}.get(value.dtype.kind, "i"), value.nbytes
+        return f"p{argument.dtype.itemsize}"
+    dtype = encode(argument).dtype
+    return f"{dtype.kind}{dtype.itemsize}"

@@ -24,15 +24,10 @@ void multiply_fragments(float* sums, const unsigned* a, const unsigned* b, int d
 
 constexpr int MAX_FRAGMENTS = 8;
 
-struct Parameter {
-    char kind;  // 'p'ointer, 'f'loat, 'i'nteger or 's'truct
-    int bytes;  // for a pointer, those of what it points to
-};
-
 struct Kernel {
     void (*call)(void* const* arguments);
     int max_threads, parameter_count;
-    const Parameter* parameters;
+    const char* const* parameters;  // each one's type, as export.h spells it
 };
 
 }  // namespace emulator

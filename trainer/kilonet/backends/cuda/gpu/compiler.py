@@ -22,9 +22,11 @@ def compile_cubin(module: Module, capability: int) -> tuple[bytes, str]:
     if capability not in nvrtc.getSupportedArchs():
         version = "{}.{}".format(*nvrtc.getVersion())
         raise InputError(f"NVRTC {version} cannot compile for sm_{capability}; try the other of cuda12 and cuda13")
+    # From 12.9, NVRTC keeps a cache of its own through the driver, and a hit there comes with no report.
+    uncached = ["--no-cache"] if nvrtc.getVersion() >= (12, 9) else []
     program = nvrtc.createProgram(module.text(), module.file, (), ())
     try:
-        nvrtc.compileProgram(program, (*_OPTIONS, f"-arch=sm_{capability}"))
+        nvrtc.compileProgram(program, (*_OPTIONS, *uncached, f"-arch=sm_{capability}"))
         # Some CuPy releases drop a cubin's last byte, which is zero.
         return nvrtc.getCUBIN(program) + b"\0", nvrtc.getProgramLog(program)
     except nvrtc.NVRTCError as error:

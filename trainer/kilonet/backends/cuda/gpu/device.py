@@ -15,9 +15,12 @@ from kilonet.backends.cuda.device import Device, Event
 from kilonet.backends.cuda.gpu.compiler import cubin_file
 from kilonet.backends.cuda.gpu.discovery import Gpu, cuda_versions
 from kilonet.backends.cuda.launch import DeviceArray, Launch, encode
+from kilonet.backends.cuda.launchers.tiles import Chip
 from kilonet.backends.cuda.sources import Module
 from kilonet.errors import InputError
 from kilonet.graph.tensor import HostArray
+
+_MEMINFO = Path("/proc/meminfo")
 
 
 class CupyEvent(Event):
@@ -41,24 +44,33 @@ class CupyEvent(Event):
 
 class CupyDevice(Device):
     def __init__(self, gpu: Gpu) -> None:
+        """Makes the GPU this thread's current one, which it must be whenever the device is used."""
         self.gpu = gpu
         self.name = f"cuda:{gpu.index}, {gpu.name}"
         self.capability = gpu.capability
-        self.max_shared_bytes = runtime.getDeviceProperties(gpu.index)["sharedMemPerBlockOptin"]
-        cupy.cuda.Device(gpu.index).use()
+        sizes = runtime.getDeviceProperties(gpu.index)
+        self.chip = Chip(
+            sizes["multiProcessorCount"], sizes["sharedMemPerMultiprocessor"], sizes["sharedMemPerBlockOptin"]
+        )
+        self._is_integrated = bool(sizes["integrated"])
+        self.make_current()
         # The lower number goes first. NCCL's blocks would otherwise queue behind a whole kernel of backward.
         self.streams = {
             stream: cupy.cuda.Stream(non_blocking=True, priority=-1 if stream is Stream.NETWORK else 0)
             for stream in Stream
         }
         self._idle = self.event()
-        self._load = cache(lambda module: cupy.RawModule(path=str(self.compile(module))))
+        self._load = cache(lambda module: cupy.RawModule(path=str(cubin_file(module, gpu.capability))))
+
+    def make_current(self) -> None:
+        runtime.setDevice(self.gpu.index)
 
     def environment(self) -> dict[str, str]:
         return {"device": "cuda", "GPU": self.gpu.name, "NVRTC": cuda_versions().get("NVRTC", "none")}
 
     def free_bytes(self) -> int:
-        return int(runtime.memGetInfo()[0])
+        # An integrated GPU shares the host's memory, and CUDA counts the page cache there as used.
+        return _available_host_bytes() if self._is_integrated else int(runtime.memGetInfo()[0])
 
     def allocate(self, nbytes: int) -> DeviceArray:
         try:
@@ -119,6 +131,11 @@ class CupyDevice(Device):
 
     def _copy(self, target: int, source: int, nbytes: int, kind: int, stream: Stream) -> None:
         runtime.memcpyAsync(target, source, nbytes, kind, self.streams[stream].ptr)
+
+
+def _available_host_bytes() -> int:
+    fields = dict(line.split()[:2] for line in _MEMINFO.read_text("ascii").splitlines())
+    return 1024 * int(fields["MemAvailable:"])
 
 
 def _queue(kernel: Any, launch: Launch, arguments: tuple[HostArray, ...], stream: Any) -> None:

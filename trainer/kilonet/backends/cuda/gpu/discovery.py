@@ -3,7 +3,10 @@
 import importlib.util
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 INSTALL_HINT = "Install kilonet with the extra for your driver: pip install '.[cuda12]' or '.[cuda13]'"
@@ -16,6 +19,16 @@ class Gpu:
     capability: int
     memory_bytes: int
     bus_id: str
+
+    @contextmanager
+    def as_current(self) -> Iterator[None]:
+        """The current GPU belongs to the thread, and other libraries such as PyTorch share it, so it is put back."""
+        runtime, before = _import_cupy().cuda.runtime, current_gpu_index()
+        runtime.setDevice(self.index)
+        try:
+            yield
+        finally:
+            runtime.setDevice(before)
 
 
 @dataclass(frozen=True)
@@ -31,6 +44,10 @@ class Discovery:
 
 def has_cupy() -> bool:
     return importlib.util.find_spec("cupy") is not None
+
+
+def current_gpu_index() -> int:
+    return int(_import_cupy().cuda.runtime.getDevice())
 
 
 def find_gpus() -> Discovery:
@@ -70,6 +87,7 @@ def cuda_versions() -> dict[str, str]:
         return versions
 
 
+@cache
 def _import_cupy() -> Any:
     with warnings.catch_warnings(action="ignore"):  # what it warns of is reported with a remedy instead
         import cupy

@@ -4,12 +4,16 @@ import warnings
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from kilonet.backends.base import Call, Stream
 from kilonet.backends.cuda.gpu.device import CupyDevice
 from kilonet.backends.cuda.launch import DeviceArray
 
 # nccl.h's ncclDataType_t.
 _DATA_TYPES = {"int64": 4, "float32": 7, "bfloat16": 9}
+# NCCL connects, and allocates, for each of its algorithms at the first message that uses it. It picks them by size.
+_FIRST_MESSAGE_BYTES = (1 << 10, 1 << 20, 32 << 20)
 
 
 def _library() -> Any:
@@ -31,11 +35,49 @@ def new_group_id() -> bytes:
 
 
 class NcclGroup:
-    def __init__(self, device: CupyDevice, group_id: bytes, rank: int, size: int) -> None:
-        self._nccl, self._stream = _library(), device.streams[Stream.NETWORK]
-        self._communicator = self._nccl.NcclCommunicator(size, group_id, rank)
+    """`join` and `check_allreduce` wait for the other ranks. Meanwhile, another thread may look for errors or abort."""
+
+    def __init__(self, device: CupyDevice, rank: int, size: int) -> None:
+        self._nccl, self._device, self._rank, self._size = _library(), device, rank, size
+        self._communicator: Any = None
+
+    def join(self, group_id: bytes) -> None:
+        self._device.make_current()
+        self._communicator = self._nccl.NcclCommunicator(self._size, group_id, self._rank)
+
+    def check_allreduce(self) -> None:
+        """Makes the first allreduces, of values whose sum is known."""
+        device = self._device
+        device.make_current()
+        done = device.event()
+        for nbytes in _FIRST_MESSAGE_BYTES:
+            values = device.allocate_pinned(nbytes).view(np.int64)
+            array, pattern = device.allocate(nbytes).view(0, values.shape, values.dtype), np.arange(len(values))
+            values[:] = pattern + self._rank
+            device.upload(array, values, Stream.NETWORK)
+            self.bind_allreduce(array)()
+            device.download(values, array, Stream.NETWORK)
+            done.record(Stream.NETWORK)
+            done.wait()
+            if not np.array_equal(values, self._size * pattern + sum(range(self._size))):
+                raise RuntimeError(f"an allreduce of {nbytes:,} bytes gave a wrong sum")
+
+    def raise_any_error(self) -> None:
+        """A failed transfer leaves its kernel waiting, and shows only here."""
+        self._communicator.check_async_error()
 
     def bind_allreduce(self, array: DeviceArray) -> Call:
         """A call that queues a sum in place on NETWORK. The host does not wait."""
         buffers, kind = (array.address, array.address, array.size), _DATA_TYPES[array.dtype.name]
-        return partial(self._communicator.allReduce, *buffers, kind, self._nccl.NCCL_SUM, self._stream.ptr)
+        stream = self._device.streams[Stream.NETWORK]
+        return partial(self._communicator.allReduce, *buffers, kind, self._nccl.NCCL_SUM, stream.ptr)
+
+    def destroy(self) -> None:
+        """All ranks call this, as it may wait for them."""
+        self._device.synchronize()
+        self._communicator.destroy()
+
+    def abort(self) -> None:
+        """Waits for no other rank, and ends the kernels that do."""
+        if self._communicator is not None:
+            self._communicator.abort()

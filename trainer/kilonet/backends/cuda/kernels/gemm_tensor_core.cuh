@@ -14,8 +14,8 @@ constexpr int STAGE_ELEMENTS = (TILE_ROWS + TILE_COLUMNS) * TILE_DEPTH;
 
 static_assert(THREADS == TILE_ROWS / WARP_ROWS * WARPS_ACROSS * WARP, "the warps must cover the tile");
 static_assert(WARP_ROWS % 16 == 0 && WARP_COLUMNS % 16 == 0 && TILE_DEPTH % 16 == 0, "ldmatrix loads 16x16");
-static_assert(TILE_ROWS * RESULT_STRIDE * sizeof(float) <= STAGES * STAGE_ELEMENTS * sizeof(bf16),
-              "the finished tile must fit in the stages");
+static_assert(STAGES >= 2 && STAGES * STAGE_ELEMENTS * sizeof(bf16) <= SHARED_BYTES, "the stages must fit");
+static_assert(TILE_ROWS * RESULT_STRIDE * sizeof(float) <= SHARED_BYTES, "the finished tile must fit in their place");
 
 // An operand's slab in shared memory: EXTENT by TILE_DEPTH, laid out as the matrix is.
 template <typename Matrix, Depth DEPTH, int EXTENT>

@@ -21,7 +21,7 @@ __all__ = ["launches_for", "same_bits_tiles"]
 
 
 def launches_for(op: Op, storage: Storage, tile: TensorCoreTile | None = None) -> list[Launch]:
-    """`tile` is one of the op's `same_bits_tiles`."""
+    """A `tile` keeps the op's bits only if it is one of its `same_bits_tiles`."""
     # An op without sums shares its modules with those that add exactly, which is the default.
     has_real_sums = any(t.home is Home.SUMS and t.element is Element.REAL for t in op.tensors().values())
     return launches(op, Launcher(storage, has_real_sums, tile))

@@ -39,7 +39,7 @@ class Divisor(NamedTuple):
 class Launcher:
     storage: Storage
     has_real_sums: bool = False
-    tile: TensorCoreTile | None = None  # the tuner's
+    tile: TensorCoreTile | None = None  # in place of the one that shape alone chooses
 
     @property
     def is_bf16(self) -> bool:

@@ -69,9 +69,9 @@ def _launch(
     )
 
 
-def _partials(product: Product, sums: int) -> Partials:
-    parts = ceil_div(product.rows, product.tile.rows) * product.phases
-    return Partials.of(sums, parts, product.columns, product.tile.rows)
+def _partials(launcher: Launcher, product: Product, sums: int) -> Partials:
+    tile_rows = (launcher.tile or product.tile).rows
+    return Partials.of(sums, ceil_div(product.rows, tile_rows) * product.phases, product.columns, tile_rows)
 
 
 @launches.register
@@ -81,7 +81,7 @@ def _forward(op: ops.Conv, launcher: Launcher) -> list[Launch]:
     if narrow_groups.fits(g):
         return narrow_groups.forward(op, g, launcher)
     output = op.y, op.bias, (g.group_filters, g.filters), op.slopes
-    partials = _partials(product, 2 if op.statistics else 0)
+    partials = _partials(launcher, product, 2 if op.statistics else 0)
     arguments = op.x, launcher.normalization(op.prologue), op.weight, output, partials, _input_windows(g)
     moved = _input_moved(launcher, op.x, g)
     first = _launch(launcher, "conv_forward", product, *arguments, prologue=op.prologue, moved=moved)
@@ -99,7 +99,7 @@ def _backward_input(op: ops.ConvBackwardInput, launcher: Launcher) -> list[Launc
     channels = g.group_channels, g.channels
     output = op.dx, op.addend, g.height, g.width, *addend, channels, launcher.gate(op.gate), *norms
     summing = [sums for sums in (op.sums, op.shortcut_sums) if sums]
-    partials = _partials(product, len(summing) + 1 if summing else 0)
+    partials = _partials(launcher, product, len(summing) + 1 if summing else 0)
     arguments = op.dy, op.weight, output, partials, _phase_windows(product), _phases(product)
     return [
         _launch(launcher, "conv_backward_input", product, *arguments),
@@ -127,9 +127,7 @@ def _backward_weights(op: ops.ConvBackwardWeights, launcher: Launcher) -> list[L
     g = product.geometry
     if narrow_groups.fits(g):
         return narrow_groups.backward_weights(op, g, launcher)
-    # By the tile that shape chooses, whichever runs: the splits fix the order of summation.
-    blocks = g.groups * tiles.tile_count(product.tile, product.rows, product.columns)
-    split_pixels = tiles.split_depth(product.tile, blocks, g.pixels)
+    split_pixels = product.split_pixels
     splits, size = ceil_div(g.pixels, split_pixels), g.groups * product.rows * product.columns
     partial = scratch(splits * size) if splits > 1 or op.fold > 1 else None
     inputs = op.x, launcher.normalization(op.prologue), op.dy

@@ -51,7 +51,7 @@ def _module(launcher: Launcher, g: ConvGeometry) -> Module:
 
 
 def _geometry(g: ConvGeometry) -> Argument:
-    images = map(Divisor.of, (g.height, g.width, g.rows, g.columns))
+    images = (Divisor.of(g.height), Divisor.of(g.width)), (Divisor.of(g.rows), Divisor.of(g.columns))
     return *images, g.groups * g.group_filters, g.kernel_rows, g.kernel_columns, g.pad, Divisor.of(g.stride)
 
 

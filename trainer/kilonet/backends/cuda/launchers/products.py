@@ -39,22 +39,30 @@ class Product:
             return Product(g, rows, columns, phases, tiles.choose_tile(rows, columns, g.groups * phases * splits))
         return Product(g, rows, columns, phases, tiles.PlainTile())
 
+    @property
+    def split_pixels(self) -> int:
+        """Of a weight gradient. By the tile that shape chooses, whichever runs: the splits fix the order of the sum."""
+        blocks = self.geometry.groups * tiles.tile_count(self.tile, self.rows, self.columns)
+        return tiles.split_depth(self.tile, blocks, self.geometry.pixels)
 
-def same_bits_tiles(op: Op, storage: Storage) -> list[tiles.TensorCoreTile]:
-    """The op's own first. Every tile adds along the depth in one order, but sums by channel follow its height."""
+
+def same_bits_tiles(op: Op, storage: Storage, chip: tiles.Chip) -> list[tiles.TensorCoreTile]:
+    """Those that the chip may run the op on, with its default first. None if it does not use tensor cores.
+
+    Every tile adds along the depth in one order, but sums by channel follow its height.
+    """
     if not isinstance(op, Convolution):
         return []
     product = Product.of(op, storage)
-    own = product.tile
-    if isinstance(own, tiles.PlainTile) or narrow_groups.fits(product.geometry):
+    g, rows, columns = product.geometry, product.rows, product.columns
+    if isinstance(product.tile, tiles.PlainTile) or narrow_groups.fits(g):
         return []
     has_sums = any(isinstance(part, ops.BatchMoments | ops.BatchNormBackwardSums) for part in op.parts().values())
-    others = [
-        tile
-        for tile in (*tiles.TENSOR_CORE_TILES, *tiles.WIDE_TILES)
-        if tile != own and (tile.rows == own.rows or not has_sums) and tiles.fits(tile, product.rows, product.columns)
-    ]
-    return [own, *others]
+    same_bits = [tile for tile in tiles.usable_tiles(chip) if tile.rows == product.tile.rows or not has_sums]
+    splits = ceil_div(g.pixels, product.split_pixels) if isinstance(op, ops.ConvBackwardWeights) else 1
+    defaults = [tile for tile in tiles.default_tiles(chip) if tile in same_bits]
+    first = tiles.choose_tile(rows, columns, g.groups * product.phases * splits, defaults, chip.multiprocessors)
+    return [first, *(tile for tile in same_bits if tile != first and tiles.fits(tile, rows, columns))]
 
 
 def folded_weight_shape(op: ops.ConvBackwardWeights, storage: Storage) -> tuple[int, ...]:

@@ -1,0 +1,64 @@
+"""Starts NCCL on all ranks, or on none.
+
+When it fails on one rank, the others wait inside it for ever. So it starts on a thread, while the ranks compare notes.
+"""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from kilonet.backends.base import Call
+from kilonet.backends.cuda.gpu import nccl
+from kilonet_workers.comm.base import Communicator
+
+_POLL_S = 0.1
+# For the thread to notice an abort and free its buffers. One that is still inside NCCL's initialisation never does.
+_AFTER_ABORT_S = 2.0
+_ADVICE = (
+    "It may where Slurm binds a GPU to each task, which --gpu-bind=none undoes, and under MIG; "
+    "NCCL_DEBUG=INFO gives its own account"
+)
+
+
+def start_nccl(comm: Communicator, group: nccl.NcclGroup) -> str | None:
+    """All ranks call this, and get the same answer: why NCCL cannot be used, or None once it has summed rightly."""
+    group_ids: list[bytes] = []
+    problem = _problem_of(lambda: group_ids.append(nccl.new_group_id())) if comm.rank == 0 else None
+    group_ids, problem = comm.broadcast((group_ids, problem))
+    if problem:
+        return _described(0, problem)
+    # A barrier: MPI may move a broadcast on only while its sender is calling MPI, and not once that waits in NCCL.
+    comm.allgather(None)
+    return _try_on_all(comm, group, partial(group.join, group_ids[0])) or _try_on_all(
+        comm, group, group.check_allreduce, look_for_errors=group.raise_any_error
+    )
+
+
+def _try_on_all(
+    comm: Communicator, group: nccl.NcclGroup, work: Call, look_for_errors: Call = lambda: None
+) -> str | None:
+    """Waits until the work has ended on all ranks, or has failed on one. In that case all abort the group."""
+    outcome: list[str | None] = []
+    thread = threading.Thread(target=lambda: outcome.append(_problem_of(work)), name="kilonet-nccl", daemon=True)
+    thread.start()
+    while True:
+        thread.join(_POLL_S)
+        everyone = comm.allgather((True, outcome[0]) if outcome else (False, _problem_of(look_for_errors)))
+        if failures := [_described(rank, problem) for rank, (_, problem) in enumerate(everyone) if problem]:
+            group.abort()
+            thread.join(_AFTER_ABORT_S)
+            return failures[0]
+        if all(has_ended for has_ended, _ in everyone):
+            return None
+
+
+def _problem_of(work: Callable[[], object]) -> str | None:
+    try:
+        work()
+    except Exception as error:  # CuPy has several kinds, and each leaves MPI as the way to go
+        return str(error) or type(error).__name__
+    return None
+
+
+def _described(rank: int, problem: str) -> str:
+    return f"NCCL failed on rank {rank} ({problem}). {_ADVICE}"
