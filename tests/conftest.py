@@ -1,15 +1,18 @@
 import os
 import shutil
+from functools import partial
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from kilonet.cache import cache_folder
+from tests.simulated_gpu.machine import VARIABLE, Machine
 
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.commands import OPEN_MPI, kilonet, need  # noqa: E402
 from tests.support.datasets import TINY_RECIPE, write_folders  # noqa: E402
+from tests.support.devices import can_simulate, has_real_gpu  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -18,14 +21,78 @@ settings.load_profile("seeded")
 os.environ["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"
 
 
-@pytest.fixture(scope="session", autouse=True)
-def cache(tmp_path_factory):
+USERS_CACHE = cache_folder()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-simulated-gpu", action="store_true", help="the gpu tests take what CuPy finds, or skip")
+    parser.addoption("--few-examples", action="store_true", help="three for each property, as under a sanitizer")
+
+
+def pytest_configure(config):
+    """Before any test imports CuPy. The simulator shows no GPU until a test asks for one."""
+    config.simulated_runtime = None
+    if not config.getoption("--no-simulated-gpu") and not has_real_gpu() and can_simulate():
+        from tests.simulated_gpu.installation import install
+
+        config.simulated_runtime = install()
+
+
+def pytest_collection_modifyitems(config, items):
+    for function in {item.function for item in items if config.getoption("--few-examples")}:
+        if own := getattr(function, "_hypothesis_internal_use_settings", None):
+            function._hypothesis_internal_use_settings = settings(own, max_examples=3)
+
+
+def cache_with_builds_in(builds, tmp_path_factory):
     """Keeps the tests' indexes out of the user's cache, but shares its slow builds of the kernels."""
-    folder, builds = tmp_path_factory.mktemp("cache"), cache_folder() / "kernels"
+    folder = tmp_path_factory.mktemp("cache")
     builds.mkdir(parents=True, exist_ok=True)
     (folder / "kernels").symlink_to(builds)
+    return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    folder = cache_with_builds_in(USERS_CACHE / "kernels", tmp_path_factory)
     os.environ["KILONET_CACHE"] = str(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def simulators_cache(tmp_path_factory):
+    """Apart from the other, as its cubins carry their PTX."""
+    return cache_with_builds_in(USERS_CACHE / "simulated-gpu/kernels", tmp_path_factory)
+
+
+def put_on_machine(request, monkeypatch, **keys):
+    need(can_simulate(), "CuPy 14.3 and g++ for the simulated GPU")
+    machine = Machine(**keys)
+    for name, value in machine.environment().items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("KILONET_CACHE", str(request.getfixturevalue("simulators_cache")))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return machine
+
+
+@pytest.fixture
+def simulate(request, monkeypatch, tmp_path):
+    """Takes a Machine's fields, and puts the commands that the test then runs on that machine."""
+    return partial(put_on_machine, request, monkeypatch, journal=str(tmp_path / "journal.jsonl"))
+
+
+@pytest.fixture
+def simulated_runtime(request):
+    """For a test whose own process uses the simulated GPU, beside `simulate`."""
+    need(can_simulate(), "CuPy 14.3 and g++ for the simulated GPU")
+    return request.config.simulated_runtime or pytest.skip("this process has a real GPU, or may not simulate one")
+
+
+@pytest.fixture(autouse=True)
+def gpu_for_marked_tests(request, monkeypatch):
+    may_simulate = not request.config.getoption("--no-simulated-gpu") and VARIABLE not in os.environ
+    if request.node.get_closest_marker("gpu") and may_simulate and not has_real_gpu():
+        put_on_machine(request, monkeypatch)
 
 
 @pytest.fixture(scope="session")
@@ -60,7 +127,7 @@ def train(recipe, data, run):
     return "train", recipe, "--data", data, "--out", run, "--device", "cpu"
 
 
-@pytest.fixture(params=["mpich", pytest.param("openmpi", marks=pytest.mark.thorough)])
+@pytest.fixture(params=["mpich", pytest.param("openmpi", marks=pytest.mark.slow)])
 def mpi(request, monkeypatch):
     """Runs a test under each MPI."""
     if request.param == "openmpi":

@@ -1,35 +1,97 @@
-"""`make gpu-check`'s script, as far as it goes without a GPU."""
+"""`make gpu-check`'s script, at small sizes on the simulated GPU."""
 
+import json
 import os
 import subprocess
 import sys
+import sysconfig
+import venv
+import zipfile
+from importlib.metadata import distribution
+from pathlib import Path
 
 import pytest
 
 from tests.support.commands import HANG_S, REPOSITORY
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.thorough
-def test_failing_parts_are_named_and_stop_no_other(tmp_path, recipe):
-    small = "--model", recipe, "--batch", "4", "--image-size", "12", "--device", "cpu"
-    parts = "--only", "eager", "tests", "jpegs", "step", "profile"
-    done = subprocess.run(
-        [
-            sys.executable,
-            REPOSITORY / "benchmarks/gpu_check.py",
-            "--torch-python",
-            "false",
-            "--out",
-            tmp_path,
-            *small,
-            *parts,
-        ],
-        capture_output=True,
-        text=True,
-        timeout=HANG_S,
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTEST_ADDOPTS": "tests/trainer/test_exact_sums.py"},
+
+@pytest.fixture
+def gpu_check(tmp_path, recipe):
+    def run(*parts, status=0, options=(), python=sys.executable, **variables):
+        small = "--model", recipe, "--batch", "4", "--image-size", "12", "--patience", "5"
+        done = subprocess.run(
+            [python, REPOSITORY / "benchmarks/gpu_check.py", "--out", "out", *small, *options, "--only", *parts],
+            capture_output=True,
+            text=True,
+            timeout=HANG_S,
+            cwd=tmp_path,
+            env=os.environ | variables,
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        if status == 2:
+            return done.stderr
+        assert done.stdout == (tmp_path / "out/table.md").read_text()
+        rows = (line.strip("| ").split(" | ") for line in done.stdout.splitlines()[2:])
+        return {part: (verdict, result) for part, verdict, _, _, result in rows}
+
+    return run
+
+
+def test_the_parts_run_and_only_repeats_some_without_losing_the_rest(simulate, gpu_check, tmp_path):
+    simulate(gpus=1, journal=None)
+    first = gpu_check("jpegs", "profile", "step", "doctor")
+    assert {part: verdict for part, (verdict, _) in first.items()} == dict.fromkeys(
+        ["doctor", "step", "profile", "jpegs"], "passed"
     )
-    assert done.returncode == 1 and done.stdout == (tmp_path / "table.md").read_text()
-    rows = {cells[0]: cells[1:] for cells in (line.strip("| ").split(" | ") for line in done.stdout.splitlines()[2:])}
-    assert [verdict for verdict, _, _ in rows.values()] == ["FAILED", "FAILED", "passed", "passed", "passed"], rows
-    assert rows["tests"][2] == "every test was skipped" and "generated" in rows["jpegs"][2]
+    assert "self-test passed" in first["doctor"][1] and "Simulated" in first["step"][1]
+    assert "conv_forward" in first["profile"][1] and "generated" in first["jpegs"][1]
+    second = gpu_check("profile")
+    assert list(second) == list(first) and second["jpegs"] == first["jpegs"] and second["profile"][0] == "passed"
+    history = [json.loads(line)["part"] for line in (tmp_path / "out/results.jsonl").read_text().splitlines()]
+    assert history == [*first, "step", "profile"]
+
+
+def test_failing_parts_are_named_and_stop_no_other(gpu_check):
+    """With no GPU, the tests must not pass for a GPU's by running on the simulated one."""
+    options = "--torch-python", "false", "--device", "cpu"
+    variables = {"CUDA_VISIBLE_DEVICES": "", "PYTEST_ADDOPTS": "-k test_exact_sums"}
+    rows = gpu_check("doctor", "eager", "tests", "jpegs", "profile", status=1, options=options, **variables)
+    assert [part for part, (verdict, _) in rows.items() if verdict == "FAILED"] == ["doctor", "eager", "tests"], rows
+    assert [part for part, (verdict, _) in rows.items() if verdict == "passed"] == ["step", "profile", "jpegs"]
+    assert rows["tests"][1] == "every test was skipped" and rows["doctor"][1] == "no GPU was found"
+
+
+def test_it_collects_every_test_that_is_marked_gpu(monkeypatch):
+    monkeypatch.syspath_prepend(REPOSITORY / "benchmarks")
+    from gpu_check import GPU_TESTS, SANITIZED_TESTS
+
+    def collected(*arguments):
+        command = sys.executable, "-m", "pytest", "--collect-only", "-q", "-m", "gpu", *arguments
+        return {
+            line for line in subprocess.check_output(command, text=True, cwd=REPOSITORY).splitlines() if "::" in line
+        }
+
+    assert collected(*SANITIZED_TESTS) < collected(*GPU_TESTS) == collected()
+
+
+def test_it_runs_from_a_bare_checkout_with_wheels_for_what_is_lacking(simulate, gpu_check, tmp_path):
+    """The environment is this one without kilonet and typer."""
+    venv.create(tmp_path / "bare")
+    packages = Path(sysconfig.get_path("purelib", vars={"base": tmp_path / "bare"}))
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if "kilonet" not in entry.name and not entry.name.startswith("typer"):
+            (packages / entry.name).symlink_to(entry)
+    typer = distribution("typer")
+    (tmp_path / "wheels").mkdir()
+    with zipfile.ZipFile(tmp_path / f"wheels/typer-{typer.version}-py3-none-any.whl", "w") as wheel:
+        for file in typer.files:
+            if file.parts[0].startswith("typer") and file.suffix != ".pyc":
+                wheel.write(file.locate(), file)
+    simulate(gpus=1, journal=None)
+    python, before = tmp_path / "bare/bin/python", set(packages.iterdir())
+    assert "lacks typer" in gpu_check("tests", status=2, python=python)
+    only_one = {"PYTEST_ADDOPTS": "-k test_only_exact_sums_are_the_same_in_any_order"}
+    rows = gpu_check("doctor", "tests", options=["--wheels", "wheels"], python=python, **only_one)
+    assert rows["tests"] == ("passed", "1 tests") and set(packages.iterdir()) == before

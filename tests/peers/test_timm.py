@@ -62,7 +62,6 @@ def test_what_timm_saves_for_the_hub(tmp_path):
     np.testing.assert_allclose(model.forward(x), probabilities(peer, x), 0, 1e-5)
 
 
-@pytest.mark.thorough
 def test_timms_vgg_has_other_names(tmp_path):
     peer, x = timm.create_model("vgg16", num_classes=5), np.random.default_rng(0).random((1, 3, 224, 224), np.float32)
     save_file(peer.state_dict(), tmp_path / "vgg.safetensors")

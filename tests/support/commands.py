@@ -1,17 +1,27 @@
 """Runs kilonet as users do, and reads what it leaves."""
 
+import io
 import json
 import os
+import shutil
+import signal
 import subprocess
 import sys
+import warnings
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from safetensors.numpy import load_file
 
 from kilonet.formats.runs import checkpoints_in, list_checkpoints
+from kilonet_workers.cli import app
+from kilonet_workers.supervision.signals import STOP_SIGNALS
 
 SCRIPTS = Path(sys.executable).parent
+# gpu-check may run the tests where kilonet is not installed.
+KILONET = [SCRIPTS / "kilonet"] if (SCRIPTS / "kilonet").exists() else [sys.executable, "-m", "kilonet_workers"]
 REPOSITORY = Path(__file__).parents[2]
 # Far beyond any test's real time: it only turns a hang into a failure.
 HANG_S = 600
@@ -36,12 +46,14 @@ def need(is_there, what):
 
 
 def launcher():
-    return "mpirun.openmpi" if os.environ.get("MPI4PY_MPIABI") == "openmpi" else str(SCRIPTS / "mpirun")
+    if os.environ.get("MPI4PY_MPIABI") == "openmpi":
+        return "mpirun.openmpi"
+    return shutil.which("mpirun", path=SCRIPTS) or "mpirun"
 
 
 def command(*arguments, mpirun=None):
     launch = [launcher(), "-n", mpirun] if mpirun else []
-    return [str(part) for part in (*launch, SCRIPTS / "kilonet", *arguments)]
+    return [str(part) for part in (*launch, *KILONET, *arguments)]
 
 
 def kilonet(*arguments, status=0, mpirun=None, env=None, **options):
@@ -61,10 +73,39 @@ def kilonet_json(*arguments, **options):
     return json.loads(kilonet(*arguments, "--json", **options).stdout)
 
 
-def refusal(*arguments, **options):
-    """The one line that bad input gets."""
+def refusal(*arguments, env=None):
+    """The one line that bad input gets. The command runs in this process, which saves a second of imports."""
+    errors = io.StringIO()
+    with (
+        patch.object(sys, "argv", ["kilonet", *map(str, arguments)]),
+        patch.dict(os.environ, env or {}),
+        warnings.catch_warnings(action="default", category=UserWarning),
+        redirect_stdout(io.StringIO()),
+        redirect_stderr(errors),
+        _keeping_signal_handlers(),
+        pytest.raises(SystemExit) as ending,
+    ):
+        app.run()
+    assert ending.value.code == 2, errors.getvalue()
+    (message,) = errors.getvalue().splitlines()
+    return message
+
+
+def refusal_by_process(*arguments, **options):
+    """The same from new processes: for several ranks, or for variables that a library reads only once."""
     (message,) = kilonet(*arguments, status=2, **options).stderr.splitlines()
     return message
+
+
+@contextmanager
+def _keeping_signal_handlers():
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(-1)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def records(run, kind):

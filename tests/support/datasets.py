@@ -4,6 +4,7 @@ import io
 import tarfile
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from tests.support.commands import REPOSITORY, need
@@ -79,5 +80,7 @@ def copy_as_shards(folders, root, images_a_shard=20):
 def shared(relative):
     """A file of the reference data that lies beside the checkout and may not be part of it."""
     path = REPOSITORY.parent / "shared" / relative
+    if not (REPOSITORY.parent / "shared").is_dir():
+        pytest.skip("needs the reference data in ../shared")
     need(path.exists(), f"the reference data ../shared/{relative}")
     return path

@@ -6,11 +6,17 @@ from unittest.mock import patch
 
 import numpy as np
 
+from kilonet.backends import isolated
 from kilonet.backends.cpu.backend import CpuBackend
+from kilonet.backends.cuda.backend import CudaBackend
+from kilonet.backends.cuda.emulator.device import EmulatedDevice
 from kilonet.backends.cuda.launchers import tiles
+from kilonet.budget import Budget
 from kilonet.graph import ops
 from kilonet.graph.operation import GRADIENT_SCALE
 from kilonet.graph.tensor import Element, Home, Tensor, unpadded
+from kilonet.models.lookup import load_blueprint
+from tests.simulated_gpu.machine import CARDS
 
 REFERENCE = CpuBackend(np.float64)
 
@@ -22,9 +28,48 @@ def on_tile(tile):
         yield
 
 
+def chip_of(card_name):
+    card = CARDS[card_name]
+    shared_bytes = card.shared_kib << 10
+    return tiles.Chip(card.multiprocessors, shared_bytes, shared_bytes - card.reserved_shared_bytes)
+
+
+def default_launches(model, chip):
+    """Of a training step in bf16 at micro-batch 256, before any tuning."""
+    blueprint, device = load_blueprint(model, ["micro_batch=256"]), EmulatedDevice()
+    device.chip = chip
+    backend = CudaBackend(device, "bf16")
+    budget = Budget(blueprint.network(1000), blueprint.recipe, backend.target)
+    return [launch for op in budget.ops for launch in backend.launches(op.op)]
+
+
+def plant(file, right, wrong):
+    text = file.read_text()
+    assert text.count(right) == 1
+    file.write_text(text.replace(right, wrong))
+
+
+def tile_name(tile):
+    return f"{tile.rows}x{tile.columns}x{tile.stages}"
+
+
+def is_emulator(backend):
+    return isinstance(backend, CudaBackend) and backend.device.is_emulated
+
+
+@contextmanager
+def last_to_first(backend):
+    """Meanwhile the emulator runs blocks, warps and lanes in reverse. A GPU has an order of its own."""
+    backend.synchronize()
+    with patch.object(backend.device, "reverse", True, create=True):
+        yield
+        backend.synchronize()
+
+
 @contextmanager
 def counting(backend):
-    """Gives a list that the emulator fills with each launch's counts, and that a GPU leaves empty."""
+    """Gives a list that the emulator fills with each launch's counts."""
+    assert is_emulator(backend)
     backend.synchronize()
     backend.device.counts = counts = []
     try:
@@ -70,20 +115,13 @@ def random_values(op, storage, seed=0):
 
 
 def run_op(op, backend, values):
-    """Each tensor gets an allocation of its own, and outputs start as NaN, so that a missed write shows."""
-    storage, arrays = backend.storage, {}
-    for tensor in dict.fromkeys(op.tensors().values()):
-        shape, dtype = storage.shape(tensor), storage.dtype(tensor)
-        stored = np.zeros(shape, dtype)
-        if tensor in values:
-            unpadded(stored, tensor)[...] = values[tensor]
-        else:
-            stored.view(np.uint8)[...] = 0xFF
-        arrays[tensor] = backend.view(backend.zeros(stored.nbytes), 0, shape, dtype)
-        backend.write(arrays[tensor], stored)
-    for call in backend.bind(op, arrays.__getitem__):
-        call()
-    return {tensor: backend.read(arrays[tensor]) for tensor in op.outputs()}
+    """The emulator runs it first to last and last to first, which must give the same bytes."""
+    found = isolated.run_op(op, backend, values)
+    if is_emulator(backend):
+        with last_to_first(backend):
+            again = isolated.run_op(op, backend, values)
+        assert all(found[tensor].tobytes() == again[tensor].tobytes() for tensor in found), "depends on the order"
+    return found
 
 
 def assert_matches_cpu(op, backend, values=None):

@@ -17,7 +17,7 @@ from tests.support.networks import EVERY_LAYER, random_batch, relative_error, re
 floats = st.floats(width=32) | st.floats(-1, 1, width=32) | st.floats(-(2**-30), 2**-30, width=32)
 
 
-@pytest.fixture(scope="module", params=["cpu", "cuda-emu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", "cuda-emu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def float32_backend(request):
     return open_or_skip(request.param, "fp32")
 

@@ -1,5 +1,5 @@
 import io
-from contextlib import suppress
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -82,12 +82,23 @@ def test_too_many_pixels_are_refused_from_the_header(side):
             CROP.of_file(content, "a.jpg", 0)
 
 
-@given(st.integers(0, 700), st.integers(0, 255), st.integers(0, 99))
-def test_a_damaged_jpeg_is_cropped_or_refused(place, byte, key):
-    damaged = bytearray(jpeg("red", 0))
-    damaged[place] = byte
-    with suppress(BadImageError):
-        assert CROP.of_file(bytes(damaged), "a.jpg", key).shape == (8, 8, 3)
+def test_a_damaged_jpeg_is_cropped_if_pillow_can_read_it_and_otherwise_refused():
+    outcomes = Counter()
+
+    @given(st.integers(0, 700), st.integers(0, 255), st.integers(0, 99))
+    def damage(place, byte, key):
+        damaged = bytearray(jpeg("red", 0))
+        damaged[place] = byte
+        try:
+            assert CROP.of_file(bytes(damaged), "a.jpg", key).shape == (8, 8, 3)
+            outcomes["cropped"] += 1
+        except BadImageError:
+            with pytest.raises((OSError, SyntaxError)):
+                Image.open(io.BytesIO(damaged)).load()
+            outcomes["refused"] += 1
+
+    damage()
+    assert outcomes["cropped"] >= 30 and outcomes["refused"] >= 5, outcomes
 
 
 JPEG_OPTIONS = st.fixed_dictionaries(

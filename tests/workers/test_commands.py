@@ -81,8 +81,9 @@ def test_summary_plans_for_cuda_with_no_gpu():
     *passing, _, update = cuda["ops"]
     assert (update["op"], passing[2]["layer"], passing[2]["kernels"][0]) == ("Update", "conv1", "conv_forward")
     assert sum(op["flops"] for op in passing) == 32 * cuda["flops_per_image"]
-    moved = sum(op["bytes_moved"] for op in passing) / 32 + update["bytes_moved"] / 256
-    assert moved == pytest.approx(cuda["bytes_moved_per_image"])
+    for ranks, found in ((8, cuda), (2, kilonet_json("summary", "resnet50", "--device", "cuda", "-n", 2))):
+        moved = sum(op["bytes_moved"] for op in passing) / 32 + update["bytes_moved"] / (256 / ranks)
+        assert (found["ranks"], found["bytes_moved_per_image"]) == (ranks, pytest.approx(moved))
     assert 0.98 * cuda["arena_bytes"] < max(op["arena_bytes"] for op in passing) <= cuda["arena_bytes"]
     assert "11,181,642 parameters" in kilonet("summary", "imagenette-64", "--classes", 10).stdout
 

@@ -31,7 +31,7 @@ def test_a_cfg_trains_by_its_own_schedule_and_ends_with_a_validation(project):
     assert [record["step"] for record in validations] == [4, 8, 12, 16, 18] and validations[-1]["top1"] == 100
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_three_ranks_and_a_resume_from_the_resolved_recipe_give_the_same_bits(project, run):
     kilonet(*TRAIN, "--out", run, "--stop-after", 7, "-n", 3, cwd=project)
     kilonet("train", run / "config.yaml", "--data", project / "cfg/colours.data", "--out", run, "--device", "cpu")

@@ -1,17 +1,20 @@
 """The demo from an installed wheel, and the main job on real photographs."""
 
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
 import tarfile
+import uuid
+from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from kilonet.models.lookup import load_blueprint
-from tests.support.commands import HANG_S, REPOSITORY, SCRIPTS, kilonet, latest_tensors, records
+from tests.support.commands import HANG_S, REPOSITORY, SCRIPTS, kilonet, latest_tensors, records, saved_steps
 from tests.support.datasets import shared
 from tests.support.networks import cosine
 
@@ -46,7 +49,7 @@ def imagenette(tmp_path_factory):
     return root / "imagenette-96"
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_bf16_tensor_core_kernels_follow_the_cpu_on_photographs(imagenette, tmp_path):
     start = load_blueprint("imagenette-64").network(10).initial_weights(0)
     # At zero, the blocks' last scales would hide the gradients of the convolutions before them.
@@ -72,3 +75,37 @@ def test_bf16_tensor_core_kernels_follow_the_cpu_on_photographs(imagenette, tmp_
         change, wanted = found[name] - values, expected[name] - values
         assert cosine(change, wanted) > 0.9, name
         assert np.linalg.norm(change) == pytest.approx(np.linalg.norm(wanted), rel=0.1), name
+
+
+@pytest.mark.slow
+def test_the_main_job_runs_through_cupy_on_the_simulated_gpu(imagenette, simulate, tmp_path):
+    for split, count in (("train", 2), ("val", 1)):
+        for folder in (imagenette / split).iterdir():
+            (tmp_path / "data" / split / folder.name).mkdir(parents=True)
+            for photograph in sorted(folder.iterdir())[:count]:
+                shutil.copy(photograph, tmp_path / "data" / split / folder.name)
+    recipe = "imagenette-64", "batch=8", "micro_batch=4", "log_every=1"  # so two updates are an epoch
+
+    def train(device, last_step):
+        options = "--data", tmp_path / "data", "--out", tmp_path / device, "--device", device, "--stop-after", last_step
+        return kilonet("train", *recipe, *options, mpirun=2)
+
+    train("cpu", 2)
+    machine = simulate(revision=uuid.uuid4().hex)
+    first = train("cuda", 1)
+    assert "(bf16)" in first.stdout and "through NCCL" in first.stdout and saved_steps(tmp_path / "cuda") == [1]
+    tuned = [kernel["name"] for kernel in machine.events("kernel") if not kernel["in_graph"]]
+    assert tuned.count("conv_forward") > 200, "the self-test alone launches 48"
+    Path(machine.journal).write_text("")
+    second = train("cuda", 2)
+    assert "resum" in second.stdout and saved_steps(tmp_path / "cuda")[-1] == 2 and first.stderr == second.stderr == ""
+    for kind, count in (("train", 2), ("val", 1)):
+        expected, found = ([record["loss"] for record in records(tmp_path / name, kind)] for name in ("cpu", "cuda"))
+        assert len(found) == count and found == pytest.approx(expected, rel=0.01)
+    # The resumed job found the self-test and the tuner's choices in the cache, so it ran only graphs.
+    kernels = machine.events("kernel")
+    assert all(
+        kernel["in_graph"] and kernel["tensor_cores"] == kernel["name"].startswith("conv_") for kernel in kernels
+    )
+    assert sum(event["count"] for event in machine.events("ncclAllReduce")) > 2 * 11e6
+    assert len(machine.events("ncclCommDestroy")) == 2

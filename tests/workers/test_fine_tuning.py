@@ -14,7 +14,7 @@ from kilonet import InputError
 from kilonet.formats.imagenet import imagenet_names
 from kilonet.models.lookup import load_blueprint
 from kilonet_workers.data.discovery import open_data_set
-from tests.support.commands import assert_same_run, kilonet, latest_tensors, refusal
+from tests.support.commands import assert_same_run, kilonet, latest_tensors, refusal, refusal_by_process
 from tests.support.datasets import contents, copy_as_shards, shared, write_folders
 from tests.support.networks import EVERY_FUSION, branching_layers, random_batch, replica_of
 
@@ -82,8 +82,12 @@ def test_what_we_cannot_follow_is_refused_by_name(tmp_path, folder, change, mess
 
 def test_the_hub_is_not_asked_for_an_architecture_that_we_lack_and_its_absence_is_one_message(tmp_path):
     offline = {"env": {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}}
-    assert "architecture is convnext_tiny" in refusal("predict", "hf:timm/convnext_tiny.fb_in1k", "a.jpg", **offline)
-    assert "config.json is not in the cache" in refusal("predict", "hf:timm/resnet18.a1_in1k", "a.jpg", **offline)
+    assert "architecture is convnext_tiny" in refusal_by_process(
+        "predict", "hf:timm/convnext_tiny.fb_in1k", "a.jpg", **offline
+    )
+    assert "config.json is not in the cache" in refusal_by_process(
+        "predict", "hf:timm/resnet18.a1_in1k", "a.jpg", **offline
+    )
 
 
 @pytest.mark.parametrize(("name", "message"), [("net.pth", "never opens one"), ("net.safetensors", "not a readable")])

@@ -75,7 +75,7 @@ def test_the_prediction_at_its_two_extremes():
     assert hops[1] == pytest.approx(6 * hops[0])
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_summary_predicts_from_what_bench_allreduce_prints(tmp_path):
     measured, file = kilonet_json("bench", "allreduce", "-n", 2, "--device", "cpu", "--max-mb", 1), tmp_path / "times"
     assert list(measured["modes"]) == ["exact", "fp32", "bf16"] and measured["modes"]["bf16"][-1]["bytes"] == 1 << 20

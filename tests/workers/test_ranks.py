@@ -19,7 +19,7 @@ from tests.support.commands import (
     kilonet_json,
     launcher,
     need,
-    refusal,
+    refusal_by_process,
 )
 from tests.support.datasets import write_folders
 from tests.support.jobs import hooked_model
@@ -53,7 +53,7 @@ with join_job(None) as job:
 
 @pytest.mark.parametrize(("arguments", "message"), [(["epoch=1"], "'epochs'"), (["--data", "nowhere"], "nowhere")])
 def test_bad_input_on_all_ranks_gets_one_message(train, arguments, message):
-    assert message in refusal(*train, *arguments, mpirun=3)
+    assert message in refusal_by_process(*train, *arguments, mpirun=3)
 
 
 def model_that_breaks_on_rank_one(tmp_path, statement):
@@ -69,7 +69,7 @@ def model_that_breaks_on_rank_one(tmp_path, statement):
 
 def test_bad_input_on_one_rank_names_it(train, tmp_path):
     model = model_that_breaks_on_rank_one(tmp_path, "open('only-on-other-nodes')")
-    assert re.match(r"kilonet: rank 1: .*net\.py, line 4", refusal(*train, model, mpirun=3))
+    assert re.match(r"kilonet: rank 1: .*net\.py, line 4", refusal_by_process(*train, model, mpirun=3))
 
 
 def test_a_crash_on_one_rank_names_it_and_ends_the_job(train, tmp_path):
@@ -92,7 +92,7 @@ def test_divergence_ends_all_ranks_with_one_message(train):
 
 @always_under_both
 def test_a_launcher_that_mpi_does_not_know_is_refused(train, mpi):
-    message = refusal(*train, env={"SLURM_STEP_NUM_TASKS": "2"})
+    message = refusal_by_process(*train, env={"SLURM_STEP_NUM_TASKS": "2"})
     assert "does not match the MPI library" in message
     assert f"srun --mpi={'pmix' if mpi == 'openmpi' else 'pmi2'}" in message
 

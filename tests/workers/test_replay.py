@@ -42,7 +42,7 @@ def test_a_replay_confirms_the_loss_and_gives_the_true_norms(train, run):
     assert layers["layers.1"]["gradient"] is None
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_an_epochs_replays_list_every_file_once(finished_run, data):
     batches = [kilonet_json("replay", finished_run, "--step", step)["files"] for step in (1, 2, 3, 4)]
     listed = sorted((entry["file"], entry["class"]) for batch in batches for entry in batch)
@@ -59,7 +59,7 @@ TRAP = """
 """
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda-emu", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda-emu", marks=pytest.mark.slow)])
 def test_the_step_and_layer_of_a_planted_divergence_are_found(train, finished_run, tmp_path, device):
     planted = Path(kilonet_json("replay", finished_run, "--step", 3)["files"][7]["file"])  # rank 2's
     white = write_folders(tmp_path / "data").joinpath(*planted.parts[-3:])

@@ -27,8 +27,8 @@ def assert_same_to_rounding(run, expected, tolerance):
         ("mpich", 2, 0, 3),
         ("mpich", 3, 2, 1),
         ("openmpi", 3, 0, 1),
-        pytest.param("openmpi", 4, 1, 2, marks=pytest.mark.thorough),
-        pytest.param("mpich", 5, 0, 1, marks=pytest.mark.thorough),
+        pytest.param("openmpi", 4, 1, 2, marks=pytest.mark.slow),
+        pytest.param("mpich", 5, 0, 1, marks=pytest.mark.slow),
     ],
     indirect=["mpi"],
 )
@@ -40,7 +40,7 @@ def test_any_number_of_ranks_gives_one_processs_bytes(mpi, train, run, finished_
     assert output.count("finished") == 1 and ("warning" in output) == (ranks == 5)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_run_moves_from_four_ranks_to_two_in_mid_epoch(train, run, finished_run):
     kilonet(*train, "-n", 4, "--stop-after", 5)
     kilonet(*train, "-n", 2)
@@ -72,8 +72,8 @@ class TestTheCudaKernels:
         ("reduce", "tolerance"),
         [
             ("exact", 2e-5),
-            pytest.param("fp32", 2e-5, marks=pytest.mark.thorough),
-            pytest.param("bf16", 1e-2, marks=pytest.mark.thorough),
+            pytest.param("fp32", 2e-5, marks=pytest.mark.slow),
+            pytest.param("bf16", 1e-2, marks=pytest.mark.slow),
         ],
     )
     def test_give_the_cpus_run_to_rounding(self, train, run, finished_run, reduce, tolerance):

@@ -83,7 +83,7 @@ def test_a_signalled_job_requeues_and_equals_one_process(cluster, train, tmp_pat
     assert_same_run(run, finished_run)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_job_that_keeps_dying_is_given_up(cluster, train, tmp_path):
     (tmp_path / "site.yaml").write_text("retries: 1")
     dying = hooked_model(tmp_path, "rank == 1 and os.kill(os.getpid(), signal.SIGKILL)", call=2)

@@ -135,7 +135,7 @@ print(digest.hexdigest())
 """
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_the_vector_width_changes_no_bit(tmp_path):
     """The compiler splits vectors that are wider than the processor's, so any machine can run AVX-512's blocks."""
 

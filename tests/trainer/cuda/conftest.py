@@ -1,16 +1,30 @@
+"""Each test has a backend of its own, so that nothing that one sets on it reaches another."""
+
+import shutil
+
 import pytest
 
-from tests.support.devices import open_or_skip
+from kilonet.backends.cuda import sources
+from tests.support.devices import on_emulator_and_gpu, open_or_skip
 
 
-@pytest.fixture(
-    scope="session",
-    params=[
-        pytest.param((device, precision), id=f"{device}-{precision}", marks=[pytest.mark.gpu] * (device == "cuda"))
-        for device in ("cuda-emu", "cuda")
-        for precision in ("bf16", "fp32")
-    ],
-)
+@pytest.fixture(params=on_emulator_and_gpu("bf16", "fp32"))
 def backend(request):
-    """The CUDA backend in each precision, on the emulator and on a GPU."""
     return open_or_skip(*request.param)
+
+
+@pytest.fixture(params=on_emulator_and_gpu("bf16"))
+def bf16_backend(request):
+    return open_or_skip(*request.param)
+
+
+@pytest.fixture(params=on_emulator_and_gpu("fp32"))
+def float32_backend(request):
+    return open_or_skip(*request.param)
+
+
+@pytest.fixture
+def kernels(tmp_path, monkeypatch):
+    """A copy of the kernels to damage."""
+    monkeypatch.setattr(sources, "KERNELS", shutil.copytree(sources.KERNELS, tmp_path / "kernels"))
+    return sources.KERNELS

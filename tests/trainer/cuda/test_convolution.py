@@ -7,15 +7,15 @@ from hypothesis import strategies as st
 from kilonet.backends.cuda.launchers import tiles
 from kilonet.backends.cuda.launchers.base import Divisor
 from kilonet.graph.exact import with_exact_sums
-from tests.support.kernels import assert_matches_cpu, conv_ops, on_tile
+from tests.support.kernels import assert_matches_cpu, conv_ops, on_tile, tile_name
 
 sides = st.integers(1, 14)
 widths = st.integers(1, 20) | st.sampled_from([8, 16, 24, 72, 136])
-tile_shapes = st.sampled_from(tiles.TENSOR_CORE_TILES)
+DEFAULT_TILES = (*tiles.TENSOR_CORE_TILES, *tiles.TWO_STAGE_TILES)
+tile_shapes = st.sampled_from(DEFAULT_TILES)
 
 
-def check(backend, tile, *shape, extras=True, reverse=False, exact=True):
-    backend.device.reverse = reverse
+def check(backend, tile, *shape, extras=True, exact=True):
     with on_tile(tile):
         for op in conv_ops(*shape, extras=extras):
             assert_matches_cpu(with_exact_sums(op, 1) if exact else op, backend)
@@ -28,17 +28,17 @@ def check(backend, tile, *shape, extras=True, reverse=False, exact=True):
     st.tuples(widths, widths),
     st.tuples(st.integers(1, 5), st.integers(1, 4), st.integers(0, 3)),
     st.sampled_from([1, 1, 2, 3]),
-    st.tuples(st.booleans(), st.booleans()),
+    st.booleans(),
 )
-@example(tiles.TENSOR_CORE_TILES[0], (2, 23, 23), (3, 64), (7, 2, 3), 1, (True, False))  # ResNet's stem
-@example(tiles.TENSOR_CORE_TILES[1], (1, 31, 31), (3, 20), (11, 4, 2), 1, (True, True))  # AlexNet's
-@example(tiles.TENSOR_CORE_TILES[2], (3, 3, 3), (20, 130), (3, 1, 0), 1, (True, False))  # a connected layer
-@example(tiles.TENSOR_CORE_TILES[3], (2, 5, 5), (1, 1), (3, 1, 1), 11, (False, False))  # depthwise
-def test_any_shape(backend, tile, images, group_widths, window, groups, options):
+@example(tiles.TENSOR_CORE_TILES[0], (2, 23, 23), (3, 64), (7, 2, 3), 1, True)  # ResNet's stem
+@example(tiles.TENSOR_CORE_TILES[1], (1, 31, 31), (3, 20), (11, 4, 2), 1, True)  # AlexNet's
+@example(tiles.TENSOR_CORE_TILES[2], (3, 3, 3), (20, 130), (3, 1, 0), 1, True)  # a connected layer
+@example(tiles.TENSOR_CORE_TILES[3], (2, 5, 5), (1, 1), (3, 1, 1), 11, False)  # depthwise
+def test_any_shape(backend, tile, images, group_widths, window, groups, extras):
     size, _, pad = window
     assume(min(images[1:]) + 2 * pad >= size)
     channels = (width * groups for width in group_widths)
-    check(backend, tile, *images, *channels, *window, groups, extras=options[0], reverse=options[1])
+    check(backend, tile, *images, *channels, *window, groups, extras=extras)
 
 
 @settings(max_examples=40)
@@ -58,11 +58,11 @@ def test_narrow_groups(backend, images, grouping, window, extras):
         assert_matches_cpu(with_exact_sums(op, 1), backend)
 
 
-@pytest.mark.parametrize("tile", tiles.TENSOR_CORE_TILES, ids=lambda tile: f"{tile.rows}x{tile.columns}")
+@pytest.mark.parametrize("tile", DEFAULT_TILES, ids=tile_name)
 def test_every_pipeline_depth(backend, tile):
     for slabs in range(1, tile.stages + 3):
         depth = slabs * tile.depth - 8
-        check(backend, tile, 1, depth // 8, 8, depth, depth, 1, reverse=slabs % 2 == 0)
+        check(backend, tile, 1, depth // 8, 8, depth, depth, 1)
 
 
 @pytest.mark.parametrize("exact", [False, True])

@@ -1,6 +1,6 @@
 """The emulator must catch what it claims to: bugs planted in the real kernels, and bad launches."""
 
-import shutil
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -11,8 +11,9 @@ from kilonet.backends.cuda import sources
 from kilonet.backends.cuda.backend import CudaBackend
 from kilonet.backends.cuda.emulator.device import EmulatedDevice
 from kilonet.backends.cuda.emulator.errors import KernelError
-from kilonet.backends.cuda.launch import Launch
-from tests.support.kernels import assert_matches_cpu, conv_ops, counting
+from kilonet.backends.cuda.launch import Launch, encode
+from kilonet.backends.cuda.launchers.base import Divisor
+from tests.support.kernels import assert_matches_cpu, conv_ops, counting, plant
 
 GEMM, FORWARD = "gemm_tensor_core.cuh", "conv_forward.cu"
 PLANTED = {
@@ -48,13 +49,6 @@ def sweep_pipeline_depths():
     assert not any(count.bank_conflicts for count in counts), "bank conflicts"
 
 
-@pytest.fixture
-def kernels(tmp_path, monkeypatch):
-    """A copy of the kernels to damage."""
-    monkeypatch.setattr(sources, "KERNELS", shutil.copytree(sources.KERNELS, tmp_path / "kernels"))
-    return sources.KERNELS
-
-
 def test_the_sweep_passes_with_nothing_planted(kernels):
     sweep_pipeline_depths()
 
@@ -62,9 +56,7 @@ def test_the_sweep_passes_with_nothing_planted(kernels):
 @pytest.mark.parametrize("bug", PLANTED)
 def test_a_planted_bug_is_caught(kernels, bug):
     file, right, wrong, symptom = PLANTED[bug]
-    text = (kernels / file).read_text()
-    assert text.count(right) == 1
-    (kernels / file).write_text(text.replace(right, wrong))
+    plant(kernels / file, right, wrong)
     with pytest.raises((KernelError, AssertionError), match=symptom):
         sweep_pipeline_depths()
 
@@ -115,6 +107,32 @@ def test_a_bad_launch_is_refused(launches):
     for symptom, change in changes.items():
         with pytest.raises(KernelError, match=symptom):
             device.bind(replace(good, **change))
+
+
+def test_a_struct_of_the_right_size_with_the_wrong_fields_is_refused(kernels):
+    (kernels / "struct.cu").write_text(
+        '#include "common.cuh"\n'
+        "struct Fields { const float* values; int count; Divisor divisor; Slopes slopes; };\n"
+        "KERNEL(BLOCK) takes(Fields) {}"
+    )
+    device, module = EmulatedDevice(), sources.Module("struct.cu", (("OPERAND", "float"),))
+    floats, divisor = replace(device.allocate(4), shape=(1,), dtype=np.dtype(np.float32)), Divisor.of(3)
+
+    def bind(*fields):
+        assert encode(fields).nbytes == 32
+        device.bind(Launch(module, "takes", (1, 1, 1), 32, 0, (fields,)))
+
+    bind(floats, 1, divisor, (1.0, 0.0))
+    bind(None, 1, divisor, (1.0, 0.0))
+    for wrong in (
+        (floats, 1, divisor, (1, 0.0)),
+        (floats, divisor, 1, (1.0, 0.0)),
+        (floats, 1, divisor, (1.0,)),  # padding makes up the size
+        (floats, 1, (3, 1, divisor.multiplier), (1.0, 0.0)),
+        (replace(floats, dtype=np.dtype(np.uint8)), 1, divisor, (1.0, 0.0)),
+    ):
+        with pytest.raises(KernelError, match=re.escape("should have the type {p4i4{i4u4i4}{f4f4}}")):
+            bind(*wrong)
 
 
 def test_copies_need_pinned_memory_and_happen_only_at_a_wait():

@@ -8,13 +8,17 @@ import pytest
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
+from kilonet.backends import isolated
+from kilonet.backends.cuda.emulator.device import EmulatedDevice
 from kilonet.backends.cuda.launchers import same_bits_tiles, tiles
+from kilonet.backends.cuda.launchers.tiles import ALL_TILES
+from kilonet.backends.cuda.target import cuda_target
 from kilonet.graph import ops
 from kilonet.graph.exact import with_exact_sums
 from kilonet.graph.tensor import Element, Home, Tensor, ceil_div, unpadded
-from tests.support.kernels import REFERENCE, assert_close, conv_ops, counting, on_tile, random_values, run_op
+from tests.support.devices import open_or_skip
+from tests.support.kernels import REFERENCE, assert_close, conv_ops, counting, on_tile, random_values, run_op, tile_name
 
-ALL_TILES = (*tiles.TENSOR_CORE_TILES, *tiles.WIDE_TILES)
 LEAKY = ops.Slopes(1.0, 0.125)
 widths = st.integers(1, 20) | st.sampled_from([72, 136])
 few = settings(max_examples=25)
@@ -78,7 +82,7 @@ def assert_part_matches_cpu(part, values, found, stored):
 
 
 def need_shared_memory(backend, tile):
-    assume(tile.shared_bytes <= backend.device.max_shared_bytes)
+    assume(backend.device.chip.blocks_that_fit(tile))
 
 
 @few
@@ -155,25 +159,37 @@ def every_variant(*shape):
     return forward, gradient, weights, *fused, replace(weights, prologue=prologue)
 
 
-@pytest.mark.parametrize("tile", ALL_TILES, ids=lambda tile: f"{tile.rows}x{tile.columns}")
-def test_no_convolution_meets_a_bank_conflict(backend, tile):
-    if not backend.device.is_emulated:
-        pytest.skip("the emulator counts them")
+@pytest.mark.parametrize(
+    ("precision", "tile"), [*(pytest.param("bf16", tile, id=tile_name(tile)) for tile in ALL_TILES), ("fp32", None)]
+)
+def test_no_convolution_meets_a_bank_conflict(precision, tile):
+    backend = open_or_skip("cuda-emu", precision)
     with on_tile(tile), counting(backend) as counts:
         for op in every_variant(2, 13, 11, 72, 40, 3, 1, 1):
-            run_op(op, backend, values_for(op, backend))
+            isolated.run_op(op, backend, values_for(op, backend))
     assert [count.bank_conflicts for count in counts if count.kernel.startswith("conv")] == [0] * 6
 
 
-def test_the_tiles_that_the_tuner_may_choose_give_the_same_bits(backend):
-    tried = set()
-    with on_tile(ALL_TILES[0]), patch.object(tiles, "fits", return_value=True):
+def test_the_tiles_that_any_chip_may_choose_give_the_same_bits(bf16_backend):
+    backend, tried = bf16_backend, set()
+    runnable = [tile for tile in ALL_TILES if backend.device.chip.blocks_that_fit(tile)]
+    with (
+        on_tile(ALL_TILES[0]),
+        patch.object(tiles, "fits", return_value=True),
+        patch.object(tiles, "usable_tiles", return_value=runnable),
+    ):
         for op in every_variant(2, 23, 25, 40, 72, 3, 1, 1):
-            values, results = values_for(op, backend), set()
-            for tile in same_bits_tiles(op, backend.storage):
-                if tile.shared_bytes <= backend.device.max_shared_bytes:
-                    tried.add(tile)
-                    with patch.object(backend, "tuned", {op: tile}):
-                        results.add(b"".join(array.tobytes() for array in run_op(op, backend, values).values()))
-            assert len(results) <= 1
-    assert tried >= set(tiles.TENSOR_CORE_TILES) if backend.storage.operand.itemsize == 2 else not tried
+            values, results = values_for(op, backend), []
+            for tile in same_bits_tiles(op, backend.storage, backend.device.chip):
+                tried.add(tile)
+                backend.tuned[op] = tile
+                results.append(b"".join(array.tobytes() for array in isolated.run_op(op, backend, values).values()))
+            assert len(results) >= 4 and len(set(results)) == 1
+    assert tried == set(runnable) >= {*tiles.TENSOR_CORE_TILES, *tiles.TWO_STAGE_TILES}
+
+
+def test_float32_has_no_tile_to_choose():
+    chip = EmulatedDevice.chip
+    for op in every_variant(2, 23, 25, 40, 72, 3, 1, 1):
+        assert same_bits_tiles(op, cuda_target("bf16").storage, chip)
+        assert not same_bits_tiles(op, cuda_target("fp32").storage, chip)

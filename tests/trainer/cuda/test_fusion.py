@@ -7,18 +7,20 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from kilonet.backends.cuda.emulator.device import EmulatedDevice
 from kilonet.backends.cuda.target import cuda_target
 from kilonet.budget import Budget
 from kilonet.graph.fusion import ALL_FUSIONS
 from kilonet.models.lookup import load_blueprint
-from tests.support.devices import open_or_skip
-from tests.support.kernels import counting
+from tests.support.devices import has_real_gpu, open_or_skip
+from tests.support.kernels import counting, is_emulator
 from tests.support.networks import EVERY_FUSION, EVERY_LAYER, branching_layers, random_batch, relative_error, replica_of
 
 # The others change an order of summation.
 BIT_FOR_BIT = ("masks", "pooling", "prologues", "shortcuts")
-MODELS = {"resnet18": 32, "resnet50": 32, "alexnet": 64, "darknet19": 32}
+# In bf16 they then move some roundings, which may flip a ReLU. The emulator gives 0.1, 0.006, 0.0003 and 0.
+BF16_TOLERANCES = {"activations": 0.15, "backward_sums": 0.02, "statistics": 0.01, "stem": 0.01}
+# At 32 px, Darknet19's last batch norms would see four values, and magnify a rounding until it flips a ReLU.
+MODELS = {"resnet18": 32, "resnet50": 32, "alexnet": 64, "darknet19": 64}
 
 
 def without(*names):
@@ -26,7 +28,7 @@ def without(*names):
 
 
 def narrowed(layers):
-    """The wide layers would take the emulator minutes. Their widths stay distinct, and the widest fill a tile."""
+    """The wide layers would take minutes without a GPU. Their widths stay distinct, and the widest fill a tile."""
 
     def narrow(layer):
         widths = {key: value for key, value in layer if key in ("filters", "outputs") and value != "classes"}
@@ -47,14 +49,12 @@ def after_a_pass(layers, backend, fusion, size, count=4, validate=True):
 def assert_agree(found, expected, tolerance):
     # Some gradients, such as a bias's in front of a batch norm, are only rounding.
     floor = 1e-2 * max(np.linalg.norm(values) for name, values in expected.items() if name.endswith(".weight"))
+    errors = {}
     for name, values in expected.items():
         scale = max(np.linalg.norm(values), floor * name.endswith(("weight", "bias")))
-        assert np.linalg.norm(found[name] - values) <= tolerance * scale, name
-
-
-@pytest.fixture(scope="module", params=["cuda-emu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def float32_backend(request):
-    return open_or_skip(request.param, "fp32")
+        errors[name] = np.linalg.norm(found[name] - values) / scale if scale else np.linalg.norm(found[name])
+    worst = max(errors, key=lambda name: np.nan_to_num(errors[name], nan=np.inf))
+    assert errors[worst] <= tolerance, worst
 
 
 @settings(max_examples=60)
@@ -71,8 +71,10 @@ def test_each_pass_saves_bytes_and_can_be_left_out(backend, name):
     fused, less = (Budget(replica.network, replica.recipe, backend.target) for replica in replicas)
     assert fused.bytes_moved_per_image < less.bytes_moved_per_image
     found, expected = (after_a_pass(EVERY_FUSION, backend, fusion, 21) for fusion in (True, without(name)))
-    if backend.storage.operand.itemsize == 4 or name in BIT_FOR_BIT:
-        assert_agree(found, expected, 1e-4 if backend.storage.operand.itemsize == 4 else 0)
+    if backend.storage.operand.itemsize == 4:
+        assert_agree(found, expected, 1e-4)
+    else:
+        assert_agree(found, expected, 0 if name in BIT_FOR_BIT else BF16_TOLERANCES[name])
 
 
 def test_fusion_brings_bf16_no_further_from_float64(backend):
@@ -88,13 +90,13 @@ def test_fusion_brings_bf16_no_further_from_float64(backend):
 @pytest.mark.parametrize("model", MODELS)
 def test_published_models_agree_fused_and_unfused(backend, model):
     layers = load_blueprint(model).layers
-    if isinstance(backend.device, EmulatedDevice):
+    if is_emulator(backend) or not has_real_gpu():
         layers = narrowed(layers)
     is_bf16 = backend.storage.operand.itemsize == 2
     # A deep untrained network amplifies one changed bf16 rounding beyond any useful tolerance.
     fusions = True, without(*BIT_FOR_BIT) if is_bf16 else False
     fused, unfused = (after_a_pass(layers, backend, fusion, MODELS[model], validate=False) for fusion in fusions)
-    assert_agree(fused, unfused, 0 if is_bf16 else 1e-2)
+    assert_agree(fused, unfused, 0 if is_bf16 else 1e-3)
 
 
 def test_resnet_50_meets_its_budget():
@@ -110,7 +112,7 @@ def test_resnet_50_meets_its_budget():
 )
 def test_the_plan_counts_the_bytes_that_each_kernel_touches(model, fusion):
     layers = {"every layer": EVERY_LAYER, "every fusion": EVERY_FUSION}.get(model)
-    layers = layers or narrowed(load_blueprint(model).layers)
+    layers = layers or load_blueprint(model).layers
     backend = open_or_skip("cuda-emu", "bf16")
     replica = replica_of(layers, backend, size=64, batch=2, fusion=fusion)
     images, labels, keys = random_batch(2, 64)
@@ -125,3 +127,10 @@ def test_the_plan_counts_the_bytes_that_each_kernel_touches(model, fusion):
         share = 0.025 if cost.kernel == "update" else 0
         assert cost.bytes_moved == pytest.approx(count.bytes_moved, rel=share, abs=slack), cost
     assert sum(cost.bytes_moved for cost in costs) == pytest.approx(sum(count.bytes_moved for count in counts), 0.005)
+
+
+@pytest.mark.parametrize(("recipe", "on_one", "on_eight"), [("resnet50-v1", 325, 348), ("resnet50-a1", 349, 356)])
+def test_each_ranks_update_is_charged_to_its_own_images(recipe, on_one, on_eight):
+    blueprint = load_blueprint(recipe)
+    budgets = (Budget(blueprint.network(1000), blueprint.recipe, cuda_target("bf16"), ranks) for ranks in (1, None))
+    assert [round(budget.bytes_moved_per_image / 1e6) for budget in budgets] == [on_one, on_eight]

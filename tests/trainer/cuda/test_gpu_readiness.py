@@ -2,6 +2,8 @@
 
 import re
 import subprocess
+from collections import Counter, defaultdict
+from functools import cache
 from importlib.metadata import files
 from itertools import product
 
@@ -18,7 +20,7 @@ from kilonet.backends.cuda.gpu.discovery import Discovery, Gpu, cuda_versions
 from kilonet.backends.cuda.launch import DeviceArray
 from kilonet.backends.cuda.launchers import launches_for, tiles
 from kilonet.backends.cuda.target import cuda_target
-from kilonet.budget import Budget, plan_of, training_graph
+from kilonet.budget import plan_of, training_graph
 from kilonet.config.recipe import Recipe
 from kilonet.graph.ops import Convert
 from kilonet.graph.parameters import FlatLayout
@@ -27,14 +29,15 @@ from kilonet.graph.update import flat_buffer
 from kilonet.models.lookup import load_blueprint
 from kilonet.network import Network
 from kilonet.optim.optimizers import Optimizer
-from tests.support.kernels import on_tile
+from tests.support.kernels import chip_of, default_launches, on_tile
 from tests.support.networks import DARKNET_LAYERS, EVERY_FUSION, EVERY_LAYER, RECIPE_LAYERS
 
-TARGETS = [("bf16", 80), ("bf16", 90), ("fp32", 80), pytest.param("fp32", 90, marks=pytest.mark.thorough)]
+TARGETS = [("bf16", 80), ("bf16", 90), ("fp32", 80), ("fp32", 90)]
 if cuda_versions()["NVRTC"].startswith("12"):  # CUDA 13 has dropped sm_70
     TARGETS.append(("fp32", 70))
 
 
+@cache
 def all_launches(precision):
     """Of training and inference, fused and not, on every tile."""
     target, found = cuda_target(precision), []
@@ -53,7 +56,7 @@ def all_launches(precision):
     wide, narrow = flat_buffer("wide", 64), flat_buffer("narrow", 64, Element.BF16)
     found += Convert(wide, narrow), Convert(narrow, wide)
     launches = [limits.multiplying_launch(target.storage, None, 1, 1)]
-    for tile in (*tiles.TENSOR_CORE_TILES, *tiles.WIDE_TILES):
+    for tile in tiles.ALL_TILES:
         with on_tile(tile):
             launches += [launch for op in found for launch in launches_for(op, target.storage)]
     return launches
@@ -73,23 +76,56 @@ def main_loop(code):
     raise AssertionError("the products lie in no loop")
 
 
+@cache
+def modules_of(precision):
+    return list(dict.fromkeys(launch.module for launch in all_launches(precision)))
+
+
+def assert_compiles_without_spills(module, capability):
+    log = compile_cubin(module, capability)[1]
+    reports = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", log)
+    assert len(reports) >= len(sources.kernels_in(module.text())) and set(reports) == {("0", "0", "0")}, (module, log)
+    assert "warning" not in log.replace("nvrtc: warning: Architectures prior", "")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "capability"), TARGETS)
-def test_every_kernel_compiles_without_spills(tmp_path, precision, capability):
-    nvdisasm = next(file.locate() for file in files("nvidia-cuda-nvdisasm") if file.name == "nvdisasm")
-    for module in {launch.module for launch in all_launches(precision)}:
-        cubin, log = compile_cubin(module, capability)
-        names = sources.kernels_in(module.text())
-        reports = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", log)
-        assert len(reports) >= len(names) and set(reports) == {("0", "0", "0")}, (module, log)
-        assert "warning" not in log.replace("nvrtc: warning: Architectures prior", "")
+def test_every_kernel_compiles_without_spills(precision, capability):
+    for module in modules_of(precision):
+        assert_compiles_without_spills(module, capability)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [75, 86, 89, 100, 120])
+def test_one_of_each_template_compiles_for_other_cards(capability):
+    # Those with 100 KB of shared memory take two stages.
+    tile = tiles.TENSOR_CORE_TILES[0] if capability == 100 else tiles.TWO_STAGE_TILES[1]
+    modules = {}
+    for module in modules_of("bf16" if capability >= 80 else "fp32"):
         defines = dict(module.defines)
-        # nvdisasm is slow, so it gets one GPU's code for the largest tile that shape can choose.
-        if (capability, defines.get("TILE_ROWS"), defines.get("TILE_COLUMNS")) == (90, 128, 128):
-            (tmp_path / "module.cubin").write_bytes(cubin)
-            listing = subprocess.run([nvdisasm, tmp_path / "module.cubin"], capture_output=True, text=True).stdout
-            loop = main_loop(listing)
-            assert all(name in loop for name in ("HMMA.16816.F32.BF16", "LDSM", "LDGSTS.E.BYPASS.128")), module
-            assert not re.search(r"MUFU|CALL", loop), f"{module} divides in its main loop"
+        shape = [defines.get(name) for name in ("TILE_ROWS", "TILE_COLUMNS", "STAGES")]
+        if shape[2] is None or shape == [tile.rows, tile.columns, tile.stages]:
+            modules[module.file, defines.get("TENSOR_CORES")] = module
+    assert {file for file, _ in modules} == {file.name for file in sources.KERNELS.glob("*.cu")}
+    assert capability < 80 or modules["conv_forward.cu", 1]
+    for module in modules.values():
+        assert_compiles_without_spills(module, capability)
+
+
+@pytest.mark.slow
+def test_the_main_loops_of_resnet_50_use_tensor_cores_and_never_divide(tmp_path):
+    """On the tile that most of each kernel's launches take on an H100, whichever that is."""
+    nvdisasm = next(file.locate() for file in files("nvidia-cuda-nvdisasm") if file.name == "nvdisasm")
+    by_variant = defaultdict(Counter)
+    for launch in default_launches("resnet50", chip_of("H100")):
+        if launch.kernel.startswith("conv_"):
+            by_variant[launch.kernel, dict(launch.module.defines).get("PROLOGUE")][launch.module] += 1
+    assert len(by_variant) == 5
+    for module, _ in (modules.most_common(1)[0] for modules in by_variant.values()):
+        (tmp_path / "module.cubin").write_bytes(compile_cubin(module, 90)[0])
+        loop = main_loop(subprocess.check_output([nvdisasm, tmp_path / "module.cubin"], text=True))
+        assert all(name in loop for name in ("HMMA.16816.F32.BF16", "LDSM", "LDGSTS.E.BYPASS.128")), module
+        assert not re.search(r"MUFU|CALL", loop), f"{module} divides in its main loop"
 
 
 def test_a_gpu_that_nvrtc_does_not_know_is_named():
@@ -110,12 +146,16 @@ def test_an_older_gpu_gets_float32_and_refuses_bf16():
         CudaBackend(device, "bf16")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["resnet50", "alexnet", "vgg16", "darknet19"])
 def test_full_size_launches_are_within_cudas_limits(model):
-    blueprint, device, target = load_blueprint(model, ["micro_batch=256"]), EmulatedDevice(), cuda_target("bf16")
-    device.max_shared_bytes = 99 * 1024  # the least that any GPU with bf16 has
-    budget = Budget(blueprint.network(1000), blueprint.recipe, target)
-    launches = [launch for op in budget.ops for launch in launches_for(op.op, target.storage)]
+    device, storage = EmulatedDevice(), cuda_target("bf16").storage
+    device.chip = chip_of("L4")  # the least shared memory of any GPU with bf16
+    launches = default_launches(model, device.chip)
     for launch in launches:
-        device.bind(launch.placed(lambda tensor: DeviceArray(0, tensor.shape, target.storage.dtype(tensor), None)))
-    assert len(launches) > 2 * len(blueprint.layers)
+        device.bind(launch.placed(lambda tensor: DeviceArray(0, tensor.shape, storage.dtype(tensor), None)))
+    assert len(launches) > 2 * len(load_blueprint(model).layers)
+
+
+def test_float32_fits_the_shared_memory_of_sm_75():
+    assert max(launch.shared_bytes for launch in all_launches("fp32")) <= chip_of("T4").max_block_shared_bytes

@@ -5,6 +5,7 @@ import numpy as np
 from kilonet.backends.base import in_turn
 from kilonet.backends.cpu.backend import CpuBackend
 from kilonet.graph.tensor import unpadded
+from tests.support.kernels import last_to_first
 from tests.support.networks import DARKNET_LAYERS, EVERY_LAYER, cosine, random_batch, relative_error, replica_of
 
 
@@ -46,10 +47,9 @@ def test_an_update_of_darknets_layers_follows_the_cpu(backend):
 
 
 def test_the_same_updates_give_the_same_bits(backend):
-    backend.device.reverse = False
     _, first = train(backend)
-    backend.device.reverse = True
-    _, second = train(backend)
+    with last_to_first(backend):
+        _, second = train(backend)
     assert all(first[name].tobytes() == second[name].tobytes() for name in first)
 
 
@@ -64,16 +64,23 @@ def test_no_gradient_reaches_the_padding(backend):
 
 
 def test_a_step_is_two_graphs_with_no_allocation_and_no_wait_for_itself(backend, monkeypatch):
-    device, launched = backend.device, []
-    capture = device.capture
+    device, launched, recorded, awaited_too_soon = backend.device, [], set(), []
+    capture, event_class = device.capture, type(device.event())
+    record, wait = event_class.record, event_class.wait
     monkeypatch.setattr(device, "capture", lambda calls: in_turn([capture(calls), lambda: launched.append(calls)]))
+    monkeypatch.setattr(event_class, "record", lambda event, stream: (recorded.add(event), record(event, stream)))
+    monkeypatch.setattr(event_class, "wait", lambda event: (awaited_too_soon.append(event in recorded), wait(event)))
     replica, _ = train(backend)
-    for method in ("allocate", "allocate_pinned", "bind", "event", "capture", "synchronize"):
-        monkeypatch.setattr(device, method, None)
-    launched.clear()
-    monkeypatch.setattr(device, "counts", [], raising=False)
-    replica.accumulate(*random_batch(5, 13), 15)
-    replica.update(0.1, 1)
-    assert len(launched) == 2 and not device.counts  # the emulator runs a kernel only when the host waits for it
-    monkeypatch.undo()
+    with monkeypatch.context() as forbidding:
+        for method in ("allocate", "allocate_pinned", "bind", "event", "capture", "synchronize"):
+            forbidding.setattr(device, method, None)
+        for log in (launched, recorded, awaited_too_soon):
+            log.clear()
+        replica.accumulate(*random_batch(5, 13), 15)
+        replica.update(0.1, 1)
+    # The feeders wait, but only for events of earlier steps.
+    assert len(launched) == 2 and awaited_too_soon and not any(awaited_too_soon)
+    for _ in range(2):
+        replica.accumulate(*random_batch(5, 13), 15)
+    assert any(awaited_too_soon), "a host that is two batches ahead does wait"
     assert np.isfinite(replica.totals().loss)

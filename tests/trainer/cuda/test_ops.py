@@ -46,7 +46,6 @@ def ops_of(backend, layers, shape, *, training=True, raw=True, classes=3, loss=N
 def check(backend, kind, layers, shape, **options):
     found = ops_of(backend, layers, shape, **options)
     assert any(isinstance(op, kind) for op in found)
-    backend.device.reverse = shape[1] % 2 == 0
     for op in found:
         assert_matches_cpu(op, backend)
 

@@ -1,8 +1,9 @@
 """What surrounds the kernels in a step: feeding, buckets beside backward, tuning and the memory that it all takes."""
 
 import re
+from collections import Counter
 from functools import partial
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -90,15 +91,28 @@ def test_a_bucket_released_too_early_is_a_race(emulated):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("reduce", ["exact", "fp32", "bf16"])
-def test_nccl_takes_every_format(reduce):
+@pytest.mark.parametrize(
+    ("reduce", "data_type"), [("exact", "NCCL_INT64"), ("fp32", "NCCL_FLOAT32"), ("bf16", "NCCL_BFLOAT16")]
+)
+def test_all_the_sums_go_through_nccl_in_every_format(reduce, data_type):
+    """One rank's sum changes nothing, so the calls are counted. test_same_bits.py has several ranks."""
     backend = open_or_skip("cuda", "fp32")
+    from cupy.cuda import nccl as cupy_nccl
+
     from kilonet.backends.cuda.gpu import nccl
 
-    group = nccl.NcclGroup(backend.device, nccl.new_group_id(), rank=0, size=1)
+    group = nccl.NcclGroup(backend.device, rank=0, size=1)
+    group.join(nccl.new_group_id())
+    group._communicator = spy = Mock(wraps=group._communicator)
     make = partial(replica_of, EVERY_FUSION, backend, size=16, reduce=reduce)
-    found, expected = trained(make(bind_allreduce=group.bind_allreduce), 2), trained(make(), 2)
-    assert relative_error(found, expected) <= 0.02 * (reduce == "bf16")
+    replica = make(bind_allreduce=group.bind_allreduce)
+    assert relative_error(trained(replica, 2), trained(make(), 2)) <= 0.02 * (reduce == "bf16")
+    group.destroy()
+    counts = Counter()
+    for _, _, count, kind, *_ in (call.args for call in spy.allReduce.call_args_list):
+        counts[kind] += count
+    assert counts[getattr(cupy_nccl, data_type)] >= 3 * replica.layout.size
+    assert counts.total() >= 3 * (replica.layout.size + 3) and spy.allReduce.call_count > 9
 
 
 def test_the_tuner_times_a_shape_once_and_keeps_the_fastest(emulated, monkeypatch, tmp_path):
@@ -114,19 +128,26 @@ def test_the_tuner_times_a_shape_once_and_keeps_the_fastest(emulated, monkeypatc
     first, twin, other = (conv_ops(2, 8, 8, channels, 128, 1)[0] for channels in (8, 8, 16))
     for ops, races in (([first, twin], 1), ([twin], 1), ([other], 2)):
         chosen = tuner.tune(emulated.device, emulated.storage, ops)
-        assert chosen == {op: same_bits_tiles(op, emulated.storage)[1] for op in ops} and len(timed) == races
+        assert (
+            chosen == {op: same_bits_tiles(op, emulated.storage, emulated.device.chip)[1] for op in ops}
+            and len(timed) == races
+        )
 
 
-def test_tuning_changes_no_bit(backend, monkeypatch):
+def test_tuning_changes_no_bit(bf16_backend, monkeypatch):
+    backend, (default, other) = bf16_backend, tiles.TENSOR_CORE_TILES[:2]
     monkeypatch.setattr(tuner, "MIN_FLOPS", 0)
-    monkeypatch.setattr(tiles, "fits", lambda tile, rows, columns: tile in tiles.TENSOR_CORE_TILES[:2])
+    monkeypatch.setattr(tiles, "fits", lambda tile, rows, columns: tile in (default, other))
+    race = tuner._winner
+    # The race is run, but the default must not win it.
+    monkeypatch.setattr(tuner, "_winner", lambda *arguments: max(race(*arguments), 1))
     results = []
     for tunes in (False, True):
         monkeypatch.setattr(backend, "tunes", tunes)
-        with on_tile(tiles.TENSOR_CORE_TILES[0]):
+        with on_tile(default):
             replica = replica_of(EVERY_FUSION, backend, size=16)
             results.append(trained(replica, 1).tobytes())
-    assert results[0] == results[1] and bool(backend.tuned) == (backend.storage.operand.itemsize == 2)
+    assert results[0] == results[1] and set(backend.tuned.values()) == {other}
 
 
 def test_the_budget_is_what_a_rank_allocates(emulated):

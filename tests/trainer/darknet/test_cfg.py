@@ -1,8 +1,8 @@
 """The cfg parser, and [net] as a recipe."""
 
-import contextlib
 import math
 import re
+from collections import Counter
 from itertools import pairwise
 
 import numpy as np
@@ -187,21 +187,35 @@ lines = (
 )
 
 
-@settings(max_examples=600)
-@given(st.lists(st.tuples(st.integers(0, len(LINES)), st.integers(0, 2), lines), min_size=1, max_size=4))
-def test_any_edit_loads_or_is_refused(read, edits):
-    edited = list(LINES)
-    for place, removed, line in edits:
-        edited[place : place + removed] = [line]
-    try:
-        recipe = read("\n".join(edited)).recipe
-    except InputError as error:
-        assert str(error).startswith(str(read.path)) and len(str(error)) < 500
-    else:
-        assert darknet_rate(recipe, 5, recipe.max_batches or math.inf) >= 0
+def test_any_edit_loads_or_is_refused(read):
+    outcomes = Counter()
+
+    @settings(max_examples=600)
+    @given(st.lists(st.tuples(st.integers(0, len(LINES)), st.integers(0, 2), lines), min_size=1, max_size=4))
+    def edit(edits):
+        edited = list(LINES)
+        for place, removed, line in edits:
+            edited[place : place + removed] = [line]
+        try:
+            recipe = read("\n".join(edited)).recipe
+        except InputError as error:
+            assert str(error).startswith(str(read.path)) and len(str(error)) < 500
+            outcomes["refused"] += 1
+        else:
+            assert darknet_rate(recipe, 5, recipe.max_batches or math.inf) >= 0
+            outcomes["loaded"] += 1
+
+    edit()
+    assert min(outcomes["loaded"], outcomes["refused"]) >= 30, outcomes
 
 
 @given(st.binary(max_size=60))
-def test_any_bytes_load_or_are_refused(read, content):
-    with contextlib.suppress(InputError):
-        assert read(NET.encode() + content).layers
+def test_any_bytes_leave_the_layer_or_are_refused_and_in_a_comment_change_nothing(read, content):
+    start = f"{NET}[conv]\n".encode()
+    expected = read(start).layers
+    try:
+        assert read(start + content).layers[0] == expected[0]
+    except InputError as error:
+        assert str(error).startswith(str(read.path))
+    comment = "".join(filter(str.isprintable, content.decode("latin-1")))
+    assert read(start + f"# {comment}".encode()).layers == expected

@@ -12,7 +12,7 @@ from kilonet_workers.data.discovery import open_data_set
 from kilonet_workers.data.loading.loader import Loader
 from kilonet_workers.data.location import StorageError
 from kilonet_workers.data.sampling import Draw
-from tests.support.commands import assert_same_run, kilonet, kilonet_json, records, refusal, saved_steps
+from tests.support.commands import assert_same_run, kilonet, kilonet_json, records, refusal_by_process, saved_steps
 from tests.support.datasets import copy_as_shards, write_folders
 
 CROP = RandomCrop(8, (0.3, 1.0), (0.75, 1.33), flip=True)
@@ -71,7 +71,7 @@ def test_bad_images_are_reported_once_and_keep_the_same_bits(train, run, tmp_pat
 def test_too_many_bad_images_stop_the_run_and_lose_nothing(train, run, tmp_path):
     for path in write_folders(data := tmp_path / "data").glob("train/red/*"):
         path.write_bytes(b"")
-    message = refusal(*train, "--data", data, mpirun=2)
+    message = refusal_by_process(*train, "--data", data, mpirun=2)
     assert "past max_bad_share (0.01)" in message and "red/" in message and "kilonet data check" in message
     assert f"saved after step {saved_steps(run)[-1]}." in message
     assert "resuming" in kilonet(*train, "--data", data, "max_bad_share=0.4").stdout

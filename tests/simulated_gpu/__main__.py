@@ -1,0 +1,21 @@
+"""Runs a command on the simulated GPU: python -m tests.simulated_gpu kilonet doctor"""
+
+import argparse
+import os
+
+from kilonet.cache import CACHE_VARIABLE, cache_folder
+from tests.simulated_gpu.machine import CARDS, Machine
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--card", choices=CARDS, default=Machine.card)
+parser.add_argument("--gpus", type=int, default=Machine.gpus)
+parser.add_argument("--no-execute", action="store_true", help="check launches and follow memory, but run no kernel")
+parser.add_argument("--journal", type=os.path.abspath, help="a file for each allocation, launch and NCCL call")
+parser.add_argument("command", nargs=argparse.REMAINDER)
+options = parser.parse_args()
+if not options.command:
+    parser.error("give a command to run")
+machine = Machine(options.card, options.gpus, not options.no_execute, journal=options.journal)
+# Its cubins carry their PTX, so it has a cache of its own.
+own_cache = {CACHE_VARIABLE: str(cache_folder() / "simulated-gpu")}
+os.execvpe(options.command[0], options.command, os.environ | machine.environment() | own_cache)
