@@ -1,6 +1,7 @@
-"""All that needs a GPU, in under ten minutes: tests, compute-sanitizer, training, and the step beside PyTorch's.
+"""All that needs a GPU: tests, compute-sanitizer, training, and the step beside PyTorch's.
 
-Each part has a time limit, and one that fails does not stop the others. The table and each part's log go to --out.
+Each part has a time limit, and one that fails does not stop the others. The table and each part's log go to --out. A
+later run replaces the rows of the parts that it repeats, and results.jsonl keeps them all.
 """
 
 import argparse
@@ -15,22 +16,47 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cached_property
+from importlib.metadata import distributions
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-from PIL import Image
+import checkout
+from checkout import REPOSITORY
 from turns import KILONET, records
 
-from kilonet.cores import core_count
+# In seconds, with a cold cache of kernels. The quick ones come first. Nothing limits the whole but their sum.
+LIMITS_S = {
+    "doctor": 120,
+    "step": 180,
+    "profile": 10,
+    "eager": 90,
+    "training": 90,
+    "jpegs": 120,
+    "tests": 420,
+    "compile": 360,
+    "memcheck": 300,
+    "racecheck": 300,
+}
+# These are compared with the step, which must therefore be timed in the same run.
+NEED_THE_STEP = ("profile", "eager", "compile")
+NEED_PYTEST = ("tests", "memcheck", "racecheck")
 
-REPOSITORY = Path(__file__).parents[1]
-PYTEST = sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider"
-TOTAL_S = 570
-SANITIZED_TESTS = "tests/trainer/cuda/test_networks.py", "tests/trainer/cuda/test_step.py", "-k", "updates or buckets"
+PYTEST = sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--no-simulated-gpu", "-p", "no:cacheprovider"
+# Only these are collected, as other files import packages that the GPU's machine may lack.
+GPU_TESTS = (
+    "tests/trainer/cuda",
+    "tests/trainer/darknet/test_golden.py",
+    "tests/trainer/test_exact_sums.py",
+    "tests/workers/test_same_bits.py",
+)
+# In a whole update, an overrun lands elsewhere in the one arena. The op tests give each tensor an allocation.
+SANITIZED_TESTS = (
+    *(f"tests/trainer/cuda/test_{name}.py" for name in ("ops", "convolution", "fused_products", "networks")),
+    "tests/trainer/cuda/test_step.py::test_buckets_add_up_to_the_whole_batch",
+    "--few-examples",
+)
 FED_STEPS = 60
 DEMO_TOP1 = 90
 
@@ -43,47 +69,44 @@ class AbsentError(Exception):
     """The part's tool is not installed, which is no failure."""
 
 
+class Row(NamedTuple):
+    part: str
+    verdict: str
+    when: str
+    seconds: str
+    result: str
+
+
 class Check:
-    def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
-        self.options, self.scratch = options, scratch
-        self.rows: list[tuple[str, str, str, str]] = []
-        self._end = time.monotonic() + TOTAL_S
-        self._part_end, self._log = self._end, scratch / "log"
+    """Has a method for each part, which returns what the table should say."""
+
+    def __init__(self, options: argparse.Namespace, scratch: Path, environment: dict[str, str]) -> None:
+        self.options, self.scratch, self._environment = options, scratch, environment
+        self._deadline, self._log = 0.0, scratch / "log"
         self._step: dict[str, Any] = {}
         self._shape = "--batch", options.batch, "--image-size", options.image_size, "--device", options.device
 
-    def parts(self) -> dict[str, tuple[Callable[[], str], int]]:
-        """With their limits in seconds. The quick ones come first, so that a slow machine loses the least."""
-        return {
-            "step": (self.step, 90),
-            "profile": (self.profile, 1),
-            "eager": (partial(self.beside_pytorch, 1.3), 60),
-            "training": (self.training, 60),
-            "jpegs": (self.fed_by_jpegs, 90),
-            "tests": (self.tests, 180),
-            "compile": (partial(self.beside_pytorch, 1.0, "--compile", self.options.compile_mode), 240),
-            "memcheck": (partial(self.sanitize, "memcheck"), 90),
-            "racecheck": (partial(self.sanitize, "racecheck"), 90),
-        }
-
-    def attempt(self, name: str) -> None:
-        (part, limit_s), start = self.parts()[name], time.monotonic()
-        self._part_end, self._log = min(start + limit_s, self._end), self.options.out / f"{name}.log"
+    def attempt(self, name: str) -> Row:
+        start = time.monotonic()
+        self._deadline, self._log = start + self.options.patience * LIMITS_S[name], self.options.out / f"{name}.log"
         self._log.write_text("")
         try:
-            verdict, details = "passed", part()
+            verdict, details = "passed", getattr(self, name)()
         except AbsentError as error:
             verdict, details = "not run", str(error)
         except PartError as error:
             verdict, details = "FAILED", str(error)
         except Exception as error:
             verdict, details = "FAILED", f"{type(error).__name__}: {error}"
-        self.rows.append((name, verdict, f"{time.monotonic() - start:.0f}", details))
         print(f"{name}: {verdict}", file=sys.stderr, flush=True)
+        return Row(name, verdict, time.strftime("%F %R"), f"{time.monotonic() - start:.0f}", details)
 
-    def table(self) -> str:
-        rows = [("Part", "Verdict", "Seconds", "Result"), ("---",) * 4, *self.rows]
-        return "".join("| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |\n" for row in rows)
+    def doctor(self) -> str:
+        output = self._run(*KILONET, "doctor")
+        found = dict(re.findall(r"^(GPU 0|CUDA|self-test of GPU 0):? +(.*)", output, re.MULTILINE))
+        if "GPU 0" not in found:
+            raise PartError("no GPU was found")
+        return f"{found['GPU 0']}; {found['CUDA']}; self-test {found['self-test of GPU 0']}"
 
     def step(self) -> str:
         output = self._run(*KILONET, "bench", "step", self.options.model, *self._shape, "--profile", "--json")
@@ -102,14 +125,11 @@ class Check:
             f"and {limits['bytes_per_s'] / 1e12:.2f} TB/s: "
         ) + ", ".join(f"{name} {ms:.1f}" for name, ms in times.most_common(5))
 
-    def beside_pytorch(self, target: float, *flags: str) -> str:
-        script = REPOSITORY / "benchmarks/torch_step.py"
-        peer = json.loads(self._run(self.options.torch_python, script, self.options.model, *self._shape, *flags))
-        details = f"PyTorch {peer['version']}: {peer['images_per_s']:,.0f} images/s"
-        if not self._step:
-            raise PartError(f"{details}, and kilonet has no figure")
-        ratio = self._step["images_per_s"] / peer["images_per_s"]
-        return _judged(ratio >= target, f"{details}; kilonet is {ratio:.2f} times as fast, and the target is {target}")
+    def eager(self) -> str:
+        return self._beside_pytorch(1.3)
+
+    def compile(self) -> str:
+        return self._beside_pytorch(1.0, "--compile", self.options.compile_mode)
 
     def training(self) -> str:
         run = self.scratch / "demo"
@@ -117,7 +137,7 @@ class Check:
         top1 = records(run, "val")[-1]["top1"]
         return _judged(top1 >= DEMO_TOP1, f"the demo reaches {top1:.1f}% top-1, and must reach {DEMO_TOP1}%")
 
-    def fed_by_jpegs(self) -> str:
+    def jpegs(self) -> str:
         options, run = self.options, self.scratch / "fed"
         data = options.data or _write_stand_ins(self.scratch / "jpegs", FED_STEPS * options.batch)
         recipe = f"batch={options.batch}", f"micro_batch={options.batch}", f"image_size={options.image_size}"
@@ -128,44 +148,75 @@ class Check:
         warm = records(run, "train")[1:]
         rate, waiting = (statistics.median(record[key] for record in warm) for key in ("images_per_s", "data_wait"))
         source = "the JPEGs of --data" if options.data else "generated 500 x 375 JPEGs"
-        return f"{rate:,.0f} images/s from {source} on {core_count()} cores, waiting {waiting:.0%} of the time"
+        return f"{rate:,.0f} images/s from {source} on {self._cores} cores, waiting {waiting:.0%} of the time"
 
     def tests(self) -> str:
-        return _passed_tests(self._run(*PYTEST, "-n", min(core_count(), 8)))
+        return _passed_tests(self._run(*PYTEST, *GPU_TESTS, "-n", min(self._cores, 8)))
 
-    def sanitize(self, tool: str) -> str:
-        sanitizer = shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}:/usr/local/cuda/bin")
-        if not sanitizer:
-            raise AbsentError("compute-sanitizer is not installed")
-        output = self._run(sanitizer, "--tool", tool, "--error-exitcode", 1, *PYTEST, *SANITIZED_TESTS)
-        return f"no error in {_passed_tests(output)}"
+    def memcheck(self) -> str:
+        return self._sanitize("memcheck")
+
+    def racecheck(self) -> str:
+        return self._sanitize("racecheck")
+
+    @cached_property
+    def _cores(self) -> int:
+        from kilonet.cores import core_count
+
+        return core_count()
+
+    def _beside_pytorch(self, target: float, *flags: str) -> str:
+        script, ours = REPOSITORY / "benchmarks/torch_step.py", self._our_step()
+        peer = json.loads(self._run(self.options.torch_python, script, self.options.model, *self._shape, *flags))
+        ratio = ours["images_per_s"] / peer["images_per_s"]
+        details = f"PyTorch {peer['version']}: {peer['images_per_s']:,.0f} images/s"
+        return _judged(ratio >= target, f"{details}; kilonet is {ratio:.2f} times as fast, and the target is {target}")
+
+    def _sanitize(self, tool: str) -> str:
+        # CuPy makes calls that it expects to fail, and a real failure of one fails its test.
+        options = "--tool", tool, "--report-api-errors", "no", "--target-processes", "application-only"
+        command = _find_sanitizer(self.scratch / "sanitizer"), *options, "--error-exitcode", 1
+        return f"no error in {_passed_tests(self._run(*command, *PYTEST, *SANITIZED_TESTS))}"
 
     def _our_step(self) -> dict[str, Any]:
         if not self._step:
-            raise PartError("the step did not run")
+            raise PartError("the step failed")
         return self._step
 
     def _run(self, *command: object) -> str:
         """Returns the standard output."""
-        seconds = self._part_end - time.monotonic()
-        if seconds <= 0:
-            raise PartError(f"the ten minutes were spent; run it alone with --only {self._log.stem}")
         with self._log.open("a") as log, tempfile.TemporaryFile("w+") as output:
-            process = subprocess.Popen(
-                list(map(str, command)), stdout=output, stderr=log, cwd=REPOSITORY, start_new_session=True
-            )
+            places = {"stdout": output, "stderr": log, "cwd": REPOSITORY, "env": self._environment}
+            process = subprocess.Popen(list(map(str, command)), start_new_session=True, **places)
             try:
-                status = process.wait(seconds)
+                status = process.wait(self._deadline - time.monotonic())
             except subprocess.TimeoutExpired:
-                raise PartError(f"stopped after {seconds:.0f} s") from None
+                raise PartError(f"passed its time limit; try --only {self._log.stem} with more --patience") from None
             finally:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)  # so that nothing of it shares the GPU with the next part
+                process.wait()
                 output.seek(0)
                 log.write(text := output.read())
         if status:
             raise PartError(f"exit status {status}: {''.join(self._log.read_text().strip().splitlines()[-1:])}")
         return text
+
+
+def _find_sanitizer(folder: Path) -> Path:
+    """The toolkit's, or else a copy of the wheel's: for CUDA 12 that is not executable, and its libraries lie apart."""
+    if found := shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}:/usr/local/cuda/bin"):
+        return Path(found)
+    for wheel in (
+        *distributions(name="nvidia-cuda-sanitizer-api"),
+        *distributions(name="nvidia-cuda-sanitizer-api-cu12"),
+    ):
+        folder.mkdir(exist_ok=True)
+        for file in wheel.files or ():
+            if file.parent.name in ("bin", "lib", "compute-sanitizer") and file.read_binary().startswith(b"\x7fELF"):
+                Path(shutil.copy(file.locate(), folder)).chmod(0o755)
+        return folder / "compute-sanitizer"
+    raise AbsentError("compute-sanitizer is not installed; the nvidia-cuda-sanitizer-api wheels have it")
 
 
 def _judged(is_good: bool, details: str) -> str:
@@ -176,11 +227,14 @@ def _judged(is_good: bool, details: str) -> str:
 
 def _passed_tests(output: str) -> str:
     passed = re.search(r"(\d+) passed", output)
-    return _judged(passed is not None, f"{passed[1]} tests on the GPU" if passed else "every test was skipped")
+    return _judged(passed is not None, f"{passed[1]} tests" if passed else "every test was skipped")
 
 
 def _write_stand_ins(root: Path, images: int) -> Path:
     """Class folders of links to a few textures, of about the size in pixels and in bytes of ImageNet's files."""
+    import numpy as np
+    from PIL import Image
+
     generator, originals = np.random.default_rng(0), [root / f"texture-{number}" for number in range(16)]
     root.mkdir()
     for path in originals:
@@ -194,28 +248,61 @@ def _write_stand_ins(root: Path, images: int) -> Path:
     return root / "data"
 
 
+def _table(results: Path) -> str:
+    """Each part's latest row."""
+    latest = {row.part: row for row in (Row(**json.loads(line)) for line in results.read_text("utf-8").splitlines())}
+    rows = [[name.title() for name in Row._fields], ["---"] * len(Row._fields)]
+    rows += [latest[name] for name in LIMITS_S if name in latest]
+    return "".join(
+        "| " + " | ".join(" ".join(cell.split()).replace("|", "\\|") for cell in row) + " |\n" for row in rows
+    )
+
+
+def _parts(only: list[str] | None) -> list[str]:
+    wanted = set(only or LIMITS_S)
+    return [name for name in LIMITS_S if name in wanted or (name == "step" and wanted & set(NEED_THE_STEP))]
+
+
+def _file_or_name(text: str) -> str:
+    """Parts run in the checkout, wherever this was started."""
+    return str(Path(text).absolute()) if Path(text).is_file() else text
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--torch-python", default=sys.executable, help="an interpreter that has torchvision")
-    parser.add_argument("--data", type=lambda path: Path(path).absolute(), help="photographs to feed the step with")
+    parser.add_argument("--torch-python", type=_file_or_name, default=sys.executable, help="one that has torchvision")
+    parser.add_argument("--data", type=os.path.abspath, help="photographs to feed the step with")
     parser.add_argument("--out", type=Path, default=Path("runs/gpu-check"))
-    parser.add_argument("--only", nargs="+", metavar="PART", help="as the table names them")
+    parser.add_argument("--only", nargs="+", choices=LIMITS_S, metavar="PART", help=", ".join(LIMITS_S))
+    parser.add_argument("--patience", type=float, default=1, help="multiplies each part's time limit")
+    parser.add_argument("--wheels", type=Path, help="a folder with the packages that this environment lacks")
     parser.add_argument("--compile-mode", default="default", help="for torch.compile")
-    parser.add_argument("--model", default="resnet50")
+    parser.add_argument("--model", type=_file_or_name, default="resnet50")
     parser.add_argument("--batch", type=int, default=256)
     parser.add_argument("--image-size", type=int, default=224)
     parser.add_argument("--device", default="cuda", help="another serves only to try this script")
     options = parser.parse_args()
-    options.out.mkdir(parents=True, exist_ok=True)
+    parts, results, verdicts = _parts(options.only), options.out / "results.jsonl", []
+    extras = ["test"] if set(parts) & set(NEED_PYTEST) else []
+    extras += ["mpi"] if "tests" in parts and not checkout.has_mpi() else []
     with tempfile.TemporaryDirectory() as scratch:
-        check = Check(options, Path(scratch))
-        if unknown := set(options.only or ()) - set(check.parts()):
-            parser.error(f"--only: {min(unknown)} is none of {', '.join(check.parts())}")
-        for name in options.only or check.parts():
-            check.attempt(name)
-    (options.out / "table.md").write_text(check.table())
-    print(check.table(), end="")
-    sys.exit(any(verdict == "FAILED" for _, verdict, _, _ in check.rows))
+        try:
+            environment = checkout.environment(
+                checkout.requirements(*extras), options.wheels, Path(scratch, "packages")
+            )
+        except checkout.MissingPackagesError as error:
+            parser.exit(2, f"gpu-check: {error}\n")
+        options.out.mkdir(parents=True, exist_ok=True)
+        sys.path[:0] = environment["PYTHONPATH"].split(os.pathsep)
+        check = Check(options, Path(scratch), environment)
+        for row in map(check.attempt, parts):
+            verdicts.append(row.verdict)
+            # After each part, so that a machine that is taken away has lost only one.
+            with results.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(row._asdict()) + "\n")
+            (options.out / "table.md").write_text(_table(results), "utf-8")
+    print(_table(results), end="")
+    sys.exit("FAILED" in verdicts)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import re
+import sys
 import time
 
 import torch
@@ -19,7 +20,12 @@ def main() -> None:
     parser.add_argument("--compile", metavar="MODE", help="one of torch.compile's modes; eager without it")
     parser.add_argument("--contiguous", action="store_true", help="N,C,H,W, and not channels-last")
     options = parser.parse_args()
-    on_gpu = options.device == "cuda"
+    kind = torch.device(options.device).type
+    on_gpu = kind == "cuda"
+    if on_gpu and not torch.cuda.is_available():
+        sys.exit(
+            f"PyTorch {torch.__version__}, built for CUDA {torch.version.cuda}, cannot use this driver or finds no GPU"
+        )
     torch.backends.cudnn.benchmark = True
     layout = torch.contiguous_format if options.contiguous else torch.channels_last
     place = {"device": options.device, "memory_format": layout}
@@ -29,7 +35,7 @@ def main() -> None:
     labels = torch.randint(1000, (options.batch,), device=options.device)
 
     def loss_of(images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(options.device, torch.bfloat16, enabled=on_gpu):
+        with torch.autocast(kind, torch.bfloat16, enabled=on_gpu):
             return torch.nn.functional.cross_entropy(model(images), labels)
 
     forward = torch.compile(loss_of, mode=options.compile) if options.compile else loss_of
@@ -41,7 +47,7 @@ def main() -> None:
             forward(images, labels).backward()
             sgd.step()
         if on_gpu:
-            torch.cuda.synchronize()
+            torch.cuda.synchronize(options.device)
         return time.perf_counter() - start
 
     seconds_for(4 if on_gpu else 2)
