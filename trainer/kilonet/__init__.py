@@ -7,7 +7,6 @@ from kilonet.errors import InputError
 if TYPE_CHECKING:
     from kilonet.model import Model, load
 
-__version__ = "0.1.0"
 __all__ = ["InputError", "Model", "load"]
 
 

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import kilonet
 from kilonet import layers
 from kilonet.backends.base import Backend
 from kilonet.backends.cuda.backend import CudaBackend
@@ -30,7 +29,7 @@ from kilonet.graph.operation import Op
 from kilonet.graph.plan import Plan, make_plan
 from kilonet.graph.tensor import Element, Home, HostArray, Tensor, unpadded
 from kilonet.network import Network
-from kilonet.release import release_of
+from kilonet.release import release
 from kilonet.replica import Replica
 
 VARIABLE = "KILONET_SELF_TEST"
@@ -97,7 +96,7 @@ def _pass(backend: CudaBackend, record: Path) -> None:
 
 
 def _cache_key(backend: CudaBackend) -> object:
-    return release_of(kilonet), backend.environment(), cuda_versions()
+    return release(), backend.environment(), cuda_versions()
 
 
 class _SelfTest:
@@ -200,5 +199,5 @@ class _SelfTest:
         return InputError(
             f"{self._gpu.description} failed the self-test, so its results cannot be trusted: {symptom}. Please "
             f"report this message to kilonet's maintainers, with the output of `kilonet doctor` and `nvidia-smi` "
-            f"(kilonet {release_of(kilonet)}, {versions}). Meanwhile, try another GPU or --device cpu"
+            f"(kilonet {release()}, {versions}). Meanwhile, try another GPU or --device cpu"
         )

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from kilonet import __version__
 from kilonet.errors import InputError
+from kilonet.release import VERSION
 from kilonet_workers.cli import bench, data, doctor, infer, runs, slurm, summary, train, watch
 from kilonet_workers.exit_status import BAD_INPUT, FAILED
 from kilonet_workers.supervision import signals
@@ -35,7 +35,7 @@ app.add_typer(bench.app, name="bench")
 
 def _show_version(asked: bool) -> None:
     if asked:
-        say(f"kilonet {__version__}")
+        say(f"kilonet {VERSION}")
         raise typer.Exit
 
 

@@ -7,13 +7,14 @@ from importlib.metadata import version
 
 import typer
 
-from kilonet import __version__, self_test
+from kilonet import self_test
 from kilonet.backends.cuda.backend import TENSOR_CORE_CAPABILITY
 from kilonet.backends.cuda.emulator import build
 from kilonet.backends.cuda.gpu import discovery
 from kilonet.backends.selection import open_backend
 from kilonet.cores import core_count
 from kilonet.errors import InputError
+from kilonet.release import VERSION
 from kilonet_workers.comm import mpi
 from kilonet_workers.exit_status import FAILED
 from kilonet_workers.launch import find_mpiexec
@@ -26,7 +27,7 @@ def doctor() -> None:
     """Check the GPU, CUDA, NCCL and MPI, say what to install, and test each GPU's results."""
     packages = ", ".join(f"{name} {version(name)}" for name in ("numpy", "numba", "pillow", "mpi4py"))
     rows = [
-        ("kilonet", f"{__version__} on Python {platform.python_version()}, with {packages}"),
+        ("kilonet", f"{VERSION} on Python {platform.python_version()}, with {packages}"),
         ("CPU", f"{core_count()} usable cores, {platform.machine()}"),
         *_gpu_rows(),
         *_cuda_rows(),

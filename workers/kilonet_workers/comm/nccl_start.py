@@ -47,6 +47,7 @@ def _try_on_all(
         if failures := [_described(rank, problem) for rank, (_, problem) in enumerate(everyone) if problem]:
             group.abort()
             thread.join(_AFTER_ABORT_S)
+            group.abort()  # the thread may have joined only now
             return failures[0]
         if all(has_ended for has_ended, _ in everyone):
             return None

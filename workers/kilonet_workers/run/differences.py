@@ -6,14 +6,13 @@ from importlib.metadata import version
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-import kilonet
 import kilonet_workers
 from kilonet.backends.base import Backend
 from kilonet.config.recipe import Recipe
 from kilonet.formats.snapshot import DataFingerprint
 from kilonet.layers import Layer
 from kilonet.models.definitions import dump_layers
-from kilonet.release import release_of
+from kilonet.release import release
 
 _MOST_SHOWN = 5
 _BOOKKEEPING_KEYS = (
@@ -73,7 +72,7 @@ def environment_of(backend: Backend[Any]) -> dict[str, str]:
     libraries = {name: version(name) for name in ("numpy", "pillow", "scipy")} | {
         "C library": " ".join(platform.libc_ver())
     }
-    return backend.environment() | {"kilonet": release_of(kilonet, kilonet_workers)} | libraries
+    return backend.environment() | {"kilonet": release(kilonet_workers)} | libraries
 
 
 def in_keys(first: Mapping[str, object], second: Mapping[str, object]) -> Iterator[Difference]:

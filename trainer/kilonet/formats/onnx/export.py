@@ -7,11 +7,11 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
-from kilonet import __version__
 from kilonet.errors import InputError
 from kilonet.formats.files import publish
 from kilonet.formats.onnx.nodes import Builder, translate
 from kilonet.formats.snapshot import Snapshot
+from kilonet.release import VERSION
 
 # Old enough for most runtimes.
 _OPSET, _IR_VERSION = 17, 8
@@ -35,7 +35,7 @@ def export_onnx(path: Path, snapshot: Snapshot) -> None:
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
         producer_name="kilonet",
-        producer_version=__version__,
+        producer_version=VERSION,
     )
     metadata = {
         "class_names": snapshot.class_names,

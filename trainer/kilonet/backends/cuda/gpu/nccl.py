@@ -1,6 +1,7 @@
 """Allreduce between GPUs. The caller carries the group's id from one rank to the rest."""
 
 import warnings
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -80,4 +81,5 @@ class NcclGroup:
     def abort(self) -> None:
         """Waits for no other rank, and ends the kernels that do."""
         if self._communicator is not None:
-            self._communicator.abort()
+            with suppress(RuntimeError):  # the failure that led here is the one to report
+                self._communicator.abort()
