@@ -72,6 +72,8 @@ def put_on_machine(request, monkeypatch, **keys):
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("KILONET_CACHE", str(request.getfixturevalue("simulators_cache")))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if request.config.simulated_runtime:
+        request.config.simulated_runtime.device = 0  # an earlier test may have left another current
     return machine
 
 

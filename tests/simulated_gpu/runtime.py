@@ -99,6 +99,10 @@ class Runtime:
         """The calling thread's."""
         return getattr(self._thread, "device", 0)
 
+    @device.setter
+    def device(self, index):
+        self._thread.device = index
+
     def new(self, resource):
         self._resources[handle := next(self._handles)] = resource
         return handle
@@ -144,7 +148,7 @@ class Runtime:
     def cudaSetDevice(self, device: c_int):
         _require(0 <= device < len(visible_gpus()), "invalid device ordinal", Status.cudaErrorInvalidDevice)
         current_machine().note("set device", gpu=visible_gpus()[device])
-        self._thread.device = device
+        self.device = device
 
     def cudaGetDeviceProperties(self, target: c_void_p, device: c_int):
         card, properties = _card(), runtime.cudaDeviceProp(_ptr=target)

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import warnings
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from unittest.mock import patch
 
@@ -73,12 +73,13 @@ def kilonet_json(*arguments, **options):
     return json.loads(kilonet(*arguments, "--json", **options).stdout)
 
 
-def refusal(*arguments, env=None):
+def refusal(*arguments, env=None, cwd="."):
     """The one line that bad input gets. The command runs in this process, which saves a second of imports."""
     errors = io.StringIO()
     with (
         patch.object(sys, "argv", ["kilonet", *map(str, arguments)]),
         patch.dict(os.environ, env or {}),
+        chdir(cwd),
         warnings.catch_warnings(action="default", category=UserWarning),
         redirect_stdout(io.StringIO()),
         redirect_stderr(errors),

@@ -4,6 +4,7 @@ from itertools import combinations
 from unittest.mock import patch
 
 import numpy as np
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -20,6 +21,7 @@ STORAGE = host_storage(np.float32)
 some_fusions = st.sets(st.sampled_from(sorted(ALL_FUSIONS))).map(ALL_FUSIONS.difference)
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(branching_layers(width=9))
 def test_the_cpus_passes_change_no_result(layers):

@@ -19,6 +19,7 @@ from tests.support.commands import assert_same_run, command, kilonet, need, reco
 from tests.support.jobs import Gate, RunningJob, hooked_model, wait_until
 
 
+@pytest.mark.slow
 def test_checkpoints_are_written_by_time(train, run, tmp_path):
     slow = hooked_model(tmp_path, "time.sleep(3.1)", call=2)
     kilonet(*train, slow, "checkpoint_minutes=0.05", "keep_checkpoints=9", "--stop-after", 3)
@@ -42,6 +43,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(train, run, tmp_path, fi
     assert all(held[name].tobytes() == expected[name].tobytes() for name in expected)
 
 
+@pytest.mark.slow
 def test_the_newest_few_and_the_best_are_kept(train, run, tmp_path):
     # The rate soars for the last update, and spoils it.
     spoilt = "schedule={name: step, milestones: [2.75], factor: 300}", "checkpoint_every=1", "keep_checkpoints=2"
@@ -62,6 +64,7 @@ def flip(content, position):
     return content[:position] + bytes([content[position] ^ 4]) + content[position + 1 :]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage", [lambda b: b"", lambda b: b[:-100], lambda b: flip(b, len(b) - 500)], ids=["empty", "cut", "one bit"]
 )
@@ -131,6 +134,7 @@ def fill(folder):
             file.write(bytes(4096))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [None, 2])
 def test_a_disk_that_fills_up_harms_no_earlier_checkpoint(train, tmp_path, finished_run, disk, ranks):
     run, gate = disk[0] / "run", Gate(tmp_path)
@@ -152,6 +156,7 @@ def test_a_disk_that_fills_up_harms_no_earlier_checkpoint(train, tmp_path, finis
     assert_same_run(run, finished_run)
 
 
+@pytest.mark.slow
 def test_a_small_or_read_only_disk_is_refused_at_the_start(train, disk):
     run, mount = disk[0] / "run", disk[1]
     assert "0.4 MB of space free, and the checkpoints need" in refusal(*train, "--out", run, "model=resnet18")

@@ -15,6 +15,7 @@ from tests.support.datasets import copy_as_shards
 CPU = ("--device", "cpu")
 
 
+@pytest.mark.slow
 def test_eval_repeats_the_runs_last_validation(finished_run, data, tmp_path):
     expected = {key: records(finished_run, "val")[-1][key] for key in ("images", "loss", "top1", "top5")}
     assert kilonet_json("eval", finished_run, "--data", data, *CPU) == expected
@@ -36,6 +37,7 @@ def test_eval_counts_what_predict_shows(finished_run, data, tmp_path):
     assert kilonet_json("eval", finished_run, "--data", tmp_path, *CPU) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_predict_shows_labels_as_text(finished_run, data, tmp_path):
     (tmp_path / "names.txt").write_bytes("\ufeffBlau\r\nGrün\r\n\r\n[bold]Rot\x1b[2J\r\n".encode())
     arguments = "predict", finished_run, data / "val/red/00.JPEG", "--labels", tmp_path / "names.txt", "--top", 1
@@ -72,6 +74,7 @@ def test_bad_input_to_the_model_commands(finished_run, data, tmp_path):
         assert message in refusal(*arguments)
 
 
+@pytest.mark.slow
 def test_summary_plans_for_cuda_with_no_gpu():
     cuda, cpu = (kilonet_json("summary", "resnet50", "--device", device) for device in ("cuda", "cpu"))
     assert cuda["parameters"] == 25_557_032
@@ -88,6 +91,7 @@ def test_summary_plans_for_cuda_with_no_gpu():
     assert "11,181,642 parameters" in kilonet("summary", "imagenette-64", "--classes", 10).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "cuda-emu"])
 def test_bench_step(recipe, device):
     arguments = "bench", "step", recipe, "--batch", 4, "--image-size", 12, "--steps", 2, "--device", device, "--profile"
@@ -101,6 +105,7 @@ def test_bench_step(recipe, device):
     assert "of the limit" in kilonet(*arguments).stdout
 
 
+@pytest.mark.slow
 def test_a_recipe_too_large_for_the_device_is_refused_at_once(train, run):
     # A thousand activations of 2 GB each.
     layers = [{"type": "convolutional", "filters": 64, "activation": "relu"}] * 1000
@@ -109,6 +114,7 @@ def test_a_recipe_too_large_for_the_device_is_refused_at_once(train, run):
     assert "micro_batch: 4 needs" in message and "GiB free" in message and not run.exists()
 
 
+@pytest.mark.slow
 def test_doctor_names_what_it_finds_and_how_to_get_the_rest():
     output = kilonet("doctor", env={"PATH": "/nonexistent", "CUDA_VISIBLE_DEVICES": ""}).stdout
     rows = {line.split()[0]: line for line in output.splitlines() if not line.startswith(" ")}

@@ -39,6 +39,7 @@ def test_three_ranks_and_a_resume_from_the_resolved_recipe_give_the_same_bits(pr
     assert kilonet_json("replay", run, "--step", 18)["comparison"]["agreement"] == "identical"
 
 
+@pytest.mark.slow
 def test_the_export_has_the_runs_accuracy_and_names(project):
     model = "trained.cfg", "--weights", "trained.weights", "--device", "cpu"
     found = kilonet_json("eval", *model, "--data", "cfg/colours.data", cwd=project)
@@ -49,6 +50,7 @@ def test_the_export_has_the_runs_accuracy_and_names(project):
     assert (project / "trained.weights").read_bytes()[:20] == tiny_weights(seen=18 * 12)[:20]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("labels", [None, "names.list", "cfg/colours.data"])
 def test_predict_shows_darknets_names_and_prepares_as_validation_does(project, labels):
     model = ["cfg/tiny.cfg", "--weights", "trained.weights", "--labels", labels] if labels else ["run"]

@@ -18,6 +18,8 @@ from tests.support.commands import HANG_S, REPOSITORY, SCRIPTS, kilonet, latest_
 from tests.support.datasets import shared
 from tests.support.networks import cosine
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_demo_learns_from_a_wheel_outside_the_checkout(tmp_path):
     build = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", tmp_path / "site"]
@@ -49,7 +51,6 @@ def imagenette(tmp_path_factory):
     return root / "imagenette-96"
 
 
-@pytest.mark.slow
 def test_bf16_tensor_core_kernels_follow_the_cpu_on_photographs(imagenette, tmp_path):
     start = load_blueprint("imagenette-64").network(10).initial_weights(0)
     # At zero, the blocks' last scales would hide the gradients of the convolutions before them.
@@ -77,7 +78,6 @@ def test_bf16_tensor_core_kernels_follow_the_cpu_on_photographs(imagenette, tmp_
         assert np.linalg.norm(change) == pytest.approx(np.linalg.norm(wanted), rel=0.1), name
 
 
-@pytest.mark.slow
 def test_the_main_job_runs_through_cupy_on_the_simulated_gpu(imagenette, simulate, tmp_path):
     for split, count in (("train", 2), ("val", 1)):
         for folder in (imagenette / split).iterdir():

@@ -98,6 +98,7 @@ def test_a_pickle_is_never_run(tmp_path, name, message):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_fine_tuning_on_bare_class_folders_with_frozen_layers(tmp_path, folder, tensors, data):
     init = shutil.copytree(folder, tmp_path / "init")
     photos = shutil.copytree(data / "train", tmp_path / "photos")
@@ -121,6 +122,7 @@ def test_fine_tuning_on_bare_class_folders_with_frozen_layers(tmp_path, folder, 
     assert_same_run(tmp_path / "two", tmp_path / "one")
 
 
+@pytest.mark.slow
 def test_the_classifier_stays_only_for_the_same_classes(tmp_path, recipe, data, finished_run):
     renamed = shutil.copytree(data, tmp_path / "renamed")
     for split in ("train", "val"):
@@ -143,6 +145,7 @@ def test_a_wrong_model_or_layer_is_refused(run, folder, data, override, message)
     assert not run.exists()
 
 
+@pytest.mark.slow
 @given(branching_layers(width=9) | st.just(EVERY_FUSION), st.integers(0, 8), st.booleans())
 def test_stopping_the_gradient_leaves_later_layers_theirs(layers, last, fusion):
     last %= len(layers) - 2

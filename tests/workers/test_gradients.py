@@ -54,6 +54,7 @@ for hosts in None, "aab", "aba":
 """
 
 
+@pytest.mark.slow
 def test_a_bucket_of_any_length_adds_up_by_either_route(mpi):
     subprocess.run([launcher(), "-n", "3", sys.executable, "-c", BUCKETS], check=True, timeout=HANG_S)
 

@@ -14,6 +14,7 @@ from kilonet_workers.scaling import predict
 from tests.support.commands import kilonet, kilonet_json, records, refusal
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "cuda-emu"])
 def test_each_logged_step_splits_its_time(train, run, device):
     output = kilonet(*train, "--device", device, "--stop-after", 3, mpirun=2).stdout

@@ -40,6 +40,7 @@ augment: {rand_magnitude: 7, trivial: true, color_jitter: 0.3, erase: 0.3, mixup
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(shipped_recipes().keys() - {"demo"}))
 def test_each_trains_a_few_steps_scaled_down(name, data, run):
     """With its own model where that is quick, and otherwise the smallest of its family."""
@@ -62,6 +63,7 @@ def everything(tmp_path_factory, data):
     return train, folder / "run"
 
 
+@pytest.mark.slow
 def test_everything_at_once_gives_the_same_bytes_on_three_ranks_and_across_a_resume(everything, run):
     train, alone = everything
     kilonet(*train, run, "-n", 3, "--stop-after", 6, "--workers", 1)
@@ -71,6 +73,7 @@ def test_everything_at_once_gives_the_same_bytes_on_three_ranks_and_across_a_res
     assert kilonet_json("replay", run, "--step", 11)["comparison"]["agreement"] == "identical"
 
 
+@pytest.mark.slow
 def test_the_average_is_validated_beside_the_weights_and_can_be_used(everything, data, tmp_path, finished_run):
     _, run = everything
     last = records(run, "val")[-1]

@@ -24,7 +24,7 @@ from tests.support.commands import (
 from tests.support.datasets import write_folders
 from tests.support.jobs import hooked_model
 
-pytestmark = pytest.mark.usefixtures("mpi")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("mpi")]
 always_under_both = pytest.mark.parametrize("mpi", ["mpich", "openmpi"], indirect=True)
 
 

@@ -59,7 +59,8 @@ TRAP = """
 """
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda-emu", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", "cuda-emu"])
 def test_the_step_and_layer_of_a_planted_divergence_are_found(train, finished_run, tmp_path, device):
     planted = Path(kilonet_json("replay", finished_run, "--step", 3)["files"][7]["file"])  # rank 2's
     white = write_folders(tmp_path / "data").joinpath(*planted.parts[-3:])
@@ -74,6 +75,7 @@ def test_the_step_and_layer_of_a_planted_divergence_are_found(train, finished_ru
     assert kilonet_json("replay", tmp_path / "my $run", "--step", 2)["not_finite"] is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overrides", [["checkpoint_every=1"], ["log_every=50"], ["log_every=50", "reduce=fp32"]])
 def test_divergence_stops_the_run_and_keeps_only_good_checkpoints(train, run, overrides):
     error = kilonet(*train, EXPLOSION, *overrides, status=1).stderr
@@ -92,6 +94,7 @@ def test_a_divergence_in_validation_is_found_too(train, run):
     assert fault["layer"].startswith("layers.") and "during the validation" in fault["what"]
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_not_the_logged_one_fails(run, finished_run):
     shutil.copytree(finished_run, run)
     lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]

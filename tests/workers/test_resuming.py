@@ -36,6 +36,7 @@ def contents(run):
     return {path.relative_to(run): path.read_bytes() for path in run.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_to_the_same_bits(train, run, halfway, finished_run, data, tmp_path):
     shutil.copytree(halfway, run)
     assert "stopped after step 6" in kilonet(*train, "--stop-after", 5).stdout
@@ -145,6 +146,7 @@ def test_a_branch_that_cannot_work_is_refused(train, run, finished_run, tmp_path
     assert not run.exists()
 
 
+@pytest.mark.slow
 def test_a_second_job_is_locked_out_until_the_first_is_killed(train, run, tmp_path, finished_run):
     gate = Gate(tmp_path)
     with RunningJob(command(*train, gate.model)) as job:

@@ -25,8 +25,8 @@ def assert_same_to_rounding(run, expected, tolerance):
     ("mpi", "ranks", "workers", "threads"),
     [
         ("mpich", 2, 0, 3),
-        ("mpich", 3, 2, 1),
-        ("openmpi", 3, 0, 1),
+        pytest.param("mpich", 3, 2, 1, marks=pytest.mark.slow),
+        pytest.param("openmpi", 3, 0, 1, marks=pytest.mark.slow),
         pytest.param("openmpi", 4, 1, 2, marks=pytest.mark.slow),
         pytest.param("mpich", 5, 0, 1, marks=pytest.mark.slow),
     ],
@@ -54,6 +54,7 @@ def test_another_seed_gives_other_bytes(train, run, finished_run):
     assert all(found[name].tobytes() != expected[name].tobytes() for name in expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cuda-emu", pytest.param("cuda", marks=pytest.mark.gpu)])
 class TestTheCudaKernels:
     @pytest.fixture
@@ -68,19 +69,13 @@ class TestTheCudaKernels:
             kilonet(*train, "--out", tmp_path / "moved", *options, mpirun=ranks)
         assert_same_files(tmp_path / "moved", run)
 
-    @pytest.mark.parametrize(
-        ("reduce", "tolerance"),
-        [
-            ("exact", 2e-5),
-            pytest.param("fp32", 2e-5, marks=pytest.mark.slow),
-            pytest.param("bf16", 1e-2, marks=pytest.mark.slow),
-        ],
-    )
+    @pytest.mark.parametrize(("reduce", "tolerance"), [("exact", 2e-5), ("fp32", 2e-5), ("bf16", 1e-2)])
     def test_give_the_cpus_run_to_rounding(self, train, run, finished_run, reduce, tolerance):
         kilonet(*train, "precision=fp32", f"reduce={reduce}", mpirun=2)
         assert_same_to_rounding(run, finished_run, tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("reduce", "tolerance"), [("fp32", 2e-5), ("bf16", 1e-2)])
 def test_the_smaller_formats_agree_only_to_rounding(train, run, finished_run, reduce, tolerance):
     assert f"with {reduce} sums" in kilonet(*train, f"reduce={reduce}", mpirun=3).stdout

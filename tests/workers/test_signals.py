@@ -12,6 +12,8 @@ from tests.soak import soak
 from tests.support.commands import assert_same_run, command, kilonet, launcher, records, refusal, saved_steps
 from tests.support.jobs import Gate, RunningJob, hooked_model, kill
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def train(train):

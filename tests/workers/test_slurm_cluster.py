@@ -21,6 +21,8 @@ from tests.support.commands import (
 from tests.support.datasets import shared
 from tests.support.jobs import Gate, hooked_model, wait_until
 
+pytestmark = pytest.mark.slow
+
 # Both nodes are this machine, and its only network is loopback.
 OPEN_MPI_SITE = "mpi: openmpi\nenvironment:\n  " + "\n  ".join(
     f'{name}: "{value}"'
@@ -83,7 +85,6 @@ def test_a_signalled_job_requeues_and_equals_one_process(cluster, train, tmp_pat
     assert_same_run(run, finished_run)
 
 
-@pytest.mark.slow
 def test_a_job_that_keeps_dying_is_given_up(cluster, train, tmp_path):
     (tmp_path / "site.yaml").write_text("retries: 1")
     dying = hooked_model(tmp_path, "rank == 1 and os.kill(os.getpid(), signal.SIGKILL)", call=2)

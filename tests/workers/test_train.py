@@ -95,7 +95,8 @@ def test_one_process_loads_no_mpi_and_stops_at_a_breakpoint(train, tmp_path):
     assert "(Pdb) (0.05, False, False)" in output and "stopped after step 1" in output
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_a_terminal_gets_a_progress_bar_and_users_text_stays_text(train, tmp_path, ranks):
     reader, writer = pty.openpty()
     arguments = command(*train, "-n", ranks, "epochs=100", "--out", tmp_path / "[bold]:smile:\x1b[31m")

@@ -60,6 +60,7 @@ def odd(tmp_path_factory, recipe, data):
     return root
 
 
+@pytest.mark.slow
 def test_a_browser_shows_two_runs_and_takes_a_class_named_like_a_tag_for_text(odd, tmp_path):
     need(browser := shutil.which("chromium"), "Chromium")
     kilonet("report", odd / "first", odd / "<b>second", "--out", tmp_path / "report.html")
@@ -135,6 +136,7 @@ def test_status_tells_a_live_job_from_a_killed_one_here_and_from_another_machine
     assert status_of(directory).state == "failed"
 
 
+@pytest.mark.slow
 def test_status_gives_a_line_for_each_run(train, run, tmp_path, finished_run, odd):
     kilonet(*train, "--stop-after", 2)
     diverged = tmp_path / "diverged\n"
@@ -153,6 +155,7 @@ def test_status_gives_a_line_for_each_run(train, run, tmp_path, finished_run, od
     assert "None has been noted yet" in report_page([RunDirectory(run), RunDirectory(diverged)])
 
 
+@pytest.mark.slow
 def test_a_dry_run_counts_what_is_left_and_writes_nothing(train, run):
     said = kilonet(*train, "--dry-run", "-n", 2, "--workers", 1, "start_size=12", "grow_step=2").stdout
     assert re.findall(r"ms at (\d+) px, or .*, (\d+) times", said) == [("12", "4"), ("14", "4"), ("16", "4")]
@@ -164,6 +167,7 @@ def test_a_dry_run_counts_what_is_left_and_writes_nothing(train, run):
     assert "larger than the 48" in refusal(*train, "--dry-run", "batch=96")
 
 
+@pytest.mark.slow
 def test_validating_less_often_changes_no_weight(train, run, finished_run):
     assert " 2 times" in kilonet(*train, "validate_every=2", "--dry-run").stdout
     kilonet(*train, "validate_every=2")

@@ -13,6 +13,7 @@ print(sum(_add_to_first.stats.cache_hits.values()))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unwritable", range(len(PLACES)))
 def test_a_second_start_finds_its_loops_in_the_first_place_that_can_be_written(tmp_path, unwritable):
     # Permissions do not stop root, but a file in a folder's place does.

@@ -40,6 +40,7 @@ def by_definition(x, weight, dy, stride, pad, groups):
 small = st.integers(1, 4)
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(small, st.integers(1, 60), st.integers(1, 60), small, small, st.integers(1, 5), small, st.integers(0, 6), small)
 @example(5, 50, 41, 70, 9, 3, 1, 1, 1)  # several chunks in a piece
@@ -54,6 +55,7 @@ def test_convolution(images, height, width, group_channels, group_filters, size,
     check(images, height, width, group_channels * groups, group_filters * groups, size, stride, pad, groups)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(small, st.integers(1, 30), st.integers(1, 30), small, small, st.sampled_from(SCHEMES), st.integers(0, 4))
 @example(7, 45, 50, 1, 5, SCHEMES[1], 1)  # several chunks in a piece, and partial sums

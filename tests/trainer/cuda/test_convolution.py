@@ -21,6 +21,7 @@ def check(backend, tile, *shape, extras=True, exact=True):
             assert_matches_cpu(with_exact_sums(op, 1) if exact else op, backend)
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(
     tile_shapes,
@@ -41,6 +42,7 @@ def test_any_shape(backend, tile, images, group_widths, window, groups, extras):
     check(backend, tile, *images, *channels, *window, groups, extras=extras)
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     st.tuples(st.integers(1, 3), sides, sides),
@@ -58,6 +60,7 @@ def test_narrow_groups(backend, images, grouping, window, extras):
         assert_matches_cpu(with_exact_sums(op, 1), backend)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tile", DEFAULT_TILES, ids=tile_name)
 def test_every_pipeline_depth(backend, tile):
     for slabs in range(1, tile.stages + 3):
@@ -65,6 +68,7 @@ def test_every_pipeline_depth(backend, tile):
         check(backend, tile, 1, depth // 8, 8, depth, depth, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exact", [False, True])
 @pytest.mark.parametrize("groups", [1, 2, 4])
 def test_a_weight_gradient_split_over_the_pixels(backend, groups, exact):

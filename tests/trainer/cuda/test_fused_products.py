@@ -85,6 +85,7 @@ def need_shared_memory(backend, tile):
     assume(backend.device.chip.blocks_that_fit(tile))
 
 
+@pytest.mark.slow
 @few
 @given(st.sampled_from(ALL_TILES), shapes())
 @example(ALL_TILES[0], (2, 9, 9, 72, 16, 3, 1, 1))  # more slabs than stages, with padding in each
@@ -170,6 +171,7 @@ def test_no_convolution_meets_a_bank_conflict(precision, tile):
     assert [count.bank_conflicts for count in counts if count.kernel.startswith("conv")] == [0] * 6
 
 
+@pytest.mark.slow
 def test_the_tiles_that_any_chip_may_choose_give_the_same_bits(bf16_backend):
     backend, tried = bf16_backend, set()
     runnable = [tile for tile in ALL_TILES if backend.device.chip.blocks_that_fit(tile)]

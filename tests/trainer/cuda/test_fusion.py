@@ -57,6 +57,7 @@ def assert_agree(found, expected, tolerance):
     assert errors[worst] <= tolerance, worst
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(branching_layers(width=9), st.sets(st.sampled_from(sorted(ALL_FUSIONS)), max_size=3))
 @example(EVERY_FUSION, set())
@@ -65,6 +66,7 @@ def test_any_graph_with_any_passes_matches_the_unfused_cpu(float32_backend, laye
     assert_agree(found, after_a_pass(layers, None, False, 15, count=6), 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(ALL_FUSIONS))
 def test_each_pass_saves_bytes_and_can_be_left_out(backend, name):
     replicas = [replica_of(EVERY_FUSION, size=64, fusion=fusion) for fusion in (True, without(name))]
@@ -77,6 +79,7 @@ def test_each_pass_saves_bytes_and_can_be_left_out(backend, name):
         assert_agree(found, expected, 0 if name in BIT_FOR_BIT else BF16_TOLERANCES[name])
 
 
+@pytest.mark.slow
 def test_fusion_brings_bf16_no_further_from_float64(backend):
     exact = after_a_pass(EVERY_FUSION, None, False, 40, count=16)
 
@@ -87,6 +90,7 @@ def test_fusion_brings_bf16_no_further_from_float64(backend):
     assert error(True) < 1.2 * error(False) < 0.2 if backend.storage.operand.itemsize == 2 else error(True) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_published_models_agree_fused_and_unfused(backend, model):
     layers = load_blueprint(model).layers
@@ -107,6 +111,7 @@ def test_resnet_50_meets_its_budget():
     assert budget.flops_per_image == pytest.approx(2 * (3 * 4.089e9 - 0.118e9), rel=0.005)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "fusion"), [("resnet50", True), *product(["every layer", "every fusion"], [True, False])]
 )

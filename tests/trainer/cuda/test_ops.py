@@ -91,6 +91,7 @@ def test_uneven_shortcut(backend, shape, filters, stride, enlarges, alpha):
     check(backend, moves.Place, layers, shape)
 
 
+@pytest.mark.slow
 @few
 @given(shapes, st.integers(1, 12), st.integers(0, 1))
 @example((2, 3, 3, 16), 4, 0)  # whole Packs

@@ -64,6 +64,7 @@ def trained(replica, copies):
     return np.concatenate([*map(np.ravel, replica.weights().values()), replica.totals()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("reduce", "tolerance"), [("exact", 0), ("fp32", 0), ("bf16", 0.02)])
 def test_buckets_add_up_to_the_whole_batch(backend, reduce, tolerance):
     make = partial(replica_of, EVERY_FUSION, backend, size=16, reduce=reduce, batch=8, micro_batch=4)
@@ -90,6 +91,7 @@ def test_a_bucket_released_too_early_is_a_race(emulated):
         trained(replica, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("reduce", "data_type"), [("exact", "NCCL_INT64"), ("fp32", "NCCL_FLOAT32"), ("bf16", "NCCL_BFLOAT16")]
@@ -102,7 +104,7 @@ def test_all_the_sums_go_through_nccl_in_every_format(reduce, data_type):
     from kilonet.backends.cuda.gpu import nccl
 
     group = nccl.NcclGroup(backend.device, rank=0, size=1)
-    group.join(nccl.new_group_id())
+    group.join(group.new_id())
     group._communicator = spy = Mock(wraps=group._communicator)
     make = partial(replica_of, EVERY_FUSION, backend, size=16, reduce=reduce)
     replica = make(bind_allreduce=group.bind_allreduce)
@@ -134,6 +136,7 @@ def test_the_tuner_times_a_shape_once_and_keeps_the_fastest(emulated, monkeypatc
         )
 
 
+@pytest.mark.slow
 def test_tuning_changes_no_bit(bf16_backend, monkeypatch):
     backend, (default, other) = bf16_backend, tiles.TENSOR_CORE_TILES[:2]
     monkeypatch.setattr(tuner, "MIN_FLOPS", 0)
@@ -159,6 +162,7 @@ def test_the_budget_is_what_a_rank_allocates(emulated):
     assert free - emulated.free_bytes() == pytest.approx(planned, rel=0.002)
 
 
+@pytest.mark.slow
 def test_a_recipe_that_will_not_fit_is_told_the_largest_micro_batch_that_would(emulated):
     def check(micro_batch):
         blueprint = load_blueprint("resnet50", ["batch=1200", f"micro_batch={micro_batch}"])

@@ -37,6 +37,7 @@ def train(backend, keys):
     return replica, changes, scores
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_three_updates_follow_the_cpu(backend, case):
     (replica, changes, scores), (reference, expected, wanted) = (

@@ -187,6 +187,7 @@ lines = (
 )
 
 
+@pytest.mark.slow
 def test_any_edit_loads_or_is_refused(read):
     outcomes = Counter()
 

@@ -37,6 +37,7 @@ def test_outputs(name, device):
     np.testing.assert_allclose(model.forward(results["input"]), results["output"], 0, 2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", TRAINED)
 def test_weights_after_three_updates(tmp_path, name, device):

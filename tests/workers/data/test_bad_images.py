@@ -48,6 +48,7 @@ def test_a_replacement_brings_its_own_label_and_nothing_else_changes(tmp_path):
             assert batch.labels[row] == index // 16
 
 
+@pytest.mark.slow
 def test_bad_images_are_reported_once_and_keep_the_same_bits(train, run, tmp_path):
     in_training, in_validation = spoil(write_folders(data := tmp_path / "data"))
     output = kilonet(*train, "--data", data, "--workers", 0).stdout
@@ -68,6 +69,7 @@ def test_bad_images_are_reported_once_and_keep_the_same_bits(train, run, tmp_pat
     assert f"{in_validation}: is empty; it counts as a miss" in kilonet("eval", run, "--data", data).stderr
 
 
+@pytest.mark.slow
 def test_too_many_bad_images_stop_the_run_and_lose_nothing(train, run, tmp_path):
     for path in write_folders(data := tmp_path / "data").glob("train/red/*"):
         path.write_bytes(b"")

@@ -85,6 +85,7 @@ def test_without_a_cache_only_conversion_fails(tmp_path, monkeypatch):
         open_data_set(forms.imagenette(tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["memory", "disk"])
 def test_staged_shards_give_the_same_run_without_the_originals(train, data, run, tmp_path, finished_run, place):
     shards, disk = copy_as_shards(data, tmp_path / "shards"), tmp_path / "local disk"

@@ -16,11 +16,12 @@ from kilonet import InputError
 from kilonet_workers.data.discovery import open_data_set
 from kilonet_workers.data.preparing import fetch
 from tests.support import forms
-from tests.support.commands import assert_same_run, command, kilonet, kilonet_json, refusal
+from tests.support.commands import assert_same_run, command, kilonet, kilonet_json, refusal, refusal_by_process
 from tests.support.datasets import contents, write_folders
 from tests.support.jobs import RunningJob, kill
 
 
+@pytest.mark.slow
 def test_check_reports_counts_sizes_bad_files_and_leaks(tmp_path):
     write_folders(tmp_path, train=(4, 1, 2), val=(1, 0, 1))
     Image.new("L", (300, 7)).save(tmp_path / "train/blue/03.JPEG", "PNG")
@@ -49,6 +50,7 @@ def packed(tmp_path_factory, data):
     return out
 
 
+@pytest.mark.slow
 def test_the_webdataset_library_reads_a_pack(packed, data):
     described = json.loads((packed / "_info.json").read_text())["splits"]["train"]
     shards = [str(packed / name) for name in described["filenames"]]
@@ -59,12 +61,14 @@ def test_the_webdataset_library_reads_a_pack(packed, data):
     assert (packed / "classes.txt").read_text() == "blue\ngreen\nred\n"
 
 
+@pytest.mark.slow
 def test_a_run_moves_to_a_pack_and_keeps_its_bits(train, run, packed, tmp_path, finished_run):
     kilonet(*train, "--stop-after", 5)
     kilonet(*train, "--data", shutil.copytree(packed, tmp_path / "moved"))
     assert_same_run(run, finished_run)
 
 
+@pytest.mark.slow
 def test_an_interrupted_pack_resumes_on_any_ranks_to_the_same_bytes(data, packed, tmp_path):
     out = shutil.copytree(packed, tmp_path / "out")
     for unwritten in (*out.glob("*.npz"), *out.glob("*-000[134].tar")):
@@ -78,6 +82,7 @@ def test_an_interrupted_pack_resumes_on_any_ranks_to_the_same_bytes(data, packed
     assert "packed with resize None, not 8" in refusal("data", "pack", data, out, "--shard-images", 10, "--resize", 8)
 
 
+@pytest.mark.slow
 def test_a_killed_pack_resumes(tmp_path):
     data = write_folders(tmp_path / "data", train=(100, 100, 100))
     packing = "data", "pack", data, tmp_path / "out", "--shard-images", 2
@@ -175,7 +180,7 @@ def test_a_download_that_was_cut_goes_on_and_is_made_once(mirror, tmp_path, know
 
 def test_a_download_that_is_not_imagenette_is_not_kept(mirror, tmp_path):
     options = "--out", tmp_path / "data", "--mirror", mirror.url
-    assert "not e793b78cc4c9e9a4ccc0c1155377a412" in refusal("data", "fetch", "imagenette-160", *options)
+    assert "not e793b78cc4c9e9a4ccc0c1155377a412" in refusal_by_process("data", "fetch", "imagenette-160", *options)
     assert "404" in kilonet("data", "fetch", "imagenette", *options, status=1).stderr
     assert not files_in(tmp_path / "data")
     assert "did you mean 'imagenette'" in refusal("data", "fetch", "imaginette", *options)

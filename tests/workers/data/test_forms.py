@@ -29,6 +29,7 @@ def expected(samples):
     return sorted((image, label) for _, image, label in samples)
 
 
+@pytest.mark.slow
 @every_form
 def test_every_form_holds_the_same_samples(tmp_path, form):
     root = form(tmp_path)
@@ -47,6 +48,7 @@ def official_run(tmp_path_factory, recipe):
     return root / "run"
 
 
+@pytest.mark.slow
 @every_form
 def test_every_form_gives_the_same_accuracy(tmp_path, form, official_run):
     snapshot = open_snapshot(str(official_run))

@@ -54,6 +54,7 @@ TABLES = ANY_TEXT | {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "file", "saved"),
     [

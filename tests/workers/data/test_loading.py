@@ -51,6 +51,7 @@ def test_every_validation_image_counts_once(samples, batch, ranks):
     assert sorted(np.concatenate(dealt)) == list(range(samples))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1, 3, 7])
 def test_any_count_of_workers_gives_each_samples_own_crop(data, workers):
     split = open_data_set(data).train

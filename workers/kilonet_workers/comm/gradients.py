@@ -12,6 +12,7 @@ from kilonet.backends.base import Backend
 from kilonet.backends.cuda.backend import CudaBackend
 from kilonet.reduction import BindAllreduce
 from kilonet_workers.comm.base import Communicator
+from kilonet_workers.comm.nccl_start import start_nccl
 from kilonet_workers.supervision.stalls import Beat
 
 
@@ -61,7 +62,6 @@ def open_reducer(comm: Communicator, backend: Backend[Any], beat: Beat, *, no_nc
 
     from kilonet.backends.cuda.gpu import nccl
     from kilonet.backends.cuda.gpu.device import CupyDevice
-    from kilonet_workers.comm.nccl_start import start_nccl
 
     assert isinstance(backend.device, CupyDevice)
     seat = Seat(hosts[comm.rank], backend.device.gpu.bus_id, not no_nccl and nccl.nccl_version() is not None, no_nccl)

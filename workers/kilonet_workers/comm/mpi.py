@@ -61,9 +61,10 @@ class MpiCommunicator:
         self._mpi = _load()
         from mpi4py.util import pkl5
 
-        self._world = self._mpi.COMM_WORLD
         with shared_memory.unlinked_if_killed():
             self._mpi.Init_thread()
+            # Its own, so that no other library's collectives can be taken for kilonet's.
+            self._world = self._mpi.COMM_WORLD.Dup()
             self._world.Barrier()
             # Open MPI complains at the end if a name is missing, but its launcher clears up after a killed rank.
             shared_memory.unlink(shared_memory.segments(os.getpid(), shared_memory.MPICH))
@@ -124,5 +125,5 @@ class MpiCommunicator:
     def abort(self, status: int) -> NoReturn:
         sys.stderr.flush()
         time.sleep(_OUTPUT_GRACE_S)
-        self._world.Abort(status)
+        self._mpi.COMM_WORLD.Abort(status)
         raise SystemExit(status)

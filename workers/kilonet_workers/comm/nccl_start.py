@@ -4,14 +4,20 @@ When it fails on one rank, the others wait inside it for ever. So it starts on a
 """
 
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from kilonet.backends.base import Call
-from kilonet.backends.cuda.gpu import nccl
 from kilonet_workers.comm.base import Communicator
 
+if TYPE_CHECKING:  # it imports CuPy
+    from kilonet.backends.cuda.gpu.nccl import NcclGroup
+
 _POLL_S = 0.1
+# A second thread asks the communicator for errors only once the first seems to be stuck in it.
+_PATIENCE_S = 5.0
 # For the thread to notice an abort and free its buffers. One that is still inside NCCL's initialisation never does.
 _AFTER_ABORT_S = 2.0
 _ADVICE = (
@@ -20,10 +26,10 @@ _ADVICE = (
 )
 
 
-def start_nccl(comm: Communicator, group: nccl.NcclGroup) -> str | None:
+def start_nccl(comm: Communicator, group: "NcclGroup") -> str | None:
     """All ranks call this, and get the same answer: why NCCL cannot be used, or None once it has summed rightly."""
     group_ids: list[bytes] = []
-    problem = _problem_of(lambda: group_ids.append(nccl.new_group_id())) if comm.rank == 0 else None
+    problem = _problem_of(lambda: group_ids.append(group.new_id())) if comm.rank == 0 else None
     group_ids, problem = comm.broadcast((group_ids, problem))
     if problem:
         return _described(0, problem)
@@ -34,16 +40,18 @@ def start_nccl(comm: Communicator, group: nccl.NcclGroup) -> str | None:
     )
 
 
-def _try_on_all(
-    comm: Communicator, group: nccl.NcclGroup, work: Call, look_for_errors: Call = lambda: None
-) -> str | None:
+def _try_on_all(comm: Communicator, group: "NcclGroup", work: Call, look_for_errors: Call = lambda: None) -> str | None:
     """Waits until the work has ended on all ranks, or has failed on one. In that case all abort the group."""
     outcome: list[str | None] = []
     thread = threading.Thread(target=lambda: outcome.append(_problem_of(work)), name="kilonet-nccl", daemon=True)
     thread.start()
+    stuck_at = time.monotonic() + _PATIENCE_S
     while True:
         thread.join(_POLL_S)
-        everyone = comm.allgather((True, outcome[0]) if outcome else (False, _problem_of(look_for_errors)))
+        if outcome:
+            everyone = comm.allgather((True, outcome[0]))
+        else:
+            everyone = comm.allgather((False, _problem_of(look_for_errors) if time.monotonic() > stuck_at else None))
         if failures := [_described(rank, problem) for rank, (_, problem) in enumerate(everyone) if problem]:
             group.abort()
             thread.join(_AFTER_ABORT_S)

@@ -30,17 +30,16 @@ def nccl_version() -> str | None:
     return f"{code // 10000}.{code // 100 % 100}.{code % 100}"
 
 
-def new_group_id() -> bytes:
-    group_id: bytes = _library().get_unique_id()
-    return group_id
-
-
 class NcclGroup:
     """`join` and `check_allreduce` wait for the other ranks. Meanwhile, another thread may look for errors or abort."""
 
     def __init__(self, device: CupyDevice, rank: int, size: int) -> None:
         self._nccl, self._device, self._rank, self._size = _library(), device, rank, size
         self._communicator: Any = None
+
+    def new_id(self) -> bytes:
+        group_id: bytes = self._nccl.get_unique_id()
+        return group_id
 
     def join(self, group_id: bytes) -> None:
         self._device.make_current()
