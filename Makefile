@@ -62,10 +62,10 @@ gpu-check: .venv/.has-sanitizer-$(CUDA) .venv-torch-$(CUDA)/.has-torch
 	.venv/bin/pip install -q -e '.[mpi]'
 	touch $@
 
-# The simulated GPU needs that release of CuPy.
+# The simulated GPU needs CuPy 14.3. With an older one its tests skip.
 $(DEV): pyproject.toml | .venv/bin/python
 	$(if $(wildcard .venv/lib/*/site-packages/cupy_$(OTHER_CUDA)x*),$(error .venv has $(OTHER_CUDA); remove it to use $(CUDA)))
-	.venv/bin/pip install -q -e '.[mpi,$(CUDA),dev]' 'cupy-$(CUDA)x==14.3.*'
+	.venv/bin/pip install -q --upgrade -e '.[mpi,$(CUDA),dev]' 'cupy-$(CUDA)x<14.4'
 	touch $@ .venv/.has-mpi
 
 .venv/.has-sanitizer-$(CUDA): $(DEV)
