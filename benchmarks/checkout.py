@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 import sysconfig
@@ -43,10 +42,6 @@ def environment(needed: list[str], wheels: Path | None, prefix: Path) -> dict[st
     }
     joined = {name: os.pathsep.join(filter(None, values)) for name, values in variables.items()}
     return os.environ | {name: value for name, value in joined.items() if value}
-
-
-def has_mpi() -> bool:
-    return any(shutil.which("mpiexec", path=folders) for folders in (sysconfig.get_path("scripts"), None))
 
 
 def _not_installed(needed: list[str]) -> list[str]:

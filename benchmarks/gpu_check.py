@@ -284,7 +284,7 @@ def main() -> None:
     options = parser.parse_args()
     parts, results, verdicts = _parts(options.only), options.out / "results.jsonl", []
     extras = ["test"] if set(parts) & set(NEED_PYTEST) else []
-    extras += ["mpi"] if "tests" in parts and not checkout.has_mpi() else []
+    extras += ["mpi"] if "tests" in parts else []
     with tempfile.TemporaryDirectory() as scratch:
         try:
             environment = checkout.environment(

@@ -15,7 +15,7 @@ parser.add_argument("command", nargs=argparse.REMAINDER)
 options = parser.parse_args()
 if not options.command:
     parser.error("give a command to run")
-machine = Machine(options.card, options.gpus, not options.no_execute, journal=options.journal)
+machine = Machine(card=options.card, gpus=options.gpus, executes=not options.no_execute, journal=options.journal)
 # Its cubins carry their PTX, so it has a cache of its own.
 own_cache = {CACHE_VARIABLE: str(cache_folder() / "simulated-gpu")}
 os.execvpe(options.command[0], options.command, os.environ | machine.environment() | own_cache)

@@ -35,7 +35,7 @@ CARDS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Machine:
     card: str = "small"
     gpus: int = 4

@@ -1,6 +1,8 @@
 """The simulated GPU must catch what it claims to: above all, a bug in the one header that the emulator replaces."""
 
 import re
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +16,7 @@ from kilonet.graph.exact import with_exact_sums
 from kilonet.graph.tensor import Element, Tensor
 from tests.simulated_gpu import ptx
 from tests.simulated_gpu.errors import SimulationError
-from tests.support.commands import REPOSITORY
+from tests.support.commands import HANG_S, REPOSITORY, command
 from tests.support.kernels import assert_matches_cpu, conv_ops, plant, run_op
 
 
@@ -166,3 +168,12 @@ def test_it_shares_no_code_with_the_emulator():
     includes = {name for file in files for name in re.findall(r'#include "(.*)"', file.read_text())}
     assert imports == {"kilonet.backends.cuda.kernel_cache", "kilonet.cache"}
     assert includes <= {file.name for file in files}
+
+
+def test_a_command_runs_on_the_card_that_is_asked_for(simulate):
+    simulate()  # or skips
+    options = "--card", "T4", "--gpus", "1", "--no-execute"
+    wrapped = [sys.executable, "-m", "tests.simulated_gpu", *options, *command("doctor")]
+    output = subprocess.check_output(wrapped, text=True, cwd=REPOSITORY, timeout=HANG_S)
+    assert "GPU 0    Simulated T4, sm_75, 15 GiB, float32 only\n" in output and "GPU 1" not in output
+    assert "self-test of GPU 0: skipped" in output
