@@ -102,3 +102,8 @@ def test_a_sweep_splits_only_between_values(tmp_path):
 )
 def test_bad_input_is_refused_before_it_waits_in_a_queue(train, arguments, message):
     assert message in refusal("slurm", *train[1:], *arguments, env={"PATH": "/nonexistent"})
+
+
+def test_the_script_passes_on_a_gpus_number_and_no_nccl(train):
+    script = kilonet("slurm", *train[1:], "--gpus-per-node", 2, "--device", "CUDA:1", "--no-nccl").stdout
+    assert "--device cuda:1" in script and "--no-nccl" in script

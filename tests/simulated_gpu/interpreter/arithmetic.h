@@ -20,7 +20,8 @@ T flushed(T value, uint32_t kept) {
 
 // The formula's signature gives the types of the result and the operands.
 template <typename Formula, typename Result, typename... Operands>
-[[gnu::flatten]] void evaluate(Result (Formula::*)(Operands...) const, Warp& warp, const Instruction& instruction, Mask active) {
+[[gnu::flatten]] void evaluate(Result (Formula::*)(Operands...) const, Warp& warp, const Instruction& instruction,
+                               Mask active) {
     const uint32_t kept = instruction.flushes ? 0x80000000u : ~0u;
     const auto compute = [&](Register<Operands>... operands) {
         warp.write(instruction.operands[0], active, [=](int lane) {

@@ -35,16 +35,19 @@ void for_each_element(float (&matrix)[ROWS][COLUMNS], Visit visit) {
     }
 }
 
+inline float bf16_in(uint32_t pair, bool upper) {
+    return std::bit_cast<float>(upper ? pair & 0xffff0000u : pair << 16);
+}
+
 // mma {d}, {a}, {b}, {c}. Tensor cores add in an order of their own, which NVIDIA does not publish.
 [[gnu::flatten]] inline void multiply_accumulate(Warp& warp, const Instruction& instruction, Mask) {
     uint32_t* registers[14];
     for (int i = 0; i < 14; ++i) registers[i] = warp.low[instruction.operands[i]].data();
-    const auto d_registers = registers, a_registers = registers + 4, b_registers = registers + 8, c_registers = registers + 10;
-    const auto bf16 = [](uint32_t pair, int i) { return std::bit_cast<float>(i % 2 ? pair & 0xffff0000u : pair << 16); };
+    const auto d_in = registers, a_in = registers + 4, b_in = registers + 8, c_in = registers + 10;
     float a[16][16], b[16][8], c[16][8];
-    for_each_element<position_in_a>(a, [&](float& own, int lane, int i) { own = bf16(a_registers[i / 2][lane], i); });
-    for_each_element<position_in_b>(b, [&](float& own, int lane, int i) { own = bf16(b_registers[i / 2][lane], i); });
-    for_each_element<position_in_c>(c, [&](float& own, int lane, int i) { own = std::bit_cast<float>(c_registers[i][lane]); });
+    for_each_element<position_in_a>(a, [&](float& own, int lane, int i) { own = bf16_in(a_in[i / 2][lane], i % 2); });
+    for_each_element<position_in_b>(b, [&](float& own, int lane, int i) { own = bf16_in(b_in[i / 2][lane], i % 2); });
+    for_each_element<position_in_c>(c, [&](float& own, int lane, int i) { own = std::bit_cast<float>(c_in[i][lane]); });
 
     typedef float Row __attribute__((vector_size(sizeof(float[8])), aligned(alignof(float))));
     Row *sums = reinterpret_cast<Row*>(c), *b_rows = reinterpret_cast<Row*>(b);
@@ -53,7 +56,9 @@ void for_each_element(float (&matrix)[ROWS][COLUMNS], Visit visit) {
 #pragma GCC unroll 16
         for (int row = 0; row < 16; ++row) sums[row] += a[row][k] * b_rows[k];
     }
-    for_each_element<position_in_c>(c, [&](float& own, int lane, int i) { d_registers[i][lane] = std::bit_cast<uint32_t>(own); });
+    for_each_element<position_in_c>(c, [&](float& own, int lane, int i) {
+        d_in[i][lane] = std::bit_cast<uint32_t>(own);
+    });
 }
 
 // ldmatrix {r}, [row]. Each eight lanes give the rows of one 8x8 matrix, and each group of four lanes gets one row.
@@ -65,7 +70,9 @@ void load_matrices(Warp& warp, const Instruction& instruction, Mask) {
     for (int lane = 0; lane < 8 * MATRICES; ++lane) std::memcpy(rows[lane], locate(addresses[lane], 16), 16);
     for (int index = 0; index < MATRICES; ++index) {
         const auto matrix = rows + 8 * index;
-        const auto at = [&](int row, int column) -> uint32_t { return TRANSPOSED ? matrix[column][row] : matrix[row][column]; };
+        const auto at = [&](int row, int column) -> uint32_t {
+            return TRANSPOSED ? matrix[column][row] : matrix[row][column];
+        };
         Lanes<uint32_t>& target = warp.low[instruction.operands[index]];
 #pragma GCC unroll 32
         FOR_EACH_LANE(lane) target[lane] = at(lane >> 2, lane % 4 * 2) | at(lane >> 2, lane % 4 * 2 + 1) << 16;

@@ -66,8 +66,12 @@ void load(Warp& warp, const Instruction& instruction, Mask active) {
     const Addresses<SPACE> addresses(warp, instruction.operands[COUNT], instruction.offset);
     Locator<SPACE> locate(warp);
     T values[LANES][COUNT];
-    FOR_EACH_LANE_IN(lane, active) std::memcpy(values[lane], locate(addresses[lane], sizeof(T[COUNT])), sizeof(T[COUNT]));
-    for (int i = 0; i < COUNT; ++i) warp.write(instruction.operands[i], active, [&](int lane) { return values[lane][i]; });
+    FOR_EACH_LANE_IN(lane, active) {
+        std::memcpy(values[lane], locate(addresses[lane], sizeof(T[COUNT])), sizeof(T[COUNT]));
+    }
+    for (int i = 0; i < COUNT; ++i) {
+        warp.write(instruction.operands[i], active, [&](int lane) { return values[lane][i]; });
+    }
 }
 
 // st [address], {values}

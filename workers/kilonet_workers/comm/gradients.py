@@ -50,7 +50,10 @@ def gains_by_summing_within_hosts(hosts: Sequence[str]) -> bool:
 
 @contextmanager
 def open_reducer(comm: Communicator, backend: Backend[Any], beat: Beat, *, no_nccl: bool = False) -> Iterator[Reducer]:
-    """All ranks enter this, with backends of one kind. Starting NCCL beats, so that it has the plain stall limit."""
+    """All ranks enter this, with backends of one kind.
+
+    NCCL gets the plain stall limit to start in, so a caller with slow work ahead must `beat` again.
+    """
     if comm.size == 1:
         yield Reducer("", None)
         return
