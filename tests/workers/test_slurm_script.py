@@ -106,4 +106,4 @@ def test_bad_input_is_refused_before_it_waits_in_a_queue(train, arguments, messa
 
 def test_the_script_passes_on_a_gpus_number_and_no_nccl(train):
     script = kilonet("slurm", *train[1:], "--gpus-per-node", 2, "--device", "CUDA:1", "--no-nccl").stdout
-    assert "--device cuda:1" in script and "--no-nccl" in script
+    assert '--device "cuda:1"' in script and "--no-nccl" in script
