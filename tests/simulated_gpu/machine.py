@@ -18,9 +18,9 @@ class Card(NamedTuple):
     integrated: bool = False
 
     @property
-    def reserved_shared_bytes(self):
-        """What the driver keeps of each block's shared memory."""
-        return 1024 if self.capability >= 80 else 0
+    def max_block_shared_bytes(self):
+        """From sm_80, the driver keeps 1 KB for each block."""
+        return (self.shared_kib << 10) - (1024 if self.capability >= 80 else 0)
 
 
 # The sizes of real cards, and one so small that the tests' products fill it and are worth tuning.

@@ -17,7 +17,7 @@ class Memory:
 
     def __init__(self):
         self._pages, self._ranges = {}, None
-        self.used_bytes = self.peak_bytes = 0
+        self.used_bytes = 0
 
     def allocate(self, nbytes, *, poisoned):
         # A page more, so that a small overrun never lands in the next allocation.
@@ -27,7 +27,6 @@ class Memory:
             ctypes.memset(address, _POISON, nbytes)
         self._pages[address], self._ranges = (pages, nbytes), None
         self.used_bytes += nbytes
-        self.peak_bytes = max(self.peak_bytes, self.used_bytes)
         return address
 
     def owns(self, address):

@@ -75,10 +75,6 @@ def _card():
     return CARDS[current_machine().card]
 
 
-def _max_shared_bytes():
-    return (_card().shared_kib << 10) - _card().reserved_shared_bytes
-
-
 def visible_gpus():
     """Their numbers in the machine."""
     gpus = range(current_machine().gpus)
@@ -158,7 +154,7 @@ class Runtime:
         properties.integrated = card.integrated
         properties.multiProcessorCount = card.multiprocessors
         properties.sharedMemPerMultiprocessor = card.shared_kib << 10
-        properties.sharedMemPerBlockOptin = _max_shared_bytes()
+        properties.sharedMemPerBlockOptin = card.max_block_shared_bytes
 
     def cudaDeviceGetAttribute(self, value: POINTER(c_int), attribute: c_int, device: c_int):
         major, minor = divmod(_card().capability, 10)
@@ -171,7 +167,6 @@ class Runtime:
 
     def cudaDeviceSynchronize(self):
         _require(not self._captures, "graph capture does not allow waiting", Status.cudaErrorStreamCaptureUnsupported)
-        current_machine().note("wait")
 
     # Memory
 
@@ -241,7 +236,6 @@ class Runtime:
 
     def cudaEventSynchronize(self, event: c_void_p):
         self.get(event, Event, on_current_device=False)
-        current_machine().note("wait")
 
     def cudaStreamWaitEvent(self, stream: c_void_p, event: c_void_p, flags: c_uint):
         self.uncaptured(stream)
@@ -268,7 +262,6 @@ class Runtime:
 
     def cudaGraphLaunch(self, graph: c_void_p, stream: c_void_p):
         self.uncaptured(stream)
-        current_machine().note("graph")
         for work in self.get(graph, Graph).work:
             work()
 
@@ -297,7 +290,7 @@ class Runtime:
 
     def cuFuncSetAttribute(self, function: c_void_p, attribute: c_int, value: c_int):
         _require(attribute == _MAX_DYNAMIC_SHARED, f"the simulated GPU does not know function attribute {attribute}")
-        _require(value <= _max_shared_bytes(), f"a block cannot have {value} bytes of shared memory")
+        _require(value <= _card().max_block_shared_bytes, f"a block cannot have {value} bytes of shared memory")
         self.get(function, Function).max_shared_bytes = value
 
     def cuLaunchKernel(

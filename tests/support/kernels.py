@@ -30,8 +30,7 @@ def on_tile(tile):
 
 def chip_of(card_name):
     card = CARDS[card_name]
-    shared_bytes = card.shared_kib << 10
-    return tiles.Chip(card.multiprocessors, shared_bytes, shared_bytes - card.reserved_shared_bytes)
+    return tiles.Chip(card.multiprocessors, card.shared_kib << 10, card.max_block_shared_bytes)
 
 
 def default_launches(model, chip):

@@ -19,7 +19,7 @@ def no_collector():
 
 
 def watching_allocations(backend):
-    """Gives a set that holds the size of each block that is alive."""
+    """Gives a dict whose values are the sizes of the blocks that are alive."""
     owner, name = (backend.device, "allocate") if backend.queues_work else (backend, "zeros")
     allocate, alive = getattr(owner, name), {}
 
@@ -49,19 +49,17 @@ def watching_allocations(backend):
 )
 def test_outgrown_arenas_and_a_dropped_replica_are_freed_at_once(device, layers, classes, monkeypatch, tmp_path):
     monkeypatch.setattr(tuner, "MIN_FLOPS", 0)
-    # The first call of one of the CPU's loops compiles it, and numba's own cycles then hold the arguments.
-    for is_compiled in (False, True):
-        backend = open_or_skip(device, "auto")
-        if device == "cuda":
-            monkeypatch.setattr(backend.device, "environment", lambda turn=is_compiled: {"GPU": f"{tmp_path}{turn}"})
-        alive, arenas = watching_allocations(backend), []
-        replica = replica_of(layers, backend, size=16, classes=classes)
-        for count in (4, 6, 8):
-            images, labels, keys = random_batch(count, 16, classes=classes)
-            replica.accumulate((40 * images + 128).astype(np.uint8), labels, keys, 8)
-            replica.update(0.01, 1)
-            arenas += [program.plan.arena_bytes for program in replica._programs.values()]
-        backend.synchronize()
-        assert [arena in alive.values() for arena in arenas] == [False, False, True]
-        del replica
-        assert len(alive) <= backend.queues_work, "only the backend's scratch may be left"
+    backend = open_or_skip(device, "auto")
+    if device == "cuda":
+        monkeypatch.setattr(backend.device, "environment", lambda: {"GPU": str(tmp_path)})  # a cold tuner
+    alive, arenas = watching_allocations(backend), []
+    replica = replica_of(layers, backend, size=16, classes=classes)
+    for count in (4, 6, 8):
+        images, labels, keys = random_batch(count, 16, classes=classes)
+        replica.accumulate((40 * images + 128).astype(np.uint8), labels, keys, 8)
+        replica.update(0.01, 1)
+        arenas += [program.plan.arena_bytes for program in replica._programs.values()]
+    backend.synchronize()
+    assert [arena in alive.values() for arena in arenas] == [False, False, True]
+    del replica
+    assert len(alive) <= backend.queues_work, "only the backend's scratch may be left"

@@ -49,12 +49,9 @@ def after_a_pass(layers, backend, fusion, size, count=4, validate=True):
 def assert_agree(found, expected, tolerance):
     # Some gradients, such as a bias's in front of a batch norm, are only rounding.
     floor = 1e-2 * max(np.linalg.norm(values) for name, values in expected.items() if name.endswith(".weight"))
-    errors = {}
     for name, values in expected.items():
         scale = max(np.linalg.norm(values), floor * name.endswith(("weight", "bias")))
-        errors[name] = np.linalg.norm(found[name] - values) / scale if scale else np.linalg.norm(found[name])
-    worst = max(errors, key=lambda name: np.nan_to_num(errors[name], nan=np.inf))
-    assert errors[worst] <= tolerance, worst
+        assert np.linalg.norm(found[name] - values) <= tolerance * scale, name
 
 
 @pytest.mark.slow

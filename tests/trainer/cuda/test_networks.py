@@ -5,7 +5,7 @@ import numpy as np
 from kilonet.backends.base import in_turn
 from kilonet.backends.cpu.backend import CpuBackend
 from kilonet.graph.tensor import unpadded
-from tests.support.kernels import last_to_first
+from tests.support.kernels import is_emulator, last_to_first
 from tests.support.networks import DARKNET_LAYERS, EVERY_LAYER, cosine, random_batch, relative_error, replica_of
 
 
@@ -76,8 +76,12 @@ def test_a_step_is_two_graphs_with_no_allocation_and_no_wait_for_itself(backend,
             forbidding.setattr(device, method, None)
         for log in (launched, recorded, awaited_too_soon):
             log.clear()
+        if is_emulator(backend):
+            forbidding.setattr(device, "counts", [])
         replica.accumulate(*random_batch(5, 13), 15)
         replica.update(0.1, 1)
+        if is_emulator(backend):
+            assert not device.counts  # it runs a kernel only when the host waits for it
     # The feeders wait, but only for events of earlier steps.
     assert len(launched) == 2 and awaited_too_soon and not any(awaited_too_soon)
     for _ in range(2):
