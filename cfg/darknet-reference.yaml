@@ -11,6 +11,6 @@ max_batches: 800000
 batch: 128
 micro_batch: 32
 statistics_momentum: darknet
-optimizer: {name: sgd, lr: 0.1, momentum: 0.9, weight_decay: 5e-4}
+optimizer: {name: sgd, lr: 0.1, lr_scaling: linear, momentum: 0.9, weight_decay: 5e-4}
 schedule: {name: darknet, policy: poly, power: 4, burn_in: 1000}
 augment: {name: darknet, min_crop: 128, max_crop: 448, angle: 7, aspect: 0.75, hue: 0.1, saturation: 0.75, exposure: 0.75}

@@ -1,11 +1,15 @@
-# Fine-tunes pretrained weights on your own class folders.
+# Fine-tunes pretrained weights on your own class folders, however small and uneven.
 # A fifth of each class is held out for validation:
 #   kilonet train finetune --init hf:timm/resnet18.a1_in1k --data photos --out runs/photos
+# The model follows the weights. There is no mirroring, as it would confuse classes such as left and right.
+# docs/performance.md gives the results.
 model: resnet18
 holdout: 0.2
+sampling: balanced
 epochs: 10
 batch: 16
-label_smoothing: 0.1
-optimizer: {name: sgd, lr: 0.02, momentum: 0.9, nesterov: true, weight_decay: 1e-4}
+fit_classifier: true
+freeze_statistics: true
+optimizer: {name: adamw, lr: 2e-4, weight_decay: 0.01}
 schedule: {name: cosine, warmup_epochs: 1}
-augment: {crop_scale: [0.35, 1.0], flip: true}
+augment: {crop_scale: [0.6, 1.0], flip: false}

@@ -13,6 +13,6 @@ loss: bce
 bce_threshold: 0.2
 label_smoothing: 0.1
 stochastic_depth: 0.05
-optimizer: {name: lamb, lr: 5e-3, weight_decay: 0.01, clip_norm: 1}
+optimizer: {name: lamb, lr: 5e-3, lr_scaling: sqrt, weight_decay: 0.01, clip_norm: 1}
 schedule: {name: cosine, warmup_epochs: 5}
 augment: {rand_magnitude: 7, mixup: 0.2, cutmix: 1.0, repeats: 3}

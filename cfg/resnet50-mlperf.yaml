@@ -7,5 +7,5 @@ epochs: 37
 batch: 3200
 micro_batch: 400
 label_smoothing: 0.1
-optimizer: {name: lars, lr: 11, momentum: 0.9, weight_decay: 5e-5, trust: 0.001}
+optimizer: {name: lars, lr: 11, lr_scaling: linear, momentum: 0.9, weight_decay: 5e-5, trust: 0.001}
 schedule: {name: polynomial, power: 2, warmup_epochs: 2}

@@ -7,10 +7,9 @@ import pytest
 from pydantic import BaseModel
 
 from kilonet.config.catalog import shipped_recipes
-from kilonet.config.recipe import Recipe
+from kilonet.config.recipe import KINDS, Recipe
 from kilonet.layers import LAYER_TYPES
 from kilonet.models.lookup import load_blueprint, model_names
-from kilonet_workers.run.differences import all_keys
 from tests.support.commands import REPOSITORY
 
 PAGE = (REPOSITORY / "docs/recipes.md").read_text("utf-8")
@@ -18,6 +17,8 @@ PAGE = (REPOSITORY / "docs/recipes.md").read_text("utf-8")
 
 def keys_of(section, prefix=""):
     for name, field in section.model_fields.items():
+        if name in KINDS and section is Recipe:
+            continue
         if isinstance(field.default, BaseModel) and section is Recipe:
             yield from keys_of(type(field.default), f"{name}.")
         else:
@@ -25,8 +26,18 @@ def keys_of(section, prefix=""):
 
 
 def test_the_table_of_recipe_keys_is_the_codes():
-    table = PAGE.partition("## Keys")[2].partition("## Models")[0]
+    table = PAGE.partition("\n## Keys\n")[2].partition("###")[0]
     assert re.findall(r"^\| `([\w.]+)`", table, re.MULTILINE) == list(keys_of(Recipe))
+
+
+@pytest.mark.parametrize("section", KINDS)
+def test_a_sections_table_gives_each_key_with_the_names_that_take_it(section):
+    names, expected = list(KINDS[section]), {}
+    for name, kind in KINDS[section].items():
+        for key in keys_of(kind):
+            expected.setdefault(key, []).append(name)
+    rows = re.findall(rf"^\| `{section}\.(\w+)` \| .*? \| (.*?) \|", PAGE, re.MULTILINE)
+    assert {key: names if cell == "all" else re.findall(r"\w+", cell) for key, cell in rows} == expected
 
 
 def test_every_model_layer_and_layer_key_is_named():
@@ -47,7 +58,12 @@ def test_the_example_of_extending_follows_the_linear_rule(tmp_path):
 
 
 def test_each_default_that_the_table_gives_as_a_value_is_the_codes():
-    defaults, checked = all_keys(Recipe(model="test")), 0
+    defaults, checked = {}, 0
+    for section, kinds in KINDS.items():
+        for kind in reversed(kinds.values()):
+            defaults |= {f"{section}.{key}": value for key, value in kind().model_dump(mode="json").items()}
+    plain = Recipe(model="test").model_dump(mode="json")
+    defaults |= plain | {f"fusion.{key}": value for key, value in plain["fusion"].items()}
     for key, cell in re.findall(r"^\| `([\w.]+)` \| ([\d.e\[\], -]+|true|false|none|`\w+`) \|", PAGE, re.MULTILINE):
         if key in defaults and cell.strip("`") not in defaults:
             value = cell.strip("`") if "`" in cell else json.loads(cell.replace("none", "null"))
@@ -68,7 +84,7 @@ def test_the_table_of_published_recipes_is_the_files():
 
 
 @pytest.mark.parametrize(
-    "page", [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))], ids=lambda p: p.name
+    "page", sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")]), ids=lambda p: p.name
 )
 def test_every_link_leads_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):

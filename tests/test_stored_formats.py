@@ -4,8 +4,14 @@ import shutil
 
 import numpy as np
 import pytest
+import yaml
 
 import kilonet
+from kilonet import migrations
+from kilonet.errors import Use
+from kilonet.formats.runs import list_checkpoints
+from kilonet.formats.snapshot import read_checkpoint, read_metadata
+from kilonet.models.lookup import load_blueprint
 from kilonet_workers.data.discovery import open_data_set
 from tests.support import commands
 from tests.support.datasets import COLOURS, contents
@@ -13,6 +19,15 @@ from tests.support.datasets import COLOURS, contents
 RUN_V1 = commands.REPOSITORY / "tests/stored/run-v1"
 RUN_V2 = commands.REPOSITORY / "tests/stored/run-v2"
 RUN_V3 = commands.REPOSITORY / "tests/stored/run-v3"  # its checkpoints' version; the directory's is 2
+RUN_V4 = commands.REPOSITORY / "tests/stored/run-v4"  # the directory's is 3, and the recipe's 2
+# With run-v3's versions. They were begun under shipped recipes that have changed since.
+RESNET50_V1, FINETUNE = (commands.REPOSITORY / f"tests/stored/run-v3-{name}" for name in ("resnet50-v1", "finetune"))
+SMALL = (
+    "model=[{type: convolutional, filters: 8, size: 3, stride: 2, batch_norm: true, activation: relu}, "
+    "{type: avgpool}, {type: connected, outputs: classes}]",
+    *("image_size=16", "batch=12", "micro_batch=6", "log_every=1", "epochs=3"),
+)
+ON_CPU = "--device", "cpu", "--workers", 0
 
 
 def write_version_2_data(root, images_a_class=16):
@@ -78,6 +93,56 @@ def test_a_version_3_run_resumes_with_lambs_state_and_its_average(tmp_path):
     commands.kilonet("train", run / "config.yaml", "--data", data, "--out", run, "--device", "cpu")
     last = commands.records(run, "val")[-1]
     assert (last["step"], last["loss"], last["ema_loss"]) == pytest.approx((12, 0.47281, 0.47040), abs=1e-3)
+
+
+@pytest.mark.parametrize("is_by_resume", [False, True], ids=["train", "resume"])
+@pytest.mark.parametrize(
+    ("stored", "began_with", "rates", "losses"),
+    [
+        (
+            RESNET50_V1,
+            ("resnet50-v1", "optimizer.base_batch=12", "schedule.warmup_epochs=0.5"),
+            [0.1] * 6,
+            [0.57412, 0.39054, 0.31852, 0.24873, 0.24795, 0.12469],
+        ),
+        (FINETUNE, ("finetune", "--init", RESNET50_V1), [0.01, 0.005, 0.00134], [0.51558, 0.47164, 0.47476]),
+        (
+            RUN_V4,
+            ("finetune", "--init", RESNET50_V1, "ema_decay=0.5", "optimizer.name=adam", "optimizer.lr=0.01"),
+            [0.005, 0.0025, 0.00067],
+            [0.03688, 0.05494, 0.05347],
+        ),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_a_run_goes_on_as_the_release_that_began_it_did(tmp_path, stored, began_with, rates, losses, is_by_resume):
+    run, data = shutil.copytree(stored, tmp_path / "run"), write_version_2_data(tmp_path / "data")
+    command = ("resume", run) if is_by_resume else ("train", *began_with, *SMALL, "--out", run)
+    commands.success(*command, "--data", data, *ON_CPU)
+    later = commands.records(run, "train")[6:]
+    assert [record["lr"] for record in later] == pytest.approx(rates, abs=1e-5)
+    assert [record["loss"] for record in later] == pytest.approx(losses, abs=1e-3)
+
+
+@pytest.mark.parametrize("stored", [RUN_V1, RUN_V2, RUN_V3, RESNET50_V1, FINETUNE, RUN_V4], ids=lambda run: run.name)
+def test_a_stored_config_is_a_recipe_with_its_old_meaning_and_draws_no_message(stored):
+    blueprint = load_blueprint(str(stored / "config.yaml"))
+    blueprint.check(Use.RUN)
+    recipe, written = blueprint.recipe, yaml.safe_load((stored / "config.yaml").read_text())
+    assert recipe.active_keys() == read_checkpoint(list_checkpoints(stored)[-1]).recipe.active_keys()
+    assert (recipe.optimizer.lr, recipe.epochs) == (written["optimizer"]["lr"], written["epochs"])
+    assert not recipe.schedule.min_lr  # version 1 listed 1e-5, which only Darknet's sgdr used
+
+
+def test_a_version_4_checkpoint_gives_its_probabilities():
+    scores = kilonet.load(RUN_V4, device="cpu").forward(np.linspace(-1, 1, 768).reshape(1, 3, 16, 16))
+    assert scores[0] == pytest.approx([0.6699155, 0.24311364, 0.0869709], abs=1e-5)
+
+
+def test_the_newest_sample_has_todays_versions():
+    marker, config = (yaml.safe_load((RUN_V4 / name).read_text()) for name in ("run.json", "config.yaml"))
+    assert (marker["format_version"], config["format_version"]) == (migrations.RUN_VERSION, migrations.RECIPE_VERSION)
+    assert read_metadata(list_checkpoints(RUN_V4)[-1])["kilonet_format_version"] == str(migrations.CHECKPOINT_VERSION)
 
 
 def test_every_stored_run_gets_a_report(tmp_path):

@@ -14,8 +14,7 @@ from torchvision import transforms
 from torchvision.transforms import autoaugment
 from torchvision.transforms import functional as F
 
-from kilonet.blending import draw_blends
-from kilonet.config.sections import Augment
+from kilonet.augment.resized_crop import ResizedCrop
 from kilonet.draws import derive, uniforms
 from kilonet.images import effects
 from kilonet.images.effects import Effects, operate
@@ -108,7 +107,7 @@ def test_erasing():
 def test_the_shares_and_boxes_of_mixup_and_cutmix():
     np.random.seed(0)
     keys = np.array(KEYS, np.uint64)[:, None]
-    blends = np.concatenate([draw_blends(Augment(mixup=0.2, cutmix=1), own, 60, 80) for own in keys])
+    blends = np.concatenate([ResizedCrop(mixup=0.2, cutmix=1).blends(own, 60, 80) for own in keys])
     is_cut = blends[:, 4] > 0
     cuts = [cutmix_bbox_and_lam((60, 80), np.random.beta(1, 1)) for _ in KEYS]
     theirs = [(share, top, left, bottom, right) for (top, bottom, left, right), share in cuts]

@@ -12,7 +12,6 @@ from kilonet import layers as L
 from kilonet.config.recipe import Recipe
 from kilonet.draws import uniforms
 from kilonet.images.transforms import CentreCrop, RandomCrop
-from kilonet.optim.schedule import learning_rate
 from tests.support.networks import random_batch, replica_of
 
 PAIRS = {
@@ -66,6 +65,6 @@ def test_schedule(schedule, scheduler, options):
     recipe, sgd = Recipe(model="test", epochs=10, schedule=schedule), torch.optim.SGD([torch.zeros(1)], lr=0.1)
     peer = getattr(torch.optim.lr_scheduler, scheduler)(sgd, **options)
     for step in range(1, 41):
-        assert learning_rate(recipe, 4, step) == pytest.approx(peer.get_last_lr()[0])
+        assert recipe.learning_rate(4, step) == pytest.approx(peer.get_last_lr()[0])
         sgd.step()
         peer.step()

@@ -6,6 +6,7 @@ import timm
 import timm.optim
 import torch
 import torch.nn.functional as F
+from sklearn.linear_model import LogisticRegression
 from timm.data.mixup import mixup_target
 from timm.loss import BinaryCrossEntropy
 from torch import nn
@@ -13,10 +14,9 @@ from torch.optim import lr_scheduler
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from kilonet import layers as L
-from kilonet.blending import draw_blends
 from kilonet.config.recipe import Recipe
+from kilonet.linear_probe import PENALTY, fitted_classifier
 from kilonet.models.lookup import load_blueprint
-from kilonet.optim.schedule import learning_rate
 from tests.support.networks import random_batch, replica_of
 
 LAYERS = (
@@ -49,6 +49,7 @@ def assert_same(found, peer):
         ({"name": "sgd"}, lambda groups: torch.optim.SGD(groups, momentum=0.9)),
         ({"name": "lars", "trust": 0.5}, lambda groups: timm.optim.Lars(groups, momentum=0.9, trust_coeff=0.5)),
         ({"name": "lars", "nesterov": True}, lambda groups: timm.optim.Lars(groups, momentum=0.9, nesterov=True)),
+        ({"name": "adam", **ADAM}, lambda groups: torch.optim.Adam(groups, betas=(0.8, 0.9), eps=1e-4)),
         ({"name": "adamw"}, lambda groups: torch.optim.AdamW(groups)),
         ({"name": "adamw", **ADAM}, lambda groups: torch.optim.AdamW(groups, betas=(0.8, 0.9), eps=1e-4)),
         ({"name": "lamb"}, lambda groups: timm.optim.Lamb(groups, max_grad_norm=None)),
@@ -79,6 +80,32 @@ def test_optimisers_with_clipping_and_the_average(keys, theirs, clip_norm, decay
     assert_same(replica.weights(), peer)
 
 
+def test_frozen_statistics_are_batch_norm_in_eval_mode():
+    replica = replica_of(LAYERS, optimizer={"weight_decay": 0}, freeze_statistics=True)
+    peer = peer_of(replica).eval()
+    sgd = torch.optim.SGD(peer.parameters(), 0.1, 0.9)
+    for step in range(3):
+        images, labels, keys = random_batch(5, 8, seed=step)
+        replica.accumulate(images, labels, keys, 5)
+        replica.update(0.1, 1)
+        sgd.zero_grad()
+        F.cross_entropy(peer(torch.tensor(images).permute(0, 3, 1, 2)), torch.tensor(labels)).backward()
+        sgd.step()
+    assert_same(replica.weights(), peer)
+
+
+def test_the_fitted_classifier_is_scikit_learns_with_balanced_classes():
+    network = replica_of([L.Convolution(filters=6), L.AvgPool(), *LAYERS[1:]], classes=3).network
+    labels = np.repeat([0, 1, 2], [4, 12, 40])
+    features = (np.random.default_rng(0).normal(5, 2, (56, 6)) + 2 * np.eye(6)[labels]).astype(np.float32)
+    found = fitted_classifier(network, features, labels)
+    # Ours penalises the bias like a weight, so the peer gets it as one.
+    x = np.column_stack([(features - features.mean(0)) / np.sqrt(features.var(0).sum()), np.ones(56)])
+    peer = LogisticRegression(C=1 / PENALTY, class_weight="balanced", fit_intercept=False, tol=1e-8).fit(x, labels)
+    ours = torch.softmax(torch.tensor(features @ found["4.weight"].T + found["4.bias"]), 1)
+    np.testing.assert_allclose(ours, peer.predict_proba(x), atol=2e-3)
+
+
 @pytest.mark.parametrize("mixing", [{}, {"mixup": 0.8}, {"cutmix": 1.0}])
 @pytest.mark.parametrize("loss", [{}, {"loss": "bce"}, {"loss": "bce", "bce_threshold": 0.2}])
 def test_losses_on_mixed_images(loss, mixing):
@@ -94,7 +121,7 @@ def test_losses_on_mixed_images(loss, mixing):
         pixels = np.random.default_rng(step).integers(0, 256, (2, 8, 8, 3), np.uint8)
         replica.accumulate(pixels, labels, keys, 2)
         replica.update(0.1, 1)
-        label_share, share, *box = draw_blends(replica.recipe.augment, keys, 8, 8)[0].tolist()
+        label_share, share, *box = replica.recipe.augment.blends(keys, 8, 8)[0].tolist()
         top, left, bottom, right = map(int, box)
         mixed = np.rint(share * pixels + (1 - share) * pixels[::-1])
         mixed[:, top:bottom, left:right] = pixels[::-1, top:bottom, left:right]
@@ -122,7 +149,7 @@ def test_schedules_after_a_warm_up_at_a_rate_that_follows_the_batch(name, after)
     sgd = torch.optim.SGD([torch.zeros(1)], 0.4)
     theirs = lr_scheduler.SequentialLR(sgd, [lr_scheduler.LinearLR(sgd, 0.01, 1, 10), after(sgd)], [10])
     for step in range(1, 51):
-        assert learning_rate(recipe, 5, step) == pytest.approx(sgd.param_groups[0]["lr"]), step
+        assert recipe.learning_rate(5, step) == pytest.approx(sgd.param_groups[0]["lr"]), step
         sgd.step()
         theirs.step()
 

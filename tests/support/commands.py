@@ -73,22 +73,35 @@ def kilonet_json(*arguments, **options):
     return json.loads(kilonet(*arguments, "--json", **options).stdout)
 
 
-def refusal(*arguments, env=None, cwd="."):
-    """The one line that bad input gets. The command runs in this process, which saves a second of imports."""
-    errors = io.StringIO()
+def in_this_process(*arguments, env=None, cwd="."):
+    """Runs a command without the second that a new process spends on imports."""
+    output, errors = io.StringIO(), io.StringIO()
     with (
         patch.object(sys, "argv", ["kilonet", *map(str, arguments)]),
         patch.dict(os.environ, env or {}),
         chdir(cwd),
         warnings.catch_warnings(action="default", category=UserWarning),
-        redirect_stdout(io.StringIO()),
+        redirect_stdout(output),
         redirect_stderr(errors),
         _keeping_signal_handlers(),
         pytest.raises(SystemExit) as ending,
     ):
         app.run()
-    assert ending.value.code == 2, errors.getvalue()
-    (message,) = errors.getvalue().splitlines()
+    return subprocess.CompletedProcess(arguments, ending.value.code, output.getvalue(), errors.getvalue())
+
+
+def success(*arguments, **options):
+    """What a command prints, run in this process."""
+    done = in_this_process(*arguments, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def refusal(*arguments, **options):
+    """The one line that bad input gets."""
+    done = in_this_process(*arguments, **options)
+    assert done.returncode == 2, done.stderr
+    (message,) = done.stderr.splitlines()
     return message
 
 

@@ -4,6 +4,7 @@ import struct
 
 import numpy as np
 
+from kilonet.optim.schedules import Course
 from tests.support.datasets import COLOURS, write_folders
 
 TINY_CFG = """\
@@ -87,3 +88,7 @@ def write_project(root):
     keys = "classes=3\ntrain  = train.list\nvalid  = val.list\nlabels = labels.list\nnames  = names.list\ntop=2\n"
     (root / "cfg/colours.data").write_text(keys)
     return root
+
+
+def darknet_rate(recipe, step, total_steps):
+    return recipe.schedule.lr(Course(recipe.peak_lr, 0, total_steps, recipe.seed), step)

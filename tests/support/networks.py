@@ -46,6 +46,7 @@ DARKNET_LAYERS = (
     L.MaxPool(size=2, extra_padding=1),
     L.Route(layers=(-1, -3, "narrow")),
     L.Convolution(filters=7, size=3, activation="plse"),
+    L.Upsample(stride=2, scale=0.5),
     L.Crop(height=2, width=1),
     L.Softmax(groups=2, temperature=1.5),
     L.Cost(),

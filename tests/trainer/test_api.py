@@ -112,7 +112,7 @@ def test_bare_tensors_load_with_their_model(model, recipe, tmp_path):
 def test_a_checkpoint_describes_itself(finished_run):
     with safe_open(list_checkpoints(finished_run)[-1], "numpy") as file:
         metadata, names = file.metadata(), set(file.keys())
-    assert (metadata["kilonet_format_version"], metadata["step"]) == ("3", "12")
+    assert (metadata["kilonet_format_version"], metadata["step"]) == ("4", "12")
     assert json.loads(metadata["class_names"]) == ["blue", "green", "red"]
     assert json.loads(metadata["recipe"])["optimizer"]["weight_decay"] == 5e-4
     assert json.loads(metadata["preprocessing"])["resize"] == 18
@@ -121,13 +121,13 @@ def test_a_checkpoint_describes_itself(finished_run):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"kilonet_format_version": "4"}, "needs a newer kilonet"), ({"layers": "{"}, "metadata is damaged")],
+    [({"kilonet_format_version": "5"}, "needs a newer kilonet"), ({"layers": "{"}, "metadata is damaged")],
 )
-@pytest.mark.filterwarnings("ignore:.*checksum")
 def test_an_unreadable_checkpoint_says_why(finished_run, tmp_path, change, message):
     checkpoint = list_checkpoints(finished_run)[-1]
     with safe_open(checkpoint, "numpy") as file:
-        save_file(load_file(checkpoint), tmp_path / "changed.safetensors", file.metadata() | change)
+        metadata = {key: value for key, value in file.metadata().items() if key != "checksum"}
+    save_file(load_file(checkpoint), tmp_path / "changed.safetensors", metadata | change)
     with pytest.raises(kilonet.InputError, match=f"changed.safetensors: .*{message}"):
         kilonet.load(tmp_path / "changed.safetensors")
 

@@ -5,7 +5,7 @@ import pytest
 
 from kilonet import layers as L
 from kilonet.layers.base import FUNCTIONS
-from tests.support.networks import DARKNET_LAYERS, EVERY_LAYER, random_batch, replica_of
+from tests.support.networks import DARKNET_LAYERS, EVERY_FUSION, EVERY_LAYER, random_batch, replica_of
 
 CASES = {
     "conv": [L.Convolution(filters=5, size=3, padding=1)],
@@ -25,6 +25,7 @@ CASES = {
     "average pool windows": [L.AvgPool(size=3, stride=2, padding=1)],
     "average pool adaptive": [L.AvgPool(output_size=3)],
     "average pool enlarging": [L.AvgPool(output_size=9)],
+    "upsample": [L.Upsample(stride=3, scale=0.5)],
     "batch norm": [L.BatchNorm(activation="relu")],
     "lrn": [L.LocalResponseNorm(size=3, alpha=0.3)],
     "lrn even size": [L.LocalResponseNorm(size=4, alpha=0.3, beta=0.6, kappa=2)],
@@ -87,6 +88,14 @@ def test_layer(case, fusion):
 def test_loss(loss, smoothing):
     replica = smooth_replica([L.Connected(outputs="classes"), loss], label_smoothing=smoothing, classes=8)
     assert_gradients_match_differences(replica, random_batch(4, 8))
+
+
+@pytest.mark.parametrize("fusion", [True, False])
+@pytest.mark.parametrize("layers", [EVERY_LAYER, EVERY_FUSION])
+def test_frozen_statistics(layers, fusion):
+    assert_gradients_match_differences(
+        smooth_replica(layers, fusion=fusion, freeze_statistics=True), random_batch(3, 8)
+    )
 
 
 def test_all_layers_together_on_oblong_images():

@@ -96,7 +96,7 @@ def test_a_python_file_imports_its_neighbours(tmp_path):
         ("- {type: maxpool}\n- {type: convolutional, filter: 4}", "line 2: layer 1: filter: .*did you mean 'filters'"),
         ("- {type: convolutional}", "layer 0: filters: is required"),
         ("- {type: activation, activation: rellu}", "did you mean 'relu'"),
-        ("- {type: connected, outputs: 4, weight_init: {name: he}}", "weight_init: 'he' is not known"),
+        ("- {type: connected, outputs: 4, weight_init: {name: he}}", "weight_init.name: 'he' is not known"),
         ("- {type: connected, outputs: 4, weight_init: {name: uniform, scal: 1}}", "weight_init.scal: .*'scale'"),
         ("- maxpool", "layer 0: should be one of kilonet's layers"),
         ("- {type: maxpool, size: 2, padding: 2}", "more than half"),

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from PIL import Image
 
 import kilonet
 from kilonet import layers as L
@@ -38,7 +39,6 @@ def test_every_layer_at_any_batch(tmp_path, layers, batch):
     np.testing.assert_allclose(run_export(model, tmp_path / "net.onnx", x), model.forward(x), 1e-4, 1e-6)
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     "name", ["activations_sgd", "alex_crop_lrn", "branches_sgd", "darknet_bn", "legacy_sgd", "lenet_sgd", "resnet_bn"]
 )
@@ -48,9 +48,19 @@ def test_darknets_networks_give_darknets_outputs(tmp_path, name):
     np.testing.assert_allclose(found, np.load(results)["output"], 0, 2e-5)
 
 
+def test_the_mirror_is_averaged_in_as_by_predict(tmp_path, recipe):
+    (tmp_path / "flip.yaml").write_text(f"extends: {recipe}\nval_flip: true\nval_resize: 16\nmean: 0\nstd: 1")
+    model = kilonet.load(tmp_path / "flip.yaml", device="cpu", classes=5)
+    pixels = np.triu(np.random.default_rng(0).integers(0, 256, (3, 16, 16), np.uint8))
+    expected = model.predict(Image.fromarray(pixels.transpose(1, 2, 0)))
+    np.testing.assert_allclose(run_export(model, tmp_path / "net.onnx", pixels[None] / 255), expected, 0, 1e-6)
+    assert abs(model.forward(pixels[None] / 255) - expected).max() > 1e-4
+
+
 def test_the_metadata_says_how_to_use_it(tmp_path, finished_run):
     kilonet.load(finished_run, device="cpu").save(tmp_path / "net.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "net.onnx")
     metadata = {key: json.loads(text) for key, text in session.get_modelmeta().custom_metadata_map.items()}
     assert metadata["class_names"] == ["blue", "green", "red"] and session.get_inputs()[0].shape == ["batch", 3, 16, 16]
     assert (metadata["preprocessing"]["resize"], metadata["preprocessing"]["mean"]) == (18, [0.485, 0.456, 0.406])
+    assert (metadata["step"], metadata["score"]["images"]) == (12, 7)

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from kilonet.config.sections import Fusion
+from kilonet.config.fusion import Fusion
 from kilonet.graph import buckets, ops
 from kilonet.graph.fusion import ACTIVATIONS, ALL_FUSIONS
 from kilonet.graph.parameters import FlatLayout

@@ -8,7 +8,6 @@ from kilonet import InputError
 from kilonet.config.catalog import shipped_recipes
 from kilonet.config.recipe import Recipe
 from kilonet.models.lookup import load_blueprint
-from kilonet.optim.schedule import learning_rate
 from tests.support.datasets import TINY_RECIPE
 
 
@@ -27,7 +26,7 @@ def test_the_last_override_wins_and_leaves_its_neighbours():
     overrides = ["optimizer.lr=1", "optimizer.lr=2e-1", "augment.crop_scale=[0.5, 1]", "schedule={name: constant}"]
     recipe = load_blueprint("imagenette-64", overrides).recipe
     assert (recipe.optimizer.lr, recipe.optimizer.weight_decay, recipe.optimizer.nesterov) == (0.2, 5e-4, True)
-    assert (recipe.augment.crop_scale, recipe.schedule.name, recipe.schedule.warmup_epochs) == ((0.5, 1), "constant", 0)
+    assert (recipe.augment.crop_scale, recipe.schedule.name, recipe.schedule.warmup_epochs) == ((0.5, 1), "constant", 1)
 
 
 def test_numbers_are_read_as_people_mean_them(tmp_path):
@@ -128,4 +127,4 @@ def test_any_damage_loads_or_is_refused(tmp_path, start, length, inserted):
 )
 def test_rates_over_three_epochs_of_two_updates_and_past_them(schedule, expected):
     recipe = Recipe(model="resnet18", epochs=3, optimizer={"lr": 1}, schedule=schedule)
-    assert [learning_rate(recipe, 2, step) for step in range(1, 8)] == pytest.approx([*expected, expected[-1]])
+    assert [recipe.learning_rate(2, step) for step in range(1, 8)] == pytest.approx([*expected, expected[-1]])

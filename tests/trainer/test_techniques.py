@@ -8,7 +8,6 @@ from PIL import Image
 
 from kilonet import InputError
 from kilonet import layers as L
-from kilonet.blending import draw_blends
 from kilonet.config.catalog import shipped_recipes
 from kilonet.config.recipe import Recipe
 from kilonet.formats.files import index_names
@@ -61,7 +60,8 @@ def test_each_published_recipe_names_its_source_and_whose_the_accuracy_is():
 @pytest.mark.parametrize(("name", "cfg"), [("darknet-reference", "darknet"), ("darknet19-imagenet", "darknet19")])
 def test_darknets_recipes_are_its_cfgs(name, cfg):
     theirs = load_blueprint(str(shared(f"darknet/cfgs/pjreddie/{cfg}.cfg")), ["batch=128", "subdivisions=4"])
-    assert load_blueprint(name).recipe.model_dump(exclude={"model"}) == theirs.recipe.model_dump(exclude={"model"})
+    ours = load_blueprint(name, ["optimizer.lr_scaling=none"])
+    assert ours.recipe.model_dump(exclude={"model"}) == theirs.recipe.model_dump(exclude={"model"})
 
 
 def test_ffcvs_sizes():
@@ -82,7 +82,7 @@ def test_sizes_only_grow_and_end_at_the_image_size(start, last, step, epochs, ra
 
 def test_repeats_go_to_other_micro_batches_with_other_keys():
     recipe = Recipe(model="", batch=12, micro_batch=4, augment={"repeats": 3})
-    draws = list(training_draws(recipe, 50, range(1, 5), 0, 1))
+    draws = list(training_draws(recipe, np.zeros(50, int), range(1, 5), 0, 1))
     assert set(np.unique([draw.indices for draw in draws], return_counts=True)[1]) == {3}
     assert all(len(set(draw.indices)) == 4 for draw in draws) and len(np.unique([d.augment_keys for d in draws])) == 48
 
@@ -91,11 +91,11 @@ def test_darknets_cutmix_has_a_box_for_each_image_in_half_the_passes(tmp_path):
     (tmp_path / "net.cfg").write_text(TINY_CFG.replace("[net]", "[net]\ncutmix=1"))
     blueprint = load_blueprint(str(tmp_path / "net.cfg"))
     passes = np.array(
-        [draw_blends(blueprint.recipe.augment, random_batch(4, 1, seed=seed)[2], 100, 200) for seed in range(400)]
+        [blueprint.recipe.augment.blends(random_batch(4, 1, seed=seed)[2], 100, 200) for seed in range(400)]
     )
     mixed = passes[passes[:, 0, 0] < 1]
     sides = (mixed[..., 4:] - mixed[..., 2:4]) / [100, 200]
-    assert not blueprint.warnings and 170 < len(mixed) < 230 and (mixed[:, 0] != mixed[:, 1]).any(axis=1).all()
+    assert not blueprint.objections and 170 < len(mixed) < 230 and (mixed[:, 0] != mixed[:, 1]).any(axis=1).all()
     assert (sides.min(), sides.max()) == pytest.approx((0.3, 0.8), abs=0.011) and (mixed[..., 4:] <= [100, 200]).all()
     np.testing.assert_allclose(mixed[..., 0], 1 - sides.prod(axis=2), rtol=1e-5)
 

@@ -13,8 +13,9 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import kilonet as api
+from kilonet.formats.encoding import checksum
 from kilonet.formats.runs import checkpoint_path, list_checkpoints
-from kilonet.formats.snapshot import read_checkpoint
+from kilonet.formats.snapshot import read_checkpoint, read_metadata
 from tests.support.commands import assert_same_run, command, kilonet, need, records, refusal, saved_steps
 from tests.support.jobs import Gate, RunningJob, hooked_model, wait_until
 
@@ -72,8 +73,8 @@ def test_a_damaged_checkpoint_is_reported_and_the_one_before_is_used(train, run,
     shutil.copytree(finished_run, run)
     newest = checkpoint_path(run, 12)
     newest.write_bytes(damaged := damage(newest.read_bytes()))
-    with pytest.warns(UserWarning, match="damaged checkpoint.*step-00000012"):
-        assert api.load(run, device="cpu").step == 8
+    with pytest.raises(api.InputError, match=r"step-00000012.*Name another of its checkpoints"):
+        api.load(run, device="cpu")
     output = kilonet(*train).stdout
     assert f"damaged checkpoint, {newest}" in output and "resuming after step 8" in output
     assert Path(f"{newest}.damaged").read_bytes() == damaged
@@ -86,11 +87,11 @@ def test_a_flipped_bit_never_goes_unnoticed(finished_run, tmp_path_factory, plac
     original, path = checkpoint_path(finished_run, 12), tmp_path_factory.getbasetemp() / "flipped.safetensors"
     path.write_bytes(flip(original.read_bytes(), int(place * original.stat().st_size)))
     try:
-        found = read_checkpoint(path).snapshot()
+        found = read_checkpoint(path)
     except api.InputError:
         return
     # Only the checksum's own name, or padding, can change and leave the file readable.
-    expected = read_checkpoint(original).snapshot()
+    expected = read_checkpoint(original)
     assert (found.step, found.recipe, found.data) == (expected.step, expected.recipe, expected.data)
     assert all((found.weights[name] == values).all() for name, values in expected.weights.items())
 
@@ -103,12 +104,12 @@ def test_a_run_with_no_whole_checkpoint_is_not_started_again(train, run, finishe
     assert (run / "metrics.jsonl").read_bytes() == (finished_run / "metrics.jsonl").read_bytes()
 
 
-def test_an_edited_checkpoint_opens_by_name_with_a_warning(finished_run, tmp_path):
+def test_an_edited_checkpoint_is_refused(finished_run, tmp_path):
     original = checkpoint_path(finished_run, 12)
     with safe_open(original, "numpy") as file:
         save_file(load_file(original) | {"layers.5.bias": np.ones(3, np.float32)}, tmp_path / "edited", file.metadata())
-    with pytest.warns(UserWarning, match="edited or damaged"):
-        assert api.load(tmp_path / "edited", device="cpu").weights()["layers.5.bias"].tolist() == [1, 1, 1]
+    with pytest.raises(api.InputError, match="does not match its checksum"):
+        api.load(tmp_path / "edited", device="cpu")
 
 
 @pytest.fixture
@@ -165,3 +166,22 @@ def test_a_small_or_read_only_disk_is_refused_at_the_start(train, disk):
     mount("--bind -o ro disk/run/checkpoints disk/run/checkpoints")
     done = kilonet(*train, "--out", run, status=2)
     assert "checkpoints: cannot be written: Read-only" in done.stderr and not done.stdout
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda metadata: {"kilonet_format_version": "99"},
+        lambda metadata: {"recipe": metadata["recipe"].replace('"seed"', '"future": 1, "seed"')},
+        lambda metadata: {"layers": metadata["layers"].replace("maxpool", "attention")},
+    ],
+    ids=["version", "key", "layer"],
+)
+def test_a_whole_checkpoint_of_a_later_release_is_not_taken_for_damaged(train, run, finished_run, change):
+    newest = checkpoint_path(shutil.copytree(finished_run, run), 12)
+    tensors, metadata = load_file(newest), read_metadata(newest)
+    del metadata["checksum"]
+    metadata |= change(metadata)
+    save_file(tensors, newest, metadata | {"checksum": checksum(tensors, metadata)})
+    message = refusal(*train)
+    assert "needs a newer kilonet" in message and "damaged" not in message and newest.exists()

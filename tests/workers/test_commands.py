@@ -63,11 +63,11 @@ def test_bad_input_to_the_model_commands(finished_run, data, tmp_path):
         "not a run directory": ("eval", tmp_path, "--data", data),
         "has no weights": ("eval", "resnet18", "--data", data),
         "cut.safetensors: not a readable safetensors file": ("predict", tmp_path / "cut.safetensors", image),
-        "missing.jpg: No such file": ("predict", finished_run, image, "missing.jpg"),
+        "missing.jpg: No such file": ("predict", finished_run, "missing.jpg"),
         "has 2 names, but the model has 3": ("predict", finished_run, image, "--labels", tmp_path / "names.txt"),
         "should end in .safetensors": ("export", finished_run, tmp_path / "net.pt"),
         "cannot be written": ("export", finished_run, tmp_path / "no/folder.safetensors"),
-        "would lose its optimiser state": ("export", finished_run, checkpoint),
+        "belongs to a run": ("export", finished_run, checkpoint),
         "did you mean 'imagenette-64'": ("summary", "imagenette64"),
     }
     for message, arguments in cases.items():

@@ -75,19 +75,24 @@ def test_finished_weights_start_again_by_init_and_unfinished_ones_go_on_by_from(
 
 
 def test_a_partial_file_and_a_cfg_for_other_classes(project, tmp_path, run):
-    (cfg := tmp_path / "other.cfg").write_text(TINY_CFG.replace("filters=3", "filters=10").replace("hue=", "heu="))
+    (cfg := tmp_path / "other.cfg").write_text(TINY_CFG.replace("filters=3", "filters=10"))
     (partial := tmp_path / "other.conv.3").write_bytes(tiny_weights(count=TINY_SIZES[1]))
     done = kilonet("train", cfg, *TRAIN[2:], "--out", run, "--init", partial, "--stop-after", 1, cwd=project)
     assert (
         "leaves out layers.3," in done.stdout and "has 10 outputs, so its classifier gets the data's 3" in done.stdout
     )
-    assert "line 15: 'heu' is not a key" in done.stderr and "'heu'" in (run / "train.log").read_text()
 
 
-def test_summary_counts_a_cfgs_own_classes_and_warns_of_its_batch(tmp_path):
+def test_a_misspelt_key_is_refused_before_anything_is_written(project, tmp_path, run):
+    (cfg := tmp_path / "other.cfg").write_text(TINY_CFG.replace("hue=", "heu="))
+    assert "line 15: 'heu' is not a key" in refusal("train", cfg, *TRAIN[2:], "--out", run, cwd=project)
+    assert not run.exists()
+
+
+def test_summary_counts_a_cfgs_own_classes_and_says_that_train_refuses_its_batch(tmp_path):
     (tmp_path / "net.cfg").write_text(TINY_CFG.replace("batch=12\nsubdivisions=3", "batch=1"))
     done = kilonet("summary", tmp_path / "net.cfg", "--device", "cuda")
-    assert "with 3 classes" in done.stdout and "line 2: batch=1 is for testing" in done.stderr
+    assert "with 3 classes" in done.stdout and "line 2: batch: 1 is for testing" in done.stderr
 
 
 def test_a_data_file_as_windows_saves_it_and_from_another_folder(tmp_path):

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 import kilonet as api
 from kilonet import InputError
 from kilonet.formats.imagenet import imagenet_names
 from kilonet.models.lookup import load_blueprint
 from kilonet_workers.data.discovery import open_data_set
-from tests.support.commands import assert_same_run, kilonet, latest_tensors, refusal, refusal_by_process
+from tests.support.commands import assert_same_run, kilonet, latest_tensors, refusal, refusal_by_process, success
 from tests.support.datasets import contents, copy_as_shards, shared, write_folders
 from tests.support.networks import EVERY_FUSION, branching_layers, random_batch, replica_of
 
@@ -55,6 +55,49 @@ def test_bare_tensors_are_known_by_their_shapes(tmp_path, tensors):
     assert (
         api.load(tmp_path / "net.safetensors", device="cpu").class_names[1] == "n01443537 goldfish, Carassius auratus"
     )
+
+
+@pytest.mark.parametrize("prefix", ["_orig_mod.module.", "module._orig_mod.", "model.", "net.backbone."])
+def test_a_wrappers_prefix_is_taken_off(tmp_path, tensors, prefix):
+    save_file({prefix + name: values for name, values in tensors.items()}, tmp_path / "net.safetensors")
+    np.testing.assert_equal(api.load(tmp_path / "net.safetensors", device="cpu").weights(), tensors)
+
+
+def test_timms_early_labels_name_the_classes(tmp_path, folder):
+    (tmp_path / "model.safetensors").symlink_to(folder / "model.safetensors")
+    (tmp_path / "config.json").write_text('{"architecture": "resnet18", "labels": ["tulip", "daisy"]}')
+    assert api.load(tmp_path, device="cpu").class_names == ["tulip", "daisy"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"fc.weight": np.ones((1, 512), "f4"), "fc.bias": np.ones(1, "f4")}, "has a single output"),
+        ({"bn1.bias": np.full(64, np.nan, "f4")}, "'bn1.bias' holds values that are not finite"),
+        ({"bn1.bias": np.full(64, 1e300)}, "'bn1.bias' holds values that are not finite"),
+    ],
+)
+def test_weights_whose_answers_would_mean_nothing_are_refused(tmp_path, tensors, data, change, message):
+    save_file(tensors | change, path := tmp_path / "net.safetensors")
+    for command in (("predict", path, data / "val/red/00.JPEG"), ("export", path, tmp_path / "net.onnx")):
+        assert message in refusal(*command)
+
+
+def test_finetune_needs_init(data, run):
+    assert "give --init MODEL" in refusal("train", "finetune", "--data", data, "--out", run) and not run.exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("head", [{}, {"fc.1.weight": np.ones((5, 512), "f4")}], ids=["no head", "sequential"])
+def test_init_takes_over_blurpool_and_needs_no_match_for_the_classifier(tmp_path, tensors, data, run, head):
+    (tmp_path / "blurred.yaml").write_text("{model: resnet18, blurpool: true}")
+    api.load(tmp_path / "blurred.yaml", device="cpu", classes=2).save(path := tmp_path / "net.safetensors")
+    body = {name: values for name, values in load_file(path).items() if not name.startswith("fc.")}
+    save_file(body | head, path)
+    said = success("train", "finetune", "--init", path, "--data", data, "--out", run, *SMALL, "--stop-after", 1)
+    assert "blurpool True is taken over" in said and "fitted the classifier to the features of 39 images" in said
+    assert "blurpool: true" in (run / "config.yaml").read_text()
+    np.testing.assert_array_equal(latest_tensors(run)["bn1.running_var"], body["bn1.running_var"])
 
 
 def test_imagenets_names():
@@ -118,7 +161,7 @@ def test_fine_tuning_on_bare_class_folders_with_frozen_layers(tmp_path, folder, 
     assert api.load(tmp_path / "one", device="cpu").preprocessing.mean == (0.5,) * 3
     kilonet(*train, tmp_path / "two", "--stop-after", 2, "-n", 2)
     shutil.rmtree(init)
-    assert "keeping the run's mean" in kilonet(*train, tmp_path / "two").stdout
+    assert "keeping the run's interpolation: bicubic; mean: [0.5, 0.5, 0.5]" in kilonet(*train, tmp_path / "two").stdout
     assert_same_run(tmp_path / "two", tmp_path / "one")
 
 

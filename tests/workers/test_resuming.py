@@ -41,7 +41,7 @@ def test_a_stopped_run_resumes_to_the_same_bits(train, run, halfway, finished_ru
     shutil.copytree(halfway, run)
     assert "stopped after step 6" in kilonet(*train, "--stop-after", 5).stdout
     assert contents(run) == contents(halfway)
-    harmless = "checkpoint_every=1", "precision=fp32", "val_resize=18", "schedule.power=3", "keep_checkpoints=4"
+    harmless = "checkpoint_every=1", "precision=fp32", "val_resize=18", "schedule.factor=1", "keep_checkpoints=4"
     output = kilonet(*train, "--workers", 0, "--data", shutil.copytree(data, tmp_path / "moved"), *harmless).stdout
     assert "resuming after step 6" in output and "warning" not in output
     assert (run / "metrics.jsonl").read_bytes().startswith((halfway / "metrics.jsonl").read_bytes())

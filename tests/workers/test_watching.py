@@ -89,7 +89,7 @@ def test_the_report_needs_no_data_and_takes_runs_of_every_age(odd, tmp_path):
 
 
 def test_the_report_never_writes_over_another_kind_of_file(odd):
-    assert "would be lost" in refusal("report", odd / "first", "--out", odd / "first/metrics.jsonl")
+    assert "belongs to a run" in refusal("report", odd / "first", "--out", odd / "first/metrics.jsonl")
 
 
 def test_tensorboard_reads_each_record_once_even_from_before_it_was_asked_for(odd):

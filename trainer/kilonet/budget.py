@@ -15,10 +15,10 @@ from kilonet.graph.operation import Op
 from kilonet.graph.parameters import FlatLayout
 from kilonet.graph.plan import Plan, make_plan
 from kilonet.network import Network
-from kilonet.optim.optimizers import Optimizer
 
 # For compiled code, graphs and the driver's rounding.
 _RESERVE_BYTES = 512 << 20
+_HOST_RESERVE_BYTES = 128 << 20
 
 
 class OpBudget(NamedTuple):
@@ -40,8 +40,8 @@ class OpBudget(NamedTuple):
 def training_graph(network: Network, recipe: Recipe, shape: tuple[int, ...] | None = None, raw: bool = True) -> Graph:
     """By default for the recipe's largest micro-batch. Only the loader's bytes are mixed."""
     count, height, width, _ = shape or (recipe.micro_batch, *recipe.training_shape())
-    mixes = raw and bool(recipe.augment.mixup or recipe.augment.cutmix)
-    objective = Objective(recipe.label_smoothing, mixes, recipe.loss == "bce", recipe.bce_threshold)
+    mixes, is_binary = raw and recipe.augment.mixes, recipe.loss == "bce"
+    objective = Objective(recipe.label_smoothing, mixes, is_binary, recipe.bce_threshold, recipe.freeze_statistics)
     return network.fitting(network.trace(count, training=True, raw=raw, size=(height, width), objective=objective))
 
 
@@ -56,7 +56,7 @@ class Budget:
         self._network, self._recipe, self._target = network, recipe, target
         self.ranks = ranks or recipe.micro_batches
         self.layout = FlatLayout(network.parameters.values(), target.storage)
-        self._optimizer = Optimizer(self.layout, recipe)
+        self._optimizer = recipe.update_ops(self.layout)
         self.plan = plan_of(training_graph(network, recipe), recipe, target, recipe.batch)
 
     @cached_property
@@ -89,18 +89,19 @@ class Budget:
         return self.plan.arena_bytes + validation.arena_bytes + buffers + narrow_sums + landing + scratch
 
 
-def check_memory(network: Network, recipe: Recipe, backend: Backend[Any]) -> None:
-    """Refuses a recipe that will not fit the device, before anything is allocated."""
-    free = backend.free_bytes()
+def check_memory(network: Network, recipe: Recipe, backend: Backend[Any], host_ranks: int = 1) -> None:
+    """Refuses a recipe that will not fit the device, before anything is allocated. `host_ranks` share the CPU's."""
+    free = backend.free_bytes() // (host_ranks if backend.uses_host_memory else 1)
+    reserve = _HOST_RESERVE_BYTES if backend.uses_host_memory else _RESERVE_BYTES
 
     def needed(micro_batch: int) -> int:
         changed = recipe.model_copy(update={"micro_batch": micro_batch})
-        return Budget(network, changed, backend.target).memory_bytes + _RESERVE_BYTES
+        return Budget(network, changed, backend.target).memory_bytes + reserve
 
     def is_too_large(micro_batch: int) -> bool:
-        return free is not None and needed(micro_batch) > free
+        return needed(micro_batch) > free
 
-    if free is None or not is_too_large(recipe.micro_batch):
+    if not is_too_large(recipe.micro_batch):
         return
     smaller = [size for size in sorted(_divisors(recipe.batch)) if 1 < size < recipe.micro_batch]
     fitting = smaller[: bisect_left(smaller, True, key=is_too_large)]

@@ -6,14 +6,13 @@ from kilonet.backends.base import Backend
 from kilonet.config.recipe import Recipe
 from kilonet.graph.parameters import FlatLayout
 from kilonet.graph.tensor import Element, Home, HostArray, Tensor
-from kilonet.optim.optimizers import Optimizer
 
 
 class Buffers:
     """Those that the optimiser's ops name."""
 
     def __init__(self, layout: FlatLayout, recipe: Recipe, backend: Backend[Any]) -> None:
-        self.layout, self.backend, self.optimizer = layout, backend, Optimizer(layout, recipe)
+        self.layout, self.backend, self.optimizer = layout, backend, recipe.update_ops(layout)
         self.record, self.update = self.optimizer.record, self.optimizer.update
         self._arrays: dict[Tensor, Any] = {}
         for buffer in self.optimizer.buffers:

@@ -17,14 +17,19 @@ def core_count(root: Path = Path("/")) -> int:
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """Of this process's control groups and those above them, in cores."""
+    """In cores."""
+    for folder, is_version_1 in control_groups(root):
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if is_version_1 else ("cpu.max",)
+        with suppress(OSError, ValueError):  # no such file, or no limit
+            quota, period = map(int, " ".join((folder / file).read_text("ascii") for file in files).split())
+            if quota > 0:
+                yield quota / period
+
+
+def control_groups(root: Path) -> Iterator[tuple[Path, bool]]:
+    """The folders of this process's and of those above them, and whether each is of cgroup version 1."""
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text("utf-8").splitlines():
             _, controllers, group = line.split(":", 2)
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
             for level in (Path(group), *Path(group).parents):
-                folder = root / "sys/fs/cgroup" / controllers / level.relative_to("/")
-                with suppress(OSError, ValueError):  # no such file, or no limit
-                    quota, period = map(int, " ".join((folder / file).read_text("ascii") for file in files).split())
-                    if quota > 0:
-                        yield quota / period
+                yield root / "sys/fs/cgroup" / controllers / level.relative_to("/"), bool(controllers)

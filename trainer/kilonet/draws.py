@@ -15,6 +15,7 @@ class Purpose(IntEnum):
     RATE = 4
     HOLDOUT = 5
     MIX = 6
+    BALANCE = 7
 
 
 def derive(key: ArrayLike, counter: ArrayLike) -> NDArray[np.uint64]:

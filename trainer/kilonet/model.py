@@ -1,32 +1,38 @@
-"""The Python API, for notebooks and debuggers."""
+"""The Python API, for notebooks, debuggers and servers."""
 
 import math
 import os
+import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
+from numbers import Integral, Real
 from pathlib import Path
+from typing import TypeVar, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from kilonet import self_test
-from kilonet.backends.selection import gpu_for, open_backend
+from kilonet.backends.selection import check_precision, gpu_for, open_backend
 from kilonet.config.recipe import DEFAULT_MICRO_BATCH, Precision
 from kilonet.draws import Purpose, sample_keys
-from kilonet.errors import InputError
+from kilonet.errors import InputError, Use, raise_objections, suggestion
 from kilonet.formats.exporting import export
+from kilonet.formats.files import MAX_CLASSES
 from kilonet.formats.opening import open_snapshot
+from kilonet.formats.outputs import Outputs
 from kilonet.formats.snapshot import Snapshot
 from kilonet.graph.tensor import HostArray
-from kilonet.images.decoding import ImageSource, Picture, open_image
+from kilonet.images.decoding import ImageSource, open_image
 from kilonet.images.transforms import validation_crop
-from kilonet.models.blueprint import BATCH_OF_ONE
-from kilonet.optim.policies import darknet_rate
-from kilonet.optim.schedule import learning_rate
-from kilonet.replica import Predictions, Replica
+from kilonet.optim.schedules import Course
+from kilonet.replica import Predictions, Replica, Totals
+
+Result = TypeVar("Result")
 
 
 def load(
@@ -40,27 +46,36 @@ def load(
 ) -> "Model":
     """Opens a run directory, a safetensors file, hf:timm/NAME, or a model, recipe or cfg with its `weights`.
 
-    Those last start untrained without weights, with `classes` classes: by default a cfg's own, or 1,000. Of a run
-    directory's checkpoints, `which` takes the `latest`, the `best`, or the latest's `ema`.
+    Those last start untrained without weights, with `classes` classes: by default a cfg's own, or 1,000. Weights for
+    another number of classes get a new classifier. Of a run directory's checkpoints, `which` takes the `latest`, the
+    `best`, or the latest's `ema`.
     `device` is auto, cpu, cuda-emu, cuda for the thread's current GPU, or one such as cuda:1.
     """
-    given = None if weights is None else Path(weights)
-    snapshot = open_snapshot(os.fspath(model), given, which=which, may_be_untrained=True, classes=classes)
-    return Model(snapshot, device, precision)
+    if classes is not None and not (isinstance(classes, Integral) and 2 <= classes <= MAX_CLASSES):
+        raise InputError(f"classes: should be a whole number from 2 to {MAX_CLASSES:,}, not {classes!r}")
+    if precision is not None and precision not in get_args(Precision):
+        raise InputError(f"precision: '{precision}' is not known; {suggestion(str(precision), get_args(Precision))}")
+    given, count = None if weights is None else Path(weights), classes and int(classes)
+    snapshot = open_snapshot(os.fspath(model), given, which=which, may_be_untrained=True, classes=count)
+    return Model(snapshot, device, precision, [Path(path).absolute() for path in (model, weights) if path])
 
 
 class Model:
-    """A network with its weights, on one device. Get one from `kilonet.load`."""
+    """A network with its weights, on one device. Get one from `kilonet.load`. Threads may share it, and take turns."""
 
-    def __init__(self, snapshot: Snapshot, device: str = "auto", precision: Precision | None = None) -> None:
+    def __init__(
+        self, snapshot: Snapshot, device: str = "auto", precision: Precision | None = None, inputs: Sequence[Path] = ()
+    ) -> None:
         gpu = gpu_for(device)
         self._on_device = gpu.as_current if gpu else nullcontext
         with self._on_device():
             backend = open_backend(device, precision or snapshot.recipe.inference_precision)
+            check_precision(backend, precision or "auto")
             self_test.pass_once(backend)
             self._replica = Replica(snapshot.network, snapshot.recipe, backend)
             self._replica.load(snapshot.weights, snapshot.state)
-        self._origin = replace(snapshot, weights={}, state={})
+        self._origin, self._inputs = replace(snapshot, weights={}, state={}), inputs
+        self._turn = threading.Lock()
         # Adam corrects by the age of its state, and an export has none.
         self._state_began = 0 if snapshot.state else snapshot.step
         self.class_names = list(snapshot.class_names)
@@ -75,8 +90,9 @@ class Model:
 
     def predict(self, images: Iterable[ImageSource] | ImageSource) -> HostArray:
         """(N, classes) probabilities for files or Pillow images, prepared as in validation."""
-        sources = [images] if isinstance(images, str | Path | Picture) else images
+        is_several = isinstance(images, Iterable) and not isinstance(images, str | bytes)
         crop = validation_crop(self.preprocessing)
+        sources: Iterable[ImageSource] = images if is_several else [images]  # type: ignore[assignment, list-item]
         return self._scores((crop(open_image(source)) for source in sources), self._replica.judge)
 
     def forward(self, x: ArrayLike) -> HostArray:
@@ -86,60 +102,87 @@ class Model:
     def train_step(self, x: ArrayLike, labels: ArrayLike, *, lr: float | None = None) -> float:
         """One update on preprocessed N,C,H,W images, at the schedule's next rate or at `lr`. Returns the mean loss.
 
-        The batch is cut into the recipe's micro-batches if those divide it, and is otherwise taken whole.
+        The batch is cut into the recipe's micro-batches if those divide it, and is otherwise taken whole. A step that
+        is interrupted is made either whole or not at all, and `step` tells which.
         """
-        images, targets, recipe = self._channels_last(x), np.asarray(labels), self._origin.recipe
+        images, targets = self._channels_last(x), _as_array(labels, "labels")
         batch, classes = len(images), len(self.class_names)
         if batch == 0 or targets.shape != (batch,) or targets.dtype.kind not in "iu":
             raise InputError(f"labels: should be {batch} class indices, one for each image, and there must be some")
         if targets.min() < 0 or targets.max() >= classes:
             raise InputError(f"labels: should lie between 0 and {classes - 1}")
+        if lr is not None and not (isinstance(lr, Real) and 0 <= lr <= np.finfo(np.float32).max):
+            raise InputError(f"lr: should be a finite number that is not negative, not {lr!r}")
+        raise_objections(self._origin.objections, Use.STEP)
         self._origin.network.check_trainable()
-        if recipe.batch == 1 < batch and recipe.schedule.name == "darknet" and self.step == self._origin.step:
-            warnings.warn(f"{self._origin.network.source}: {BATCH_OF_ONE}", stacklevel=2)
-        micro_batches = batch // recipe.micro_batch if batch % recipe.micro_batch == 0 else 1
-        epoch, step_in_epoch = divmod(self.step, self._origin.steps_per_epoch or 1)
-        keys = sample_keys(recipe.seed, epoch, step_in_epoch * batch + np.arange(batch), Purpose.DROPOUT)
-        rate = self._next_rate() if lr is None else lr
-        with self._on_device():
-            for part in np.split(np.arange(batch), micro_batches):
-                self._replica.accumulate(images[part], targets[part], keys[part], batch)
-            self._replica.update(rate, micro_batches, self.step + 1 - self._state_began)
-            self.step, self._seen = self.step + 1, None if self._seen is None else self._seen + batch
-            totals = self._replica.totals()
-            if totals.updates_since_divergence:
-                self._replica.forget_divergence()
-        if totals.updates_since_divergence:
-            warnings.warn("the loss or a gradient was not finite, so the weights were left as they were", stacklevel=2)
+        # Signals interrupt only the main thread, so in another the step can end at a point of its own choosing.
+        is_abandoned, remarks = threading.Event(), list[str]()
+        with ThreadPoolExecutor(1, "kilonet-step") as thread:
+            try:
+                totals = thread.submit(self._in_turn, self._step, images, targets, lr, is_abandoned, remarks).result()
+            finally:
+                is_abandoned.set()
+        assert totals
+        for remark in remarks:
+            warnings.warn(remark, stacklevel=2)
         return totals.loss
 
     def weights(self) -> dict[str, HostArray]:
         """Copies of the parameters and running statistics, by name, in PyTorch's layouts."""
-        with self._on_device():
-            return self._replica.weights()
+        return self._in_turn(self._replica.weights)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Exports it as .safetensors, .onnx or .weights, by the suffix. The last comes with a .cfg."""
-        export(Path(path), replace(self._origin, weights=self.weights(), step=self.step, seen=self._seen))
+    def save(self, path: str | os.PathLike[str], *, force: bool = False) -> None:
+        """Exports it as .safetensors, .onnx or .weights, by the suffix. The last comes with a .cfg.
 
-    def _next_rate(self) -> float:
+        Without `force` it replaces only an earlier export, and not the one that the model was loaded from.
+        """
+        export(Path(path), self._in_turn(self._snapshot), Outputs(self._inputs, force=force, switch="force=True"))
+
+    def _in_turn(self, work: Callable[..., Result], *arguments: object) -> Result:
+        with self._turn, self._on_device():
+            return work(*arguments)
+
+    def _snapshot(self) -> Snapshot:
+        score = self._origin.score if self.step == self._origin.step else None
+        return replace(self._origin, weights=self._replica.weights(), step=self.step, seen=self._seen, score=score)
+
+    def _step(
+        self, images: HostArray, targets: HostArray, lr: float | None, is_abandoned: threading.Event, remarks: list[str]
+    ) -> Totals | None:
+        recipe, batch = self._origin.recipe, len(images)
+        # A batch of one is what a Darknet cfg has when it is set up for testing, and says nothing of training.
+        micro_batches = batch // recipe.micro_batch if batch % recipe.micro_batch == 0 and recipe.batch > 1 else 1
+        epoch, step_in_epoch = divmod(self.step, self._origin.steps_per_epoch or 1)
+        keys = sample_keys(recipe.seed, epoch, step_in_epoch * batch + np.arange(batch), Purpose.DROPOUT)
+        rate = self._next_rate(remarks) if lr is None else lr
+        for part in np.split(np.arange(batch), micro_batches):
+            self._replica.accumulate(images[part], targets[part], keys[part], batch)
+            if is_abandoned.is_set():
+                self._replica.zero_gradients()
+                return None
+        self._replica.update(rate, micro_batches, self.step + 1 - self._state_began)
+        self.step, self._seen = self.step + 1, None if self._seen is None else self._seen + batch
+        totals = self._replica.totals()
+        if totals.updates_since_divergence:
+            self._replica.forget_divergence()
+            remarks.append("the loss or a gradient was not finite, so the weights were left as they were")
+        return totals
+
+    def _next_rate(self, remarks: list[str]) -> float:
         recipe, steps_per_epoch, step = self._origin.recipe, self._origin.steps_per_epoch, self.step + 1
         total = recipe.total_steps(steps_per_epoch) if steps_per_epoch else recipe.max_batches or math.inf
-        if recipe.schedule.name == "darknet":
-            if self._origin.step >= total:
-                # Most of these schedules end at a rate of zero.
-                step -= self._origin.step
-                if step == 1:
-                    warnings.warn("the weights have finished their schedule, so it starts again", stacklevel=3)
-            rate = darknet_rate(recipe, int(min(step, total)), total)
-        elif steps_per_epoch:
-            rate = learning_rate(recipe, steps_per_epoch, step)
-        else:
+        if recipe.schedule.name == "darknet" and self._origin.step >= total:
+            # Most of these schedules end at a rate of zero.
+            step -= self._origin.step
+            if step == 1:
+                remarks.append("the weights have finished their schedule, so it starts again")
+        elif recipe.schedule.name != "darknet" and not steps_per_epoch:
             return recipe.peak_lr
+        rate = recipe.schedule.lr(Course(recipe.peak_lr, steps_per_epoch or 0, total, recipe.seed), step)
+        if step > total and not rate:
+            raise InputError("lr: the schedule has ended at a rate of 0, so nothing would be learned; give lr=")
         if step == total + 1:
-            warnings.warn(
-                f"the schedule has ended, so the rate stays at {rate:.3g}; pass lr= for another", stacklevel=3
-            )
+            remarks.append(f"the schedule has ended, so the rate stays at {rate:.3g}; pass lr= for another")
         return rate
 
     def _scores(self, images: Iterator[HostArray], score: Callable[[HostArray, HostArray], Predictions]) -> HostArray:
@@ -150,14 +193,20 @@ class Model:
                 # Each batch size needs a program of its own, so sizes are kept to powers of two.
                 size = 1 << (len(chunk) - 1).bit_length()
             padded = np.stack(chunk + chunk[-1:] * (size - len(chunk)))
-            with self._on_device():
-                scores.append(score(padded, np.zeros(size, np.int32)).scores[: len(chunk)])
+            scores.append(self._in_turn(score, padded, np.zeros(size, np.int32)).scores[: len(chunk)])
         return np.concatenate(scores)
 
     def _channels_last(self, x: ArrayLike) -> HostArray:
-        images, channels = np.asarray(x), self.preprocessing.channels
+        images, channels = _as_array(x, "x"), self.preprocessing.channels
         if images.ndim != 4 or images.shape[1] != channels or 0 in images.shape[2:] or images.dtype.kind != "f":
             raise InputError(
                 f"x: should be floats of shape (N, {channels}, H, W), not {images.dtype} of shape {images.shape}"
             )
         return images.transpose(0, 2, 3, 1)
+
+
+def _as_array(values: ArrayLike, name: str) -> HostArray:
+    try:
+        return np.asarray(values)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{name}: cannot be read as one array: {error}") from None

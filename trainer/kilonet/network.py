@@ -120,7 +120,7 @@ class Network:
                         "lower micro_batch, image_size or the layer's width"
                     )
         graph.layer_outputs[name] = y
-        declared = list(islice(reversed(graph.parameters.values()), len(graph.parameters) - first_parameter))
+        declared = list(islice(reversed(graph.parameters.values()), len(graph.parameters) - first_parameter))[::-1]
         graph.layer_sizes[name] = sum(math.prod(new.file_shape) for new in declared if new.role is not Role.STATISTIC)
         for new in declared:
             rate = 0 if graph.is_frozen else 1 if new.role is Role.STATISTIC else layer.lr_scale
@@ -169,6 +169,11 @@ class Network:
     def parameters_from(self, index: int) -> list[str]:
         """Of that layer and all after it."""
         return [name for name, layer in self._one_image_graph.parameter_layers.items() if layer >= index]
+
+    @property
+    def head(self) -> list[str]:
+        """The classifier's weight, its other tensors, and those of all that follows it."""
+        return self.parameters_from(classifier_index(self.layers) or 0)
 
     @property
     def parameter_count(self) -> int:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kilonet.backends.base import Backend, Call, in_turn
-from kilonet.blending import draw_blends
 from kilonet.budget import plan_of, training_graph
 from kilonet.buffers import Buffers
 from kilonet.config.recipe import Recipe
@@ -19,7 +18,7 @@ from kilonet.graph.parameters import OVERFLOW, FlatLayout, Role
 from kilonet.graph.plan import Plan
 from kilonet.graph.tensor import HostArray, Tensor
 from kilonet.network import Network
-from kilonet.optim.optimizers import AVERAGE, State
+from kilonet.optim.update import AVERAGE, State
 from kilonet.program import Program
 from kilonet.reduction import BindAllreduce, Reduction
 
@@ -140,6 +139,10 @@ class Replica:
         updates, finite = self.buffers.read(self._record.counts).tolist()
         return Totals(loss, top1, top5, updates - finite)
 
+    def zero_gradients(self) -> None:
+        """Drops what has been accumulated since the last update."""
+        self.buffers.write(self._update.sums, np.zeros(self.layout.sums_size))
+
     def forget_divergence(self) -> None:
         self.buffers.write(self._record.counts, np.zeros(2))
 
@@ -184,14 +187,13 @@ class Replica:
 
     @cached_property
     def _swap(self) -> Call:
-        assert self._optimizer.swap
         return in_turn(self.backend.bind(self._optimizer.swap, self.buffers.array))
 
     def _fed(self, images: HostArray, labels: HostArray, keys: HostArray | None, batch: int | None) -> Program:
         program = self._program(images.shape, images.dtype == np.uint8, batch)
         inputs = [images, labels, np.zeros(len(labels), np.uint64) if keys is None else keys]
         if program.plan.graph.blends:
-            inputs.append(draw_blends(self.recipe.augment, inputs[2], images.shape[1], images.shape[2]))
+            inputs.append(self.recipe.augment.blends(inputs[2], images.shape[1], images.shape[2]))
         program.feed(inputs)
         return program
 

@@ -1,6 +1,7 @@
 """Small text files, as lines."""
 
 import io
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,10 +11,11 @@ from kilonet.errors import InputError
 def read_limited(path: Path, max_bytes: int, kind: str) -> bytes:
     try:
         with path.open("rb") as file:
-            content = file.read(max_bytes + 1)
+            size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+            content = b"" if size > max_bytes else file.read(size or max_bytes + 1)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
-    if len(content) > max_bytes:
+    if max(size, len(content)) > max_bytes:
         raise InputError(f"{path}: larger than {max_bytes} bytes, the limit for {kind}")
     return content
 

@@ -15,10 +15,12 @@ from kilonet_workers.run.differences import Difference, LabelledData
 Data = TypeVar("Data")
 
 
-def check_same_recipe(job: Job, blueprint: Blueprint, stop_after: int | None) -> None:
-    keys = differences.all_keys(blueprint.recipe) | {"--stop-after": stop_after}
-    first_keys, first_layers = job.comm.broadcast((keys, blueprint.layers))
-    found = [*differences.in_keys(first_keys, keys), *differences.in_layers(first_layers, blueprint.layers)]
+def check_same_recipe(job: Job, blueprint: Blueprint | None, stop_after: int | None) -> None:
+    """Without a blueprint, all take the recipe that rank 0 finds stored."""
+    keys, layers = (differences.all_keys(blueprint.recipe), blueprint.layers) if blueprint else ({}, ())
+    keys["--stop-after"] = stop_after
+    first_keys, first_layers = job.comm.broadcast((keys, layers))
+    found = [*differences.in_keys(first_keys, keys), *differences.in_layers(first_layers, layers)]
     job.on_all(lambda: _refuse("recipes", found))
 
 

@@ -13,6 +13,15 @@ from kilonet_workers.terminal import say
 
 _SHARDS = {"train": 5, "validation": 1}
 _IMAGES_A_SHARD = 1000
+_FILES = [f"shapes-{split}-{number:04d}.tar" for split, count in _SHARDS.items() for number in range(count)]
+
+
+def check_demo_folder(out: Path) -> None:
+    """Refuses one that holds anything but a demo, whole or begun."""
+    found, drawn = ({path.name for path in folder.glob("[!.]*")} for folder in (out, out / "data"))
+    is_begun = _FILES[0] in drawn and drawn <= {*_FILES, CLASS_LIST}
+    if not (is_begun or (not drawn and found <= {"data"} and not (out / "data").is_file())):
+        raise InputError(f"{out}: holds files that are not the demo's; give --out a new or empty folder")
 
 
 def write_demo_data(root: Path) -> None:
@@ -25,12 +34,11 @@ def write_demo_data(root: Path) -> None:
     except OSError as error:
         raise InputError(f"{root}: cannot be written: {error.strerror}") from None
     names = list(SHAPES)
-    shards = [f"shapes-{split}-{number:04d}" for split, count in _SHARDS.items() for number in range(count)]
-    for seed, shard in enumerate(shards):
+    for seed, shard in enumerate(_FILES):
         generator = np.random.default_rng(seed)
         labels = (index % len(names) for index in range(_IMAGES_A_SHARD))
         samples = (
             (f"{seed}{index:04d}", draw_jpeg(names[label], generator), label) for index, label in enumerate(labels)
         )
-        write_shard(root / f"{shard}.tar", samples)
+        write_shard(root / shard, samples)
     publish(root / CLASS_LIST, "".join(f"{name}\n" for name in names).encode())

@@ -46,6 +46,7 @@ class Job:
         lookout.introduce(self.name, self.is_first)
         everyone = comm.allgather((host, cores))
         self.local_rank = sum(other == host for other, _ in everyone[: comm.rank])
+        self.host_ranks = sum(other == host for other, _ in everyone)
         sharing = sum(other == host and bool(their_cores & cores) for other, their_cores in everyone)
         self.cores = max(core_count() // sharing, 1)
 

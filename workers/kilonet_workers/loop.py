@@ -15,7 +15,6 @@ import numpy as np
 from kilonet.formats.runs import checkpoint_name
 from kilonet.graph.parameters import Role
 from kilonet.graph.tensor import HostArray
-from kilonet.optim.schedule import learning_rate
 from kilonet.replica import Replica, Totals
 from kilonet_workers.data.discovery import DataSet
 from kilonet_workers.data.loading.bad_images import BadImages, most_borne
@@ -82,7 +81,7 @@ class Loop:
     def _make_updates(self, steps: range) -> None:
         recipe, comm, reporter = self.replica.recipe, self.job.comm, self.reporter
         steps_per_epoch = recipe.steps_per_epoch(len(self.data.train))
-        draws = training_draws(recipe, len(self.data.train), steps, comm.rank, comm.size)
+        draws = training_draws(recipe, self.data.train.labels, steps, comm.rank, comm.size)
         batches = self.loader.stream(self.data.train, recipe.training_crop, draws)
         ratios_every = max(recipe.total_steps(steps_per_epoch) // _RATIO_SAMPLES, recipe.log_every)
         if reporter:
@@ -96,7 +95,7 @@ class Loop:
             shows_norms = reporter and self.show_norms and (is_logged or step in (steps[0], steps[-1]))
             notes_ratios = step % ratios_every == 0 or step == steps[-1]
             weights_before = self._layer_weights() if reporter and (shows_norms or notes_ratios) else None
-            lr = learning_rate(recipe, steps_per_epoch, step)
+            lr = recipe.learning_rate(steps_per_epoch, step)
             self._update(batches, lr, step, recipe.warmup_steps(steps_per_epoch))
             conferring_at = time.monotonic()
             is_saved |= self._confer()
@@ -192,8 +191,8 @@ class Loop:
             with self.replica.averaged():
                 of_average = evaluate(*arguments)
         if self.reporter and self.saver:
-            self.reporter.validated(step, accuracy, of_average, verdicts, time.monotonic() - began)
-            self.saver.validated(step, accuracy)
+            record = self.reporter.validated(step, accuracy, of_average, verdicts, time.monotonic() - began)
+            self.saver.validated(record)
 
     def _finish_saving(self) -> None:
         step = self.job.on_first(lambda: self.saver.finish() if self.saver else None)

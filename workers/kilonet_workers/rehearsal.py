@@ -8,7 +8,6 @@ from itertools import count, islice, takewhile
 
 from kilonet.formats.snapshot import Snapshot
 from kilonet.graph.tensor import ceil_div
-from kilonet.optim.schedule import learning_rate
 from kilonet.replica import Replica
 from kilonet_workers.data.discovery import DataSet
 from kilonet_workers.data.loading.loader import Loader
@@ -65,9 +64,9 @@ class Rehearsal:
     @contextmanager
     def _updates(self, steps: range) -> Iterator[Callable[[], None]]:
         """Those steps' data, round and round. The rates are the run's first, which untrained weights can bear."""
-        recipe, comm, samples = self.replica.recipe, self.job.comm, len(self.data.train)
+        recipe, comm, labels = self.replica.recipe, self.job.comm, self.data.train.labels
         draws = (
-            draw for _ in range(_UNTIMED + 1) for draw in training_draws(recipe, samples, steps, comm.rank, comm.size)
+            draw for _ in range(_UNTIMED + 1) for draw in training_draws(recipe, labels, steps, comm.rank, comm.size)
         )
         is_wanted, made = True, count(1)
         batches = self.loader.stream(self.data.train, recipe.training_crop, takewhile(lambda _: is_wanted, draws))
@@ -80,7 +79,7 @@ class Rehearsal:
                 )
             step = next(made)
             self.replica.update(
-                learning_rate(recipe, recipe.steps_per_epoch(samples), step), recipe.micro_batches, step
+                recipe.learning_rate(recipe.steps_per_epoch(len(labels)), step), recipe.micro_batches, step
             )
 
         yield update

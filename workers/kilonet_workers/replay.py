@@ -16,7 +16,6 @@ from kilonet.formats.runs import checkpoints_in, first_intact
 from kilonet.formats.snapshot import Snapshot
 from kilonet.graph.tensor import HostArray
 from kilonet.inspection import Fault, Inspection, LayerNorms
-from kilonet.optim.schedule import learning_rate
 from kilonet.replica import Replica
 from kilonet_workers.data.discovery import DataSet, open_data_set
 from kilonet_workers.data.loading.loader import Batch, Loader
@@ -102,10 +101,10 @@ class _Replayer:
 
     def batches(self, steps: range) -> Iterator[Batch]:
         recipe, split = self.start.recipe, self.data.train
-        return self.loader.stream(split, recipe.training_crop, training_draws(recipe, len(split), steps, 0, 1))
+        return self.loader.stream(split, recipe.training_crop, training_draws(recipe, split.labels, steps, 0, 1))
 
     def rate(self, step: int) -> float:
-        return learning_rate(self.start.recipe, self.start.recipe.steps_per_epoch(len(self.data.train)), step)
+        return self.start.recipe.learning_rate(self.start.recipe.steps_per_epoch(len(self.data.train)), step)
 
     def redo(self, last: int) -> tuple[dict[int, float], dict[str, HostArray], dict[str, HostArray] | None]:
         """Each update's loss, and the weights before and after the last. One that diverges ends it, with no after."""
@@ -143,13 +142,12 @@ def _state_before(run: RunDirectory, step: int, last_logged: int) -> tuple[Snaps
     if not earlier:
         hint = f"; the first that can be replayed is {min(saved) + 1}" if saved else ""
         raise InputError(f"--step {step}: {run.path} has no checkpoint before it{hint}")
-    file = first_intact(earlier, lambda damage: complain(f"warning: passing over a damaged checkpoint, {damage}"))
-    start = file.snapshot()
+    path, start = first_intact(earlier, lambda error: complain(f"warning: passing over a damaged checkpoint, {error}"))
     total, reached = start.recipe.total_steps(start.steps_per_epoch or 0), max(last_logged, *saved)
     # A job that died may have got as far as the next update that it would have logged.
     if step > min(total, reached + start.recipe.log_every):
         raise InputError(f"--step {step}: {run.path} has reached step {reached} of {total}")
-    return start, file.path
+    return start, path
 
 
 def _diverged_in_validation(run: RunDirectory, start: Snapshot, step: int) -> bool:
@@ -158,12 +156,7 @@ def _diverged_in_validation(run: RunDirectory, start: Snapshot, step: int) -> bo
 
 
 def _same_data(run: RunDirectory, start: Snapshot, root: Path | None) -> DataSet:
-    if root is None:
-        recorded = run.marker().data
-        if recorded is None or not Path(recorded).exists():
-            where = f"its data is no longer at {recorded}" if recorded else "it does not say where its data is"
-            raise InputError(f"{run.path}: {where}; give --data PATH")
-        root = Path(recorded)
+    root = root or run.recorded_data()
     data = open_data_set(root, start.recipe.holdout)
     then, now = LabelledData(start.class_names, start.data), LabelledData(data.class_names, data.fingerprint())
     if changes := differences.over_time(differences.in_training_data(then, now)):

@@ -10,8 +10,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from kilonet.formats.runs import read_records
-from kilonet.formats.snapshot import Snapshot
+from kilonet.formats.runs import Record, read_records
 from kilonet.graph.tensor import HostArray
 from kilonet.inspection import norm_of
 from kilonet.replica import Totals
@@ -19,6 +18,7 @@ from kilonet_workers.data.loading.loader import Batch
 from kilonet_workers.evaluate import Accuracy
 from kilonet_workers.pace import RankTimes, SlowRanks, mean_split
 from kilonet_workers.run.directory import RunDirectory
+from kilonet_workers.run.start import Start
 from kilonet_workers.terminal import printable, say, table, terminal_columns
 from kilonet_workers.verdicts import Verdicts
 from kilonet_workers.watching.insights import Insights
@@ -31,7 +31,9 @@ _REDRAW_S = 0.2
 class Reporter:
     """On a terminal, a progress bar stands in for the lines of single updates. train.log gets every line."""
 
-    def __init__(self, run: RunDirectory, start: Snapshot, steps: range, ranks: int, tensorboard: bool) -> None:
+    def __init__(self, run: RunDirectory, begun: Start, steps: range, ranks: int, tensorboard: bool) -> None:
+        start = begun.snapshot
+        self._validation_set = {"validation_set": begun.validation_set} if begun.validation_set else {}
         assert start.steps_per_epoch
         self._run, self._steps, self._steps_per_epoch = run, steps, start.steps_per_epoch
         self._recipe, self._names, self._ranks = start.recipe, start.shown_names, ranks
@@ -111,13 +113,15 @@ class Reporter:
 
     def validated(
         self, step: int, accuracy: Accuracy, of_average: Accuracy | None, verdicts: Verdicts, seconds: float
-    ) -> None:
+    ) -> Record:
         averaged = {f"ema_{key}": getattr(of_average, key) for key in ("loss", "top1", "top5") if of_average}
         self._insights.note_validation(step, verdicts, self._names, seconds)
-        self._record(kind="val", step=step, epoch=self._epoch(step), **accuracy._asdict(), **averaged)
+        record = {"kind": "val", "step": step, "epoch": self._epoch(step), **accuracy._asdict(), **averaged}
+        self._record(**record, **self._validation_set)
         self.line(f"epoch {self._epoch(step)}/{self._epochs}  validation  {accuracy}")
         if of_average:
             self.line(f"epoch {self._epoch(step)}/{self._epochs}  of the EMA  {of_average}")
+        return record | self._validation_set
 
     def picturing_first(self, batches: Iterator[Batch], step: int) -> Iterator[Batch]:
         for batch in islice(batches, 1):

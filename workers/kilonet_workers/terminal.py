@@ -4,7 +4,10 @@ import os
 import shutil
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TextIO
+
+from kilonet.formats.files import is_stream
 
 # mpiexec gives ranks a pipe, so `-n` tells them the width of the terminal behind it.
 COLUMNS_VARIABLE = "KILONET_TERMINAL_COLUMNS"
@@ -16,6 +19,11 @@ def printable(text: str) -> str:
 
 def say(line: str = "") -> None:
     print(printable(line), flush=True)
+
+
+def say_wrote(path: Path, about: str = "") -> None:
+    """On standard error if the file is a pipe or standard output, whose reader expects only its content."""
+    (complain if is_stream(path) else say)(f"wrote {path}{about}")
 
 
 def complain(message: str) -> None:

@@ -1,6 +1,6 @@
 """Sets a run up, hands it to the loop, and says how it ended. All input is checked before anything is written."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from kilonet.backends.base import Backend
-from kilonet.budget import check_memory, training_graph
+from kilonet.budget import check_memory
 from kilonet.config.recipe import Recipe
-from kilonet.errors import InputError
 from kilonet.formats.snapshot import Snapshot
-from kilonet.models.blueprint import Blueprint
 from kilonet.models.lookup import load_blueprint
 from kilonet.replica import Replica
 from kilonet_workers import agreement
@@ -23,14 +21,16 @@ from kilonet_workers.evaluate import Accuracy
 from kilonet_workers.exit_status import INTERRUPTED
 from kilonet_workers.job import Job
 from kilonet_workers.loop import Loop, StopRequestedError
+from kilonet_workers.probing import with_fitted_classifier
 from kilonet_workers.rehearsal import Rehearsal
 from kilonet_workers.reporting import Reporter
 from kilonet_workers.run.differences import environment_of
 from kilonet_workers.run.directory import RunDirectory, State
 from kilonet_workers.run.saving import Saver, check_room
-from kilonet_workers.run.starting_point import Start, starting_point, take_over
+from kilonet_workers.run.start import Start, take_over
+from kilonet_workers.run.starting_point import StartingPoint
 from kilonet_workers.supervision.stalls import DEFAULT_LIMIT_S, Beat, stall_limit
-from kilonet_workers.terminal import complain, say
+from kilonet_workers.terminal import say
 from kilonet_workers.watching.tensorboard import check_tensorboard
 
 # Indexing, converting or staging ImageNet on a slow file system.
@@ -39,8 +39,8 @@ _SETTING_UP_S = 6 * 3600.0
 
 @dataclass(frozen=True)
 class TrainingRequest:
-    recipe: str
-    data: Path
+    recipe: str | None  # None for the stored one: the run's own, or its parent's
+    data: Path | None  # the same
     out: Path
     overrides: Sequence[str] = ()
     device: str = "auto"
@@ -63,28 +63,18 @@ def train(job: Job, request: TrainingRequest) -> int:
     if limit_s is None:
         limit_s = DEFAULT_LIMIT_S if job.comm.size > 1 else 0  # one process may be sitting in a debugger
     with stall_limit(limit_s, job.name, run.log_path, job.lookout) as beat, ExitStack() as cleanup:
+        cleanup.callback(run.lock.release)
         beat(_SETTING_UP_S)
         return _train(job, request, run, beat, cleanup)
 
 
-def check_sources(init: Path | None, parent: Path | None) -> None:
-    if init and parent:
-        raise InputError("--init and --from both say where to start; give one")
-
-
 def _train(job: Job, request: TrainingRequest, run: RunDirectory, beat: Beat, cleanup: ExitStack) -> int:
-    job.on_all(lambda: check_sources(request.init, request.parent))
     job.on_first(lambda: check_tensorboard() if request.tensorboard else None)
-    blueprint = job.on_all(lambda: load_blueprint(request.recipe, request.overrides))
-    for warning in blueprint.training_warnings if job.is_first else ():
-        complain(f"warning: {warning}")  # now, as a misspelt key may be the cause of an error below
-    agreement.check_same_recipe(job, blueprint, request.stop_after)
+    asked = job.on_all(lambda: None if request.recipe is None else load_blueprint(request.recipe, request.overrides))
+    agreement.check_same_recipe(job, asked, request.stop_after)
     job.on_first(run.check_usable)
-    backend = job.open_backend(request.device, blueprint.recipe.precision, request.threads, request.workers)
-    data = agreement.open_same_data(job, request.data, blueprint.recipe.holdout)
-    new = job.on_all(lambda: _new_run(blueprint, data, backend))
-    # Only rank 0 reads weights, so the other nodes need not see the run directory.
-    start = job.on_first(lambda: starting_point(run, new, blueprint, request.init, request.parent))
+    origins = request.init, request.parent
+    start, backend, data, root = _open(job, request, StartingPoint(run, asked, request.overrides, *origins))
     recipe = start.snapshot.recipe
     steps_per_epoch = recipe.steps_per_epoch(len(data.train))
     total = recipe.total_steps(steps_per_epoch)
@@ -97,18 +87,20 @@ def _train(job: Job, request: TrainingRequest, run: RunDirectory, beat: Beat, cl
     # Before the memory is checked, as NCCL takes its share.
     reducer = cleanup.enter_context(open_reducer(job.comm, backend, beat, no_nccl=request.no_nccl))
     beat(_SETTING_UP_S)
-    job.on_all(lambda: check_memory(start.snapshot.network, recipe, backend))
+    job.on_all(lambda: check_memory(start.snapshot.network, recipe, backend, job.host_ranks))
     if request.stage:
         data, staged = stage(job, data, request.stage)
         start = replace(start, notes=(staged, *start.notes))
 
     loader = cleanup.enter_context(job.loader(recipe.micro_batch, recipe.image_bytes, backend, request.workers))
+    if start.needs_fitting and not request.is_dry_run:
+        fitted, note = with_fitted_classifier(job, start.snapshot, backend, loader, data.train)
+        start = replace(start, snapshot=fitted, notes=(*start.notes, note))
     replica = job.on_all(lambda: _prepared_replica(start.snapshot, backend, reducer))
     warnings = [
         *data.warnings,
-        *_changes_to_cfg(blueprint, start.snapshot),
         *_idle_ranks(replica, job.comm.size),
-        *agreement.mixed_environments(job, new.environment),
+        *agreement.mixed_environments(job, environment_of(backend)),
     ]
     introduction = *_introduction(replica, data, reducer.description, job.comm.size), *start.notes
     if request.is_dry_run:
@@ -117,15 +109,13 @@ def _train(job: Job, request: TrainingRequest, run: RunDirectory, beat: Beat, cl
             if job.is_first:
                 say(line)
         return 0
-    warnings += job.on_first(lambda: take_over(run, start, request.data))
+    warnings += job.on_first(lambda: take_over(run, start, root))
     start = replace(start, snapshot=replace(start.snapshot, weights={}, state={}))  # frees their memory
     reporter = saver = None
     if job.is_first:
-        reporter = Reporter(run, start.snapshot, steps, job.comm.size, request.tensorboard)
+        reporter = Reporter(run, start, steps, job.comm.size, request.tensorboard)
         for line in introduction:
             reporter.line(line)
-        for warning in blueprint.training_warnings:
-            reporter.line(f"warning: {warning}", show=False)
         for warning in (*start.warnings, *warnings):
             reporter.warn(warning)
         cleanup.enter_context(reporter.showing())
@@ -145,25 +135,18 @@ def _train(job: Job, request: TrainingRequest, run: RunDirectory, beat: Beat, cl
     return status
 
 
-def _new_run(blueprint: Blueprint, data: DataSet, backend: Backend[Any]) -> Snapshot:
-    recipe, network = blueprint.recipe, blueprint.network(len(data.class_names))
-    if recipe.batch > len(data.train):
-        raise InputError(
-            f"batch: {recipe.batch} is larger than the {len(data.train)} training images in {data.train.source}"
-        )
-    network.check_trainable()
-    for size in {recipe.size_in(0), recipe.image_size}:  # refuses shapes that do not fit, before any costly work
-        training_graph(network, recipe, (recipe.micro_batch, *recipe.training_shape(size)))
-    return Snapshot(
-        network,
-        recipe,
-        data.class_names,
-        {},
-        data.display_names,
-        steps_per_epoch=recipe.steps_per_epoch(len(data.train)),
-        data=data.fingerprint(),
-        environment=environment_of(backend),
-    )
+def _open(job: Job, request: TrainingRequest, point: StartingPoint) -> tuple[Start, Backend[Any], DataSet, Path]:
+    early = job.on_first(point.early_recipe)
+    root = request.data or job.on_first(lambda: _recorded_data(point.run, request.parent))
+    backend = job.open_backend(request.device, early.precision, request.threads, request.workers)
+    data = agreement.open_same_data(job, root, early.holdout)
+    return job.on_first(lambda: point.start(data, backend)), backend, data, root
+
+
+def _recorded_data(run: RunDirectory, parent: Path | None) -> Path:
+    if parent and not run.checkpoints():
+        run = RunDirectory(parent if parent.is_dir() else parent.resolve().parent.parent)
+    return run.recorded_data()
 
 
 def _is_settled(run: RunDirectory, start: Start) -> bool:
@@ -198,14 +181,6 @@ def _sides(recipe: Recipe) -> str:
     sizes = " to ".join(map(str, dict.fromkeys((recipe.size_in(0), recipe.image_size))))
     validated = recipe.preprocessing.sides
     return validated if validated.startswith(f"{sizes} ") else f"{sizes} px, validated at {validated}"
-
-
-def _changes_to_cfg(blueprint: Blueprint, start: Snapshot) -> Iterator[str]:
-    recipe, classes = start.recipe, start.network.classes
-    if blueprint.own_classes not in (None, classes):
-        yield f"{blueprint.source} has {blueprint.own_classes} outputs, so its classifier gets the data's {classes}"
-    if recipe.schedule.name == "darknet" and not recipe.max_batches and "epochs" not in recipe.model_fields_set:
-        yield f"{blueprint.source} sets no max_batches, so the run ends after {recipe.epochs} epochs"
 
 
 def _idle_ranks(replica: Replica, ranks: int) -> list[str]:

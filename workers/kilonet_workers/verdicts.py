@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from kilonet.formats.files import publish
+from kilonet.formats.outputs import opening_of
 from kilonet.graph.tensor import HostArray
 from kilonet_workers.comm.base import Communicator
 from kilonet_workers.data.split import Split
 
 UNREAD = -1
+_HEADER = "image,label,label_name,predicted,predicted_name,probability,label_probability,label_rank"
 # A spreadsheet runs a cell that begins with one of these.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
@@ -38,20 +39,9 @@ class Verdicts:
             for column, values in zip(columns, found, strict=True):
                 column[indices] = values
 
-    def write_csv(self, path: Path, names: Sequence[str]) -> None:
+    def as_csv(self, names: Sequence[str]) -> bytes:
         writer = csv.writer(text := io.StringIO())
-        writer.writerow(
-            (
-                "image",
-                "label",
-                "label_name",
-                "predicted",
-                "predicted_name",
-                "probability",
-                "label_probability",
-                "label_rank",
-            )
-        )
+        writer.writerow(_HEADER.split(","))
         for index, (label, predicted) in enumerate(
             zip(self.split.labels.tolist(), self.predicted.tolist(), strict=True)
         ):
@@ -62,7 +52,12 @@ class Verdicts:
                 shares = (f"{column[index]:.6g}" for column in (self.probabilities, self.label_probabilities))
                 row += predicted, _as_text(names[predicted]), *shares, self.places[index] + 1
             writer.writerow(row)
-        publish(path, text.getvalue().encode(errors="backslashreplace"))
+        return text.getvalue().encode(errors="backslashreplace")
+
+
+def is_table_of_predictions(path: Path) -> bool:
+    """Not once the user has added a column."""
+    return opening_of(path).startswith(f"{_HEADER}\r\n".encode())
 
 
 def _as_text(cell: str) -> str:

@@ -14,6 +14,7 @@ from kilonet.backends.cuda.target import cuda_target
 from kilonet.backends.selection import open_backend
 from kilonet.graph import ops
 from kilonet.graph.tensor import Element, Home, Tensor
+from kilonet.memory import available_bytes
 from tests.simulated_gpu.machine import CARDS
 from tests.support.kernels import chip_of, conv_ops, default_launches
 from tests.support.networks import random_batch, replica_of
@@ -75,11 +76,12 @@ def test_cards_with_different_tiles_give_the_same_bytes(simulate, simulated_runt
 
 
 def test_an_integrated_gpu_may_have_what_the_host_has_available(simulate, simulated_runtime, monkeypatch, tmp_path):
-    (tmp_path / "meminfo").write_text("MemTotal: 67108864 kB\nMemFree: 1024 kB\nMemAvailable:   41943040 kB\n")
+    (tmp_path / "proc").mkdir()
+    (tmp_path / "proc/meminfo").write_text("MemTotal: 67108864 kB\nMemFree: 1024 kB\nMemAvailable:   41943040 kB\n")
     simulate(card="Orin", used_gib=63.5)  # as CUDA sees a full page cache
     backend = open_backend("cuda")
     assert backend.free_bytes() > 1 << 30
-    monkeypatch.setattr("kilonet.backends.cuda.gpu.device._MEMINFO", tmp_path / "meminfo")
+    monkeypatch.setattr("kilonet.backends.cuda.gpu.device.available_bytes", lambda: available_bytes(tmp_path))
     assert backend.free_bytes() == 40 << 30
     simulate(card="A100", used_gib=39.5)
     assert 0 < open_backend("cuda").free_bytes() <= 1 << 29

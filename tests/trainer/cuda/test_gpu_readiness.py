@@ -28,7 +28,6 @@ from kilonet.graph.tensor import Element
 from kilonet.graph.update import flat_buffer
 from kilonet.models.lookup import load_blueprint
 from kilonet.network import Network
-from kilonet.optim.optimizers import Optimizer
 from tests.support.kernels import chip_of, default_launches, on_tile
 from tests.support.networks import DARKNET_LAYERS, EVERY_FUSION, EVERY_LAYER, RECIPE_LAYERS
 
@@ -47,11 +46,11 @@ def all_launches(precision):
         recipe = Recipe(model="test", image_size=32, fusion=fusion, reduce="exact" if raw else "fp32")
         network = Network("test", layers, 14, recipe.preprocessing)
         found += plan_of(network.trace(4, training=training, raw=raw), recipe, target, 4).ops
-        found += Optimizer(FlatLayout(network.parameters.values(), target.storage), recipe).ops
+        found += recipe.update_ops(FlatLayout(network.parameters.values(), target.storage)).ops
     keys = {"optimizer": {"name": "lamb", "clip_norm": 1}, "augment": {"mixup": 1}, "ema_decay": 0.9}
     recipe = Recipe(model="test", image_size=32, batch=4, **keys)
     network = Network("test", RECIPE_LAYERS, 7, recipe.preprocessing)
-    optimizer = Optimizer(FlatLayout(network.parameters.values(), target.storage), recipe)
+    optimizer = recipe.update_ops(FlatLayout(network.parameters.values(), target.storage))
     found += *plan_of(training_graph(network, recipe), recipe, target, 4).ops, *optimizer.ops, optimizer.swap
     wide, narrow = flat_buffer("wide", 64), flat_buffer("narrow", 64, Element.BF16)
     found += Convert(wide, narrow), Convert(narrow, wide)

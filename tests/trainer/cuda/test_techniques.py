@@ -6,13 +6,14 @@ import pytest
 from kilonet.backends.cpu.backend import CpuBackend
 from kilonet.graph.mixing import Mix
 from kilonet.graph.tensor import Element, Tensor
-from kilonet.optim.optimizers import AVERAGE
+from kilonet.optim.update import AVERAGE
 from tests.support.kernels import assert_matches_cpu
 from tests.support.networks import RECIPE_LAYERS, cosine, random_batch, relative_error, replica_of
 
 CASES = {
     "lars": {"optimizer": {"name": "lars", "trust": 0.5, "clip_norm": 0.5}, "augment": {"mixup": 0.5}},
     "adamw": {"optimizer": {"name": "adamw", "epsilon": 1e-3, "decay_all": True}, "loss": "bce", "reduce": "fp32"},
+    "adam": {"optimizer": {"name": "adam", "epsilon": 1e-3, "weight_decay": 0.1}, "freeze_statistics": True},
     "lamb": {
         "optimizer": {"name": "lamb", "epsilon": 1e-3, "weight_decay": 0.1, "clip_norm": 0.05},
         "augment": {"cutmix": 1},

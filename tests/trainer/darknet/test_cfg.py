@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import kilonet
 from kilonet import InputError
+from kilonet.errors import Use
 from kilonet.models.lookup import load_blueprint
-from kilonet.optim.policies import darknet_rate
-from tests.support.darknet import TINY_CFG
+from tests.support.darknet import TINY_CFG, darknet_rate
 
 NET = "[net]\nheight=8\nwidth=8\nchannels=3\n"
 
@@ -48,7 +48,7 @@ def read(tmp_path_factory):
 )
 def test_a_file_as_people_save_it(read, saved):
     clean, found = read(TINY_CFG), read(saved)
-    assert (found.recipe, found.layers, found.warnings) == (clean.recipe, clean.layers, [])
+    assert (found.recipe, found.layers, found.objections) == (clean.recipe, clean.layers, [])
 
 
 @pytest.mark.parametrize(
@@ -88,26 +88,59 @@ def test_refusals_name_the_line(read, text, message):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("text", "message", "override"),
     [
-        ("[conv]\nfliters=4", r"line 6: 'fliters' is not a key of \[conv\].*did you mean 'filters'"),
-        ("learning_rat=1\n[conv]", "line 5: 'learning_rat' is not a key .*did you mean 'learning_rate'"),
-        ("[conv]\nfilters=2\nfilters=3", "line 7: .*the first value, '2', counts"),
-        ("[conv]\nfilters=", "line 6: 'filters' has no value"),
-        ("[conv]\nfilters=2x", "line 6: filters: '2x' is read as 2"),
-        ("batch=7\nsubdivisions=2\n[conv]", "line 6: subdivisions: .*an update is 2 x 3 images"),
-        ("mosaic=1\n[conv]", "line 5: mosaic: is not applied"),
+        ("[conv]\nfliters=4", r"line 7: 'fliters' is not a key of \[conv\].*did you mean 'filters'", None),
+        ("learning_rat=1\n[conv]", "line 6: 'learning_rat' is not a key .*did you mean 'learning_rate'", None),
+        ("[conv]\nfilters=2\nfilters=3", "line 8: 'filters' is given again", "conv.filters=2"),
+        ("[conv]\nfilters=", "line 7: 'filters' has no value", None),
+        ("[conv]\nfilters=2x", "line 7: filters: Darknet reads '2x' as 2", None),
+        ("subdivisions=4\n[conv]", "line 6: subdivisions: ", "subdivisions=1"),
+        ("mosaic=1\n[conv]", "line 6: mosaic: kilonet does not", "mosaic=0"),
+        ("clip=2\n[conv]", "line 6: clip: kilonet does not clamp", "clip=0"),
+        ("[conv]\nclip=2", "line 7: clip: kilonet does not clamp", "conv.clip=0"),
+        ("[conv]\nstopbackward=800", "line 7: stopbackward: .* just 800 updates", "conv.stopbackward=0"),
+        ("[crop]\nshift=.1", "line 7: shift: ", "crop.shift=0"),
+        ("b1=.5\n[conv]", "line 6: b1: has no effect without adam=1", "b1=0.9"),
+        ("gamma=.5\n[conv]", "line 6: schedule.gamma: has no effect .* policy exp or sigmoid", None),
     ],
 )
-def test_warnings_name_the_line(read, text, message):
-    (warning,) = read(NET + text).warnings
-    assert re.search(message, warning)
+def test_a_line_that_would_not_act_stops_training_until_the_override_that_it_names(read, text, message, override):
+    text = f"{NET}batch=6\n{text}"
+    with pytest.raises(InputError, match=message) as refused:
+        read(text).check(Use.RUN)
+    if override:
+        assert override in str(refused.value)
+        read(text, override).check(Use.RUN)
 
 
-def test_a_batch_of_one_warns_until_it_is_overridden(read):
-    assert "line 5: batch=1 is for testing" in read(NET + "batch=1\n[conv]").training_warnings[0]
+def test_prediction_passes_over_trainings_keys_but_not_over_a_layers(read):
+    read(NET + "batch=1\nmosaic=1\nclip=2\nlearning_rat=1\n[conv]\nstopbackward=800").check(Use.PREDICT)
+    with pytest.raises(InputError, match="fliters"):
+        read(NET + "[conv]\nfliters=4").check(Use.PREDICT)
+
+
+def test_a_batch_of_one_is_refused_until_it_is_overridden(read):
+    with pytest.raises(InputError, match=r"line 5: .*for testing"):
+        read(NET + "batch=1\n[conv]").check(Use.RUN)
     blueprint = read(NET + "batch=1\n[conv]", "batch=64", "subdivisions=4")
-    assert (blueprint.recipe.batch, blueprint.recipe.micro_batch, blueprint.training_warnings) == (64, 16, [])
+    assert (blueprint.recipe.batch, blueprint.recipe.micro_batch, blueprint.objections) == (64, 16, [])
+
+
+def test_adam_moves_each_weight_by_the_rate_in_its_first_update(read):
+    read(NET + "batch=2\nadam=1\nlearning_rate=.01\ndecay=0\n[conn]\noutput=3\nactivation=linear\n[soft]")
+    model = kilonet.load(read.path, device="cpu")
+    before = model.weights()["layers.0.weight"]
+    model.train_step(np.ones((2, 3, 8, 8)), [0, 0])
+    moved = model.weights()["layers.0.weight"] - before
+    np.testing.assert_allclose(moved, np.broadcast_to([[0.01], [-0.01], [-0.01]], moved.shape), 1e-3)
+
+
+def test_upsample_repeats_each_pixel(read):
+    read(NET + "[conv]\nfilters=2\nactivation=linear\n[upsample]\nstride=3\nscale=.5")
+    model, x = kilonet.load(read.path, device="cpu"), np.random.default_rng(0).random((1, 3, 8, 8))
+    planes = np.einsum("kc,chw->khw", model.weights()["layers.0.weight"][..., 0, 0], x[0])
+    np.testing.assert_allclose(model.forward(x)[0], 0.5 * planes.repeat(3, axis=1).repeat(3, axis=2).ravel(), 0, 1e-6)
 
 
 def test_overrides_take_darknets_keys_and_ours(read):
@@ -172,7 +205,8 @@ def test_the_random_policy_draws_from_the_step(read):
 
 LINES = TINY_CFG.splitlines()
 SECTIONS = re.findall(
-    r"\w+", "net conv conn max avg soft cost route shortcut scale_channels crop lrn batchnorm dropout activation"
+    r"\w+",
+    "net conv conn max avg soft cost route shortcut scale_channels crop lrn batchnorm dropout activation upsample",
 )
 KEYS = re.findall(r"(\w+)=", TINY_CFG) + re.findall(
     r"\w+",

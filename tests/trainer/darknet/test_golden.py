@@ -1,6 +1,7 @@
 """Against Darknet's own results and its own cfg files."""
 
 import json
+import math
 import warnings
 
 import numpy as np
@@ -9,15 +10,12 @@ from PIL import Image
 
 import kilonet
 from kilonet.formats.darknet.weights import whole_bytes
-from kilonet.images.darknet import CentreSquare, resized
+from kilonet.images.darknet import CentreFrame, resized
 from kilonet.images.preprocessing import Preprocessing
 from kilonet.models.lookup import load_blueprint
-from kilonet.optim.policies import darknet_rate
-from tests.support.darknet import header
+from tests.support.darknet import darknet_rate, header
 from tests.support.datasets import shared
 from tests.support.devices import open_or_skip
-
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 TRAINED = ["activations_sgd", "branches_sgd", "legacy_sgd", "lenet_sgd"]
 NETWORKS = [*TRAINED, "alex_crop_lrn", "darknet_bn", "resnet_bn"]
@@ -64,7 +62,7 @@ def test_an_export_reads_back_with_its_own_cfg_and_the_first(tmp_path, name):
         np.testing.assert_array_equal(again.forward(results["input"]), model.forward(results["input"]))
     written, read = (load_blueprint(str(cfg)) for cfg in (tmp_path / "net.cfg", original))
     assert written.recipe.model_dump(exclude={"model"}) == read.recipe.model_dump(exclude={"model"})
-    assert written.layers == read.layers and not written.warnings
+    assert written.layers == read.layers and not written.objections
 
 
 def test_rates(tmp_path):
@@ -75,7 +73,10 @@ def test_rates(tmp_path):
         for step, expected in zip(case["t"], case["rate"], strict=True):
             if case["options"]["policy"] == "sigmoid" and step < 50:  # where Darknet's wraps round to zero
                 expected = 0.1 / (1 + np.exp(0.2 * (step - 50)))
-            assert darknet_rate(recipe, step, recipe.max_batches) == pytest.approx(expected, rel=1e-5), (case, step)
+            assert darknet_rate(recipe, step, recipe.max_batches or math.inf) == pytest.approx(expected, rel=1e-5), (
+                case,
+                step,
+            )
 
 
 @pytest.mark.parametrize("name", ["wide", "tall", "small"])
@@ -85,7 +86,7 @@ def test_preprocessing(name):
     np.testing.assert_allclose(
         resized(pixels, height, width).transpose(2, 0, 1) / 255, results[f"{name}_resize"], 0, 5e-6
     )
-    crop = CentreSquare(Preprocessing(height, height, (0, 0, 0), (1, 1, 1), "darknet", width))
+    crop = CentreFrame(Preprocessing(height, height, (0, 0, 0), (1, 1, 1), "darknet", width, stretch=True))
     np.testing.assert_allclose(crop(Image.fromarray(pixels)).transpose(2, 0, 1), results[f"{name}_valid"], 0, 5e-6)
 
 
@@ -112,7 +113,7 @@ def test_alexeyabs_cfgs_load_and_say_what_is_not_applied():
         blueprint, lines = load_blueprint(str(path)), path.read_text().split()
         assert blueprint.network().parameter_count > 100_000
         for key in ("mosaic", "blur"):
-            assert (f"{key}=1" in lines) == any(f"{key}: is not applied" in text for text in blueprint.warnings)
+            assert (f"{key}=1" in lines) == any(f"give {key}=0" in own.message for own in blueprint.objections)
 
 
 def test_efficientnet_learns():

@@ -149,7 +149,7 @@ def test_what_darknet_cannot_express_is_refused(tmp_path):
 def test_an_export_never_writes_over_a_users_cfg(load, tmp_path):
     model, cfg = load(tiny_weights()), tmp_path / "net.cfg"
     cfg.write_text(other := TINY_CFG.replace("filters=8", "filters=9"))
-    with pytest.raises(InputError, match=r"net\.cfg: does not go with these weights"):
+    with pytest.raises(InputError, match=r"net\.cfg: is there already"):
         model.save(tmp_path / "net.weights")
     assert list(tmp_path.iterdir()) == [cfg] and cfg.read_text() == other
     cfg.write_text(TINY_CFG)

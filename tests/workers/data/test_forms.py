@@ -191,14 +191,16 @@ def test_parquet_without_labels_is_refused(tmp_path):
         open_validation(tmp_path)
 
 
-def test_a_partial_download_draws_a_warning(tmp_path_factory):
+def test_a_partial_download_is_refused(tmp_path_factory):
     tables, shards = (form(tmp_path_factory.mktemp("set")) for form in (forms.parquet, forms.webdataset_shards))
     (tables / "data/train-00000-of-00002.parquet").unlink()
-    assert "only 1 of 2 files" in open_data_set(tables).warnings[0]
+    with pytest.raises(InputError, match="only 1 of 2 files"):
+        open_data_set(tables)
     (shards / "_info.json").write_text(
         '{"splits": {"train": {"filenames": ["imagenet1k-train-0000.tar", "gone.tar"]}}}'
     )
-    assert "missing, such as gone.tar" in open_data_set(shards).warnings[0]
+    with pytest.raises(InputError, match=r"missing, such as gone\.tar"):
+        open_data_set(shards)
 
 
 def test_no_member_of_an_archive_is_written_anywhere(tmp_path, cache):

@@ -56,6 +56,7 @@ class Backend(ABC, Generic[Array]):
     target: Target
     description: str
     on_host: bool  # whether its arithmetic uses the cores that the loader needs too
+    uses_host_memory = False
     queues_work: bool  # whether a call on COMPUTE returns before its work is done
 
     @property
@@ -67,8 +68,7 @@ class Backend(ABC, Generic[Array]):
         """The device's name as `--device` takes it, and the hardware and libraries on which its bits depend."""
 
     @abstractmethod
-    def free_bytes(self) -> int | None:
-        """None where there is no hard limit."""
+    def free_bytes(self) -> int: ...
 
     @abstractmethod
     def zeros(self, nbytes: int) -> Array: ...

@@ -70,6 +70,14 @@ def open_backend(
     return backend
 
 
+def check_precision(backend: Backend[Any], precision: Precision) -> None:
+    """Refuses one that the user asked for and the backend lacks."""
+    if precision == "bf16" and backend.uses_host_memory:
+        raise InputError(
+            "precision: bf16 needs a GPU, as the CPU computes in float32; give precision=auto or use a GPU"
+        )
+
+
 def _open_cpu(threads: int | None) -> Backend[Any]:
     from kilonet.backends.cpu.backend import CpuBackend
 

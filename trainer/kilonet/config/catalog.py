@@ -10,7 +10,7 @@ IMAGENET_CLASS_LIST = _ROOT / "imagenet-classes.txt"
 
 
 def shipped_recipes() -> dict[str, Path]:
-    return {path.stem: path for path in _ROOT.glob("*.yaml")}
+    return {path.stem: path.resolve() for path in _ROOT.glob("*.yaml")}
 
 
 def shipped_models() -> dict[str, Path]:

@@ -47,6 +47,8 @@ class Document:
             context = first.get("ctx", {})
             if first["type"] == "unknown_key":
                 place += (context["key"],)
+            elif first["type"] == "union_tag_invalid":
+                place += ("name",)
             raise self.error(path + place, _explain(first["type"], first["msg"], first["input"], context)) from None
 
 

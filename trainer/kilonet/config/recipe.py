@@ -2,17 +2,24 @@
 
 import math
 from bisect import bisect_right
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from kilonet.config.sections import Augment, Fusion, Optimizer, Schedule, UpToOne, ascending
-from kilonet.images.darknet import Distortion
-from kilonet.images.effects import Effects
+from kilonet.augment.darknet import DarknetAugment
+from kilonet.augment.resized_crop import ResizedCrop
+from kilonet.config.fusion import Fusion
+from kilonet.graph.parameters import FlatLayout
 from kilonet.images.preprocessing import IMAGENET_MEAN, IMAGENET_STD, ImageShape, Interpolation, Preprocessing
-from kilonet.images.transforms import Altered, RandomCrop, TrainingCrop
+from kilonet.images.transforms import TrainingCrop
 from kilonet.layers.base import Reference
-from kilonet.section import Count, NonNegative, Number, Positive, Section, Share, Whole
+from kilonet.migrations import RECIPE_VERSION, VERSION_KEY
+from kilonet.optim import schedules
+from kilonet.optim.darknet import DarknetSchedule
+from kilonet.optim.optimizers import SGD, AnyOptimizer
+from kilonet.optim.update import AVERAGE, UpdateOps
+from kilonet.section import Count, Inactive, NonNegative, Number, Positive, Section, Share, UpToOne, Whole, ascending
 
 MAX_IMAGE_SIZE = 4096
 DEFAULT_MICRO_BATCH = 32
@@ -20,6 +27,28 @@ VALIDATION_CROP_FRACTION = 0.875
 
 Precision = Literal["auto", "bf16", "fp32"]
 ImageSize = Annotated[Count, Field(le=MAX_IMAGE_SIZE)]
+AnySchedule = (
+    schedules.CosineSchedule
+    | schedules.ConstantSchedule
+    | schedules.StepSchedule
+    | schedules.PolynomialSchedule
+    | schedules.TriangularSchedule
+    | DarknetSchedule
+)
+AnyAugment = ResizedCrop | DarknetAugment
+
+# The sections whose `name` chooses their class. The first of each is the default.
+KINDS: dict[str, dict[str, type[Section]]] = {
+    section: {kind.model_fields["name"].default: kind for kind in get_args(union)}
+    for section, union in (("optimizer", AnyOptimizer), ("schedule", AnySchedule), ("augment", AnyAugment))
+}
+SECTIONS = (*KINDS, "fusion")
+
+
+def _for_each_colour(given: Any) -> Any:
+    """With fewer than three values, the last stands for the rest."""
+    values = list(given) if isinstance(given, list | tuple) else [given]
+    return values + values[-1:] * (3 - len(values))
 
 
 class Recipe(Section):
@@ -33,10 +62,12 @@ class Recipe(Section):
     val_size: ImageSize | None = None
     val_resize: ImageSize | None = None
     val_flip: bool = False
+    val_stretch: bool = False
     interpolation: Interpolation = "bilinear"
-    mean: tuple[Number, Number, Number] = IMAGENET_MEAN
-    std: tuple[Positive, Positive, Positive] = IMAGENET_STD
+    mean: Annotated[tuple[Number, Number, Number], BeforeValidator(_for_each_colour)] = IMAGENET_MEAN
+    std: Annotated[tuple[Positive, Positive, Positive], BeforeValidator(_for_each_colour)] = IMAGENET_STD
     holdout: Share = 0.0
+    sampling: Literal["shuffle", "balanced"] = "shuffle"
     epochs: Count = 90
     max_batches: Count | None = None
     batch: Count = 256
@@ -49,11 +80,13 @@ class Recipe(Section):
     blurpool: bool = False
     zero_init: bool = True
     ema_decay: Share = 0.0
+    fit_classifier: bool = False
     freeze: Reference | None = None
+    freeze_statistics: bool = False
     statistics_momentum: UpToOne | Literal["darknet"] = 0.1
-    optimizer: Optimizer = Optimizer()
-    schedule: Schedule = Schedule()
-    augment: Augment = Augment()
+    optimizer: AnyOptimizer = Field(SGD(), discriminator="name")
+    schedule: AnySchedule = Field(schedules.CosineSchedule(), discriminator="name")
+    augment: AnyAugment = Field(ResizedCrop(), discriminator="name")
     precision: Precision = "auto"
     reduce: Literal["exact", "fp32", "bf16"] = "exact"
     fusion: Fusion = Fusion()
@@ -66,10 +99,13 @@ class Recipe(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _small_batch_is_one_micro_batch(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("batch") in range(1, DEFAULT_MICRO_BATCH):
-            return {"micro_batch": given["batch"]} | given
-        return given
+    def _with_defaults(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        sections = (section for section in KINDS if isinstance(given.get(section), dict))
+        named = {section: {"name": next(iter(KINDS[section]))} | given[section] for section in sections}
+        is_small = given.get("batch") in range(1, DEFAULT_MICRO_BATCH)
+        return ({"micro_batch": given["batch"]} if is_small else {}) | given | named
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -78,30 +114,97 @@ class Recipe(Section):
         if self.val_resize is not None and self.val_resize < (self.val_size or self.image_size):
             least = f"val_size ({self.val_size})" if self.val_size else f"image_size ({self.image_size})"
             raise ValueError(f"val_resize ({self.val_resize}) must be at least {least}")
-        if self.image_width not in (None, self.image_size) and (self.start_size or self.val_size):
+        if not self.is_square and (self.start_size or self.val_size):
             raise ValueError("start_size and val_size are for square images")
         if self.channels != 3 and self.augment.has_effects:
             raise ValueError("RandAugment, TrivialAugment, colour jitter and erasing need 3 channels")
-        is_square_rgb = self.image_width in (None, self.image_size) and self.channels == 3
-        if not (is_square_rgb or self.interpolation == self.augment.name == "darknet"):
+        if not ((self.is_square and self.channels == 3) or self.interpolation == self.augment.name == "darknet"):
             raise ValueError("image_width and channels need interpolation: darknet and augment.name: darknet")
         return self
 
+    def inactive_keys(self) -> Iterator[Inactive]:
+        """By their full paths."""
+        if self.start_size is None:
+            for key in ("grow_epochs", "grow_step"):
+                yield Inactive(key, ("start_size",), "a start_size to grow from")
+        if self.interpolation == "darknet":
+            same = (self.preprocessing.image_size,)
+            yield Inactive("val_resize", ("interpolation",), "interpolation=bilinear or bicubic", same)
+        if self.is_square:
+            yield Inactive("val_stretch", ("image_width",), "an image_width other than image_size", (True,))
+        if self.max_batches:
+            yield Inactive("epochs", ("max_batches",), "max_batches=none")
+        if self.loss != "bce":
+            yield Inactive("bce_threshold", ("loss",), "loss=bce")
+        if self.freeze_statistics:
+            yield Inactive("statistics_momentum", ("freeze_statistics",), "freeze_statistics=false")
+        if self.channels != 3 and self.augment.name == "darknet":
+            yield Inactive("augment.hue", ("channels",), "channels=3")
+            yield Inactive("augment.saturation", ("channels",), "channels=3", (1,))
+        for section in KINDS:
+            for own in getattr(self, section).inactive_keys():
+                causes = tuple(f"{section}.{cause}" for cause in own.causes)
+                yield own._replace(key=f"{section}.{own.key}", causes=causes)
+
+    def active_keys(self) -> dict[str, Any]:
+        """The keys that have an effect, by their full paths, with plain values."""
+        keys: dict[str, Any] = {}
+        for key, value in self.model_dump(mode="json").items():
+            if key in SECTIONS:
+                keys |= {f"{key}.{own}": inner for own, inner in value.items()}
+            else:
+                keys[key] = value[: self.channels] if key in ("mean", "std") else value
+        inactive = {own.key for own in self.inactive_keys()}
+        return {key: value for key, value in keys.items() if key not in inactive}
+
+    def as_stored(self) -> dict[str, Any]:
+        return {VERSION_KEY: RECIPE_VERSION} | nested(self.active_keys())
+
+    @property
+    def is_square(self) -> bool:
+        return self.image_width in (None, self.image_size)
+
+    @property
+    def needs_weights(self) -> bool:
+        """Whether it makes no sense from a random start."""
+        return self.fit_classifier or self.freeze_statistics
+
     def steps_per_epoch(self, samples: int) -> int:
-        """The remainder under one batch is left out."""
-        return samples // self.batch
+        """The remainder under one batch is left out. Balanced sampling repeats images, so it fills one from any."""
+        return max(samples // self.batch, int(self.sampling == "balanced"))
 
     def total_steps(self, steps_per_epoch: int) -> int:
         return self.max_batches or self.epochs * steps_per_epoch
 
     def warmup_steps(self, steps_per_epoch: int) -> int:
-        return round(min(self.schedule.warmup_epochs, 2.0**62) * steps_per_epoch)
+        return self.schedule.warmup_steps(steps_per_epoch)
+
+    def learning_rate(self, steps_per_epoch: int, step: int) -> float:
+        """Of update `step`, counted from 1."""
+        course = schedules.Course(self.peak_lr, steps_per_epoch, self.total_steps(steps_per_epoch), self.seed)
+        return self.schedule.lr(course, step)
 
     @property
     def peak_lr(self) -> float:
-        """By the linear rule (Goyal et al. 2017), if there is a base batch."""
-        optimizer = self.optimizer
-        return optimizer.lr * self.batch / optimizer.base_batch if optimizer.base_batch else optimizer.lr
+        return self.optimizer.peak_lr(self.batch)
+
+    @property
+    def state_kinds(self) -> tuple[str, ...]:
+        return (*self.optimizer.state_kinds, AVERAGE) if self.ema_decay else self.optimizer.state_kinds
+
+    def update_ops(self, layout: FlatLayout) -> UpdateOps:
+        update = UpdateOps(
+            layout,
+            self.state_kinds,
+            exact=self.reduce == "exact",
+            decay_all=self.optimizer.decay_all,
+            statistics_momentum=self.momentum_of_statistics,
+            ema_decay=self.ema_decay,
+        )
+        if self.optimizer.clip_norm:
+            update.clip(self.optimizer.clip_norm)
+        self.optimizer.emit(update)
+        return update
 
     def size_in(self, epoch: int) -> int:
         """Of training's images, in an epoch counted from 0."""
@@ -132,6 +235,8 @@ class Recipe(Section):
     @property
     def momentum_of_statistics(self) -> float:
         """Darknet moves them by 1% in each pass."""
+        if self.freeze_statistics:
+            return 0.0
         return 1 - 0.99**self.micro_batches if self.statistics_momentum == "darknet" else self.statistics_momentum
 
     @property
@@ -157,37 +262,29 @@ class Recipe(Section):
         return self.crop_at(self.image_size)
 
     def crop_at(self, size: int) -> TrainingCrop:
-        augment, is_bicubic = self.augment, self.interpolation == "bicubic"
-        crop: RandomCrop | Distortion
-        if augment.name == "darknet":
-            width = self.training_shape()[1]
-            least, most = (
-                side * size // self.image_size or 1
-                for side in (augment.min_crop or width, augment.max_crop or 2 * width)
-            )
-            colours = augment.hue, augment.saturation, augment.exposure
-            crop = Distortion(
-                self.training_shape(size), least, most, augment.angle, augment.aspect, *colours, augment.flip
-            )
-        else:
-            boxes = augment.crop_scale, augment.crop_ratio
-            crop = RandomCrop(size, *boxes, augment.flip, augment.reduced_decoding, is_bicubic)
-        if not augment.has_effects:
-            return crop
-        mean = tuple(min(max(round(255 * share), 0), 255) for share in self.mean)
-        rand = augment.rand_magnitude, augment.rand_operations, augment.rand_deviation
-        return Altered(crop, Effects(mean, is_bicubic, *rand, augment.trivial, augment.color_jitter, augment.erase))
+        return self.augment.crop(self.training_shape(size), self.image_size, self.mean, self.interpolation == "bicubic")
 
     @property
     def preprocessing(self) -> Preprocessing:
-        size, width = (
-            self.val_size or self.image_size,
-            None if self.image_width == self.image_size else self.image_width,
-        )
+        size, width = self.val_size or self.image_size, None if self.is_square else self.image_width
         resize = size if self.interpolation == "darknet" else self.val_resize or int(size / VALIDATION_CROP_FRACTION)
-        return Preprocessing(size, resize, self.mean, self.std, self.interpolation, width, self.channels, self.val_flip)
+        flags = self.val_flip, self.val_stretch and not self.is_square
+        mean, std = (tuple(_for_each_colour(values[: self.channels])) for values in (self.mean, self.std))
+        return Preprocessing(size, resize, mean, std, self.interpolation, width, self.channels, *flags)
 
     @property
     def image_bytes(self) -> int:
         """The most that the loader gives for one image."""
         return max(math.prod(self.training_shape()), self.preprocessing.image_bytes)
+
+
+def nested(keys: dict[str, Any]) -> dict[str, Any]:
+    """Keys with full paths, as sections."""
+    content: dict[str, Any] = {}
+    for key, value in keys.items():
+        section, _, own = key.partition(".")
+        if own:
+            content.setdefault(section, {})[own] = value
+        else:
+            content[key] = value
+    return content

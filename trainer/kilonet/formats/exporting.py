@@ -5,32 +5,27 @@ from pathlib import Path
 
 from kilonet.errors import InputError
 from kilonet.formats.darknet.export import export_darknet
-from kilonet.formats.pretrained import warn
-from kilonet.formats.snapshot import Snapshot, write_checkpoint
+from kilonet.formats.outputs import Outputs
+from kilonet.formats.snapshot import Snapshot, encoded_export, is_export
 
 
-def export(path: Path, snapshot: Snapshot) -> list[Path]:
+def export(path: Path, snapshot: Snapshot, outputs: Outputs) -> list[Path]:
     """Returns the files that it wrote."""
     match path.suffix.lower():
         case ".safetensors":
-            if snapshot.recipe.blurpool:
-                warn(
-                    "it blurs before its strides, which torchvision's and timm's models would leave out; ONNX does not"
-                )
-            # Other tools may edit an export, and would leave a checksum stale.
-            write_checkpoint(path, replace(snapshot, state={}, environment={}), with_checksum=False)
+            outputs.write({path: encoded_export(replace(snapshot, state={}, environment={}))}, is_export)
         case ".onnx":
-            _export_onnx(path, snapshot)
+            _export_onnx(path, snapshot, outputs)
         case ".weights":
-            return export_darknet(path, snapshot)
+            return export_darknet(path, snapshot, outputs)
         case _:
             raise InputError(f"{path}: the name should end in .safetensors, .onnx or .weights, which kilonet can write")
     return [path]
 
 
-def _export_onnx(path: Path, snapshot: Snapshot) -> None:
+def _export_onnx(path: Path, snapshot: Snapshot, outputs: Outputs) -> None:
     try:
         from kilonet.formats.onnx.export import export_onnx
     except ModuleNotFoundError:
         raise InputError(f"{path}: writing it needs onnx; pip install '.[onnx]'") from None
-    export_onnx(path, snapshot)
+    export_onnx(path, snapshot, outputs)

@@ -1,8 +1,9 @@
 """Text files, and writes that are whole or absent."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -11,19 +12,26 @@ from kilonet.text import numbered_lines, read_limited
 
 MAX_CLASSES = 1_000_000
 _MAX_NAMES_BYTES = 64 << 20
+PRIVATE_MODE = 0o600
+
+Pieces = Sequence[bytes | memoryview]
 
 
-def publish(path: Path, *pieces: bytes | memoryview) -> None:
-    with publishing(path) as file:
+def publish(path: Path, *pieces: bytes | memoryview, private: bool = False) -> None:
+    with publishing(path, private=private) as file:
         file.writelines(pieces)
 
 
 @contextmanager
-def publishing(path: Path) -> Iterator[BinaryIO]:
-    """Flushes to disk and then renames, so that a crash leaves either the old file or the new one."""
+def publishing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
+    """For kilonet's own files, which have one writer at a time. Only its owner can read a `private` one.
+
+    Flushes to disk and then renames, so that a crash leaves either the old file or the new one.
+    """
     unfinished = path.parent / f".{path.name}.partial"
-    try:
-        with unfinished.open("wb") as file:
+    with writing(path):
+        unfinished.unlink(missing_ok=True)  # what a killed writer left may have another mode
+        with open(unfinished, "xb", opener=partial(os.open, mode=PRIVATE_MODE if private else 0o666)) as file:
             try:
                 yield file
                 file.flush()
@@ -32,10 +40,26 @@ def publishing(path: Path) -> Iterator[BinaryIO]:
             finally:
                 unfinished.unlink(missing_ok=True)
         flush_to_disk(path.parent)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         if error.errno is None:  # not the system's, so it came from whatever makes the content
             raise
         raise InputError(f"{path}: cannot be written: {error.strerror}") from None
+
+
+def is_stream(path: Path) -> bool:
+    """A pipe or a device, or the file that standard output was sent to. A rename would take those from their reader."""
+    if not path.exists() or path.is_dir():
+        return False
+    with suppress(OSError):
+        if path.is_symlink() and any(os.path.samestat(path.stat(), os.fstat(standard)) for standard in (1, 2)):
+            return True
+    return not path.is_file()
 
 
 def flush_to_disk(path: Path) -> None:

@@ -1,18 +1,19 @@
-"""Starts a new run from another model's weights."""
+"""Starts from another model's weights."""
 
 from dataclasses import replace
 from typing import NamedTuple
 
-from kilonet.config.recipe import Recipe
+from kilonet.config.sources import Author, Source
 from kilonet.errors import InputError
 from kilonet.formats.files import index_names
 from kilonet.formats.imagenet import plain_name
-from kilonet.formats.pretrained import Pretrained
+from kilonet.formats.pretrained import FUNCTION_KEYS, Pretrained
 from kilonet.formats.snapshot import Snapshot
-from kilonet.network import Network, classifier_index
-
-# Weights learn these with their images, so a recipe that does not set them takes them over.
-IMAGE_KEYS = ("mean", "std", "interpolation")
+from kilonet.formats.timm import is_of_head
+from kilonet.models.blueprint import Blueprint, with_outputs
+from kilonet.models.definitions import dump_layers
+from kilonet.models.lookup import model_names, with_source
+from kilonet.network import Network
 
 
 class Transfer(NamedTuple):
@@ -20,48 +21,68 @@ class Transfer(NamedTuple):
     notes: list[str]
 
 
-def with_keys(snapshot: Snapshot, keys: dict[str, object]) -> Snapshot:
-    recipe = Recipe.model_validate(snapshot.recipe.model_dump(exclude_unset=True) | keys)
-    return replace(snapshot, recipe=recipe, network=replace(snapshot.network, preprocessing=recipe.preprocessing))
+def adopting(blueprint: Blueprint, given: Pretrained, class_names: tuple[str, ...]) -> tuple[Blueprint, list[str]]:
+    """With the keys that decide what the weights compute, unless the user set them, and a note on each difference."""
+    keys = {key: given.recipe_keys[key] for key in FUNCTION_KEYS if key in given.recipe_keys}
+    if blueprint.recipe.needs_weights and (model := _model_of(given)):
+        keys["model"] = model
+    is_fitted = given.class_names != index_names(len(class_names)) and _are_the_same(given.class_names, class_names)
+    own = keys | {"fit_classifier": False} if is_fitted else keys
+    adopted = with_source(blueprint, Source(given.origin, Author.WEIGHTS, own, {(key,): given.origin for key in own}))
+    notes = []
+    for key, value in keys.items():
+        if value != getattr(blueprint.recipe, key) and not isinstance(value, list):
+            outcome = "not taken over, as you set it" if adopted.resolution.is_users(key) else "taken over"
+            notes.append(f"init    {key} {value} is {outcome}")
+    return adopted, notes
 
 
 def transfer(given: Pretrained, new: Snapshot) -> Transfer:
     """`new` has no weights yet. It gets a new classifier unless the classes are the same."""
     network, recipe = new.network, new.recipe
-    head = network.parameters_from(classifier_index(network.layers) or 0)
-    keeps_head = _has_same_classes(given, new, head)
-    taken = {name: values for name, values in given.tensors.items() if keeps_head or name not in head}
+    tensors, head = given.tensors_for(network), network.head
+    keeps_head = _has_same_classes(given, new)
+    if not keeps_head:
+        layer = network.layer_of(head[0])
+        body = network.parameters.keys() - head
+        tensors = {n: own for n, own in tensors.items() if n in body or not (n in head or is_of_head(n, layer))}
     # Darknet's files may leave layers out. In any other, a missing tensor means another architecture.
-    fresh = [name for name in network.parameters if name not in taken and (given.seen is not None or name in head)]
-    weights = taken | {name: network.initial_tensor(name, recipe.seed) for name in fresh}
+    fresh = [name for name in network.parameters if name not in tensors and (given.seen is not None or name in head)]
+    weights = tensors | {name: network.initial_tensor(name, recipe.seed) for name in fresh}
     try:
         network.check_weights(weights, given.origin)
     except InputError as error:
         raise InputError(f"{error}{f'; give model={given.architecture}' if given.architecture else ''}") from None
-    notes = [f"init    loaded {len(taken)} of {len(weights)} tensors from {given.origin}"]
-    if body := [name for name in fresh if name not in head]:
-        notes.append(f"init    the file leaves out {_layers_of(network, body)}, which will start afresh")
-    if any(name in head for name in fresh):
+    notes = [f"init    loaded {len(tensors)} of {len(weights)} tensors from {given.origin}"]
+    if left_out := [name for name in fresh if name not in head]:
+        notes.append(f"init    the file leaves out {_layers_of(network, left_out)}, which will start afresh")
+    if not keeps_head:
         notes.append(f"init    replaced the classifier, {_layers_of(network, head)}, for {network.classes} classes")
-    theirs = {key: given.recipe_keys[key] for key in IMAGE_KEYS if key in given.recipe_keys}
-    differing = {key: value for key, value in theirs.items() if value != getattr(recipe, key)}
-    for key, value in differing.items():
-        is_set = key in recipe.model_fields_set
-        notes.append(
-            f"init    {key} {value} is {'not taken over, as the recipe has its own' if is_set else 'taken over'}"
-        )
-    adopted = {key: value for key, value in differing.items() if key not in recipe.model_fields_set}
-    return Transfer(with_keys(replace(new, weights=weights), adopted), notes)
+    return Transfer(replace(new, weights=weights), notes)
 
 
-def _has_same_classes(given: Pretrained, new: Snapshot, head: list[str]) -> bool:
+def _model_of(given: Pretrained) -> object:
+    """A name if it has one, and otherwise its layers, as their file may be gone."""
+    if not (stored := given.stored):
+        return given.architecture
+    if stored.recipe.model in model_names():
+        return stored.recipe.model
+    return dump_layers(with_outputs(stored.network.layers, "classes"))
+
+
+def _has_same_classes(given: Pretrained, new: Snapshot) -> bool:
     """Where either has no names, the same number will do."""
-    parameters, unnamed = new.network.parameters, ((), index_names(new.network.classes))
-    if any(given.tensors[name].shape != parameters[name].file_shape for name in head if name in given.tensors):
+    network, unnamed = new.network, ((), index_names(new.network.classes))
+    shapes = {name: values.shape for name, values in given.tensors_for(network).items()}
+    if any(shapes.get(name) != network.parameters[name].file_shape for name in network.head):
         return False
-    if given.class_names in unnamed or new.class_names in unnamed:
-        return True
-    return list(map(plain_name, given.class_names)) == list(map(plain_name, new.class_names))
+    return (
+        given.class_names in unnamed or new.class_names in unnamed or _are_the_same(given.class_names, new.class_names)
+    )
+
+
+def _are_the_same(first: tuple[str, ...], second: tuple[str, ...]) -> bool:
+    return list(map(plain_name, first)) == list(map(plain_name, second))
 
 
 def _layers_of(network: Network, tensors: list[str]) -> str:

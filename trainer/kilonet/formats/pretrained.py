@@ -1,22 +1,22 @@
 """Weights from anywhere, with whatever their source says of their classes and images."""
 
-import warnings
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from kilonet.errors import InputError
-from kilonet.formats import hub, timm
+from kilonet.errors import InputError, suggestion
+from kilonet.formats import hub, runs, timm
 from kilonet.formats.darknet import weights as darknet
 from kilonet.formats.imagenet import imagenet_names
-from kilonet.formats.runs import Which, by_preference, first_intact, list_checkpoints
-from kilonet.formats.snapshot import Snapshot, TensorFile, read_tensor_file
+from kilonet.formats.runs import Which, list_checkpoints
+from kilonet.formats.snapshot import DamagedFileError, Score, Snapshot, TensorFile, check_finite, read_tensor_file
 from kilonet.graph.tensor import HostArray
 from kilonet.models.blueprint import IMAGENET_CLASSES, Blueprint
-from kilonet.optim.optimizers import AVERAGE
+from kilonet.network import Network
+from kilonet.optim.update import AVERAGE
 
+# Weights compute something else under other values of these.
+FUNCTION_KEYS = ("mean", "std", "interpolation", "blurpool")
 _PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".tar")
 _DARKNET_KEYS = {"interpolation": "darknet", "mean": (0.0, 0.0, 0.0), "std": (1.0, 1.0, 1.0)}
 
@@ -29,9 +29,12 @@ class Pretrained:
     architecture: str | None = None  # if timm or torchvision did, and it is one of ours
     class_names: tuple[str, ...] = ()  # none if they are not known
     display_names: tuple[str, ...] = ()
-    recipe_keys: dict[str, Any] = field(default_factory=dict)  # for their images
+    recipe_keys: dict[str, Any] = field(default_factory=dict)  # that they were trained with, as far as is known
     seen: int | None = None  # if Darknet wrote them
     is_partial: bool = False
+
+    def tensors_for(self, network: Network) -> dict[str, HostArray]:
+        return timm.without_prefix(self.tensors, next(iter(network.parameters), ""))
 
 
 def read_pretrained(
@@ -42,6 +45,8 @@ def read_pretrained(
     That file may have the cfg's own number of classes, or else `classes`.
     """
     repository, is_timm_folder = hub.repository_in(path), (path / timm.CONFIG).is_file() and not list_checkpoints(path)
+    if which not in list(Which):
+        raise InputError(f"which: '{which}' is not known; {suggestion(str(which), Which)}")
     if which == Which.EMA:
         return _averaged(read_pretrained(path, Which.LATEST, blueprint, classes))
     if which != Which.LATEST and (is_timm_folder or not path.is_dir()):
@@ -51,8 +56,7 @@ def read_pretrained(
     if is_timm_folder:
         return _from_file(path / timm.WEIGHTS)
     if path.is_dir():
-        checkpoints = by_preference(path, which)
-        return _ours(first_intact(checkpoints, lambda damage: warn(f"passing over a damaged checkpoint, {damage}")))
+        return _from_run(path, which)
     if path.suffix.lower() in _PICKLE_SUFFIXES and path.is_file():
         remedy = "save the state_dict with safetensors.torch.save_file"
         raise InputError(f"{path}: is named as a pickle, which can run code, so kilonet never opens one; {remedy}")
@@ -63,26 +67,45 @@ def read_pretrained(
     return _from_file(path)
 
 
-def warn(message: str) -> None:
-    warnings.warn(message, stacklevel=1)
+def _from_run(run: Path, which: str) -> Pretrained:
+    if not (checkpoints := runs.checkpoints_in(runs.checkpoint_folder(run))):
+        raise InputError(f"{run}: not a run directory with a checkpoint in checkpoints/")
+    step, of_ema = max(checkpoints), False
+    if which == Which.BEST:
+        if not (best := runs.best_of(checkpoints, runs.validations_of(run, step))):
+            raise InputError(f"{run}: none of its checkpoints has been validated yet, so none is the best")
+        step, of_ema = best.step, best.score.is_ema
+    try:
+        given = _ours(read_tensor_file(checkpoints[step]))
+    except DamagedFileError as error:
+        raise InputError(f"{error}. Name another of its checkpoints, or resume the run, which passes over it") from None
+    return _averaged(given) if of_ema else given
 
 
 def _ours(file: TensorFile) -> Pretrained:
-    stored = file.snapshot()
-    keys = {key: getattr(stored.recipe, key) for key in _DARKNET_KEYS}
-    return Pretrained(str(file.path), file.weights, stored, None, stored.class_names, stored.display_names, keys)
+    stored, origin = file.snapshot, str(file.path)
+    stored = replace(stored, score=stored.score or _logged_score(file.path, stored.step, of_ema=False))
+    keys = stored.recipe.active_keys() | {key: getattr(stored.recipe, key) for key in FUNCTION_KEYS}
+    del keys["model"]
+    return Pretrained(origin, file.weights, stored, None, stored.class_names, stored.display_names, keys)
 
 
 def _averaged(given: Pretrained) -> Pretrained:
     if not given.stored or not (average := given.stored.state.get(AVERAGE)):
         raise InputError(f"{given.origin}: holds no average of its weights; a run keeps one if it sets ema_decay")
-    return replace(given, tensors=average, stored=replace(given.stored, weights=average))
+    score = _logged_score(Path(given.origin), given.stored.step, of_ema=True)
+    return replace(given, tensors=average, stored=replace(given.stored, weights=average, score=score))
+
+
+def _logged_score(checkpoint: Path, step: int, of_ema: bool) -> Score | None:
+    """A checkpoint is saved before it is validated, so its score is in its run's records."""
+    run = (path := checkpoint.resolve()).parent.parent
+    record = runs.validations_of(run, step).get(step) if path == runs.checkpoint_path(run, step) else None
+    return runs.score_in(record, of_ema) if record else None
 
 
 def _from_file(path: Path) -> Pretrained:
     file, beside = read_tensor_file(path), path.with_name(timm.CONFIG)
-    if file.fails_checksum:
-        warn(f"{path}: does not match its checksum, so it has been edited or damaged")
     if file.has_model:
         return _ours(file)
     has_config = path.name == timm.WEIGHTS and beside.is_file()
@@ -107,18 +130,19 @@ def _checked_config(path: Path, origin: str) -> timm.Config:
 
 def _foreign(file: TensorFile, origin: str, config: timm.Config | None) -> Pretrained:
     tensors = timm.with_our_names(file.weights)
+    keys: dict[str, Any] = {"blurpool": file.blurs}
     if not (found := timm.recognise(tensors)):
         if config:
             raise InputError(f"{origin}: its tensors are not those of {config.architecture}, which {timm.CONFIG} names")
-        return Pretrained(origin, file.weights)
+        return Pretrained(origin, timm.uncompiled(file.weights), recipe_keys=keys if file.blurs else {})
     architecture, classes = found
     own = config.class_names(classes, origin) if config and classes else ()
     names = own or (imagenet_names() if classes == IMAGENET_CLASSES else ())
-    pretrained = Pretrained(origin, tensors, architecture=architecture, class_names=names)
+    pretrained = Pretrained(origin, tensors, architecture=architecture, class_names=names, recipe_keys=keys)
     if not config:
         return pretrained
-    shown = tuple(config.label_descriptions.get(name, name) for name in own)
-    return replace(pretrained, recipe_keys=config.recipe_keys(), display_names=() if shown == own else shown)
+    shown = tuple(config.descriptions.get(name, name) for name in own)
+    return replace(pretrained, recipe_keys=keys | config.recipe_keys(), display_names=() if shown == own else shown)
 
 
 def _from_darknet(path: Path, blueprint: Blueprint, classes: int | None) -> Pretrained:
@@ -127,6 +151,5 @@ def _from_darknet(path: Path, blueprint: Blueprint, classes: int | None) -> Pret
         raise InputError(f"{path}: no such file")
     networks = [blueprint.network(count) for count in dict.fromkeys((None, classes))]
     tensors, seen, is_partial = darknet.read_weights(path, networks, blueprint.cfg.file_keys, blueprint.recipe.seed)
-    if unfit := next((name for name, values in tensors.items() if not np.isfinite(values).all()), None):
-        warn(f"{path}: '{unfit}' holds values that are not finite, as after a run that diverged")
+    check_finite(tensors, path)
     return Pretrained(str(path), tensors, recipe_keys=_DARKNET_KEYS, seen=seen, is_partial=is_partial)

@@ -3,15 +3,17 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from kilonet.errors import InputError, suggestion
-from kilonet.formats.snapshot import DamagedFileError, TensorFile, read_checkpoint
+from kilonet.errors import InputError
+from kilonet.formats.snapshot import DamagedFileError, Score, Snapshot, read_checkpoint
 
 _CHECKPOINT_NAME = re.compile(r"step-(\d+)\.safetensors")
+_FILES_OF_A_RUN = ("config.yaml", "metrics.jsonl", "train.log", "run.json", "run.state", "run.lock", "run.stop")
+_FOLDERS_OF_A_RUN = ("checkpoints", "replay", "insights", "tensorboard")
 
 Record = dict[str, Any]
 
@@ -20,6 +22,22 @@ class Which(StrEnum):
     LATEST = "latest"
     BEST = "best"
     EMA = "ema"
+
+
+class Best(NamedTuple):
+    step: int
+    score: Score
+
+
+def marker_path(run: Path) -> Path:
+    return run / "run.json"
+
+
+def is_file_of_run(path: Path) -> bool:
+    """Whether a run keeps a file there, or may come to."""
+    if path.parent.name in _FOLDERS_OF_A_RUN:
+        return marker_path(path.parent.parent).exists()
+    return path.name in _FILES_OF_A_RUN and marker_path(path.parent).exists()
 
 
 def checkpoint_folder(run: Path) -> Path:
@@ -49,39 +67,49 @@ def list_checkpoints(run: Path) -> list[Path]:
     return list(checkpoints_in(checkpoint_folder(run)).values())
 
 
-def first_intact(paths: Iterable[Path], report: Callable[[DamagedFileError], None]) -> TensorFile:
+def first_intact(paths: Iterable[Path], report: Callable[[DamagedFileError], None]) -> tuple[Path, Snapshot]:
     """Of one or more checkpoints. Those passed over are reported only if there is one to use."""
     damage = []
     for path in paths:
         try:
-            file = read_checkpoint(path)
+            snapshot = read_checkpoint(path)
         except DamagedFileError as error:
             damage.append(error)
             continue
         for passed_over in damage:
             report(passed_over)
-        return file
+        return path, snapshot
     raise InputError(f"{damage[0]}, and no other checkpoint is whole. Restore one, or move them away to start again")
 
 
-def by_preference(run: Path, which: str) -> list[Path]:
-    """One or more of a run's checkpoints, the wanted one first."""
-    if which not in list(Which):
-        raise InputError(f"which: '{which}' is not known; {suggestion(which, Which)}")
-    checkpoints = checkpoints_in(checkpoint_folder(run))
-    if not checkpoints:
-        raise InputError(f"{run}: not a run directory with a checkpoint in checkpoints/")
-    if which != Which.BEST:
-        return list(checkpoints.values())[::-1]
-    if not (ranked := best_first(checkpoints, (record for _, record in read_records(run)))):
-        raise InputError(f"{run}: none of its checkpoints has been validated yet, so none is the best")
-    return ranked
+def validations_of(run: Path, last_step: float = math.inf) -> dict[int, Record]:
+    """By step. Where one was validated on two sets of images, the later."""
+    return {record["step"]: record for _, record in read_records(run, last_step) if record.get("kind") == "val"}
 
 
-def best_first(checkpoints: Mapping[int, Path], records: Iterable[Record]) -> list[Path]:
-    """The validated ones, by top-1 and then by loss."""
-    validated = (record for record in records if record.get("kind") == "val" and record["step"] in checkpoints)
-    return [checkpoints[record["step"]] for record in sorted(validated, key=lambda r: (-r["top1"], r["loss"]))]
+def score_in(record: Record, of_ema: bool) -> Score | None:
+    loss, top1, top5 = (f"ema_{key}" if of_ema else key for key in ("loss", "top1", "top5"))
+    return Score(record["images"], record[loss], record[top1], record[top5], of_ema) if loss in record else None
+
+
+def best_of(steps: Container[int], validations: dict[int, Record]) -> Best | None:
+    """Among those steps' weights and their averages, by top-1 and then by loss.
+
+    Only the scores on the latest validation's images count, as those on others do not compare with them.
+    """
+
+    def images_of(record: Record) -> tuple[object, object]:
+        return record.get("validation_set"), record["images"]
+
+    latest = images_of(validations[max(validations)]) if validations else None
+    found = [
+        Best(step, score)
+        for step, record in validations.items()
+        if step in steps and images_of(record) == latest
+        for of_ema in (False, True)
+        if (score := score_in(record, of_ema))
+    ]
+    return min(found, key=lambda best: (-best.score.top1, best.score.loss), default=None)
 
 
 def read_records(run: Path, last_step: float = math.inf) -> Iterator[tuple[bytes, Record]]:

@@ -1,31 +1,38 @@
 """Checkpoints and exports: safetensors files that hold all that is needed to rebuild their model.
 
-docs/formats.md describes the layout. Any change to it takes a new FORMAT_VERSION and a migration.
+docs/formats.md describes the layout. Any change to it takes a step in kilonet/migrations.py.
 """
 
 import json
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import safetensors
 from pydantic import TypeAdapter
 
+from kilonet import migrations
 from kilonet.config.documents import Document
 from kilonet.config.recipe import Recipe
-from kilonet.errors import InputError
+from kilonet.errors import InputError, Objection
 from kilonet.formats.encoding import checksum, encode
-from kilonet.formats.files import publish
+from kilonet.formats.files import Pieces, publish
+from kilonet.graph.ops import blur_weights
 from kilonet.graph.tensor import HostArray, bfloat16
 from kilonet.images.preprocessing import Preprocessing
+from kilonet.layers import Convolution
+from kilonet.migrations import CHECKPOINT_VERSION, CHECKPOINT_VERSION_KEY, NewerFormatError
 from kilonet.models.definitions import dump_layers, parse_layers
 from kilonet.network import Network
-from kilonet.optim.optimizers import AVERAGE, MOMENTUM, SQUARES, State
+from kilonet.optim.update import AVERAGE, MOMENTUM, SQUARES, State
 
-FORMAT_VERSION = 3
-_READABLE_VERSIONS = ("1", "2", "3")
+# An export has such a tensor for each convolution that blurs, so that a network that does not rejects it.
+BLUR_SUFFIX = ".blur_filter"
 _CHECKSUM_KEY = "checksum"
-_VERSION_KEY = "kilonet_format_version"
 # PyTorch's batch norm keeps this counter, and nothing reads it unless its momentum is None.
 _IGNORED_SUFFIX = ".num_batches_tracked"
 
@@ -46,6 +53,16 @@ class DataFingerprint:
     validation_digest: str = ""
 
 
+class Score(NamedTuple):
+    """What a run's validation gave."""
+
+    images: int
+    loss: float
+    top1: float
+    top5: float
+    is_ema: bool = False
+
+
 @dataclass(frozen=True)
 class Snapshot:
     network: Network
@@ -59,10 +76,20 @@ class Snapshot:
     data: DataFingerprint = field(default_factory=DataFingerprint)
     environment: dict[str, str] = field(default_factory=dict)  # what the bits depend on; empty if not known
     seen: int | None = None  # images, where Darknet counted them, perhaps with another batch
+    score: Score | None = None  # of these very weights
+    objections: tuple[Objection, ...] = ()  # to training by the recipe; never stored
 
     @property
     def shown_names(self) -> tuple[str, ...]:
         return self.display_names or self.class_names
+
+    @property
+    def standing(self) -> str:
+        """Which step and score it holds, in words."""
+        if not (score := self.score):
+            return f"step {self.step}, with no validation score"
+        whose = f"the EMA at step {self.step}" if score.is_ema else f"step {self.step}"
+        return f"{whose}, with top-1 {score.top1:.2f}% and top-5 {score.top5:.2f}% on {score.images:,} images"
 
     @property
     def images_seen(self) -> int:
@@ -77,45 +104,48 @@ class TensorFile:
     weights: dict[str, HostArray]
     state: State
     metadata: dict[str, str]
-    fails_checksum: bool
+    is_verified: bool  # by its checksum
+    blurs: bool
 
     @property
     def has_model(self) -> bool:
-        return _VERSION_KEY in self.metadata
+        return CHECKPOINT_VERSION_KEY in self.metadata
 
-    def check_version(self) -> None:
-        if self.has_model and (version := self.metadata[_VERSION_KEY]) not in _READABLE_VERSIONS:
-            raise InputError(f"{self.path}: has format version {version}, so it needs a newer kilonet")
-
+    @cached_property
     def snapshot(self) -> Snapshot:
-        if not self.has_model:
-            raise InputError(f"{self.path}: holds tensors but no kilonet model")
-        self.check_version()
         try:
             snapshot = self._decode()
-        except InputError:
+            snapshot.network.check_weights(self.weights, str(self.path))
+        except NewerFormatError:
             raise
-        except (KeyError, TypeError, ValueError, RecursionError) as error:
-            raise InputError(f"{self.path}: its metadata is damaged ({type(error).__name__})") from None
-        snapshot.network.check_weights(self.weights, str(self.path))
+        except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
+            problem = f"its metadata is damaged ({type(error).__name__})"
+            if isinstance(error, InputError):
+                problem = str(error).removeprefix(f"{self.path}: ")
+            if self.is_verified:
+                detail = f" ({problem})" if isinstance(error, InputError) else ""
+                raise NewerFormatError(f"{self.path}: is whole, but needs a newer kilonet{detail}") from None
+            raise DamagedFileError(self.path, problem) from None
         return snapshot
 
     def _decode(self) -> Snapshot:
-        stored, document = self.metadata, Document(str(self.path), None)
-        if stored[_VERSION_KEY] == "1":
-            stored = stored | {"data": json.dumps({"names_digest": stored["data_digest"]}), "environment": "{}"}
-        class_names = TypeAdapter(tuple[str, ...]).validate_json(stored["class_names"])
+        stored = migrations.current_checkpoint(self.metadata, str(self.path))
+        class_names, display_names = (
+            TypeAdapter(tuple[str, ...]).validate_json(stored[key]) for key in ("class_names", "display_names")
+        )
+        for key in json.loads(stored["preprocessing"]).keys() - {own.name for own in fields(Preprocessing)}:
+            raise InputError(f"preprocessing: {key[:40]}: unknown key")
         preprocessing = TypeAdapter(Preprocessing).validate_json(stored["preprocessing"])
-        layers = parse_layers(document, json.loads(stored["layers"]), ("layers",), as_stored=True)
-        recipe = document.check(Recipe, json.loads(stored["recipe"]), ("recipe",))
-        display_names = TypeAdapter(tuple[str, ...]).validate_json(stored.get("display_names", "[]"))
+        layers = parse_layers(Document(str(self.path), None), json.loads(stored["layers"]), ("layers",), as_stored=True)
+        recipe = stored_recipe(stored, self.path)
         if len(display_names) not in (0, len(class_names)):
             raise ValueError
         return Snapshot(
             network=Network(stored["model"], layers, len(class_names), preprocessing, recipe.freeze),
             recipe=recipe,
             display_names=display_names,
-            seen=TypeAdapter(int | None).validate_json(stored.get("seen", "null")),
+            seen=TypeAdapter(int | None).validate_json(stored["seen"]),
+            score=TypeAdapter(Score | None).validate_json(stored["score"]),
             class_names=class_names,
             weights=self.weights,
             state=self.state,
@@ -126,64 +156,99 @@ class TensorFile:
         )
 
 
+def stored_recipe(metadata: Mapping[str, str], path: Path) -> Recipe:
+    keys = migrations.current_recipe(json.loads(metadata["recipe"]), str(path))
+    return Document(str(path), None).check(Recipe, keys, ("recipe",))
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    """From the header alone. Empty if that cannot be read."""
+    with suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(path, "numpy") as file:
+        return dict(file.metadata() or {})
+    return {}
+
+
+def is_export(path: Path) -> bool:
+    """Of kilonet's. A checkpoint is not one, as it has the optimiser's state."""
+    metadata = read_metadata(path)
+    # The checkpoints of version 1 had no checksum either.
+    return metadata.get(CHECKPOINT_VERSION_KEY, "1") != "1" and _CHECKSUM_KEY not in metadata
+
+
 def read_tensor_file(path: Path) -> TensorFile:
+    """Refuses one that fails its checksum, or holds values that are not finite."""
     if not path.is_file():
         raise InputError(f"{path}: no such file")
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata, names = file.metadata() or {}, file.keys()
+            # First, as a later version may have other number formats or another checksum.
+            migrations.known_version(metadata.get(CHECKPOINT_VERSION_KEY, 1), CHECKPOINT_VERSION, str(path))
             if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
                 bfloat16()
-            tensors = {name: file.get_tensor(name).astype(np.float32, copy=False) for name in names}
-    except OSError as error:
+            with np.errstate(over="ignore"):
+                tensors = {name: file.get_tensor(name).astype(np.float32, copy=False) for name in names}
+    except (OSError, MemoryError) as error:
         raise InputError(f"{path}: cannot be read: {error}") from None
     except (safetensors.SafetensorError, TypeError, AttributeError) as error:
         raise DamagedFileError(path, f"not a readable safetensors file: {error}") from None
-    expected = metadata.pop(_CHECKSUM_KEY, None) if _VERSION_KEY in metadata else None
-    fails_checksum = expected is not None and expected != checksum(tensors, metadata)
+    expected = metadata.pop(_CHECKSUM_KEY, None) if CHECKPOINT_VERSION_KEY in metadata else None
+    if expected is not None and expected != checksum(tensors, metadata):
+        raise DamagedFileError(path, "its content does not match its checksum, so it has been damaged or edited")
     weights, state = {}, State()
     for name, values in tensors.items():
         # A layer may itself be called ema.
         kinds = (kind for kind in (MOMENTUM, SQUARES, AVERAGE) if name.startswith(f"{kind}."))
         if (kind := next(kinds, None)) and name.removeprefix(f"{kind}.") in tensors:
             state.setdefault(kind, {})[name.removeprefix(f"{kind}.")] = values
-        elif not name.endswith(_IGNORED_SUFFIX):
+        elif not name.endswith((_IGNORED_SUFFIX, BLUR_SUFFIX)):
             weights[name] = values
-    return TensorFile(path, weights, state, metadata, fails_checksum)
+    for own in (weights, state.get(AVERAGE, {})):
+        check_finite(own, path)
+    blurs = any(name.endswith(BLUR_SUFFIX) for name in tensors)
+    return TensorFile(path, weights, state, metadata, expected is not None, blurs)
 
 
-def read_checkpoint(path: Path) -> TensorFile:
-    """A file that a run wrote, in which anything amiss is therefore damage."""
-    file = read_tensor_file(path)
-    file.check_version()
-    if file.fails_checksum:
-        raise DamagedFileError(path, "its content does not match its checksum")
-    try:
-        file.snapshot()
-    except InputError as error:
-        raise DamagedFileError(path, str(error).removeprefix(f"{path}: ")) from None
-    return file
+def check_finite(weights: Mapping[str, HostArray], path: Path) -> None:
+    if unfit := next((name for name, values in weights.items() if not np.isfinite(values).all()), None):
+        raise DamagedFileError(path, f"'{unfit}' holds values that are not finite, as after a run that diverged")
 
 
-def write_checkpoint(path: Path, snapshot: Snapshot, *, with_checksum: bool = True) -> None:
-    tensors = snapshot.weights | {
-        f"{kind}.{name}": values for kind, own in snapshot.state.items() for name, values in own.items()
-    }
-    metadata = {
-        _VERSION_KEY: str(FORMAT_VERSION),
+def read_checkpoint(path: Path) -> Snapshot:
+    return read_tensor_file(path).snapshot
+
+
+def write_checkpoint(path: Path, snapshot: Snapshot) -> None:
+    state = {f"{kind}.{name}": values for kind, own in snapshot.state.items() for name, values in own.items()}
+    tensors, metadata = _as_float32(snapshot.weights | state), _metadata(snapshot)
+    publish(path, *encode(tensors, metadata | {_CHECKSUM_KEY: checksum(tensors, metadata)}))
+
+
+def encoded_export(snapshot: Snapshot) -> Pieces:
+    """It has no checksum, as other tools may edit it and would leave that stale."""
+    layers = enumerate(snapshot.network.layers)
+    blurring = (layer.name_at(index) for index, layer in layers if isinstance(layer, Convolution) and layer.blur)
+    filters = {name + BLUR_SUFFIX: blur_weights(1) for name in blurring}
+    return encode(_as_float32(snapshot.weights | filters), _metadata(snapshot))
+
+
+def _as_float32(tensors: Mapping[str, HostArray]) -> dict[str, HostArray]:
+    return {name: np.ascontiguousarray(values, np.float32) for name, values in tensors.items()}
+
+
+def _metadata(snapshot: Snapshot) -> dict[str, str]:
+    return {
+        CHECKPOINT_VERSION_KEY: str(CHECKPOINT_VERSION),
         "model": snapshot.network.source.encode(errors="replace").decode(),
         "layers": json.dumps(dump_layers(snapshot.network.layers)),
         "class_names": json.dumps(snapshot.class_names),
         "display_names": json.dumps(snapshot.display_names),
         "preprocessing": json.dumps(asdict(snapshot.network.preprocessing)),
-        "recipe": json.dumps(snapshot.recipe.model_dump(mode="json")),
+        "recipe": json.dumps(snapshot.recipe.as_stored()),
         "step": str(snapshot.step),
+        "score": json.dumps(snapshot.score and snapshot.score._asdict()),
         "seen": json.dumps(snapshot.seen),
         "steps_per_epoch": json.dumps(snapshot.steps_per_epoch),
         "data": json.dumps(asdict(snapshot.data)),
         "environment": json.dumps(snapshot.environment),
     }
-    float32 = {name: np.ascontiguousarray(values, np.float32) for name, values in tensors.items()}
-    if with_checksum:
-        metadata[_CHECKSUM_KEY] = checksum(float32, metadata)
-    publish(path, *encode(float32, metadata))

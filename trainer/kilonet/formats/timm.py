@@ -5,14 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
 from kilonet.errors import InputError
 from kilonet.graph.tensor import HostArray
 from kilonet.images.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from kilonet.models.lookup import load_blueprint
 from kilonet.models.resnet import RESNETS
-from kilonet.network import classifier_index
 from kilonet.text import read_limited
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -21,6 +20,8 @@ ARCHITECTURES = (*RESNETS, "vgg16", "alexnet")
 _MAX_CONFIG_BYTES = 64 << 20
 # timm's VGG has convolutions where torchvision's has connected layers. The values lie in the same order.
 _VGG_NAMES = {"pre_logits.fc1": "classifier.0", "pre_logits.fc2": "classifier.3", "head.fc": "classifier.6"}
+_FIRST_TENSORS = ("conv1.weight", "features.0.weight")
+_USUAL_HEADS = ("fc", "head", "classifier")
 _HARMLESS_ARGUMENTS = ("num_classes", "drop_rate", "drop_path_rate", "drop_block_rate", "zero_init_last")
 
 
@@ -31,6 +32,10 @@ class _Images(BaseModel):
     crop_mode: str = "center"
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
+    label_names: list[str] | dict[int, str] | None = Field(None, validation_alias=AliasChoices("label_names", "labels"))
+    label_descriptions: dict[str, str] | None = Field(
+        None, validation_alias=AliasChoices("label_descriptions", "display_names")
+    )
 
 
 class Config(_Images):
@@ -41,8 +46,6 @@ class Config(_Images):
     pretrained_cfg: _Images | None = None
     global_pool: str = "avg"
     model_args: dict[str, Any] = {}
-    label_names: list[str] | dict[int, str] = []
-    label_descriptions: dict[str, str] = {}
 
     @staticmethod
     def read(path: Path, origin: str) -> "Config":
@@ -69,10 +72,15 @@ class Config(_Images):
         sides = {"image_size": images.input_size[1], "val_resize": math.floor(images.input_size[1] / images.crop_pct)}
         return sides | {"interpolation": images.interpolation, "mean": images.mean, "std": images.std}
 
+    @property
+    def descriptions(self) -> dict[str, str]:
+        return self.label_descriptions or (self.pretrained_cfg or self).label_descriptions or {}
+
     def class_names(self, classes: int, origin: str) -> tuple[str, ...]:
         """Empty if it gives none."""
-        given = self.label_names if isinstance(self.label_names, dict) else dict(enumerate(self.label_names))
-        if given and (max(given) >= classes or (isinstance(self.label_names, list) and len(given) < classes)):
+        names = self.label_names or (self.pretrained_cfg or self).label_names or []
+        given = names if isinstance(names, dict) else dict(enumerate(names))
+        if given and (max(given) >= classes or (isinstance(names, list) and len(given) < classes)):
             raise InputError(f"{origin}: {CONFIG} names {max(given) + 1} classes, but the weights have {classes}")
         return tuple(given.get(index, str(index)) for index in range(classes)) if given else ()
 
@@ -84,12 +92,33 @@ def check_architecture(name: str, origin: str) -> None:
         )
 
 
+def without_prefix(tensors: dict[str, HostArray], first: str) -> dict[str, HostArray]:
+    """Takes off what wrappers put before the names, such as `module.` or `model.`, to give one tensor that name."""
+    if first in tensors:
+        return tensors
+    prefix = min((name.removesuffix(first) for name in tensors if name.endswith(f".{first}")), key=len, default="")
+    renamed = {name.removeprefix(prefix): values for name, values in tensors.items()}
+    return renamed if len(renamed) == len(tensors) else tensors
+
+
+def is_of_head(tensor: str, classifier: str) -> bool:
+    """Whether it lies in that layer or in what took its place, such as a Sequential or a wrapper's own head."""
+    return tensor.startswith(tuple(f"{name}." for name in (classifier, *_USUAL_HEADS)))
+
+
+def uncompiled(tensors: Mapping[str, HostArray]) -> dict[str, HostArray]:
+    """torch.compile marks the names of each module that it wraps."""
+    return {name.replace("_orig_mod.", ""): values for name, values in tensors.items()}
+
+
 def with_our_names(tensors: Mapping[str, HostArray]) -> dict[str, HostArray]:
-    """Also without the prefix that DistributedDataParallel and torch.compile leave."""
+    plain = uncompiled(tensors)
+    for first in _FIRST_TENSORS:
+        plain = without_prefix(plain, first)
     renamed = {}
-    for name, values in tensors.items():
-        layer, dot, part = name.removeprefix("module.").removeprefix("_orig_mod.").rpartition(".")
-        if layer in _VGG_NAMES and "pre_logits.fc1.weight" in tensors:
+    for name, values in plain.items():
+        layer, dot, part = name.rpartition(".")
+        if layer in _VGG_NAMES and "pre_logits.fc1.weight" in plain:
             layer, values = _VGG_NAMES[layer], values.reshape(len(values), -1) if values.ndim == 4 else values
         renamed[layer + dot + part] = values
     return renamed
@@ -97,12 +126,14 @@ def with_our_names(tensors: Mapping[str, HostArray]) -> dict[str, HostArray]:
 
 def recognise(tensors: Mapping[str, HostArray]) -> tuple[str, int] | None:
     """The architecture that has just these tensors but for its classifier's, and its classes: 0 if it has none."""
-    if not tensors.keys() & {"conv1.weight", "features.0.weight"}:
+    if tensors.keys().isdisjoint(_FIRST_TENSORS):
         return None
     for architecture in ARCHITECTURES:
         network = load_blueprint(architecture).network()
-        weight, bias = network.parameters_from(classifier_index(network.layers) or 0)
-        wanted = {name: own.file_shape for name, own in network.parameters.items() if name not in (weight, bias)}
-        if wanted == {name: values.shape for name, values in tensors.items() if name not in (weight, bias)}:
+        weight, layer = network.head[0], network.layer_of(network.head[0])
+        wanted = {name: network.parameters[name].file_shape for name in network.parameters.keys() - network.head}
+        if wanted == {
+            name: own.shape for name, own in tensors.items() if name in wanted or not is_of_head(name, layer)
+        }:
             return architecture, len(tensors[weight]) if weight in tensors and tensors[weight].ndim else 0
     return None

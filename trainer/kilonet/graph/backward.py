@@ -42,6 +42,7 @@ class _Tape:
 
     def __init__(self, forward: list[Op], without_gradient: Set[str]) -> None:
         self._without_gradient = without_gradient
+        self._batch_moments = {op.moments for op in forward if isinstance(op, ops.BatchMoments)}
         self.backward: list[Op] = []
         self.gradients: dict[Tensor, Tensor] = {}
         # Only what depends on a parameter needs a gradient, so the images get none.
@@ -94,8 +95,9 @@ class _Tape:
         gate = ops.OPEN if op.slopes == LINEAR else ops.Gate(op.slopes, op.y)
         means, dx = _gradient_of(op.moments), _gradient_of(op.x)
         dresidual = None if op.residual is None or gate is ops.OPEN else _gradient_of(op.residual)
+        sums = ops.BatchNormBackwardSums(op.x, dy, gate, op.moments, means, op.scale.summed(), op.bias.summed())
         self.backward += [
-            ops.BatchNormBackwardSums(op.x, dy, gate, op.moments, means, op.scale.summed(), op.bias.summed()),
+            replace(sums, has_batch_moments=op.moments in self._batch_moments),
             ops.BatchNormBackwardInput(op.x, dy, gate, op.moments, means, op.scale, dx, dresidual),
         ]
         self._contribute(op.x, dx)

@@ -15,6 +15,7 @@ class Objective(NamedTuple):
     mixes: bool = False
     binary: bool = False
     threshold: float | None = None
+    freezes_statistics: bool = False
 
 
 @dataclass

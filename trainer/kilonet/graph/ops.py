@@ -4,6 +4,7 @@ An op overwrites its outputs in the arena and adds to those in the buffer of sum
 input. `x`, `y` are an op's input and output going forward, and `dx`, `dy` the loss's gradients with respect to them.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -224,6 +225,12 @@ class BatchNormBackwardSums(Summing):
     dscale: Tensor
     dbias: Tensor
     unpooling: Unpooling | None = None
+    has_batch_moments: bool = True
+
+    @property
+    def divisor(self) -> float:
+        """Of `means`. They are the gradient's path through the moments, which running statistics do not give it."""
+        return float(self.x.pixels) if self.has_batch_moments else math.inf
 
 
 @dataclass(frozen=True, eq=False)

@@ -76,7 +76,10 @@ class Trust(Op):
 
 @dataclass(frozen=True, eq=False)
 class AdamDirection(Op):
-    """Moves both moments, and sets direction = the first / (the root of the second + epsilon) + decay * weights."""
+    """Moves both moments, and sets direction = the first / (the root of the second + epsilon) + decay * weights.
+
+    `l2` times the weights is added to the gradient before that.
+    """
 
     writes = ("first", "second", "direction")
     weights: Tensor
@@ -91,6 +94,7 @@ class AdamDirection(Op):
     betas: tuple[float, float]
     epsilon: float
     weight_decay: float
+    l2: float
 
 
 @dataclass(frozen=True, eq=False)

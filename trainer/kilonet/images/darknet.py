@@ -33,8 +33,8 @@ def resized(pixels: NDArray[np.uint8], height: int, width: int) -> NDArray[np.fl
 
 
 @dataclass(frozen=True)
-class CentreSquare:
-    """As `darknet classifier valid`. It gives normalised reals."""
+class CentreFrame:
+    """The largest central box of the network's shape, resized as by Darknet. It gives normalised reals."""
 
     preprocessing: Preprocessing
     dtype: ClassVar = np.float32
@@ -44,11 +44,14 @@ class CentreSquare:
         return self.preprocessing.shape
 
     def __call__(self, picture: Picture, key: int = 0) -> NDArray[np.float32]:
-        (height, width, channels), side = self.shape, min(picture.size)
-        left, top = ((extent - side) // 2 for extent in picture.size)
-        square = np.atleast_3d(np.asarray(_with_channels(picture, channels)))[top : top + side, left : left + side]
+        height, width, channels = self.shape
+        ratio = 1 if self.preprocessing.stretch else width / height
+        columns = min(max(round(picture.height * ratio), 1), picture.width)
+        rows = min(max(round(picture.width / ratio), 1), picture.height)
+        left, top = (picture.width - columns) // 2, (picture.height - rows) // 2
+        box = np.atleast_3d(np.asarray(_with_channels(picture, channels)))[top : top + rows, left : left + columns]
         scale, shift = np.array(self.preprocessing.scale_and_shift())[:, :channels]
-        return np.ascontiguousarray(resized(square, height, width) * scale + shift, np.float32)
+        return np.ascontiguousarray(resized(box, height, width) * scale + shift, np.float32)
 
     def of_file(self, encoded: bytes, name: str, key: int) -> NDArray[np.float32]:
         return self(decode(encoded, name))
@@ -56,11 +59,14 @@ class CentreSquare:
 
 @dataclass(frozen=True)
 class Distortion:
-    """As `darknet classifier train`. The shorter side is scaled to between the two crops. Outside is black."""
+    """As `darknet classifier train`. The shorter side is scaled to between the two crops. Outside is black.
+
+    By default those are the side at which the image just fills the frame, as it does in validation, and twice that.
+    """
 
     shape: ImageShape
-    min_crop: int
-    max_crop: int
+    min_crop: int | None
+    max_crop: int | None
     angle: float = 0.0  # in degrees, either way
     aspect: float = 1.0
     hue: float = 0.0  # in turns, either way
@@ -88,7 +94,8 @@ class Distortion:
         stretch, side, turn, across, down = draws
         height, width, _ = self.shape
         aspect, radians = _jitter(self.aspect, stretch), math.radians(self.angle) * (2 * turn - 1)
-        least, most = sorted((self.min_crop, self.max_crop))
+        filling = round(min(image_width, image_height) * max(width / image_width, height / image_height))
+        least, most = sorted((self.min_crop or filling, self.max_crop or 2 * filling))
         zoom = (least + int(side * (most - least + 1))) / min(image_height, image_width * aspect)
         # Pillow counts from a pixel's corner, and Darknet from its centre.
         left = (across - 0.5) * (image_width * zoom / aspect - width) - width / 2 - 0.5

@@ -15,7 +15,7 @@ ImageShape = tuple[int, int, int]  # H,W,C
 class Preprocessing:
     """Resize the shorter side to `resize`, cut the central square, and normalise values in [0, 1].
 
-    With `darknet` the largest central square is cut first and then resized, to `image_size` by `width`.
+    With `darknet` the largest central box of the same shape is cut first and then resized, to `image_size` by `width`.
     """
 
     image_size: int
@@ -26,6 +26,7 @@ class Preprocessing:
     width: int | None = None  # if it is not image_size
     channels: int = 3
     flip: bool = False  # whether the scores are the mean of the image's and its mirror's
+    stretch: bool = False  # whether that box is a square whatever the shape, as in Darknet
 
     @property
     def shape(self) -> ImageShape:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from kilonet.draws import uniforms
-from kilonet.images.darknet import CentreSquare, Distortion
+from kilonet.images.darknet import CentreFrame, Distortion
 from kilonet.images.decoding import Picture, decode
 from kilonet.images.effects import Effects
 from kilonet.images.jpeg import REDUCTIONS, as_jpeg
@@ -123,10 +123,10 @@ class Altered:
 
 
 TrainingCrop = RandomCrop | Distortion | Altered
-Crop = TrainingCrop | CentreCrop | CentreSquare
+Crop = TrainingCrop | CentreCrop | CentreFrame
 
 
-def validation_crop(preprocessing: Preprocessing) -> CentreCrop | CentreSquare:
+def validation_crop(preprocessing: Preprocessing) -> CentreCrop | CentreFrame:
     if preprocessing.interpolation == "darknet":
-        return CentreSquare(preprocessing)
+        return CentreFrame(preprocessing)
     return CentreCrop(preprocessing.image_size, preprocessing.resize, preprocessing.interpolation == "bicubic")

@@ -7,7 +7,7 @@ from kilonet.layers.initializers import Constant, HeNormal, Normal, Uniform
 from kilonet.layers.joins import Route, ScaleChannels, Shortcut
 from kilonet.layers.losses import Cost, Softmax, SquaredError
 from kilonet.layers.normalization import BatchNorm, LocalResponseNorm
-from kilonet.layers.pooling import AvgPool, MaxPool
+from kilonet.layers.pooling import AvgPool, MaxPool, Upsample
 from kilonet.layers.weighted import Connected, Convolution
 
 LAYER_TYPES: dict[str, type[Layer]] = {
@@ -28,6 +28,7 @@ LAYER_TYPES: dict[str, type[Layer]] = {
         Shortcut,
         Softmax,
         SquaredError,
+        Upsample,
     )
 }
 
@@ -53,4 +54,5 @@ __all__ = [
     "Softmax",
     "SquaredError",
     "Uniform",
+    "Upsample",
 ]

@@ -31,7 +31,7 @@ class LossLayer(Layer):
         return x
 
     def _loss(self, graph: Graph, x: Tensor) -> ops.Loss:
-        smoothing, _, binary, threshold = graph.objective
+        smoothing, _, binary, threshold, _ = graph.objective
         arrays = x, graph.labels, graph.scores, graph.losses
         return ops.Loss(*arrays, False, smoothing, blends=graph.blends, binary=binary, threshold=threshold)
 

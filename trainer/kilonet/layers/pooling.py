@@ -4,11 +4,11 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from kilonet.graph import ops
+from kilonet.graph import moves, ops
 from kilonet.graph.graph import Graph
 from kilonet.graph.tensor import Element, Tensor, ceil_div
 from kilonet.layers.base import Layer, window_count
-from kilonet.section import Count, Whole
+from kilonet.section import Count, Number, Whole
 
 # The winner's place in its window is kept in one byte.
 MAX_POOL_SIZE = 16
@@ -87,3 +87,21 @@ class AvgPool(Layer):
         return window_count(extent, self.size, stride, self.padding), ops.Window.sliding(
             self.size, stride, self.padding
         )
+
+
+class Upsample(Layer):
+    """Repeats each pixel `stride` times each way, and multiplies it by `scale`."""
+
+    type: ClassVar[str] = "upsample"
+    stride: Annotated[Count, Field(le=64)] = 2
+    scale: Number = 1.0
+
+    def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
+        count, height, width, channels = x.shape
+        if self.scale != 1:
+            graph.ops.append(moves.Crop(x, None, x := x.like(f"scale({x.name})"), self.scale, 0.0, False, 0))
+        y = Tensor(name, (count, height * self.stride, width * self.stride, channels))
+        # Adaptive pooling to a multiple of the size has one pixel in each window.
+        windows = (ops.Window.adaptive(extent, extent * self.stride) for extent in (height, width))
+        graph.ops.append(ops.AvgPool(x, y, *windows))
+        return y

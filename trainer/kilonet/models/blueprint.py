@@ -1,22 +1,25 @@
 """A recipe with its model read: a network that lacks only the class count."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from kilonet.config.recipe import Recipe
-from kilonet.layers import Connected, Layer
+from kilonet.config.resolving import Resolution
+from kilonet.errors import Objection, Use, raise_objections
+from kilonet.layers import BatchNorm, Connected, Convolution, Layer
 from kilonet.models.darknet.cfg import Cfg
 from kilonet.models.modifiers import modified
 from kilonet.network import Network, classifier_index
+from kilonet.section import Inactive
 
 IMAGENET_CLASSES = 1000
-
-BATCH_OF_ONE = "batch=1 is for testing: each update would see one image. Train with, say, batch=128 subdivisions=4"
 
 
 @dataclass(frozen=True)
 class Blueprint:
     recipe: Recipe
+    resolution: Resolution
     layers: tuple[Layer, ...]
     source: str
     cfg: Cfg | None = None
@@ -27,23 +30,34 @@ class Blueprint:
         return self._network(self.layers, 1).output_size() if self.cfg else None
 
     @property
-    def warnings(self) -> list[str]:
-        return self.cfg.warnings if self.cfg else []
+    def objections(self) -> list[Objection]:
+        return [*(self.cfg.objections if self.cfg else ()), *self.resolution.objections(self._inactive_keys())]
 
-    @property
-    def training_warnings(self) -> list[str]:
-        if self.cfg and self.recipe.batch == 1:
-            return [*self.warnings, f"{self.cfg.net.place_of('batch')}: {BATCH_OF_ONE}"]
-        return self.warnings
+    def check(self, use: Use) -> None:
+        """Refuses what the user set, if it cannot act as they meant."""
+        raise_objections([*self.objections, *self.resolution.overruns()], use)
 
     def network(self, classes: int | None = None) -> Network:
         """By default with a cfg's own classes, or ImageNet's. For others, a cfg's classifier changes its width."""
-        classes, layers = classes or self.own_classes or IMAGENET_CLASSES, list(modified(self.layers, self.recipe))
-        if self.own_classes not in (None, classes) and (index := classifier_index(layers)) is not None:
-            width = "outputs" if isinstance(layers[index], Connected) else "filters"
-            layers[index] = layers[index].model_copy(update={width: classes})
-        return self._network(tuple(layers), classes)
+        classes, layers = classes or self.own_classes or IMAGENET_CLASSES, modified(self.layers, self.recipe)
+        return self._network(layers if self.own_classes in (None, classes) else with_outputs(layers, classes), classes)
 
     def _network(self, layers: tuple[Layer, ...], classes: int) -> Network:
         places = self.cfg.places if self.cfg else ()
         return Network(self.source, layers, classes, self.recipe.preprocessing, self.recipe.freeze, places)
+
+    def _inactive_keys(self) -> Iterator[Inactive]:
+        """Those that the layers make so."""
+        if not any(isinstance(layer, BatchNorm) or getattr(layer, "batch_norm", False) for layer in self.layers):
+            defaults = Recipe.model_fields["statistics_momentum"].default, "darknet"
+            yield Inactive("statistics_momentum", ("model",), "a model with batch norm", defaults)
+
+
+def with_outputs(layers: tuple[Layer, ...], outputs: int | str) -> tuple[Layer, ...]:
+    """With a classifier of that width, which may be "classes"."""
+    if (index := classifier_index(layers)) is None:
+        return layers
+    classifier = layers[index]
+    assert isinstance(classifier, Connected | Convolution)
+    width = "outputs" if isinstance(classifier, Connected) else "filters"
+    return *layers[:index], classifier.model_copy(update={width: outputs}), *layers[index + 1 :]

@@ -1,19 +1,19 @@
 """Turns the RECIPE argument and its KEY=VALUE overrides into a checked recipe and its layers."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from kilonet.config.catalog import shipped_models, shipped_recipes
-from kilonet.config.documents import Document, parse_document, read_document
-from kilonet.config.extending import extended, make_way
-from kilonet.config.recipe import Recipe
+from kilonet.config.documents import Document, read_document
+from kilonet.config.resolving import Resolution
+from kilonet.config.sources import Author, Source, from_command_line, from_file, split_override
 from kilonet.errors import InputError, suggestion
 from kilonet.layers import Layer
 from kilonet.models.blueprint import Blueprint
-from kilonet.models.darknet.cfg import is_cfg, read_cfg
-from kilonet.models.darknet.net import NET_KEYS, recipe_of
+from kilonet.models.darknet.cfg import is_cfg, is_layer_override, read_cfg
+from kilonet.models.darknet.net import NET_KEYS, NetRecipe
 from kilonet.models.definitions import parse_layers, run_python_file
 from kilonet.models.resnet import RESNETS, resnet
 
@@ -23,60 +23,77 @@ def model_names() -> list[str]:
 
 
 def load_blueprint(name: str, overrides: Sequence[str] = ()) -> Blueprint:
-    """`name` is a shipped recipe, a recipe file or a cfg, or else a model alone, which gets the default recipe."""
-    settings = list(map(_split, overrides))
+    """`name` is a shipped recipe, a recipe file or a cfg, or else a model alone, which gets the default recipe.
+
+    Whoever uses the blueprint calls its `check`.
+    """
+    settings = list(map(split_override, overrides))
+    of_layers = {key: text for key, text in settings if is_layer_override(key)}
+    settings = [(key, text) for key, text in settings if key not in of_layers]
     if is_cfg(name):
-        return _from_cfg(name, settings)
-    document, folder = _recipe_document(name)
-    for key, text in settings:
-        _apply(document, key, text)
-        if key == "model":
-            folder = Path()
-    return _with_model(document, name, folder)
-
-
-def _from_cfg(name: str, settings: list[tuple[str, str]]) -> Blueprint:
-    """Darknet's own keys change the [net] section, before it is read as a recipe."""
-    cfg = read_cfg(Path(name), {key: text for key, text in settings if key in NET_KEYS and text != "null"})
-    document = recipe_of(cfg.net, name)
-    document.content["model"] = str(Path(name).resolve())
-    for key, text in settings:
-        if key not in NET_KEYS or (key == "max_batches" and text != "0"):
-            _apply(document, key, text)
-    if "model" in dict(settings):
-        return _with_model(document, name, Path())
-    blueprint = Blueprint(document.check(Recipe, document.content), cfg.layers, name, cfg)
-    if (others_share := cfg.net.number("label_smooth_eps", 0)) and "label_smoothing" not in document.content:
-        # Darknet spreads it over the other classes, and PyTorch over all.
-        classes = max(blueprint.own_classes or 2, 2)
-        document.content["label_smoothing"] = others_share * classes / (classes - 1)
-        document.origins["label_smoothing",] = cfg.net.place_of("label_smooth_eps")
-        return replace(blueprint, recipe=document.check(Recipe, document.content))
+        return _from_cfg(name, settings, of_layers)
+    blueprint = _with_model(Resolution(name, [*_recipe_sources(name), from_command_line(settings)]), of_layers)
+    if of_layers and not blueprint.cfg:
+        raise InputError(f"command line: {next(iter(of_layers))}: changes a section of a cfg, and {name} has none")
     return blueprint
 
 
-def _with_model(document: Document, name: str, folder: Path) -> Blueprint:
-    recipe = document.check(Recipe, document.content)
+def blueprint_of(resolution: Resolution, *known: Blueprint) -> Blueprint:
+    """Takes the layers of a `known` one whose model comes from the same source, so that no file is run twice."""
+    for other in known:
+        if other.resolution.settings["model"].source is resolution.settings["model"].source:
+            recipe = resolution.recipe.model_copy(update={"model": other.recipe.model})
+            return replace(other, recipe=recipe, resolution=resolution)
+    return _with_model(resolution, {})
+
+
+def with_source(blueprint: Blueprint, *added: Source, steps_per_epoch: int | None = None) -> Blueprint:
+    """With more sources, each in its author's place."""
+    sources = list(blueprint.resolution.sources)
+    for source in added:
+        sources.insert(sum(other.author <= source.author for other in sources), source)
+    return blueprint_of(Resolution(blueprint.resolution.name, sources, steps_per_epoch), blueprint)
+
+
+def _from_cfg(name: str, settings: list[tuple[str, str]], of_layers: Mapping[str, str]) -> Blueprint:
+    """Darknet's own keys change the [net] section, before it is read as a recipe."""
+    settings = [(key, "none" if (key, text) == ("max_batches", "0") else text) for key, text in settings]
+    of_net = {key: text for key, text in settings if key in NET_KEYS - {"max_batches"}}
+    cfg = read_cfg(Path(name), {**of_net, **of_layers})
+    net, others = NetRecipe(cfg.net, name), [(key, text) for key, text in settings if key not in of_net]
+
+    def resolved() -> Blueprint:
+        resolution = Resolution(name, net.sources(others))
+        if "model" in dict(others):
+            return _with_model(resolution, {})
+        return Blueprint(resolution.recipe, resolution, cfg.layers, name, cfg)
+
+    if cfg.net.is_set("label_smooth_eps"):
+        net.set_label_smoothing(resolved().own_classes)
+    return resolved()
+
+
+def _with_model(resolution: Resolution, of_layers: Mapping[str, str]) -> Blueprint:
+    recipe, document = resolution.recipe, resolution.document
     if isinstance(recipe.model, list):
-        return Blueprint(recipe, parse_layers(document, recipe.model, ("model",)), name)
+        return Blueprint(recipe, resolution, parse_layers(document, recipe.model, ("model",)), resolution.name)
     model = recipe.model
     if model in RESNETS:
-        return Blueprint(recipe, tuple(resnet(model)), model)
+        return Blueprint(recipe, resolution, tuple(resnet(model)), model)
     path = shipped_models().get(model)
     if path is None:
-        path = _own_model(document, model, folder)
+        path = _own_model(document, model, resolution.settings["model"].source.folder)
         # The resolved recipe must find the file from wherever it is saved.
         recipe = recipe.model_copy(update={"model": str(path.resolve())})
     if is_cfg(path):
-        cfg = read_cfg(path)
-        return Blueprint(recipe, cfg.layers, model, cfg)
-    return Blueprint(recipe, _read_layers(path), model)
+        cfg = read_cfg(path, of_layers)
+        return Blueprint(recipe, resolution, cfg.layers, model, cfg)
+    return Blueprint(recipe, resolution, _read_layers(path), model)
 
 
-def _recipe_document(name: str) -> tuple[Document, Path]:
-    """The document, and the folder that a model file's path starts from."""
+def _recipe_sources(name: str) -> list[Source]:
     path = shipped_recipes().get(name, Path(name))
-    as_model = Document(name, {"model": name}), Path()
+    as_model = [Source(name, Author.USER, {"model": name})]
     if name in model_names() and name not in shipped_recipes():
         return as_model
     if not path.exists():
@@ -89,30 +106,7 @@ def _recipe_document(name: str) -> tuple[Document, Path]:
         return as_model
     if not isinstance(document.content, dict):
         raise InputError(f"{path}: should be a YAML recipe, with keys such as 'model: resnet18', or a list of layers")
-    return extended(document, path)
-
-
-def _split(override: str) -> tuple[str, str]:
-    key, equals, text = override.partition("=")
-    key = key.strip()
-    if not equals or not key:
-        raise InputError(f"{override}: an override should be KEY=VALUE, such as optimizer.lr=0.1")
-    return key, text
-
-
-def _apply(document: Document, key: str, text: str) -> None:
-    value = parse_document(text, f"command line: {key}").content
-    make_way(document.content, key, value)
-    *parents, last = path = tuple(key.split("."))
-    section = document.content
-    for depth, parent in enumerate(parents, start=1):
-        section = section.setdefault(parent, {})
-        document.origins.setdefault(path[:depth], "command line")
-        if not isinstance(section, dict):
-            raise InputError(f"command line: {key}: '{parent}' has no keys of its own")
-    section[last] = value
-    document.origins = {known: origin for known, origin in document.origins.items() if known[: len(path)] != path}
-    document.origins[path] = "command line"
+    return from_file(document, path)
 
 
 def _own_model(document: Document, model: str, folder: Path) -> Path:

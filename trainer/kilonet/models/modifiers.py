@@ -6,6 +6,8 @@ from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError
 from kilonet.layers import Convolution, Layer, Shortcut
 
+MODIFYING_KEYS = ("blurpool", "zero_init", "stochastic_depth")
+
 
 def modified(layers: Sequence[Layer], recipe: Recipe) -> tuple[Layer, ...]:
     changes: list[dict[str, object]] = [{} for _ in layers]

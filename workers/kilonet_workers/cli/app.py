@@ -18,6 +18,7 @@ from kilonet_workers.terminal import complain, say
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(train.demo)
 app.command()(train.train)
+app.command()(train.resume)
 app.command()(slurm.slurm)
 app.command()(watch.recipes)
 app.command()(watch.status)
@@ -45,7 +46,7 @@ def _kilonet(
     _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
     """Train ImageNet classifiers on GPUs under MPI, or in one process. Start with `kilonet demo`."""
-    if context.invoked_subcommand not in ("train", "demo"):  # which release them once they can answer them
+    if context.invoked_subcommand not in ("train", "resume", "demo"):  # which release them once they can answer them
         signals.release()
 
 

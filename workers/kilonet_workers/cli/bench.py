@@ -14,10 +14,10 @@ import typer
 
 from kilonet import self_test
 from kilonet.backends.base import Limits
-from kilonet.backends.selection import DeviceName, open_backend
+from kilonet.backends.selection import DeviceName, check_precision, open_backend
 from kilonet.config.recipe import MAX_IMAGE_SIZE, Recipe
 from kilonet.draws import Purpose, sample_keys
-from kilonet.errors import InputError
+from kilonet.errors import InputError, Use
 from kilonet.models.lookup import load_blueprint
 from kilonet_workers.cli import options
 from kilonet_workers.comm.gradients import open_reducer
@@ -55,8 +55,10 @@ def step(
     """Time forward, backward and update on random images, with 1,000 classes and no loader."""
     size = [f"image_size={image_size}", "val_resize=null", "val_size=null"] if image_size else []
     blueprint = load_blueprint(model, [f"batch={batch}", f"micro_batch={batch}", *size, *(overrides or ())])
+    blueprint.check(Use.STEP)
     recipe, network = blueprint.recipe, blueprint.network()
     backend = open_backend(device, recipe.precision, threads=threads)
+    check_precision(backend, recipe.precision)
     self_test.pass_once(backend)
     # Before the arena is allocated, which may leave no room for it.
     limits = backend.measure_limits() if profile else None

@@ -1,6 +1,6 @@
 """The commands that use a trained model: eval, predict and export."""
 
-import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -13,17 +13,20 @@ from kilonet.errors import InputError
 from kilonet.formats import exporting
 from kilonet.formats.imagenet import described
 from kilonet.formats.opening import open_snapshot, with_labels
-from kilonet.formats.runs import Which, list_checkpoints
+from kilonet.formats.outputs import Outputs
+from kilonet.formats.runs import Which
 from kilonet.formats.snapshot import Snapshot
+from kilonet.images.decoding import Picture, open_image
 from kilonet.model import Model
 from kilonet.replica import Replica
 from kilonet_workers.agreement import open_same_validation
 from kilonet_workers.cli import options
 from kilonet_workers.data.loading.bad_images import BadImages
 from kilonet_workers.evaluate import evaluate
+from kilonet_workers.exit_status import BAD_INPUT
 from kilonet_workers.job import join_job
-from kilonet_workers.terminal import complain, say
-from kilonet_workers.verdicts import Verdicts
+from kilonet_workers.terminal import complain, say, say_wrote
+from kilonet_workers.verdicts import Verdicts, is_table_of_predictions
 
 
 def evaluate_model(
@@ -41,13 +44,16 @@ def evaluate_model(
         Path | None,
         typer.Option("--predictions", "--csv", metavar="FILE", help="Write each image's prediction as CSV."),
     ] = None,
+    force: options.Force = False,
 ) -> None:
     """Measure top-1, top-5 and loss on the validation split."""
     with join_job(ranks) as job:
-        job.on_first(lambda: _check_table(predictions) if predictions else None)
         snapshot = job.on_first(lambda: _open(model, weights, which, labels))
         backend = job.open_backend(device, snapshot.recipe.inference_precision, threads, workers)
         split = open_same_validation(job, data, snapshot.class_names)
+        outputs = Outputs([Path(model), weights, labels, data, Path(split.source)], force=force)
+        if predictions:  # before the work, which may be long
+            job.on_first(lambda: outputs.check(predictions, is_table_of_predictions))
         if job.is_first:
             _name_choice(device, backend.description)
             for warning in split.warnings:
@@ -60,7 +66,8 @@ def evaluate_model(
         with job.loader(min(batch, len(split)), snapshot.network.preprocessing.image_bytes, backend, workers) as loader:
             accuracy = evaluate(job.comm, replica, loader, split, bad, verdicts=(verdicts := Verdicts(split)))
         if predictions:
-            job.on_first(lambda: verdicts.write_csv(predictions, snapshot.shown_names))
+            names = snapshot.shown_names
+            job.on_first(lambda: outputs.write({predictions: [verdicts.as_csv(names)]}, is_table_of_predictions))
         if job.is_first and as_json:
             options.print_json(accuracy._asdict())
         elif job.is_first:
@@ -78,22 +85,46 @@ def predict(
     which: options.WhichCheckpoint = Which.LATEST,
 ) -> None:
     """Show the likeliest classes of each image."""
-    loaded = Model(_open(model, weights, which, labels), device)
-    names = loaded.display_names
-    scores = loaded.predict(images)
-    _name_choice(device, loaded.device)
-    best = np.argsort(-scores, axis=1, kind="stable")[:, :top].tolist()
-    tops = [
-        [{"index": index, "name": names[index], "probability": float(row[index])} for index in indices]
-        for row, indices in zip(scores, best, strict=True)
-    ]
+    loaded, failures = Model(_open(model, weights, which, labels), device), list[str]()
+    results = _predictions(loaded, images, top, failures.append)
     if as_json:
-        options.print_json([{"image": image, "top": found} for image, found in zip(images, tops, strict=True)])
-        return
-    for image, found in zip(images, tops, strict=True):
-        say(image)
-        for entry in found:
-            say(f"  {entry['probability']:7.2%}  {described(str(entry['name']))}")
+        print("[", end="")
+        for count, (image, found) in enumerate(results):
+            print(", " if count else "", options.as_json({"image": image, "top": found}), sep="", end="")
+        print("]")
+    else:
+        for image, found in results:
+            say(image)
+            for entry in found:
+                say(f"  {entry['probability']:7.2%}  {described(str(entry['name']))}")
+    if len(failures) < len(images):
+        _name_choice(device, loaded.device)
+    for failure in failures:
+        complain(failure)
+    raise typer.Exit(BAD_INPUT if failures else 0)
+
+
+def _predictions(
+    model: Model, images: list[str], top: int, fail: Callable[[str], None]
+) -> Iterator[tuple[str, list[dict[str, object]]]]:
+    """A batch at a time, so that memory does not grow with the number of images."""
+
+    def pictures(paths: list[str], opened: list[str]) -> Iterator[Picture]:
+        for path in paths:
+            try:
+                picture = open_image(path)
+            except InputError as error:
+                fail(str(error))
+                continue
+            opened.append(path)
+            yield picture
+
+    for start in range(0, len(images), DEFAULT_MICRO_BATCH):
+        opened: list[str] = []
+        scores = model.predict(pictures(images[start : start + DEFAULT_MICRO_BATCH], opened))
+        for image, row in zip(opened, scores, strict=True):
+            best = np.argsort(-row, kind="stable")[:top].tolist()
+            yield image, [{"index": i, "name": model.display_names[i], "probability": float(row[i])} for i in best]
 
 
 def export(
@@ -102,18 +133,14 @@ def export(
     weights: options.Weights = None,
     which: options.WhichCheckpoint = Which.LATEST,
     labels: options.Labels = None,
+    force: options.Force = False,
 ) -> None:
     """Write a model for PyTorch, for ONNX runtimes, or for Darknet with its cfg."""
-    if out.resolve() in list_checkpoints(out.resolve().parent.parent):
-        raise InputError(f"{out}: is a run's checkpoint, and would lose its optimiser state; choose another name")
-    for path in exporting.export(out, _open(model, weights, which, labels)):
-        say(f"wrote {path}")
-
-
-def _check_table(path: Path) -> None:
-    """Before the work, which may be long."""
-    if path.is_dir() or not os.access(path.absolute().parent, os.W_OK):
-        raise InputError(f"{path}: cannot be written; its folder must exist and be yours to write in")
+    snapshot = _open(model, weights, which, labels)
+    first, *others = exporting.export(out, snapshot, Outputs([Path(model), weights, labels], force=force))
+    say_wrote(first, f": {snapshot.standing}")
+    for path in others:
+        say_wrote(path)
 
 
 def _open(model: str, weights: Path | None, which: Which, labels: Path | None) -> Snapshot:

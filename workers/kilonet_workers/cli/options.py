@@ -22,6 +22,7 @@ Overrides = Annotated[
 _DATA_HELP = "The data set as it was downloaded: its folder, its one archive, or Darknet's .data file."
 Data = Annotated[Path, typer.Option(metavar="PATH", help=_DATA_HELP)]
 DataArgument = Annotated[Path, typer.Argument(metavar="PATH", help=_DATA_HELP)]
+MovedData = Annotated[Path | None, typer.Option(metavar="PATH", help="By default where the run found it.")]
 Tensorboard = Annotated[bool, typer.Option("--tensorboard", help="Also write events to RUN/tensorboard.")]
 Stage = Annotated[
     str | None,
@@ -53,7 +54,8 @@ Labels = Annotated[Path | None, typer.Option(metavar="FILE", help="The model's c
 WhichCheckpoint = Annotated[
     Which,
     typer.Option(
-        case_sensitive=False, help="Of a run's checkpoints: the newest, the best in top-1, or the newest's EMA."
+        case_sensitive=False,
+        help="Of a run's checkpoints: the newest, the best in top-1 as `status` shows it, or the newest's EMA.",
     ),
 ]
 
@@ -77,9 +79,16 @@ Workers = Annotated[
 Threads = Annotated[
     int | None, typer.Option(min=1, help="CPU threads for each rank; by default its share of the cores.")
 ]
+Force = Annotated[bool, typer.Option("--force", help="Replace the output file, whatever it is.")]
+Norms = Annotated[bool, typer.Option("--norms", help="Print each layer's weight norm beside rate x update norm.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Check it all and estimate time and disk. Writes no run.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
 
 
-def print_json(value: object) -> None:
+def as_json(value: object) -> str:
     """JSON has no NaN or infinity, so those become null."""
-    print(json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None)))
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None))
+
+
+def print_json(value: object) -> None:
+    print(as_json(value))

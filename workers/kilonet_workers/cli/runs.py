@@ -33,7 +33,7 @@ def stop(run: RunArgument) -> None:
 def replay(
     run: RunArgument,
     step: Annotated[int, typer.Option("--step", min=1, metavar="STEP", help="The update to redo, counting from 1.")],
-    data: Annotated[Path | None, typer.Option(metavar="PATH", help="By default where the run found it.")] = None,
+    data: options.MovedData = None,
     device: Annotated[str | None, options.device_option("By default the run's.")] = None,
     workers: options.Workers = None,
     threads: options.Threads = None,

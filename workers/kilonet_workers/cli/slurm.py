@@ -15,12 +15,12 @@ from kilonet.models.lookup import load_blueprint
 from kilonet_workers.cli import options
 from kilonet_workers.comm.mpi import library_version
 from kilonet_workers.run.directory import RunDirectory
+from kilonet_workers.run.starting_point import StartingPoint
 from kilonet_workers.slurm.script import BatchJob, batch_script
 from kilonet_workers.slurm.site import load_site
 from kilonet_workers.slurm.sweep import swept_runs
 from kilonet_workers.supervision.stalls import DEFAULT_LIMIT_S
 from kilonet_workers.terminal import complain, printable, say
-from kilonet_workers.training import check_sources
 
 
 def slurm(
@@ -60,14 +60,12 @@ def slurm(
     """Print or submit a batch script that trains, saves when Slurm signals, and requeues until the run has finished."""
     sizes = {"gpus_per_node": gpus_per_node, "ranks_per_node": ranks_per_node, "cpus_per_rank": cpus_per_rank}
     settings = load_site(site, {"partition": partition, "account": account, "time": time, "mpi": mpi, **sizes})
-    check_sources(init, parent)
     if sweep and len(sweep) > 1:
         raise InputError("--sweep: is given more than once, and a job array varies one key")
     runs = swept_runs(sweep[0], out.absolute()) if sweep else []
-    for own in [[run.override] for run in runs] or [[]]:
-        blueprint = load_blueprint(recipe, [*(overrides or ()), *own])
-    for warning in blueprint.training_warnings:
-        complain(f"warning: {warning}")
+    for path, own in [(run.path, [run.override]) for run in runs] or [(out, [])]:
+        keys = [*(overrides or ()), *own]
+        StartingPoint(RunDirectory(path), load_blueprint(recipe, keys), keys, init, parent).early_recipe()
 
     passed_on = {
         "--data": data.absolute(),

@@ -9,7 +9,7 @@ from kilonet.backends.selection import DeviceName
 from kilonet_workers import training
 from kilonet_workers.cli import options
 from kilonet_workers.comm.mpi import INSTALL_HINT
-from kilonet_workers.demo import write_demo_data
+from kilonet_workers.demo import check_demo_folder, write_demo_data
 from kilonet_workers.job import join_job
 from kilonet_workers.launch import find_mpiexec, launched_ranks
 from kilonet_workers.run.directory import RunDirectory
@@ -29,15 +29,11 @@ def train(
     stop_after: options.StopAfter = None,
     workers: options.Workers = None,
     threads: options.Threads = None,
-    norms: Annotated[
-        bool, typer.Option("--norms", help="Print each layer's weight norm beside rate x update norm.")
-    ] = False,
+    norms: options.Norms = False,
     parent: options.Parent = None,
     stall_limit: options.StallLimit = None,
     stage: options.Stage = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check it all and estimate time and disk. Writes no run.")
-    ] = False,
+    dry_run: options.DryRun = False,
     tensorboard: options.Tensorboard = False,
     no_nccl: options.NoNccl = False,
 ) -> None:
@@ -60,7 +56,53 @@ def train(
         tensorboard,
         no_nccl,
     )
-    with join_job(ranks, stops_on_signals=not dry_run) as job:
+    _run(request, ranks)
+
+
+def resume(
+    run: Annotated[
+        Path, typer.Argument(metavar="RUN", help="A run directory; with --out, also one of its checkpoints.")
+    ],
+    overrides: options.Overrides = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="NEW", help="Branch into this run, with the keys changed.")
+    ] = None,
+    data: options.MovedData = None,
+    ranks: options.Ranks = None,
+    device: options.Device = DeviceName.AUTO,
+    stop_after: options.StopAfter = None,
+    workers: options.Workers = None,
+    threads: options.Threads = None,
+    norms: options.Norms = False,
+    stall_limit: options.StallLimit = None,
+    stage: options.Stage = None,
+    dry_run: options.DryRun = False,
+    tensorboard: options.Tensorboard = False,
+    no_nccl: options.NoNccl = False,
+) -> None:
+    """Go on with a run's stored recipe and data, or branch from it."""
+    request = training.TrainingRequest(
+        recipe=None,
+        data=data,
+        out=out or run,
+        overrides=overrides or (),
+        device=device,
+        stop_after=stop_after,
+        workers=workers,
+        threads=threads,
+        show_norms=norms,
+        parent=run if out else None,
+        stall_limit_s=stall_limit,
+        stage=stage,
+        is_dry_run=dry_run,
+        tensorboard=tensorboard,
+        no_nccl=no_nccl,
+    )
+    _run(request, ranks)
+
+
+def _run(request: training.TrainingRequest, ranks: int | None) -> None:
+    with join_job(ranks, stops_on_signals=not request.is_dry_run) as job:
         status = training.train(job, request)
     raise typer.Exit(status)
 
@@ -76,6 +118,7 @@ def demo(
             say(f"No mpiexec was found, so the demo runs as one process. {INSTALL_HINT}.")
     with join_job(ranks, stops_on_signals=True) as job:
         job.on_first(RunDirectory(out).check_usable)
+        job.on_first(lambda: check_demo_folder(out))
         job.on_first(lambda: write_demo_data(out / "data"))
         status = training.train(job, training.TrainingRequest("demo", out / "data", out, device=device))
     raise typer.Exit(status)

@@ -9,11 +9,11 @@ import typer
 
 from kilonet.config.catalog import shipped_recipes
 from kilonet.errors import InputError, suggestion
-from kilonet.formats.files import publish
+from kilonet.formats.outputs import Outputs
 from kilonet_workers.cli import options
 from kilonet_workers.run.directory import RunDirectory
-from kilonet_workers.terminal import complain, printable, say, say_table
-from kilonet_workers.watching.report.page import report_page
+from kilonet_workers.terminal import complain, printable, say, say_table, say_wrote
+from kilonet_workers.watching.report.page import is_report, report_page
 from kilonet_workers.watching.status import HEADINGS, status_of
 
 Runs = Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run directories.")]
@@ -51,13 +51,13 @@ def status(runs: Runs, as_json: options.Json = False) -> None:
 
 
 def report(
-    runs: Runs, out: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")] = Path("report.html")
+    runs: Runs,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")] = Path("report.html"),
+    force: options.Force = False,
 ) -> None:
     """Write one HTML page that compares the runs and looks inside each. It needs no network."""
-    if out.is_file() and out.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"{out}: is not a page, and would be lost; give --out a name that ends in .html")
-    publish(out, report_page(_directories(runs)).encode())
-    say(f"wrote {out}")
+    Outputs(force=force).write({out: [report_page(_directories(runs)).encode()]}, is_report)
+    say_wrote(out)
 
 
 def _directories(paths: list[Path]) -> list[RunDirectory]:

@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 from kilonet.cache import CACHE_VARIABLE, cache_folder
 from kilonet.errors import InputError
-from kilonet.formats.files import publishing
+from kilonet.formats.files import PRIVATE_MODE, publishing
 from kilonet.graph.tensor import ceil_div
 from kilonet_workers.data.builder import measured
 from kilonet_workers.data.index_file import read_index, write_index
@@ -75,8 +75,11 @@ def converted(original: str, write: Callable[[BinaryIO], object]) -> Path:
             shutil.rmtree(path.parent, ignore_errors=True)
             check_room_to_convert([original])
             path.parent.mkdir(exist_ok=True)
-            with publishing(path) as file:
+            with publishing(path, private=True) as file:
                 write(file)
+        elif path.stat().st_mode & 0o077:  # as earlier releases left it
+            with suppress(OSError):
+                path.chmod(PRIVATE_MODE)
     return path
 
 
@@ -120,7 +123,8 @@ def _if_valid(path: Path) -> Split | None:
         split, stamps = read_index(path)
     except InputError:
         return None
-    return split if _stamps(tuple(stamps)) == list(stamps.values()) else None
+    # Earlier releases noted there what is now refused.
+    return split if not split.warnings and _stamps(tuple(stamps)) == list(stamps.values()) else None
 
 
 def _stamps(paths: tuple[str, ...]) -> list[Stamp]:

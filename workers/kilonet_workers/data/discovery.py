@@ -100,7 +100,7 @@ def _open(
     def build(watch: Watch) -> Split:
         with progress(f"indexing the {words[0]} split of {root}", None) as advance:
             scan = Scan(watch, SplitBuilder(advance), source.nearby, words is TRAIN, needs_labels)
-            return replace(index_source(scan, source, words, may_be_the_split), warnings=tuple(scan.warnings))
+            return index_source(scan, source, words, may_be_the_split)
 
     places = [[str(entry) for entry in entries] for entries in (source.entries, source.nearby, source.list_bases)]
     key = places, words, needs_labels, source.is_whole_set and may_be_the_split

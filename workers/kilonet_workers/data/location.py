@@ -8,9 +8,7 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
-from kilonet.images.decoding import BadImageError
-
-MAX_FILE_BYTES = 1 << 30
+from kilonet.images.decoding import MAX_FILE_BYTES, BadImageError
 
 _FAULTS_OF_THE_FILE = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.ELOOP)
 _ZIP_HEADER = struct.Struct("<8xH16xHH")  # method, and the lengths of the name and of the extra field

@@ -24,20 +24,18 @@ def own_micro_batches(micro_batches: int, rank: int, size: int) -> range:
     return range(rank, micro_batches, size)
 
 
-def training_draws(recipe: Recipe, samples: int, steps: range, rank: int, size: int) -> Iterator[Draw]:
+def training_draws(recipe: Recipe, labels: HostArray, steps: range, rank: int, size: int) -> Iterator[Draw]:
     """This rank's micro-batches of those updates, which count from 1.
 
-    An epoch is one permutation of all samples, less the remainder under one batch. With `repeats`, it takes that many
-    copies of each in turn until it is as long, and deals neighbours to different micro-batches.
+    An epoch is one order of the samples, less the remainder under one batch. With `repeats`, it takes that many copies
+    of each in turn until it is as long, and deals neighbours to different micro-batches.
     """
     own = own_micro_batches(recipe.micro_batches, rank, size)
     order, ordered_epoch = np.empty(0, np.intp), -1
     for step in steps if own else ():
-        epoch, step_in_epoch = divmod(step - 1, recipe.steps_per_epoch(samples))
+        epoch, step_in_epoch = divmod(step - 1, recipe.steps_per_epoch(len(labels)))
         if epoch != ordered_epoch:
-            # Sorting hashes, unlike NumPy's shuffles, gives the same order in every NumPy release.
-            hashes = sample_keys(recipe.seed, epoch, np.arange(samples), Purpose.SHUFFLE)
-            order, ordered_epoch = np.argsort(hashes), epoch
+            order, ordered_epoch = _order(recipe, labels, epoch), epoch
             crop = recipe.crop_at(recipe.size_in(epoch)) if recipe.start_size else None
         for micro_batch in own:
             positions = step_in_epoch * recipe.batch + micro_batch * recipe.micro_batch + np.arange(recipe.micro_batch)
@@ -48,6 +46,35 @@ def training_draws(recipe: Recipe, samples: int, steps: range, rank: int, size: 
                 dealt = micro_batch + recipe.micro_batches * np.arange(recipe.micro_batch)
                 positions = (step_in_epoch * recipe.batch + dealt) // repeats
             yield Draw(order[positions], augment_keys, dropout_keys, crop)
+
+
+def _order(recipe: Recipe, labels: HostArray, epoch: int) -> HostArray:
+    """Balanced, the classes have equal shares of the places, and each goes round its own samples."""
+    if recipe.sampling == "shuffle":
+        return _permutation(len(labels), recipe.seed, epoch, Purpose.SHUFFLE)
+    by_class, starts, counts = _shuffled_within_classes(labels, recipe.seed, epoch)
+    places = recipe.steps_per_epoch(len(labels)) * recipe.batch
+    turns, classes = np.divmod(_permutation(places, recipe.seed, epoch, Purpose.BALANCE), len(counts))
+    classes = (classes + epoch * places) % len(counts)  # so that the places left over go to each class in turn
+    return np.asarray(by_class[starts[classes] + turns % counts[classes]])
+
+
+def evenly_by_class(labels: HostArray, most: int, seed: int) -> HostArray:
+    """About `most` samples or all of them, taken from each class in turn. Every class gives at least one."""
+    by_class, starts, counts = _shuffled_within_classes(labels, seed, 0)
+    turns = np.arange(len(labels)) - starts.repeat(counts)
+    return np.sort(by_class[np.argsort(turns, kind="stable")[: max(most, len(counts))]])
+
+
+def _shuffled_within_classes(labels: HostArray, seed: int, epoch: int) -> tuple[HostArray, HostArray, HostArray]:
+    """The samples, and for each class that has any, where its own start and how many they are."""
+    order, counts = _permutation(len(labels), seed, epoch, Purpose.SHUFFLE), np.unique(labels, return_counts=True)[1]
+    return order[np.argsort(labels[order], kind="stable")], np.cumsum(counts) - counts, counts
+
+
+def _permutation(length: int, seed: int, epoch: int, purpose: Purpose) -> HostArray:
+    """Sorting hashes, unlike NumPy's shuffles, gives the same order in every NumPy release."""
+    return np.argsort(sample_keys(seed, epoch, np.arange(length), purpose))
 
 
 def validation_draws(samples: int, batch: int, rank: int, size: int) -> Iterator[Draw]:

@@ -12,6 +12,7 @@ from typing import BinaryIO
 
 from kilonet.errors import InputError
 from kilonet.formats.files import publishing
+from kilonet.memory import available_bytes
 from kilonet_workers.data.cache import exclusive
 from kilonet_workers.data.discovery import DataSet
 from kilonet_workers.data.location import Location
@@ -70,7 +71,7 @@ def _copy_to_disk(paths: Sequence[str], size_bytes: int, folder: Path) -> str:
     target = own / f"{hashlib.sha256(ascii(stamps).encode()).hexdigest()[:16]}.staged"
     with exclusive(target):
         if not target.exists() or target.stat().st_size != size_bytes:
-            with publishing(target) as file:
+            with publishing(target, private=True) as file:
                 _check_room(size_bytes, shutil.disk_usage(folder).free, str(folder))
                 _concatenate(paths, size_bytes, file)
     return str(target)
@@ -78,8 +79,7 @@ def _copy_to_disk(paths: Sequence[str], size_bytes: int, folder: Path) -> str:
 
 def _copy_to_memory(paths: Sequence[str], size_bytes: int) -> str:
     """Memory without a name, which goes with the job however that ends."""
-    fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text("ascii").splitlines())
-    _check_room(size_bytes, _MOST_OF_MEMORY * 1024 * int(fields["MemAvailable"].split()[0]), MEMORY)
+    _check_room(size_bytes, _MOST_OF_MEMORY * available_bytes(), MEMORY)
     descriptor = os.memfd_create("kilonet-staged")
     with os.fdopen(descriptor, "wb", closefd=False) as file:
         _concatenate(paths, size_bytes, file)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import kilonet_workers
 from kilonet.backends.base import Backend
 from kilonet.config.recipe import Recipe
-from kilonet.formats.snapshot import DataFingerprint
+from kilonet.formats.snapshot import DataFingerprint, Snapshot
 from kilonet.layers import Layer
 from kilonet.models.definitions import dump_layers
 from kilonet.release import release
@@ -23,24 +23,6 @@ _BOOKKEEPING_KEYS = (
     "keep_checkpoints",
     "max_bad_share",
 )
-_DARKNET_SCHEDULE_KEYS = (
-    "policy",
-    "burn_in",
-    "step",
-    "scale",
-    "steps",
-    "scales",
-    "gamma",
-    "cycle",
-    "cycle_factor",
-    "min_lr",
-)
-_SCHEDULES_OF_KEY = {
-    "milestones": ("step",),
-    "factor": ("step",),
-    "power": ("polynomial", "darknet"),
-    **dict.fromkeys(_DARKNET_SCHEDULE_KEYS, ("darknet",)),
-}
 
 
 class Difference(NamedTuple):
@@ -55,14 +37,14 @@ class LabelledData(NamedTuple):
 
 
 def over_time(differences: Iterable[Difference]) -> str:
-    return _joined([f"{what} was {first} and is now {second}" for what, first, second in differences])
+    return joined([f"{what} was {first} and is now {second}" for what, first, second in differences])
 
 
 def between_ranks(differences: Iterable[Difference]) -> str:
-    return _joined([f"{what} is {second} here and {first} on rank 0" for what, first, second in differences])
+    return joined([f"{what} is {second} here and {first} on rank 0" for what, first, second in differences])
 
 
-def _joined(phrases: list[str]) -> str:
+def joined(phrases: list[str]) -> str:
     rest = len(phrases) - _MOST_SHOWN
     return "; ".join(phrases[:_MOST_SHOWN]) + f"; and {rest} more" * (rest > 0)
 
@@ -83,15 +65,24 @@ def in_keys(first: Mapping[str, object], second: Mapping[str, object]) -> Iterat
 
 
 def all_keys(recipe: Recipe) -> dict[str, object]:
-    """By their full paths. Not the model, which is compared by its layers wherever its file lies."""
-    return _flattened(recipe.model_dump(mode="json", exclude={"model"}))
+    """Those that act, by their full paths. Not the model, which is compared by its layers wherever its file lies."""
+    return {key: value for key, value in recipe.active_keys().items() if key != "model"}
 
 
 def deciding_keys(recipe: Recipe) -> dict[str, object]:
     """Those that can alter the result."""
-    keys = all_keys(recipe) | {"val_resize": recipe.preprocessing.resize}
-    unused = [f"schedule.{key}" for key, names in _SCHEDULES_OF_KEY.items() if recipe.schedule.name not in names]
-    return {key: value for key, value in keys.items() if key not in (*_BOOKKEEPING_KEYS, *unused)}
+    images = recipe.preprocessing
+    keys = all_keys(recipe) | {"val_size": images.image_size, "val_resize": images.resize, "image_width": images.width}
+    return {key: value for key, value in keys.items() if key not in _BOOKKEEPING_KEYS}
+
+
+def in_runs(stored: Snapshot, new: Snapshot) -> Iterator[Difference]:
+    """Those that can alter the result."""
+    for change in in_keys(deciding_keys(stored.recipe), deciding_keys(new.recipe)):
+        if change.what != "precision" or stored.environment.get("precision") != new.environment["precision"]:
+            yield change
+    yield from in_layers(stored.network.layers, new.network.layers)
+    yield from in_training_data(*(LabelledData(one.class_names, one.data) for one in (stored, new)))
 
 
 def in_layers(first: Sequence[Layer], second: Sequence[Layer]) -> Iterator[Difference]:
@@ -128,10 +119,3 @@ def in_training_data(first: LabelledData, second: LabelledData) -> Iterator[Diff
 def in_validation_data(first: DataFingerprint, second: DataFingerprint) -> Iterator[Difference]:
     if first.validation_digest and first.validation_digest != second.validation_digest:
         yield Difference("the hash of the validation images", first.validation_digest, second.validation_digest)
-
-
-def _flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, object]:
-    flat: dict[str, object] = {}
-    for key, value in values.items():
-        flat |= _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return flat

@@ -10,13 +10,12 @@ from typing import NamedTuple
 
 import yaml
 
+from kilonet import migrations
 from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError
 from kilonet.formats.files import flush_to_disk, publish
-from kilonet.formats.runs import Record, checkpoint_folder, checkpoints_in, metrics_path, read_records
+from kilonet.formats.runs import Record, checkpoint_folder, checkpoints_in, marker_path, metrics_path, read_records
 from kilonet_workers.run.lock import RunLock
-
-FORMAT_VERSION = 2
 
 
 class State(StrEnum):
@@ -29,11 +28,21 @@ class State(StrEnum):
     FINISHED = "finished"
 
 
+class Beginning(NamedTuple):
+    """What the command that began a run named."""
+
+    recipe: str  # the shipped one that it was or extended; empty if none
+    init: str | None
+    parent: str | None
+
+
 class Marker(NamedTuple):
     """run.json, beside its format version."""
 
     data: str | None = None  # where the last job found it; version 1 did not say
     first_step: int = 0  # the updates that a branch took over
+    began: Beginning | None = None  # versions 1 and 2 did not say
+    validation_set: str | None = None  # the digest of the images of the records that name none
 
 
 class RunDirectory:
@@ -44,7 +53,7 @@ class RunDirectory:
         self.checkpoint_folder = checkpoint_folder(path)
         # States that only replay starts from: the run's first, and the one before a divergence.
         self.replay_folder = path / "replay"
-        self._marker = path / "run.json"
+        self._marker = marker_path(path)
         self._state = path / "run.state"
         self._stop_request = path / "run.stop"
         self._config = path / "config.yaml"
@@ -74,14 +83,19 @@ class RunDirectory:
         if not self._marker.exists():
             return Marker()
         try:
-            stored = json.loads(self._marker.read_bytes())
-            version = stored.pop("format_version")
-            marker = Marker(**stored) if version in (1, FORMAT_VERSION) else None
+            stored = migrations.current_run(json.loads(self._marker.read_bytes()), str(self._marker))
+            return Marker(**stored)._replace(began=stored["began"] and Beginning(**stored["began"]))
+        except migrations.NewerFormatError:
+            raise
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             raise InputError(f"{self._marker}: is not a kilonet run's; choose another folder") from None
-        if marker is None:
-            raise InputError(f"{self._marker}: has format version {version}, so it needs a newer kilonet")
-        return marker
+
+    def recorded_data(self) -> Path:
+        recorded = self.marker().data
+        if recorded is None or not Path(recorded).exists():
+            where = f"its data is no longer at {recorded}" if recorded else "it does not say where its data is"
+            raise InputError(f"{self.path}: {where}; give --data PATH")
+        return Path(recorded)
 
     def claim(self) -> str | None:
         """Makes the folders and takes the lock. Returns the reason if the file system has no locks."""
@@ -100,8 +114,9 @@ class RunDirectory:
     def begin(self, recipe: Recipe, step: int, marker: Marker) -> None:
         """Makes ready to go on after update `step`. Later records go, as those updates will be made again."""
         records = b"".join(line for line, _ in read_records(self.path, step))
-        publish(self._marker, json.dumps({"format_version": FORMAT_VERSION} | marker._asdict()).encode() + b"\n")
-        publish(self._config, yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False).encode())
+        stored = marker._asdict() | {"began": marker.began and marker.began._asdict()}
+        publish(self._marker, json.dumps({migrations.VERSION_KEY: migrations.RUN_VERSION} | stored).encode() + b"\n")
+        publish(self._config, yaml.safe_dump(recipe.as_stored(), sort_keys=False).encode())
         publish(self._metrics, records)
         self.set_state(State.RUNNING)
 

@@ -5,7 +5,8 @@ import os
 import socket
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from kilonet.errors import InputError
@@ -21,6 +22,7 @@ _PULSE_S, _PULSE_LIMIT_S = 15.0, 120.0
 class RunLock:
     def __init__(self, run: Path) -> None:
         self._path = run / "run.lock"
+        self._held = ExitStack()
 
     def holder(self) -> str | None:
         """The job that has the lock, if any. Writes nothing."""
@@ -52,8 +54,9 @@ class RunLock:
             time.sleep(_RETRY_S)
 
     def take(self) -> str | None:
-        """Holds the lock until this process ends. Returns the reason if the file system has no locks."""
+        """Holds the lock until `release`. Returns the reason if the file system has no locks."""
         descriptor, deadline = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666), time.monotonic() + _PATIENCE_S
+        self._held.callback(os.close, descriptor)
         while True:
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -64,13 +67,16 @@ class RunLock:
                 time.sleep(_RETRY_S)
             except OSError as error:
                 os.ftruncate(descriptor, 0)
-                _start_pulse(descriptor)
+                self._held.enter_context(_pulsing(descriptor))
                 return error.strerror
         slurm_job = f", Slurm job {os.environ['SLURM_JOB_ID']}" if "SLURM_JOB_ID" in os.environ else ""
         os.ftruncate(descriptor, 0)
         os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}{slurm_job}\n".encode())
-        _start_pulse(descriptor)
+        self._held.enter_context(_pulsing(descriptor))
         return None
+
+    def release(self) -> None:
+        self._held.close()
 
     def _in_use(self, holder: str) -> InputError:
         return InputError(
@@ -79,11 +85,18 @@ class RunLock:
         )
 
 
-def _start_pulse(descriptor: int) -> None:
+@contextmanager
+def _pulsing(descriptor: int) -> Iterator[None]:
+    ended = threading.Event()
+
     def pulse() -> None:
-        while True:
+        while not ended.is_set():
             with suppress(OSError):  # the job's own writes report a failing disk
                 os.utime(descriptor)
-            time.sleep(_PULSE_S)
+            ended.wait(_PULSE_S)
 
     threading.Thread(target=pulse, name="kilonet-pulse", daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()

@@ -12,21 +12,17 @@ from typing import Self
 import numpy as np
 
 from kilonet.errors import InputError
-from kilonet.formats.runs import best_first, checkpoint_name
+from kilonet.formats.runs import Record, best_of, checkpoint_name, validations_of
 from kilonet.formats.snapshot import Snapshot, write_checkpoint
 from kilonet.graph.tensor import HostArray
-from kilonet.optim.optimizers import State, state_kinds
+from kilonet.optim.update import State
 from kilonet.replica import Replica
-from kilonet_workers.evaluate import Accuracy
 from kilonet_workers.run.directory import RunDirectory
 
 
 def checkpoint_bytes(start: Snapshot) -> int:
-    return (
-        4
-        * (1 + len(state_kinds(start.recipe)))
-        * sum(math.prod(own.file_shape) for own in start.network.parameters.values())
-    )
+    values = sum(math.prod(own.file_shape) for own in start.network.parameters.values())
+    return 4 * (1 + len(start.recipe.state_kinds)) * values
 
 
 def most_checkpoints(start: Snapshot, updates: int) -> int:
@@ -57,7 +53,7 @@ class Saver:
 
     def __init__(self, run: RunDirectory, replica: Replica, origin: Snapshot) -> None:
         self._run, self._replica, self._origin = run, replica, origin
-        self._validations = list(run.records("val").values())
+        self._validations = validations_of(run.path)
         self._thread = ThreadPoolExecutor(1, "kilonet-save")
         self._latest: Future[int | None] = self._thread.submit(lambda: None)
         self._saved_at = time.monotonic()
@@ -88,8 +84,8 @@ class Saver:
             self._latest = self._thread.submit(self._write, path, step, self._replica.freeze())
             self._saved_at = time.monotonic()
 
-    def validated(self, step: int, accuracy: Accuracy) -> None:
-        self._validations.append({"kind": "val", "step": step, **accuracy._asdict()})
+    def validated(self, record: Record) -> None:
+        self._validations = self._validations | {record["step"]: record}  # a new one, as the other thread may read it
 
     def finish(self) -> int | None:
         """Waits, and raises what a save raised. Returns the step after which the weights were not finite, if any."""
@@ -108,7 +104,8 @@ class Saver:
 
     def _prune(self) -> None:
         checkpoints = self._run.checkpoints()
-        older = list(checkpoints.values())[: -self._origin.recipe.keep_checkpoints]
+        best = best_of(checkpoints, self._validations)
         with self._run.writing():
-            for path in set(older).difference(best_first(checkpoints, self._validations)[:1]):
-                path.unlink(missing_ok=True)
+            for step in list(checkpoints)[: -self._origin.recipe.keep_checkpoints]:
+                if not (best and best.step == step):
+                    checkpoints[step].unlink(missing_ok=True)

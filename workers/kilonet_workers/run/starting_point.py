@@ -1,154 +1,129 @@
-"""The state that a job starts from: its run's checkpoint, another run's, another model's weights, or new ones."""
+"""Chooses what a job starts from: its run's checkpoint, another run's, another model's weights, or new ones."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from kilonet.errors import InputError
-from kilonet.formats.fine_tuning import IMAGE_KEYS, transfer, with_keys
+from kilonet.backends.base import Backend
+from kilonet.backends.selection import check_precision
+from kilonet.budget import training_graph
+from kilonet.config.recipe import Recipe
+from kilonet.config.sources import Source, from_command_line, split_override
+from kilonet.errors import InputError, Use
+from kilonet.formats.fine_tuning import adopting, transfer
 from kilonet.formats.pretrained import Pretrained, read_pretrained
-from kilonet.formats.runs import checkpoint_name, checkpoints_in, first_intact
-from kilonet.formats.snapshot import DamagedFileError, Snapshot, write_checkpoint
+from kilonet.formats.snapshot import Snapshot
+from kilonet.linear_probe import feature_network
 from kilonet.models.blueprint import Blueprint
-from kilonet.optim.optimizers import SQUARES, state_kinds
-from kilonet_workers.run import differences
-from kilonet_workers.run.differences import Difference, LabelledData
-from kilonet_workers.run.directory import Marker, RunDirectory
+from kilonet.models.lookup import with_source
+from kilonet_workers.data.discovery import DataSet
+from kilonet_workers.run.branching import branched, stored_state
+from kilonet_workers.run.differences import environment_of
+from kilonet_workers.run.directory import Beginning, Marker, RunDirectory
+from kilonet_workers.run.resuming import Resumption, laid_over, spelled_out
+from kilonet_workers.run.start import Start
 
 
 @dataclass(frozen=True)
-class Start:
-    snapshot: Snapshot
-    found: tuple[Path, ...] = ()  # the run's checkpoints when this was chosen; none for a new run
-    damaged: tuple[Path, ...] = ()
-    first_step: int = 0
-    needs_validation: bool = False  # the checkpoint ends an epoch, and its job ended before validating it
-    notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
-
-
-def starting_point(
-    run: RunDirectory, new: Snapshot, blueprint: Blueprint, init: Path | None, parent: Path | None
-) -> Start:
-    """`new` is the run as it is asked for, without weights. Writes nothing.
+class StartingPoint:
+    """Only rank 0 uses one, so the other nodes need not see the run directory. It writes nothing.
 
     The run's own checkpoint wins over `init` and `parent`, so that the command that began a run also resumes it.
     """
-    if parent is not None and run.path.resolve() in (parent.resolve(), parent.resolve().parent.parent):
-        raise InputError(f"--from {parent}: a branch is a new run, so it needs another --out than {run.path}")
-    if found := tuple(run.checkpoints().values()):
-        return _resumed(run, new, found)
-    if parent is not None:
-        given = read_pretrained(parent, blueprint=blueprint, classes=new.network.classes)
-        return _branched(new, given) if given.seen is None else _continued(new, given)
-    if init is None:
-        return Start(replace(new, weights=new.network.initial_weights(new.recipe.seed)))
-    snapshot, notes = transfer(read_pretrained(init, blueprint=blueprint, classes=new.network.classes), new)
-    return Start(snapshot, notes=tuple(notes))
+
+    run: RunDirectory
+    asked: Blueprint | None  # None to take the recipe from the run, or from the parent
+    overrides: Sequence[str]
+    init: Path | None
+    parent: Path | None
+
+    def early_recipe(self) -> Recipe:
+        """Refuses what it can without the data and the weights. Those change neither `holdout` nor `precision`."""
+        if self.init and self.parent:
+            raise InputError("--init and --from both say where to start; give one")
+        if self.parent and self.run.path.resolve() in (self.parent.resolve(), self.parent.resolve().parent.parent):
+            raise InputError(f"{self.parent}: a branch is a new run, so it needs another --out than {self.run.path}")
+        if self._resumption:
+            return self._resumption.blueprint.recipe
+        blueprint = self._blueprint
+        blueprint.check(Use.RUN)
+        if blueprint.recipe.needs_weights and not (self.init or self.parent):
+            raise InputError(
+                f"{blueprint.resolution.name}: is for fine-tuning, as it sets fit_classifier or freeze_statistics, so "
+                "it needs weights to start from; give --init MODEL, such as --init hf:timm/resnet18.a1_in1k"
+            )
+        return blueprint.recipe
+
+    def start(self, data: DataSet, backend: Backend[Any]) -> Start:
+        if resumption := self._resumption:
+            return resumption.start(_run_of(resumption.blueprint, data, backend)[1], self.init, self.parent)
+        blueprint, given, notes = self._blueprint, None, list[str]()
+        if self.asked is None:
+            given = self._parent
+        elif path := self.init or self.parent:
+            given = read_pretrained(path, blueprint=blueprint, classes=len(data.class_names))
+            blueprint, notes = adopting(blueprint, given, data.class_names)
+        blueprint, new = _run_of(blueprint, data, backend)
+        blueprint.check(Use.RUN)
+        if blueprint.resolution.is_users("precision"):
+            check_precision(backend, new.recipe.precision)
+        if given is None:
+            snapshot, more = replace(new, weights=new.network.initial_weights(new.recipe.seed)), list[str]()
+        else:
+            snapshot, more = transfer(given, new) if self.init else branched(new, given)
+        if needs_fitting := bool(self.init and new.recipe.fit_classifier):
+            feature_network(new.network)  # refuses one that cannot be fitted
+        began = Beginning(blueprint.resolution.shipped_name, spelled_out(self.init), spelled_out(self.parent))
+        marker = Marker(None, snapshot.step, began, new.data.validation_digest)
+        return Start(snapshot, marker, needs_fitting=needs_fitting, notes=(*_on_cfg(blueprint, new), *notes, *more))
+
+    @cached_property
+    def _resumption(self) -> Resumption | None:
+        if self.run.checkpoints() or not (self.asked or self.parent):
+            return Resumption(self.run, self.asked, self._typed)
+        return None
+
+    @cached_property
+    def _blueprint(self) -> Blueprint:
+        return self.asked or laid_over(stored_state(self._parent), self._parent.origin, self._typed)
+
+    @cached_property
+    def _parent(self) -> Pretrained:
+        assert self.parent
+        return read_pretrained(self.parent)
+
+    @property
+    def _typed(self) -> list[Source]:
+        return [] if self.asked else [from_command_line(map(split_override, self.overrides))]
 
 
-def take_over(run: RunDirectory, start: Start, data: Path) -> list[str]:
-    """Locks the run and makes its files agree with the start. Returns any warnings."""
-    lock_problem, snapshot = run.claim(), start.snapshot
-    if tuple(run.checkpoints().values()) != start.found:
-        raise InputError(f"{run.path}: another job wrote to it while this one was starting; run the command again")
-    run.begin(snapshot.recipe, snapshot.step if start.found else 0, Marker(str(data.absolute()), start.first_step))
-    with run.writing():
-        for path in start.damaged:
-            path.replace(f"{path}.damaged")
-        for step, path in checkpoints_in(run.replay_folder).items():
-            if step > snapshot.step or not start.found:
-                path.unlink()
-    if not start.found:
-        write_checkpoint(run.replay_folder / checkpoint_name(snapshot.step), snapshot)
-        if snapshot.step:  # the parent may drop its checkpoint before the branch has saved one
-            write_checkpoint(run.checkpoint_folder / checkpoint_name(snapshot.step), snapshot)
-    if lock_problem:
-        return [f"{run.path} cannot be locked ({lock_problem}), so nothing stops a second job from writing to it"]
-    return []
-
-
-def _resumed(run: RunDirectory, new: Snapshot, found: tuple[Path, ...]) -> Start:
-    damage: list[DamagedFileError] = []
-    file = first_intact(reversed(found), damage.append)
-    stored = file.snapshot()
-    # Runs that began when fp32 was the default go on under the command that began them.
-    new, notes = _keeping(stored, new, ("reduce", *IMAGE_KEYS))
-    if changes := differences.over_time(_changes(stored, new)):
-        raise InputError(
-            f"{file.path}: belongs to a different run ({changes}). Undo that, "
-            "or branch a new run from it with --from and another --out"
-        )
-    warnings = [
-        f"passing over a damaged checkpoint, {error}; it is kept as {error.path.name}.damaged" for error in damage
-    ]
-    if changes := differences.over_time(differences.in_keys(stored.environment, new.environment)):
-        warnings.append(f"the bits may differ from an uninterrupted run's, because {changes}")
-    if any(differences.in_validation_data(stored.data, new.data)):
-        warnings.append("the validation images have changed, so earlier accuracies and the best checkpoint may mislead")
-    first_step, validations = run.marker().first_step, run.records("val", stored.step)
-    assert new.steps_per_epoch
-    return Start(
-        replace(new, weights=stored.weights, state=stored.state, step=stored.step),
-        found,
-        tuple(error.path for error in damage),
-        first_step,
-        new.recipe.validates_after(stored.step, new.steps_per_epoch) and stored.step not in (first_step, *validations),
-        (*notes, f"resuming after step {stored.step}"),
-        tuple(warnings),
+def _run_of(blueprint: Blueprint, data: DataSet, backend: Backend[Any]) -> tuple[Blueprint, Snapshot]:
+    """The blueprint once it has met the data, and its run, without weights."""
+    if not (steps_per_epoch := blueprint.recipe.steps_per_epoch(len(data.train))):
+        images = f"{len(data.train)} training images in {data.train.source}"
+        raise InputError(f"batch: {blueprint.recipe.batch} is larger than the {images}")
+    blueprint = with_source(blueprint, steps_per_epoch=steps_per_epoch)
+    recipe, network = blueprint.recipe, blueprint.network(len(data.class_names))
+    network.check_trainable()
+    for size in {recipe.size_in(0), recipe.image_size}:  # refuses shapes that do not fit, before any costly work
+        training_graph(network, recipe, (recipe.micro_batch, *recipe.training_shape(size)))
+    return blueprint, Snapshot(
+        network,
+        recipe,
+        data.class_names,
+        {},
+        data.display_names,
+        steps_per_epoch=steps_per_epoch,
+        data=data.fingerprint(),
+        environment=environment_of(backend),
     )
 
 
-def _keeping(stored: Snapshot, new: Snapshot, keys: tuple[str, ...]) -> tuple[Snapshot, list[str]]:
-    """With the stored values of those keys, where the recipe does not set them."""
-    values = {key: getattr(stored.recipe, key) for key in keys if key not in new.recipe.model_fields_set}
-    kept = {key: value for key, value in values.items() if value != getattr(new.recipe, key)}
-    return with_keys(new, kept), [f"keeping the run's {key}: {value}" for key, value in kept.items()]
-
-
-def _branched(new: Snapshot, parent: Pretrained) -> Start:
-    stored, origin = parent.stored, f"--from {parent.origin}"
-    if not stored or not stored.state:
-        raise InputError(f"{origin}: has no optimiser state; to start from its weights alone, use --init")
-    kinds = state_kinds(new.recipe)
-    if (SQUARES in kinds) != (SQUARES in stored.state):
-        names = f"{stored.recipe.optimizer.name}, which {new.recipe.optimizer.name}"
-        raise InputError(f"{origin}: has the state of {names} cannot use; to start from its weights, use --init")
-    state = {kind: own for kind, own in stored.state.items() if kind in kinds}
-    new, notes = _keeping(stored, new, IMAGE_KEYS)
-    new.network.check_weights(stored.weights, parent.origin)
-    if stored.class_names != new.class_names:
-        raise InputError(f"{origin}: has other classes than the data; to start from its weights, use --init")
-    assert new.steps_per_epoch and stored.steps_per_epoch
-    # With another batch or data set, the branch keeps its place in epochs, which is what schedules go by.
-    step = stored.step * new.steps_per_epoch // stored.steps_per_epoch
-    if step >= new.recipe.total_steps(new.steps_per_epoch):
-        epochs = f"{stored.step / stored.steps_per_epoch:g} epochs, so epochs"
-        done = f"{step} updates, so max_batches" if new.recipe.max_batches else epochs
-        raise InputError(f"{origin}: has already trained for {done} must be more than that")
-    changes = differences.over_time(_changes(stored, new)) or "nothing has changed"
-    return Start(
-        replace(new, weights=stored.weights, state=state, step=step),
-        first_step=step,
-        notes=(*notes, f"branching from {parent.origin} after step {step}: {changes}"),
-    )
-
-
-def _continued(new: Snapshot, parent: Pretrained) -> Start:
-    """Goes on where Darknet left off. Its files hold no momentum."""
-    assert new.steps_per_epoch and parent.seen is not None
-    step, total = parent.seen // new.recipe.batch, new.recipe.total_steps(new.steps_per_epoch)
-    if step >= total:
-        raise InputError(f"--from {parent.origin}: has made {step} updates of {total}; to start again, use --init")
-    new.network.check_weights(parent.tensors, parent.origin)
-    note = f"going on from {parent.origin} after step {step}, with no momentum"
-    return Start(replace(new, weights=parent.tensors, step=step), first_step=step, notes=(note,))
-
-
-def _changes(stored: Snapshot, new: Snapshot) -> Iterator[Difference]:
-    """Those that can alter the result."""
-    for change in differences.in_keys(differences.deciding_keys(stored.recipe), differences.deciding_keys(new.recipe)):
-        if change.what != "precision" or stored.environment.get("precision") != new.environment["precision"]:
-            yield change
-    yield from differences.in_layers(stored.network.layers, new.network.layers)
-    yield from differences.in_training_data(*(LabelledData(one.class_names, one.data) for one in (stored, new)))
+def _on_cfg(blueprint: Blueprint, new: Snapshot) -> Iterator[str]:
+    recipe, classes, source = new.recipe, new.network.classes, blueprint.source
+    if blueprint.own_classes not in (None, classes):
+        yield f"cfg     {source} has {blueprint.own_classes} outputs, so its classifier gets the data's {classes}"
+    if blueprint.cfg and not recipe.max_batches and "epochs" not in blueprint.resolution.settings:
+        yield f"cfg     {source} sets no max_batches, so the run ends after {recipe.epochs} epochs"

@@ -1,5 +1,6 @@
 """What a run notes for its report, so that the report needs neither the data nor a GPU. Resuming reads none of it."""
 
+import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -9,8 +10,7 @@ from typing import Annotated, Literal, TypeVar
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
-from kilonet.blending import draw_blends
-from kilonet.config.sections import Augment
+from kilonet.augment.base import Augment
 from kilonet.formats.files import publish
 from kilonet.formats.imagenet import briefly
 from kilonet.graph.mixing import mix
@@ -84,7 +84,7 @@ class Insights:
         self._run.append(self._history, Moment(step=step, ratios=ratios).model_dump_json())
 
     def note_batch(self, step: int, batch: Batch, augment: Augment, names: Sequence[str]) -> None:
-        blends = draw_blends(augment, batch.draw.dropout_keys, batch.images.shape[1], batch.images.shape[2])
+        blends = augment.blends(batch.draw.dropout_keys, batch.images.shape[1], batch.images.shape[2])
         mix(batch.images, blends, images := np.empty_like(batch.images), slice(_PICTURES))
         pictures = []
         for row, share in enumerate(blends[:_PICTURES, 0].tolist()):
@@ -124,11 +124,11 @@ class Insights:
         return self._read("batch.json", Augmented)
 
     def _write(self, name: str, note: _Note) -> None:
-        publish(self._folder / name, note.model_dump_json().encode())
+        publish(self._folder / name, note.model_dump_json().encode(), private=True)  # it has the user's images
 
     def _read(self, name: str, kind: type[Note]) -> Note | None:
         path: Path = self._folder / name
-        return _parsed(kind, path.read_bytes()) if path.exists() else None
+        return _parsed(kind, path.read_bytes()) if os.access(path, os.R_OK) else None
 
 
 def _parsed(kind: type[Note], content: bytes) -> Note | None:

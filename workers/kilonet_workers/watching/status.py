@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Literal
 
-import safetensors
-
 from kilonet.config.recipe import Recipe
-from kilonet.formats.runs import Record, checkpoints_in
+from kilonet.formats.runs import Record, best_of, checkpoints_in
+from kilonet.formats.snapshot import read_metadata, stored_recipe
 from kilonet_workers.run.directory import RunDirectory, State
 
 Standing = Literal["running", "interrupted", "failed", "finished"]
@@ -28,7 +27,7 @@ class Status:
     steps: int | None
     images_per_s: float | None
     seconds_left: float | None  # at that speed, from the last log line
-    best_top1: float | None  # in percent, of the weights or of their average
+    best_top1: float | None  # in percent, of what `--which best` opens
     best_top5: float | None
 
     def row(self) -> tuple[str, ...]:
@@ -63,13 +62,8 @@ def status_of(run: RunDirectory) -> Status:
     speed, left = latest.get("images_per_s"), None
     if recipe and total and speed and standing != "finished":
         left = latest.get("seconds_left", (total - step) * recipe.batch / speed)
-    top1, top5 = (
-        max(
-            (record[key] for record in validated.values() for key in (name, f"ema_{name}") if key in record),
-            default=None,
-        )
-        for name in ("top1", "top5")
-    )
+    best = best_of(run.checkpoints(), validated)
+    top1, top5 = (best.score.top1, best.score.top5) if best else (None, None)
     return Status(str(run.path), standing, detail, step, total, speed, left, top1, top5)
 
 
@@ -86,10 +80,7 @@ def stored_plan(run: RunDirectory) -> tuple[Recipe | None, int | None]:
     """The recipe and its updates in an epoch, from a checkpoint's header alone."""
     for path in reversed((checkpoints_in(run.replay_folder) | run.checkpoints()).values()):
         # A live job may be dropping this one.
-        with (
-            suppress(OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError),
-            safetensors.safe_open(path, "numpy") as file,
-        ):
-            recipe = Recipe.model_validate_json(file.metadata()["recipe"])
-            return recipe, json.loads(file.metadata()["steps_per_epoch"])
+        with suppress(ValueError, KeyError, TypeError):
+            metadata = read_metadata(path)
+            return stored_recipe(metadata, path), json.loads(metadata["steps_per_epoch"])
     return None, None

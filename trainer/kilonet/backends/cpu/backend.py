@@ -33,18 +33,21 @@ from kilonet.backends.cpu.simd import VECTOR_BYTES
 from kilonet.backends.cpu.threads import Threads
 from kilonet.backends.stopwatches import HostStopwatch
 from kilonet.backends.target import cpu_target
+from kilonet.errors import InputError
 from kilonet.graph.operation import Op
 from kilonet.graph.tensor import HostArray, Tensor
+from kilonet.memory import available_bytes
 
 # For measuring the limits: a product that fits the cache, and a copy that does not.
 _PRODUCT_SIDE, _PRODUCTS = 192, 200
 _COPY_BYTES = 256 << 20
+_UNCHECKED_BYTES = 16 << 20
 
 
 class CpuBackend(Backend[HostArray]):
     """float32, or float64 for checking gradients."""
 
-    on_host = True
+    on_host = uses_host_memory = True
     queues_work = False
 
     def __init__(self, dtype: DTypeLike = np.float32, threads: int = 1) -> None:
@@ -64,10 +67,16 @@ class CpuBackend(Backend[HostArray]):
             "numba": numba.__version__,
         }
 
-    def free_bytes(self) -> None:
-        return None
+    def free_bytes(self) -> int:
+        return available_bytes()
 
     def zeros(self, nbytes: int) -> HostArray:
+        # Linux would grant the block, and kill the process once it is used.
+        if nbytes > _UNCHECKED_BYTES and nbytes > (free := self.free_bytes()):
+            raise InputError(
+                f"this needs a block of {nbytes / 2**30:.1f} GiB, and the machine has {free / 2**30:.1f} GiB free; "
+                "lower micro_batch or image_size, or take a smaller model"
+            )
         return aligned_zeros(nbytes)
 
     def view(self, block: HostArray, offset_bytes: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:

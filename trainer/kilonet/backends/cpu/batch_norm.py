@@ -67,7 +67,7 @@ def backward_sums_of(binder: Binder, op: ops.BatchNormBackwardSums, slot: int = 
 
     def use(totals: HostArray) -> None:
         totals[1] *= inverse_std
-        means[:] = totals / op.x.pixels
+        means[:] = totals / op.divisor
         add_dbias(totals[0])
         add_dscale(totals[1])
 

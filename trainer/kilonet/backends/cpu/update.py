@@ -36,7 +36,7 @@ def _bind_update(op: Update, binder: Binder) -> list[Call]:
 @bind.register
 def _bind_adam(op: AdamDirection, binder: Binder) -> list[Call]:
     chunked = _chunked(binder, op.weights.shape[0], op.weights, op.first, op.second, op.direction, op.sums)
-    constants = *(1 - beta for beta in op.betas), op.epsilon, op.weight_decay, sum_unit(op.sums, GRADIENT_SCALE)
+    constants = *(1 - beta for beta in op.betas), op.epsilon, op.weight_decay, op.l2, sum_unit(op.sums, GRADIENT_SCALE)
     shared = _or_ones(binder, op.clip), binder.array(op.settings), binder.array(op.counts), *binder.reals(constants)
     return [binder.by_rows(_adam, [*chunked, binder.array(op.roles)], *shared)]
 
@@ -138,6 +138,7 @@ def _adam(
     second_share: float,
     epsilon: float,
     weight_decay: float,
+    l2: float,
     gradient_unit: float,
 ) -> None:
     real, unit, first_correction, second_correction = (
@@ -149,9 +150,11 @@ def _adam(
     for chunk in range(len(weights)):
         if counts[0] != counts[1] or roles[chunk] == Role.STATISTIC.value:
             continue
-        decay = weight_decay if roles[chunk] == Role.DECAYED.value else real(0)
+        decay, penalty = (weight_decay, l2) if roles[chunk] == Role.DECAYED.value else (real(0), real(0))
         for i in range(weights.shape[1]):
             gradient = real(sums[chunk, i]) * unit
+            if penalty:
+                gradient += penalty * weights[chunk, i]
             mean = first[chunk, i] + first_share * (gradient - first[chunk, i])
             square = second[chunk, i] + second_share * (gradient * gradient - second[chunk, i])
             first[chunk, i], second[chunk, i] = mean, square

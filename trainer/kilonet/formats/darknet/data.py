@@ -4,9 +4,9 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from kilonet.errors import InputError
+from kilonet.errors import InputError, Use, raise_objections
 from kilonet.formats.files import MAX_CLASSES, read_class_names
-from kilonet.models.darknet.syntax import MAX_BYTES, Options, Warnings, parse_sections
+from kilonet.models.darknet.syntax import MAX_BYTES, Options, parse_sections
 from kilonet.text import read_limited
 
 _WITHOUT_EFFECT = ("backup", "top", "results", "eval", "map", "tree", "leaves", "test")
@@ -23,11 +23,12 @@ class DataFile:
 
     @staticmethod
     def read(path: Path) -> "DataFile":
-        options, *others = parse_sections(read_limited(path, MAX_BYTES, "a .data file"), str(path), Warnings(), "data")
+        options, *others = parse_sections(read_limited(path, MAX_BYTES, "a .data file"), str(path), "data")
         if others:
             raise InputError(f"{others[0].place}: a .data file has keys such as train= and labels=, and no sections")
         options.pass_over(("classes", "train", "valid", "labels", "names", *_WITHOUT_EFFECT))
-        options.warn_of_unknown_keys()
+        options.finish(unknown=Use.RUN)
+        raise_objections(options.objections, Use.RUN)
         return DataFile(path, options)
 
     @property

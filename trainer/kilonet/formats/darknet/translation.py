@@ -78,6 +78,8 @@ class Translation:
                 self._add("avgpool")
             case L.AvgPool() if layer.size is None and x.shape == y.shape:
                 self._add("activation", activation="linear")
+            case L.Upsample():
+                self._add("upsample", stride=layer.stride, scale=_unless(layer.scale, 1))
             case L.Activation():
                 self._add("activation", activation=layer.activation)
             case L.Dropout():

@@ -11,7 +11,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from kilonet.errors import InputError
-from kilonet.formats.files import publish
+from kilonet.formats.files import Pieces
 from kilonet.graph.tensor import HostArray
 from kilonet.layers import BatchNorm, Connected, Convolution, Layer
 from kilonet.models.darknet.sections import FileKeys
@@ -57,9 +57,9 @@ def stored_names(layer: Layer, name: str) -> list[str]:
     return [bias, *norm, f"{name}.weight"] if isinstance(layer, Convolution) else [bias, f"{name}.weight", *norm]
 
 
-def write_weights(path: Path, arrays: Iterable[HostArray], seen: int) -> None:
+def encoded_weights(arrays: Iterable[HostArray], seen: int) -> Pieces:
     header = _VERSION.pack(*_WRITTEN_VERSION) + (seen % 2**64).to_bytes(8, "little")
-    publish(path, header, *(np.ascontiguousarray(values, "<f4").data for values in arrays))
+    return [header, *(np.ascontiguousarray(values, "<f4").data for values in arrays)]
 
 
 def read_weights(path: Path, networks: Sequence[Network], file_keys: Sequence[FileKeys], seed: int) -> Weights:

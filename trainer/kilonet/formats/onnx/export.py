@@ -8,39 +8,56 @@ import onnx
 from onnx import helper
 
 from kilonet.errors import InputError
-from kilonet.formats.files import publish
 from kilonet.formats.onnx.nodes import Builder, translate
+from kilonet.formats.outputs import Outputs, opening_of
 from kilonet.formats.snapshot import Snapshot
 from kilonet.release import VERSION
 
 # Old enough for most runtimes.
 _OPSET, _IR_VERSION = 17, 8
+_PRODUCER = "kilonet"
 _MAX_BYTES = 2**31 - 2**26
 
 
-def export_onnx(path: Path, snapshot: Snapshot) -> None:
+def export_onnx(path: Path, snapshot: Snapshot, outputs: Outputs) -> None:
     network = snapshot.network
     if sum(4 * values.size for values in snapshot.weights.values()) > _MAX_BYTES:
         raise InputError(f"{path}: the weights pass 2 GB, which is the limit of one ONNX file")
     graph = network.trace(1, training=False, raw=False)
-    builder = Builder(snapshot.weights, {graph.images: "images"})
-    for op in graph.ops:
-        translate(op, builder)
-    builder.nodes.append(helper.make_node("Identity", [builder.values[graph.scores]], ["probabilities"]))
     height, width, channels = network.preprocessing.shape
+    builder = Builder(snapshot.weights, {})
+
+    def scores_of(images: str) -> str:
+        builder.values[graph.images] = images
+        for op in graph.ops:
+            translate(op, builder)
+        return builder.values[graph.scores]
+
+    result = scores_of("images")
+    if network.preprocessing.flip:
+        mirrored = builder("Gather", "images", builder.integers(range(width)[::-1]), axis=3)
+        result = builder("Mean", result, scores_of(mirrored))
+    builder.nodes.append(helper.make_node("Identity", [result], ["probabilities"]))
     images = helper.make_tensor_value_info("images", onnx.TensorProto.FLOAT, ["batch", channels, height, width])
     scores = helper.make_tensor_value_info("probabilities", onnx.TensorProto.FLOAT, ["batch", network.classes])
     model = helper.make_model(
         helper.make_graph(builder.nodes, "kilonet", [images], [scores], list(builder.constants.values())),
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
-        producer_name="kilonet",
+        producer_name=_PRODUCER,
         producer_version=VERSION,
     )
     metadata = {
         "class_names": snapshot.class_names,
         "display_names": snapshot.shown_names,
         "preprocessing": asdict(network.preprocessing),
+        "step": snapshot.step,
+        "score": snapshot.score and snapshot.score._asdict(),
     }
     helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
-    publish(path, model.SerializeToString())
+    outputs.write({path: [model.SerializeToString()]}, _is_export)
+
+
+def _is_export(path: Path) -> bool:
+    """The producer's name follows the IR version, which takes two bytes."""
+    return opening_of(path)[2:].startswith(onnx.ModelProto(producer_name=_PRODUCER).SerializeToString())

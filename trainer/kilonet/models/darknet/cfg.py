@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from kilonet.errors import InputError
+from kilonet.errors import InputError, Objection
 from kilonet.layers import Layer, Route
-from kilonet.models.darknet.sections import FileKeys, layer_of
-from kilonet.models.darknet.syntax import MAX_BYTES, Option, Options, Warnings, parse_sections
+from kilonet.models.darknet.sections import FileKeys, kind_of, layer_of
+from kilonet.models.darknet.syntax import MAX_BYTES, Options, parse_sections
 from kilonet.models.definitions import MAX_LAYERS
 from kilonet.text import read_limited
 
@@ -16,34 +16,49 @@ _MAX_ROUTED = 4 * MAX_LAYERS
 
 @dataclass(frozen=True)
 class Cfg:
-    net: Options
+    sections: tuple[Options, ...]
     layers: tuple[Layer, ...]
     places: tuple[str, ...]  # of each layer
     file_keys: tuple[FileKeys, ...]
 
     @property
-    def warnings(self) -> list[str]:
-        return list(dict.fromkeys(self.net.warnings))
+    def net(self) -> Options:
+        return self.sections[0]
+
+    @property
+    def objections(self) -> list[Objection]:
+        """Those of [net] only once it has been read as a recipe."""
+        return [objection for section in self.sections for objection in section.objections]
 
 
 def is_cfg(path: str | Path) -> bool:
     return Path(path).suffix.lower() == ".cfg"
 
 
-def read_cfg(path: Path, net_overrides: Mapping[str, str] | None = None) -> Cfg:
-    cfg = parse_cfg(read_limited(path, MAX_BYTES, "a cfg"), str(path))
-    cfg.net.given.update({key: Option(text, "command line") for key, text in (net_overrides or {}).items()})
-    return cfg
+def is_layer_override(key: str) -> bool:
+    """Such as crop.shift, which changes that key in every [crop] that has it."""
+    return "." in key and kind_of(key.partition(".")[0]) is not None
 
 
-def parse_cfg(content: bytes, name: str) -> Cfg:
-    sections = parse_sections(content, name, Warnings())
+def read_cfg(path: Path, overrides: Mapping[str, str] | None = None) -> Cfg:
+    return parse_cfg(read_limited(path, MAX_BYTES, "a cfg"), str(path), overrides)
+
+
+def parse_cfg(content: bytes, name: str, overrides: Mapping[str, str] | None = None) -> Cfg:
+    sections = parse_sections(content, name)
     if not sections or sections[0].name not in ("net", "network"):
         raise InputError(f"{sections[0].place if sections else name}: a cfg should begin with [net]")
     net, *others = sections
     if not 0 < len(others) <= MAX_LAYERS:
         raise InputError(f"{name}: has {len(others)} layers, and should have from 1 to {MAX_LAYERS}")
+    for path, text in (overrides or {}).items():
+        kind, _, key = path.rpartition(".")
+        changed = [own for own in others if kind_of(own.name) == kind_of(kind) and key in own.given] if kind else [net]
+        if not changed:
+            raise InputError(f"command line: {path}: {name} has no [{kind}] that sets {key}")
+        for section in changed:
+            section.override(key, text)
     layers, file_keys = zip(*map(layer_of, others), strict=True)
     if sum(len(layer.layers) for layer in layers if isinstance(layer, Route)) > _MAX_ROUTED:
         raise InputError(f"{name}: its routes name more than {_MAX_ROUTED} layers in all, which is the limit")
-    return Cfg(net, layers, tuple(section.place for section in others), file_keys)
+    return Cfg(tuple(sections), layers, tuple(section.place for section in others), file_keys)

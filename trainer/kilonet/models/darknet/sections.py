@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from kilonet import layers as L
 from kilonet.config.documents import Document, KeyPath
-from kilonet.errors import InputError, suggestion
+from kilonet.errors import InputError, Use, suggestion
 from kilonet.models.darknet.syntax import Options, shown
 
 Keys = dict[str, Any]
@@ -19,7 +19,7 @@ _ALIASES = {
     "soft": "softmax",
     "lrn": "normalization",
 }
-_DETECTORS = ("yolo", "gaussian_yolo", "region", "detection", "iseg", "upsample", "reorg", "reorg3d", "reorg_old")
+_DETECTORS = ("yolo", "gaussian_yolo", "region", "detection", "iseg", "reorg", "reorg3d", "reorg_old")
 _OTHER_LAYERS = (
     *("rnn", "gru", "lstm", "crnn", "conv_lstm", "history", "local", "local_avgpool", "deconvolutional", "deconv"),
     *("l2norm", "logistic", "sam", "contrastive", "empty", "silence", "implicit_add", "implicit_mul"),
@@ -39,6 +39,15 @@ _REFUSED_KEYS = {
     "weights_type": "weighted shortcuts",
     "onlyforward": "layers without a backward pass",
 }
+# Keys that change only training, with the use that they rule out.
+_NOT_APPLIED = {
+    "dontsave": ("leave a layer out of its files", Use.RUN),
+    "clip": ("clamp the weights", Use.STEP),
+    "dont_update": ("hold back one layer's update", Use.STEP),
+    "burnin_update": ("hold back one layer's update", Use.STEP),
+    "train_only_bn": ("train batch norm alone", Use.STEP),
+    "dropblock": ("drop whole blocks", Use.STEP),
+}
 _NEUTRAL_WORDS = ("0", "none")
 
 
@@ -51,10 +60,14 @@ class FileKeys(NamedTuple):
     numload: int = 0
 
 
+def kind_of(section: str) -> str | None:
+    """Its full name, if it is a layer that kilonet reads."""
+    return kind if (kind := _ALIASES.get(section, section)) in _READERS else None
+
+
 def layer_of(options: Options) -> tuple[L.Layer, FileKeys]:
-    kind = _ALIASES.get(options.name, options.name)
-    if kind not in _READERS:
-        raise InputError(f"{options.place}: {_refusal(kind)}")
+    if (kind := kind_of(options.name)) is None:
+        raise InputError(f"{options.place}: {_refusal(options.name)}")
     for key, what in _REFUSED_KEYS.items():
         if key in options.given and (options.word(key, "0") not in _NEUTRAL_WORDS or key == "share_index"):
             raise options.error(key, f"{what} are not supported")
@@ -63,9 +76,13 @@ def layer_of(options: Options) -> tuple[L.Layer, FileKeys]:
     keys["stop_backward"] = options.is_set("stopbackward")
     flags = (options.is_set(key) for key in FileKeys._fields[:-1])
     file_keys = FileKeys(*flags, numload=max(options.integer("numload", 0), 0))  # type: ignore[misc]
-    if options.is_set("dontsave"):
-        options.warn("dontsave", "is not applied: every layer is saved")
-    options.warn_of_unknown_keys()
+    if (updates := options.integer("stopbackward", 0)) > 1:
+        problem = f"kilonet cannot stop the gradient for just {updates} updates"
+        options.object("stopbackward", f"{problem}, only for all with a value of 1", Use.STEP, accepted=0)
+    for key in filter(options.is_set, _NOT_APPLIED):
+        action, use = _NOT_APPLIED[key]
+        options.object(key, f"kilonet does not {action}", use, accepted=0)
+    options.finish(unknown=Use.PREDICT)
     origins: dict[KeyPath, str] = {(key,): options.place_of(_DARKNET_KEYS.get(key, key)) for key in keys}
     return Document(options.place, None, origins).check(layer_type, keys), file_keys
 
@@ -120,7 +137,7 @@ def _maxpool(options: Options) -> Keys:
 def _crop(options: Options) -> Keys:
     for key, neutral in (("angle", 0), ("saturation", 1), ("exposure", 1), ("shift", 0)):
         if options.is_set(key, neutral):
-            options.warn(key, "is not applied in [crop], as it is not by Darknet on a CPU")
+            options.object(key, "kilonet's [crop] only cuts and mirrors", Use.RUN, accepted=neutral)
     sides = {side: options.integer(f"crop_{side}", 1) for side in ("height", "width")}
     return sides | {"flip": options.is_set("flip"), "adjust": not options.is_set("noadjust")}
 
@@ -150,6 +167,10 @@ def _activation(options: Options) -> Keys:
     return {"activation": options.word("activation", "linear")}
 
 
+def _upsample(options: Options) -> Keys:
+    return {"stride": options.integer("stride", 2), "scale": options.number("scale", 1)}
+
+
 def _softmax(options: Options) -> Keys:
     options.pass_over(["noloss"])  # it only leaves the same gradient to a [cost]
     return {"groups": options.integer("groups", 1), "temperature": options.number("temperature", 1)}
@@ -159,7 +180,7 @@ def _cost(options: Options) -> Keys:
     if (kind := options.word("type", "sse")) not in ("sse", "masked"):
         raise options.error("type", f"the cost {shown(kind)} is not supported; sse and masked are")
     if options.is_set("scale", 1):
-        options.warn("scale", "is not applied; change learning_rate instead")
+        options.object("scale", "kilonet does not scale the cost", Use.STEP, accepted=1)
     return {}
 
 
@@ -178,5 +199,6 @@ _READERS: dict[str, tuple[type[L.Layer], Callable[[Options], Keys]]] = {
     "scale_channels": (L.ScaleChannels, _from),
     "shortcut": (L.Shortcut, _shortcut),
     "softmax": (L.Softmax, _softmax),
+    "upsample": (L.Upsample, _upsample),
 }
 _DARKNET_KEYS = {"outputs": "output", "height": "crop_height", "width": "crop_width", "lr_scale": "learning_rate"}

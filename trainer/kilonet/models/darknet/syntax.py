@@ -5,13 +5,13 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kilonet.errors import InputError, suggestion
+from kilonet.config.sources import COMMAND_LINE
+from kilonet.errors import InputError, Objection, Use, suggestion
 from kilonet.text import numbered_lines
 
 MAX_BYTES = 1 << 20
 _MAX_LINE_LENGTH = 4096
 _MOST_SHOWN = 40  # characters of a user's word
-_MOST_WARNINGS = 20
 
 _NUMBER = re.compile(r"[-+]?(\d{1,30}\.?\d{0,60}|\.\d{1,60})(e[-+]?\d{1,3})?", re.ASCII)
 _REMARK = re.compile(r"[#;].*")
@@ -22,24 +22,15 @@ class Option(NamedTuple):
     place: str  # the file and line
 
 
-class Warnings(list[str]):
-    @property
-    def is_full(self) -> bool:
-        return len(self) > _MOST_WARNINGS
-
-    def add(self, place: str, problem: str) -> None:
-        if not self.is_full:
-            self.append(f"{place}: {problem if len(self) < _MOST_WARNINGS else 'further warnings are left out'}")
-
-
 @dataclass
 class Options:
     """One section. It notes which keys were asked for, so that it can name the others."""
 
     name: str
     place: str
-    warnings: Warnings
     given: dict[str, Option] = field(default_factory=dict)
+    objections: list[Objection] = field(default_factory=list)
+    _unclear: dict[str, str] = field(default_factory=dict)  # by key, why its lines do not say one thing
     _asked: set[str] = field(default_factory=set)
 
     def take(self, line: str, place: str) -> None:
@@ -48,10 +39,15 @@ class Options:
         if not equals or not key:
             raise InputError(f"{place}: should be key=value, not {shown(line)}")
         if not _REMARK.sub("", text):
-            self.warnings.add(place, f"{shown(key)} has no value, so it is passed over")
+            self._unclear[key] = f"{place}: {shown(key)} has no value; give it one, or remove the line"
         elif _squeezed(self.given.setdefault(key, Option(text, place)).text) != _squeezed(text):
-            first = shown(self.given[key].text)
-            self.warnings.add(place, f"{shown(key)} is given again; as in Darknet, the first value, {first}, counts")
+            first = self._as_override(key[:_MOST_SHOWN], _squeezed(self.given[key].text)[:_MOST_SHOWN])
+            remedy = "remove one" if self.name == "data" else f"remove one, or give {first}, which Darknet would take"
+            self._unclear[key] = f"{place}: {shown(key)} is given again; {remedy}"
+
+    def override(self, key: str, text: str) -> None:
+        self.given[key] = Option(text, COMMAND_LINE)
+        self._unclear.pop(key, None)
 
     def place_of(self, key: str) -> str:
         return self.given[key].place if key in self.given else self.place
@@ -59,8 +55,13 @@ class Options:
     def error(self, key: str, problem: str) -> InputError:
         return InputError(f"{self.place_of(key)}: {key}: {problem}")
 
-    def warn(self, key: str, problem: str) -> None:
-        self.warnings.add(self.place_of(key), f"{key}: {problem}")
+    def object(self, key: str, problem: str, use: Use, accepted: float | None = None) -> None:
+        """An override with the `accepted` value settles it."""
+        remedy = "" if accepted is None else f"; give {self._as_override(key, f'{accepted:g}')} to train without that"
+        self.objections.append(Objection(str(self.error(key, problem + remedy)), use))
+
+    def _as_override(self, key: str, text: str) -> str:
+        return f"{key}={text}" if self.name in ("net", "network") else f"{self.name}.{key}={text}"
 
     def text(self, key: str) -> str | None:
         """As it was written, for a path."""
@@ -91,14 +92,13 @@ class Options:
     def pass_over(self, keys: Collection[str]) -> None:
         self._asked.update(keys)
 
-    def warn_of_unknown_keys(self) -> None:
-        for key, option in self.given.items():
-            if key not in self._asked and not self.warnings.is_full:
-                hint = suggestion(key[:_MOST_SHOWN], self._asked)
-                hint = f"; {hint}" if hint.endswith("?") else ""
-                self.warnings.add(
-                    option.place, f"{shown(key)} is not a key of [{self.name}], so it is passed over{hint}"
-                )
+    def finish(self, unknown: Use) -> None:
+        """Objects to the lines that were not taken. An `unknown` key rules out that use."""
+        if (key := next((key for key in self.given if key not in self._asked), None)) is not None:
+            hint = suggestion(key[:_MOST_SHOWN], self._asked)
+            problem = f"{shown(key)} is not a key of [{self.name}]; {hint if hint.endswith('?') else 'remove it'}"
+            self.objections.append(Objection(f"{self.given[key].place}: {problem}", unknown))
+        self.objections += (Objection(message, Use.RUN) for message in self._unclear.values())
 
     def _one(self, key: str, is_whole: bool) -> float:
         first, *others = self.numbers(key, is_whole=is_whole)
@@ -117,7 +117,8 @@ class Options:
             raise self.error(key, f"Darknet would not read the exponent of {shown(item)}; write the number out")
         value = int(value) if is_whole else value
         if number[0] != item or value != float(number[0]):
-            self.warn(key, f"{shown(item)} is read as {value:g}, as in Darknet")
+            problem = f"Darknet reads {shown(item)} as {value:g}; write the number alone"
+            self._unclear[key] = str(self.error(key, problem))
         return value
 
 
@@ -129,9 +130,9 @@ def shown(text: str) -> str:
     return repr(text[:_MOST_SHOWN] + "..." * (len(text) > _MOST_SHOWN))
 
 
-def parse_sections(content: bytes, name: str, warnings: Warnings, opening: str | None = None) -> list[Options]:
+def parse_sections(content: bytes, name: str, opening: str | None = None) -> list[Options]:
     """`opening` names the section of any lines before the first heading. Without it they are refused."""
-    sections = [Options(opening, name, warnings)] if opening else []
+    sections = [Options(opening, name)] if opening else []
     for number, line in numbered_lines(content, name):
         place = f"{name}, line {number}"
         if line.startswith(("#", ";")):
@@ -142,7 +143,7 @@ def parse_sections(content: bytes, name: str, warnings: Warnings, opening: str |
             heading = _squeezed(line)
             if not heading.endswith("]"):
                 raise InputError(f"{place}: should be a section's name alone, such as [maxpool], not {shown(line)}")
-            sections.append(Options(heading[1:-1], place, warnings))
+            sections.append(Options(heading[1:-1], place))
         elif sections:
             sections[-1].take(line, place)
         else:

@@ -50,7 +50,6 @@ def index_source(scan: Scan, source: Source, words: Words, may_be_the_split: boo
     if source.darknet:
         scan.watch.add(*map(str, source.nearby))
         labels = source.darknet.labels()
-        scan.warnings += source.darknet.options.warnings
         return index_list(scan, first, source.list_bases, labels)
     if first.is_folder:
         return _index_folder(scan, first)

@@ -32,6 +32,12 @@ def index_parquet(scan: Scan, source: str, files: Sequence[Entry]) -> Split:
     if files[0].location.member:
         raise InputError(f"{files[0]}: Parquet cannot be read inside an archive; unpack {files[0].location.origin}")
     check_room_to_convert([file.location.path for file in files])
+    expected = re.search(r"-of-(\d{1,9})", files[0].name)
+    if expected and int(expected[1]) > len(files):
+        raise InputError(
+            f"only {len(files)} of {int(expected[1])} files like {files[0]} are there; "
+            f"fetch the others, or take {expected[0]} out of the names to use only these"
+        )
     for file in files:
         path = scan.look_at(file).location.path
         copy = converted(path, partial(_convert, path, announce=file is files[0]))
@@ -41,9 +47,6 @@ def index_parquet(scan: Scan, source: str, files: Sequence[Entry]) -> Split:
             scan.builder.add(name, index, Location(str(copy), offset, size, name, path))
             offset += size
         hints = hints or table["names"]
-    expected = re.search(r"-of-(\d{1,9})", files[0].name)
-    if expected and int(expected[1]) > len(files):
-        scan.warnings.append(f"only {len(files)} of {int(expected[1])} files like {files[0]} are there")
     form = f"{len(files)} Parquet file{'s' * (len(files) > 1)}"
     if names:
         ranks = {name: rank for rank, name in enumerate(sorted(names))}

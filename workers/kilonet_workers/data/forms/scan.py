@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from kilonet.errors import InputError
 from kilonet.formats.files import MAX_CLASSES
@@ -45,7 +45,6 @@ class Scan:
     nearby: list[Entry]  # companions, the nearest first
     is_training: bool
     needs_labels: bool = True
-    warnings: list[str] = field(default_factory=list)
 
     def look_at(self, entry: Entry) -> Entry:
         if not entry.location.member:

@@ -32,7 +32,10 @@ def index_shards(scan: Scan, source: str, shards: Sequence[Entry]) -> Split:
     if not len(scan.builder):
         raise InputError(f"{shards[0]}: is empty: its split has no samples of a KEY.jpg with a KEY.cls")
     if missing := _missing(scan, {shard.name for shard in shards}):
-        scan.warnings.append(f"{len(missing)} of the shards that _info.json lists are missing, such as {missing[0]}")
+        raise InputError(
+            f"{source}: {len(missing)} of the shards that _info.json lists are missing, such as {missing[0]}; "
+            "fetch them, or move _info.json away to use only the others"
+        )
     return scan.builder.finish(source, f"{len(shards)} shard{'s' * (len(shards) > 1)}", scan.listed_classes())
 
 

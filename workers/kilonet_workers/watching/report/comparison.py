@@ -43,9 +43,9 @@ def recipes(runs: Sequence[Run]) -> Html:
         recipes, headings = [*recipes, type(recipes[0])(model="")], [*headings, tag("span", "default")]
     columns = [{"model": recipe.model} | all_keys(recipe) for recipe in recipes]
     rows = [
-        (key, *(_shown(own[key]) for own in columns))
-        for key in columns[0]
-        if any(own[key] != columns[0][key] for own in columns)
+        (key, *(_shown(own[key]) if key in own else "-" for own in columns))
+        for key in dict.fromkeys(key for own in columns for key in own)
+        if any(own.get(key) != columns[0].get(key) for own in columns)
     ]
     return table(["key", *headings], rows, left_columns=len(headings) + 1) if rows else note("They are the same.")
 

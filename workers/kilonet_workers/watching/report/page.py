@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
+from kilonet.formats.outputs import opening_of
 from kilonet_workers.run.directory import RunDirectory
 from kilonet_workers.watching.report import comparison
 from kilonet_workers.watching.report.charts import colour_of
@@ -13,6 +14,10 @@ from kilonet_workers.watching.report.runs import Run
 from kilonet_workers.watching.status import status_of
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+
+
+def is_report(path: Path) -> bool:
+    return (opening := opening_of(path)).startswith(b"<!doctype html>") and b"<title>kilonet: " in opening
 
 
 def report_page(directories: Sequence[RunDirectory]) -> str:

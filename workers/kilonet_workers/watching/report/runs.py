@@ -5,6 +5,8 @@ from functools import cached_property
 
 from kilonet.config.documents import read_document
 from kilonet.config.recipe import Recipe
+from kilonet.config.resolving import Resolution
+from kilonet.config.sources import from_file
 from kilonet.formats.runs import Record
 from kilonet_workers.run.directory import RunDirectory
 from kilonet_workers.watching.insights import Insights, Moment
@@ -30,8 +32,10 @@ class Run:
     def recipe(self) -> Recipe:
         if self._stored_recipe:
             return self._stored_recipe
-        document = read_document(self.directory.path / "config.yaml")
-        return document.check(Recipe, document.content)
+        document = read_document(path := self.directory.path / "config.yaml")
+        if not isinstance(document.content, dict):
+            raise document.error((), "is not a recipe")
+        return Resolution(str(path), from_file(document, path)).recipe
 
     @property
     def label(self) -> Html:

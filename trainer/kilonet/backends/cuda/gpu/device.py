@@ -19,8 +19,7 @@ from kilonet.backends.cuda.launchers.tiles import Chip
 from kilonet.backends.cuda.sources import Module
 from kilonet.errors import InputError
 from kilonet.graph.tensor import HostArray
-
-_MEMINFO = Path("/proc/meminfo")
+from kilonet.memory import available_bytes
 
 
 class CupyEvent(Event):
@@ -70,7 +69,7 @@ class CupyDevice(Device):
 
     def free_bytes(self) -> int:
         # An integrated GPU shares the host's memory, and CUDA counts the page cache there as used.
-        return _available_host_bytes() if self._is_integrated else int(runtime.memGetInfo()[0])
+        return available_bytes() if self._is_integrated else int(runtime.memGetInfo()[0])
 
     def allocate(self, nbytes: int) -> DeviceArray:
         try:
@@ -131,11 +130,6 @@ class CupyDevice(Device):
 
     def _copy(self, target: int, source: int, nbytes: int, kind: int, stream: Stream) -> None:
         runtime.memcpyAsync(target, source, nbytes, kind, self.streams[stream].ptr)
-
-
-def _available_host_bytes() -> int:
-    fields = dict(line.split()[:2] for line in _MEMINFO.read_text("ascii").splitlines())
-    return 1024 * int(fields["MemAvailable:"])
 
 
 def _queue(kernel: Any, launch: Launch, arguments: tuple[HostArray, ...], stream: Any) -> None:

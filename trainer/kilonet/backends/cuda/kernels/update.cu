@@ -57,7 +57,7 @@ KERNEL(BLOCK) update(float* weights, Operand* operands, float* velocity, Sum* su
 }
 
 struct Adam {
-    float first_share, second_share, epsilon, weight_decay, gradient_unit;  // a share is 1 - beta
+    float first_share, second_share, epsilon, weight_decay, l2, gradient_unit;  // a share is 1 - beta
 };
 
 // Here an item is one element. `clip` may be null.
@@ -70,7 +70,8 @@ KERNEL(BLOCK) adam_direction(const float* weights, float* first, float* second, 
     FOR_EACH_ITEM(i, size) {
         const Role role = roles[i / CHUNK];
         if (role == STATISTIC) continue;
-        const float gradient = static_cast<float>(sums[i]) * unit;
+        float gradient = static_cast<float>(sums[i]) * unit;
+        if (adam.l2 != 0.0f && role == DECAYED) gradient += adam.l2 * weights[i];
         const float mean = first[i] + adam.first_share * (gradient - first[i]);
         const float square = second[i] + adam.second_share * (gradient * gradient - second[i]);
         first[i] = mean, second[i] = square;

@@ -55,7 +55,7 @@ def finish_moments(launcher: Launcher, op: ops.BatchMoments, partials: Partials)
 
 
 def finish_backward_sums(launcher: Launcher, op: ops.BatchNormBackwardSums, partials: Partials, which: int) -> Launch:
-    arguments = which, op.moments, op.means, op.dscale, op.dbias, float(op.x.pixels), adder(op)
+    arguments = which, op.moments, op.means, op.dscale, op.dbias, op.divisor, adder(op)
     return _stage_two(launcher, "batch_norm_backward_finish", partials, arguments, sums=2)
 
 

@@ -32,7 +32,7 @@ def _update(op: update.Update, launcher: Launcher) -> list[Launch]:
 def _adam(op: update.AdamDirection, launcher: Launcher) -> list[Launch]:
     size, moments = op.weights.shape[0], (op.first, op.second)
     arrays = op.weights, *moments, op.direction, op.sums, op.roles, op.settings, op.counts, op.clip
-    adam = *(1.0 - beta for beta in op.betas), op.epsilon, op.weight_decay, sum_unit(op.sums, GRADIENT_SCALE)
+    adam = *(1.0 - beta for beta in op.betas), op.epsilon, op.weight_decay, op.l2, sum_unit(op.sums, GRADIENT_SCALE)
     moved = bytes_moved(launcher.storage, moments, in_place=moments) | {op.sums: launcher.storage.nbytes(op.sums)}
     return [launcher.launch(_module(launcher), "adam_direction", item_grid(size), *arrays, size, adam, moved=moved)]
 

@@ -1,0 +1,145 @@
+"""Where a recipe's keys come from: a file and those that it extends, the command line, weights or a stored run."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kilonet import migrations
+from kilonet.config.catalog import shipped_recipes
+from kilonet.config.documents import Document, KeyPath, parse_document, read_document
+from kilonet.config.fusion import Fusion
+from kilonet.config.recipe import SECTIONS, Recipe
+from kilonet.errors import InputError, suggestion
+
+COMMAND_LINE = "command line"
+
+_MAX_DEPTH = 16
+# Setting the first undoes an earlier setting of the second, which would otherwise win or contradict it.
+_DISPLACED = {"epochs": "max_batches", "max_batches": "epochs", "image_size": "image_width"}
+
+
+class Author(IntEnum):
+    """In the order in which their keys are laid over one another."""
+
+    FORMAT = 0  # what a Darknet cfg means by the keys that it leaves out
+    SHIPPED = 1
+    WEIGHTS = 2
+    RUN = 3
+    OLD_CONFIG = 4  # given by the user, but written by a release that listed keys without effect
+    USER = 5
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    author: Author
+    keys: dict[str, Any]  # by their full paths
+    origins: dict[KeyPath, str] = field(default_factory=dict)
+    folder: Path = Path()  # from which the path of its model starts
+
+    @property
+    def is_users(self) -> bool:
+        return self.author >= Author.OLD_CONFIG
+
+
+class Setting(NamedTuple):
+    value: Any
+    rank: int  # of its source, among those that were merged
+    source: Source
+
+
+def merged(sources: Sequence[Source]) -> dict[str, Setting]:
+    settings: dict[str, Setting] = {}
+    for rank, source in enumerate(sources):
+        for key, value in source.keys.items():
+            _make_way(settings, key, value)
+        settings |= {key: Setting(value, rank, source) for key, value in source.keys.items()}
+    batch, micro_batch = settings.get("batch"), settings.get("micro_batch")
+    if batch and micro_batch and batch.rank > micro_batch.rank and _is_under(batch.value, micro_batch.value):
+        settings["micro_batch"] = batch
+    return settings
+
+
+def _make_way(earlier: dict[str, Any], key: str, value: Any) -> None:
+    if value is not None:
+        earlier.pop(_DISPLACED.get(key, ""), None)
+
+
+def _is_under(batch: Any, micro_batch: Any) -> bool:
+    return type(batch) is type(micro_batch) is int and 0 < batch < micro_batch
+
+
+def from_file(document: Document, path: Path, chain: tuple[Path, ...] = ()) -> list[Source]:
+    """The recipes that it extends, and then itself."""
+    content, chain = dict(document.content), (*chain, path.resolve())
+    author = Author.SHIPPED if chain[-1] in shipped_recipes().values() else Author.USER
+    if migrations.is_recipe_of_version_1(content):
+        author = Author.OLD_CONFIG
+    if author is Author.OLD_CONFIG or migrations.VERSION_KEY in content:
+        try:
+            content = migrations.current_recipe(content, str(path))
+        except (KeyError, TypeError):
+            raise InputError(f"{path}: is not a run's config.yaml as an earlier release wrote it") from None
+    name, keys = content.pop("extends", None), {}
+    for key, value in content.items():
+        for full, own in _flattened(document, str(key), value):
+            if full in keys:
+                raise document.error((str(key),), f"sets {full} a second time")
+            keys[full] = own
+    origins = {(*str(place[0]).split("."), *place[1:]): origin for place, origin in document.origins.items()}
+    source = Source(path.stem if author is Author.SHIPPED else document.name, author, keys, origins, path.parent)
+    return [source] if name is None else [*_extended(document, name, path.parent, chain), source]
+
+
+def _extended(document: Document, name: Any, folder: Path, chain: tuple[Path, ...]) -> list[Source]:
+    if not isinstance(name, str):
+        raise document.error(("extends",), "should be one recipe's name or file")
+    path = shipped_recipes().get(name, folder / name)
+    if not os.path.isfile(path):  # noqa: PTH113  (pathlib's raises on a name that is too long)
+        unknown = f"'{name}' is not known; {suggestion(name, shipped_recipes())}"
+        raise document.error(("extends",), f"{path}: no such file" if Path(name).suffix else unknown)
+    if path.resolve() in chain or len(chain) >= _MAX_DEPTH:
+        raise document.error(("extends",), f"leads back to {path}, or through more than {_MAX_DEPTH} recipes")
+    base = read_document(path)
+    if not isinstance(base.content, dict):
+        raise document.error(("extends",), f"{path} is not a YAML recipe")
+    return from_file(base, path, chain)
+
+
+def split_override(override: str) -> tuple[str, str]:
+    key, equals, text = override.partition("=")
+    key = key.strip()
+    if not equals or not key:
+        raise InputError(f"{override}: an override should be KEY=VALUE, such as optimizer.lr=0.1")
+    return key, text
+
+
+def from_command_line(overrides: Iterable[tuple[str, str]], first: dict[str, Any] | None = None) -> Source:
+    """Each key with the text of its value, after the keys in `first`. Of two that clash, the later wins."""
+    keys, document = dict(first or {}), Document(COMMAND_LINE, None)
+    for key, text in overrides:
+        for full, value in _flattened(document, key, parse_document(text, f"{COMMAND_LINE}: {key}").content):
+            if full != "image_size":  # which does not clash with a width that is given beside it
+                _make_way(keys, full, value)
+            if full == "batch" and _is_under(value, keys.get("micro_batch")):
+                keys["micro_batch"] = value
+            keys[full] = value
+    return Source(COMMAND_LINE, Author.USER, keys, {tuple(key.split(".")): COMMAND_LINE for key in keys})
+
+
+def _flattened(document: Document, key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    first, *rest = path = tuple(key.split("."))
+    if first == "fusion" and not rest and isinstance(value, bool):
+        value = dict.fromkeys(Fusion.model_fields, value)
+    if first in SECTIONS and not rest:
+        if not isinstance(value, dict):
+            raise document.error(path, "should be a mapping of keys to values, such as {name: ...}")
+        for inner, own in value.items():
+            yield from _flattened(document, f"{first}.{inner}", own)
+    elif first in Recipe.model_fields and len(rest) > (first in SECTIONS):
+        raise document.error(path, f"'{path[-2]}' has no keys of its own")
+    else:
+        yield key if first in SECTIONS else first, None if isinstance(value, str) and value.lower() == "none" else value

@@ -1,0 +1,98 @@
+"""The learning-rate schedules: each one's recipe keys, and its rate at each update."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from kilonet.section import Chance, Inactive, NonNegative, Positive, Section
+
+
+class Course(NamedTuple):
+    """What a schedule knows of its run."""
+
+    peak_lr: float
+    steps_per_epoch: int
+    total_steps: float  # infinite if the run has no end
+    seed: int
+
+
+class Schedule(Section):
+    name: str
+    warmup_epochs: NonNegative = 0.0
+    warmup_start: Chance | None = None
+
+    def inactive_keys(self) -> Iterator[Inactive]:
+        if not self.warmup_epochs:
+            yield Inactive("warmup_start", ("warmup_epochs",), "schedule.warmup_epochs above 0")
+
+    def warmup_steps(self, steps_per_epoch: int) -> int:
+        return round(min(self.warmup_epochs, 2.0**62) * steps_per_epoch)
+
+    def lr(self, course: Course, step: int) -> float:
+        """Of update `step`, counted from 1. Past the end of the run it stays at the last update's."""
+        peak, warmup = course.peak_lr, self.warmup_steps(course.steps_per_epoch)
+        done = int(min(step, course.total_steps)) - 1
+        if 0 <= done < warmup:
+            start = self.warmup_start
+            return peak * (done + 1) / warmup if start is None else peak * (start + (1 - start) * done / warmup)
+        return self._after_warmup(course, done, (done - warmup) / (course.total_steps - warmup))
+
+    def _after_warmup(self, course: Course, done: int, progress: float) -> float:
+        """`done` updates have been made, which is the share `progress` of those that follow the warm-up."""
+        raise NotImplementedError
+
+
+class ConstantSchedule(Schedule):
+    name: Literal["constant"] = "constant"
+
+    def _after_warmup(self, course: Course, done: int, progress: float) -> float:
+        return course.peak_lr
+
+
+class StepSchedule(Schedule):
+    name: Literal["step"] = "step"
+    min_lr: NonNegative = 0.0
+    milestones: tuple[Positive, ...] = (30.0, 60.0, 80.0)
+    factor: Positive = 0.1
+
+    def inactive_keys(self) -> Iterator[Inactive]:
+        yield from super().inactive_keys()
+        if not self.milestones:
+            yield Inactive("factor", ("milestones",), "schedule.milestones", (1,))
+            yield Inactive("min_lr", ("milestones",), "schedule.milestones")
+
+    def _after_warmup(self, course: Course, done: int, progress: float) -> float:
+        passed = sum(done >= epoch * course.steps_per_epoch for epoch in self.milestones)
+        return max(course.peak_lr * self.factor**passed, self.min_lr)
+
+
+class _Annealing(Schedule):
+    min_lr: NonNegative = 0.0
+
+    def _after_warmup(self, course: Course, done: int, progress: float) -> float:
+        return self.min_lr + (course.peak_lr - self.min_lr) * self._share_left(progress)
+
+    def _share_left(self, progress: float) -> float:
+        raise NotImplementedError
+
+
+class CosineSchedule(_Annealing):
+    name: Literal["cosine"] = "cosine"
+
+    def _share_left(self, progress: float) -> float:
+        return (1 + math.cos(math.pi * progress)) / 2
+
+
+class PolynomialSchedule(_Annealing):
+    name: Literal["polynomial"] = "polynomial"
+    power: NonNegative = 2.0
+
+    def _share_left(self, progress: float) -> float:
+        return math.pow(1 - progress, self.power)
+
+
+class TriangularSchedule(_Annealing):
+    name: Literal["triangular"] = "triangular"
+
+    def _share_left(self, progress: float) -> float:
+        return 1 - progress

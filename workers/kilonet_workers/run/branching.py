@@ -1,0 +1,63 @@
+"""Starts a new run from another's weights, optimiser state and place in its schedule."""
+
+from dataclasses import replace
+
+from kilonet.errors import InputError
+from kilonet.formats.pretrained import Pretrained
+from kilonet.formats.snapshot import Snapshot
+from kilonet.optim.update import SQUARES
+from kilonet_workers.run import differences
+
+
+def stored_state(parent: Pretrained) -> Snapshot:
+    if not parent.stored or not parent.stored.state:
+        raise InputError(f"--from {parent.origin}: has no optimiser state; to start from its weights alone, use --init")
+    return parent.stored
+
+
+def branched(new: Snapshot, parent: Pretrained) -> tuple[Snapshot, list[str]]:
+    """With lines that say what changes."""
+    if parent.seen is not None:
+        return _after_darknet(new, parent)
+    stored, origin, kinds = stored_state(parent), f"--from {parent.origin}", new.recipe.state_kinds
+    if (SQUARES in kinds) != (SQUARES in stored.state):
+        names = f"{stored.recipe.optimizer.name}, which {new.recipe.optimizer.name}"
+        raise InputError(f"{origin}: has the state of {names} cannot use; to start from its weights, use --init")
+    state = {kind: own for kind, own in stored.state.items() if kind in kinds}
+    new.network.check_weights(stored.weights, parent.origin)
+    if stored.class_names != new.class_names:
+        raise InputError(f"{origin}: has other classes than the data; to start from its weights, use --init")
+    assert new.steps_per_epoch and stored.steps_per_epoch
+    # With another batch or data set, the branch keeps its place in epochs, which is what schedules go by.
+    step = stored.step * new.steps_per_epoch // stored.steps_per_epoch
+    if step >= new.recipe.total_steps(new.steps_per_epoch):
+        epochs = f"{stored.step / stored.steps_per_epoch:g} epochs, so epochs"
+        done = f"{step} updates, so max_batches" if new.recipe.max_batches else epochs
+        raise InputError(f"{origin}: has already trained for {done} must be more than that")
+    changes = differences.over_time(differences.in_runs(stored, new)) or "nothing has changed"
+    branch = replace(new, weights=stored.weights, state=state, step=step)
+    return branch, [f"branching from {parent.origin} after step {step}: {changes}", _learning_rates(stored, branch)]
+
+
+def _learning_rates(parent: Snapshot, branch: Snapshot) -> str:
+    assert parent.steps_per_epoch and branch.steps_per_epoch
+    recipe, steps_per_epoch = branch.recipe, branch.steps_per_epoch
+    total, warmup = recipe.total_steps(steps_per_epoch), recipe.warmup_steps(steps_per_epoch)
+    last = parent.recipe.learning_rate(parent.steps_per_epoch, max(parent.step, 1))
+    first, final = (recipe.learning_rate(steps_per_epoch, step) for step in (branch.step + 1, total))
+    rise = f", rises to {recipe.peak_lr:.3g} at step {warmup}" if branch.step + 1 < warmup < total else ""
+    return (
+        f"the learning rate was {last:.3g}. It goes on at {first:.3g}{rise}, "
+        f"and follows the {recipe.schedule.name} schedule to {final:.3g} at step {total}"
+    )
+
+
+def _after_darknet(new: Snapshot, parent: Pretrained) -> tuple[Snapshot, list[str]]:
+    """Its files hold no momentum."""
+    assert new.steps_per_epoch and parent.seen is not None
+    step, total = parent.seen // new.recipe.batch, new.recipe.total_steps(new.steps_per_epoch)
+    if step >= total:
+        raise InputError(f"--from {parent.origin}: has made {step} updates of {total}; to start again, use --init")
+    new.network.check_weights(parent.tensors, parent.origin)
+    note = f"going on from {parent.origin} after step {step}, with no momentum"
+    return replace(new, weights=parent.tensors, step=step), [note]
