@@ -21,7 +21,7 @@ def test_the_best_may_be_an_early_average(train, run, tmp_path):
     """One validation label is wrong, so the least sure weights have the least loss, which decides a tie."""
     data = write_folders(tmp_path / "data")
     shutil.move(data / "val/red/00.JPEG", data / "val/blue/wrong.JPEG")
-    success(*train, "--workers", 0, "--data", data, "ema_decay=0.5", "epochs=5", "keep_checkpoints=2")
+    success(*train, "--workers", 0, "--data", data, "ema_decay=0.25", "epochs=5", "keep_checkpoints=2")
     scores = [
         (-record[f"{own}top1"], record[f"{own}loss"], record["step"], own)
         for record in records(run, "val")
