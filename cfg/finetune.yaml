@@ -10,6 +10,6 @@ epochs: 10
 batch: 16
 fit_classifier: true
 freeze_statistics: true
-optimizer: {name: adamw, lr: 2e-4, weight_decay: 0.01}
+optimizer: {name: adamw, lr: 1e-4, weight_decay: 0.01}
 schedule: {name: cosine, warmup_epochs: 1}
-augment: {crop_scale: [0.6, 1.0], flip: false}
+augment: {crop_scale: [0.35, 1.0], flip: false}
