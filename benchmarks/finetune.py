@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("--torch-python", default=sys.executable, help="an interpreter with timm and scikit-learn")
     parser.add_argument("--model", default="resnet18.a1_in1k", help="one of timm's")
     parser.add_argument("--tasks", default=",".join([*PHOTOGRAPHS, "turned"]))
-    parser.add_argument("--seeds", default="0,1")
+    parser.add_argument("--seeds", default="1,2")
     options, flags = parser.parse_known_args()
     print("top-1, and in brackets that of the worst class")
     for seed in map(int, options.seeds.split(",")):
