@@ -144,7 +144,9 @@ def test_losses_on_mixed_images(loss, mixing):
     ],
 )
 def test_schedules_after_a_warm_up_at_a_rate_that_follows_the_batch(name, after):
-    schedule = {"name": name, "warmup_epochs": 2, "warmup_start": 0.01, "milestones": [4, 7]}
+    schedule = {"name": name, "warmup_epochs": 2, "warmup_start": 0.01}
+    if name == "step":
+        schedule["milestones"] = [4, 7]
     recipe = Recipe(model="", epochs=10, batch=1024, optimizer={"lr": 0.1, "base_batch": 256}, schedule=schedule)
     sgd = torch.optim.SGD([torch.zeros(1)], 0.4)
     theirs = lr_scheduler.SequentialLR(sgd, [lr_scheduler.LinearLR(sgd, 0.01, 1, 10), after(sgd)], [10])

@@ -56,9 +56,8 @@ def test_predict_shows_darknets_names_and_prepares_as_validation_does(project, l
     model = ["cfg/tiny.cfg", "--weights", "trained.weights", "--labels", labels] if labels else ["run"]
     (found,) = kilonet_json("predict", *model, "images/val/blue/00.JPEG", "--device", "cpu", cwd=project)
     pixels = np.asarray(Image.open(project / "images/val/blue/00.JPEG"))
-    side = min(pixels.shape[:2])
-    top, left = ((extent - side) // 2 for extent in pixels.shape[:2])
-    x = resized(pixels[top : top + side, left : left + side], 14, 16).transpose(2, 0, 1) / 255
+    assert pixels.shape == (29, 30, 3)  # so the largest central box of the network's 14 x 16 is 26 x 30
+    x = resized(pixels[1:27], 14, 16).transpose(2, 0, 1) / 255
     probability = pytest.approx(api.load(project / "run", device="cpu").forward([x])[0, 1], abs=1e-6)
     assert found["top"][0] == {"index": 1, "name": "Navy <b>", "probability": probability}
 

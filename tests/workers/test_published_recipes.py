@@ -42,13 +42,17 @@ augment: {rand_magnitude: 7, trivial: true, color_jitter: 0.3, erase: 0.3, mixup
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(shipped_recipes().keys() - {"demo"}))
-def test_each_trains_a_few_steps_scaled_down(name, data, run):
+def test_each_trains_a_few_steps_scaled_down(name, data, run, tmp_path):
     """With its own model where that is quick, and otherwise the smallest of its family."""
     recipe = load_blueprint(name).recipe
     size = 64 if recipe.model == "alexnet" else 32
     keys = [f"image_size={size}", f"val_size={size}", "val_resize=null", "batch=4", "max_batches=2", "log_every=1"]
     keys += ["model=resnet18"] * (recipe.model == "resnet50" and name != "resnet50-a1")
-    kilonet("train", name, "--data", data, "--out", run, "--device", "cpu", "schedule.warmup_start=0.001", *keys)
+    keys += ["schedule.warmup_start=0.001"] * (recipe.schedule.warmup_epochs > 0)
+    if recipe.needs_weights:
+        api.load(recipe.model, classes=10, device="cpu").save(start := tmp_path / "start.safetensors")
+        keys += ["--init", start]
+    kilonet("train", name, "--data", data, "--out", run, "--device", "cpu", *keys)
     assert [math.isfinite(record["loss"]) for kind in ("train", "val") for record in records(run, kind)] == [True] * 3
     for path in run.rglob("*.safetensors"):  # a gigabyte, for some
         path.unlink()

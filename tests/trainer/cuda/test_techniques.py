@@ -46,7 +46,9 @@ def test_three_updates_follow_the_cpu(backend, case):
     )
     is_bf16 = backend.storage.operand.itemsize == 2
     for change, own in zip(changes, expected, strict=True):
-        if is_bf16:
+        if not own.any():  # frozen statistics
+            assert not change.any()
+        elif is_bf16:
             assert cosine(change, own) > 0.95
         else:  # some changes are not far above the rounding of a float32 weight
             np.testing.assert_allclose(change, own, 0, 1e-3 * abs(own).max() + 5e-7)
