@@ -29,6 +29,15 @@ def test_a_section_on_the_command_line_merges():
     assert (optimizer.name, optimizer.lr, optimizer.weight_decay, optimizer.clip_norm) == ("lamb", 0.004, 0.01, 1)
 
 
+def test_quotes_round_a_number_and_capitals_in_a_choice_change_nothing():
+    typed = ["batch='128'", "optimizer.name=AdamW", "optimizer.lr='1e-3'", "sampling=BALANCED", "freeze=Stem"]
+    recipe = load_blueprint("resnet50-a1", typed[:-1]).recipe
+    plain = ["batch=128", "optimizer.name=adamw", "optimizer.lr=1e-3", "sampling=balanced"]
+    assert recipe == load_blueprint("resnet50-a1", plain).recipe
+    assert (recipe.micro_batch, recipe.optimizer.name, recipe.peak_lr) == (128, "adamw", 0.001)
+    assert load_blueprint("resnet50-a1", typed).recipe.freeze == "Stem"
+
+
 def test_another_name_drops_only_the_keys_that_the_old_one_had(tmp_path):
     (tmp_path / "base.yaml").write_text("extends: resnet50-goyal\noptimizer: {momentum: 0.5, weight_decay: 0.3}")
     (tmp_path / "mine.yaml").write_text("extends: base.yaml\noptimizer.name: adamw")

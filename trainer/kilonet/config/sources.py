@@ -1,6 +1,7 @@
 """Where a recipe's keys come from: a file and those that it extends, the command line, weights or a stored run."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -19,6 +20,8 @@ COMMAND_LINE = "command line"
 _MAX_DEPTH = 16
 # Setting the first undoes an earlier setting of the second, which would otherwise win or contradict it.
 _DISPLACED = {"epochs": "max_batches", "max_batches": "epochs", "image_size": "image_width"}
+# These name a file or a layer. Any other text is a word from a list, or a number in quotes.
+_NAMING_KEYS = ("model", "freeze")
 
 
 class Author(IntEnum):
@@ -142,4 +145,13 @@ def _flattened(document: Document, key: str, value: Any) -> Iterator[tuple[str, 
     elif first in Recipe.model_fields and len(rest) > (first in SECTIONS):
         raise document.error(path, f"'{path[-2]}' has no keys of its own")
     else:
-        yield key if first in SECTIONS else first, None if isinstance(value, str) and value.lower() == "none" else value
+        yield key if first in SECTIONS else first, _as_meant(first, value) if isinstance(value, str) else value
+
+
+def _as_meant(key: str, text: str) -> str | int | None:
+    """In one spelling, as sources are compared before their values are checked."""
+    if text.lower() == "none":
+        return None
+    if key in _NAMING_KEYS:
+        return text
+    return int(text) if re.fullmatch(r"[0-9]{1,19}", text) else text.lower()
