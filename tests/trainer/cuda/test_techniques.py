@@ -46,7 +46,7 @@ def test_three_updates_follow_the_cpu(backend, case):
     )
     is_bf16 = backend.storage.operand.itemsize == 2
     for change, own in zip(changes, expected, strict=True):
-        if not own.any():  # frozen statistics
+        if reference.recipe.freeze_statistics and not own.any():
             assert not change.any()
         elif is_bf16:
             assert cosine(change, own) > 0.95
