@@ -12,7 +12,7 @@ from kilonet.graph.tensor import ceil_div
 from kilonet.images.transforms import validation_crop
 from kilonet.replica import Replica
 from kilonet_workers.comm.base import Communicator
-from kilonet_workers.data.loading.bad_images import BadImages
+from kilonet_workers.data.loading.bad_images import BadImages, most_borne
 from kilonet_workers.data.loading.loader import Batch, Loader
 from kilonet_workers.data.sampling import validation_draws
 from kilonet_workers.data.split import Split
@@ -73,5 +73,12 @@ def evaluate(
         verdicts.gather(comm)
     if not decoded:
         raise JobError(f"{split.source}: none of its {len(split):,} validation images can be read", BAD_INPUT)
+    if len(split) - decoded > most_borne(len(split), share := replica.recipe.max_bad_share):
+        raise JobError(
+            f"{split.source}: {len(split) - decoded:,} of its {len(split):,} validation images are bad, which is past "
+            f"max_bad_share ({share:g}) and would falsify the score. Repair or remove them; `kilonet data check` "
+            "lists them all",
+            BAD_INPUT,
+        )
     loss = math.nan if not_finite else scaled_loss / _LOSS_SCALE / decoded
     return Accuracy(len(split), loss, 100 * top1 / len(split), 100 * top5 / len(split))

@@ -79,6 +79,19 @@ def test_too_many_bad_images_stop_the_run_and_lose_nothing(train, run, tmp_path)
     assert "resuming" in kilonet(*train, "--data", data, "max_bad_share=0.4").stdout
 
 
+def test_too_many_bad_validation_images_give_no_score(train, run, finished_run, tmp_path):
+    data = write_folders(tmp_path / "data")
+    for number in range(5):
+        (data / f"val/red/bad{number}.JPEG").write_bytes(b"")
+    assert kilonet_json("eval", finished_run, "--data", data)["images"] == 12
+    (data / "val/red/bad5.JPEG").write_bytes(b"")
+    for command in (("eval", finished_run), train):
+        assert "6 of its 13 validation images are bad" in kilonet(*command, "--data", data, status=2).stderr
+    assert saved_steps(run) == [4] and not records(run, "val")
+    kilonet(*train, "--data", data, "max_bad_share=0.5")
+    assert [record["step"] for record in records(run, "val")] == [4, 8, 12]
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
