@@ -11,6 +11,7 @@ from kilonet.backends.selection import DeviceName
 from kilonet.config.recipe import DEFAULT_MICRO_BATCH
 from kilonet.errors import InputError
 from kilonet.formats import exporting
+from kilonet.formats.files import index_names
 from kilonet.formats.imagenet import described
 from kilonet.formats.opening import open_snapshot, with_labels
 from kilonet.formats.outputs import Outputs
@@ -50,7 +51,10 @@ def evaluate_model(
     with join_job(ranks) as job:
         snapshot = job.on_first(lambda: _open(model, weights, which, labels))
         backend = job.open_backend(device, snapshot.recipe.inference_precision, threads, workers)
-        split = open_same_validation(job, data, snapshot.class_names)
+        # Numbers that a run learnt from its data, or that the user lists, are real names.
+        is_numbered = snapshot.class_names == index_names(snapshot.network.classes)
+        are_placeholders = is_numbered and not labels and not snapshot.steps_per_epoch
+        split = open_same_validation(job, data, snapshot.class_names, are_placeholders=are_placeholders)
         outputs = Outputs([Path(model), weights, labels, data, Path(split.source)], force=force)
         if predictions:  # before the work, which may be long
             job.on_first(lambda: outputs.check(predictions, is_table_of_predictions))

@@ -1,5 +1,6 @@
 """What a split's labels stand for, and how they are matched to a model's classes."""
 
+import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -21,8 +22,13 @@ def class_index(text: str, place: str) -> int:
     return int(text)
 
 
-def translation(own: Classes, used: Sequence[int], wanted: tuple[str, ...], source: str) -> list[int] | None:
-    """For each of a split's labels, the index in `wanted`. None if the labels are such indices already."""
+def translation(
+    own: Classes, used: Sequence[int], wanted: tuple[str, ...], source: str, are_placeholders: bool
+) -> list[int] | None:
+    """For each of a split's labels, the index in `wanted`. None if the labels are such indices already.
+
+    `wanted` are placeholders if they only number the outputs of weights that came without names.
+    """
     is_unnamed = wanted == index_names(len(wanted))
     if not own.names or (is_unnamed and own.given_as != "names"):
         return None
@@ -33,6 +39,8 @@ def translation(own: Classes, used: Sequence[int], wanted: tuple[str, ...], sour
     table = [exact.get(name, loose.get(plain_name(name), -1)) for name in own.names]
     unknown = [own.names[label] for label in used if table[label] < 0]
     if not unknown:
+        if are_placeholders:
+            _refuse_doubtful_order(wanted, source)
         return table
     if len(unknown) == len(used):
         if own.given_as == "hints":
@@ -40,6 +48,7 @@ def translation(own: Classes, used: Sequence[int], wanted: tuple[str, ...], sour
         # A model whose classes have no names takes as many named ones in their sorted order, as PyTorch does.
         if is_unnamed and len(wanted) in (len(own.names), len(used)):
             ranks = {label: rank for rank, label in enumerate(used if len(used) == len(wanted) else range(len(table)))}
+            _refuse_doubtful_order([own.names[label] for label in ranks], source)
             return [ranks.get(label, -1) for label in range(len(table))]
     remedy = (
         "Those have no names: give the labels as indices, or train with a classes.txt beside the training split"
@@ -50,3 +59,15 @@ def translation(own: Classes, used: Sequence[int], wanted: tuple[str, ...], sour
     raise InputError(
         f"{source}: its class '{unknown[0]}' is not among the {len(wanted)} training classes ({listing}). {remedy}"
     )
+
+
+def _refuse_doubtful_order(names: Sequence[str], source: str) -> None:
+    """PyTorch sorts names by character. People and other tools go by number, and pay no heed to letter case."""
+    natural = sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name.casefold()))
+    for index, (first, second) in enumerate(zip(sorted(names), natural, strict=True)):
+        if first != second:
+            raise InputError(
+                f"{source}: the model's classes have no names, and their order is in doubt: class {index} is '{first}' "
+                f"as PyTorch sorts them, and '{second}' in natural order. List them in the model's order, one a line, "
+                "in a file for eval's --labels, or for training in a classes.txt beside the training split"
+            )
