@@ -34,9 +34,9 @@ def open_same_data(job: Job, root: Path, holdout: float) -> DataSet:
     return own
 
 
-def open_same_validation(job: Job, root: Path, class_names: tuple[str, ...], *, are_placeholders: bool) -> Split:
+def open_same_validation(job: Job, root: Path, class_names: tuple[str, ...], *, is_order_known: bool) -> Split:
     def open_own() -> Split:
-        return open_validation(root).labelled_as(class_names, are_placeholders=are_placeholders)
+        return open_validation(root).labelled_as(class_names, is_order_known=is_order_known)
 
     first = job.on_first(open_own)
     own = _own_view(job, root, first, (first,), open_own)

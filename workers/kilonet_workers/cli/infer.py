@@ -11,7 +11,6 @@ from kilonet.backends.selection import DeviceName
 from kilonet.config.recipe import DEFAULT_MICRO_BATCH
 from kilonet.errors import InputError
 from kilonet.formats import exporting
-from kilonet.formats.files import index_names
 from kilonet.formats.imagenet import described
 from kilonet.formats.opening import open_snapshot, with_labels
 from kilonet.formats.outputs import Outputs
@@ -52,9 +51,8 @@ def evaluate_model(
         snapshot = job.on_first(lambda: _open(model, weights, which, labels))
         backend = job.open_backend(device, snapshot.recipe.inference_precision, threads, workers)
         # Numbers that a run learnt from its data, or that the user lists, are real names.
-        is_numbered = snapshot.class_names == index_names(snapshot.network.classes)
-        are_placeholders = is_numbered and not labels and not snapshot.steps_per_epoch
-        split = open_same_validation(job, data, snapshot.class_names, are_placeholders=are_placeholders)
+        is_order_known = bool(labels or snapshot.steps_per_epoch)
+        split = open_same_validation(job, data, snapshot.class_names, is_order_known=is_order_known)
         outputs = Outputs([Path(model), weights, labels, data, Path(split.source)], force=force)
         if predictions:  # before the work, which may be long
             job.on_first(lambda: outputs.check(predictions, is_table_of_predictions))

@@ -23,11 +23,11 @@ def class_index(text: str, place: str) -> int:
 
 
 def translation(
-    own: Classes, used: Sequence[int], wanted: tuple[str, ...], source: str, are_placeholders: bool
+    own: Classes, used: Sequence[int], wanted: tuple[str, ...], source: str, is_order_known: bool
 ) -> list[int] | None:
     """For each of a split's labels, the index in `wanted`. None if the labels are such indices already.
 
-    `wanted` are placeholders if they only number the outputs of weights that came without names.
+    Where `wanted` are numbers, `is_order_known` says that the data's class 10 is the model's output 10.
     """
     is_unnamed = wanted == index_names(len(wanted))
     if not own.names or (is_unnamed and own.given_as != "names"):
@@ -39,7 +39,7 @@ def translation(
     table = [exact.get(name, loose.get(plain_name(name), -1)) for name in own.names]
     unknown = [own.names[label] for label in used if table[label] < 0]
     if not unknown:
-        if are_placeholders:
+        if is_unnamed and not is_order_known:
             _refuse_doubtful_order(wanted, source)
         return table
     if len(unknown) == len(used):

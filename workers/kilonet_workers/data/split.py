@@ -71,9 +71,9 @@ class Split:
     def own_class_names(self) -> tuple[str, ...]:
         return self.classes.names or index_names(int(self.labels.max()) + 1)
 
-    def labelled_as(self, class_names: tuple[str, ...], *, are_placeholders: bool = False) -> "Split":
+    def labelled_as(self, class_names: tuple[str, ...], *, is_order_known: bool = True) -> "Split":
         """With labels that index a model's classes."""
-        table = translation(self.classes, np.unique(self.labels).tolist(), class_names, self.source, are_placeholders)
+        table = translation(self.classes, np.unique(self.labels).tolist(), class_names, self.source, is_order_known)
         labels = self.labels if table is None else np.array(table, np.int32)[self.labels]
         if (beyond := np.flatnonzero(labels >= len(class_names))).size:
             sample, label = self.location(beyond[0]), labels[beyond[0]]
