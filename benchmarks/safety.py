@@ -13,7 +13,8 @@ from kilonet.formats.files import index_names
 from kilonet.formats.snapshot import Snapshot
 from kilonet.models.lookup import load_blueprint
 from kilonet.replica import Replica
-from kilonet_workers.run.directory import Marker, RunDirectory
+from kilonet_workers.run.claim import ClaimedRun, claim
+from kilonet_workers.run.directory import Marker
 from kilonet_workers.run.saving import Saver
 
 CLASSES = 1000
@@ -52,9 +53,7 @@ def compare_sums(exact: Replica, real: Replica, rounds: int) -> None:
     print(f"a step takes {statistics.median(own[0] for own in times):.2f} s")
 
 
-def compare_saving(replica: Replica, folder: Path, rounds: int) -> None:
-    run = RunDirectory(folder)
-    run.claim()
+def compare_saving(replica: Replica, run: ClaimedRun, rounds: int) -> None:
     run.begin(replica.recipe, 0, Marker())
     waits, delays = [], []
     with Saver(run, replica, Snapshot(replica.network, replica.recipe, index_names(CLASSES), {})) as saver:
@@ -84,8 +83,8 @@ def main() -> None:
     exact = prepared(options, "exact")
     print(f"{options.model}, batch {options.batch}, on {exact.backend.description}; {exact.layout.sums_size:,} sums")
     compare_sums(exact, prepared(options, "fp32"), options.rounds)
-    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-        compare_saving(exact, Path(folder), options.rounds)
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder, claim(Path(folder)) as run:
+        compare_saving(exact, run, options.rounds)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
 #SBATCH --cpus-per-task=8
+#SBATCH --mem=0
 #SBATCH --time=4:00:00
 ##SBATCH --partition=gpu
 ##SBATCH --account=my-project
@@ -15,9 +16,9 @@
 modules=()
 retries=2
 run=runs/resnet50
-# --mpi is pmi2 for MPICH and pmix for Open MPI.
-launch=(srun --kill-on-bad-exit --mpi=pmi2 --cpus-per-task=8)
-train=(kilonet train resnet50 --data /datasets/imagenet --out "$run" --device cuda)
+# --mpi is pmi2 for MPICH, pmix for Open MPI and cray_shasta for Cray MPICH.
+launch=(srun --kill-on-bad-exit --export=ALL --mpi=pmi2 --cpus-per-task=8)
+train=(kilonet train resnet50-goyal --data /datasets/imagenet --out "$run" --device cuda)
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Trains until Slurm signals, and then requeues itself until the run has finished.
@@ -45,6 +46,16 @@ give_up() {
     exit "$status"
 }
 
+# Slurm's controller may be busy or restarting. Eight tries take about a minute.
+patiently() {
+    local pause
+    for pause in 1 2 4 8 15 15 15; do
+        "$@" && return
+        sleep "$pause"
+    done
+    "$@"
+}
+
 before=$(newest_checkpoint)
 "${launch[@]}" "${train[@]}" &
 step=$!
@@ -61,8 +72,9 @@ step=
 ! grep -qsx diverged "$run/run.state" || give_up "the run has diverged"
 
 # A cancelled job must stay cancelled, and one that Slurm is pre-empting is already on its way back to the queue.
-case $(squeue --noheader --jobs="$job" --format='%T %r') in
-    "" | RUNNING* | *TimeLimit) ;;
+case $(patiently squeue --noheader --jobs="$job" --format='%T %r') in
+    "") give_up "squeue does not say whether the job was cancelled; submit it again to go on" ;;
+    RUNNING* | *TimeLimit) ;;
     *) give_up "Slurm itself is cancelling or requeueing the job" ;;
 esac
 
@@ -72,5 +84,5 @@ if [[ $(newest_checkpoint) == "$before" ]]; then
 fi
 
 echo "kilonet: requeueing job $job after exit status $status" >&2
-scontrol requeue "$job"
+patiently scontrol requeue "$job" || give_up "scontrol keeps failing; submit the job again to go on"
 exit "$status"

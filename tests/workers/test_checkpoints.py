@@ -31,7 +31,7 @@ def test_checkpoints_are_written_by_time(train, run, tmp_path):
 
 def test_training_goes_on_while_a_checkpoint_is_written(train, run, tmp_path, finished_run):
     hold_the_write = (
-        "import kilonet_workers.run.saving as s; write = s.write_checkpoint; "
+        "import kilonet_workers.run.claim as s; write = s.write_checkpoint; "
         "s.write_checkpoint = lambda *a: (wait_at_gate(), write(*a))"
     )
     model = hooked_model(tmp_path, hold_the_write, call=1)

@@ -42,6 +42,7 @@ def test_the_site_file_gives_defaults_and_options_win(train, tmp_path):
     (tmp_path / "kilonet").mkdir()
     shutil.copy(SITE, tmp_path / "kilonet/site.yaml")
     options = "--nodes", 4, "--partition", "other", "--time", 3, "--sweep", "seed=1,2,3"
+    options += "batch=96", "sampling=balanced"  # a micro-batch for each GPU
     script = kilonet("slurm", *train[1:6], *options, env={"XDG_CONFIG_HOME": str(tmp_path)}).stdout
     wanted = "nodes=4 ntasks-per-node=8 partition=other account=my-project array=0-2 signal=B:USR1@60 mem=0"
     assert {f"#SBATCH --{option}" for option in wanted.split()} <= set(script.splitlines())
@@ -105,5 +106,5 @@ def test_bad_input_is_refused_before_it_waits_in_a_queue(train, arguments, messa
 
 
 def test_the_script_passes_on_a_gpus_number_and_no_nccl(train):
-    script = kilonet("slurm", *train[1:], "--gpus-per-node", 2, "--device", "CUDA:1", "--no-nccl").stdout
+    script = kilonet("slurm", *train[1:], "--gpus-per-node", 1, "--device", "CUDA:1", "--no-nccl").stdout
     assert '--device "cuda:1"' in script and "--no-nccl" in script

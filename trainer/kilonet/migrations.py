@@ -113,6 +113,10 @@ def _run_3_to_4(old: Stored) -> Stored:
     return old | {"val": None}
 
 
+def _run_4_to_5(old: Stored) -> Stored:
+    return old | {"job": None, "has_saved": None}
+
+
 def _pack_1_to_2(old: Stored) -> Stored:
     return old | {"decoding": "unscaled"}
 
@@ -120,7 +124,7 @@ def _pack_1_to_2(old: Stored) -> Stored:
 _PACK_STEPS = (_pack_1_to_2,)
 _RECIPE_STEPS = _recipe_1_to_2, _recipe_2_to_3
 _CHECKPOINT_STEPS = _checkpoint_1_to_2, _checkpoint_2_to_3, _checkpoint_3_to_4, _checkpoint_4_to_5
-_RUN_STEPS = _run_1_to_2, _run_2_to_3, _run_3_to_4
+_RUN_STEPS = _run_1_to_2, _run_2_to_3, _run_3_to_4, _run_4_to_5
 
 RECIPE_VERSION, CHECKPOINT_VERSION, RUN_VERSION, PACK_VERSION = (
     len(steps) + 1 for steps in (_RECIPE_STEPS, _CHECKPOINT_STEPS, _RUN_STEPS, _PACK_STEPS)

@@ -70,7 +70,7 @@ class Model:
         self._on_device = gpu.as_current if gpu else nullcontext
         with self._on_device():
             backend = open_backend(device, precision or snapshot.recipe.inference_precision)
-            check_precision(backend, precision or "auto")
+            check_precision(precision or "auto", on_cpu=backend.uses_host_memory)
             self_test.pass_once(backend)
             self._replica = Replica(snapshot.network, snapshot.recipe, backend)
             self._replica.load(snapshot.weights, snapshot.state)

@@ -1,6 +1,23 @@
 """What a command's exit status means. 0 is done."""
 
+from kilonet.errors import InputError
+from kilonet.storage import is_passing
+
 FAILED = 1
 BAD_INPUT = 2
 INTERRUPTED = 75  # with a checkpoint saved; sysexits.h's "try again"
 INTERRUPTED_UNSAVED = 130
+
+
+def status_for(error: Exception) -> int:
+    """Slurm's script and --restarts try a failure again, and bad input never."""
+    names_a_file = isinstance(error, OSError) and error.filename
+    return BAD_INPUT if (isinstance(error, InputError) or names_a_file) and not is_passing(error) else FAILED
+
+
+def lines_for(error: Exception) -> tuple[str, ...]:
+    if isinstance(error, InputError):
+        return error.lines
+    if isinstance(error, OSError) and error.filename:
+        return (f"{error.filename}: {error.strerror}",)
+    return (str(error) or ("out of memory" if isinstance(error, MemoryError) else type(error).__name__),)

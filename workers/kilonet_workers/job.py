@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from kilonet import self_test
 from kilonet.backends.base import Backend
@@ -17,15 +17,20 @@ from kilonet.errors import InputError
 from kilonet_workers.comm.base import Communicator
 from kilonet_workers.data.loading.loader import Loader
 from kilonet_workers.data.loading.pool import Pool
-from kilonet_workers.data.location import StorageError
-from kilonet_workers.exit_status import BAD_INPUT, FAILED, INTERRUPTED_UNSAVED
-from kilonet_workers.launch import connect, has_launcher, start_ranks
+from kilonet_workers.exit_status import BAD_INPUT, FAILED, INTERRUPTED_UNSAVED, lines_for, status_for
+from kilonet_workers.launch import Launch, connect, has_launcher, start_ranks
 from kilonet_workers.supervision.lookout import Lookout
+from kilonet_workers.supervision.stalls import StallLimit
 from kilonet_workers.terminal import complain
 
 _MAX_DEFAULT_WORKERS = 32
 
 Result = TypeVar("Result")
+
+
+class _Problem(NamedTuple):
+    status: int
+    lines: tuple[str, ...]
 
 
 class JobError(Exception):
@@ -37,13 +42,14 @@ class JobError(Exception):
 
 
 class Job:
-    def __init__(self, comm: Communicator, lookout: Lookout) -> None:
-        self.comm, self.lookout = comm, lookout
+    def __init__(self, comm: Communicator, lookout: Lookout, stall_limit: StallLimit) -> None:
+        self.comm, self.lookout, self.stall_limit = comm, lookout, stall_limit
         self.is_first = comm.rank == 0
         # Host names, because COMM_TYPE_SHARED finds no neighbours under some launchers.
         host, cores = socket.gethostname(), usable_cores()
         self.host, self.name = host, f"rank {comm.rank} on {host}"
         lookout.introduce(self.name, self.is_first)
+        stall_limit.introduce(self.name)
         everyone = comm.allgather((host, cores))
         self.local_rank = sum(other == host for other, _ in everyone[: comm.rank])
         self.host_ranks = sum(other == host for other, _ in everyone)
@@ -54,16 +60,15 @@ class Job:
         """Runs `work`, which must not communicate, on every rank. Bad input on any ends the job with one message."""
         result, problem = _attempt(work)
         problems = self.comm.allgather(problem)
-        if any(problems):
-            rank, (first, *notes) = next((rank, problem) for rank, problem in enumerate(problems) if problem)
-            raise JobError(first if len(set(problems)) == 1 else f"rank {rank}: {first}", BAD_INPUT, notes)
+        for rank, (status, (first, *notes)) in ((rank, own) for rank, own in enumerate(problems) if own):
+            raise JobError(first if len(set(problems)) == 1 else f"rank {rank}: {first}", status, notes)
         return result[0]
 
     def on_first(self, work: Callable[[], Result]) -> Result:
         """Runs `work` on rank 0, and gives every rank its result."""
         result, problem = self.comm.broadcast(_attempt(work) if self.is_first else ([], None))
         if problem:
-            raise JobError(problem[0], BAD_INPUT, problem[1:])
+            raise JobError(problem.lines[0], problem.status, problem.lines[1:])
         return result[0]
 
     def open_backend(
@@ -104,18 +109,22 @@ def default_workers(cores: int, on_host: bool) -> int:
     return min((cores + 4) // 8 if on_host else cores - 1, _MAX_DEFAULT_WORKERS)
 
 
-def _attempt(work: Callable[[], Result]) -> tuple[list[Result], tuple[str, ...] | None]:
+def _attempt(work: Callable[[], Result]) -> tuple[list[Result], _Problem | None]:
     try:
         return [work()], None
-    except InputError as error:
-        return [], error.lines
+    except (InputError, OSError) as error:
+        return [], _Problem(status_for(error), lines_for(error))
 
 
 @contextmanager
-def join_job(ranks: int | None, *, stops_on_signals: bool = False) -> Iterator[Job]:
-    start_ranks(ranks, stops_on_signals)
-    with Lookout(has_launcher(), stops_on_signals) as lookout, _ending_together(connect()) as comm:
-        yield Job(comm, lookout)
+def join_job(ranks: int | None, *, stops_on_signals: bool = False, stall_limit_s: float = 0) -> Iterator[Job]:
+    start_ranks(Launch(ranks), stops_on_signals=stops_on_signals)
+    with (
+        Lookout(has_launcher(), stops_on_signals) as lookout,
+        StallLimit(stall_limit_s, lookout, until_exit=has_launcher()) as stall_limit,
+        _ending_together(connect()) as comm,
+    ):
+        yield Job(comm, lookout, stall_limit)
 
 
 @contextmanager
@@ -138,9 +147,9 @@ def _ending_together(comm: Communicator) -> Iterator[Communicator]:
 def _report_own_failure(error: BaseException, who: str) -> int:
     if isinstance(error, KeyboardInterrupt):
         return INTERRUPTED_UNSAVED
-    if isinstance(error, InputError | StorageError):
-        complain(f"{who}: {error}")
-        return BAD_INPUT if isinstance(error, InputError) else FAILED
+    if isinstance(error, InputError | OSError):
+        complain(f"{who}: {lines_for(error)[0]}")
+        return status_for(error)
     if isinstance(error, bdb.BdbQuit):
         complain(f"{who} met a breakpoint(); debug in one process, without mpirun or -n")
     else:

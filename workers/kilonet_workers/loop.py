@@ -20,12 +20,14 @@ from kilonet_workers.data.discovery import DataSet
 from kilonet_workers.data.loading.bad_images import BadImages, most_borne
 from kilonet_workers.data.loading.loader import Batch, Loader
 from kilonet_workers.data.sampling import own_micro_batches, training_draws
+from kilonet_workers.data.spot_check import SpotCheck
 from kilonet_workers.evaluate import evaluate
 from kilonet_workers.exit_status import BAD_INPUT, FAILED
 from kilonet_workers.job import Job, JobError
 from kilonet_workers.pace import Timekeeper
 from kilonet_workers.reporting import Reporter
-from kilonet_workers.run.directory import RunDirectory, State
+from kilonet_workers.run.claim import ClaimedRun
+from kilonet_workers.run.directory import State
 from kilonet_workers.run.saving import Saver
 from kilonet_workers.supervision.stalls import Beat
 from kilonet_workers.verdicts import Verdicts
@@ -50,7 +52,8 @@ class Loop:
     replica: Replica
     loader: Loader
     data: DataSet
-    run: RunDirectory
+    spot_check: SpotCheck
+    run: ClaimedRun | None  # rank 0's
     reporter: Reporter | None  # rank 0's
     saver: Saver | None  # rank 0's
     beat: Beat
@@ -98,23 +101,25 @@ class Loop:
             lr = recipe.learning_rate(steps_per_epoch, step)
             self._update(batches, lr, step, recipe.warmup_steps(steps_per_epoch))
             conferring_at = time.monotonic()
-            is_saved |= self._confer()
+            is_due, is_spare_due = self._confer()
             if comm.size > 1:
                 self._times.conferring_s += time.monotonic() - conferring_at
             too_many_bad = len(self._bad_in_training.known) > most_borne(len(self.data.train), recipe.max_bad_share)
-            is_saved |= too_many_bad
+            is_saved |= is_due or too_many_bad
             if reporter:
                 reporter.advance(step)
                 if weights_before is not None:
                     reporter.updated(step, weights_before, self._layer_weights(), shows=bool(shows_norms))
-            if is_logged or is_saved:
+            if is_logged or is_saved or is_spare_due:
                 totals = self._finite_totals(step)
                 if is_logged:
                     times = comm.allgather(self._times.take())
                     if reporter:
                         reporter.trained(step, totals, lr, times)
-            if is_saved and self.saver:
-                self.saver.save(step)
+            if is_saved or is_spare_due:
+                self.job.on_all(self.spot_check.check)
+                if self.saver:
+                    self.saver.save(step, is_spare=not is_saved)
             if too_many_bad:
                 self._refuse_the_data(step)
             # After the save, so that a kill does not cost the epoch.
@@ -134,15 +139,18 @@ class Loop:
         self._times.updated(self.loader.waited_s - waited_before_s)
         self.replica.update(lr, recipe.micro_batches, step, warmup_steps)
 
-    def _confer(self) -> bool:
-        """Pools what single ranks have seen, so that all act on it at the same point. Returns whether to save."""
-        seen = [self.job.lookout.stop_signal is not None, False, False, False]
-        if self.saver:
-            seen[1:] = self._finds_stop_request(), self.saver.is_due, self.saver.has_failed
+    def _confer(self) -> tuple[bool, bool]:
+        """Pools what single ranks have seen, so that all act on it at the same point.
+
+        Returns whether to save a checkpoint, and whether to save a spare.
+        """
+        seen = [self.job.lookout.stop_signal is not None, False, False, False, False]
+        if saver := self.saver:
+            seen[1:] = self._finds_stop_request(), saver.is_due, saver.is_spare_due, saver.has_failed
         votes = np.array([*seen, len(self._bad_in_training.unshared), self._waited_us], np.int64)
         self.job.comm.allreduce(votes)
         self.beat(0)
-        was_signalled, was_asked, is_due, saving_failed, met_bad_images, waited_us = votes.tolist()
+        was_signalled, was_asked, is_due, is_spare_due, saving_failed, met_bad_images, waited_us = votes.tolist()
         self._waited_us = 0
         if self.reporter:
             self.reporter.waited_for_data(waited_us / 1e6 / min(self.job.comm.size, self.replica.recipe.micro_batches))
@@ -152,20 +160,24 @@ class Loop:
             self._finish_saving()
         if was_asked or was_signalled:
             self._stop = State.STOPPED if was_asked else self._stop or State.INTERRUPTED
-        return bool(is_due or self._stop)
+        return bool(is_due or self._stop), bool(is_spare_due)
 
     def _finds_stop_request(self) -> bool:
-        if time.monotonic() - self._looked_for_stop_at < _STOP_REQUEST_POLL_S:
+        if not self.run or time.monotonic() - self._looked_for_stop_at < _STOP_REQUEST_POLL_S:
             return False
         self._looked_for_stop_at = time.monotonic()
-        return self.run.is_asked_to_stop()
+        try:
+            self.run.check_claim()
+            return self.run.is_asked_to_stop()
+        except OSError:  # the next save will tell whether the disk is lost
+            return False
 
     def _finite_totals(self, step: int) -> Totals:
         # The loss and the overflow flag have been allreduced, so all ranks come to the same verdict.
         totals = self.replica.totals()
         if totals.updates_since_divergence:
             first = step + 1 - totals.updates_since_divergence
-            if self.saver:
+            if self.saver and self.run:
                 # No update has been made since, so replay can start right before that one.
                 self.saver.save(first - 1, self.run.replay_folder)
             self._finish_saving()
@@ -181,22 +193,19 @@ class Loop:
         began, split = time.monotonic(), self.data.validation
         arguments = self.job.comm, self.replica, self.loader, split, self._bad_in_validation, leave_if_stopped
         accuracy, of_average = evaluate(*arguments, verdicts := Verdicts(split)), None
+        self.job.on_all(self.spot_check.check)
         if not math.isfinite(accuracy.loss):
             self._finish_saving()
-            if self.job.is_first:
-                name = checkpoint_name(step)
-                (self.run.checkpoint_folder / name).replace(self.run.replay_folder / name)
+            if self.run:
+                with self.run.writing(path := self.run.replay_folder / checkpoint_name(step)):
+                    (self.run.checkpoint_folder / path.name).replace(path)
             self._diverged(step, f"the validation loss was not finite after step {step}")
         if self.replica.recipe.ema_decay:
             with self.replica.averaged():
                 of_average = evaluate(*arguments)
         if self.reporter and self.saver:
-            try:
-                record = self.reporter.validated(step, accuracy, of_average, verdicts, time.monotonic() - began)
-            except Exception:
-                self.saver.finish()  # on a full disk, the lost checkpoint is what to report
-                raise
-            self.saver.validated(record)
+            seconds = time.monotonic() - began
+            self.saver.validated(self.reporter.validated(step, accuracy, of_average, verdicts, seconds))
 
     def _finish_saving(self) -> None:
         step = self.job.on_first(lambda: self.saver.finish() if self.saver else None)
@@ -205,10 +214,10 @@ class Loop:
 
     def _diverged(self, step: int, what: str) -> NoReturn:
         message = what
-        if self.reporter:
-            checkpoints = list(self.run.checkpoints().values())
+        if self.reporter and self.run:
+            checkpoints = list(map(self.run.shown, self.run.checkpoints().values()))
             kept = f"The last good checkpoint is {checkpoints[-1]}" if checkpoints else "No checkpoint was saved"
-            replay = f"kilonet replay {shlex.quote(str(self.run.path))} --step {step}"
+            replay = f"kilonet replay {shlex.quote(str(self.run.shown_path))} --step {step}"
             message += f". {kept}. Try a lower optimizer.lr or a longer warm-up, or find the layer with: {replay}"
             self.reporter.line(message, show=False)
             self.run.set_state(State.DIVERGED)

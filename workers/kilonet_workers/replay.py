@@ -12,6 +12,7 @@ import numpy as np
 from kilonet.backends.base import Backend
 from kilonet.config.recipe import Precision
 from kilonet.errors import InputError
+from kilonet.formats.records import records_of, validations_at
 from kilonet.formats.runs import checkpoints_in, first_intact
 from kilonet.formats.snapshot import Snapshot
 from kilonet.graph.tensor import HostArray
@@ -66,7 +67,7 @@ def replay(
     threads: int | None,
 ) -> Replay:
     run.check_is_run()
-    logged = {number: record["loss"] for number, record in run.records("train").items()}
+    logged = {record["step"]: record["loss"] for record in records_of(run.path, "train")}
     start, source = _state_before(run, step, max(logged, default=0))
     recipe = start.recipe
     precision = _PRECISIONS.get(start.environment.get("precision"), recipe.precision)
@@ -153,7 +154,7 @@ def _state_before(run: RunDirectory, step: int, last_logged: int) -> tuple[Snaps
 
 def _diverged_in_validation(run: RunDirectory, start: Snapshot, step: int) -> bool:
     ends_epoch = start.recipe.validates_after(step, start.steps_per_epoch or 1)
-    return ends_epoch and run.state() == State.DIVERGED and step not in run.records("val")
+    return ends_epoch and run.state() == State.DIVERGED and not validations_at(run.path, [step])
 
 
 def _same_data(run: RunDirectory, start: Snapshot, root: Path | None) -> DataSet:

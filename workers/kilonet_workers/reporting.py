@@ -3,35 +3,42 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from datetime import datetime
 from itertools import islice
 
 import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from kilonet.formats.runs import Record, read_records
+from kilonet.formats.records import Record, read_records
 from kilonet.graph.tensor import HostArray
 from kilonet.inspection import norm_of
 from kilonet.replica import Totals
+from kilonet.storage import retrying
 from kilonet_workers.data.loading.loader import Batch
 from kilonet_workers.evaluate import Accuracy
+from kilonet_workers.exit_status import lines_for
 from kilonet_workers.pace import RankTimes, SlowRanks, mean_split
-from kilonet_workers.run.directory import RunDirectory
+from kilonet_workers.run.claim import ClaimedRun, LostClaimError
 from kilonet_workers.run.start import Start
 from kilonet_workers.terminal import printable, say, table, terminal_columns
 from kilonet_workers.verdicts import Verdicts
-from kilonet_workers.watching.insights import Insights
+from kilonet_workers.watching.insights import InsightWriter
 from kilonet_workers.watching.status import duration
 from kilonet_workers.watching.tensorboard import Events
 
 _REDRAW_S = 0.2
+_INSIGHTS, _EVENTS = "notes for the report", "TensorBoard's events"
 
 
 class Reporter:
-    """On a terminal, a progress bar stands in for the lines of single updates. train.log gets every line."""
+    """On a terminal, a progress bar stands in for the lines of single updates. train.log gets every line.
 
-    def __init__(self, run: RunDirectory, begun: Start, steps: range, ranks: int, tensorboard: bool) -> None:
+    Nothing that fails here ends the run.
+    """
+
+    def __init__(
+        self, run: ClaimedRun, begun: Start, steps: range, ranks: int, *, tensorboard: bool, notes_steps: bool
+    ) -> None:
         start = begun.snapshot
         self._validation_set = {"validation_set": begun.validation_set} if begun.validation_set else {}
         assert start.steps_per_epoch
@@ -42,9 +49,7 @@ class Reporter:
             self._epoch(self._total),
             start.recipe.steps_by_size(range(steps.start, self._total + 1), start.steps_per_epoch),
         )
-        self._insights = Insights(run)
-        self._insights.begin(start.step)
-        self._events = Events(run, (record for _, record in read_records(run.path))) if tensorboard else None
+        self._notes_steps, self._failed = notes_steps, set[str]()
         self._started = self._window_start = self._drawn = time.monotonic()
         self._window_first_step = steps.start - 1
         self._loss, self._window_wait_s = "", 0.0
@@ -61,6 +66,12 @@ class Reporter:
                 redirect_stderr=False,
             )
             self._task = self._bar.add_task("starting", total=self._total, completed=steps.start - 1)
+        self._insights, self._events = InsightWriter(run), None
+        with self._tolerating(_INSIGHTS):
+            self._insights.begin(start.step)
+        if tensorboard:
+            with self._tolerating(_EVENTS):
+                self._events = Events(run, (record for _, record in read_records(run.path)))
 
     @contextmanager
     def showing(self) -> Iterator[None]:
@@ -78,7 +89,8 @@ class Reporter:
         self._window_start += time.monotonic() - paused
 
     def line(self, text: str, *, show: bool = True) -> None:
-        self._run.log(f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S}  {printable(text)}")
+        with self._tolerating("lines of the log"):
+            self._run.log(text)
         if show and self._bar is not None:
             self._bar.console.print(printable(text), markup=False, emoji=False, highlight=False, soft_wrap=True)
         elif show:
@@ -90,7 +102,14 @@ class Reporter:
     def waited_for_data(self, seconds: float) -> None:
         self._window_wait_s += seconds
 
+    def finish(self) -> None:
+        with self._tolerating("the last records"):
+            retrying(self._run.flush_records)
+
     def advance(self, step: int) -> None:
+        if self._notes_steps:
+            with self._tolerating("the count of updates that a restart makes again"):
+                self._run.note_reached(step)
         if self._bar is not None and time.monotonic() - self._drawn > _REDRAW_S:
             status = f"epoch {self._epoch(step)}/{self._epochs}{self._loss}  {self._pace(step)}"
             self._bar.update(self._task, completed=step, description=status, refresh=True)
@@ -115,7 +134,8 @@ class Reporter:
         self, step: int, accuracy: Accuracy, of_average: Accuracy | None, verdicts: Verdicts, seconds: float
     ) -> Record:
         averaged = {f"ema_{key}": getattr(of_average, key) for key in ("loss", "top1", "top5") if of_average}
-        self._insights.note_validation(step, verdicts, self._names, seconds)
+        with self._tolerating(_INSIGHTS):
+            self._insights.note_validation(step, verdicts, self._names, seconds)
         record = {"kind": "val", "step": step, "epoch": self._epoch(step), **accuracy._asdict(), **averaged}
         self._record(**record, **self._validation_set)
         self.line(f"epoch {self._epoch(step)}/{self._epochs}  validation  {accuracy}")
@@ -125,7 +145,8 @@ class Reporter:
 
     def picturing_first(self, batches: Iterator[Batch], step: int) -> Iterator[Batch]:
         for batch in islice(batches, 1):
-            self._insights.note_batch(step, batch, self._recipe.augment, self._names)
+            with self._tolerating(_INSIGHTS):
+                self._insights.note_batch(step, batch, self._recipe.augment, self._names)
             yield batch
         yield from batches
 
@@ -133,7 +154,8 @@ class Reporter:
         """The change of a weight is the rate times the optimiser's update, momentum and decay included."""
         with np.errstate(all="ignore"):  # the loop reports a divergence
             norms = {name: (norm_of([weight]), norm_of([after[name] - weight])) for name, weight in before.items()}
-        self._insights.note_ratios(step, norms)
+        with self._tolerating(_INSIGHTS):
+            self._insights.note_ratios(step, norms)
         if not shows:
             return
         rows = [(f"step {step}", "weight norm", "rate x update norm", "ratio")]
@@ -152,9 +174,21 @@ class Reporter:
         return min(self._window_wait_s / (time.monotonic() - self._window_start), 1.0)
 
     def _record(self, **fields: object) -> None:
-        self._run.record(**fields)
+        with self._tolerating("records, which are kept for the next try"):
+            self._run.record(**fields)
         if self._events:
-            self._events.add(fields)
+            with self._tolerating(_EVENTS):
+                self._events.add(fields)
+
+    @contextmanager
+    def _tolerating(self, what: str) -> Iterator[None]:
+        """Warns once for each thing. The loop meets a lost claim by itself."""
+        try:
+            yield
+        except Exception as error:
+            if what not in self._failed and not isinstance(error, LostClaimError):
+                self._failed.add(what)
+                self.warn(f"{self._run.shown(lines_for(error)[0])}; training goes on without writing {what}")
 
     def _seconds_left(self, step: int) -> float:
         """Takes an update's time to follow its images' area."""

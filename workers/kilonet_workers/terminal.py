@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TextIO
 
 from kilonet.formats.files import is_stream
+from kilonet_workers.streams import write_or_drop
 
 # mpiexec gives ranks a pipe, so `-n` tells them the width of the terminal behind it.
 COLUMNS_VARIABLE = "KILONET_TERMINAL_COLUMNS"
@@ -15,6 +16,10 @@ COLUMNS_VARIABLE = "KILONET_TERMINAL_COLUMNS"
 
 def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def say(line: str = "") -> None:
@@ -34,7 +39,7 @@ def complain(message: str, *indented: str) -> None:
 def show_cursor() -> None:
     """For an exit that gives the progress bar no time to do so."""
     if terminal_columns():
-        os.write(sys.stdout.fileno(), b"\x1b[?25h")
+        write_or_drop(1, b"\x1b[?25h")
 
 
 def say_table(rows: Sequence[Sequence[str]], left_columns: int) -> None:

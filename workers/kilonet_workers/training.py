@@ -1,7 +1,7 @@
 """Sets a run up, hands it to the loop, and says how it ended. All input is checked before anything is written."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -10,26 +10,30 @@ from typing import Any
 from kilonet.backends.base import Backend
 from kilonet.budget import check_memory
 from kilonet.config.recipe import Recipe
+from kilonet.formats.records import validations_at
 from kilonet.formats.snapshot import Snapshot
 from kilonet.models.lookup import load_blueprint
 from kilonet.replica import Replica
 from kilonet_workers import agreement
 from kilonet_workers.comm.gradients import Reducer, open_reducer
 from kilonet_workers.data.discovery import DataSet
+from kilonet_workers.data.spot_check import SpotCheck
 from kilonet_workers.data.staging import stage
 from kilonet_workers.evaluate import Accuracy
 from kilonet_workers.exit_status import INTERRUPTED
 from kilonet_workers.job import Job
+from kilonet_workers.launch import attempt_token, is_restart
 from kilonet_workers.loop import Loop, StopRequestedError
 from kilonet_workers.probing import with_fitted_classifier
 from kilonet_workers.rehearsal import Rehearsal
 from kilonet_workers.reporting import Reporter
+from kilonet_workers.run.claim import ClaimedRun, claim
 from kilonet_workers.run.differences import environment_of
 from kilonet_workers.run.directory import RunDirectory, State
 from kilonet_workers.run.saving import Saver, check_room
 from kilonet_workers.run.start import Start, take_over
 from kilonet_workers.run.starting_point import StartingPoint
-from kilonet_workers.supervision.stalls import DEFAULT_LIMIT_S, Beat, stall_limit
+from kilonet_workers.supervision.stalls import Beat
 from kilonet_workers.terminal import say
 from kilonet_workers.watching.tensorboard import check_tensorboard
 
@@ -50,7 +54,7 @@ class TrainingRequest:
     threads: int | None = None
     show_norms: bool = False
     parent: Path | None = None  # the checkpoint to branch from
-    stall_limit_s: float | None = None
+    has_restarts: bool = False
     stage: str | None = None
     is_dry_run: bool = False
     tensorboard: bool = False
@@ -60,13 +64,9 @@ class TrainingRequest:
 
 def train(job: Job, request: TrainingRequest) -> int:
     """Returns the exit status."""
-    run, limit_s = RunDirectory(request.out), request.stall_limit_s
-    if limit_s is None:
-        limit_s = DEFAULT_LIMIT_S if job.comm.size > 1 else 0  # one process may be sitting in a debugger
-    with stall_limit(limit_s, job.name, run.log_path, job.lookout) as beat, ExitStack() as cleanup:
-        cleanup.callback(run.lock.release)
-        beat(_SETTING_UP_S)
-        return _train(job, request, run, beat, cleanup)
+    with ExitStack() as cleanup:
+        job.stall_limit.beat(_SETTING_UP_S)
+        return _train(job, request, RunDirectory(request.out), job.stall_limit.beat, cleanup)
 
 
 def _train(job: Job, request: TrainingRequest, run: RunDirectory, beat: Beat, cleanup: ExitStack) -> int:
@@ -74,17 +74,18 @@ def _train(job: Job, request: TrainingRequest, run: RunDirectory, beat: Beat, cl
     asked = job.on_all(lambda: None if request.recipe is None else load_blueprint(request.recipe, request.overrides))
     agreement.check_same_recipe(job, asked, request.stop_after)
     job.on_first(run.check_usable)
+    job.on_first(lambda: run.check_free(attempt_token()))
     origins = request.init, request.parent
     start, backend, data = _open(job, request, StartingPoint(run, asked, request.overrides, *origins))
     recipe = start.snapshot.recipe
-    steps_per_epoch = recipe.steps_per_epoch(len(data.train))
-    total = recipe.total_steps(steps_per_epoch)
-    steps = range(start.snapshot.step + 1, min(request.stop_after or total, total) + 1)
+    total = recipe.total_steps(recipe.steps_per_epoch(len(data.train)))
+    steps = updates_to_make(start.snapshot, request.stop_after)
     if not steps and (request.is_dry_run or job.on_first(lambda: _is_settled(run, start))):
         if job.is_first:
             say(_outcome(run, start.snapshot.step, total))
         return 0
-    job.on_first(lambda: check_room(run, start.snapshot, len(steps)))
+    job.on_first(lambda: check_room(run, start.snapshot, len(steps), for_restarts=request.has_restarts))
+    spot_check = job.on_all(lambda: SpotCheck((data.train, data.validation) if job.local_rank == 0 else ()))
     # Before the memory is checked, as NCCL takes its share.
     reducer = cleanup.enter_context(open_reducer(job.comm, backend, beat, no_nccl=request.no_nccl))
     beat(_SETTING_UP_S)
@@ -110,44 +111,65 @@ def _train(job: Job, request: TrainingRequest, run: RunDirectory, beat: Beat, cl
             if job.is_first:
                 say(line)
         return 0
-    warnings += job.on_first(lambda: take_over(run, start))
+    claimed = _take_over(job, run, start, cleanup)
     start = replace(start, snapshot=replace(start.snapshot, weights={}, state={}))  # frees their memory
     reporter = saver = None
-    if job.is_first:
-        reporter = Reporter(run, start, steps, job.comm.size, request.tensorboard)
+    if claimed:
+        reporter = Reporter(
+            claimed, start, steps, job.comm.size, tensorboard=request.tensorboard, notes_steps=bool(attempt_token())
+        )
         for line in introduction:
             reporter.line(line)
         for warning in (*start.warnings, *warnings):
             reporter.warn(warning)
         cleanup.enter_context(reporter.showing())
-        saver = cleanup.enter_context(Saver(run, replica, start.snapshot))
+        saver = cleanup.enter_context(Saver(claimed, replica, start.snapshot, for_restarts=request.has_restarts))
 
-    loop = Loop(job, replica, loader, data, run, reporter, saver, beat, request.show_norms)
+    loop = Loop(job, replica, loader, data, spot_check, claimed, reporter, saver, beat, request.show_norms)
     step = max(steps, default=start.snapshot.step)
     try:
         loop.train(steps, start.needs_validation)
         state, status = State.FINISHED if step == total else State.STOPPED, 0
     except StopRequestedError as stop:
         step, state, status = stop.step, stop.state, INTERRUPTED
-    if reporter:
-        run.set_state(state)
-        reporter.line(_interruption(run, step, total) if status else _outcome(run, step, total))
+    if reporter and claimed:
+        reporter.finish()
+        claimed.set_state(state)
+        ended = RunDirectory(claimed.shown_path)
+        reporter.line(_interruption(ended, step, total) if status else _outcome(ended, step, total))
     job.comm.allgather(None)  # some launchers kill the job at the first exit, so all is written before any
     return status
 
 
+def _take_over(job: Job, run: RunDirectory, start: Start, cleanup: ExitStack) -> ClaimedRun | None:
+    """None on all ranks but the first."""
+    claimed: ClaimedRun | None = None
+
+    def on_first() -> tuple[Path, str | None]:
+        nonlocal claimed
+        claimed = cleanup.enter_context(claim(run.path, attempt_token()))
+        with claimed.naming():
+            take_over(claimed, start)
+        return run.path.absolute(), claimed.token
+
+    job.stall_limit.report_to(*job.on_first(on_first))
+    return claimed
+
+
 def _open(job: Job, request: TrainingRequest, point: StartingPoint) -> tuple[Start, Backend[Any], DataSet]:
     early = job.on_first(point.early_recipe)
-    root, val = job.on_first(lambda: _places(point, request))
+    root, val = job.on_first(lambda: data_places(point, request))
     root, val = request.data or root, request.val or val  # a rank may have been given its own copy
     backend = job.open_backend(request.device, early.precision, request.threads, request.workers)
     data = agreement.open_same_data(job, root, job.on_first(lambda: point.splitting(val))._replace(val=val))
     start = job.on_first(lambda: point.start(data, backend))
+    if is_restart() and (resuming := f"resuming after step {start.snapshot.step}") not in start.notes:
+        start = replace(start, notes=(*start.notes, resuming))
     marker = start.marker._replace(data=str(root.absolute()), val=str(val.absolute()) if val else None)
     return replace(start, marker=marker), backend, data
 
 
-def _places(point: StartingPoint, request: TrainingRequest) -> tuple[Path, Path | None]:
+def data_places(point: StartingPoint, request: TrainingRequest) -> tuple[Path, Path | None]:
     """Of the data and of --val. Where the command gives none, they are those of the run that it goes on from."""
     run, parent = point.run, request.parent
     if parent and not run.checkpoints():
@@ -155,6 +177,12 @@ def _places(point: StartingPoint, request: TrainingRequest) -> tuple[Path, Path 
     root = request.data or run.recorded_data()
     goes_on = request.recipe is None or (run is point.run and run.checkpoints())
     return root, request.val or (run.recorded_val(root) if goes_on and not point.splitting(None).holdout else None)
+
+
+def updates_to_make(start: Snapshot, stop_after: int | None) -> range:
+    assert start.steps_per_epoch
+    total = start.recipe.total_steps(start.steps_per_epoch)
+    return range(start.step + 1, min(stop_after or total, total) + 1)
 
 
 def _is_settled(run: RunDirectory, start: Start) -> bool:
@@ -201,5 +229,7 @@ def _interruption(run: RunDirectory, step: int, total: int) -> str:
 def _outcome(run: RunDirectory, step: int, total: int) -> str:
     if step < total:
         return f"stopped after step {step} of {total}, saved in {run.path}; leave out --stop-after to go on"
-    record = run.records("val").get(step)
-    return f"finished {run.path}" + (f": {Accuracy(*(record[key] for key in Accuracy._fields))}" if record else "")
+    with suppress(OSError):  # the run has finished all the same
+        if record := validations_at(run.path, [step]).get(step):
+            return f"finished {run.path}: {Accuracy(*(record[key] for key in Accuracy._fields))}"
+    return f"finished {run.path}"

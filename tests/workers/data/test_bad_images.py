@@ -8,9 +8,9 @@ import pytest
 
 import kilonet as library
 from kilonet.images.transforms import RandomCrop
+from kilonet.storage import StorageError
 from kilonet_workers.data.discovery import open_data_set
 from kilonet_workers.data.loading.loader import Loader
-from kilonet_workers.data.location import StorageError
 from kilonet_workers.data.sampling import Draw
 from tests.support.commands import assert_same_run, kilonet, kilonet_json, records, refusal_by_process, saved_steps
 from tests.support.datasets import copy_as_shards, write_folders
@@ -96,7 +96,10 @@ def test_too_many_bad_validation_images_give_no_score(train, run, finished_run, 
     [
         (lambda root: shutil.rmtree(root / "train/red"), "red/00.JPEG: cannot be read"),
         (lambda root: (root / "shards/colours1k-train-0020.tar").unlink(), "0020.tar: cannot be read"),
-        (lambda root: os.truncate(root / "shards/colours1k-train-0020.tar", 5000), "0020.tar: has been cut short"),
+        (
+            lambda root: os.truncate(root / "shards/colours1k-train-0020.tar", 5000),
+            "0020.tar: has changed since the job began",
+        ),
     ],
 )
 def test_a_failing_file_system_is_not_taken_for_bad_images(tmp_path, damage, message):

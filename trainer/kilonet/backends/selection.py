@@ -70,9 +70,9 @@ def open_backend(
     return backend
 
 
-def check_precision(backend: Backend[Any], precision: Precision) -> None:
+def check_precision(precision: Precision, *, on_cpu: bool) -> None:
     """Refuses one that the user asked for and the backend lacks."""
-    if precision == "bf16" and backend.uses_host_memory:
+    if precision == "bf16" and on_cpu:
         raise InputError(
             "precision: bf16 needs a GPU, as the CPU computes in float32; give precision=auto or use a GPU"
         )

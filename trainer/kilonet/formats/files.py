@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from kilonet.errors import InputError
+from kilonet.storage import StorageError
 from kilonet.text import numbered_lines, read_limited
 
 MAX_CLASSES = 1_000_000
@@ -32,13 +33,21 @@ def publishing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
     with writing(path):
         unfinished.unlink(missing_ok=True)  # what a killed writer left may have another mode
         with open(unfinished, "xb", opener=partial(os.open, mode=PRIVATE_MODE if private else 0o666)) as file:
+
+            def is_own() -> bool:
+                """A writer that was suspended for long may wake to find that another has taken its place."""
+                return unfinished.exists() and os.path.samestat(unfinished.stat(), os.fstat(file.fileno()))
+
             try:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
+                if not is_own():
+                    raise StorageError(f"{path}: was removed or begun again by another process while being written")
                 unfinished.replace(path)
             finally:
-                unfinished.unlink(missing_ok=True)
+                if is_own():
+                    unfinished.unlink()
         flush_to_disk(path.parent)
 
 

@@ -8,6 +8,7 @@ from kilonet.errors import InputError, suggestion
 from kilonet.formats import hub, runs, timm
 from kilonet.formats.darknet import weights as darknet
 from kilonet.formats.imagenet import imagenet_names
+from kilonet.formats.records import validations_at
 from kilonet.formats.runs import Which, list_checkpoints
 from kilonet.formats.snapshot import DamagedFileError, Score, Snapshot, TensorFile, check_finite, read_tensor_file
 from kilonet.graph.tensor import HostArray
@@ -72,7 +73,7 @@ def _from_run(run: Path, which: str) -> Pretrained:
         raise InputError(f"{run}: not a run directory with a checkpoint in checkpoints/")
     step, of_ema = max(checkpoints), False
     if which == Which.BEST:
-        if not (best := runs.best_of(checkpoints, runs.validations_of(run, step))):
+        if not (best := runs.best_of(checkpoints, validations_at(run, checkpoints))):
             raise InputError(f"{run}: none of its checkpoints has been validated yet, so none is the best")
         step, of_ema = best.step, best.score.is_ema
     try:
@@ -100,7 +101,7 @@ def _averaged(given: Pretrained) -> Pretrained:
 def _logged_score(checkpoint: Path, step: int, of_ema: bool) -> Score | None:
     """A checkpoint is saved before it is validated, so its score is in its run's records."""
     run = (path := checkpoint.resolve()).parent.parent
-    record = runs.validations_of(run, step).get(step) if path == runs.checkpoint_path(run, step) else None
+    record = validations_at(run, [step]).get(step) if path == runs.checkpoint_path(run, step) else None
     return runs.score_in(record, of_ema) if record else None
 
 

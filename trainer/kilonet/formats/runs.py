@@ -1,21 +1,22 @@
-"""Finds and reads what a run directory holds: its checkpoints and its records."""
+"""Finds and reads what a run directory holds: its checkpoints, and which of them is the best."""
 
-import json
-import math
 import re
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kilonet.errors import InputError
+from kilonet.formats.records import Record
 from kilonet.formats.snapshot import DamagedFileError, Score, Snapshot, read_checkpoint
+from kilonet.storage import names_in
 
 _CHECKPOINT_NAME = re.compile(r"step-(\d+)\.safetensors")
-_FILES_OF_A_RUN = ("config.yaml", "metrics.jsonl", "train.log", "run.json", "run.state", "run.lock", "run.stop")
+_FILES_OF_A_RUN = (
+    *("config.yaml", "metrics.jsonl", "failures.jsonl", "train.log"),
+    *("run.json", "run.state", "run.step", "run.lock", "run.stop"),
+)
 _FOLDERS_OF_A_RUN = ("checkpoints", "replay", "insights", "tensorboard")
-
-Record = dict[str, Any]
 
 
 class Which(StrEnum):
@@ -44,10 +45,6 @@ def checkpoint_folder(run: Path) -> Path:
     return run / "checkpoints"
 
 
-def metrics_path(run: Path) -> Path:
-    return run / "metrics.jsonl"
-
-
 def checkpoint_name(step: int) -> str:
     return f"step-{step:08d}.safetensors"
 
@@ -58,7 +55,7 @@ def checkpoint_path(run: Path, step: int) -> Path:
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:
     """By step, oldest first."""
-    found = (_CHECKPOINT_NAME.fullmatch(path.name) for path in folder.glob("*"))
+    found = map(_CHECKPOINT_NAME.fullmatch, names_in(folder))
     return dict(sorted((int(match[1]), folder / match[0]) for match in found if match))
 
 
@@ -79,12 +76,7 @@ def first_intact(paths: Iterable[Path], report: Callable[[DamagedFileError], Non
         for passed_over in damage:
             report(passed_over)
         return path, snapshot
-    raise InputError(f"{damage[0]}, and no other checkpoint is whole. Restore one, or move them away to start again")
-
-
-def validations_of(run: Path, last_step: float = math.inf) -> dict[int, Record]:
-    """By step. Where one was validated on two sets of images, the later."""
-    return {record["step"]: record for _, record in read_records(run, last_step) if record.get("kind") == "val"}
+    raise InputError(f"{damage[0]}, and no other checkpoint is whole. Restore one, or start again in another folder")
 
 
 def score_in(record: Record, of_ema: bool) -> Score | None:
@@ -110,20 +102,3 @@ def best_of(steps: Container[int], validations: dict[int, Record]) -> Best | Non
         if (score := score_in(record, of_ema))
     ]
     return min(found, key=lambda best: (-best.score.top1, best.score.loss), default=None)
-
-
-def read_records(run: Path, last_step: float = math.inf) -> Iterator[tuple[bytes, Record]]:
-    """Each whole line of metrics.jsonl up to that step, with its record."""
-    path, reached = metrics_path(run), 0
-    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-    for number, line in enumerate(lines, start=1):
-        try:
-            record = json.loads(line)
-            reached = record["step"] = int(record["step"])
-        except (ValueError, KeyError, TypeError):
-            # A killed job can leave half of its last line, and a power cut anything after its last checkpoint.
-            if line.strip() and number < len(lines) and reached < last_step:
-                raise InputError(f"{path}, line {number}: is not a record; mend or remove the line") from None
-            continue
-        if reached <= last_step:
-            yield line if line.endswith(b"\n") else line + b"\n", record

@@ -4,12 +4,12 @@ docs/formats.md describes the layout. Any change to it takes a step in kilonet/m
 """
 
 import json
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
@@ -33,6 +33,8 @@ from kilonet.optim.update import AVERAGE, MOMENTUM, SQUARES, State
 # An export has such a tensor for each convolution that blurs, so that a network that does not rejects it.
 BLUR_SUFFIX = ".blur_filter"
 _CHECKSUM_KEY = "checksum"
+# safetensors reads no header of more than 100 MB, and the tensors need some of it.
+_MAX_METADATA_BYTES = 90_000_000
 # PyTorch's batch norm keeps this counter, and nothing reads it unless its momentum is None.
 _IGNORED_SUFFIX = ".num_batches_tracked"
 
@@ -131,12 +133,15 @@ class TensorFile:
 
     def _decode(self) -> Snapshot:
         stored = migrations.current_checkpoint(self.metadata, str(self.path))
-        class_names, display_names = (
-            TypeAdapter(tuple[str, ...]).validate_json(stored[key]) for key in ("class_names", "display_names")
-        )
+
+        def parsed(key: str, kind: Any) -> Any:
+            """Not by pydantic's parser, which refuses the escapes that stand for a file name's bytes outside UTF-8."""
+            return TypeAdapter(kind).validate_python(json.loads(stored[key]))
+
+        class_names, display_names = (parsed(key, tuple[str, ...]) for key in ("class_names", "display_names"))
         for key in json.loads(stored["preprocessing"]).keys() - {own.name for own in fields(Preprocessing)}:
             raise InputError(f"preprocessing: {key[:40]}: unknown key")
-        preprocessing = TypeAdapter(Preprocessing).validate_json(stored["preprocessing"])
+        preprocessing = parsed("preprocessing", Preprocessing)
         layers = parse_layers(Document(str(self.path), None), json.loads(stored["layers"]), ("layers",), as_stored=True)
         recipe = stored_recipe(stored, self.path)
         if len(display_names) not in (0, len(class_names)):
@@ -145,15 +150,15 @@ class TensorFile:
             network=Network(stored["model"], layers, len(class_names), preprocessing, recipe.freeze),
             recipe=recipe,
             display_names=display_names,
-            seen=TypeAdapter(int | None).validate_json(stored["seen"]),
-            score=TypeAdapter(Score | None).validate_json(stored["score"]),
+            seen=parsed("seen", int | None),
+            score=parsed("score", Score | None),
             class_names=class_names,
             weights=self.weights,
             state=self.state,
             step=int(stored["step"]),
             steps_per_epoch=json.loads(stored["steps_per_epoch"]),
-            data=TypeAdapter(DataFingerprint).validate_json(stored["data"]),
-            environment=TypeAdapter(dict[str, str]).validate_json(stored["environment"]),
+            data=parsed("data", DataFingerprint),
+            environment=parsed("environment", dict[str, str]),
         )
 
 
@@ -162,9 +167,18 @@ def stored_recipe(metadata: Mapping[str, str], path: Path) -> Recipe:
     return Document(str(path), None).check(Recipe, keys, ("recipe",))
 
 
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    """safetensors gives no errno, by which a passing fault is known, and takes only names in UTF-8."""
+    with path.open("rb") as file:
+        file.read(1)
+        with safetensors.safe_open(f"/proc/self/fd/{file.fileno()}", "numpy") as tensors:
+            yield tensors
+
+
 def read_metadata(path: Path) -> dict[str, str]:
     """From the header alone. Empty if that cannot be read."""
-    with suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(path, "numpy") as file:
+    with suppress(OSError, safetensors.SafetensorError), _opened(path) as file:
         return dict(file.metadata() or {})
     return {}
 
@@ -181,7 +195,7 @@ def read_tensor_file(path: Path) -> TensorFile:
     if not path.is_file():
         raise InputError(f"{path}: no such file")
     try:
-        with safetensors.safe_open(path, "numpy") as file:
+        with _opened(path) as file:
             metadata, names = file.metadata() or {}, file.keys()
             # First, as a later version may have other number formats or another checksum.
             migrations.known_version(metadata.get(CHECKPOINT_VERSION_KEY, 1), CHECKPOINT_VERSION, str(path))
@@ -190,7 +204,7 @@ def read_tensor_file(path: Path) -> TensorFile:
             with np.errstate(over="ignore"):
                 tensors = {name: file.get_tensor(name).astype(np.float32, copy=False) for name in names}
     except (OSError, MemoryError) as error:
-        raise InputError(f"{path}: cannot be read: {error}") from None
+        raise InputError(f"{path}: cannot be read: {getattr(error, 'strerror', None) or error}") from None
     except (safetensors.SafetensorError, TypeError, AttributeError) as error:
         raise DamagedFileError(path, f"not a readable safetensors file: {error}") from None
     expected = metadata.pop(_CHECKSUM_KEY, None) if CHECKPOINT_VERSION_KEY in metadata else None
@@ -223,6 +237,20 @@ def write_checkpoint(path: Path, snapshot: Snapshot) -> None:
     state = {f"{kind}.{name}": values for kind, own in snapshot.state.items() for name, values in own.items()}
     tensors, metadata = _as_float32(snapshot.weights | state), _metadata(snapshot)
     publish(path, *encode(tensors, metadata | {_CHECKSUM_KEY: checksum(tensors, metadata)}))
+
+
+def check_storable(snapshot: Snapshot) -> None:
+    """Refuses one whose checkpoint could be written and not read."""
+    metadata = _metadata(snapshot)
+    try:
+        if len(json.dumps(metadata)) > _MAX_METADATA_BYTES:
+            raise ValueError(f"its class names and holdout take more than {_MAX_METADATA_BYTES:,} bytes")
+        again = TensorFile(Path("the checkpoint"), {}, {}, metadata, is_verified=False, blurs=False)._decode()
+        for key, value in _metadata(again).items():
+            if value != metadata[key]:
+                raise ValueError(f"its {key} would change")
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"this run could not open its own checkpoints: {str(error).splitlines()[0]}") from None
 
 
 def encoded_export(snapshot: Snapshot) -> Pieces:

@@ -11,7 +11,8 @@ import typer
 from kilonet.errors import InputError
 from kilonet.release import VERSION
 from kilonet_workers.cli import bench, data, doctor, infer, runs, slurm, summary, train, watch
-from kilonet_workers.exit_status import BAD_INPUT, FAILED
+from kilonet_workers.exit_status import FAILED, lines_for, status_for
+from kilonet_workers.streams import outlive_readers
 from kilonet_workers.supervision import signals
 from kilonet_workers.terminal import complain, say
 
@@ -46,8 +47,10 @@ def _kilonet(
     _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
     """Train ImageNet classifiers on GPUs under MPI, or in one process. Start with `kilonet demo`."""
-    if context.invoked_subcommand not in ("train", "resume", "demo"):  # which release them once they can answer them
-        signals.release()
+    if context.invoked_subcommand in ("train", "resume", "demo"):
+        outlive_readers()
+    else:
+        signals.release()  # those three do so once they can answer them
 
 
 def run() -> None:
@@ -56,11 +59,8 @@ def run() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="kilonet")
-    except InputError as error:
-        complain(*error.lines)
-        sys.exit(BAD_INPUT)
-    except (OSError, MemoryError) as error:
-        complain(str(error) or "out of memory")
-        sys.exit(BAD_INPUT if getattr(error, "filename", None) else FAILED)
+    except (InputError, OSError, MemoryError) as error:
+        complain(*lines_for(error))
+        sys.exit(status_for(error))
     except bdb.BdbQuit:
         sys.exit(FAILED)

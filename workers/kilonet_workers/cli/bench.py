@@ -1,12 +1,10 @@
 """kilonet bench."""
 
 import math
-import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import count, islice
-from pathlib import Path
 from typing import Annotated
 
 import numpy as np
@@ -28,7 +26,7 @@ from kilonet_workers.data.sampling import Draw
 from kilonet_workers.exit_status import FAILED
 from kilonet_workers.job import join_job
 from kilonet_workers.step_timing import KernelTime, StepTimer
-from kilonet_workers.supervision.stalls import DEFAULT_LIMIT_S, stall_limit
+from kilonet_workers.supervision.stalls import DEFAULT_LIMIT_S
 from kilonet_workers.terminal import complain, say, say_table
 
 app = typer.Typer(no_args_is_help=True, help="Time the parts of training.", rich_markup_mode=None)
@@ -58,7 +56,7 @@ def step(
     blueprint.check(Use.STEP)
     recipe, network = blueprint.recipe, blueprint.network()
     backend = open_backend(device, recipe.precision, threads=threads)
-    check_precision(backend, recipe.precision)
+    check_precision(recipe.precision, on_cpu=backend.uses_host_memory)
     self_test.pass_once(backend)
     # Before the arena is allocated, which may leave no room for it.
     limits = backend.measure_limits() if profile else None
@@ -111,15 +109,14 @@ def allreduce(
 ) -> None:
     """Time the allreduce by size, in each of `reduce`'s formats. `summary --allreduce` reads the JSON."""
     sizes = sorted({max_mb << 20 >> shift for shift in range(0, 10, 2)} | {_LATENCY_BYTES})
-    with join_job(ranks) as job:
+    with join_job(ranks, stall_limit_s=DEFAULT_LIMIT_S) as job:
+        beat = job.stall_limit.beat
+        beat(math.inf)
         if job.comm.size == 1:
             raise InputError("bench allreduce needs two ranks or more: give -n, or start it with mpirun or srun")
         backend = job.open_backend(device, "auto")
         hosts = len(set(job.comm.allgather(job.host)))
-        with (
-            stall_limit(DEFAULT_LIMIT_S, job.name, Path(os.devnull), job.lookout) as beat,
-            open_reducer(job.comm, backend, beat, no_nccl=no_nccl) as reducer,
-        ):
+        with open_reducer(job.comm, backend, beat, no_nccl=no_nccl) as reducer:
             beat(math.inf)
             modes = time_allreduce(job.comm, backend, reducer, sizes)
     if not job.is_first:

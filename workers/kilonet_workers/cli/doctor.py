@@ -32,7 +32,12 @@ def doctor() -> None:
         *_gpu_rows(),
         *_cuda_rows(),
         *_found("MPI", mpi.library_version(), "so only one process can run", mpi.INSTALL_HINT),
-        *_found("mpiexec", find_mpiexec(), "so -n cannot start ranks", mpi.INSTALL_HINT),
+        *_found(
+            "mpiexec",
+            mpiexec.path if (mpiexec := find_mpiexec()) else None,
+            "so -n cannot start ranks",
+            mpi.INSTALL_HINT,
+        ),
         *_found("g++", build.compiler_version(), "so --device cuda-emu cannot run", build.INSTALL_HINT),
     ]
     say_table(rows, left_columns=2)

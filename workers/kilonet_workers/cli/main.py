@@ -4,12 +4,14 @@ import atexit
 import gc
 import os
 
+from kilonet_workers.streams import fill_closed_streams
 from kilonet_workers.supervision import signals
 
 
 def main() -> None:
     # The imports take about a second, in which a scheduler's warning would otherwise kill the rank.
     signals.hold()
+    fill_closed_streams()
     # Collecting among the libraries' many lasting objects, during imports and at exit, takes a quarter of a short run.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)

@@ -45,7 +45,7 @@ StallLimit = Annotated[
     typer.Option(
         min=0,
         metavar="SECONDS",
-        help="End the job if an update takes longer; 0 never does. By default 600, or 0 for one process.",
+        help="End the job if an update takes longer; 0 never does. By default 600, or 0 for a lone process.",
     ),
 ]
 Weights = Annotated[
@@ -73,6 +73,13 @@ Device = Annotated[str, device_option("auto takes a GPU if there is one.")]
 NoNccl = Annotated[bool, typer.Option("--no-nccl", help="Send the GPUs' gradients through MPI, and not NCCL.")]
 Ranks = Annotated[
     int | None, typer.Option("-n", "--ranks", min=1, metavar="RANKS", help="Start ranks through mpiexec.")
+]
+Restarts = Annotated[
+    int, typer.Option(min=0, metavar="K", help="Start the ranks again, up to K times, when one dies or stalls.")
+]
+Hostfile = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Start the ranks on those of these hosts that answer."),
 ]
 Workers = Annotated[
     int | None, typer.Option(min=0, help="Loader processes for each rank; 0 decodes in the rank itself.")

@@ -21,11 +21,11 @@ def stop(run: RunArgument) -> None:
     """Ask a run's job to save and exit, from any machine that sees its directory."""
     directory = RunDirectory(run)
     directory.check_is_run()
-    holder = directory.lock.holder()
-    # Even with no holder: on some file systems one node cannot see another's locks. A new job drops an old request.
+    holder = directory.lease.holder()
+    # Even with no live job: a suspended one may wake. A new job drops an old request.
     directory.request_stop()
     if holder:
-        say(f"asked {holder} to stop {run} after its current update")
+        say(f"asked {holder.name} to stop {run} after its current update")
     else:
         say(f"no job seems to be training {run} now. One that is waiting in Slurm's queue needs scancel")
 

@@ -3,6 +3,8 @@
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -10,18 +12,18 @@ import typer
 
 from kilonet.backends.selection import DeviceName
 from kilonet.errors import InputError
-from kilonet.formats.hub import repository_in
-from kilonet.models.lookup import load_blueprint
 from kilonet_workers.cli import options
-from kilonet_workers.comm.mpi import library_version
-from kilonet_workers.data.forms.patterns import may_exist
+from kilonet_workers.comm.mpi import INSTALL_HINT, library_version
 from kilonet_workers.run.directory import RunDirectory
-from kilonet_workers.run.starting_point import StartingPoint
+from kilonet_workers.slurm.mpi_setup import mpi_setup
+from kilonet_workers.slurm.preflight import Preflight
+from kilonet_workers.slurm.resources import Allocation
 from kilonet_workers.slurm.script import BatchJob, batch_script
 from kilonet_workers.slurm.site import load_site
 from kilonet_workers.slurm.sweep import swept_runs
 from kilonet_workers.supervision.stalls import DEFAULT_LIMIT_S
-from kilonet_workers.terminal import complain, printable, say
+from kilonet_workers.terminal import printable, say
+from kilonet_workers.training import TrainingRequest
 
 
 def slurm(
@@ -42,11 +44,14 @@ def slurm(
     partition: Annotated[str | None, typer.Option(metavar="NAME")] = None,
     account: Annotated[str | None, typer.Option(metavar="NAME")] = None,
     time: Annotated[str | None, typer.Option(metavar="H:MM:SS", help="Of one allocation, not of the run.")] = None,
-    gpus_per_node: Annotated[int | None, typer.Option(min=0, metavar="N")] = None,
+    gpus_per_node: Annotated[str | None, typer.Option(metavar="[TYPE:]N")] = None,
     ranks_per_node: Annotated[int | None, typer.Option(min=1, metavar="N", help="By default one a GPU, or 1.")] = None,
     cpus_per_rank: Annotated[int | None, typer.Option(min=1, metavar="N", help="By default 8 with GPUs.")] = None,
+    mem: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Of a node. By default an estimate of what the job needs.")
+    ] = None,
     mpi: Annotated[
-        str | None, typer.Option(metavar="FLAVOUR", help="mpich, openmpi, or a value of srun's --mpi.")
+        str | None, typer.Option(metavar="FLAVOUR", help="mpich, openmpi, cray, intel, or a value of srun's --mpi.")
     ] = None,
     device: Annotated[str | None, options.device_option("By default cuda with GPUs, and otherwise auto.")] = None,
     init: options.Init = None,
@@ -58,21 +63,54 @@ def slurm(
     stage: options.Stage = None,
     tensorboard: options.Tensorboard = False,
     no_nccl: options.NoNccl = False,
+    inputs_on_nodes: Annotated[
+        bool,
+        typer.Option("--inputs-on-nodes", help="Only the nodes see the data or the weights, so do not check them."),
+    ] = False,
 ) -> None:
     """Print or submit a batch script that trains, saves when Slurm signals, and requeues until the run has finished."""
-    sizes = {"gpus_per_node": gpus_per_node, "ranks_per_node": ranks_per_node, "cpus_per_rank": cpus_per_rank}
+    sizes = {
+        "gpus_per_node": gpus_per_node,
+        "ranks_per_node": ranks_per_node,
+        "cpus_per_rank": cpus_per_rank,
+        "mem": mem,
+    }
     settings = load_site(site, {"partition": partition, "account": account, "time": time, "mpi": mpi, **sizes})
     if sweep and len(sweep) > 1:
         raise InputError("--sweep: is given more than once, and a job array varies one key")
     runs = swept_runs(sweep[0], out.absolute()) if sweep else []
-    for path, own in [(run.path, [run.override]) for run in runs] or [(out, [])]:
-        keys = [*(overrides or ()), *own]
-        StartingPoint(RunDirectory(path), load_blueprint(recipe, keys), keys, init, parent).early_recipe()
+    device = device or (DeviceName.CUDA if settings.gpu_count(nodes) else None)
+    allocation = Allocation(settings, nodes, device or DeviceName.AUTO)
+    setup = mpi_setup(settings, nodes, nodes * allocation.ranks_per_node)
+    request = TrainingRequest(
+        recipe,
+        data,
+        out,
+        overrides or (),
+        allocation.device,
+        init,
+        stop_after,
+        workers,
+        parent=parent,
+        stage=stage,
+        tensorboard=tensorboard,
+        val=val,
+    )
+    requests = [replace(request, out=run.path, overrides=[*request.overrides, run.override]) for run in runs] or [
+        request
+    ]
+    preflight = Preflight(allocation, sees_inputs=not inputs_on_nodes)
+    mem_option = allocation.mem_option(max(map(preflight.check, requests)))
+    if submit:
+        _check_can_submit(allocation, requests)
+    if allocation.device == DeviceName.AUTO and allocation.is_on_host:
+        preflight.warn(["the job asks for no GPU; give --gpus-per-node, or --device cpu"])
+    preflight.warn(setup.warnings)
 
     passed_on = {
         "--data": data.absolute(),
         "--val": val and val.absolute(),
-        "--device": device or (DeviceName.CUDA if settings.gpus_per_node else None),
+        "--device": device,
         "--init": init,
         "--from": parent,
         "--stop-after": stop_after,
@@ -84,29 +122,29 @@ def slurm(
     words = [word for option, value in passed_on.items() if value is not None for word in (option, str(value))]
     words += [flag for flag, is_given in (("--tensorboard", tensorboard), ("--no-nccl", no_nccl)) if is_given]
     name = f"kilonet-{printable(out.resolve().name)}"
-    job = BatchJob(name, nodes, settings, out.absolute(), [recipe, *words, *(overrides or ())], runs)
-    missing = [path for path in (data, val, init, parent) if path and not may_exist(path) and not repository_in(path)]
-    if submit and missing:
-        raise InputError(f"{missing[0]}: no such file or folder. If only the nodes see it, pipe the script to sbatch")
-    for path in missing:
-        complain(f"warning: {path} is not there on this machine")
-    if not settings.gpus_per_node and not settings.sbatch and device not in (DeviceName.CPU, DeviceName.EMULATOR):
-        complain("warning: the job asks for no GPU; give --gpus-per-node, or --device cpu")
-    if settings.mpi is None and library_version() is None:
-        complain("warning: no MPI library was found here, so MPICH is assumed; give --mpi if it is Open MPI")
+    job = BatchJob(name, allocation, mem_option, setup, out.absolute(), [recipe, *words, *(overrides or ())], runs)
     if submit:
         _submit(job)
     else:
         sys.stdout.buffer.write(batch_script(job).encode())
 
 
-def _submit(job: BatchJob) -> None:
+def _check_can_submit(allocation: Allocation, requests: list[TrainingRequest]) -> None:
+    if not allocation.is_on_host and find_spec("cupy") is None:
+        raise InputError(
+            f"--submit: the job would use GPUs, and {sys.executable} has no CuPy; pip install '.[cuda12]', or cuda13"
+        )
+    if allocation.nodes * allocation.ranks_per_node > 1 and not allocation.site.modules and not library_version():
+        raise InputError(f"--submit: the job has several ranks, and no MPI library was found. {INSTALL_HINT}")
     if shutil.which("sbatch") is None:
         raise InputError(
             "--submit: sbatch was not found; run this on a login node, or leave --submit out for the script"
         )
-    for path in [run.path for run in job.sweep] or [job.out]:
-        RunDirectory(path).check_usable()
+    for request in requests:
+        RunDirectory(request.out).check_free()
+
+
+def _submit(job: BatchJob) -> None:
     done = subprocess.run(["sbatch"], input=batch_script(job), capture_output=True, encoding="utf-8", check=False)
     if done.returncode:
         raise InputError(f"sbatch refused the job: {' '.join(done.stderr.split())}")

@@ -11,7 +11,7 @@ from kilonet_workers.cli import options
 from kilonet_workers.comm.mpi import INSTALL_HINT
 from kilonet_workers.demo import check_demo_folder, write_demo_data
 from kilonet_workers.job import join_job
-from kilonet_workers.launch import find_mpiexec, launched_ranks
+from kilonet_workers.launch import Launch, find_mpiexec, is_alone, start_ranks
 from kilonet_workers.run.directory import RunDirectory
 from kilonet_workers.terminal import say
 
@@ -37,6 +37,8 @@ def train(
     dry_run: options.DryRun = False,
     tensorboard: options.Tensorboard = False,
     no_nccl: options.NoNccl = False,
+    restarts: options.Restarts = 0,
+    hostfile: options.Hostfile = None,
 ) -> None:
     """Train a recipe, or resume it."""
     request = training.TrainingRequest(
@@ -51,14 +53,14 @@ def train(
         threads,
         norms,
         parent,
-        stall_limit,
+        restarts > 0,
         stage,
         dry_run,
         tensorboard,
         no_nccl,
         val,
     )
-    _run(request, ranks)
+    _run(request, Launch(ranks, restarts, hostfile, stall_limit))
 
 
 def resume(
@@ -82,6 +84,8 @@ def resume(
     dry_run: options.DryRun = False,
     tensorboard: options.Tensorboard = False,
     no_nccl: options.NoNccl = False,
+    restarts: options.Restarts = 0,
+    hostfile: options.Hostfile = None,
 ) -> None:
     """Go on with a run's stored recipe and data, or branch from it."""
     request = training.TrainingRequest(
@@ -95,18 +99,20 @@ def resume(
         threads=threads,
         show_norms=norms,
         parent=run if out else None,
-        stall_limit_s=stall_limit,
+        has_restarts=restarts > 0,
         stage=stage,
         is_dry_run=dry_run,
         tensorboard=tensorboard,
         no_nccl=no_nccl,
         val=val,
     )
-    _run(request, ranks)
+    _run(request, Launch(ranks, restarts, hostfile, stall_limit))
 
 
-def _run(request: training.TrainingRequest, ranks: int | None) -> None:
-    with join_job(ranks, stops_on_signals=not request.is_dry_run) as job:
+def _run(request: training.TrainingRequest, launch: Launch) -> None:
+    run = None if request.is_dry_run else request.out
+    start_ranks(launch, run, stops_on_signals=not request.is_dry_run)
+    with join_job(None, stops_on_signals=not request.is_dry_run, stall_limit_s=launch.own_stall_limit_s) as job:
         status = training.train(job, request)
     raise typer.Exit(status)
 
@@ -115,13 +121,14 @@ def demo(
     ranks: options.Ranks = None, out: options.Out = Path("runs/demo"), device: options.Device = DeviceName.AUTO
 ) -> None:
     """Draw a small image set and train on it, on two ranks."""
-    if ranks is None and launched_ranks() == 1:
+    if ranks is None and is_alone():
         if find_mpiexec():
             ranks = _DEMO_RANKS
         else:
             say(f"No mpiexec was found, so the demo runs as one process. {INSTALL_HINT}.")
-    with join_job(ranks, stops_on_signals=True) as job:
+    with join_job(ranks, stops_on_signals=True, stall_limit_s=Launch().own_stall_limit_s) as job:
         job.on_first(RunDirectory(out).check_usable)
+        job.on_first(RunDirectory(out).check_free)
         job.on_first(lambda: check_demo_folder(out))
         job.on_first(lambda: write_demo_data(out / "data"))
         status = training.train(job, training.TrainingRequest("demo", out / "data", out, device=device))

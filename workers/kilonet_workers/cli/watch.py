@@ -14,7 +14,7 @@ from kilonet_workers.cli import options
 from kilonet_workers.run.directory import RunDirectory
 from kilonet_workers.terminal import complain, printable, say, say_table, say_wrote
 from kilonet_workers.watching.report.page import is_report, report_page
-from kilonet_workers.watching.status import HEADINGS, status_of
+from kilonet_workers.watching.status import HEADINGS, statuses_of
 
 Runs = Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run directories.")]
 
@@ -43,7 +43,7 @@ def recipes(
 
 def status(runs: Runs, as_json: options.Json = False) -> None:
     """Show each run's state, progress, speed and best accuracy, from any machine that sees its directory."""
-    found = list(map(status_of, _directories(runs)))
+    found = statuses_of(_directories(runs))
     if as_json:
         options.print_json(list(map(asdict, found)))
     else:

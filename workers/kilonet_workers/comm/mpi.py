@@ -17,7 +17,10 @@ from kilonet.graph.tensor import HostArray, ceil_div
 from kilonet_workers.comm.base import Value
 from kilonet_workers.supervision import shared_memory
 
-INSTALL_HINT = "Install kilonet with the mpi extra (pip install '.[mpi]'), or load your cluster's MPI module"
+INSTALL_HINT = (
+    "Install kilonet with the mpi extra (pip install '.[mpi]'), or load your cluster's MPI module, which on a Cray is "
+    "cray-mpich-abi"
+)
 
 # MPICH and Open MPI both reduce a large buffer nearly three times as fast in pieces of this size as whole.
 _PIECE_BYTES = 4 << 20
@@ -75,7 +78,8 @@ class MpiCommunicator:
 
         _avoid_ucx_under_srun()
         with shared_memory.unlinked_if_killed():
-            self._mpi.Init_thread()
+            # For THREAD_MULTIPLE, Open MPI would drop a UCX that was built without threads.
+            self._mpi.Init_thread(self._mpi.THREAD_SERIALIZED)
             # Its own, so that no other library's collectives can be taken for kilonet's.
             self._world = self._mpi.COMM_WORLD.Dup()
             self._world.Barrier()

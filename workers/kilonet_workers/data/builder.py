@@ -13,6 +13,7 @@ import numpy as np
 from kilonet.errors import InputError
 from kilonet.graph.tensor import HostArray, ceil_div
 from kilonet.images.decoding import MAX_FILE_BYTES, BadImageError
+from kilonet.storage import raise_if_passing
 from kilonet_workers.data.classes import Classes
 from kilonet_workers.data.location import Location, file_size
 from kilonet_workers.data.split import LOOSE, Archive, Samples, Split
@@ -96,7 +97,8 @@ def size_of(location: Location) -> int | None:
     """None if there is no such file."""
     try:
         return location.size if location.member else min(file_size(os.stat(location.path)), MAX_FILE_BYTES + 1)  # noqa: PTH116
-    except OSError:
+    except OSError as error:
+        raise_if_passing(error)
         return None
 
 

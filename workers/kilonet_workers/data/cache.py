@@ -1,14 +1,14 @@
 """Indexes and converted archives, kept away from the data, which may be read-only."""
 
-import fcntl
 import hashlib
 import json
+import math
 import os
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -17,10 +17,13 @@ from kilonet.cache import CACHE_VARIABLE, cache_folder
 from kilonet.errors import InputError
 from kilonet.formats.files import PRIVATE_MODE, publish, publishing
 from kilonet.graph.tensor import ceil_div
+from kilonet.storage import raise_if_passing
 from kilonet_workers.data.builder import measured
 from kilonet_workers.data.doubts import Doubt
 from kilonet_workers.data.index_file import read_index, write_index
+from kilonet_workers.data.location import Stamp, stamp_of
 from kilonet_workers.data.split import Reading, Split
+from kilonet_workers.lease import Lease
 
 # Raise one when the same files would now be indexed, or converted, otherwise.
 _INDEX_GENERATION, _CONVERSION_GENERATION = 3, 2
@@ -30,8 +33,6 @@ _STAT_THREADS = 16
 # A second change within one tick of the file system's clock would leave the same stamp.
 _FINE_TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
 
-Stamp = list[int]
-
 
 class Watch:
     """The files and folders that an index was made from, each as it was before it was read."""
@@ -40,7 +41,7 @@ class Watch:
         self.stamps: dict[str, Stamp] = {}
 
     def add(self, *paths: str) -> None:
-        fresh = dict(zip(paths, _stamps(paths), strict=True))
+        fresh = dict(zip(paths, stamps_of(paths), strict=True))
         for path, stamp in fresh.items():
             self.stamps.setdefault(path, stamp)
         changed_ns = max((stamp[-1] for stamp in fresh.values() if stamp), default=0)
@@ -60,7 +61,7 @@ def cached_index(key: object, build: Callable[[Watch], Split], *, afresh: bool =
         split = build(watch := Watch())
         spread = map(split.location, range(0, len(split), ceil_div(len(split), _FILES_WATCHED)))
         watch.add(*(location.path for location in spread if not location.member), *(a.path for a in split.archives))
-        split = split if split.content_digest else measured(split)
+        split = _as_stamped(split if split.content_digest else measured(split), watch.stamps)
         try:
             write_index(path, split, [watch.stamps, asdict(split.reading)])
         except InputError as error:
@@ -85,16 +86,17 @@ def cached_value(key: object, build: Callable[[Watch], Any], *, afresh: bool = F
 def converted(original: str, write: Callable[[BinaryIO], object], variant: str = "") -> Path:
     """The cached copy of a file, which `write` makes once. It takes the place of any made from an older original."""
     path = _place_of_copy(original, variant)
-    with exclusive(path.parent):
-        if not path.exists():
-            shutil.rmtree(path.parent, ignore_errors=True)
-            check_room_to_convert([original], variant)
-            path.parent.mkdir(exist_ok=True)
-            with publishing(path, private=True) as file:
-                write(file)
-        elif path.stat().st_mode & 0o077:  # as earlier releases left it
-            with suppress(OSError):
-                path.chmod(PRIVATE_MODE)
+    if not path.exists():
+        with exclusive(path.parent):
+            if not path.exists():
+                shutil.rmtree(path.parent, ignore_errors=True)
+                check_room_to_convert([original], variant)
+                path.parent.mkdir(exist_ok=True)
+                with publishing(path, private=True) as file:
+                    write(file)
+    elif path.stat().st_mode & 0o077:  # as earlier releases left it
+        with suppress(OSError):
+            path.chmod(PRIVATE_MODE)
     return path
 
 
@@ -129,11 +131,16 @@ def _place_of_copy(original: str, variant: str) -> Path:
 @contextmanager
 def exclusive(path: Path) -> Iterator[None]:
     """Waits for any other process that is making `path`. Whoever writes there reports a folder that cannot be."""
-    with ExitStack() as held:
-        with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            fcntl.flock(held.enter_context(Path(f"{path}.lock").open("ab")), fcntl.LOCK_EX)
+    lease = Lease(Path(f"{path}.lock"))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lease.take(math.inf)
+    except OSError as error:
+        raise_if_passing(error)
+    try:
         yield
+    finally:
+        lease.release()
 
 
 def _if_valid(path: Path) -> Split | None:
@@ -142,14 +149,21 @@ def _if_valid(path: Path) -> Split | None:
     except InputError:
         return None
     reading = Reading(**noted | {"doubts": [Doubt(*doubt) for doubt in noted["doubts"]]})
-    return split.read_as(reading) if _are_current(stamps) else None
+    return _as_stamped(split.read_as(reading), stamps) if _are_current(stamps) else None
+
+
+def _as_stamped(split: Split, stamps: dict[str, Stamp]) -> Split:
+    """So that each read can tell whether its file is still the one that was indexed."""
+    # The file system's clock may be ahead of this machine's.
+    opened_ns = max([time.time_ns(), *(stamp[-1] for stamp in stamps.values() if stamp)])
+    return replace(split, stamps={own.path: stamps[own.path] for own in split.archives}, opened_ns=opened_ns)
 
 
 def _are_current(stamps: dict[str, Stamp]) -> bool:
-    return _stamps(tuple(stamps)) == list(stamps.values())
+    return stamps_of(tuple(stamps)) == list(stamps.values())
 
 
-def _stamps(paths: tuple[str, ...]) -> list[Stamp]:
+def stamps_of(paths: tuple[str, ...]) -> list[Stamp]:
     if len(paths) < _STAT_THREADS:
         return list(map(_stamp, paths))
     step = ceil_div(len(paths), _STAT_THREADS)
@@ -160,10 +174,10 @@ def _stamps(paths: tuple[str, ...]) -> list[Stamp]:
 
 def _stamp(path: str) -> Stamp:
     try:
-        status = os.stat(path)  # noqa: PTH116  (pathlib would take most of a cached start)
-    except OSError:
+        return stamp_of(os.stat(path))  # noqa: PTH116  (pathlib would take most of a cached start)
+    except OSError as error:
+        raise_if_passing(error)
         return []
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def _hash(generation: int, key: object) -> str:

@@ -14,7 +14,7 @@ from kilonet_workers.data.classes import Classes
 from kilonet_workers.data.split import Archive, Samples, Split
 
 FORMAT_VERSION = 1
-_LEFT_OUT = ("samples", "reading", "is_packed", "is_held_out")
+_LEFT_OUT = ("samples", "reading", "is_packed", "is_held_out", "stamps", "opened_ns")
 
 
 def write_index(path: Path, split: Split, validity: object) -> None:

@@ -10,15 +10,27 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kilonet.images.decoding import MAX_FILE_BYTES, BadImageError
+from kilonet.storage import StorageError, retrying
 
 _FAULTS_OF_THE_FILE = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.ELOOP)
 _ZIP_HEADER = struct.Struct("<6xHH4xI8xHH")  # flags, method, CRC, and the lengths of the name and of the extra field
 # A zip that was written as a stream has each CRC after its member, mostly behind a signature.
 _CRC_FOLLOWS, _CRC_SIGNATURE = 1 << 3, b"PK\x07\x08"
+_PAUSES_S = (0.1, 1.0)
+
+Stamp = list[int]
 
 
-class StorageError(OSError):
-    """A read failed through no fault of the input, so the job is worth another try."""
+def stamp_of(status: os.stat_result) -> Stamp:
+    """It changes whenever the file does, and is the same on every node."""
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def changed(path: str) -> StorageError:
+    """A new job indexes the data afresh, and so finds out whether it is still the run's."""
+    return StorageError(
+        f"{path}: has changed since the job began; run the command again to go on if it is the same data"
+    )
 
 
 class Location(NamedTuple):
@@ -30,6 +42,8 @@ class Location(NamedTuple):
     member: str = ""
     origin: str = ""  # the archive as its user knows it; `path` may be a converted or staged copy
     is_zipped: bool = False  # then `offset` is that of the member's header
+    stamp: Stamp | None = None  # of the archive, when it was indexed
+    opened_ns: int = 0  # when the job opened the split, after which a whole file may not be written
 
     def __str__(self) -> str:
         return f"{self.origin}: {self.member}" if self.member else self.path
@@ -45,13 +59,17 @@ class Location(NamedTuple):
 
     def _opening(self, read: Callable[[int], bytes]) -> bytes:
         """Raises BadImageError only for what will be as wrong the next time, since such images are replaced."""
-        try:
+
+        def attempt() -> bytes:
             # Without O_NONBLOCK, a pipe under an image's name would hang the reader.
             descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
             try:
                 return read(descriptor)
             finally:
-                os.close(descriptor)
+                self._close_unchanged(descriptor)
+
+        try:
+            return retrying(attempt, _PAUSES_S)
         except StorageError:
             raise
         except OSError as error:
@@ -59,6 +77,21 @@ class Location(NamedTuple):
             if not self.member and error.errno in _FAULTS_OF_THE_FILE and os.access(Path(self.path).parent, os.X_OK):
                 raise BadImageError(f"{self}: {error.strerror}") from None
             raise StorageError(f"{self.path}: cannot be read: {error.strerror}") from None
+
+    def _close_unchanged(self, descriptor: int) -> None:
+        """After the read, whatever came of it: bytes from another file may look like an image, or like a bad one."""
+        try:
+            status = os.fstat(descriptor)
+        finally:
+            os.close(descriptor)
+        if self.stamp and stamp_of(status) != self.stamp:
+            raise changed(self.path)
+        # A new link or mode moves only the ctime, and is no change.
+        was_touched = 0 < self.opened_ns < status.st_ctime_ns
+        if was_touched and (
+            self.opened_ns < status.st_mtime_ns <= status.st_ctime_ns or file_size(status) != self.size
+        ):
+            raise changed(self.path)
 
     def _read(self, descriptor: int) -> bytes:
         size = self.size if self.member else file_size(os.fstat(descriptor))

@@ -11,7 +11,7 @@ from kilonet.formats.files import index_names
 from kilonet.graph.tensor import HostArray
 from kilonet_workers.data.classes import Classes, translation
 from kilonet_workers.data.doubts import Doubt, UnclearError
-from kilonet_workers.data.location import Location
+from kilonet_workers.data.location import Location, Stamp
 
 # The `archive_numbers` entry of a sample that is a file of its own.
 LOOSE = -1
@@ -67,6 +67,8 @@ class Split:
     reading: Reading = field(default_factory=Reading)
     is_packed: bool = False
     is_held_out: bool = False
+    stamps: dict[str, Stamp] = field(default_factory=dict)  # of its archives, by path, from before they were read
+    opened_ns: int = 0
 
     def __len__(self) -> int:
         return len(self.samples.labels)
@@ -90,10 +92,12 @@ class Split:
         name, samples = self.name(index), self.samples
         number = samples.archive_numbers[index] if self.archives else LOOSE
         if number == LOOSE:
-            return Location(name if name.startswith("/") else f"{self.folder}/{name}", 0, int(samples.sizes[index]))
+            path = name if name.startswith("/") else f"{self.folder}/{name}"
+            return Location(path, 0, int(samples.sizes[index]), opened_ns=self.opened_ns)
         archive = self.archives[number]
         offset, size = archive.start + int(samples.offsets[index]), int(samples.sizes[index])
-        return Location(archive.path, offset, size, self.member_prefix + name, archive.origin, archive.is_zipped)
+        member, stamp = self.member_prefix + name, self.stamps.get(archive.path)
+        return Location(archive.path, offset, size, member, archive.origin, archive.is_zipped, stamp)
 
     def own_class_names(self) -> tuple[str, ...]:
         return self.classes.names or index_names(int(self.labels.max()) + 1)

@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
@@ -15,7 +15,7 @@ from kilonet.formats.files import publishing
 from kilonet.memory import available_bytes
 from kilonet_workers.data.cache import exclusive
 from kilonet_workers.data.discovery import DataSet
-from kilonet_workers.data.location import Location
+from kilonet_workers.data.location import Location, Stamp
 from kilonet_workers.data.split import Split
 from kilonet_workers.job import Job
 from kilonet_workers.progress import progress
@@ -23,25 +23,26 @@ from kilonet_workers.progress import progress
 MEMORY, TEMPORARY = "memory", "tmp"
 
 _CHUNK_BYTES = 8 << 20
-_MOST_OF_MEMORY = 0.8
+MOST_OF_MEMORY = 0.8
 
 
 def stage(job: Job, data: DataSet, place: str) -> tuple[DataSet, str]:
     """Returns the data as it is now read, and a line that says so. Every archive goes into one file, end to end."""
     splits = data.train, data.validation
-    paths = list(dict.fromkeys(archive.path for split in splits for archive in split.archives))
-    sizes = job.on_all(lambda: _sizes(data, paths))
+    job.on_all(lambda: check_stageable(data))
+    stamps = {archive.path: split.stamps[archive.path] for split in splits for archive in split.archives}
+    sizes = [size for size, *_ in stamps.values()]
 
     def copy() -> str:
         if place == MEMORY:
-            return _copy_to_memory(paths, sum(sizes))
-        return _copy_to_disk(paths, sum(sizes), Path(tempfile.gettempdir() if place == TEMPORARY else place))
+            return _copy_to_memory(stamps, sum(sizes))
+        return _copy_to_disk(stamps, sum(sizes), Path(tempfile.gettempdir() if place == TEMPORARY else place))
 
     made = job.on_all(lambda: copy() if job.local_rank == 0 else None)
     path = next(path for host, path in job.comm.allgather((job.host, made)) if host == job.host and path)
     if place == MEMORY:
         path = job.on_all(lambda: _held_open(path))
-    starts = dict(zip(paths, accumulate(sizes, initial=0), strict=False))
+    starts = dict(zip(stamps, accumulate(sizes, initial=0), strict=False))
 
     def moved(split: Split) -> Split:
         return replace(split, archives=tuple(a._replace(path=path, start=starts[a.path]) for a in split.archives))
@@ -52,15 +53,13 @@ def stage(job: Job, data: DataSet, place: str) -> tuple[DataSet, str]:
     return replace(data, train=moved(data.train), validation=moved(data.validation)), note
 
 
-def _sizes(data: DataSet, paths: Sequence[str]) -> list[int]:
+def check_stageable(data: DataSet) -> None:
     if not data.train.archives:
         raise InputError(f"--stage copies shards, and {data.train.source} has single files; use `kilonet data pack`")
-    return [Path(path).stat().st_size for path in paths]
 
 
-def _copy_to_disk(paths: Sequence[str], size_bytes: int, folder: Path) -> str:
+def _copy_to_disk(stamps: Mapping[str, Stamp], size_bytes: int, folder: Path) -> str:
     """The copy stays, for the next job on this node."""
-    stamps = [(path, Path(path).stat().st_size, Path(path).stat().st_mtime_ns) for path in paths]
     own = folder.absolute() / f"kilonet-{os.getuid()}"
     try:
         own.mkdir(0o700, parents=True, exist_ok=True)
@@ -73,16 +72,16 @@ def _copy_to_disk(paths: Sequence[str], size_bytes: int, folder: Path) -> str:
         if not target.exists() or target.stat().st_size != size_bytes:
             with publishing(target, private=True) as file:
                 _check_room(size_bytes, shutil.disk_usage(folder).free, str(folder))
-                _concatenate(paths, size_bytes, file)
+                _concatenate(stamps, size_bytes, file)
     return str(target)
 
 
-def _copy_to_memory(paths: Sequence[str], size_bytes: int) -> str:
+def _copy_to_memory(stamps: Mapping[str, Stamp], size_bytes: int) -> str:
     """Memory without a name, which goes with the job however that ends."""
-    _check_room(size_bytes, _MOST_OF_MEMORY * available_bytes(), MEMORY)
+    _check_room(size_bytes, MOST_OF_MEMORY * available_bytes(), MEMORY)
     descriptor = os.memfd_create("kilonet-staged")
     with os.fdopen(descriptor, "wb", closefd=False) as file:
-        _concatenate(paths, size_bytes, file)
+        _concatenate(stamps, size_bytes, file)
     return f"/proc/{os.getpid()}/fd/{descriptor}"
 
 
@@ -105,9 +104,9 @@ def _check_room(size_bytes: int, free_bytes: float, place: str) -> None:
         )
 
 
-def _concatenate(paths: Sequence[str], size_bytes: int, target: BinaryIO) -> None:
+def _concatenate(stamps: Mapping[str, Stamp], size_bytes: int, target: BinaryIO) -> None:
     with progress("staging the data", size_bytes) as advance:
-        for path in paths:
-            size = Path(path).stat().st_size
-            for start in range(0, size, _CHUNK_BYTES):
-                advance(target.write(Location(path, start, min(_CHUNK_BYTES, size - start), "a piece").read()))
+        for path, stamp in stamps.items():
+            for start in range(0, stamp[0], _CHUNK_BYTES):
+                piece = Location(path, start, min(_CHUNK_BYTES, stamp[0] - start), "a piece", stamp=stamp)
+                advance(target.write(piece.read()))

@@ -79,7 +79,8 @@ def deciding_keys(recipe: Recipe) -> dict[str, object]:
 def in_runs(stored: Snapshot, new: Snapshot) -> Iterator[Difference]:
     """Those that can alter the result."""
     for change in in_keys(deciding_keys(stored.recipe), deciding_keys(new.recipe)):
-        if change.what != "precision" or stored.environment.get("precision") != new.environment["precision"]:
+        was = stored.environment.get("precision")
+        if change.what != "precision" or was != new.environment.get("precision", was):
             yield change
     yield from in_layers(stored.network.layers, new.network.layers)
     yield from in_training_data(*(LabelledData(one.class_names, one.data) for one in (stored, new)))

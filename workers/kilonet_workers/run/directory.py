@@ -1,26 +1,26 @@
-"""A run's files. Only rank 0 writes them."""
+"""A run's files, for reading. To write them, a job first claims the directory: see claim.py."""
 
 import json
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
-import yaml
-
 from kilonet import migrations
-from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError
-from kilonet.formats.files import flush_to_disk, publish
-from kilonet.formats.runs import Record, checkpoint_folder, checkpoints_in, marker_path, metrics_path, read_records
+from kilonet.formats.files import writing
+from kilonet.formats.records import latest_record, metrics_path
+from kilonet.formats.runs import checkpoint_folder, checkpoints_in, marker_path
 from kilonet_workers.data.forms.patterns import may_exist
-from kilonet_workers.run.lock import RunLock
+from kilonet_workers.lease import SILENCE_S, Holder, Lease
+from kilonet_workers.terminal import complain
+
+# A job that has just been killed needs a moment to end.
+PATIENCE_S = 5.0
 
 
 class State(StrEnum):
-    """The last that a job said. One that failed or was killed leaves RUNNING, and no lock."""
+    """The last that a job said. One that failed or was killed leaves RUNNING."""
 
     RUNNING = "running"
     INTERRUPTED = "interrupted"  # by a signal
@@ -45,12 +45,25 @@ class Marker(NamedTuple):
     began: Beginning | None = None  # versions 1 and 2 did not say
     validation_set: str | None = None  # the digest of the images of the records that name none
     val: str | None = None  # the last job's --val
+    job: str | None = None  # the token of the last job's lease
+    has_saved: bool | None = False  # a checkpoint, ever; versions 1 to 4 did not say
+
+
+class Failure(NamedTuple):
+    """A line of failures.jsonl."""
+
+    time: str
+    job: str
+    cause: str
+    step: int  # of the checkpoint that stood
+    updates_lost: int
+    restarted: bool
 
 
 class RunDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.lock = RunLock(path)
+        self.lease = Lease(path / "run.lock")
         self.log_path = path / "train.log"
         self.checkpoint_folder = checkpoint_folder(path)
         # States that only replay starts from: the run's first, and the one before a divergence.
@@ -58,38 +71,58 @@ class RunDirectory:
         self._marker = marker_path(path)
         self._state = path / "run.state"
         self._stop_request = path / "run.stop"
+        self._reached = path / "run.step"
         self._config = path / "config.yaml"
         self._metrics = metrics_path(path)
+        self._failures = path / "failures.jsonl"
 
     def checkpoints(self) -> dict[int, Path]:
         return checkpoints_in(self.checkpoint_folder)
 
-    def check_usable(self) -> None:
-        """Refuses a folder that cannot be used as a run. Writes nothing."""
-        if self.path.exists() and not self.path.is_dir():
-            raise InputError(f"{self.path}: is a file, and --out takes a folder")
-        self.marker()
-        if not self.is_run():
-            for foreign in filter(Path.exists, (self._config, self._metrics)):
-                raise InputError(
-                    f"{foreign}: is not part of a kilonet run, and would be overwritten; choose another --out"
-                )
-        self.lock.refuse_if_held()
+    def is_run(self) -> bool:
+        return self._marker.exists() or bool(self.checkpoints())
 
     def check_is_run(self) -> None:
         if not self.is_run():
             raise InputError(f"{self.path}: not a run directory")
         self.marker()
 
+    def check_usable(self) -> None:
+        """Refuses a folder in which a job would write over something."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path}: is a file, and --out takes a folder")
+        if not self.is_run():
+            for foreign in filter(Path.exists, (self._config, self._metrics)):
+                raise InputError(
+                    f"{foreign}: is not part of a kilonet run, and would be overwritten; choose another --out"
+                )
+        # In this order, as a live job may be making its first save.
+        if self._has_saved() and not self.checkpoints() and latest_record(self.path, "train"):
+            raise InputError(
+                f"{self.path}: holds the records of a run whose checkpoints are gone, and a new run would write over "
+                "them. Put a checkpoint back to go on, choose another --out, or remove the folder"
+            )
+
+    def check_free(self, own_token: str | None = None) -> None:
+        """Refuses a run that a live job holds. Waits where that job may have just died."""
+
+        def say_why(holder: Holder) -> None:
+            complain(f"{self.path}: waiting up to {SILENCE_S:.0f} s to see whether {holder.name} is still alive")
+
+        is_own = own_token and (found := self.lease.written()) and found.token == own_token
+        if not is_own and (holder := self.lease.wait(PATIENCE_S, say_why)):
+            raise in_use(self.path, holder)
+
     def marker(self) -> Marker:
         if not self._marker.exists():
             return Marker()
+        content = self._marker.read_bytes()
         try:
-            stored = migrations.current_run(json.loads(self._marker.read_bytes()), str(self._marker))
+            stored = migrations.current_run(json.loads(content), str(self._marker))
             return Marker(**stored)._replace(began=stored["began"] and Beginning(**stored["began"]))
         except migrations.NewerFormatError:
             raise
-        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        except (ValueError, KeyError, TypeError, AttributeError):
             raise InputError(f"{self._marker}: is not a kilonet run's; choose another folder") from None
 
     def recorded_data(self) -> Path:
@@ -111,67 +144,37 @@ class RunDirectory:
             raise InputError(f"{self.path}: its validation split is no longer at {path}; give --val PATH")
         return path
 
-    def claim(self) -> str | None:
-        """Makes the folders and takes the lock. Returns the reason if the file system has no locks."""
-        with self.writing():
-            self.path.mkdir(parents=True, exist_ok=True)
-            problem = self.lock.take()
-            self._stop_request.unlink(missing_ok=True)
-        for folder in (self.checkpoint_folder, self.replay_folder):
-            with self.writing(folder):
-                folder.mkdir(exist_ok=True)
-                for unfinished in folder.glob(".step-*.partial"):
-                    unfinished.unlink()
-                tempfile.TemporaryFile(dir=folder).close()  # better to fail now than at the first save
-        return problem
-
-    def begin(self, recipe: Recipe, step: int, marker: Marker) -> None:
-        """Makes ready to go on after update `step`. Later records go, as those updates will be made again."""
-        records = b"".join(line for line, _ in read_records(self.path, step))
-        stored = marker._asdict() | {"began": marker.began and marker.began._asdict()}
-        publish(self._marker, json.dumps({migrations.VERSION_KEY: migrations.RUN_VERSION} | stored).encode() + b"\n")
-        publish(self._config, yaml.safe_dump(recipe.as_stored(), sort_keys=False).encode())
-        publish(self._metrics, records)
-        self.set_state(State.RUNNING)
-
     def state(self) -> str | None:
         return self._state.read_text("utf-8").strip() if self._state.exists() else None
 
-    def set_state(self, state: State) -> None:
-        publish(self._state, f"{state}\n".encode())
+    def reached_step(self) -> int:
+        """The last update that the last job is known to have made."""
+        logged, noted = latest_record(self.path, "train"), self._reached.read_bytes() if self._reached.exists() else b""
+        return max(logged["step"] if logged else 0, int(noted) if noted.strip().isdigit() else 0)
+
+    def failures(self) -> list[Failure]:
+        found = []
+        for line in self._failures.read_bytes().splitlines() if self._failures.exists() else ():
+            with suppress(ValueError, TypeError):  # a full disk may have cut it short
+                found.append(Failure(**json.loads(line)))
+        return found
 
     def request_stop(self) -> None:
-        with self.writing():
+        with writing(self._stop_request):
             self._stop_request.touch()
 
     def is_asked_to_stop(self) -> bool:
         return self._stop_request.exists()
 
-    def record(self, **fields: object) -> None:
-        self.append(self._metrics, json.dumps(fields))
+    def _has_saved(self) -> bool:
+        if (has_saved := self.marker().has_saved) is not None:
+            return has_saved
+        has_ended_well = self.state() in (State.FINISHED, State.STOPPED, State.INTERRUPTED)
+        return has_ended_well or latest_record(self.path, "val") is not None
 
-    def flush_records(self) -> None:
-        with self.writing():
-            flush_to_disk(self._metrics)
 
-    def records(self, kind: str, last_step: float = float("inf")) -> dict[int, Record]:
-        """By step."""
-        found = (record for _, record in read_records(self.path, last_step))
-        return {record["step"]: record for record in found if record.get("kind") == kind}
-
-    def log(self, line: str) -> None:
-        self.append(self.log_path, line)
-
-    @contextmanager
-    def writing(self, path: Path | None = None) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise InputError(f"{path or error.filename or self.path}: cannot be written: {error.strerror}") from None
-
-    def is_run(self) -> bool:
-        return self._marker.exists() or bool(self.checkpoints())
-
-    def append(self, path: Path, line: str) -> None:
-        with self.writing(path), path.open("a", encoding="utf-8") as file:
-            file.write(line + "\n")
+def in_use(path: Path, holder: Holder) -> InputError:
+    return InputError(
+        f"{path}: is locked by a job that is still running ({holder.name}). "
+        "End it with `kilonet stop`, or choose another --out"
+    )

@@ -13,11 +13,13 @@ from kilonet.errors import InputError, Use, raise_objections
 from kilonet.formats.fine_tuning import transfer
 from kilonet.formats.hub import repository_in
 from kilonet.formats.pretrained import read_pretrained
-from kilonet.formats.runs import checkpoint_name, checkpoints_in, first_intact, validations_of
+from kilonet.formats.records import records_of, validations_at
+from kilonet.formats.runs import checkpoint_name, checkpoints_in, first_intact
 from kilonet.formats.snapshot import DamagedFileError, Snapshot, read_checkpoint
 from kilonet.models.blueprint import Blueprint
 from kilonet.models.lookup import blueprint_of
 from kilonet.models.modifiers import MODIFYING_KEYS
+from kilonet.storage import is_passing
 from kilonet_workers.data.holdout import Trained
 from kilonet_workers.run import differences
 from kilonet_workers.run.directory import RunDirectory
@@ -64,11 +66,12 @@ class Resumption:
             raise_objections(self.blueprint.objections, Use.RUN)
         if given := init or parent:
             self._check_same_beginning("--init" if init else "--from", given)
-        records = validations_of(self._run.path, stored.step)
+        records = validations_at(self._run.path, [stored.step])
+        has_scores = any(records_of(self._run.path, "val", stored.step))
         first_set = marker.validation_set or stored.data.validation_digest
         start = Start(
             replace(new, weights=stored.weights, state=stored.state, step=stored.step),
-            marker._replace(validation_set=first_set if records and first_set else new.data.validation_digest),
+            marker._replace(validation_set=first_set if has_scores and first_set else new.data.validation_digest),
             self._found,
             tuple(error.path for error in self._damage),
             notes=(*self._notes(new), f"resuming after step {stored.step}"),
@@ -97,7 +100,7 @@ class Resumption:
             may_be_the_same, has_same_name = recorded is not None, recorded == spelled_out(given)
         else:
             may_be_the_same = option == "--from" or not is_branch
-            has_same_name = self._run.log_path.exists() and str(given) in self._run.log_path.read_text(
+            has_same_name = self._run.log_path.is_file() and str(given) in self._run.log_path.read_text(
                 "utf-8", "replace"
             )
         if may_be_the_same:
@@ -117,7 +120,9 @@ class Resumption:
         try:
             first = read_checkpoint(self._run.replay_folder / checkpoint_name(self._marker.first_step))
             given = read_pretrained(path, blueprint=self.blueprint, classes=first.network.classes)
-        except InputError:
+        except InputError as error:
+            if is_passing(error):
+                raise
             return None
         with suppress(InputError):
             again, tensors = transfer(given, first).snapshot.weights, given.tensors_for(first.network)

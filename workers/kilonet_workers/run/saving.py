@@ -2,9 +2,11 @@
 
 import math
 import shutil
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -12,12 +14,22 @@ from typing import Self
 import numpy as np
 
 from kilonet.errors import InputError
-from kilonet.formats.runs import Record, best_of, checkpoint_name, validations_of
-from kilonet.formats.snapshot import Snapshot, write_checkpoint
+from kilonet.formats.files import writing
+from kilonet.formats.records import Record, validations_at
+from kilonet.formats.runs import best_of
+from kilonet.formats.snapshot import Snapshot
 from kilonet.graph.tensor import HostArray
 from kilonet.optim.update import State
 from kilonet.replica import Replica
+from kilonet.storage import retrying
+from kilonet_workers.run.claim import ClaimedRun
 from kilonet_workers.run.directory import RunDirectory
+
+# With --restarts. It leaves ten seconds of a minute for the write.
+SPARE_EVERY_S = 50.0
+_MOST_SHARE_OF_TIME = 0.008
+
+Frozen = Callable[[], tuple[dict[str, HostArray], State]]
 
 
 def checkpoint_bytes(start: Snapshot) -> int:
@@ -31,13 +43,16 @@ def most_checkpoints(start: Snapshot, updates: int) -> int:
     return min(saves, start.recipe.keep_checkpoints + 2)
 
 
-def check_room(run: RunDirectory, start: Snapshot, updates: int) -> None:
-    """Refuses a disk that cannot hold the checkpoints of that many more updates. A new run also stores its start."""
+def check_room(run: RunDirectory, start: Snapshot, updates: int, *, for_restarts: bool = False) -> None:
+    """Refuses a disk that cannot take the checkpoints of that many more updates. A new run also stores its start."""
     present = len(run.checkpoints())
     more = min(most_checkpoints(start, updates), start.recipe.keep_checkpoints + 2 - present)
-    needed_bytes = checkpoint_bytes(start) * (max(more, 1) + (not present))
+    needed_bytes = checkpoint_bytes(start) * (max(more, 1) + (not present) + for_restarts)
     folder = run.checkpoint_folder.absolute()
-    disk = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists()))
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    with writing(run.checkpoint_folder if nearest == folder else run.path):
+        tempfile.TemporaryFile(dir=nearest).close()
+    disk = shutil.disk_usage(nearest)
     if disk.total and disk.free < needed_bytes:  # some file systems report no size
         raise InputError(
             f"{run.path}: its disk has {disk.free / 1e6:,.1f} MB of space free, and the checkpoints need "
@@ -51,12 +66,15 @@ class Saver:
     After a save that failed, or found weights that are not finite, no more are made.
     """
 
-    def __init__(self, run: RunDirectory, replica: Replica, origin: Snapshot) -> None:
+    def __init__(self, run: ClaimedRun, replica: Replica, origin: Snapshot, *, for_restarts: bool = False) -> None:
         self._run, self._replica, self._origin = run, replica, origin
-        self._validations = validations_of(run.path)
+        self._validations = validations_at(run.path, run.checkpoints())
         self._thread = ThreadPoolExecutor(1, "kilonet-save")
         self._latest: Future[int | None] = self._thread.submit(lambda: None)
-        self._saved_at = time.monotonic()
+        self._saved_at = self._kept_at = time.monotonic()
+        self._spare_every_s = SPARE_EVERY_S if for_restarts else math.inf
+        self._copying_s = 0.0
+        self._spare: Path | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -71,18 +89,26 @@ class Saver:
     @property
     def is_due(self) -> bool:
         minutes = self._origin.recipe.checkpoint_minutes
-        return minutes is not None and not self.is_writing and time.monotonic() - self._saved_at >= 60 * minutes
+        return minutes is not None and not self.is_writing and time.monotonic() - self._kept_at >= 60 * minutes
+
+    @property
+    def is_spare_due(self) -> bool:
+        """A spare lasts only until the next checkpoint, so that it takes no other's place among those kept."""
+        every_s = max(self._spare_every_s, self._copying_s / _MOST_SHARE_OF_TIME)
+        return not self.is_writing and time.monotonic() - self._saved_at >= every_s
 
     @property
     def has_failed(self) -> bool:
         return self._latest.done() and (self._latest.exception() is not None or self._latest.result() is not None)
 
-    def save(self, step: int, folder: Path | None = None) -> None:
+    def save(self, step: int, folder: Path | None = None, *, is_spare: bool = False) -> None:
         wait([self._latest])
         if not self.has_failed:
-            path = (folder or self._run.checkpoint_folder) / checkpoint_name(step)
-            self._latest = self._thread.submit(self._write, path, step, self._replica.freeze())
+            began, frozen = time.monotonic(), self._replica.freeze()
             self._saved_at = time.monotonic()
+            self._copying_s, self._kept_at = self._saved_at - began, self._kept_at if is_spare else self._saved_at
+            folder = folder or self._run.checkpoint_folder
+            self._latest = self._thread.submit(self._write, folder, step, frozen, is_spare)
 
     def validated(self, record: Record) -> None:
         self._validations = self._validations | {record["step"]: record}  # a new one, as the other thread may read it
@@ -90,22 +116,28 @@ class Saver:
     def finish(self) -> int | None:
         """Waits, and raises what a save raised. Returns the step after which the weights were not finite, if any."""
         not_finite_after = self._latest.result()
-        self._prune()
+        retrying(self._prune)
         return not_finite_after
 
-    def _write(self, path: Path, step: int, frozen: Callable[[], tuple[dict[str, HostArray], State]]) -> int | None:
+    def _write(self, folder: Path, step: int, frozen: Frozen, is_spare: bool) -> int | None:
         weights, state = frozen()
         if not all(np.isfinite(values).all() for values in weights.values()):
             return step
-        self._run.flush_records()  # so that not even a power cut leaves a checkpoint ahead of its records
-        write_checkpoint(path, replace(self._origin, weights=weights, state=state, step=step))
-        self._prune()
+        # So that not even a power cut leaves a checkpoint ahead of its records. The reporter warns of a failure.
+        with suppress(InputError, OSError):
+            self._run.flush_records()
+        path = self._run.save(replace(self._origin, weights=weights, state=state, step=step), folder)
+        if folder == self._run.checkpoint_folder:
+            replaced, self._spare = self._spare, path if is_spare else None
+            retrying(lambda: self._prune(replaced))
         return None
 
-    def _prune(self) -> None:
-        checkpoints = self._run.checkpoints()
-        best = best_of(checkpoints, self._validations)
-        with self._run.writing():
+    def _prune(self, replaced: Path | None = None) -> None:
+        with self._run.writing(self._run.checkpoint_folder):
+            if replaced:
+                replaced.unlink(missing_ok=True)
+            checkpoints = {step: path for step, path in self._run.checkpoints().items() if path != self._spare}
+            best = best_of(checkpoints, self._validations)
             for step in list(checkpoints)[: -self._origin.recipe.keep_checkpoints]:
                 if not (best and best.step == step):
                     checkpoints[step].unlink(missing_ok=True)

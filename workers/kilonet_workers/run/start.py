@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from kilonet.errors import InputError
-from kilonet.formats.runs import checkpoint_name, checkpoints_in
-from kilonet.formats.snapshot import Snapshot, write_checkpoint
-from kilonet_workers.run.directory import Marker, RunDirectory
+from kilonet.formats.runs import checkpoints_in
+from kilonet.formats.snapshot import Snapshot, read_checkpoint
+from kilonet.storage import StorageError
+from kilonet_workers.run.claim import ClaimedRun
+from kilonet_workers.run.directory import Marker
 
 
 @dataclass(frozen=True)
@@ -27,22 +28,20 @@ class Start:
         return None if digest == self.marker.validation_set else digest
 
 
-def take_over(run: RunDirectory, start: Start) -> list[str]:
-    """Locks the run and makes its files agree with the start. Returns any warnings."""
-    lock_problem, snapshot = run.claim(), start.snapshot
-    if tuple(run.checkpoints().values()) != start.found:
-        raise InputError(f"{run.path}: another job wrote to it while this one was starting; run the command again")
+def take_over(run: ClaimedRun, start: Start) -> None:
+    """Makes the run's files agree with the start."""
+    snapshot = start.snapshot
+    if [path.name for path in run.checkpoints().values()] != [path.name for path in start.found]:
+        raise StorageError(f"{run.path}: another job wrote to it while this one was starting; run the command again")
     run.begin(snapshot.recipe, snapshot.step if start.found else 0, start.marker)
-    with run.writing():
-        for path in start.damaged:
+    with run.writing(run.checkpoint_folder):
+        for path in (run.checkpoint_folder / path.name for path in start.damaged):
             path.replace(f"{path}.damaged")
         for step, path in checkpoints_in(run.replay_folder).items():
             if step > snapshot.step or not start.found:
                 path.unlink()
     if not start.found:
-        write_checkpoint(run.replay_folder / checkpoint_name(snapshot.step), snapshot)
+        # Reading it back shows now, and not at the first resume, that this disk gives what it was given.
+        read_checkpoint(run.save(snapshot, run.replay_folder))
         if snapshot.step:  # the parent may drop its checkpoint before the branch has saved one
-            write_checkpoint(run.checkpoint_folder / checkpoint_name(snapshot.step), snapshot)
-    if lock_problem:
-        return [f"{run.path} cannot be locked ({lock_problem}), so nothing stops a second job from writing to it"]
-    return []
+            run.save(snapshot, run.checkpoint_folder)

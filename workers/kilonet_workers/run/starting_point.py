@@ -14,7 +14,7 @@ from kilonet.config.sources import Author, Source, from_command_line, split_over
 from kilonet.errors import InputError, Use
 from kilonet.formats.fine_tuning import adopting, transfer
 from kilonet.formats.pretrained import Pretrained, read_pretrained
-from kilonet.formats.snapshot import Snapshot
+from kilonet.formats.snapshot import Snapshot, check_storable
 from kilonet.linear_probe import feature_network
 from kilonet.models.blueprint import Blueprint
 from kilonet.models.lookup import with_source
@@ -67,7 +67,8 @@ class StartingPoint:
         # A parent's own holdout stands beside a validation split, as it did for the parent.
         return Splitting(val, share, not is_own and (self.asked is not None or bool(val)), earlier)
 
-    def start(self, data: DataSet, backend: Backend[Any]) -> Start:
+    def start(self, data: DataSet, backend: Backend[Any] | None) -> Start:
+        """Without a backend it only refuses what it can, for a job that will run elsewhere."""
         if resumption := self._resumption:
             return resumption.start(_run_of(resumption.blueprint, data, backend)[1], self.init, self.parent)
         data.check_outside(self.run.path)
@@ -81,8 +82,8 @@ class StartingPoint:
             blueprint, notes = adopting(blueprint, given, data.class_names, is_branch=bool(self.parent))
         blueprint, new = _run_of(blueprint, data, backend)
         blueprint.check(Use.RUN)
-        if blueprint.resolution.is_users("precision"):
-            check_precision(backend, new.recipe.precision)
+        if backend and blueprint.resolution.is_users("precision"):
+            check_precision(new.recipe.precision, on_cpu=backend.uses_host_memory)
         if given is None:
             snapshot, more = replace(new, weights=new.network.initial_weights(new.recipe.seed)), list[str]()
         else:
@@ -113,7 +114,7 @@ class StartingPoint:
         return [] if self.asked else [from_command_line(map(split_override, self.overrides))]
 
 
-def _run_of(blueprint: Blueprint, data: DataSet, backend: Backend[Any]) -> tuple[Blueprint, Snapshot]:
+def _run_of(blueprint: Blueprint, data: DataSet, backend: Backend[Any] | None) -> tuple[Blueprint, Snapshot]:
     """The blueprint once it has met the data, and its run, without weights."""
     if not (steps_per_epoch := blueprint.recipe.steps_per_epoch(len(data.train))):
         images = f"{len(data.train)} training images in {data.train.source}"
@@ -123,7 +124,7 @@ def _run_of(blueprint: Blueprint, data: DataSet, backend: Backend[Any]) -> tuple
     network.check_trainable()
     for size in {recipe.size_in(0), recipe.image_size}:  # refuses shapes that do not fit, before any costly work
         training_graph(network, recipe, (recipe.micro_batch, *recipe.training_shape(size)))
-    return blueprint, Snapshot(
+    new = Snapshot(
         network,
         recipe,
         data.class_names,
@@ -131,8 +132,10 @@ def _run_of(blueprint: Blueprint, data: DataSet, backend: Backend[Any]) -> tuple
         data.display_names,
         steps_per_epoch=steps_per_epoch,
         data=data.fingerprint(),
-        environment=environment_of(backend),
+        environment=environment_of(backend) if backend else {},
     )
+    check_storable(new)
+    return blueprint, new
 
 
 def _on_cfg(blueprint: Blueprint, new: Snapshot) -> Iterator[str]:

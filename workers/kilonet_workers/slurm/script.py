@@ -7,32 +7,27 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kilonet_workers.comm.mpi import library_version
-from kilonet_workers.launch import srun_plugin
-from kilonet_workers.slurm.site import Site, seconds_in
+from kilonet_workers.slurm.mpi_setup import MpiSetup
+from kilonet_workers.slurm.resources import Allocation
+from kilonet_workers.slurm.site import seconds_in
 from kilonet_workers.slurm.sweep import SweptRun
 
 _HERE = Path(__file__).resolve().parent
 # A wheel holds the script beside this file; a checkout keeps it at the top.
 _FOLDER = _HERE if (_HERE / "train.sbatch").exists() else _HERE.parents[2] / "deploy"
 _DIVIDER = "# ----"
-# Slurm's default of one would starve the loader.
-_CPUS_A_GPU = 8
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d"  # which shellcheck takes for slips
 
 
 @dataclass(frozen=True)
 class BatchJob:
     name: str
-    nodes: int
-    site: Site
+    allocation: Allocation
+    mem: str | None
+    mpi: MpiSetup
     out: Path
     arguments: Sequence[str]  # of `kilonet train`, without --out
     sweep: Sequence[SweptRun] = ()
-
-    @property
-    def cpus_per_rank(self) -> int | None:
-        return self.site.cpus_per_rank or (_CPUS_A_GPU if self.site.gpus_per_node else None)
 
 
 def batch_script(job: BatchJob) -> str:
@@ -63,15 +58,18 @@ def _for_sbatch(option: str) -> str:
 
 
 def _sbatch_options(job: BatchJob) -> Iterator[str]:
-    site = job.site
+    allocation, site = job.allocation, job.allocation.site
+    # sbatch takes only one way of asking for GPUs.
+    asks_for_gpus = allocation.gpus_per_node and not site.gpus_in_sbatch(allocation.nodes)
     limit_s = seconds_in(site.time or "0")
     warning_s = min(site.warning_s, max(limit_s // 3, 1)) if limit_s else site.warning_s
     values = {
         "job-name": job.name,
-        "nodes": job.nodes,
-        "ntasks-per-node": site.ranks_per_node or site.gpus_per_node or 1,
-        "gpus-per-node": site.gpus_per_node,
-        "cpus-per-task": job.cpus_per_rank,
+        "nodes": allocation.nodes,
+        "ntasks-per-node": allocation.ranks_per_node,
+        "gpus-per-node": asks_for_gpus and site.gpus_per_node,
+        "cpus-per-task": allocation.cpus_per_rank,
+        "mem": job.mem,
         "time": site.time,
         "partition": site.partition,
         "account": site.account,
@@ -83,9 +81,9 @@ def _sbatch_options(job: BatchJob) -> Iterator[str]:
 
 
 def _settings(job: BatchJob) -> Iterator[str]:
-    site = job.site
+    site, cpus = job.allocation.site, job.allocation.cpus_per_rank
     yield f"cd {for_shell(str(Path.cwd()))} || exit 2"
-    yield from (f"export {name}={for_shell(str(value))}" for name, value in site.environment.items())
+    yield from (f"export {name}={for_shell(value)}" for name, value in (job.mpi.environment | site.environment).items())
     yield f"modules=({_words(site.modules)})"
     yield f"retries={site.retries}"
     own_override = ""
@@ -96,9 +94,9 @@ def _settings(job: BatchJob) -> Iterator[str]:
         own_override = ' "${overrides[SLURM_ARRAY_TASK_ID]}"'
     else:
         yield f"run={for_shell(str(job.out))}"
-    # Since Slurm 22.05, srun does not take --cpus-per-task over from the job.
-    cpus = f" --cpus-per-task={job.cpus_per_rank}" if job.cpus_per_rank else ""
-    yield f"launch=(srun --kill-on-bad-exit --mpi={site.mpi or srun_plugin(library_version() or '')}{cpus})"
+    # Since Slurm 22.05, srun does not take --cpus-per-task over from the job. It does take --export=NONE.
+    options = [f"--mpi={job.mpi.plugin}"] * bool(job.mpi.plugin) + [f"--cpus-per-task={cpus}"] * bool(cpus)
+    yield f"launch=({_words(['srun', '--kill-on-bad-exit', '--export=ALL', *options])})"
     command = _words([sys.executable, "-P", "-m", "kilonet_workers", "train", *job.arguments])
     yield f'train=({command}{own_override} --out "$run")'
 

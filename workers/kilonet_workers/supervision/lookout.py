@@ -18,6 +18,8 @@ from kilonet_workers.exit_status import FAILED, INTERRUPTED_UNSAVED
 from kilonet_workers.supervision import shared_memory, signals
 from kilonet_workers.terminal import complain, show_cursor
 
+SIGNALLED = "signalled, so saving and stopping after this update"
+
 _POLL_S = 0.1
 # Time for the main thread to meet a dead child itself, and end in good order.
 _CHILD_GRACE_S = 1.0
@@ -86,8 +88,7 @@ class Lookout:
             self._end(INTERRUPTED_UNSAVED, "ending at once; the last checkpoint stands" * self._speaks_for_all)
         if self._speaks_for_all and not self._heard:
             again = "; press Ctrl-C again to end at once" * (number == signal.SIGINT)
-            with suppress(OSError):
-                complain(f"signalled, so saving and stopping after this update{again}")
+            complain(SIGNALLED + again)
         self._heard.append(number)
 
     def _end(self, status: int, message: str) -> NoReturn:

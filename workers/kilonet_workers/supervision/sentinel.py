@@ -1,14 +1,17 @@
 """A process beside a rank, which logs the rank's stack and kills it if it stops making progress.
 
 A thread could not: the rank may be stopped, or stuck while it holds the GIL. This file runs as a script on the standard
-library alone. Each line of its input is a beat, which gives the seconds that may pass before the next.
+library alone. A line of its input is a beat, which gives the seconds that may pass before the next, or JSON that
+says how to report.
 """
 
+import json
 import math
 import os
 import re
 import select
 import signal
+import socket
 import sys
 import time
 from contextlib import suppress
@@ -18,6 +21,7 @@ STACK_SIGNAL = signal.SIGRTMIN + 1
 
 _TICK_S = 0.25
 _STACK_WAIT_S = 2.0
+_REPORTING_S = 10
 # A rank that waits in MPI is probably not at fault, so it lets the one that is speak first.
 _WAITING_IN_MPI = "kilonet_workers/comm/mpi.py"
 _WAITING_GRACE_S = 15.0
@@ -29,6 +33,9 @@ _NCCL_ADVICE = (
 # A stopped rank is woken to give its stack, and those that waited for it may then get a little further.
 _SECOND_LOOK_S = 3.0
 _BEAT = re.compile(r"^([\d.e+]+|inf)\n", re.MULTILINE)
+_NOTE = re.compile(r"^(\{.*\})\n", re.MULTILINE)
+
+told: dict[str, str] = {}
 
 
 def read_input(patience_s: float) -> str | None:
@@ -37,7 +44,10 @@ def read_input(patience_s: float) -> str | None:
     while waited_s < patience_s:
         if select.select([0], [], [], _TICK_S)[0]:
             # The pipe closes when the rank ends.
-            return os.read(0, 1 << 16).decode(errors="replace") or sys.exit()
+            text = os.read(0, 1 << 16).decode(errors="replace") or sys.exit()
+            for note in _NOTE.findall(text):
+                told.update(json.loads(note))
+            return _NOTE.sub("", text)
         waited_s += _TICK_S
     return None
 
@@ -84,14 +94,27 @@ def wait_for_stall(rank: int) -> str:
     return f"stalled: it {what} for {limit_s:g} s (--stall-limit).{advice} Its stack:\n{_BEAT.sub('', stack)}"
 
 
+def log(report: str) -> None:
+    """The run is not there if it has not begun or lies on another node's disk, and may be another job's by now."""
+    with suppress(OSError, KeyError):
+        if told["token"].encode() in Path(told["run"], "run.json").read_bytes():
+            with Path(told["run"], "train.log").open("a", encoding="utf-8") as file:
+                file.write(f"{time.strftime('%F %T')}  {report}")
+
+
 def main() -> None:
-    rank, (name, log) = os.getppid(), sys.argv[1:]
-    report = f"{name} {wait_for_stall(rank)}"
+    rank = os.getppid()
     try:
-        os.write(2, f"kilonet: {report}".encode())
-        # The log is not there if the run has not begun, or lies on another node's disk.
+        stall = wait_for_stall(rank)
+    except OSError:  # the rank has ended meanwhile
+        return
+    report = f"{told.get('name', f'a rank on {socket.gethostname()}')} {stall}"
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit())  # the disk or the pipe may be what the rank is waiting for
+    signal.alarm(_REPORTING_S)
+    try:
         with suppress(OSError):
-            os.write(os.open(log, os.O_WRONLY | os.O_APPEND), f"{time.strftime('%F %T')}  {report}".encode())
+            os.write(2, f"kilonet: {report}".encode())
+        log(report)
         time.sleep(_TICK_S)  # a launcher drops the output that it has not yet forwarded
     finally:
         if os.getppid() == rank:

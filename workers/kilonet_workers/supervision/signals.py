@@ -1,11 +1,16 @@
 """The signals that ask a run to save and stop. One that is held waits until it is released."""
 
 import ctypes
+import os
 import signal
-from collections.abc import Iterator
+import subprocess
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+# nohup has asked for a run that outlives its terminal.
+_HANG_UP = () if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else (signal.SIGHUP,)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, *_HANG_UP)
 _PR_SET_PDEATHSIG = 1
 
 
@@ -29,3 +34,16 @@ def held() -> Iterator[None]:
 
 def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+
+
+def start_apart(command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
+    """In a session of its own, so that the terminal's signals do not reach it. It still dies with this thread."""
+    parent, prctl = os.getpid(), ctypes.CDLL(None).prctl  # loading it in the child could wait for another thread's lock
+
+    def prepare() -> None:
+        prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+        if os.getppid() != parent:
+            os._exit(1)
+        release()
+
+    return subprocess.Popen(command, start_new_session=True, preexec_fn=prepare, **options)

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
@@ -11,13 +11,13 @@ import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
 from kilonet.augment.base import Augment
-from kilonet.formats.files import publish
 from kilonet.formats.imagenet import briefly
 from kilonet.graph.mixing import mix
 from kilonet.images import thumbnails
 from kilonet.images.decoding import BadImageError
+from kilonet.storage import StorageError
 from kilonet_workers.data.loading.loader import Batch
-from kilonet_workers.data.location import StorageError
+from kilonet_workers.run.claim import ClaimedRun
 from kilonet_workers.run.directory import RunDirectory
 from kilonet_workers.verdicts import UNREAD, Verdicts
 
@@ -62,17 +62,36 @@ def _storable(text: str) -> str:
 
 class Insights:
     def __init__(self, run: RunDirectory) -> None:
-        self._run, self._folder = run, run.path / "insights"
+        self._folder = run.path / "insights"
         self._history = self._folder / "history.jsonl"
+
+    def history(self) -> Iterator[Moment]:
+        if self._history.exists():
+            with self._history.open("rb") as lines:
+                yield from (moment for line in lines if (moment := _parsed(Moment, line)))
+
+    def validation(self) -> Validation | None:
+        return self._read("validation.json", Validation)
+
+    def batch(self) -> Augmented | None:
+        return self._read("batch.json", Augmented)
+
+    def _read(self, name: str, kind: type[Note]) -> Note | None:
+        path: Path = self._folder / name
+        return _parsed(kind, path.read_bytes()) if os.access(path, os.R_OK) else None
+
+
+class InsightWriter(Insights):
+    def __init__(self, run: ClaimedRun) -> None:
+        super().__init__(run)
+        self._run = run
 
     def begin(self, step: int) -> None:
         """Drops what is later than the step that the run goes on from."""
         with self._run.writing(self._folder):
             self._folder.mkdir(exist_ok=True)
-        publish(
-            self._history,
-            *(f"{moment.model_dump_json()}\n".encode() for moment in self.history() if moment.step <= step),
-        )
+        kept = (f"{moment.model_dump_json()}\n" for moment in self.history() if moment.step <= step)
+        self._run.publish(self._history, "".join(kept).encode())
 
     def note_ratios(self, step: int, norms: Mapping[str, tuple[float, float]]) -> None:
         """From the norms of each weight and of its change."""
@@ -113,22 +132,10 @@ class Insights:
         self._write("validation.json", Validation(step=step, classes=classes, confusions=confusions, mistakes=mistakes))
         self._run.append(self._history, Moment(step=step, validation_s=round(seconds, 3)).model_dump_json())
 
-    def history(self) -> list[Moment]:
-        lines = self._history.read_bytes().splitlines() if self._history.exists() else []
-        return [moment for line in lines if (moment := _parsed(Moment, line))]
-
-    def validation(self) -> Validation | None:
-        return self._read("validation.json", Validation)
-
-    def batch(self) -> Augmented | None:
-        return self._read("batch.json", Augmented)
-
     def _write(self, name: str, note: _Note) -> None:
-        publish(self._folder / name, note.model_dump_json().encode(), private=True)  # it has the user's images
-
-    def _read(self, name: str, kind: type[Note]) -> Note | None:
-        path: Path = self._folder / name
-        return _parsed(kind, path.read_bytes()) if os.access(path, os.R_OK) else None
+        self._run.publish(
+            self._folder / name, note.model_dump_json().encode(), private=True
+        )  # it has the user's images
 
 
 def _parsed(kind: type[Note], content: bytes) -> Note | None:

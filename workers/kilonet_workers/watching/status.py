@@ -1,19 +1,26 @@
 """Where a run stands, from its files alone."""
 
 import json
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Literal
 
 from kilonet.config.recipe import Recipe
-from kilonet.formats.runs import Record, best_of, checkpoints_in
+from kilonet.formats.records import latest_record, validations_at
+from kilonet.formats.runs import best_of, checkpoints_in
 from kilonet.formats.snapshot import read_metadata, stored_recipe
+from kilonet_workers.lease import Holder
 from kilonet_workers.run.directory import RunDirectory, State
+from kilonet_workers.terminal import counted
 
 Standing = Literal["running", "interrupted", "failed", "finished"]
 
 HEADINGS = "run", "state", "progress", "images/s", "left", "best top-1", "top-5", ""
+
+_THREADS = 32
 
 
 @dataclass(frozen=True)
@@ -28,7 +35,9 @@ class Status:
     images_per_s: float | None
     seconds_left: float | None  # at that speed, from the last log line
     best_top1: float | None  # in percent, of what `--which best` opens
-    best_top5: float | None
+    best_top5: float | None  # of the same validation
+    restarts: int
+    updates_made_again: int
 
     def row(self) -> tuple[str, ...]:
         progress = f"{self.step:,}/{self.steps:,} {self.step * 100 // self.steps}%" if self.steps else f"{self.step:,}"
@@ -49,30 +58,43 @@ def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(min(seconds, 1e13))))
 
 
+def statuses_of(runs: Sequence[RunDirectory]) -> list[Status]:
+    """Side by side, as a job that seems to have died on another host is watched for some seconds."""
+    with ThreadPoolExecutor(_THREADS) as threads:
+        return list(threads.map(status_of, runs))
+
+
 def status_of(run: RunDirectory) -> Status:
+    """It reads a few pieces of the records, however long the run."""
     run.check_is_run()
-    # The lock first: a job that ends in between has by then said how.
-    job = run.lock.live_job()
-    state, trained, validated = run.state(), run.records("train"), run.records("val")
+    # The lease first: a job that ends in between has by then said how.
+    holder = run.lease.holder() if run.state() == State.RUNNING else None
+    state, checkpoints, failures = run.state(), run.checkpoints(), run.failures()
     recipe, steps_per_epoch = stored_plan(run)
     total = recipe.total_steps(steps_per_epoch) if recipe and steps_per_epoch else None
-    step = max([0, *trained, *run.checkpoints()])
-    standing, detail = _standing(state, job, total in validated)
-    latest: Record = trained[max(trained)] if trained else {}
+    latest, validated = latest_record(run.path, "train") or {}, validations_at(run.path, [*checkpoints, total or 0])
+    step = max([latest.get("step", 0), *checkpoints])
+    last_failure = next((own.cause for own in failures[-1:] if own.job == run.marker().job), None)
+    standing, detail = _standing(state, holder, total in validated, last_failure)
     speed, left = latest.get("images_per_s"), None
     if recipe and total and speed and standing != "finished":
         left = latest.get("seconds_left", (total - step) * recipe.batch / speed)
-    best = best_of(run.checkpoints(), validated)
+    best = best_of(checkpoints, validated)
     top1, top5 = (best.score.top1, best.score.top5) if best else (None, None)
-    return Status(str(run.path), standing, detail, step, total, speed, left, top1, top5)
+    restarts = [own for own in failures if own.restarted]
+    again = sum(own.updates_lost for own in restarts)
+    if restarts:
+        history = f"{counted(len(restarts), 'restart')}, {counted(again, 'update')} made again"
+        detail = "; ".join(filter(None, (detail, f"{history}; last failure: {restarts[-1].cause}")))
+    return Status(str(run.path), standing, detail, step, total, speed, left, top1, top5, len(restarts), again)
 
 
-def _standing(state: str | None, job: str | None, has_ended: bool) -> tuple[Standing, str]:
+def _standing(state: str | None, holder: Holder | None, has_ended: bool, failure: str | None) -> tuple[Standing, str]:
     # The first run directories had no state.
     if state == State.FINISHED or (state is None and has_ended):
         return "finished", ""
     if state == State.RUNNING:
-        return ("running", job) if job else ("failed", "its job died or was killed")
+        return ("running", holder.name) if holder else ("failed", failure or "its job died or was killed")
     return ("failed", "diverged") if state == State.DIVERGED else ("interrupted", "")
 
 

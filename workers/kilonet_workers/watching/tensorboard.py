@@ -6,8 +6,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from kilonet.errors import InputError
-from kilonet.formats.runs import Record
-from kilonet_workers.run.directory import RunDirectory
+from kilonet.formats.records import Record
+from kilonet_workers.run.claim import ClaimedRun
 
 _NOT_PLOTTED = ("kind", "step", "ranks", "images")
 
@@ -20,7 +20,7 @@ def check_tensorboard() -> None:
 class Events:
     """Each job writes the whole history afresh, so that updates which were made again show once."""
 
-    def __init__(self, run: RunDirectory, earlier: Iterable[Record]) -> None:
+    def __init__(self, run: ClaimedRun, earlier: Iterable[Record]) -> None:
         from tensorboardX.proto import event_pb2
         from tensorboardX.record_writer import RecordWriter
 

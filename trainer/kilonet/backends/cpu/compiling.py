@@ -2,8 +2,11 @@
 
 import hashlib
 import importlib
+import pickle
+import secrets
 import sys
 import tempfile
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
@@ -14,6 +17,7 @@ import numba
 import numpy as np
 from numba.core.caching import FunctionCache
 from numba.core.runtime import rtsys
+from numba.core.serialize import dumps
 
 from kilonet.backends.base import Call
 from kilonet.cache import cache_folder, local_code_folder
@@ -31,7 +35,45 @@ if _BLAS not in sys.modules:
     del sys.modules[_BLAS]
 
 
+class _LoopFiles:
+    """Each version of a loop is one file, which is named by its key and has a checksum.
+
+    numba's own files are numbered through an index without a lock, so two first starts can swap two versions.
+    """
+
+    def __init__(self, folder: str, stem: str) -> None:
+        self._folder, self._stem = Path(folder), stem
+
+    def load(self, key: object) -> object:
+        with suppress(OSError):
+            content = self._path(key).read_bytes()
+            if content[:4] == self._checksum(key, content[4:]):
+                return pickle.loads(content[4:])
+        return None
+
+    def save(self, key: object, compiled: object) -> None:
+        path, content = self._path(key), dumps(compiled)
+        unfinished = path.with_suffix(f".{secrets.token_hex(6)}.partial")
+        with suppress(OSError):  # on a full disk, it is only compiled again
+            try:
+                unfinished.write_bytes(self._checksum(key, content) + content)
+                unfinished.replace(path)
+            finally:
+                unfinished.unlink(missing_ok=True)
+
+    def _path(self, key: object) -> Path:
+        digest = hashlib.sha256(repr((numba.__version__, key)).encode()).hexdigest()
+        return self._folder / f"{self._stem}.{digest[:24]}.nbc"
+
+    def _checksum(self, key: object, content: bytes) -> bytes:
+        return zlib.crc32(content, zlib.crc32(self._path(key).name.encode())).to_bytes(4, "little")
+
+
 class _LoopCache(FunctionCache):  # type: ignore[misc]
+    def __init__(self, loop: Callable[..., Any]) -> None:
+        super().__init__(loop)
+        self._cache_file = _LoopFiles(self._cache_path, self._impl.filename_base)
+
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         """numba's own first loads all that it would need to compile, which is a fifth of a start."""
         rtsys.initialize(target_context)

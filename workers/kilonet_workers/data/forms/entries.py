@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from kilonet.errors import InputError
 from kilonet.formats.runs import marker_path
+from kilonet.storage import raise_if_passing
 from kilonet_workers.data.forms.names import READ_SUFFIXES, TABLE_SUFFIXES, TRAIN, VALIDATION
 from kilonet_workers.data.location import Location
 
@@ -108,13 +109,21 @@ class Entry(NamedTuple):
 
 
 def on_disk(path: Path) -> Entry:
-    return Entry(path.name, Location(str(path)), os.path.isdir(path))  # noqa: PTH112  (pathlib's raises on a long name)
+    is_folder = False
+    try:
+        is_folder = stat.S_ISDIR(path.stat().st_mode)
+    except OSError as error:
+        raise_if_passing(error)
+    except ValueError:  # a NUL in the name
+        pass
+    return Entry(path.name, Location(str(path)), is_folder)
 
 
 def _linked(item: os.DirEntry[str]) -> Entry:
     try:
         return Entry(item.name, Location(item.path), stat.S_ISDIR(item.stat().st_mode))
-    except OSError:
+    except OSError as error:
+        raise_if_passing(error)
         return Entry(item.name, Location(item.path), is_broken=True)
 
 

@@ -9,7 +9,7 @@ from kilonet_workers.data.builder import size_of
 from kilonet_workers.data.forms.entries import Entry
 from kilonet_workers.data.forms.scan import CLASS_LIST, named
 from kilonet_workers.data.index_file import read_index, write_index
-from kilonet_workers.data.location import Location
+from kilonet_workers.data.location import Location, stamp_of
 from kilonet_workers.data.split import Archive, Reading, Split
 
 PLAN_FILE = "pack.json"
@@ -48,6 +48,5 @@ def open_packed(shards: Sequence[Entry], nearby: Sequence[Entry]) -> Split | Non
         raise InputError(f"{added}: is not part of this pack. Move it away, or remove {PLAN_FILE} to read all shards")
     files = [*paths, *(str(folder / name) for name in (path.name, PLAN_FILE, CLASS_LIST, "_info.json"))]
     archives = tuple(Archive(shard, shard) for shard in paths)
-    return replace(
-        split, source=str(folder), archives=archives, reading=Reading(labels=str(path), files=files), is_packed=True
-    )
+    reading, stamps = Reading(labels=str(path), files=files), {shard: stamp_of(Path(shard).stat()) for shard in paths}
+    return replace(split, source=str(folder), archives=archives, reading=reading, is_packed=True, stamps=stamps)

@@ -34,13 +34,17 @@ class Batch(NamedTuple):
     bad: dict[int, str]  # what was wrong, by sample
 
 
+def shared_bytes(micro_batch: int, image_bytes: int) -> int:
+    return _STREAMS * _RUN_AHEAD * micro_batch * image_bytes
+
+
 class Loader(Pool):
     """Each micro-batch is shared out among all the workers."""
 
     def __init__(self, micro_batch: int, image_bytes: int, workers: int) -> None:
         """`image_bytes` is the most that any crop gives."""
         self._slot_bytes = micro_batch * image_bytes
-        super().__init__(min(workers, micro_batch), _STREAMS * _RUN_AHEAD * self._slot_bytes)
+        super().__init__(min(workers, micro_batch), shared_bytes(micro_batch, image_bytes))
         self.micro_batch = micro_batch
         self.waited_s = 0.0  # in all, for batches that were not ready
         self._free_slots = list(range(_STREAMS * _RUN_AHEAD))

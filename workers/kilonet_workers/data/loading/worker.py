@@ -20,8 +20,9 @@ import numpy as np
 from kilonet.errors import InputError
 from kilonet.images.decoding import BadImageError
 from kilonet.images.transforms import Crop
+from kilonet.storage import StorageError
 from kilonet_workers.data.loading.read_ahead import ReadAhead
-from kilonet_workers.data.location import Location, StorageError
+from kilonet_workers.data.location import Location
 from kilonet_workers.supervision import signals
 
 Answer_co = TypeVar("Answer_co", covariant=True)

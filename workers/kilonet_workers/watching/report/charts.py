@@ -16,10 +16,35 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 368, 10, 196
 _MOST_POINTS = 400
 
 
+class Points:
+    """Any number of them, kept as the means of neighbours."""
+
+    def __init__(self) -> None:
+        self._groups: list[list[float]] = []  # the sums of x and y, and how many
+        self._group_size = 1
+
+    def add(self, x: float, y: float) -> None:
+        if not math.isfinite(y):
+            return
+        if not self._groups or self._groups[-1][2] == self._group_size:
+            if len(self._groups) == _MOST_POINTS:
+                self._groups, self._group_size = (
+                    np.reshape(self._groups, (-1, 2, 3)).sum(axis=1).tolist(),
+                    2 * self._group_size,
+                )
+            self._groups.append([0, 0, 0])
+        last = self._groups[-1]
+        last[:] = last[0] + x, last[1] + y, last[2] + 1
+
+    def means(self) -> HostArray:
+        groups: HostArray = np.array(self._groups, float).reshape(-1, 3)
+        return groups[:, :2] / groups[:, 2:]
+
+
 class Curve(NamedTuple):
     name: str
     colour: str
-    points: Sequence[tuple[float, float]]
+    points: Points
     is_dashed: bool = False
 
 
@@ -28,7 +53,7 @@ def colour_of(index: int) -> str:
 
 
 def chart(title: str, x_name: str, curves: Sequence[Curve], *, from_zero: bool = False) -> Html:
-    lines = [(curve, points) for curve in curves if len(points := _thinned(curve.points))]
+    lines = [(curve, points) for curve in curves if len(points := curve.points.means())]
     if not lines:
         return tag("figure", tag("figcaption", title), tag("p", "Nothing has been logged yet.", class_="note"))
     everything = np.concatenate([points for _, points in lines])
@@ -55,15 +80,6 @@ def chart(title: str, x_name: str, curves: Sequence[Curve], *, from_zero: bool =
         parts.append(tag("circle", hint, cx=placed[-1][0], cy=placed[-1][1], r=2.5, fill=curve.colour))
     drawing = tag("svg", parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
     return tag("figure", tag("figcaption", title), drawing)
-
-
-def _thinned(points: Sequence[tuple[float, float]]) -> HostArray:
-    """The finite ones, and of too many the means of neighbours."""
-    values: HostArray = np.array(points, float).reshape(-1, 2)
-    values = values[np.isfinite(values).all(axis=1)]
-    if len(values) <= _MOST_POINTS:
-        return values
-    return np.array([part.mean(axis=0) for part in np.array_split(values, _MOST_POINTS)])
 
 
 def _ticks(low: float, high: float) -> list[float]:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from itertools import pairwise
 
 from kilonet_workers.run.differences import all_keys
 from kilonet_workers.watching.report.charts import Curve, chart
@@ -28,8 +27,8 @@ def overview(runs: Sequence[Run]) -> Html:
 def curves(runs: Sequence[Run]) -> Html:
     figures = []
     for title, kind, key in _CHARTS:
-        lines = [Curve(run.status.run, run.colour, run.points(kind, key)) for run in runs]
-        lines += (Curve(f"{run.status.run}, average", run.colour, run.points(kind, f"ema_{key}"), True) for run in runs)
+        lines = [Curve(run.status.run, run.colour, run.points[kind, key]) for run in runs]
+        lines += (Curve(f"{run.status.run}, average", run.colour, run.points[kind, f"ema_{key}"], True) for run in runs)
         figures.append(chart(title, "epoch", lines, from_zero=key in ("lr", "images_per_s")))
     legend = tag("p", [run.label for run in runs], class_="legend")
     dashes = [note("Dashed curves are of the weights' moving average.")] * any(run.recipe.ema_decay for run in runs)
@@ -61,7 +60,7 @@ def _shown(value: object) -> object:
 def time_spent(runs: Sequence[Run]) -> Html:
     rows = []
     for run in runs:
-        seconds = _seconds(run)
+        seconds = run.seconds
         total = sum(seconds.values()) or 1
         widths = (f"width:{100 * seconds[part] / total:.2f}%;background:{colour}" for part, colour in _PARTS.items())
         bar = tag("div", [tag("i", style=style) for style in widths], class_="bar")
@@ -73,15 +72,3 @@ def time_spent(runs: Sequence[Run]) -> Html:
     ]
     explanation = "Of the updates that were kept, without starting up. Communication is what compute did not hide."
     return joined([table(["run", "", "total", *headings], rows, left_columns=2), note(explanation)])
-
-
-def _seconds(run: Run) -> dict[str, float]:
-    """Each log line stands for the updates since the one before."""
-    seconds: dict[str, float] = dict.fromkeys(_PARTS, 0.0)
-    seconds["validation"] = sum(moment.validation_s for moment in run.history)
-    for before, record in pairwise([{"step": run.directory.marker().first_step}, *run.records["train"]]):
-        updates = record["step"] - before["step"]
-        parts = {part: updates * record.get(f"{part}_ms", 0) / 1e3 for part in ("compute", "data", "communication")}
-        parts["other"] = max(updates * run.recipe.batch / record["images_per_s"] - sum(parts.values()), 0)
-        seconds |= {part: seconds[part] + own for part, own in parts.items()}
-    return seconds

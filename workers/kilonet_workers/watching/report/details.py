@@ -21,7 +21,7 @@ def details(run: Run) -> Html:
 
 
 def _ratios(run: Run) -> Html:
-    moments = [moment for moment in run.history if moment.ratios]
+    moments = [moment for moment in run.insights.history() if moment.ratios]
     if not moments:
         return note("None has been noted yet.")
     moments = moments[:: -math.ceil(len(moments) / _MOST_COLUMNS)][::-1]

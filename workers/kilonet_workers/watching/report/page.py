@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from itertools import count
 from pathlib import Path
 
 from kilonet.formats.outputs import opening_of
@@ -11,7 +12,7 @@ from kilonet_workers.watching.report.charts import colour_of
 from kilonet_workers.watching.report.details import details
 from kilonet_workers.watching.report.markup import Html, note, tag
 from kilonet_workers.watching.report.runs import Run
-from kilonet_workers.watching.status import status_of
+from kilonet_workers.watching.status import statuses_of
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
@@ -21,7 +22,7 @@ def is_report(path: Path) -> bool:
 
 
 def report_page(directories: Sequence[RunDirectory]) -> str:
-    runs = [Run(own, status_of(own), colour_of(index)) for index, own in enumerate(directories)]
+    runs = list(map(Run, directories, statuses_of(directories), map(colour_of, count())))
     head = [
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),

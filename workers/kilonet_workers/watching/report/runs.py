@@ -1,5 +1,6 @@
-"""What the report knows of one run."""
+"""What the report knows of one run. Its records are read once, and not kept."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -7,11 +8,15 @@ from kilonet.config.documents import read_document
 from kilonet.config.recipe import Recipe
 from kilonet.config.resolving import Resolution
 from kilonet.config.sources import from_file
-from kilonet.formats.runs import Record
+from kilonet.formats.records import Record, read_records
 from kilonet_workers.run.directory import RunDirectory
-from kilonet_workers.watching.insights import Insights, Moment
+from kilonet_workers.watching.insights import Insights
+from kilonet_workers.watching.report.charts import Points
 from kilonet_workers.watching.report.markup import Html, tag
 from kilonet_workers.watching.status import Status, stored_plan
+
+PLOTTED_KEYS = ("loss", "top1", "top5", "ema_loss", "ema_top1", "ema_top5", "lr", "images_per_s")
+_TIMED_PARTS = ("compute", "data", "communication")
 
 
 @dataclass
@@ -22,11 +27,16 @@ class Run:
 
     def __post_init__(self) -> None:
         self.insights = Insights(self.directory)
-        self.history: list[Moment] = self.insights.history()
-        self.records: dict[str, list[Record]] = {
-            kind: list(self.directory.records(kind).values()) for kind in ("train", "val")
-        }
         self._stored_recipe, self._steps_per_epoch = stored_plan(self.directory)
+        self.points = defaultdict[tuple[str, str], Points](Points)  # by a record's kind and key
+        self.seconds = dict.fromkeys(_TIMED_PARTS, 0.0) | {"other": 0.0}
+        self.seconds["validation"] = sum(moment.validation_s for moment in self.insights.history())
+        step = self.directory.marker().first_step
+        for _, record in read_records(self.directory.path):
+            self._plot(record)
+            if record.get("kind") == "train":
+                self._add_time(record, record["step"] - step)
+                step = record["step"]
 
     @cached_property
     def recipe(self) -> Recipe:
@@ -41,10 +51,16 @@ class Run:
     def label(self) -> Html:
         return tag("span", tag("i", class_="swatch", style=f"background:{self.colour}"), self.status.run)
 
-    def points(self, kind: str, key: str) -> list[tuple[float, float]]:
+    def _plot(self, record: Record) -> None:
         """Against epochs, so that runs with different batches line up."""
-        return [
-            (record["step"] / self._steps_per_epoch if self._steps_per_epoch else record["epoch"], record[key])
-            for record in self.records[kind]
-            if isinstance(record.get(key), int | float)
-        ]
+        epoch = record["step"] / self._steps_per_epoch if self._steps_per_epoch else record["epoch"]
+        for key in PLOTTED_KEYS:
+            if isinstance(value := record.get(key), int | float):
+                self.points[record["kind"], key].add(epoch, value)
+
+    def _add_time(self, record: Record, updates: int) -> None:
+        """A record stands for the updates since the one before."""
+        parts = {part: updates * record.get(f"{part}_ms", 0) / 1e3 for part in _TIMED_PARTS}
+        parts["other"] = max(updates * self.recipe.batch / record["images_per_s"] - sum(parts.values()), 0)
+        for part, seconds in parts.items():
+            self.seconds[part] += seconds

@@ -1,0 +1,78 @@
+"""Refuses, before a job waits in the queue, whatever `train` would refuse and a login node can know."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from kilonet.backends.selection import DeviceName, check_precision
+from kilonet.errors import InputError
+from kilonet.formats.files import index_names
+from kilonet.formats.hub import repository_in
+from kilonet.formats.snapshot import Snapshot
+from kilonet.models.lookup import load_blueprint
+from kilonet_workers.data.discovery import DataSet, Splitting, open_data_set
+from kilonet_workers.data.forms.patterns import may_exist
+from kilonet_workers.data.staging import check_stageable
+from kilonet_workers.run.directory import RunDirectory
+from kilonet_workers.run.saving import check_room
+from kilonet_workers.run.starting_point import StartingPoint
+from kilonet_workers.slurm.resources import Allocation
+from kilonet_workers.terminal import complain
+from kilonet_workers.training import TrainingRequest, data_places, updates_to_make
+from kilonet_workers.watching.tensorboard import check_tensorboard
+
+
+class Preflight:
+    def __init__(self, allocation: Allocation, *, sees_inputs: bool) -> None:
+        self._allocation, self._sees_inputs = allocation, sees_inputs
+        self._opened: tuple[Splitting, DataSet] | None = None  # the runs of a sweep mostly share it
+        self._warned: set[str] = set()
+
+    def check(self, request: TrainingRequest) -> int:
+        """Returns the megabytes that a node needs."""
+        assert request.recipe
+        if request.tensorboard:
+            check_tensorboard()
+        run, asked = RunDirectory(request.out), load_blueprint(request.recipe, request.overrides)
+        run.check_usable()
+        point = StartingPoint(run, asked, request.overrides, request.init, request.parent)
+        recipe = point.early_recipe()
+        self._allocation.check_gpus_are_used(recipe, may_change_recipe=not run.checkpoints())
+        self.warn([self._allocation.uneven_share(recipe)])
+        if asked.resolution.is_users("precision") and not run.checkpoints():
+            check_precision(
+                recipe.precision, on_cpu=self._allocation.is_on_host and request.device != DeviceName.EMULATOR
+            )
+        if self._sees_inputs:
+            start, data = self._start(point, request)
+        else:
+            network = asked.network(None)
+            start, data = Snapshot(network, recipe, index_names(network.classes), {}), None
+        return self._allocation.memory_mb(start, data, request.workers, request.stage)
+
+    def warn(self, warnings: Iterable[str | None]) -> None:
+        for warning in warnings:
+            if warning and warning not in self._warned:
+                self._warned.add(warning)
+                complain(f"warning: {warning}")
+
+    def _start(self, point: StartingPoint, request: TrainingRequest) -> tuple[Snapshot, DataSet]:
+        root, val = data_places(point, request)
+        # Once the run has a checkpoint, the weights that it began from may go.
+        _refuse_missing([root, val, *(() if point.run.checkpoints() else (request.init, request.parent))])
+        splitting = point.splitting(val)._replace(val=val)
+        if not self._opened or self._opened[0] != splitting:
+            self._opened = splitting, open_data_set(root, splitting)
+        data = self._opened[1]
+        start = point.start(data, None)
+        if steps := updates_to_make(start.snapshot, request.stop_after):
+            check_room(point.run, start.snapshot, len(steps))
+        if request.stage:
+            check_stageable(data)
+        self.warn(data.warnings)
+        return start.snapshot, data
+
+
+def _refuse_missing(paths: Iterable[Path | None]) -> None:
+    for path in paths:
+        if path and not may_exist(path) and not repository_in(path):
+            raise InputError(f"{path}: no such file or folder. If only the nodes see it, give --inputs-on-nodes")
