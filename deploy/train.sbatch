@@ -68,6 +68,7 @@ step=
 [[ $(newest_checkpoint) == "$before" ]] || rm -f "$fruitless"
 ((status != 0)) || exit 0
 ((status != 2)) || give_up "the input was refused"
+((status != 75)) || [[ -e $run/run.json ]] || give_up "the run directory has moved"
 [[ ! -e $run/run.stop ]] || give_up "the run was asked to stop"
 ! grep -qsx diverged "$run/run.state" || give_up "the run has diverged"
 

@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 from functools import partial
 
 import pytest
@@ -7,6 +8,10 @@ from hypothesis import HealthCheck, settings
 
 from kilonet.cache import cache_folder
 from tests.simulated_gpu.machine import VARIABLE, Machine
+
+# Jobs would inherit nohup's choice, and some tests hang up on them.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 pytest.register_assert_rewrite("tests.support")
 

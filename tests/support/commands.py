@@ -75,7 +75,7 @@ def kilonet_json(*arguments, **options):
 
 def in_this_process(*arguments, env=None, cwd="."):
     """Runs a command without the second that a new process spends on imports."""
-    output, errors = io.StringIO(), io.StringIO()
+    output, errors = io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True), io.StringIO()
     with (
         patch.object(sys, "argv", ["kilonet", *map(str, arguments)]),
         patch.dict(os.environ, env or {}),
@@ -87,7 +87,9 @@ def in_this_process(*arguments, env=None, cwd="."):
         pytest.raises(SystemExit) as ending,
     ):
         app.run()
-    return subprocess.CompletedProcess(arguments, ending.value.code, output.getvalue(), errors.getvalue())
+    return subprocess.CompletedProcess(
+        arguments, ending.value.code, output.buffer.getvalue().decode(), errors.getvalue()
+    )
 
 
 def success(*arguments, **options):
@@ -138,6 +140,10 @@ def assert_same_run(run, expected):
     assert records(run, "val") == records(expected, "val")
     losses = [[(record["step"], record["loss"]) for record in records(path, "train")] for path in (run, expected)]
     assert losses[0] == losses[1]
+
+
+def files_of(run):
+    return {path.relative_to(run): path.read_bytes() for path in run.rglob("*") if path.is_file()}
 
 
 def saved_steps(run):

@@ -69,7 +69,10 @@ def wait_until(condition, pause_s=0.02):
 class RunningJob:
     """Knows its own processes, orphans too, by a variable that they inherit."""
 
-    def __init__(self, arguments):
+    def __init__(self, arguments, piped=False):
+        """If `piped`, its output goes through a reader, as with `2>&1 | tee`."""
+        if piped:
+            arguments = ["bash", "-c", 'exec "$@" > >(exec cat) 2>&1', "bash", *arguments]
         name = uuid.uuid4().hex
         self._mark, self._output = f"KILONET_TEST_JOB={name}".encode(), tempfile.TemporaryFile("a+b")  # noqa: SIM115
         self.process = subprocess.Popen(
@@ -131,6 +134,9 @@ def kill(pid, number=signal.SIGKILL):
 
 
 def _role(command_line):
-    if "python" not in Path(command_line.split("\0")[0]).name or "supervision.relay" in command_line:
-        return "launcher"
+    program = Path(command_line.split("\0")[0]).name
+    if "python" not in program:
+        return "launcher" if program.startswith(("mpi", "hydra", "orte")) else "reader" if program == "cat" else "other"
+    if "supervision.relay" in command_line:
+        return "relay"
     return "loader" if "data.loading.worker" in command_line else "helper" if "supervision/" in command_line else "rank"

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,8 @@ import kilonet as api
 from kilonet.formats.encoding import checksum
 from kilonet.formats.runs import checkpoint_path, list_checkpoints
 from kilonet.formats.snapshot import read_checkpoint, read_metadata
-from tests.support.commands import assert_same_run, command, kilonet, need, records, refusal, saved_steps
+from tests.support.commands import assert_same_run, command, kilonet, records, refusal, saved_steps
+from tests.support.disks import fill, small_disk
 from tests.support.jobs import Gate, RunningJob, hooked_model, wait_until
 
 
@@ -114,25 +114,8 @@ def test_an_edited_checkpoint_is_refused(finished_run, tmp_path):
 
 @pytest.fixture
 def disk(tmp_path):
-    """A real file system of 400 kB, mounted where only its own shell sees it, and a way to remount it."""
-    need(subprocess.run(["unshare", "-rm", "true"]).returncode == 0, "user namespaces")
-    (tmp_path / "disk").mkdir()
-    with subprocess.Popen(
-        ["unshare", "-rm", "sh"], cwd=tmp_path, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1
-    ) as shell:
-
-        def mount(arguments):
-            shell.stdin.write(f"mount {arguments}; echo $?\n")
-            assert shell.stdout.readline() == "0\n"
-
-        mount("-t tmpfs -o size=400k tmpfs disk")
-        yield Path(f"/proc/{shell.pid}/root{tmp_path}/disk"), mount
-
-
-def fill(folder):
-    with pytest.raises(OSError, match="No space"), (folder / "filler").open("wb", buffering=0) as file:
-        while True:
-            file.write(bytes(4096))
+    with small_disk(tmp_path, "400k") as found:
+        yield found
 
 
 @pytest.mark.slow

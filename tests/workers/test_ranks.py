@@ -146,3 +146,20 @@ def test_the_mpirun_example_trains_on_a_host_file(train, run, tmp_path, finished
     arguments = map(str, (REPOSITORY / "deploy/mpirun.sh", tmp_path / "hosts", 2, *train[1:]))
     assert "ranks   2" in subprocess.check_output(list(arguments), env=environment, text=True, timeout=HANG_S)
     assert_same_run(run, finished_run)
+
+
+@pytest.mark.parametrize("mpi", ["mpich"], indirect=True)
+def test_ranks_join_under_a_launcher_that_like_pals_gives_no_size(train, run, finished_run):
+    as_pals = 'export PALS_RANKID=$PMI_ID; unset PMI_SIZE; exec "$@"'
+    arguments = [launcher(), "-pmi-port", "-n", "2", "sh", "-c", as_pals, "sh"]
+    assert "ranks   2" in subprocess.check_output([*arguments, *command(*train)], text=True, timeout=HANG_S)
+    assert_same_run(run, finished_run)
+    for alone in ({"PALS_RANKID": "1"}, {"PALS_RANKID": "0", "PALS_LOCAL_SIZE": "4"}):
+        assert "does not match the MPI library" in refusal_by_process(*train, env=alone)
+
+
+@always_under_both
+def test_mpi_is_asked_for_no_more_threads_than_it_needs():
+    program = "from kilonet_workers.launch import connect; connect(); from mpi4py import MPI; "
+    program += "assert MPI.Query_thread() == MPI.THREAD_SERIALIZED"
+    subprocess.run([launcher(), "-n", "2", sys.executable, "-c", program], check=True, timeout=HANG_S)

@@ -14,6 +14,7 @@ from tests.support.commands import (
     REPOSITORY,
     assert_same_run,
     command,
+    files_of,
     kilonet,
     latest_tensors,
     records,
@@ -32,15 +33,11 @@ def halfway(tmp_path_factory, recipe, data):
     return run
 
 
-def contents(run):
-    return {path.relative_to(run): path.read_bytes() for path in run.rglob("*") if path.is_file()}
-
-
 @pytest.mark.slow
 def test_a_stopped_run_resumes_to_the_same_bits(train, run, halfway, finished_run, data, tmp_path):
     shutil.copytree(halfway, run)
     assert "stopped after step 6" in kilonet(*train, "--stop-after", 5).stdout
-    assert contents(run) == contents(halfway)
+    assert files_of(run) == files_of(halfway)
     harmless = "checkpoint_every=1", "precision=fp32", "val_resize=18", "schedule.factor=1", "keep_checkpoints=4"
     output = kilonet(*train, "--workers", 0, "--data", shutil.copytree(data, tmp_path / "moved"), *harmless).stdout
     assert "resuming after step 6" in output and "warning" not in output
@@ -92,7 +89,7 @@ def test_changed_data_is_refused_with_the_difference(train, run, halfway, data, 
     shutil.copytree(halfway, run)
     change(shutil.copytree(data, tmp_path / "data"))
     assert message in refusal(*train, "--data", tmp_path / "data")
-    assert contents(run) == contents(halfway)
+    assert files_of(run) == files_of(halfway)
 
 
 def test_a_changed_recipe_is_refused_with_the_difference(train, run, halfway, tmp_path):
@@ -101,7 +98,7 @@ def test_a_changed_recipe_is_refused_with_the_difference(train, run, halfway, tm
     message = refusal("train", tmp_path / "edited.yaml", *train[2:], "optimizer.lr=0.2", "reduce=fp32")
     changes = "optimizer.lr was 0.1 and is now 0.2; reduce was exact and is now fp32; layer 2's probability was 0.2"
     assert changes in message and "--from" in message
-    assert contents(run) == contents(halfway)
+    assert files_of(run) == files_of(halfway)
 
 
 def test_other_hardware_draws_a_warning(train, run, halfway):
@@ -121,7 +118,7 @@ def test_an_edited_installation_draws_a_warning(train, run, halfway, tmp_path):
 def test_a_branch_with_no_change_goes_on_as_its_parent_would(train, run, halfway, finished_run, tmp_path):
     parent = shutil.copytree(halfway, tmp_path / "parent")
     assert "nothing has changed" in kilonet(*train, "--from", parent, "--stop-after", 7).stdout
-    assert contents(parent) == contents(halfway)
+    assert files_of(parent) == files_of(halfway)
     shutil.rmtree(parent)
     kilonet(*train, "--from", parent)
     assert list_checkpoints(run)[-1].read_bytes() == list_checkpoints(finished_run)[-1].read_bytes()

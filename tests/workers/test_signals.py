@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.soak import soak
+from tests.soak import FAULTS, MOMENTS, soak
 from tests.support.commands import assert_same_run, command, kilonet, launcher, records, refusal, saved_steps
 from tests.support.jobs import Gate, RunningJob, hooked_model, kill
 
@@ -60,8 +60,9 @@ def test_sigusr1_passes_through_mpirun(mpi, train, run, tmp_path, finished_run):
         assert_stops_and_resumes(job, train, run, finished_run)
 
 
-def test_a_signal_to_one_rank_stops_all_at_the_same_step(train, run, tmp_path, finished_run):
-    model = hooked_model(tmp_path, "rank == 2 and os.kill(os.getpid(), signal.SIGTERM)")
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+def test_a_signal_to_one_rank_stops_all_at_the_same_step(train, run, tmp_path, finished_run, name):
+    model = hooked_model(tmp_path, f"rank == 2 and os.kill(os.getpid(), signal.{name})")
     with RunningJob(command(*train, model, mpirun=3)) as job:
         assert_stops_and_resumes(job, train, run, finished_run)
 
@@ -159,6 +160,7 @@ def test_a_kill_while_mpi_starts_leaves_no_shared_memory():
 
 
 def test_a_short_soak(tmp_path):
-    kills, _ = soak(tmp_path, kills=8)
-    assert {kill.victim for kill in kills} == {"rank", "loader", "launcher"}
-    assert not any(kill.left_behind for kill in kills)
+    every_kind = [(kind, restarts) for restarts, kinds in FAULTS.items() for kind in kinds]
+    faults, _ = soak(tmp_path, len(every_kind))
+    assert {(fault.kind, fault.restarts) for fault in faults} == set(every_kind)
+    assert {fault.moment for fault in faults} == set(MOMENTS) and not any(fault.left_behind for fault in faults)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 
@@ -138,3 +139,42 @@ def test_mpich_starts_whatever_the_heap_holds(cluster, train, run, finished_run)
     done = cluster.run("srun", "-K", "-N2", "--time=2", "--mpi=pmi2", *dirty, *command(*train))
     assert "mpi/pmi2" not in done.stderr
     assert_same_run(run, finished_run)
+
+
+def test_a_job_that_exports_nothing_still_gives_its_ranks_the_sites_variables(cluster, train, run, tmp_path):
+    (tmp_path / "site.yaml").write_text("sbatch: [--export=NONE]\nenvironment: {SITE: 010}")
+    model = hooked_model(tmp_path, "print('SITE is', os.environ.get('SITE'))")
+    job = cluster.submit(train, model, "--nodes", 2, "--site", tmp_path / "site.yaml")
+    assert cluster.finish(job)[1].count("SITE is 010") == 2
+
+
+def test_the_script_asks_again_when_squeue_and_scontrol_fail(cluster, train, run, tmp_path, finished_run):
+    for name in ("squeue", "scontrol"):
+        fails_once = f'#!/bin/sh\nmkdir "$0.failed" 2>/dev/null && exit 1\nexec {shutil.which(name)} "$@"\n'
+        (tmp_path / name).write_text(fails_once)
+        (tmp_path / name).chmod(0o755)
+    (tmp_path / "site.yaml").write_text(f"environment: {{PATH: '{tmp_path}:{os.environ['PATH']}'}}")
+    stale = "'SLURM_RESTART_COUNT' in os.environ or exec('raise OSError(116, \"Stale file handle\", \"a file\")')"
+    record, output = cluster.finish(
+        cluster.submit(train, hooked_model(tmp_path, stale), "--site", tmp_path / "site.yaml")
+    )
+    assert "JobState=COMPLETED" in record and "Restarts=1" in record and "Stale file handle" in output, record + output
+    assert len(list(tmp_path.glob("*.failed"))) == 2
+    assert_same_run(run, finished_run)
+
+
+@pytest.mark.parametrize("start", ["{} -n 2", "SLURM_OVERLAP=1 mpirun -n 2 {}", "{}"])
+def test_an_interactive_shell_is_no_rank(cluster, train, run, start):
+    inner = start.format(shlex.join(command(*train)))
+    shell = shlex.join(
+        ["srun", "-N1", "-n2", "--time=2", "--mpi=pmi2", "--pty", "bash", "-c", f"[ $SLURM_PROCID != 0 ] || {inner}"]
+    )
+    done = cluster.run("script", "-qec", shell, "/dev/null")
+    assert {line["ranks"] for line in records(run, "train")} == {1 if start == "{}" else 2}, done.stdout
+
+
+def test_the_tasks_of_an_srun_in_that_shell_are_ranks(cluster, train, run):
+    inner = shlex.join(["srun", "--overlap", "-n2", "--mpi=pmi2", *command(*train)])
+    shell = shlex.join(["srun", "-N1", "-n2", "--time=2", "--pty", "bash", "-c", f"[ $SLURM_PROCID != 0 ] || {inner}"])
+    done = cluster.run("script", "-qec", shell, "/dev/null")
+    assert {line["ranks"] for line in records(run, "train")} == {2}, done.stdout

@@ -1,9 +1,10 @@
-"""Faults of a file system that pass. They are failures to try again, and never bad input."""
+"""A file system's faults. Those that pass are failures to try again, and never bad input."""
 
 import errno
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -46,6 +47,21 @@ def retrying(work: Callable[[], Result], pauses_s: Sequence[float] = _PAUSES_S) 
                 raise
         time.sleep(pause_s)
     return work()
+
+
+def is_full_disk(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+@contextmanager
+def naming_full_disk(path: Path | str) -> Iterator[None]:
+    """A write that finds no room does not say where."""
+    try:
+        yield
+    except OSError as error:
+        if is_full_disk(error):
+            error.filename = error.filename or str(path)
+        raise
 
 
 def names_in(folder: Path) -> list[str]:

@@ -18,7 +18,7 @@ from kilonet_workers.comm.base import Communicator
 from kilonet_workers.data.loading.loader import Loader
 from kilonet_workers.data.loading.pool import Pool
 from kilonet_workers.exit_status import BAD_INPUT, FAILED, INTERRUPTED_UNSAVED, lines_for, status_for
-from kilonet_workers.launch import Launch, connect, has_launcher, start_ranks
+from kilonet_workers.launch import Launch, attempt_token, connect, has_launcher, start_ranks
 from kilonet_workers.supervision.lookout import Lookout
 from kilonet_workers.supervision.stalls import StallLimit
 from kilonet_workers.terminal import complain
@@ -138,7 +138,7 @@ def _ending_together(comm: Communicator) -> Iterator[Communicator]:
         raise SystemExit(error.status) from None
     except BaseException as error:
         # Alone, the exception goes on its way, to a debugger if there is one.
-        if comm.size == 1:
+        if comm.size == 1 and not attempt_token():
             raise
         # The other ranks are waiting in a collective that this one will never join.
         comm.abort(_report_own_failure(error, f"rank {comm.rank} on {socket.gethostname()}"))

@@ -155,6 +155,8 @@ def _become_launcher(launch: Launch, run: Path | None, stops_on_signals: bool) -
         raise InputError(f"{'--hostfile' if slots else f'-n {ranks}'}: no mpiexec was found. {INSTALL_HINT}")
     # An interactive shell's would lead the ranks to Slurm's PMI, and not to mpiexec's.
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("PMI_", "PMIX_RANK"))}
+    if _is_in_interactive_shell():  # mpiexec starts ranks by srun, which would wait for the cores that the shell holds
+        environment.setdefault("SLURM_OVERLAP", "1")
     environment[relay.RANKS_VARIABLE] = str(ranks)
     if columns := terminal_columns():
         environment[COLUMNS_VARIABLE] = str(columns)

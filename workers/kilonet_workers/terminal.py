@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import TextIO
 
 from kilonet.formats.files import is_stream
+from kilonet.storage import naming_full_disk
 from kilonet_workers.streams import write_or_drop
 
 # mpiexec gives ranks a pipe, so `-n` tells them the width of the terminal behind it.
 COLUMNS_VARIABLE = "KILONET_TERMINAL_COLUMNS"
+STANDARD_OUTPUT = "standard output"
 
 
 def printable(text: str) -> str:
@@ -23,7 +25,8 @@ def counted(count: int, noun: str) -> str:
 
 
 def say(line: str = "") -> None:
-    print(printable(line), flush=True)
+    with naming_full_disk(STANDARD_OUTPUT):
+        print(printable(line), flush=True)
 
 
 def say_wrote(path: Path, about: str = "") -> None:

@@ -145,7 +145,7 @@ class TensorFile:
         layers = parse_layers(Document(str(self.path), None), json.loads(stored["layers"]), ("layers",), as_stored=True)
         recipe = stored_recipe(stored, self.path)
         if len(display_names) not in (0, len(class_names)):
-            raise ValueError
+            raise ValueError("its display names do not match its classes")
         return Snapshot(
             network=Network(stored["model"], layers, len(class_names), preprocessing, recipe.freeze),
             recipe=recipe,
@@ -250,7 +250,8 @@ def check_storable(snapshot: Snapshot) -> None:
             if value != metadata[key]:
                 raise ValueError(f"its {key} would change")
     except (KeyError, TypeError, ValueError) as error:
-        raise InputError(f"this run could not open its own checkpoints: {str(error).splitlines()[0]}") from None
+        problem = str(error).partition("\n")[0]
+        raise InputError(f"this run could not open its own checkpoints: {problem}") from None
 
 
 def encoded_export(snapshot: Snapshot) -> Pieces:

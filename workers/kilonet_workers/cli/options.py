@@ -8,6 +8,7 @@ import typer
 
 from kilonet.backends.selection import device_name
 from kilonet.formats.runs import Which
+from kilonet_workers.terminal import say
 
 RecipeArgument = Annotated[
     str, typer.Argument(metavar="RECIPE", help="A recipe's or model's name, its file, or a Darknet cfg.")
@@ -99,4 +100,4 @@ def as_json(value: object) -> str:
 
 
 def print_json(value: object) -> None:
-    print(as_json(value))
+    say(as_json(value))

@@ -12,6 +12,7 @@ import typer
 
 from kilonet.backends.selection import DeviceName
 from kilonet.errors import InputError
+from kilonet.storage import naming_full_disk
 from kilonet_workers.cli import options
 from kilonet_workers.comm.mpi import INSTALL_HINT, library_version
 from kilonet_workers.run.directory import RunDirectory
@@ -22,7 +23,7 @@ from kilonet_workers.slurm.script import BatchJob, batch_script
 from kilonet_workers.slurm.site import load_site
 from kilonet_workers.slurm.sweep import swept_runs
 from kilonet_workers.supervision.stalls import DEFAULT_LIMIT_S
-from kilonet_workers.terminal import printable, say
+from kilonet_workers.terminal import STANDARD_OUTPUT, printable, say
 from kilonet_workers.training import TrainingRequest
 
 
@@ -126,7 +127,9 @@ def slurm(
     if submit:
         _submit(job)
     else:
-        sys.stdout.buffer.write(batch_script(job).encode())
+        with naming_full_disk(STANDARD_OUTPUT):
+            sys.stdout.buffer.write(batch_script(job).encode())
+            sys.stdout.flush()
 
 
 def _check_can_submit(allocation: Allocation, requests: list[TrainingRequest]) -> None:

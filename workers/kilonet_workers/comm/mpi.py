@@ -32,6 +32,8 @@ _OUTPUT_GRACE_S = 0.3
 def _load() -> Any:
     import mpi4py
 
+    # As it loads, UCX would take SIGHUP for its debugging, from kilonet and from nohup alike.
+    os.environ.setdefault("UCX_DEBUG_SIGNO", "0")
     mpi4py.rc.initialize, mpi4py.rc.finalize = False, True
     try:
         from mpi4py import MPI

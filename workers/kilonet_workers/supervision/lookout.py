@@ -48,11 +48,13 @@ class Lookout:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        # A rank may yet wait in MPI as it exits, so it is watched to the end.
-        self._is_needed = self._launcher is not None
         # The interpreter drops handlers as it exits, and a late signal would then turn a saved run into a failure.
         for number in signals.STOP_SIGNALS if self._stops_on_signals else ():
             signal.signal(number, signal.SIG_IGN)
+        if self._stops_on_signals:
+            signal.set_wakeup_fd(-1)
+        # A rank may yet wait in MPI as it exits, so it is watched to the end.
+        self._is_needed = self._launcher is not None
 
     def introduce(self, name: str, speaks_for_all: bool) -> None:
         self._name, self._speaks_for_all = name, speaks_for_all
@@ -80,6 +82,8 @@ class Lookout:
                     time.sleep(_CHILD_GRACE_S)
                     if child in self._children:
                         self._end(FAILED, f"{self._name}: {role} process {child.pid} ended with status {child.poll()}")
+        os.close(self._signal_numbers)
+        os.close(self._wakeup)
 
     def _hear(self, number: int) -> None:
         if signal.getsignal(number) != self._note:  # a debugger has taken it

@@ -28,7 +28,7 @@ from kilonet_workers.terminal import complain, counted
 _LONGEST_PAUSE_S = 30
 # A rank's sentinel gives its stack, so it has this long to speak first.
 _SENTINEL_S = 5.0
-_STATUS_OF_STATE = {State.FINISHED: 0, State.INTERRUPTED: INTERRUPTED, State.DIVERGED: FAILED}
+_STATUS_OF_STATE: dict[str, int] = {State.FINISHED: 0, State.INTERRUPTED: INTERRUPTED, State.DIVERGED: FAILED}
 
 
 def supervise(plan: Plan, relay: Relay) -> int:
@@ -74,9 +74,9 @@ def _final_status(run: ClaimedRun, ending: Ending) -> int | None:
         return ending.status if ending.status in (0, BAD_INPUT, INTERRUPTED_UNSAVED) else None
     if (state := run.state()) == State.STOPPED:
         return INTERRUPTED if ending.status and run.is_asked_to_stop() else 0
-    if state == State.RUNNING:
-        return ending.status if ending.status in (BAD_INPUT, INTERRUPTED_UNSAVED) else None
-    return _STATUS_OF_STATE[State(state or "")]
+    if state in _STATUS_OF_STATE:
+        return _STATUS_OF_STATE[state]
+    return ending.status if ending.status in (BAD_INPUT, INTERRUPTED_UNSAVED) else None
 
 
 def _failure(run: ClaimedRun, token: str, cause: str, has_begun: bool, is_restarted: bool) -> Failure:

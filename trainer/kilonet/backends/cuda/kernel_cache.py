@@ -9,9 +9,11 @@ import hashlib
 import os
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from kilonet.cache import cache_folder, local_code_folder
+from kilonet.storage import naming_full_disk
 
 
 def cached(name: str, key: object, build: Callable[[Path], object]) -> Path:
@@ -22,8 +24,9 @@ def cached(name: str, key: object, build: Callable[[Path], object]) -> Path:
         return shared
     local = local_code_folder() / name
     lock_path = local.with_name(f"{name}.lock")
-    with lock_path.open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with lock_path.open("w") as lock, naming_full_disk(local):
+        with suppress(OSError):  # without locks, the work is only done twice
+            fcntl.flock(lock, fcntl.LOCK_EX)
         try:
             found = next((path for path in (shared, local) if os.access(path, os.R_OK)), None)
             return found or _build_into(shared, local, build)

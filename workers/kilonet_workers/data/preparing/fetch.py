@@ -9,6 +9,7 @@ from typing import NamedTuple
 from urllib.error import HTTPError
 
 from kilonet.errors import InputError, suggestion
+from kilonet.storage import is_full_disk, naming_full_disk
 from kilonet_workers.data.cache import exclusive
 from kilonet_workers.progress import progress
 
@@ -66,7 +67,7 @@ def fetch(name: str, folder: Path, mirror: str | None = None) -> Path:
 
 
 def _download(url: str, path: Path) -> None:
-    with path.open("ab") as file:
+    with naming_full_disk(path), path.open("ab") as file:
         request = urllib.request.Request(url, headers={"Range": f"bytes={file.tell()}-"} if file.tell() else {})
         try:
             with urllib.request.urlopen(request, timeout=_TIMEOUT_S) as response:
@@ -84,6 +85,8 @@ def _download(url: str, path: Path) -> None:
             if error.code != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:  # which means that all of it is here
                 raise ConnectionError(f"{url}: {error}") from None
         except (OSError, http.client.HTTPException) as error:
+            if is_full_disk(error):
+                raise
             raise ConnectionError(f"{url}: {error}. Run the command again to go on") from None
 
 
