@@ -15,7 +15,7 @@ from kilonet.models.lookup import load_blueprint
 from kilonet.replica import Replica
 from kilonet_workers.run.claim import ClaimedRun, claim
 from kilonet_workers.run.directory import Marker
-from kilonet_workers.run.saving import Saver
+from kilonet_workers.run.saving import SPARE_EVERY_S, Saver
 
 CLASSES = 1000
 
@@ -69,6 +69,7 @@ def compare_saving(replica: Replica, run: ClaimedRun, rounds: int) -> None:
             saver.finish()
     print(f"the wait for a checkpoint / a step: {summarised(waits)}")
     print(f"the same, with the slowing of the steps beside the write: {summarised(delays)}")
+    print(f"with --restarts, that is {statistics.median(delays) * plain_s / SPARE_EVERY_S:.2%} of the time")
     print(f"a checkpoint is {run.checkpoints()[rounds].stat().st_size / 1e6:.0f} MB")
 
 

@@ -24,6 +24,7 @@ RUN_V2 = commands.REPOSITORY / "tests/stored/run-v2"
 RUN_V3 = commands.REPOSITORY / "tests/stored/run-v3"  # its checkpoints' version; the directory's is 2
 RUN_V4 = commands.REPOSITORY / "tests/stored/run-v4"  # the directory's is 3, and the recipe's 2
 RUN_V5 = commands.REPOSITORY / "tests/stored/run-v5"  # the directory's is 4, and the recipe's 3
+RUN_V6 = commands.REPOSITORY / "tests/stored/run-v6"  # the directory's is 5, and it has been restarted once
 RUN_ON_A_ZIP = commands.REPOSITORY / "tests/stored/run-v3-zip"  # whose UTF-8 names it took for code page 437
 # With run-v3's versions. They were begun under shipped recipes that have changed since.
 RESNET50_V1, FINETUNE = (commands.REPOSITORY / f"tests/stored/run-v3-{name}" for name in ("resnet50-v1", "finetune"))
@@ -222,10 +223,17 @@ def test_a_stored_run_resumes_on_a_reading_that_is_now_in_doubt(tmp_path, recipe
     assert "resuming after step 6" in commands.success("resume", run, "--data", data, *ON_CPU)
 
 
+def test_a_version_5_directory_resumes_and_keeps_its_restarts(tmp_path):
+    run, data = shutil.copytree(RUN_V6, tmp_path / "run"), write_version_2_data(tmp_path / "data")
+    assert "resuming after step 6" in commands.success("resume", run, "--data", data, *ON_CPU)
+    assert commands.records(run, "train")[-1]["loss"] == pytest.approx(0.35345, abs=1e-3)
+    assert "1 restart, 1 update made again; last failure: rank 0 was killed" in commands.success("status", run)
+
+
 def test_the_newest_sample_has_todays_versions():
-    marker, config = (yaml.safe_load((RUN_V5 / name).read_text()) for name in ("run.json", "config.yaml"))
+    marker, config = (yaml.safe_load((RUN_V6 / name).read_text()) for name in ("run.json", "config.yaml"))
     assert (marker["format_version"], config["format_version"]) == (migrations.RUN_VERSION, migrations.RECIPE_VERSION)
-    assert read_metadata(list_checkpoints(RUN_V5)[-1])["kilonet_format_version"] == str(migrations.CHECKPOINT_VERSION)
+    assert read_metadata(list_checkpoints(RUN_V6)[-1])["kilonet_format_version"] == str(migrations.CHECKPOINT_VERSION)
     assert yaml.safe_load((PACK_V2 / "pack.json").read_text())["format_version"] == migrations.PACK_VERSION
 
 
