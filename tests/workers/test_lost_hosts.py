@@ -1,5 +1,6 @@
 """A job on three hosts, which loses one."""
 
+import signal
 import subprocess
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from kilonet.formats.runs import list_checkpoints
 from tests.support.commands import HANG_S, assert_same_run, command, kilonet_json, records, saved_steps
 from tests.support.hosts import network
-from tests.support.jobs import Gate, RunningJob, wait_until
+from tests.support.jobs import Gate, RunningJob, hooked_model, kill, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -80,6 +81,22 @@ def test_resume_takes_over_when_the_commands_own_host_has_died(hosts, across, tr
     assert "resuming after step 4" in done.stdout and records(run, "train")[-1]["ranks"] == 2
     assert not hosts.ranks_on("ada") and not hosts.ranks_on("bob")
     assert_ends_as_one_process(run, gate, train, tmp_path)
+
+
+def test_ranks_that_lose_touch_with_the_command_save_and_are_started_again(hosts, across, train, run, tmp_path):
+    is_signalled = "signal.getsignal(signal.SIGUSR1).__self__.stop_signal is not None"
+    model = hooked_model(
+        tmp_path, f"'KILONET_RESTART' in os.environ or list(iter(lambda: time.sleep(0.05) or {is_signalled}, True))"
+    )
+    with RunningJob(hosts.on("login", command(*train, model, *across))) as job:
+        job.wait_until(lambda: "step 5/12" in job.output())
+        (relay,) = job.pids("relay")
+        kill(relay, signal.SIGSTOP)
+        wait_until(lambda: not any(hosts.ranks_on(name) for name in ("ada", "bob", "cyd")))
+        kill(relay, signal.SIGCONT)
+        kill(job.process.pid, signal.SIGCONT)  # nsenter stops with its child
+        assert job.process.wait(HANG_S) == 0, job.output()
+        assert "0 updates after step 6 will be made again; restart 1 of 2" in job.output()
 
 
 def test_a_run_that_only_the_commands_host_sees_is_refused_or_gives_it_rank_0(hosts, across, train, tmp_path):

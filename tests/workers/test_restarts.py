@@ -4,12 +4,19 @@ import json
 import os
 import re
 import signal
+from itertools import product
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from kilonet import InputError
+from kilonet.formats.runs import list_checkpoints
+from kilonet.formats.snapshot import read_checkpoint
+from kilonet_workers.run import saving
+from kilonet_workers.run.claim import claim
+from kilonet_workers.run.directory import Marker
 from kilonet_workers.supervision.hostfile import placed, read_hostfile, with_slots_for
 from tests.support.commands import (
     assert_same_run,
@@ -93,11 +100,11 @@ def test_bad_input_divergence_and_an_early_end_are_not_restarted(train, run, cha
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", ["kilonet stop", "signal", "signal to a rank"])
-@pytest.mark.parametrize("dies_too", [False, True])
-def test_a_requested_stop_is_not_restarted(train, run, tmp_path, how, dies_too):
-    if dies_too and how == "signal to a rank":
-        how = "mv"  # which would have the restart begin a new run
+@pytest.mark.parametrize(
+    ("how", "dies_too"),
+    [*product(["kilonet stop", "signal"], [False, True]), ("signal to a rank", False), ("mv", True)],
+)
+def test_a_run_that_was_asked_to_stop_or_has_moved_is_not_restarted(train, run, tmp_path, how, dies_too):
     gate = Gate(tmp_path)
     with RunningJob(command(*train, gate.model, "-n", 2, "--restarts", 3)) as job:
         job.wait_until(gate.is_reached)
@@ -115,15 +122,39 @@ def test_a_requested_stop_is_not_restarted(train, run, tmp_path, how, dies_too):
 
 @pytest.mark.slow
 def test_spare_checkpoints_bound_the_loss_and_displace_no_other(train, run, tmp_path, finished_run):
-    often = (
-        "import kilonet_workers.run.saving as s; "
-        "s.Saver.is_spare_due = property(lambda saver: saver._spare_every_s < 60); "
-        "Replica.update = lambda *a: (time.sleep(0.3), next(calls) == 8 and " + once(KILL) + ", original(*a))[-1]"
-    )
-    kilonet(*train, hooked_model(tmp_path, often, call=1), "--restarts", 1, "keep_checkpoints=4")
+    slow = f"Replica.update = lambda *a: (time.sleep(0.5), next(calls) == 8 and {once(KILL)}, original(*a))[-1]"
+    model = hooked_model(tmp_path, slow, call=1)
+    with (tmp_path / "net.py").open("a") as file:
+        file.write(
+            "from kilonet_workers.run import saving\nsaving.SPARE_EVERY_S, saving._MOST_SHARE_OF_TIME = 0.1, 1\n"
+        )
+    kilonet(*train, model, "--restarts", 1, "keep_checkpoints=4")
     (failure,) = map(json.loads, (run / "failures.jsonl").read_text().splitlines())
-    assert (failure["step"], failure["updates_lost"]) == (7, 0) and saved_steps(run) == [4, 7, 8, 12]
+    assert failure["step"] + failure["updates_lost"] == 7 and saved_steps(run) == [4, failure["step"], 8, 12]
     assert_same_run(run, finished_run)
+
+
+def test_spares_come_within_a_minute_unless_they_would_take_a_hundredth_of_the_time(run, finished_run, monkeypatch):
+    stored, clock = read_checkpoint(list_checkpoints(finished_run)[-1]), SimpleNamespace(now=0.0)
+    monkeypatch.setattr(saving, "time", SimpleNamespace(monotonic=lambda: clock.now))
+
+    def seconds_between(copying_s, for_restarts):
+        def freeze():
+            clock.now += copying_s
+            return lambda: (stored.weights, stored.state)
+
+        with claim(run) as own:
+            own.begin(stored.recipe, 0, Marker())
+            with saving.Saver(own, SimpleNamespace(freeze=freeze), stored, for_restarts=for_restarts) as saver:
+                saver.save(1)
+                saver.finish()
+                saved_at = clock.now
+                while not (saver.is_spare_due or saver.is_due):
+                    clock.now += 1
+        return round(clock.now - saved_at)
+
+    assert 30 < seconds_between(0.1, True) < 60 and 200 < seconds_between(2, True) < 300
+    assert seconds_between(0.1, False) in (600, 601)
 
 
 @pytest.mark.slow

@@ -138,6 +138,16 @@ def test_a_stalled_rank_ends_the_job_with_its_stack(train, run, tmp_path, stall,
             assert words in text and re.search(r'net\.py", line \d+ in planted_hook', text)
 
 
+def test_a_hang_while_mpi_starts_ends_at_the_stall_limit():
+    waits = (
+        "from kilonet_workers import job; from kilonet_workers.supervision import stalls; stalls._MPI_S = 0\n"
+        "with job.join_job(None, stall_limit_s=2): pass"
+    )
+    first, second = (["-n", "1", sys.executable, "-c", program] for program in (waits, "import time; time.sleep(999)"))
+    with RunningJob([launcher(), *first, ":", *second]) as job:
+        assert job.end() != 0 and re.search(r"a rank on \S+ stalled: it waited for other ranks", job.output())
+
+
 def test_a_kill_while_mpi_starts_leaves_no_shared_memory():
     # The second rank never reaches the barrier, so the first cannot yet take the segment's name away.
     programs = "from kilonet_workers.launch import connect; connect()", "import mpi4py.MPI, time; time.sleep(999)"

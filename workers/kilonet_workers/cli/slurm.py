@@ -97,9 +97,8 @@ def slurm(
         tensorboard=tensorboard,
         val=val,
     )
-    requests = [replace(request, out=run.path, overrides=[*request.overrides, run.override]) for run in runs] or [
-        request
-    ]
+    swept = [replace(request, out=run.path, overrides=[*request.overrides, run.override]) for run in runs]
+    requests = swept or [request]
     preflight = Preflight(allocation, sees_inputs=not inputs_on_nodes)
     mem_option = allocation.mem_option(max(map(preflight.check, requests)))
     if submit:

@@ -52,7 +52,7 @@ def main() -> None:
         processes.send(signal.SIGUSR1)
         processes.wait(_SAVING_S)
     processes.end()
-    _answer(has_ended=True)
+    _answer(has_ended=True, was_cut_off=silent_s >= SILENCE_S)
 
 
 if __name__ == "__main__":

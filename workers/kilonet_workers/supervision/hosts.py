@@ -34,11 +34,13 @@ class Host:
 
     @property
     def is_lost(self) -> bool:
-        limit_s = agent.SILENCE_S if self.facts else _FIRST_ANSWER_S
-        return not self.facts.get("has_ended") and (self._has_hung_up or self._silent_s > limit_s)
+        is_silent = self._has_hung_up or self._silent_s > (agent.SILENCE_S if self.facts else _FIRST_ANSWER_S)
+        return bool(self.facts.get("was_cut_off", is_silent))  # its last answer says
 
     @property
     def loss(self) -> str:
+        if self.facts.get("was_cut_off"):
+            return f"host {self.name} lost touch with this command"
         if self.facts:
             return f"host {self.name} stopped answering"
         return f"host {self.name} does not answer" + (f" ({self._complaint})" if self._complaint else "")

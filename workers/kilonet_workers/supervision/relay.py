@@ -43,6 +43,7 @@ class Plan(NamedTuple):
 class Ending(NamedTuple):
     status: int
     cause: str  # if it was a failure
+    has_lost_host: bool = False
 
 
 class Relay:

@@ -74,7 +74,8 @@ def _final_status(run: ClaimedRun, ending: Ending) -> int | None:
         return ending.status if ending.status in (0, BAD_INPUT, INTERRUPTED_UNSAVED) else None
     if (state := run.state()) == State.STOPPED:
         return INTERRUPTED if ending.status and run.is_asked_to_stop() else 0
-    if state in _STATUS_OF_STATE:
+    # A host that is cut off or shut down signals its ranks, and that is no request of the user's.
+    if state in _STATUS_OF_STATE and not (state == State.INTERRUPTED and ending.has_lost_host):
         return _STATUS_OF_STATE[state]
     return ending.status if ending.status in (BAD_INPUT, INTERRUPTED_UNSAVED) else None
 
@@ -130,8 +131,9 @@ class _Attempts:
             ranks = sum(placement.values()) if placement else self._plan.ranks
             ending = self._relay.run(ranks, placement, variables, _now_and_then(find_trouble))
         # Whatever the ranks made of it, a lost host is the cause.
-        self._lost |= {host.name for host in used if host.is_lost}
-        return ending._replace(cause=", and ".join(host.loss for host in used if host.is_lost) or ending.cause)
+        lost = [host for host in used if host.is_lost]
+        self._lost |= {host.name for host in lost}
+        return Ending(FAILED, ", and ".join(host.loss for host in lost), has_lost_host=True) if lost else ending
 
     @contextmanager
     def _on_hosts(self, token: str, is_restart: bool) -> Iterator[tuple[dict[str, int], list[Host]]]:
@@ -140,7 +142,7 @@ class _Attempts:
         lease = str(run.shown_path.absolute() / run.lease.path.name) if run else ""
         with Hosts(plan.slots, plan.mpiexec, token, lease, self._limit_s) as hosts:
             found = hosts.answering(self._lost, bool(run), lambda: self._relay.was_signalled)
-            found.sort(key=lambda host: not host.facts["sees_run"])  # rank 0 must
+            found.sort(key=lambda host: not host.facts.get("sees_run"))  # rank 0 must
             placement = placed({host.name: plan.slots[host.name] for host in found}, plan.ranks)
             if not self._relay.was_signalled:
                 self._check(hosts, found, is_restart)
@@ -153,7 +155,7 @@ class _Attempts:
     def _check(self, hosts: Hosts, found: list[Host], is_restart: bool) -> None:
         if not found:
             raise ConnectionError(f"--hostfile: no host is left, as {hosts.all[0].loss}")
-        if self._run and not found[0].facts["sees_run"]:
+        if self._run and not found[0].facts.get("sees_run"):
             raise (StorageError if is_restart else InputError)(
                 f"{self._run.shown_path}: no host that answers sees this folder, and rank 0 must. Put it on a file "
                 "system that they share, or name this machine in the host file"
