@@ -117,7 +117,7 @@ def test_the_script_to_edit_by_hand_runs(cluster, recipe, data, run, tmp_path, f
         "#SBATCH --gpus-per-node=8": "",
         "=8": "=1",
         "runs/resnet50": run,
-        "resnet50 ": f"{recipe} ",
+        "resnet50-goyal ": f"{recipe} ",
         "/datasets/imagenet": data,
         "cuda": "cpu",
     }
