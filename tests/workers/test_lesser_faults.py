@@ -18,6 +18,7 @@ from kilonet import storage
 from kilonet.formats import snapshot
 from kilonet.formats.runs import checkpoint_path
 from kilonet_workers.data import location
+from kilonet_workers.run.directory import RunDirectory
 from tests.support.commands import (
     HANG_S,
     assert_same_run,
@@ -59,6 +60,21 @@ def test_output_that_goes_nowhere_ends_no_run(train, run, tmp_path, finished_run
     subprocess.run(["bash", "-c", script, "bash", *command(*train, noisy, "-n", ranks)], check=True, timeout=HANG_S)
     assert_same_run(run, finished_run)
     assert not any(b"from a library" in path.read_bytes() for path in run.rglob("*") if path.is_file())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("reader_wakes", [False, True])
+def test_a_reader_that_hangs_holds_no_run_up(train, run, tmp_path, finished_run, ranks, reader_wakes):
+    more_than_a_pipe_holds = "rank or print(*range(100_000), sep='\\n', flush=True)"
+    arguments = command(*train, hooked_model(tmp_path, more_than_a_pipe_holds), "-n", ranks, "--stall-limit", 20)
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as job:
+        wait_until(lambda: RunDirectory(run).state() == "finished" or job.poll() is not None)
+        if reader_wakes:
+            output = job.stdout.read()
+            assert "".join(f"{number}\n" for number in range(100_000)) in output and f"finished {run}" in output
+        assert job.wait(HANG_S) == 0
+    assert_same_run(run, finished_run)
 
 
 @pytest.mark.slow
