@@ -138,7 +138,7 @@ def test_spares_come_within_a_minute_unless_they_would_take_a_hundredth_of_the_t
     stored, clock = read_checkpoint(list_checkpoints(finished_run)[-1]), SimpleNamespace(now=0.0)
     monkeypatch.setattr(saving, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
-    def seconds_between(copying_s, for_restarts):
+    def seconds_between(copying_s, for_restarts, checked_s=0):
         def freeze():
             clock.now += copying_s
             return lambda: (stored.weights, stored.state)
@@ -146,7 +146,7 @@ def test_spares_come_within_a_minute_unless_they_would_take_a_hundredth_of_the_t
         with claim(run) as own:
             own.begin(stored.recipe, 0, Marker())
             with saving.Saver(own, SimpleNamespace(freeze=freeze), stored, for_restarts=for_restarts) as saver:
-                saver.save(1)
+                saver.save(1, checked_s=checked_s)
                 saver.finish()
                 saved_at = clock.now
                 while not (saver.is_spare_due or saver.is_due):
@@ -154,6 +154,7 @@ def test_spares_come_within_a_minute_unless_they_would_take_a_hundredth_of_the_t
         return round(clock.now - saved_at)
 
     assert 30 < seconds_between(0.1, True) < 60 and 200 < seconds_between(2, True) < 300
+    assert seconds_between(1, True, checked_s=1) == seconds_between(2, True)
     assert seconds_between(0.1, False) in (600, 601)
 
 

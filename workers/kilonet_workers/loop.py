@@ -117,9 +117,10 @@ class Loop:
                     if reporter:
                         reporter.trained(step, totals, lr, times)
             if is_saved or is_spare_due:
+                checking_at = time.monotonic()
                 self.job.on_all(self.spot_check.check)
                 if self.saver:
-                    self.saver.save(step, is_spare=not is_saved)
+                    self.saver.save(step, is_spare=not is_saved, checked_s=time.monotonic() - checking_at)
             if too_many_bad:
                 self._refuse_the_data(step)
             # After the save, so that a kill does not cost the epoch.

@@ -7,7 +7,11 @@ import zipfile
 
 import pytest
 
+from kilonet.storage import StorageError
+from kilonet_workers.data.discovery import open_data_set
+from kilonet_workers.data.spot_check import SpotCheck
 from tests.support.commands import assert_same_run, command, kilonet, records, saved_steps, success
+from tests.support.datasets import write_folders
 from tests.support.jobs import Gate, RunningJob
 
 
@@ -89,6 +93,18 @@ def overwrite_images(data):
 def test_single_files_that_become_others_end_the_job(train, run, data, tmp_path, change):
     own = shutil.copytree(data, tmp_path / "data")
     assert_ends_unsaved(run, *changed_in_mid_run((*train, "--data", own), run, tmp_path, lambda: change(own)))
+
+
+def test_a_swap_of_two_small_classes_among_many_images_is_noticed(tmp_path):
+    data = write_folders(tmp_path / "data", train=(1, 1, 1))
+    shutil.copytree(data / "train/green", data / "train/a_large_class")
+    for index in range(1, 1500):
+        os.link(data / "train/green/00.JPEG", data / f"train/a_large_class/{index}.JPEG")
+    spot_check = SpotCheck([open_data_set(data).train])
+    spot_check.check()
+    swap_classes(data)
+    with pytest.raises(StorageError, match=r"train/blue/00\.JPEG: has changed"):
+        spot_check.check()
 
 
 @pytest.mark.slow

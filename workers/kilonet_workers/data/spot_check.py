@@ -2,18 +2,20 @@
 
 from collections.abc import Iterable
 
+import numpy as np
+
 from kilonet.graph.tensor import ceil_div
 from kilonet_workers.data.cache import stamps_of
 from kilonet_workers.data.location import changed
 from kilonet_workers.data.split import Split
 
-# Of each split. Training waits for the check at every save.
+# Of each split, beside one of each class. Training waits for the check at every save.
 _FILES = 256
 
 
 class SpotCheck:
     def __init__(self, splits: Iterable[Split]) -> None:
-        spread = (own.location(index) for own in splits for index in range(0, len(own), ceil_div(len(own), _FILES)))
+        spread = (own.location(index) for own in splits for index in _watched(own))
         self._paths = tuple(where.path for where in spread if not where.member)
         self._first_stamps = stamps_of(self._paths)
 
@@ -22,3 +24,8 @@ class SpotCheck:
         for path, first, now in zip(self._paths, self._first_stamps, stamps_of(self._paths), strict=True):
             if now and now[:2] != first[:2]:
                 raise changed(path)
+
+
+def _watched(split: Split) -> list[int]:
+    _, first_of_each_class = np.unique(split.labels, return_index=True)
+    return sorted({*first_of_each_class.tolist(), *range(0, len(split), ceil_div(len(split), _FILES))})

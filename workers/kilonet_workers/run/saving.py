@@ -73,7 +73,7 @@ class Saver:
         self._latest: Future[int | None] = self._thread.submit(lambda: None)
         self._saved_at = self._kept_at = time.monotonic()
         self._spare_every_s = SPARE_EVERY_S if for_restarts else math.inf
-        self._copying_s = 0.0
+        self._waited_s = 0.0
         self._spare: Path | None = None
 
     def __enter__(self) -> Self:
@@ -94,19 +94,21 @@ class Saver:
     @property
     def is_spare_due(self) -> bool:
         """A spare lasts only until the next checkpoint, so that it takes no other's place among those kept."""
-        every_s = max(self._spare_every_s, self._copying_s / _MOST_SHARE_OF_TIME)
+        every_s = max(self._spare_every_s, self._waited_s / _MOST_SHARE_OF_TIME)
         return not self.is_writing and time.monotonic() - self._saved_at >= every_s
 
     @property
     def has_failed(self) -> bool:
         return self._latest.done() and (self._latest.exception() is not None or self._latest.result() is not None)
 
-    def save(self, step: int, folder: Path | None = None, *, is_spare: bool = False) -> None:
+    def save(self, step: int, folder: Path | None = None, *, is_spare: bool = False, checked_s: float = 0) -> None:
+        """`checked_s` is how long training has already waited for this save."""
         wait([self._latest])
         if not self.has_failed:
             began, frozen = time.monotonic(), self._replica.freeze()
             self._saved_at = time.monotonic()
-            self._copying_s, self._kept_at = self._saved_at - began, self._kept_at if is_spare else self._saved_at
+            self._waited_s = checked_s + self._saved_at - began
+            self._kept_at = self._kept_at if is_spare else self._saved_at
             folder = folder or self._run.checkpoint_folder
             self._latest = self._thread.submit(self._write, folder, step, frozen, is_spare)
 
