@@ -15,7 +15,7 @@ from kilonet.models.lookup import load_blueprint
 from kilonet.replica import Replica
 from kilonet_workers.run.claim import ClaimedRun, claim
 from kilonet_workers.run.directory import Marker
-from kilonet_workers.run.saving import SPARE_EVERY_S, Saver
+from kilonet_workers.run.saving import Saver
 
 CLASSES = 1000
 
@@ -55,8 +55,9 @@ def compare_sums(exact: Replica, real: Replica, rounds: int) -> None:
 
 def compare_saving(replica: Replica, run: ClaimedRun, rounds: int) -> None:
     run.begin(replica.recipe, 0, Marker())
-    waits, delays = [], []
-    with Saver(run, replica, Snapshot(replica.network, replica.recipe, index_names(CLASSES), {})) as saver:
+    waits, delays, spares = [], [], []
+    origin = Snapshot(replica.network, replica.recipe, index_names(CLASSES), {})
+    with Saver(run, replica, origin, for_restarts=True) as saver:
         for step in range(1, rounds + 1):
             plain_s, start = step_s(replica), time.perf_counter()
             saver.save(step)
@@ -67,9 +68,12 @@ def compare_saving(replica: Replica, run: ClaimedRun, rounds: int) -> None:
                 steps += 1
             delays.append((time.perf_counter() - start) / plain_s - steps)
             saver.finish()
+            spares.append((delays[-1] * plain_s, saver.spare_every_s))
     print(f"the wait for a checkpoint / a step: {summarised(waits)}")
     print(f"the same, with the slowing of the steps beside the write: {summarised(delays)}")
-    print(f"with --restarts, that is {statistics.median(delays) * plain_s / SPARE_EVERY_S:.2%} of the time")
+    shares = [100 * delay_s / every_s for delay_s, every_s in spares]
+    print(f"with --restarts, seconds between spares: {summarised([every_s for _, every_s in spares])}")
+    print(f"and the percentage of the time that they take: {summarised(shares)}")
     print(f"a checkpoint is {run.checkpoints()[rounds].stat().st_size / 1e6:.0f} MB")
 
 

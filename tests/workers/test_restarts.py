@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kilonet import InputError
+from kilonet.cores import core_count
 from kilonet.formats.runs import list_checkpoints
 from kilonet.formats.snapshot import read_checkpoint
 from kilonet_workers.run import saving
@@ -135,17 +136,22 @@ def test_spare_checkpoints_bound_the_loss_and_displace_no_other(train, run, tmp_
 
 
 def test_spares_come_within_a_minute_unless_they_would_take_a_hundredth_of_the_time(run, finished_run, monkeypatch):
-    stored, clock = read_checkpoint(list_checkpoints(finished_run)[-1]), SimpleNamespace(now=0.0)
-    monkeypatch.setattr(saving, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    stored, clock = read_checkpoint(list_checkpoints(finished_run)[-1]), SimpleNamespace(now=0.0, used=0.0)
+    monkeypatch.setattr(saving, "time", SimpleNamespace(monotonic=lambda: clock.now, thread_time=lambda: clock.used))
 
-    def seconds_between(copying_s, for_restarts, checked_s=0):
+    def seconds_between(copying_s, for_restarts, checked_s=0, writing_s=0, on_host=True):
+        def frozen():
+            clock.used += writing_s
+            return stored.weights, stored.state
+
         def freeze():
             clock.now += copying_s
-            return lambda: (stored.weights, stored.state)
+            return frozen
 
+        replica = SimpleNamespace(freeze=freeze, backend=SimpleNamespace(on_host=on_host))
         with claim(run) as own:
             own.begin(stored.recipe, 0, Marker())
-            with saving.Saver(own, SimpleNamespace(freeze=freeze), stored, for_restarts=for_restarts) as saver:
+            with saving.Saver(own, replica, stored, for_restarts=for_restarts) as saver:
                 saver.save(1, checked_s=checked_s)
                 saver.finish()
                 saved_at = clock.now
@@ -154,7 +160,9 @@ def test_spares_come_within_a_minute_unless_they_would_take_a_hundredth_of_the_t
         return round(clock.now - saved_at)
 
     assert 30 < seconds_between(0.1, True) < 60 and 200 < seconds_between(2, True) < 300
-    assert seconds_between(1, True, checked_s=1) == seconds_between(2, True)
+    assert 200 < seconds_between(1, True, checked_s=1) < 300
+    assert 200 < seconds_between(1, True, writing_s=core_count()) < 300
+    assert seconds_between(0.1, True, writing_s=core_count(), on_host=False) < 60
     assert seconds_between(0.1, False) in (600, 601)
 
 

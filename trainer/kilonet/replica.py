@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -147,9 +147,10 @@ class Replica:
         self.buffers.write(self._record.counts, np.zeros(2))
 
     def freeze(self) -> Callable[[], tuple[dict[str, HostArray], State]]:
-        """Copies the weights and state as fast as it can. Until the next freeze, any thread may call for them."""
+        """Quickly copies the weights and state, for any thread to call for. The next freeze overwrites them."""
         weights, *flats = (read() for read in self._state_readers)
 
+        @cache
         def by_name() -> tuple[dict[str, HostArray], State]:
             pairs = zip(self._optimizer.state, flats, strict=True)
             state = {kind: (self.layout.unflatten if kind == AVERAGE else self._learned)(flat) for kind, flat in pairs}

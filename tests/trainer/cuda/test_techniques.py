@@ -1,5 +1,7 @@
 """The optimisers, mixing, binary cross-entropy, blurring and stochastic depth, against the CPU backend."""
 
+from copy import deepcopy
+
 import numpy as np
 import pytest
 
@@ -59,7 +61,7 @@ def test_three_updates_follow_the_cpu(backend, case):
 def test_an_update_that_diverges_leaves_all_state_as_it_was(backend):
     for own in (backend, CpuBackend()):
         replica, _, _ = train(own, CASES["lamb"])
-        before = replica.freeze()()
+        before = deepcopy(replica.freeze()())
         images, labels, keys = random_batch(6, 13)
         replica.accumulate(images * np.inf, labels, keys, 6)
         replica.update(0.01, 1, 4)

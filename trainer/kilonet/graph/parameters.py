@@ -77,11 +77,11 @@ class FlatLayout:
         return flat
 
     def unflatten(self, flat: HostArray) -> dict[str, HostArray]:
-        # One large block goes back to the system when it is freed. Many small ones would stay in the heap.
-        block, tensors = np.empty(self.size, flat.dtype), {}
+        """Rearranges `flat` in place and returns views of it, as the page faults of a new block would slow a save."""
+        tensors = {}
         for name, parameter in self.parameters.items():
-            tensors[name] = block[self.offsets[name] :][: math.prod(parameter.file_shape)].reshape(parameter.file_shape)
-            parameter.as_stored(tensors[name])[...] = self._view(flat, name)
+            tensors[name] = flat[self.offsets[name] :][: math.prod(parameter.file_shape)].reshape(parameter.file_shape)
+            parameter.as_stored(tensors[name])[...] = self._view(flat, name).copy()
         return tensors
 
     def _by_chunk(self, value_of: Callable[[Parameter], float], dtype: DTypeLike) -> HostArray:

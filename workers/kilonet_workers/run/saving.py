@@ -13,6 +13,7 @@ from typing import Self
 
 import numpy as np
 
+from kilonet.cores import core_count
 from kilonet.errors import InputError
 from kilonet.formats.files import writing
 from kilonet.formats.records import Record, validations_at
@@ -72,8 +73,8 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, "kilonet-save")
         self._latest: Future[int | None] = self._thread.submit(lambda: None)
         self._saved_at = self._kept_at = time.monotonic()
-        self._spare_every_s = SPARE_EVERY_S if for_restarts else math.inf
-        self._waited_s = 0.0
+        self._least_between_spares_s = SPARE_EVERY_S if for_restarts else math.inf
+        self._cost_s = 0.0  # to training, of the latest save
         self._spare: Path | None = None
 
     def __enter__(self) -> Self:
@@ -92,10 +93,13 @@ class Saver:
         return minutes is not None and not self.is_writing and time.monotonic() - self._kept_at >= 60 * minutes
 
     @property
+    def spare_every_s(self) -> float:
+        return max(self._least_between_spares_s, self._cost_s / _MOST_SHARE_OF_TIME)
+
+    @property
     def is_spare_due(self) -> bool:
         """A spare lasts only until the next checkpoint, so that it takes no other's place among those kept."""
-        every_s = max(self._spare_every_s, self._waited_s / _MOST_SHARE_OF_TIME)
-        return not self.is_writing and time.monotonic() - self._saved_at >= every_s
+        return not self.is_writing and time.monotonic() - self._saved_at >= self.spare_every_s
 
     @property
     def has_failed(self) -> bool:
@@ -107,7 +111,7 @@ class Saver:
         if not self.has_failed:
             began, frozen = time.monotonic(), self._replica.freeze()
             self._saved_at = time.monotonic()
-            self._waited_s = checked_s + self._saved_at - began
+            self._cost_s = checked_s + self._saved_at - began
             self._kept_at = self._kept_at if is_spare else self._saved_at
             folder = folder or self._run.checkpoint_folder
             self._latest = self._thread.submit(self._write, folder, step, frozen, is_spare)
@@ -122,6 +126,7 @@ class Saver:
         return not_finite_after
 
     def _write(self, folder: Path, step: int, frozen: Frozen, is_spare: bool) -> int | None:
+        used_s = time.thread_time()
         weights, state = frozen()
         if not all(np.isfinite(values).all() for values in weights.values()):
             return step
@@ -132,6 +137,8 @@ class Saver:
         if folder == self._run.checkpoint_folder:
             replaced, self._spare = self._spare, path if is_spare else None
             retrying(lambda: self._prune(replaced))
+        if self._replica.backend.on_host:  # training has lost one of its cores for that long
+            self._cost_s += (time.thread_time() - used_s) / core_count()
         return None
 
     def _prune(self, replaced: Path | None = None) -> None:
