@@ -99,7 +99,8 @@ class Victim:
         self._reach(moment, restarts, least_ranks=1 + (kind == "kill launcher"))
         job, saves = self._job, self._unfinished_saves()
         if verb == "kill":
-            self._wait_for(lambda: job.pids(role))
+            # MPICH's mpirun hangs if its proxy dies before any rank exists, and only the relay can mend that.
+            self._wait_for(lambda: job.pids(role) and (restarts or job.pids("rank")))
         memory, pids = job.shared_memory(), [job.process.pid] if role == "relay" else job.pids(role)
         if moment == "saving":
             self._wait_for(lambda: self._unfinished_saves() - saves)

@@ -124,7 +124,11 @@ class RunningJob:
 
     def end(self):
         """Waits until no process is left, and returns the exit status."""
-        wait_until(lambda: self.process.poll() is not None and not self.roles())
+        try:
+            wait_until(lambda: self.process.poll() is not None and not self.roles())
+        except AssertionError as error:
+            error.add_note(f"left: {self.roles()}\n{self.output()[-5000:]}")
+            raise
         return self.process.returncode
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 from itertools import product
 from types import SimpleNamespace
 
@@ -34,6 +35,13 @@ from tests.support.jobs import Gate, RunningJob, hooked_model, kill
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
 # The save after step 4 is made in the background.
 SAVED = "[time.sleep(0.05) for _ in iter(lambda: any(here.glob('run/checkpoints/step-*')), True)]"
+DYING_PROXY = """
+#include <errno.h>
+#include <signal.h>
+#include <string.h>
+#include <sys/stat.h>
+int died = !strcmp(program_invocation_short_name, "hydra_pmi_proxy") && !mkdir(ONCE, 0700) && raise(SIGKILL);
+"""
 
 
 def once(statement, rank=0):
@@ -133,6 +141,19 @@ def test_spare_checkpoints_bound_the_loss_and_displace_no_other(train, run, tmp_
     (failure,) = map(json.loads, (run / "failures.jsonl").read_text().splitlines())
     assert failure["step"] + failure["updates_lost"] == 7 and saved_steps(run) == [4, failure["step"], 8, 12]
     assert_same_run(run, finished_run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("restarts", [0, 1])
+def test_a_proxy_that_dies_before_it_calls_back_is_no_hang(train, run, tmp_path, finished_run, restarts):
+    library, arguments = tmp_path / "dying.so", command(*train, "-n", 2, "--restarts", restarts)
+    compiling = ["g++", "-shared", "-fPIC", f'-DONCE="{tmp_path}/struck"', "-o", library, "-x", "c++", "-"]
+    subprocess.run(compiling, input=DYING_PROXY, text=True, check=True)
+    with RunningJob(["env", f"LD_PRELOAD={library}", *arguments]) as job:
+        assert job.end() == (0 if restarts else 1), job.output()
+        assert "kilonet: a helper of mpiexec died before the ranks had started" in job.output()
+    if restarts:
+        assert_same_run(run, finished_run)
 
 
 def test_spares_come_within_a_minute_unless_they_would_take_a_hundredth_of_the_time(run, finished_run, monkeypatch):

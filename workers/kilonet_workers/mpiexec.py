@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 # These describe the machine or the login that they were set on.
@@ -12,6 +13,12 @@ _NOT_FORWARDED = re.compile(r"OMPI_.*|SSH_.*|XDG_(RUNTIME|SESSION)_.*|HOST(NAME)
 class Mpiexec(NamedTuple):
     path: str
     is_open_mpi: bool
+
+    def keeps_a_child(self, environment: Mapping[str, str]) -> bool:
+        """For as long as its ranks run. MPICH's Hydra does, except that PBS may start the proxies for it."""
+        return Path(self.path).resolve().with_name("hydra_pmi_proxy").exists() and not (
+            self.is_open_mpi or "PBS_JOBID" in environment
+        )
 
     def words(self, ranks: int, environment: Mapping[str, str], hosts: Mapping[str, int] | None = None) -> list[str]:
         """Those before the program. `hosts` gives each one's ranks."""

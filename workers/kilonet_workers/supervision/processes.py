@@ -49,6 +49,10 @@ def ancestors() -> Iterator[ProcessStatus]:
         pid = process.parent
 
 
+def has_child(parent: int) -> bool:
+    return any(own and own.parent == parent and not own.is_zombie for own in map(status_of_process, _pids()))
+
+
 class AttemptProcesses:
     def __init__(self, token: str) -> None:
         self._mark = f"{ATTEMPT_VARIABLE}={token}".encode()

@@ -21,14 +21,18 @@ from kilonet_workers.mpiexec import Mpiexec
 from kilonet_workers.streams import outlive_readers, write_or_drop
 from kilonet_workers.supervision import signals
 from kilonet_workers.supervision.lookout import SIGNALLED
+from kilonet_workers.supervision.processes import has_child
 from kilonet_workers.supervision.symptoms import Symptoms
-from kilonet_workers.terminal import show_cursor
+from kilonet_workers.terminal import complain, show_cursor
 
 RANKS_VARIABLE, RESTART_VARIABLE = "KILONET_RANKS", "KILONET_RESTART"
 
 TICK_S = 0.05
 # A launcher drops a signal that comes before its ranks have started.
 _REPEAT_S = 5.0
+# Between two looks that must both find mpiexec without a child.
+_NOTICING_S = 5.0
+_DEAD_HELPER = "a helper of mpiexec died before the ranks had started"
 
 
 class Plan(NamedTuple):
@@ -69,6 +73,7 @@ class Relay:
         environment = {**os.environ, RANKS_VARIABLE: str(ranks), **(variables or {})}
         command = [*(self._mpiexec.words(ranks, environment, hosts) if self._mpiexec else ()), *self._program]
         symptoms, trouble, signalled_at = Symptoms(), None, -_REPEAT_S
+        is_watched = self._mpiexec and self._mpiexec.keeps_a_child(environment)
         with signals.start_apart(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
             carriers = [
                 threading.Thread(target=_carry, args=(process, pipe, descriptor, symptoms), daemon=True)
@@ -76,8 +81,9 @@ class Relay:
             ]
             for carrier in carriers:
                 carrier.start()
+            start = _Start(process.pid, symptoms) if is_watched else None
             while process.poll() is None:
-                if trouble := trouble or find_trouble():
+                if trouble := trouble or find_trouble() or (start.trouble() if start else None):
                     process.kill()
                 elif self._heard and not symptoms.has_said(SIGNALLED) and time.monotonic() - signalled_at > _REPEAT_S:
                     process.send_signal(signal.SIGUSR1)
@@ -97,6 +103,21 @@ class Relay:
         self._heard.add(number)
         if number == signal.SIGINT:
             write_or_drop(2, b"kilonet: press Ctrl-C again to end at once\n")
+
+
+class _Start:
+    """MPICH's mpiexec waits for ever for a local proxy that died before it called back. No rank can report that."""
+
+    def __init__(self, launcher: int, symptoms: Symptoms) -> None:
+        self._launcher, self._symptoms = launcher, symptoms
+        self._looked_at, self._was_childless = time.monotonic(), False
+
+    def trouble(self) -> str | None:
+        if self._symptoms.has_heard_a_rank or time.monotonic() - self._looked_at < _NOTICING_S:
+            return None
+        before, self._was_childless = self._was_childless, not has_child(self._launcher)
+        self._looked_at = time.monotonic()
+        return _DEAD_HELPER if before and self._was_childless else None
 
 
 def _carry(process: subprocess.Popen[bytes], pipe: IO[bytes], descriptor: int, symptoms: Symptoms) -> None:
@@ -123,7 +144,9 @@ def main() -> None:
 
         status = supervise(plan, relay)
     else:
-        status = relay.run(plan.ranks).status
+        status, cause, _ = relay.run(plan.ranks)
+        if cause == _DEAD_HELPER:  # any other has been told by a rank or by mpiexec
+            complain(cause)
     signals.hold()
     sys.exit(status)
 

@@ -21,6 +21,10 @@ class Symptoms:
     def read(self, descriptor: int, content: bytes) -> None:
         self._tails[descriptor] = (self._tails[descriptor] + content)[-_KEPT_BYTES:]
 
+    @property
+    def has_heard_a_rank(self) -> bool:
+        return bool(self._tails[1]) or self.has_said("kilonet: ")
+
     def has_said(self, words: str) -> bool:
         return words.encode() in self._tails[2]
 
