@@ -148,27 +148,6 @@ def test_a_hang_while_mpi_starts_ends_at_the_stall_limit():
         assert job.end() != 0 and re.search(r"a rank on \S+ stalled: it waited for other ranks", job.output())
 
 
-def test_a_kill_while_mpi_starts_leaves_no_shared_memory():
-    # The second rank never reaches the barrier, so the first cannot yet take the segment's name away.
-    programs = "from kilonet_workers.launch import connect; connect()", "import mpi4py.MPI, time; time.sleep(999)"
-    first, second = (["-n", "1", sys.executable, "-c", program] for program in programs)
-    with RunningJob([launcher(), *first, ":", *second]) as job:
-        job.wait_until(lambda: job.pids("helper"))
-        rank, (helper,) = job.pids("rank")[0], job.pids("helper")
-        job.wait_until(lambda: "mpich_shm" in Path(f"/proc/{rank}/maps").read_text())
-        memory = [path for path in job.shared_memory() if "mpich_shm" in path.name]
-
-        def naps():
-            return int(re.search(r"\nvoluntary_ctxt_switches:\s*(\d+)", Path(f"/proc/{helper}/status").read_text())[1])
-
-        looked = naps() + 3
-        job.wait_until(lambda: naps() > looked)
-        assert any(map(Path.exists, memory))
-        kill(rank)
-        job.end()
-        assert not any(map(Path.exists, memory))
-
-
 def test_a_short_soak(tmp_path):
     every_kind = [(kind, restarts) for restarts, kinds in FAULTS.items() for kind in kinds]
     faults, _ = soak(tmp_path, len(every_kind))

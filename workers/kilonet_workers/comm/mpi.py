@@ -34,6 +34,9 @@ def _load() -> Any:
 
     # As it loads, UCX would take SIGHUP for its debugging, from kilonet and from nohup alike.
     os.environ.setdefault("UCX_DEBUG_SIGNO", "0")
+    # After five collectives MPICH would make more shared memory, which a kill at that moment leaves behind. It serves
+    # only the blocking ones, and gradients do not use those.
+    os.environ.setdefault("MPIR_CVAR_POSIX_NUM_COLLS_THRESHOLD", str(2**31 - 1))
     mpi4py.rc.initialize, mpi4py.rc.finalize = False, True
     try:
         from mpi4py import MPI

@@ -3,18 +3,22 @@
 This file also runs as a script on the standard library alone.
 """
 
+import fcntl
 import os
+import random
 import re
-import select
+import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-MPICH = "mpich_shm_"
+MPICH = "mpich_shm_|mpich_shar_tmp"
 _ANY_MPI = f"{MPICH}|ucx_shm_posix_|vader_segment|sm_segment"
-_POLL_S = 0.002
+# Two ranks' helpers that look at the same moment take each other for users of a segment.
+_LOOKS, _LONGEST_PAUSE_S = 5, 0.1
 
 
 def segments(pid: int, prefixes: str = _ANY_MPI) -> set[str]:
@@ -32,22 +36,41 @@ def unlink(names: Iterable[str]) -> None:
 @contextmanager
 def unlinked_if_killed() -> Iterator[None]:
     """For MPI's start, when the names are still needed. The helper has a session of its own, to outlive the kill."""
-    command = [sys.executable, "-I", "-S", __file__, str(os.getpid())]
+    command = [sys.executable, "-I", "-S", __file__]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True) as helper:
         assert helper.stdout is not None
         helper.stdout.read(1)
-        yield
+        try:
+            yield
+        except BaseException:
+            unlink(segments(os.getpid()))
+            raise
         helper.kill()
 
 
-def _unlink_when_input_closes(pid: int) -> None:
-    seen: set[str] = set()
+def _is_orphan(name: str) -> bool:
+    """The kernel grants a write lease only to a file's owner, and only if no other process has it open or mapped."""
+    with suppress(OSError), os.fdopen(os.open(name, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        return True
+    return False
+
+
+def _orphans() -> set[str]:
+    return {str(path) for path in Path("/dev/shm").glob("*") if re.match(_ANY_MPI, path.name) and _is_orphan(str(path))}
+
+
+def _unlink_when_input_closes() -> None:
+    """Watching what the rank maps would miss a segment that it was killed in the act of making."""
+    signal.signal(signal.SIGIO, signal.SIG_IGN)  # sent if another helper opens a file that this one has leased
+    earlier = _orphans()
     with suppress(OSError):
         os.write(1, b"\n")
-        while not select.select([0], [], [], _POLL_S)[0]:
-            seen |= segments(pid)
-    unlink(seen)
+        os.read(0, 1)
+    for _ in range(_LOOKS):
+        time.sleep(random.uniform(0, _LONGEST_PAUSE_S))
+        unlink(_orphans() - earlier)
 
 
 if __name__ == "__main__":
-    _unlink_when_input_closes(int(sys.argv[1]))
+    _unlink_when_input_closes()
