@@ -9,6 +9,7 @@ import time
 
 import pytest
 
+from kilonet_workers.run.claim import LostClaimError, claim
 from tests.support.commands import (
     REPOSITORY,
     assert_same_run,
@@ -98,6 +99,20 @@ def test_an_old_job_never_writes_into_a_new_run_of_the_same_name(train, run, tmp
 def test_removing_the_lock_file_costs_a_job_nothing(train, run, tmp_path, finished_run):
     kilonet(*train, hooked_model(tmp_path, "(here / 'run/run.lock').unlink()"))
     assert_same_run(run, finished_run)
+
+
+def test_a_new_token_shuts_earlier_ranks_out_and_never_frees_the_run(run):
+    with claim(run) as relay, claim(run, relay.token) as earlier, (run / "run.lock").open() as lease:
+        earlier.check_claim()
+        relay.take_lease()
+        assert os.fstat(lease.fileno()).st_nlink == 1  # a waiting job would have had its chance
+        relay.check_claim()
+        with pytest.raises(LostClaimError):
+            earlier.check_claim()
+        (run / "run.lock").unlink()
+        relay.take_lease()
+        assert relay.lease.holder().token == relay.token
+    assert not run.exists()
 
 
 @pytest.mark.parametrize("state", ["finished", "running"])

@@ -25,6 +25,7 @@ SILENCE_S = 40.0
 # Clocks differ between hosts, so one that seems silent is first watched for this long.
 _WATCH_S = 3.0
 _POLL_S = 0.1
+_LONGEST_FILE = 4096
 _NAME = re.compile(r"process (\d{1,9}) on ([^,]*)(?:, Slurm job (\S+))?")
 
 
@@ -63,7 +64,7 @@ class Holder(NamedTuple):
 class Lease:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.token: str | None = None  # new at each taking
+        self.token: str | None = None  # new at each taking and renewal
         self._heartbeat: _Heartbeat | None = None
 
     def written(self) -> Holder | None:
@@ -71,7 +72,7 @@ class Lease:
         try:
             # Opening makes NFS ask its server, where a stat might be a minute old.
             with self.path.open("rb") as file:
-                status, content = os.fstat(file.fileno()), file.read(4096)
+                status, content = os.fstat(file.fileno()), file.read(_LONGEST_FILE)
         except (FileNotFoundError, NotADirectoryError):
             return None
         name, _, rest = content.decode(errors="replace").partition("\n")
@@ -115,6 +116,18 @@ class Lease:
                     removing.release()
         return None
 
+    def renew(self) -> bool:
+        """Changes the token in place, so that the lease is never free. False if it is not held."""
+        if not self.token:
+            return False
+        with suppress(FileNotFoundError), self.path.open("r+b", buffering=0) as file:
+            if (offset := file.read(_LONGEST_FILE).find(self.token.encode())) >= 0:
+                os.pwrite(file.fileno(), (token := _new_token()).encode(), offset)
+                self.token = token
+                os.fsync(file.fileno())
+                return True
+        return False
+
     def release(self) -> None:
         if self._heartbeat:
             self._heartbeat.stop()
@@ -140,7 +153,7 @@ class Lease:
             if self.path.is_symlink() and not self.path.exists():
                 raise
             return False
-        self.token = secrets.token_hex(8)
+        self.token = _new_token()
         try:
             os.write(descriptor, _introduction(self.token, os.fstat(descriptor).st_ino))
             os.fsync(descriptor)
@@ -168,6 +181,10 @@ class _Heartbeat:
         while not self._stopped.wait(_HEARTBEAT_S):
             with suppress(OSError):  # the holder's own writes report a failing disk
                 os.utime(self._descriptor)
+
+
+def _new_token() -> str:
+    return secrets.token_hex(8)
 
 
 def _introduction(token: str, inode: int) -> bytes:

@@ -109,10 +109,11 @@ class ClaimedRun(RunDirectory):
 
     def take_lease(self) -> None:
         """With a new token, so that no rank with an earlier one can write."""
-        self.lease.release()
         with writing(self.lease.path):
-            if holder := retrying(lambda: self.lease.take(PATIENCE_S)):
-                raise in_use(self.path, holder)
+            if not retrying(self.lease.renew):
+                self.lease.release()
+                if holder := retrying(lambda: self.lease.take(PATIENCE_S)):
+                    raise in_use(self.path, holder)
         self.token = self.lease.token
 
     def drop_stop_request(self) -> None:
