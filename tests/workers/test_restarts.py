@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import time
 from itertools import product
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from kilonet import InputError
 from kilonet.cores import core_count
 from kilonet.formats.runs import list_checkpoints
 from kilonet.formats.snapshot import read_checkpoint
+from kilonet_workers.loop import _STOP_REQUEST_POLL_S
 from kilonet_workers.run import saving
 from kilonet_workers.run.claim import claim
 from kilonet_workers.run.directory import Marker
@@ -119,6 +121,7 @@ def test_a_run_that_was_asked_to_stop_or_has_moved_is_not_restarted(train, run, 
         job.wait_until(gate.is_reached)
         if how == "kilonet stop":
             assert f"asked process {job.process.pid} on" in success("stop", run)
+            time.sleep(_STOP_REQUEST_POLL_S)  # or the tiny run may end before it next looks
         elif how == "mv":
             run.rename(tmp_path / "moved")
         else:
