@@ -8,11 +8,15 @@ from pathlib import Path
 
 import pytest
 
+from kilonet_workers.supervision.processes import status_of_process
 from tests.soak import FAULTS, MOMENTS, soak
 from tests.support.commands import assert_same_run, command, kilonet, launcher, records, refusal, saved_steps
 from tests.support.jobs import Gate, RunningJob, hooked_model, kill
 
 pytestmark = pytest.mark.slow
+
+# As MPI_Init does while it waits for the other ranks.
+HOLD_THE_GIL = "[ctypes.PyDLL(None).pthread_mutex_lock(m) for m in [ctypes.create_string_buffer(64)] * 2]"
 
 
 @pytest.fixture
@@ -118,13 +122,18 @@ def test_a_dead_process_ends_the_job_and_leaves_nothing(mpi, train, tmp_path, vi
             assert re.search(r"rank \d on .*: loader process \d+ ended with status -9", job.output())
 
 
+def test_a_rank_that_holds_the_gil_ends_with_its_launcher_even_without_a_stall_limit(train, tmp_path):
+    model = hooked_model(tmp_path, f"rank == 1 and [(here / 'reached').touch(), {HOLD_THE_GIL}]")
+    with RunningJob(command(*train, model, "--stall-limit", 0, mpirun=2)) as job:
+        job.wait_until((tmp_path / "reached").exists)
+        kill(status_of_process(job.pids("rank")[0]).parent)
+        assert job.end() not in (0, 75)
+
+
 @pytest.mark.parametrize(
     ("stall", "words"),
     [
-        (
-            "[ctypes.PyDLL(None).pthread_mutex_lock(m) for m in [ctypes.create_string_buffer(64)] * 2]",
-            "it made no progress",
-        ),  # and holds the GIL
+        (HOLD_THE_GIL, "it made no progress"),
         ("(os.kill(os.getpid(), signal.SIGSTOP), time.sleep(999))", "it was stopped by a signal"),
     ],
     ids=["stuck", "stopped"],

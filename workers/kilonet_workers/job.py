@@ -121,7 +121,7 @@ def join_job(ranks: int | None, *, stops_on_signals: bool = False, stall_limit_s
     start_ranks(Launch(ranks), stops_on_signals=stops_on_signals)
     with (
         Lookout(has_launcher(), stops_on_signals) as lookout,
-        StallLimit(stall_limit_s, lookout, until_exit=has_launcher()) as stall_limit,
+        StallLimit(stall_limit_s, lookout) as stall_limit,
         _ending_together(connect()) as comm,
     ):
         yield Job(comm, lookout, stall_limit)

@@ -28,7 +28,7 @@ _CHILD_GRACE_S = 1.0
 class Lookout:
     def __init__(self, has_launcher: bool, stops_on_signals: bool) -> None:
         self.stop_signal: signal.Signals | None = None
-        self._launcher = os.getppid() if has_launcher else None
+        self.launcher = os.getppid() if has_launcher else None
         self._stops_on_signals = stops_on_signals
         self._name, self._speaks_for_all = "a rank", False
         self._children: dict[Popen[bytes], str] = {}
@@ -54,7 +54,7 @@ class Lookout:
         if self._stops_on_signals:
             signal.set_wakeup_fd(-1)
         # A rank may yet wait in MPI as it exits, so it is watched to the end.
-        self._is_needed = self._launcher is not None
+        self._is_needed = self.launcher is not None
 
     def introduce(self, name: str, speaks_for_all: bool) -> None:
         self._name, self._speaks_for_all = name, speaks_for_all
@@ -75,7 +75,7 @@ class Lookout:
         while self._is_needed:
             if select.select([self._signal_numbers], [], [], _POLL_S)[0]:
                 self._hear(os.read(self._signal_numbers, 1)[0])
-            if self._launcher not in (None, os.getppid()):
+            if self.launcher not in (None, os.getppid()):
                 self._end(FAILED, f"{self._name}: its launcher has died")
             for child, role in self._children.items():
                 if child.poll() is not None:

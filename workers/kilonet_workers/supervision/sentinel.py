@@ -1,8 +1,8 @@
-"""A process beside a rank, which logs the rank's stack and kills it if it stops making progress.
+"""A process beside a rank, which kills it if it outlives its launcher, or stops making progress, and logs its stack.
 
-A thread could not: the rank may be stopped, or stuck while it holds the GIL. This file runs as a script on the standard
-library alone. A line of its input is a beat, which gives the seconds that may pass before the next, or JSON that
-says how to report.
+A thread could not: the rank may be stopped, or stuck while it holds the GIL, as in MPI_Init. This file runs as a script
+on the standard library alone. A line of its input is a beat, which gives the seconds that may pass before the next, or
+JSON that names the rank's launcher or says how to report.
 """
 
 import json
@@ -22,6 +22,8 @@ STACK_SIGNAL = signal.SIGRTMIN + 1
 _TICK_S = 0.25
 _STACK_WAIT_S = 2.0
 _REPORTING_S = 10
+# Time for the rank's own lookout to end it in good order.
+_LOOKOUT_S = 1.0
 # A rank that waits in MPI is probably not at fault, so it lets the one that is speak first.
 _WAITING_IN_MPI = "kilonet_workers/comm/mpi.py"
 _WAITING_GRACE_S = 15.0
@@ -49,7 +51,16 @@ def read_input(patience_s: float) -> str | None:
                 told.update(json.loads(note))
             return _NOTE.sub("", text)
         waited_s += _TICK_S
+        end_an_orphan()
     return None
+
+
+def end_an_orphan() -> None:
+    if "launcher" in told and status_fields(rank := int(told["rank"]))[1] != told["launcher"]:
+        time.sleep(_LOOKOUT_S)
+        if os.getppid() == rank:
+            os.kill(rank, signal.SIGKILL)
+        sys.exit()
 
 
 def wait_for_silence(patience_s: float, heard: str = "") -> float:
@@ -69,15 +80,16 @@ def fetch_stack(rank: int) -> str:
     return text + (read_input(_TICK_S) or "")
 
 
-def is_stopped(rank: int) -> bool:
-    return Path(f"/proc/{rank}/stat").read_bytes().rpartition(b") ")[2].startswith(b"T")
+def status_fields(rank: int) -> list[str]:
+    """Its state, its parent, and so on."""
+    return Path(f"/proc/{rank}/stat").read_text("latin-1").rpartition(") ")[2].split()
 
 
 def wait_for_stall(rank: int) -> str:
     """Returns what to report."""
     limit_s, was_outside_mpi = wait_for_silence(math.inf), False
     while True:
-        was_stopped, stack = is_stopped(rank), fetch_stack(rank)
+        was_stopped, stack = status_fields(rank)[0] == "T", fetch_stack(rank)
         is_waiting = _WAITING_IN_MPI in stack
         if was_stopped or (was_outside_mpi and not is_waiting):
             what = "was stopped by a signal, and made no progress" if was_stopped else "made no progress"

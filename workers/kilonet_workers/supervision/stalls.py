@@ -2,6 +2,7 @@
 
 import faulthandler
 import json
+import math
 import os
 import subprocess
 import sys
@@ -22,21 +23,23 @@ Beat = Callable[[float], None]
 
 
 class StallLimit:
-    """A limit of 0 is none."""
+    """A limit of 0 is none. Under a launcher, the sentinel is there all the same, until the rank exits."""
 
-    def __init__(self, limit_s: float, lookout: Lookout, *, until_exit: bool) -> None:
-        self._limit_s, self._lookout, self._until_exit = limit_s, lookout, until_exit
+    def __init__(self, limit_s: float, lookout: Lookout) -> None:
+        self._limit_s, self._lookout = limit_s, lookout
         self._pipe: int | None = None
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
-        if self._limit_s:
+        if self._limit_s or self._lookout.launcher is not None:
             theirs, self._pipe = os.pipe()
             with signals.held():
                 process = subprocess.Popen([sys.executable, "-I", "-S", sentinel.__file__], stdin=theirs)
             os.close(theirs)
             faulthandler.register(sentinel.STACK_SIGNAL, self._pipe)
-            if not self._until_exit:
+            if self._lookout.launcher is not None:
+                self._send(json.dumps({"rank": str(os.getpid()), "launcher": str(self._lookout.launcher)}))
+            else:
                 self._cleanup.callback(process.wait)
                 self._cleanup.callback(os.close, self._pipe)
                 self._cleanup.callback(faulthandler.unregister, sentinel.STACK_SIGNAL)
@@ -49,7 +52,7 @@ class StallLimit:
         self._cleanup.close()
 
     def beat(self, extra_s: float) -> None:
-        self._send(self._limit_s + extra_s)
+        self._send((self._limit_s or math.inf) + extra_s)
 
     def introduce(self, name: str) -> None:
         self._send(json.dumps({"name": name}))
