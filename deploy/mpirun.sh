@@ -3,9 +3,9 @@
 #
 #   deploy/mpirun.sh deploy/hosts 16 resnet50-goyal --data /datasets/imagenet --out runs/resnet50
 #
-# Each machine needs ssh without a password, and kilonet and the data at the same paths as here. Only the first writes
-# the run directory. `kilonet stop RUN` saves and ends the job; running this again resumes it, on any hosts.
-# To go on by itself when a machine is lost, use `kilonet train --hostfile FILE --restarts K`.
+# Every host needs passwordless ssh, and must have kilonet and the data at the same paths as this one. Only the first
+# host writes the run directory. `kilonet stop RUN` saves and ends the job. Run this again to resume, on any hosts.
+# For a job that restarts by itself when a host is lost, use `kilonet train --hostfile FILE --restarts K` instead.
 set -euo pipefail
 
 if (($# < 3)); then
@@ -16,14 +16,14 @@ hosts=$1 ranks=$2
 shift 2
 
 mpirun=${MPIRUN:-mpirun}
-# The other machines' shells have no environment activated.
+# Use the full path, because the Python environment is not activated on the other hosts.
 kilonet=$(command -v kilonet)
 
 case $("$mpirun" --version) in
-    # Open MPI would bind each rank to one core, which starves its loader.
+    # Open MPI would bind each rank to one core, which would starve its loader processes.
     *open-mpi* | *"Open MPI"*)
         options=(--hostfile "$hosts" --bind-to none)
-        # It forwards only its own variables unless told. Those that describe this machine or login stay here.
+        # Open MPI forwards only its own variables by default. Add the rest, except those about this host or login.
         for name in $(compgen -e); do
             case $name in
                 OMPI_* | SSH_* | XDG_RUNTIME_* | XDG_SESSION_* | HOST | HOSTNAME | DISPLAY | TMPDIR | _) ;;

@@ -1,4 +1,4 @@
-# A cluster's settings for `kilonet slurm`. Copy this to ~/.config/kilonet/site.yaml, or name it with --site.
+# A cluster's settings for `kilonet slurm`. Copy this file to ~/.config/kilonet/site.yaml, or pass it as --site.
 partition: gpu
 account: my-project
 time: "4:00:00"

@@ -1,5 +1,5 @@
 #!/bin/bash
-# `kilonet slurm` writes this script with your values. To do that by hand, edit down to the line of dashes.
+# `kilonet slurm` writes this script with your values. To use it by hand, edit the part above the line of dashes.
 #SBATCH --job-name=kilonet
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8
@@ -21,19 +21,19 @@ launch=(srun --kill-on-bad-exit --export=ALL --mpi=pmi2 --cpus-per-task=8)
 train=(kilonet train resnet50-goyal --data /datasets/imagenet --out "$run" --device cuda)
 
 # ----------------------------------------------------------------------------------------------------------------------
-# Trains until Slurm signals, and then requeues itself until the run has finished.
+# Trains until Slurm sends its warning signal, then saves and requeues the job. This repeats until the run has finished.
 
-# USR1 makes the ranks save and exit, and srun does nothing with it but pass it on.
+# USR1 makes the ranks save and exit. It is safe to send to srun, which only forwards it.
 trap '[[ -z ${step:-} ]] || kill -USR1 "$step" 2>/dev/null' USR1 TERM
 
 for name in "${modules[@]}"; do
     module load "$name" || exit 2
 done
 
-# The id of an array's last task also names the whole array.
+# In a job array, the last task's job id also names the whole array, so use the ARRAY_TASK form.
 job=$SLURM_JOB_ID
 [[ -z ${SLURM_ARRAY_JOB_ID:-} ]] || job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
-# A byte for each attempt in a row that has saved nothing.
+# The retry counter: this file gains one byte for each attempt in a row that saves no checkpoint.
 fruitless=$run/.slurm-$job.attempts
 
 newest_checkpoint() {
@@ -46,7 +46,7 @@ give_up() {
     exit "$status"
 }
 
-# Slurm's controller may be busy or restarting. Eight tries take about a minute.
+# Tries a command eight times over about a minute, because Slurm's controller may be busy or restarting.
 patiently() {
     local pause
     for pause in 1 2 4 8 15 15 15; do
@@ -59,7 +59,7 @@ patiently() {
 before=$(newest_checkpoint)
 "${launch[@]}" "${train[@]}" &
 step=$!
-# A signal cuts a wait short.
+# A trapped signal interrupts `wait`, so wait again until srun has exited.
 while kill -0 "$step" 2>/dev/null; do wait "$step"; done
 wait "$step"
 status=$?
@@ -72,7 +72,7 @@ step=
 [[ ! -e $run/run.stop ]] || give_up "the run was asked to stop"
 ! grep -qsx diverged "$run/run.state" || give_up "the run has diverged"
 
-# A cancelled job must stay cancelled, and one that Slurm is pre-empting is already on its way back to the queue.
+# A cancelled job must stay cancelled, and Slurm itself requeues a job that it is pre-empting.
 case $(patiently squeue --noheader --jobs="$job" --format='%T %r') in
     "") give_up "squeue does not say whether the job was cancelled; submit it again to go on" ;;
     RUNNING* | *TimeLimit) ;;
