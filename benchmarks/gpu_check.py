@@ -162,7 +162,7 @@ class Check:
 
     @cached_property
     def _cores(self) -> int:
-        from kilonet.cores import core_count
+        from kilonet.host.cores import core_count
 
         return core_count()
 

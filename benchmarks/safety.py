@@ -12,7 +12,7 @@ from kilonet.backends.selection import open_backend
 from kilonet.formats.files import index_names
 from kilonet.formats.snapshot import Snapshot
 from kilonet.models.lookup import load_blueprint
-from kilonet.replica import Replica
+from kilonet.runtime.replica import Replica
 from kilonet_workers.run.claim import ClaimedRun, claim
 from kilonet_workers.run.directory import Marker
 from kilonet_workers.run.saving import Saver

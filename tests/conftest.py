@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 from hypothesis import HealthCheck, settings
 
-from kilonet.cache import cache_folder
+from kilonet.host.cache import cache_folder
 from tests.simulated_gpu.machine import VARIABLE, Machine
 
 # Jobs would inherit nohup's choice, and some tests hang up on them.

@@ -9,8 +9,8 @@ import yaml
 from PIL import Image
 
 import kilonet
-from kilonet import migrations
 from kilonet.errors import Use
+from kilonet.formats import migrations
 from kilonet.formats.runs import list_checkpoints
 from kilonet.formats.snapshot import read_checkpoint, read_metadata
 from kilonet.models.lookup import load_blueprint

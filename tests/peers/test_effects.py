@@ -14,9 +14,9 @@ from torchvision import transforms
 from torchvision.transforms import autoaugment
 from torchvision.transforms import functional as F
 
-from kilonet.augment.resized_crop import ResizedCrop
-from kilonet.draws import derive, uniforms
+from kilonet.graph.rng import derive, uniforms
 from kilonet.images import effects
+from kilonet.images.augment.resized_crop import ResizedCrop
 from kilonet.images.effects import Effects, operate
 
 PICTURE = Image.fromarray(np.random.default_rng(0).integers(20, 230, (60, 80, 3), np.uint8))

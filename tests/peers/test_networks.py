@@ -11,10 +11,10 @@ from safetensors.torch import load_file
 import kilonet
 from kilonet.backends.cpu.backend import CpuBackend
 from kilonet.layers import Dropout
+from kilonet.layers.network import Network
 from kilonet.models.lookup import load_blueprint
-from kilonet.network import Network
 from kilonet.optim.optimizers import SGD
-from kilonet.replica import Replica
+from kilonet.runtime.replica import Replica
 from tests.support.networks import random_batch, relative_error
 
 MODELS = ["resnet18", "resnet34", "resnet50", "resnet101", "resnet152", "alexnet", "vgg16"]

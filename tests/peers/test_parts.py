@@ -10,7 +10,7 @@ from torchvision import transforms
 
 from kilonet import layers as L
 from kilonet.config.recipe import Recipe
-from kilonet.draws import uniforms
+from kilonet.graph.rng import uniforms
 from kilonet.images.transforms import CentreCrop, RandomCrop
 from tests.support.networks import random_batch, replica_of
 

@@ -15,8 +15,8 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from kilonet import layers as L
 from kilonet.config.recipe import Recipe
-from kilonet.linear_probe import PENALTY, fitted_classifier
 from kilonet.models.lookup import load_blueprint
+from kilonet.runtime.linear_probe import PENALTY, fitted_classifier
 from tests.support.networks import random_batch, replica_of
 
 LAYERS = (

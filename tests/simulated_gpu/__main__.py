@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from kilonet.cache import CACHE_VARIABLE, cache_folder
+from kilonet.host.cache import CACHE_VARIABLE, cache_folder
 from tests.simulated_gpu.machine import CARDS, Machine
 
 parser = argparse.ArgumentParser(description=__doc__)

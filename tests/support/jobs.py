@@ -16,7 +16,7 @@ from tests.support.datasets import TINY_RECIPE
 
 _HOOKED_MODEL = """
 import ctypes, itertools, os, pathlib, signal, time
-from kilonet.replica import Replica
+from kilonet.runtime.replica import Replica
 
 here = pathlib.Path(__file__).parent
 rank = int(os.environ.get("PMI_RANK", os.environ.get("PMIX_RANK", 0)))

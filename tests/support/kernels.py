@@ -11,11 +11,11 @@ from kilonet.backends.cpu.backend import CpuBackend
 from kilonet.backends.cuda.backend import CudaBackend
 from kilonet.backends.cuda.emulator.device import EmulatedDevice
 from kilonet.backends.cuda.launchers import tiles
-from kilonet.budget import Budget
 from kilonet.graph import ops
 from kilonet.graph.operation import GRADIENT_SCALE
 from kilonet.graph.tensor import Element, Home, Tensor, unpadded
 from kilonet.models.lookup import load_blueprint
+from kilonet.runtime.costs import Budget
 from tests.simulated_gpu.machine import CARDS
 
 REFERENCE = CpuBackend(np.float64)

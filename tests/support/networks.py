@@ -10,10 +10,10 @@ from kilonet.backends.cpu.backend import CpuBackend
 from kilonet.config.recipe import Recipe
 from kilonet.formats.files import index_names
 from kilonet.formats.snapshot import Snapshot
+from kilonet.layers.network import Network
 from kilonet.model import Model
 from kilonet.models.lookup import load_blueprint
-from kilonet.network import Network
-from kilonet.replica import Replica
+from kilonet.runtime.replica import Replica
 
 # Most layer types, with channel counts that need padding.
 EVERY_LAYER = (

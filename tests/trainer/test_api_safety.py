@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 import kilonet
-from kilonet.memory import available_bytes
-from kilonet.replica import Replica
+from kilonet.host.memory import available_bytes
+from kilonet.runtime.replica import Replica
 from tests.support.commands import refusal
 
 X = np.random.default_rng(0).standard_normal((6, 3, 16, 16)).astype(np.float32)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from kilonet.backends.cpu.backend import CpuBackend
 from kilonet.graph import ops
-from kilonet.graph.exact import with_exact_sums
+from kilonet.graph.passes.fixed_point import with_exact_sums
 from tests.support.devices import open_or_skip
 from tests.support.kernels import conv_ops, random_values, run_op
 from tests.support.networks import EVERY_LAYER, random_batch, relative_error, replica_of

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from kilonet import InputError
-from kilonet.draws import derive, uniforms
+from kilonet.graph.rng import derive, uniforms
 from kilonet.images.decoding import BadImageError, decode
 from kilonet.images.files import shrink
 from kilonet.images.jpeg import REDUCTIONS, as_jpeg

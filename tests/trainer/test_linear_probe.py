@@ -5,8 +5,8 @@ import pytest
 
 from kilonet import InputError
 from kilonet import layers as L
-from kilonet.linear_probe import feature_network, fitted_classifier
-from kilonet.replica import Replica
+from kilonet.runtime.linear_probe import feature_network, fitted_classifier
+from kilonet.runtime.replica import Replica
 from tests.support.networks import random_batch, replica_of
 
 BODY = L.Convolution(filters=12, size=3, batch_norm=True, activation="tanh")

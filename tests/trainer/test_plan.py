@@ -9,10 +9,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from kilonet.config.fusion import Fusion
-from kilonet.graph import buckets, ops
-from kilonet.graph.fusion import ACTIVATIONS, ALL_FUSIONS
+from kilonet.graph import ops
 from kilonet.graph.parameters import FlatLayout
-from kilonet.graph.plan import make_plan
+from kilonet.graph.passes import buckets
+from kilonet.graph.passes.fusion import ACTIVATIONS, ALL_FUSIONS
+from kilonet.graph.passes.plan import make_plan
 from kilonet.graph.tensor import Home, host_storage
 from kilonet.models.lookup import load_blueprint
 from tests.support.networks import EVERY_FUSION, branching_layers, random_batch, replica_of

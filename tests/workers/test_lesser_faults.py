@@ -14,9 +14,9 @@ from itertools import count
 import pytest
 
 import kilonet as api
-from kilonet import storage
 from kilonet.formats import snapshot
 from kilonet.formats.runs import checkpoint_path
+from kilonet.host import storage_faults
 from kilonet_workers.data import location
 from kilonet_workers.run.directory import RunDirectory
 from tests.support.commands import (
@@ -190,7 +190,7 @@ class FaultyStorage:
 def test_a_passing_fault_at_any_call_is_never_bad_input_and_changes_no_byte(
     recipe, data, tmp_path, monkeypatch, length, number
 ):
-    monkeypatch.setattr(storage.time, "sleep", lambda seconds: None)
+    monkeypatch.setattr(storage_faults.time, "sleep", lambda seconds: None)
     data = shutil.copytree(data, tmp_path / "data")
     train = "train", recipe, "--data", data, "--device", "cpu", "--workers", 0, "--threads", 1, "epochs=1", "--out"
     success(*train, tmp_path / "undisturbed")
@@ -214,10 +214,10 @@ def test_a_passing_fault_at_any_call_is_never_bad_input_and_changes_no_byte(
 
 
 def test_a_read_is_tried_again_before_it_fails_the_job(data, monkeypatch):
-    monkeypatch.setattr(storage.time, "sleep", lambda seconds: None)
+    monkeypatch.setattr(storage_faults.time, "sleep", lambda seconds: None)
     image = location.Location(str(path := data / "val/red/00.JPEG"))
     expected = path.read_bytes()
     FaultyStorage(monkeypatch, data, 0, 5, errno.ESTALE)
-    with pytest.raises(storage.StorageError, match=r"00\.JPEG: cannot be read: Stale file handle"):
+    with pytest.raises(storage_faults.StorageError, match=r"00\.JPEG: cannot be read: Stale file handle"):
         image.read()
     assert image.read() == expected

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from kilonet.backends.target import cpu_target
-from kilonet.budget import Budget
 from kilonet.models.lookup import load_blueprint
+from kilonet.runtime.costs import Budget
 from kilonet_workers.comm.timing import AllreduceTimes, Sample
 from kilonet_workers.job import default_workers
 from kilonet_workers.pace import RankTimes, SlowRanks, TimeSplit, mean_split

@@ -59,7 +59,7 @@ def test_bad_input_on_all_ranks_gets_one_message(train, arguments, message):
 def model_that_breaks_on_rank_one(tmp_path, statement):
     (tmp_path / "net.py").write_text(
         "import os\n"
-        "from kilonet.replica import Replica\n"
+        "from kilonet.runtime.replica import Replica\n"
         "def layers():\n"
         f"    if os.environ.get('PMI_RANK', os.environ.get('PMIX_RANK')) == '1': {statement}\n"
         "    return [{'type': 'connected', 'outputs': 'classes'}]\n"

@@ -14,9 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kilonet import InputError
-from kilonet.cores import core_count
 from kilonet.formats.runs import list_checkpoints
 from kilonet.formats.snapshot import read_checkpoint
+from kilonet.host.cores import core_count
 from kilonet_workers.loop import _STOP_REQUEST_POLL_S
 from kilonet_workers.run import saving
 from kilonet_workers.run.claim import claim

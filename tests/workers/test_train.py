@@ -82,7 +82,7 @@ def test_somebody_elses_files_are_not_overwritten(train, run):
 def test_one_process_loads_no_mpi_and_stops_at_a_breakpoint(train, tmp_path):
     (tmp_path / "net.py").write_text(
         "def layers():\n"
-        "    from kilonet.replica import Replica\n"
+        "    from kilonet.runtime.replica import Replica\n"
         "    update = Replica.update\n"
         "    def stop_first(self, lr, *rest):\n"
         "        import sys; breakpoint()\n"

@@ -16,21 +16,21 @@ from typing import TypeVar, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kilonet import self_test
 from kilonet.backends.selection import check_precision, gpu_for, open_backend
 from kilonet.config.recipe import DEFAULT_MICRO_BATCH, Precision
-from kilonet.draws import Purpose, sample_keys
 from kilonet.errors import InputError, Use, raise_objections, suggestion
 from kilonet.formats.exporting import export
 from kilonet.formats.files import MAX_CLASSES
 from kilonet.formats.opening import open_snapshot
 from kilonet.formats.outputs import Outputs
 from kilonet.formats.snapshot import Snapshot
+from kilonet.graph.rng import Purpose, sample_keys
 from kilonet.graph.tensor import HostArray
 from kilonet.images.decoding import ImageSource, open_image
 from kilonet.images.transforms import validation_crop
 from kilonet.optim.schedules import Course
-from kilonet.replica import Predictions, Replica, Totals
+from kilonet.runtime import self_test
+from kilonet.runtime.replica import Predictions, Replica, Totals
 
 Result = TypeVar("Result")
 

@@ -10,7 +10,7 @@ import numpy as np
 from kilonet.graph.ops import TOP_K
 from kilonet.graph.tensor import ceil_div
 from kilonet.images.transforms import validation_crop
-from kilonet.replica import Replica
+from kilonet.runtime.replica import Replica
 from kilonet_workers.comm.base import Communicator
 from kilonet_workers.data.loading.bad_images import BadImages, most_borne
 from kilonet_workers.data.loading.loader import Batch, Loader

@@ -1,7 +1,7 @@
 """What a command's exit status means. 0 is done."""
 
 from kilonet.errors import InputError
-from kilonet.storage import is_passing
+from kilonet.host.storage_faults import is_passing
 
 FAILED = 1
 BAD_INPUT = 2

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
-from kilonet import self_test
 from kilonet.backends.base import Backend
 from kilonet.backends.selection import open_backend
 from kilonet.config.recipe import Precision
-from kilonet.cores import core_count, usable_cores
 from kilonet.errors import InputError
+from kilonet.host.cores import core_count, usable_cores
+from kilonet.runtime import self_test
 from kilonet_workers.comm.base import Communicator
 from kilonet_workers.data.loading.loader import Loader
 from kilonet_workers.data.loading.pool import Pool

@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kilonet.storage import retrying
+from kilonet.host.storage_faults import retrying
 from kilonet_workers.supervision.processes import status_of_process
 
 _HEARTBEAT_S = 1.0

@@ -15,7 +15,7 @@ import numpy as np
 from kilonet.formats.runs import checkpoint_name
 from kilonet.graph.parameters import Role
 from kilonet.graph.tensor import HostArray
-from kilonet.replica import Replica, Totals
+from kilonet.runtime.replica import Replica, Totals
 from kilonet_workers.data.discovery import DataSet
 from kilonet_workers.data.loading.bad_images import BadImages, most_borne
 from kilonet_workers.data.loading.loader import Batch, Loader

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from kilonet.replica import Replica
+from kilonet.runtime.replica import Replica
 
 _SLOW_RATIO = 1.2
 # A slow rank is named once it has been so at this many logs in a row, and for this long.

@@ -11,8 +11,8 @@ from kilonet.errors import InputError
 from kilonet.formats.snapshot import Snapshot
 from kilonet.graph.tensor import HostArray
 from kilonet.images.transforms import validation_crop
-from kilonet.linear_probe import feature_network, fitted_classifier
-from kilonet.replica import Replica
+from kilonet.runtime.linear_probe import feature_network, fitted_classifier
+from kilonet.runtime.replica import Replica
 from kilonet_workers.data.loading.loader import Loader
 from kilonet_workers.data.sampling import evenly_by_class, validation_draws
 from kilonet_workers.data.split import Split

@@ -8,7 +8,7 @@ from itertools import count, islice, takewhile
 
 from kilonet.formats.snapshot import Snapshot
 from kilonet.graph.tensor import ceil_div
-from kilonet.replica import Replica
+from kilonet.runtime.replica import Replica
 from kilonet_workers.data.discovery import DataSet
 from kilonet_workers.data.loading.loader import Loader
 from kilonet_workers.data.sampling import own_micro_batches, training_draws

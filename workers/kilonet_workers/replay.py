@@ -16,8 +16,8 @@ from kilonet.formats.records import records_of, validations_at
 from kilonet.formats.runs import checkpoints_in, first_intact
 from kilonet.formats.snapshot import Snapshot
 from kilonet.graph.tensor import HostArray
-from kilonet.inspection import Fault, Inspection, LayerNorms
-from kilonet.replica import Replica
+from kilonet.runtime.inspection import Fault, Inspection, LayerNorms
+from kilonet.runtime.replica import Replica
 from kilonet_workers.data.discovery import DataSet, Splitting, open_data_set
 from kilonet_workers.data.holdout import Trained
 from kilonet_workers.data.loading.loader import Batch, Loader

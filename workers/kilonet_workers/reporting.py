@@ -11,9 +11,9 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from kilonet.formats.records import Record, read_records
 from kilonet.graph.tensor import HostArray
-from kilonet.inspection import norm_of
-from kilonet.replica import Totals
-from kilonet.storage import retrying
+from kilonet.host.storage_faults import retrying
+from kilonet.runtime.inspection import norm_of
+from kilonet.runtime.replica import Totals
 from kilonet_workers.data.loading.loader import Batch
 from kilonet_workers.evaluate import Accuracy
 from kilonet_workers.exit_status import lines_for

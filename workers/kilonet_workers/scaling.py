@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kilonet.budget import Budget
-from kilonet.graph.buckets import cut_buckets, cut_stages
+from kilonet.graph.passes.buckets import cut_buckets, cut_stages
 from kilonet.graph.update import flat_buffer
+from kilonet.runtime.costs import Budget
 from kilonet_workers.comm.timing import ELEMENTS, AllreduceTimes, Mode, Sample
 
 PREDICTED_RANKS = (8, 64, 512)

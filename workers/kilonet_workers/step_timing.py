@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kilonet.backends.base import Backend, Limits
-from kilonet.budget import Budget, check_memory
 from kilonet.config.recipe import Recipe
-from kilonet.network import Network
-from kilonet.replica import Replica
+from kilonet.layers.network import Network
+from kilonet.runtime.costs import Budget, check_memory
+from kilonet.runtime.replica import Replica
 
 _MIN_STEPS = 3
 _PROFILE_ROUNDS = 3

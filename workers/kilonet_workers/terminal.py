@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TextIO
 
 from kilonet.formats.files import is_stream
-from kilonet.storage import naming_full_disk
+from kilonet.host.storage_faults import naming_full_disk
 from kilonet_workers.streams import write_or_drop
 
 # mpiexec gives ranks a pipe, so `-n` tells them the width of the terminal behind it.

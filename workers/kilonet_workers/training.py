@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from kilonet.backends.base import Backend
-from kilonet.budget import check_memory
 from kilonet.config.recipe import Recipe
 from kilonet.formats.records import validations_at
 from kilonet.formats.snapshot import Snapshot
 from kilonet.models.lookup import load_blueprint
-from kilonet.replica import Replica
+from kilonet.runtime.costs import check_memory
+from kilonet.runtime.replica import Replica
 from kilonet_workers import agreement
 from kilonet_workers.comm.gradients import Reducer, open_reducer
 from kilonet_workers.data.discovery import DataSet

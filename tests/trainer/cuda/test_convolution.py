@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from kilonet.backends.cuda.launchers import tiles
 from kilonet.backends.cuda.launchers.base import Divisor
-from kilonet.graph.exact import with_exact_sums
+from kilonet.graph.passes.fixed_point import with_exact_sums
 from tests.support.kernels import assert_matches_cpu, conv_ops, on_tile, tile_name
 
 sides = st.integers(1, 14)

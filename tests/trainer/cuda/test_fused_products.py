@@ -14,7 +14,7 @@ from kilonet.backends.cuda.launchers import same_bits_tiles, tiles
 from kilonet.backends.cuda.launchers.tiles import ALL_TILES
 from kilonet.backends.cuda.target import cuda_target
 from kilonet.graph import ops
-from kilonet.graph.exact import with_exact_sums
+from kilonet.graph.passes.fixed_point import with_exact_sums
 from kilonet.graph.tensor import Element, Home, Tensor, ceil_div, unpadded
 from tests.support.devices import open_or_skip
 from tests.support.kernels import REFERENCE, assert_close, conv_ops, counting, on_tile, random_values, run_op, tile_name

@@ -8,9 +8,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from kilonet.backends.cuda.target import cuda_target
-from kilonet.budget import Budget
-from kilonet.graph.fusion import ALL_FUSIONS
+from kilonet.graph.passes.fusion import ALL_FUSIONS
 from kilonet.models.lookup import load_blueprint
+from kilonet.runtime.costs import Budget
 from tests.support.devices import has_real_gpu, open_or_skip
 from tests.support.kernels import counting, is_emulator
 from tests.support.networks import EVERY_FUSION, EVERY_LAYER, branching_layers, random_batch, relative_error, replica_of

@@ -20,14 +20,14 @@ from kilonet.backends.cuda.gpu.discovery import Discovery, Gpu, cuda_versions
 from kilonet.backends.cuda.launch import DeviceArray
 from kilonet.backends.cuda.launchers import launches_for, tiles
 from kilonet.backends.cuda.target import cuda_target
-from kilonet.budget import plan_of, training_graph
 from kilonet.config.recipe import Recipe
 from kilonet.graph.ops import Convert
 from kilonet.graph.parameters import FlatLayout
 from kilonet.graph.tensor import Element
 from kilonet.graph.update import flat_buffer
+from kilonet.layers.network import Network
 from kilonet.models.lookup import load_blueprint
-from kilonet.network import Network
+from kilonet.runtime.costs import plan_of, training_graph
 from tests.support.kernels import chip_of, default_launches, on_tile
 from tests.support.networks import DARKNET_LAYERS, EVERY_FUSION, EVERY_LAYER, RECIPE_LAYERS
 

@@ -12,14 +12,14 @@ from kilonet import InputError
 from kilonet import layers as L
 from kilonet.config.recipe import Recipe
 from kilonet.graph import curves, moves, ops
-from kilonet.graph.fusion import ACTIVATIONS
 from kilonet.graph.graph import Objective
 from kilonet.graph.parameters import CHUNK, Role
-from kilonet.graph.plan import make_plan
+from kilonet.graph.passes.fusion import ACTIVATIONS
+from kilonet.graph.passes.plan import make_plan
 from kilonet.graph.tensor import Element, Home, Tensor
 from kilonet.graph.update import RecordTotals, Update
 from kilonet.layers.base import FUNCTIONS
-from kilonet.network import Network
+from kilonet.layers.network import Network
 from tests.support.kernels import assert_matches_cpu, random_values, run_op
 
 CONVOLUTIONS = ops.Conv | ops.ConvBackwardInput | ops.ConvBackwardWeights

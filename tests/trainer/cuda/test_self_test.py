@@ -5,8 +5,9 @@ import uuid
 import pytest
 
 import kilonet
-from kilonet import InputError, self_test
+from kilonet import InputError
 from kilonet.backends.selection import open_backend
+from kilonet.runtime import self_test
 from tests.support.commands import kilonet as run_command
 from tests.support.commands import refusal
 from tests.support.kernels import plant

@@ -12,7 +12,7 @@ from kilonet.backends.cuda import sources
 from kilonet.backends.cuda.launch import Launch
 from kilonet.backends.selection import open_backend
 from kilonet.graph import ops
-from kilonet.graph.exact import with_exact_sums
+from kilonet.graph.passes.fixed_point import with_exact_sums
 from kilonet.graph.tensor import Element, Tensor
 from tests.simulated_gpu import ptx
 from tests.simulated_gpu.errors import SimulationError
@@ -166,7 +166,7 @@ def test_it_shares_no_code_with_the_emulator():
     files = [path for path in (REPOSITORY / "tests/simulated_gpu").rglob("*") if path.suffix in (".py", ".h", ".cpp")]
     imports = {name for file in files for name in re.findall(r"^\s*from (kilonet\S*)", file.read_text(), re.MULTILINE)}
     includes = {name for file in files for name in re.findall(r'#include "(.*)"', file.read_text())}
-    assert imports == {"kilonet.backends.cuda.kernel_cache", "kilonet.cache"}
+    assert imports == {"kilonet.backends.cuda.kernel_cache", "kilonet.host.cache"}
     assert includes <= {file.name for file in files}
 
 

@@ -14,9 +14,9 @@ from kilonet.backends.cuda.backend import CudaBackend
 from kilonet.backends.cuda.emulator.device import EmulatedDevice
 from kilonet.backends.cuda.emulator.errors import KernelError
 from kilonet.backends.cuda.launchers import same_bits_tiles, tiles
-from kilonet.budget import Budget, check_memory
-from kilonet.graph import buckets
+from kilonet.graph.passes import buckets
 from kilonet.models.lookup import load_blueprint
+from kilonet.runtime.costs import Budget, check_memory
 from tests.support.devices import open_or_skip
 from tests.support.kernels import conv_ops, counting, on_tile
 from tests.support.networks import EVERY_FUSION, random_batch, relative_error, replica_of
@@ -87,7 +87,7 @@ def test_a_bucket_released_too_early_is_a_race(emulated):
         return [slice(0)] * (len(cut) - 1) + [slice(None)]
 
     replica = replica_of(EVERY_FUSION, emulated, size=16, bind_allreduce=twin_rank(emulated))
-    with patch("kilonet.program.cut_stages", all_at_the_end), pytest.raises(KernelError, match="race"):
+    with patch("kilonet.runtime.program.cut_stages", all_at_the_end), pytest.raises(KernelError, match="race"):
         trained(replica, 1)
 
 

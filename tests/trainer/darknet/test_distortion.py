@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from scipy.ndimage import map_coordinates
 
-from kilonet.draws import uniforms
+from kilonet.graph.rng import uniforms
 from kilonet.images.darknet import Distortion, recoloured
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (23, 37, 3), np.uint8)

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import kilonet
-from kilonet.formats.darknet.weights import whole_bytes
+from kilonet.darknet.weights import whole_bytes
 from kilonet.images.darknet import CentreFrame, resized
 from kilonet.images.preprocessing import Preprocessing
 from kilonet.models.lookup import load_blueprint

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import kilonet as library
+from kilonet.host.storage_faults import StorageError
 from kilonet.images.transforms import RandomCrop
-from kilonet.storage import StorageError
 from kilonet_workers.data.discovery import open_data_set
 from kilonet_workers.data.loading.loader import Loader
 from kilonet_workers.data.sampling import Draw

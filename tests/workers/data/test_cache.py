@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from kilonet import InputError
-from kilonet.cores import core_count, usable_cores
+from kilonet.host.cores import core_count, usable_cores
 from kilonet_workers.data import source
 from kilonet_workers.data.discovery import open_data_set
 from tests.support import forms

@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from kilonet.storage import StorageError
+from kilonet.host.storage_faults import StorageError
 from kilonet_workers.data.discovery import open_data_set
 from kilonet_workers.data.spot_check import SpotCheck
 from tests.support.commands import assert_same_run, command, kilonet, records, saved_steps, success

@@ -12,7 +12,7 @@ import kilonet
 from kilonet import InputError
 from kilonet.backends.selection import open_backend
 from kilonet.formats.opening import open_snapshot
-from kilonet.replica import Replica
+from kilonet.runtime.replica import Replica
 from kilonet_workers.comm.base import Solo
 from kilonet_workers.data.discovery import open_data_set, open_splits, open_validation
 from kilonet_workers.data.loading.bad_images import BadImages

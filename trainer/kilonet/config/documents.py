@@ -10,7 +10,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from kilonet.errors import InputError, suggestion
-from kilonet.text import read_limited
+from kilonet.host.text import read_limited
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16

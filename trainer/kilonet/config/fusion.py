@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import model_validator
 
-from kilonet.section import Section
+from kilonet.config.section import Section
 
 
 class Fusion(Section):

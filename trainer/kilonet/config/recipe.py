@@ -7,19 +7,30 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from kilonet.augment.darknet import DarknetAugment
-from kilonet.augment.resized_crop import ResizedCrop
 from kilonet.config.fusion import Fusion
+from kilonet.config.section import (
+    Count,
+    Inactive,
+    NonNegative,
+    Number,
+    Positive,
+    Section,
+    Share,
+    UpToOne,
+    Whole,
+    ascending,
+)
+from kilonet.darknet.augment import DarknetAugment
+from kilonet.darknet.schedule import DarknetSchedule
+from kilonet.formats.migrations import RECIPE_VERSION, VERSION_KEY
 from kilonet.graph.parameters import FlatLayout
+from kilonet.images.augment.resized_crop import ResizedCrop
 from kilonet.images.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Decoding, ImageShape, Interpolation, Preprocessing
 from kilonet.images.transforms import TrainingCrop
 from kilonet.layers.base import Reference
-from kilonet.migrations import RECIPE_VERSION, VERSION_KEY
 from kilonet.optim import schedules
-from kilonet.optim.darknet import DarknetSchedule
 from kilonet.optim.optimizers import SGD, AnyOptimizer
 from kilonet.optim.update import AVERAGE, UpdateOps
-from kilonet.section import Count, Inactive, NonNegative, Number, Positive, Section, Share, UpToOne, Whole, ascending
 
 MAX_IMAGE_SIZE = 4096
 DEFAULT_MICRO_BATCH = 32

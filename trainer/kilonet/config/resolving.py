@@ -7,9 +7,9 @@ from typing import Any
 from kilonet.config.documents import Document
 from kilonet.config.following import Following, epochs_of
 from kilonet.config.recipe import KINDS, SECTIONS, Recipe, nested
+from kilonet.config.section import Inactive
 from kilonet.config.sources import Author, Source, merged
 from kilonet.errors import Objection, Use
-from kilonet.section import Inactive
 
 # At 1 these change nothing, so they may be given under any name.
 _FACTORS = ("factor", "scale", "gamma", "aspect", "saturation", "exposure")

@@ -8,12 +8,12 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kilonet import migrations
 from kilonet.config.catalog import shipped_recipes
 from kilonet.config.documents import Document, KeyPath, parse_document, read_document
 from kilonet.config.fusion import Fusion
 from kilonet.config.recipe import SECTIONS, Recipe
 from kilonet.errors import InputError, suggestion
+from kilonet.formats import migrations
 
 COMMAND_LINE = "command line"
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
+from kilonet.darknet.export import export_darknet
 from kilonet.errors import InputError
-from kilonet.formats.darknet.export import export_darknet
 from kilonet.formats.outputs import Outputs
 from kilonet.formats.snapshot import Snapshot, encoded_export, is_export
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from kilonet.errors import InputError
-from kilonet.storage import StorageError
-from kilonet.text import numbered_lines, read_limited
+from kilonet.host.storage_faults import StorageError
+from kilonet.host.text import numbered_lines, read_limited
 
 MAX_CLASSES = 1_000_000
 _MAX_NAMES_BYTES = 64 << 20

@@ -10,10 +10,10 @@ from kilonet.formats.imagenet import plain_name
 from kilonet.formats.pretrained import FUNCTION_KEYS, Pretrained
 from kilonet.formats.snapshot import Snapshot
 from kilonet.formats.timm import is_of_head
+from kilonet.layers.network import Network
 from kilonet.models.blueprint import Blueprint, with_outputs
 from kilonet.models.definitions import dump_layers
 from kilonet.models.lookup import model_names, with_source
-from kilonet.network import Network
 
 
 class Transfer(NamedTuple):

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from kilonet.config.catalog import shipped_recipes
 from kilonet.config.sources import Author, Source
+from kilonet.darknet import weights as darknet
+from kilonet.darknet.data_file import DataFile, is_data_file
 from kilonet.errors import InputError, Use, raise_objections
 from kilonet.formats import hub
-from kilonet.formats.darknet import weights as darknet
-from kilonet.formats.darknet.data import DataFile, is_data_file
 from kilonet.formats.files import index_names, read_class_names
 from kilonet.formats.fine_tuning import transfer
 from kilonet.formats.pretrained import Pretrained, read_pretrained

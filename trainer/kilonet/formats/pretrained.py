@@ -4,16 +4,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from kilonet.darknet import weights as darknet
 from kilonet.errors import InputError, suggestion
 from kilonet.formats import hub, runs, timm
-from kilonet.formats.darknet import weights as darknet
 from kilonet.formats.imagenet import imagenet_names
 from kilonet.formats.records import validations_at
 from kilonet.formats.runs import Which, list_checkpoints
 from kilonet.formats.snapshot import DamagedFileError, Score, Snapshot, TensorFile, check_finite, read_tensor_file
 from kilonet.graph.tensor import HostArray
+from kilonet.layers.network import Network
 from kilonet.models.blueprint import IMAGENET_CLASSES, Blueprint
-from kilonet.network import Network
 from kilonet.optim.update import AVERAGE
 
 # Weights compute something else under other values of these.

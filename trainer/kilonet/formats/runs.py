@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kilonet.errors import InputError
 from kilonet.formats.records import Record
 from kilonet.formats.snapshot import DamagedFileError, Score, Snapshot, read_checkpoint
-from kilonet.storage import names_in
+from kilonet.host.storage_faults import names_in
 
 _CHECKPOINT_NAME = re.compile(r"step-(\d+)\.safetensors")
 _FILES_OF_A_RUN = (

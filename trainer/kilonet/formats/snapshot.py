@@ -15,19 +15,19 @@ import numpy as np
 import safetensors
 from pydantic import TypeAdapter
 
-from kilonet import migrations
 from kilonet.config.documents import Document
 from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError, Objection
+from kilonet.formats import migrations
 from kilonet.formats.encoding import checksum, encode
 from kilonet.formats.files import Pieces, publish
+from kilonet.formats.migrations import CHECKPOINT_VERSION, CHECKPOINT_VERSION_KEY, NewerFormatError
 from kilonet.graph.ops import blur_weights
 from kilonet.graph.tensor import HostArray, bfloat16
 from kilonet.images.preprocessing import Preprocessing
 from kilonet.layers import Convolution
-from kilonet.migrations import CHECKPOINT_VERSION, CHECKPOINT_VERSION_KEY, NewerFormatError
+from kilonet.layers.network import Network
 from kilonet.models.definitions import dump_layers, parse_layers
-from kilonet.network import Network
 from kilonet.optim.update import AVERAGE, MOMENTUM, SQUARES, State
 
 # An export has such a tensor for each convolution that blurs, so that a network that does not rejects it.

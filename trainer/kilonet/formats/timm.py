@@ -9,10 +9,10 @@ from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
 from kilonet.errors import InputError
 from kilonet.graph.tensor import HostArray
+from kilonet.host.text import read_limited
 from kilonet.images.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from kilonet.models.lookup import load_blueprint
 from kilonet.models.resnet import RESNETS
-from kilonet.text import read_limited
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 ARCHITECTURES = (*RESNETS, "vgg16", "alexnet")

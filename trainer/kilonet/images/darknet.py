@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from kilonet.draws import uniforms
 from kilonet.errors import InputError
+from kilonet.graph.rng import uniforms
 from kilonet.images.decoding import Picture, decode
 from kilonet.images.preprocessing import Decoding, ImageShape, Preprocessing
 

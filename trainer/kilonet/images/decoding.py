@@ -13,10 +13,10 @@ import numpy as np
 from PIL import Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
 from kilonet.errors import InputError
+from kilonet.host.text import read_limited
 from kilonet.images import bit_depth
 from kilonet.images.orientation import AS_STORED, orientation_of
 from kilonet.images.preprocessing import Decoding
-from kilonet.text import read_limited
 
 Picture = Image.Image
 ImageSource = str | os.PathLike[str] | Picture

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageEnhance, ImageOps
 
-from kilonet.draws import derive, uniforms
+from kilonet.graph.rng import derive, uniforms
 from kilonet.images.decoding import Picture
 
 Colour = tuple[int, ...]

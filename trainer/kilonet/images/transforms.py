@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from kilonet.draws import uniforms
+from kilonet.graph.rng import uniforms
 from kilonet.images.darknet import CentreFrame, Distortion
 from kilonet.images.decoding import Picture, decode
 from kilonet.images.effects import Effects

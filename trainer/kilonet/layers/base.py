@@ -7,13 +7,13 @@ from typing import ClassVar, Literal
 import numpy as np
 from pydantic import StrictInt
 
+from kilonet.config.section import NonNegative, Section, Share
 from kilonet.errors import InputError, suggestion
 from kilonet.graph import ops
 from kilonet.graph.curves import Bend, Bends, Curve
 from kilonet.graph.graph import Graph
 from kilonet.graph.parameters import Parameter, Role
 from kilonet.graph.tensor import Element, Home, HostArray, Tensor
-from kilonet.section import NonNegative, Section, Share
 
 # An earlier layer: its name, its index from 0, or a negative count back from the layer that refers to it.
 Reference = StrictInt | str

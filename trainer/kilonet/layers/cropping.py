@@ -2,12 +2,12 @@
 
 from typing import ClassVar
 
+from kilonet.config.section import Count
 from kilonet.errors import InputError
 from kilonet.graph import moves
 from kilonet.graph.graph import Graph
 from kilonet.graph.tensor import Tensor
 from kilonet.layers.base import Layer, describe_shape
-from kilonet.section import Count
 
 
 class Crop(Layer):

@@ -2,11 +2,11 @@
 
 from typing import ClassVar
 
+from kilonet.config.section import Share
 from kilonet.graph import ops
 from kilonet.graph.graph import Graph
 from kilonet.graph.tensor import Tensor
 from kilonet.layers.base import ActivationName, Layer, activate
-from kilonet.section import Share
 
 
 class Activation(Layer):

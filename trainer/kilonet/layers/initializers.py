@@ -7,9 +7,9 @@ from typing import Annotated, Literal, NamedTuple
 import numpy as np
 from pydantic import Field
 
+from kilonet.config.section import NonNegative, Number, Section
 from kilonet.graph.tensor import HostArray
 from kilonet.layers.base import Draw
-from kilonet.section import NonNegative, Number, Section
 
 
 class Fans(NamedTuple):

@@ -4,13 +4,13 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
+from kilonet.config.section import Count, Number, Whole
 from kilonet.errors import InputError
 from kilonet.graph import ops
 from kilonet.graph.graph import Graph
 from kilonet.graph.moves import Place, Region, Span
 from kilonet.graph.tensor import Tensor
 from kilonet.layers.base import ActivationName, Layer, Reference, activate, describe_shape, earlier_output
-from kilonet.section import Count, Number, Whole
 
 MAX_ROUTED = 64
 

@@ -4,12 +4,12 @@ import math
 from dataclasses import replace
 from typing import ClassVar
 
+from kilonet.config.section import Count, Positive
 from kilonet.errors import InputError
 from kilonet.graph import moves, ops
 from kilonet.graph.graph import Graph
 from kilonet.graph.tensor import Tensor
 from kilonet.layers.base import Layer, describe_shape
-from kilonet.section import Count, Positive
 
 
 class LossLayer(Layer):

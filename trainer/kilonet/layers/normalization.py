@@ -4,6 +4,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
+from kilonet.config.section import Count, NonNegative, Number, Positive
 from kilonet.errors import InputError
 from kilonet.graph import ops
 from kilonet.graph.graph import Graph
@@ -11,7 +12,6 @@ from kilonet.graph.parameters import Role
 from kilonet.graph.tensor import Element, Tensor
 from kilonet.layers.base import ActivationName, Draw, Layer, activate, declare_vector
 from kilonet.layers.initializers import filled
-from kilonet.section import Count, NonNegative, Number, Positive
 
 EPSILON = 1e-5
 

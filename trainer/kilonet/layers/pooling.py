@@ -4,11 +4,11 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
+from kilonet.config.section import Count, Number, Whole
 from kilonet.graph import moves, ops
 from kilonet.graph.graph import Graph
 from kilonet.graph.tensor import Element, Tensor, ceil_div
 from kilonet.layers.base import Layer, window_count
-from kilonet.section import Count, Number, Whole
 
 # The winner's place in its window is kept in one byte.
 MAX_POOL_SIZE = 16

@@ -4,6 +4,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
+from kilonet.config.section import Count, Number, Whole
 from kilonet.errors import InputError
 from kilonet.graph import ops
 from kilonet.graph.graph import Graph
@@ -12,7 +13,6 @@ from kilonet.graph.tensor import Home, Tensor
 from kilonet.layers.base import ActivationName, Layer, activate, declare, declare_vector, window_count
 from kilonet.layers.initializers import Constant, Fans, HeNormal, Initializer, Uniform
 from kilonet.layers.normalization import normalize
-from kilonet.section import Count, Number, Whole
 
 # "classes" stands for the number of classes in the data.
 Width = Count | Literal["classes"]

@@ -6,12 +6,12 @@ from functools import cached_property
 
 from kilonet.config.recipe import Recipe
 from kilonet.config.resolving import Resolution
+from kilonet.config.section import Inactive
+from kilonet.darknet.cfg.parser import Cfg
 from kilonet.errors import Objection, Use, raise_objections
 from kilonet.layers import BatchNorm, Connected, Convolution, Layer
-from kilonet.models.darknet.cfg import Cfg
+from kilonet.layers.network import Network, classifier_index
 from kilonet.models.modifiers import modified
-from kilonet.network import Network, classifier_index
-from kilonet.section import Inactive
 
 IMAGENET_CLASSES = 1000
 

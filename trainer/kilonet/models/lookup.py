@@ -9,11 +9,11 @@ from kilonet.config.catalog import shipped_models, shipped_recipes
 from kilonet.config.documents import Document, read_document
 from kilonet.config.resolving import Resolution
 from kilonet.config.sources import Author, Source, from_command_line, from_file, split_override
+from kilonet.darknet.cfg.net import NET_KEYS, NetRecipe
+from kilonet.darknet.cfg.parser import is_cfg, is_layer_override, read_cfg
 from kilonet.errors import InputError, suggestion
 from kilonet.layers import Layer
 from kilonet.models.blueprint import Blueprint
-from kilonet.models.darknet.cfg import is_cfg, is_layer_override, read_cfg
-from kilonet.models.darknet.net import NET_KEYS, NetRecipe
 from kilonet.models.definitions import parse_layers, run_python_file
 from kilonet.models.resnet import RESNETS, resnet
 

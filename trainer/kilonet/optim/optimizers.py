@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import ClassVar, Literal
 
+from kilonet.config.section import Count, Inactive, NonNegative, Positive, Section, Share
 from kilonet.optim.update import MOMENTUM, SQUARES, UpdateOps
-from kilonet.section import Count, Inactive, NonNegative, Positive, Section, Share
 
 
 class Optimizer(Section):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from kilonet.section import Chance, Inactive, NonNegative, Positive, Section
+from kilonet.config.section import Chance, Inactive, NonNegative, Positive, Section
 
 
 class Course(NamedTuple):

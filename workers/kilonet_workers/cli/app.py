@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from kilonet.errors import InputError
-from kilonet.release import VERSION
+from kilonet.host.release import VERSION
 from kilonet_workers.cli import bench, data, doctor, infer, runs, slurm, summary, train, watch
 from kilonet_workers.exit_status import FAILED, lines_for, status_for
 from kilonet_workers.streams import outlive_readers

@@ -10,13 +10,13 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from kilonet import self_test
 from kilonet.backends.base import Limits
 from kilonet.backends.selection import DeviceName, check_precision, open_backend
 from kilonet.config.recipe import MAX_IMAGE_SIZE, Recipe
-from kilonet.draws import Purpose, sample_keys
 from kilonet.errors import InputError, Use
+from kilonet.graph.rng import Purpose, sample_keys
 from kilonet.models.lookup import load_blueprint
+from kilonet.runtime import self_test
 from kilonet_workers.cli import options
 from kilonet_workers.comm.gradients import open_reducer
 from kilonet_workers.comm.timing import AllreduceTimes, time_allreduce

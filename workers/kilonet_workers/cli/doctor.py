@@ -7,14 +7,14 @@ from importlib.metadata import version
 
 import typer
 
-from kilonet import self_test
 from kilonet.backends.cuda.backend import TENSOR_CORE_CAPABILITY
 from kilonet.backends.cuda.emulator import build
 from kilonet.backends.cuda.gpu import discovery
 from kilonet.backends.selection import open_backend
-from kilonet.cores import core_count
 from kilonet.errors import InputError
-from kilonet.release import VERSION
+from kilonet.host.cores import core_count
+from kilonet.host.release import VERSION
+from kilonet.runtime import self_test
 from kilonet_workers.comm import mpi
 from kilonet_workers.exit_status import FAILED
 from kilonet_workers.launch import find_mpiexec

@@ -21,7 +21,7 @@ from kilonet.formats.runs import Which
 from kilonet.formats.snapshot import Snapshot
 from kilonet.images.decoding import Picture, open_image
 from kilonet.model import Model
-from kilonet.replica import Replica
+from kilonet.runtime.replica import Replica
 from kilonet_workers.agreement import open_same_validation
 from kilonet_workers.cli import options
 from kilonet_workers.data.discovery import open_validation

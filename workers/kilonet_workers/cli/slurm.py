@@ -12,7 +12,7 @@ import typer
 
 from kilonet.backends.selection import DeviceName
 from kilonet.errors import InputError
-from kilonet.storage import naming_full_disk
+from kilonet.host.storage_faults import naming_full_disk
 from kilonet_workers.cli import options
 from kilonet_workers.comm.mpi import INSTALL_HINT, library_version
 from kilonet_workers.run.directory import RunDirectory

@@ -10,11 +10,11 @@ from kilonet.backends.cuda.gpu.discovery import find_gpus
 from kilonet.backends.cuda.target import cuda_target
 from kilonet.backends.selection import DeviceName
 from kilonet.backends.target import cpu_target
-from kilonet.budget import Budget, OpBudget
 from kilonet.errors import InputError, Use
 from kilonet.formats.files import MAX_CLASSES
 from kilonet.graph.ops import OPEN
 from kilonet.models.lookup import load_blueprint
+from kilonet.runtime.costs import Budget, OpBudget
 from kilonet_workers.cli import options
 from kilonet_workers.comm.timing import AllreduceTimes, Mode
 from kilonet_workers.scaling import PREDICTED_RANKS, Prediction, predict

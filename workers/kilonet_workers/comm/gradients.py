@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from kilonet.backends.base import Backend
 from kilonet.backends.cuda.backend import CudaBackend
-from kilonet.reduction import BindAllreduce
+from kilonet.runtime.reduction import BindAllreduce
 from kilonet_workers.comm.base import Communicator
 from kilonet_workers.comm.nccl_start import start_nccl
 from kilonet_workers.supervision.stalls import Beat

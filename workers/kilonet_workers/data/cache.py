@@ -13,11 +13,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from kilonet.cache import CACHE_VARIABLE, cache_folder
 from kilonet.errors import InputError
 from kilonet.formats.files import PRIVATE_MODE, publish, publishing
 from kilonet.graph.tensor import ceil_div
-from kilonet.storage import raise_if_passing
+from kilonet.host.cache import CACHE_VARIABLE, cache_folder
+from kilonet.host.storage_faults import raise_if_passing
 from kilonet_workers.data.builder import measured
 from kilonet_workers.data.doubts import Doubt
 from kilonet_workers.data.index_file import read_index, write_index

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from kilonet.draws import Purpose, sample_keys
+from kilonet.graph.rng import Purpose, sample_keys
 from kilonet.graph.tensor import HostArray
 from kilonet.images.decoding import BadImageError
 from kilonet_workers.data.cache import cached_value

@@ -8,7 +8,7 @@ from operator import itemgetter
 
 from kilonet.errors import InputError
 from kilonet.formats.imagenet import plain_name
-from kilonet.text import numbered_lines
+from kilonet.host.text import numbered_lines
 from kilonet_workers.data.builder import size_of
 from kilonet_workers.data.doubts import Doubt, Keys
 from kilonet_workers.data.forms.columns import (

@@ -9,7 +9,7 @@ import yaml
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from kilonet.config.documents import Document, read_document
-from kilonet.section import Section
+from kilonet.config.section import Section
 from kilonet_workers.data.doubts import Keys
 from kilonet_workers.data.forms.entries import MAX_DEPTH
 

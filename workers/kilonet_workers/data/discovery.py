@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kilonet.darknet.data_file import DataFile, is_data_file
 from kilonet.errors import InputError
-from kilonet.formats.darknet.data import DataFile, is_data_file
 from kilonet.formats.imagenet import briefly
 from kilonet.formats.snapshot import DataFingerprint
 from kilonet_workers.data.copies import overlap

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kilonet.draws import Purpose, sample_keys
 from kilonet.errors import InputError
 from kilonet.formats.snapshot import DataFingerprint, Snapshot
+from kilonet.graph.rng import Purpose, sample_keys
 from kilonet.graph.tensor import HostArray
 from kilonet.images.decoding import HEIC_SUFFIXES
 from kilonet_workers.data.builder import names_digest

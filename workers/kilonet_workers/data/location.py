@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from kilonet.host.storage_faults import StorageError, retrying
 from kilonet.images.decoding import MAX_FILE_BYTES, BadImageError
-from kilonet.storage import StorageError, retrying
 
 _FAULTS_OF_THE_FILE = (errno.ENOENT, errno.EACCES, errno.EPERM, errno.ELOOP)
 _ZIP_HEADER = struct.Struct("<6xHH4xI8xHH")  # flags, method, CRC, and the lengths of the name and of the extra field

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kilonet.config.recipe import Recipe
-from kilonet.draws import Purpose, sample_keys
+from kilonet.graph.rng import Purpose, sample_keys
 from kilonet.graph.tensor import HostArray
 from kilonet.images.transforms import TrainingCrop
 

@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from kilonet.errors import InputError
 from kilonet.formats.files import publishing
-from kilonet.memory import available_bytes
+from kilonet.host.memory import available_bytes
 from kilonet_workers.data.cache import exclusive
 from kilonet_workers.data.discovery import DataSet
 from kilonet_workers.data.location import Location, Stamp

@@ -12,14 +12,14 @@ from pathlib import Path
 
 import yaml
 
-from kilonet import migrations
 from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError
+from kilonet.formats import migrations
 from kilonet.formats.files import flush_to_disk, publish, publishing, writing
 from kilonet.formats.records import read_records
 from kilonet.formats.runs import checkpoint_name
 from kilonet.formats.snapshot import Snapshot, write_checkpoint
-from kilonet.storage import retrying
+from kilonet.host.storage_faults import retrying
 from kilonet_workers.run.directory import PATIENCE_S, Failure, Marker, RunDirectory, State, in_use
 from kilonet_workers.terminal import printable
 

@@ -10,9 +10,9 @@ import kilonet_workers
 from kilonet.backends.base import Backend
 from kilonet.config.recipe import Recipe
 from kilonet.formats.snapshot import DataFingerprint, Snapshot
+from kilonet.host.release import release
 from kilonet.layers import Layer
 from kilonet.models.definitions import dump_layers
-from kilonet.release import release
 
 _MOST_SHOWN = 5
 _BOOKKEEPING_KEYS = (

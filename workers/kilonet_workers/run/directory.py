@@ -6,8 +6,8 @@ from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from kilonet import migrations
 from kilonet.errors import InputError
+from kilonet.formats import migrations
 from kilonet.formats.files import writing
 from kilonet.formats.records import latest_record, metrics_path
 from kilonet.formats.runs import checkpoint_folder, checkpoints_in, marker_path

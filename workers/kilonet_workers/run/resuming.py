@@ -16,10 +16,10 @@ from kilonet.formats.pretrained import read_pretrained
 from kilonet.formats.records import records_of, validations_at
 from kilonet.formats.runs import checkpoint_name, checkpoints_in, first_intact
 from kilonet.formats.snapshot import DamagedFileError, Snapshot, read_checkpoint
+from kilonet.host.storage_faults import is_passing
 from kilonet.models.blueprint import Blueprint
 from kilonet.models.lookup import blueprint_of
 from kilonet.models.modifiers import MODIFYING_KEYS
-from kilonet.storage import is_passing
 from kilonet_workers.data.holdout import Trained
 from kilonet_workers.run import differences
 from kilonet_workers.run.directory import RunDirectory

@@ -13,16 +13,16 @@ from typing import Self
 
 import numpy as np
 
-from kilonet.cores import core_count
 from kilonet.errors import InputError
 from kilonet.formats.files import writing
 from kilonet.formats.records import Record, validations_at
 from kilonet.formats.runs import best_of
 from kilonet.formats.snapshot import Snapshot
 from kilonet.graph.tensor import HostArray
+from kilonet.host.cores import core_count
+from kilonet.host.storage_faults import retrying
 from kilonet.optim.update import State
-from kilonet.replica import Replica
-from kilonet.storage import retrying
+from kilonet.runtime.replica import Replica
 from kilonet_workers.run.claim import ClaimedRun
 from kilonet_workers.run.directory import RunDirectory
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kilonet.formats.runs import checkpoints_in
 from kilonet.formats.snapshot import Snapshot, read_checkpoint
-from kilonet.storage import StorageError
+from kilonet.host.storage_faults import StorageError
 from kilonet_workers.run.claim import ClaimedRun
 from kilonet_workers.run.directory import Marker
 

@@ -8,16 +8,16 @@ from typing import Any
 
 from kilonet.backends.base import Backend
 from kilonet.backends.selection import check_precision
-from kilonet.budget import training_graph
 from kilonet.config.recipe import Recipe
 from kilonet.config.sources import Author, Source, from_command_line, split_override
 from kilonet.errors import InputError, Use
 from kilonet.formats.fine_tuning import adopting, transfer
 from kilonet.formats.pretrained import Pretrained, read_pretrained
 from kilonet.formats.snapshot import Snapshot, check_storable
-from kilonet.linear_probe import feature_network
 from kilonet.models.blueprint import Blueprint
 from kilonet.models.lookup import with_source
+from kilonet.runtime.costs import training_graph
+from kilonet.runtime.linear_probe import feature_network
 from kilonet_workers.data.discovery import DataSet, Splitting
 from kilonet_workers.data.holdout import Trained
 from kilonet_workers.run.branching import branched, stored_state

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from kilonet.backends.selection import DeviceName
 from kilonet.backends.target import cpu_target
-from kilonet.budget import Budget
 from kilonet.config.catalog import shipped_recipes
 from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError
 from kilonet.formats.snapshot import Snapshot
 from kilonet.graph.tensor import ceil_div, round_up
 from kilonet.models.lookup import load_blueprint
+from kilonet.runtime.costs import Budget
 from kilonet_workers.data.discovery import DataSet
 from kilonet_workers.data.loading.loader import shared_bytes
 from kilonet_workers.data.staging import MEMORY, MOST_OF_MEMORY

@@ -10,9 +10,9 @@ from typing import Annotated
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from kilonet.config.documents import MAX_BYTES, parse_document
+from kilonet.config.section import Count, Section, Whole
 from kilonet.errors import InputError, suggestion
-from kilonet.section import Count, Section, Whole
-from kilonet.text import read_limited
+from kilonet.host.text import read_limited
 
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", re.ASCII)
 _LIBRARIES = ("mpich", "openmpi", "cray", "intel")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kilonet.errors import InputError
-from kilonet.text import numbered_lines, read_limited
+from kilonet.host.text import numbered_lines, read_limited
 
 _MAX_BYTES = 1 << 20
 _MAX_HOSTS = 4096

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from kilonet.errors import InputError
-from kilonet.storage import StorageError, retrying
+from kilonet.host.storage_faults import StorageError, retrying
 from kilonet_workers.exit_status import BAD_INPUT, FAILED, INTERRUPTED, INTERRUPTED_UNSAVED, lines_for, status_for
 from kilonet_workers.run.claim import ClaimedRun, claim
 from kilonet_workers.run.directory import Failure, RunDirectory, State

@@ -10,12 +10,12 @@ from typing import Annotated, Literal, TypeVar
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
-from kilonet.augment.base import Augment
 from kilonet.formats.imagenet import briefly
 from kilonet.graph.mixing import mix
+from kilonet.host.storage_faults import StorageError
 from kilonet.images import thumbnails
+from kilonet.images.augment.base import Augment
 from kilonet.images.decoding import BadImageError
-from kilonet.storage import StorageError
 from kilonet_workers.data.loading.loader import Batch
 from kilonet_workers.run.claim import ClaimedRun
 from kilonet_workers.run.directory import RunDirectory

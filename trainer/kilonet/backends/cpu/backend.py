@@ -36,7 +36,7 @@ from kilonet.backends.target import cpu_target
 from kilonet.errors import InputError
 from kilonet.graph.operation import Op
 from kilonet.graph.tensor import HostArray, Tensor
-from kilonet.memory import available_bytes
+from kilonet.host.memory import available_bytes
 
 # For measuring the limits: a product that fits the cache, and a copy that does not.
 _PRODUCT_SIDE, _PRODUCTS = 192, 200

@@ -20,7 +20,7 @@ from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 
 from kilonet.backends.base import Call
-from kilonet.cache import cache_folder, local_code_folder
+from kilonet.host.cache import cache_folder, local_code_folder
 
 Loop = TypeVar("Loop", bound=Callable[..., Any])
 

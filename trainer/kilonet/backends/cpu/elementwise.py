@@ -7,8 +7,8 @@ import numpy as np
 from kilonet.backends.base import Call
 from kilonet.backends.cpu.binding import Binder, bind
 from kilonet.backends.cpu.compiling import compiled
-from kilonet.draws import derive
 from kilonet.graph import ops
+from kilonet.graph.rng import derive
 from kilonet.graph.tensor import HostArray
 
 

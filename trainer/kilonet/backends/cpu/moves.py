@@ -6,8 +6,8 @@ import numpy as np
 
 from kilonet.backends.base import Call
 from kilonet.backends.cpu.binding import Binder, bind
-from kilonet.draws import derive
 from kilonet.graph import moves
+from kilonet.graph.rng import derive
 from kilonet.graph.tensor import HostArray
 
 

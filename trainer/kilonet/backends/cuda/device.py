@@ -11,8 +11,8 @@ from kilonet.backends.base import Call, Stream
 from kilonet.backends.cuda.launch import DeviceArray, Launch
 from kilonet.backends.cuda.launchers.tiles import Chip
 from kilonet.backends.cuda.sources import Module
-from kilonet.cores import core_count
 from kilonet.graph.tensor import HostArray
+from kilonet.host.cores import core_count
 
 
 class Event(ABC):

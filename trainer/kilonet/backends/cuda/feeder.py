@@ -7,7 +7,7 @@ from itertools import accumulate
 from kilonet.backends.base import Stream
 from kilonet.backends.cuda.device import Device
 from kilonet.backends.cuda.launch import DeviceArray
-from kilonet.graph.plan import ALIGNMENT_BYTES
+from kilonet.graph.passes.plan import ALIGNMENT_BYTES
 from kilonet.graph.tensor import HostArray, round_up
 
 # With two, the host fills one while the other is copied.

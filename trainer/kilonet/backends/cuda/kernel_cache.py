@@ -12,8 +12,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from kilonet.cache import cache_folder, local_code_folder
-from kilonet.storage import naming_full_disk
+from kilonet.host.cache import cache_folder, local_code_folder
+from kilonet.host.storage_faults import naming_full_disk
 
 
 def cached(name: str, key: object, build: Callable[[Path], object]) -> Path:

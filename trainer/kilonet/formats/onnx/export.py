@@ -11,7 +11,7 @@ from kilonet.errors import InputError
 from kilonet.formats.onnx.nodes import Builder, translate
 from kilonet.formats.outputs import Outputs, opening_of
 from kilonet.formats.snapshot import Snapshot
-from kilonet.release import VERSION
+from kilonet.host.release import VERSION
 
 # Old enough for most runtimes.
 _OPSET, _IR_VERSION = 17, 8

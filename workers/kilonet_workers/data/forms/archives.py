@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from kilonet.cache import cache_folder
 from kilonet.errors import InputError
+from kilonet.host.cache import cache_folder
 from kilonet_workers.data.cache import converted
 from kilonet_workers.data.forms.entries import MAX_DEPTH, Entry, is_clutter
 from kilonet_workers.data.forms.names import GZIP_SUFFIXES, as_file_name

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterator
 
 from kilonet.errors import InputError
-from kilonet.text import numbered_lines
+from kilonet.host.text import numbered_lines
 from kilonet_workers.data.forms.entries import Entry
 from kilonet_workers.data.forms.scan import DEVKIT_PARTS, DEVKITS, Scan, named
 

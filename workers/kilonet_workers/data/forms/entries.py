@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kilonet.errors import InputError
 from kilonet.formats.runs import marker_path
-from kilonet.storage import raise_if_passing
+from kilonet.host.storage_faults import raise_if_passing
 from kilonet_workers.data.forms.names import READ_SUFFIXES, TABLE_SUFFIXES, TRAIN, VALIDATION
 from kilonet_workers.data.location import Location
 

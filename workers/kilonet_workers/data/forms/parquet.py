@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from kilonet.cache import cache_folder
 from kilonet.errors import InputError
+from kilonet.host.cache import cache_folder
 from kilonet_workers.data.cache import check_room_to_convert, converted
 from kilonet_workers.data.classes import class_index
 from kilonet_workers.data.doubts import UnclearError, some

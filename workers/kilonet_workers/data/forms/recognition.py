@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from kilonet.darknet.data_file import DataFile, is_data_file
 from kilonet.errors import InputError
-from kilonet.formats.darknet.data import DataFile, is_data_file
 from kilonet_workers.data.doubts import Doubt, UnclearError, some
 from kilonet_workers.data.forms.entries import Entry, on_disk
 from kilonet_workers.data.forms.names import (

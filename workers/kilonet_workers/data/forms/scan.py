@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from kilonet.host.text import numbered_lines
 from kilonet.images.decoding import HEIC_HINT
-from kilonet.text import numbered_lines
 from kilonet_workers.data.builder import SplitBuilder
 from kilonet_workers.data.cache import Watch
 from kilonet_workers.data.doubts import Doubt, Keys

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kilonet.errors import InputError
-from kilonet.text import numbered_lines
+from kilonet.host.text import numbered_lines
 
 Objects = Iterator[tuple[int, dict[str, Any]]]  # each with its line, or its place in the array
 

@@ -11,7 +11,7 @@ from itertools import dropwhile, islice
 from typing import Any, NamedTuple
 
 from kilonet.errors import InputError
-from kilonet.text import numbered_lines
+from kilonet.host.text import numbered_lines
 from kilonet_workers.data.forms import structured
 from kilonet_workers.data.forms.entries import Entry
 from kilonet_workers.data.forms.names import IMAGE_SUFFIXES

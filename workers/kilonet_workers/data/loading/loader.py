@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kilonet.draws import derive
 from kilonet.errors import InputError
+from kilonet.graph.rng import derive
 from kilonet.graph.tensor import HostArray
 from kilonet.images.transforms import Crop, TrainingCrop
 from kilonet_workers.data.loading.pool import Pool

@@ -18,9 +18,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from kilonet.errors import InputError
+from kilonet.host.storage_faults import StorageError
 from kilonet.images.decoding import BadImageError
 from kilonet.images.transforms import Crop
-from kilonet.storage import StorageError
 from kilonet_workers.data.loading.read_ahead import ReadAhead
 from kilonet_workers.data.location import Location
 from kilonet_workers.supervision import signals

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from urllib.error import HTTPError
 
 from kilonet.errors import InputError, suggestion
-from kilonet.storage import is_full_disk, naming_full_disk
+from kilonet.host.storage_faults import is_full_disk, naming_full_disk
 from kilonet_workers.data.cache import exclusive
 from kilonet_workers.progress import progress
 

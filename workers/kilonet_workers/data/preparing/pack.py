@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kilonet.draws import Purpose, sample_keys
 from kilonet.errors import InputError
 from kilonet.formats.files import encoded_class_names, publish
+from kilonet.formats.migrations import PACK_VERSION, NewerFormatError, current_pack
+from kilonet.graph.rng import Purpose, sample_keys
 from kilonet.graph.tensor import HostArray, ceil_div
 from kilonet.images.preprocessing import Decoding
-from kilonet.migrations import PACK_VERSION, NewerFormatError, current_pack
 from kilonet_workers.data.builder import measured
 from kilonet_workers.data.cache import exclusive
 from kilonet_workers.data.forms.archives import members_of

@@ -1,0 +1,160 @@
+"""A cfg's [net] section as a recipe."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from kilonet.config.sources import COMMAND_LINE, Author, Source, from_command_line
+from kilonet.darknet.cfg.syntax import Options
+from kilonet.errors import InputError, Use
+
+# Darknet's key: (ours, Darknet's default). An int default marks a whole number.
+NUMBERS: dict[str, tuple[str, int | float]] = {
+    "learning_rate": ("optimizer.lr", 0.001),
+    "momentum": ("optimizer.momentum", 0.9),
+    "decay": ("optimizer.weight_decay", 0.0001),
+    "burn_in": ("schedule.burn_in", 0),
+    "power": ("schedule.power", 4.0),
+    "step": ("schedule.step", 1),
+    "scale": ("schedule.scale", 1.0),
+    "gamma": ("schedule.gamma", 1.0),
+    "sgdr_mult": ("schedule.cycle_factor", 2),
+    "angle": ("augment.angle", 0.0),
+    "aspect": ("augment.aspect", 1.0),
+    "hue": ("augment.hue", 0.0),
+    "saturation": ("augment.saturation", 1.0),
+    "exposure": ("augment.exposure", 1.0),
+}
+# Those for which 0 means none, or a default that other keys decide.
+COUNTS = {
+    "max_batches": "max_batches",
+    "sgdr_cycle": "schedule.cycle",
+    "min_crop": "augment.min_crop",
+    "max_crop": "augment.max_crop",
+}
+MIXES = ("cutmix", "mixup")
+ADAM = {"b1": 0.9, "b2": 0.999, "eps": 1e-7}
+_NOT_APPLIED = {
+    "mosaic": ("join four images into one", Use.RUN),
+    "blur": ("blur training images", Use.RUN),
+    "gaussian_noise": ("add noise to training images", Use.RUN),
+    "random": ("draw the image size at random", Use.RUN),
+    "clip": ("clamp the weights", Use.STEP),
+}
+_UNUSED_BY_CLASSIFIERS = ("center", "inputs", "mosaic_bound", "letter_box")
+_OTHERS = (
+    *("batch", "subdivisions", "height", "width", "channels", "policy", "steps", "scales", "learning_rate_min"),
+    *("flip", "min_ratio", "max_ratio", "label_smooth_eps", "adam"),
+)
+NET_KEYS = frozenset((*MIXES, *ADAM, *NUMBERS, *COUNTS, *_NOT_APPLIED, *_OTHERS))
+
+
+class NetRecipe:
+    """Each key is Darknet's default, the file's or the command line's, and remembers its line."""
+
+    def __init__(self, net: Options, name: str) -> None:
+        self._net = net
+        self._defaults, self._file, self._typed = (
+            Source(name, author, {}) for author in (Author.FORMAT, Author.USER, Author.USER)
+        )
+        self._file.keys["model"] = str(Path(name).resolve())
+        for key in ("interpolation", "statistics_momentum", "schedule.name", "augment.name"):
+            self._set(key, "darknet")
+        self._set("mean", 0)
+        self._set("std", 1)
+        for darknet_key, (key, default) in NUMBERS.items():
+            value = net.integer(darknet_key, default) if isinstance(default, int) else net.number(darknet_key, default)
+            self._set(key, value, darknet_key)
+        for darknet_key, key in COUNTS.items():
+            self._set(key, net.integer(darknet_key, 0) or None, darknet_key)
+        self._set_image()
+        self._set_batch()
+        self._set_policy()
+        self._set_adam()
+        for key in filter(net.is_set, MIXES):
+            self._set(f"augment.{key}", 1, key)
+            self._set("augment.mix_probability", 0.5)
+        for key in filter(net.is_set, _NOT_APPLIED):
+            action, use = _NOT_APPLIED[key]
+            net.object(key, f"kilonet does not {action}", use, accepted=0)
+        if net.is_set("time_steps", 1):
+            raise net.error("time_steps", "recurrent networks are not supported")
+        net.pass_over((*NET_KEYS, *_UNUSED_BY_CLASSIFIERS))
+        net.finish(unknown=Use.STEP)
+
+    def sources(self, overrides: Sequence[tuple[str, str]]) -> list[Source]:
+        return [self._defaults, self._file, from_command_line(overrides, self._typed.keys)]
+
+    def set_label_smoothing(self, classes: int | None) -> None:
+        """Darknet spreads it over the other classes, and PyTorch over all."""
+        classes = max(classes or 2, 2)
+        self._set(
+            "label_smoothing", self._net.number("label_smooth_eps", 0) * classes / (classes - 1), "label_smooth_eps"
+        )
+
+    def _set(self, key: str, value: Any, *darknet_keys: str) -> None:
+        places = [self._net.given[own].place for own in darknet_keys if own in self._net.given]
+        source = self._typed if COMMAND_LINE in places else self._file if places else self._defaults
+        source.keys[key] = value
+        source.origins[tuple(key.split("."))] = places[0] if places else self._net.place
+
+    def _set_image(self) -> None:
+        net = self._net
+        height, width, channels = sides = [net.integer(key, 0) for key in ("height", "width", "channels")]
+        if not all(sides):
+            raise InputError(f"{net.place}: [net] needs a height, a width and channels, as it takes images")
+        self._set("image_size", height, "height", "width")
+        self._set("image_width", None if width == height else width, "width", "height")
+        self._set("channels", channels, "channels")
+        self._set("augment.flip", bool(net.integer("flip", 1)), "flip")
+        for bound in ("min", "max"):
+            if ratio := net.number(f"{bound}_ratio", 0):
+                self._set(f"augment.{bound}_crop", int(ratio * width), f"{bound}_ratio")
+        # An export adds these, which Darknet passes over.
+        self._set("interpolation", net.word("interpolation", "darknet"), "interpolation")
+        self._set("val_resize", net.integer("val_resize", 0) or None, "val_resize")
+        self._set("decoding", net.word("decoding", "viewer"), "decoding")
+        self._set("val_stretch", net.is_set("val_stretch"), "val_stretch")
+
+    def _set_batch(self) -> None:
+        net = self._net
+        batch, subdivisions = counts = [net.integer(key, 1) for key in ("batch", "subdivisions")]
+        if min(counts) < 1:
+            raise net.error("batch" if batch < 1 else "subdivisions", "should be at least 1")
+        if batch == 1 and net.place_of("batch") != COMMAND_LINE:
+            problem = "1 is for testing, as each update would see one image; give, say, batch=128 subdivisions=4"
+            net.object("batch", problem, Use.RUN)
+        passes = min(subdivisions, batch)
+        if batch % subdivisions:
+            problem = f"{subdivisions} does not divide the batch of {batch}; give one that does, such as subdivisions=1"
+            net.object("subdivisions", problem, Use.RUN)
+        self._set("batch", batch // passes * passes, "batch", "subdivisions")
+        self._set("micro_batch", batch // passes, "batch", "subdivisions")
+
+    def _set_policy(self) -> None:
+        net = self._net
+        self._set("schedule.policy", policy := net.word("policy", "constant"), "policy")
+        if "learning_rate_min" in net.given:
+            self._set("schedule.min_lr", net.number("learning_rate_min", 0), "learning_rate_min")
+        if policy == "steps" or "steps" in net.given or "scales" in net.given:
+            steps, scales = net.integers("steps"), net.numbers("scales")
+            if len(scales) < len(steps):
+                raise net.error("scales", f"has {len(scales)} values for {len(steps)} steps")
+            if len(scales) > len(steps):
+                net.object("scales", f"has {len(scales)} values for {len(steps)} steps; give one for each", Use.RUN)
+            self._set("schedule.steps", steps, "steps")
+            self._set("schedule.scales", scales[: len(steps)], "scales")
+
+    def _set_adam(self) -> None:
+        """Darknet's decays every tensor, and adds `eps` to the batch's summed gradient. It has no use for momentum."""
+        net = self._net
+        first, second, epsilon = (net.number(key, default) for key, default in ADAM.items())
+        if not net.is_set("adam"):
+            for key in (key for key, default in ADAM.items() if net.is_set(key, default)):
+                net.object(key, "has no effect without adam=1", Use.STEP, accepted=ADAM[key])
+            return
+        self._file.keys.pop("optimizer.momentum", None)
+        self._set("optimizer.name", "adam", "adam")
+        self._set("optimizer.decay_all", True)
+        self._set("optimizer.betas", [first, second], "b1", "b2")
+        self._set("optimizer.epsilon", epsilon / net.integer("batch", 1), "eps")

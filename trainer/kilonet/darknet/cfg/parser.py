@@ -1,0 +1,64 @@
+"""A whole cfg: a recipe and a model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from kilonet.darknet.cfg.sections import FileKeys, kind_of, layer_of
+from kilonet.darknet.cfg.syntax import MAX_BYTES, Options, parse_sections
+from kilonet.errors import InputError, Objection
+from kilonet.host.text import read_limited
+from kilonet.layers import Layer, Route
+from kilonet.models.definitions import MAX_LAYERS
+
+_MAX_ROUTED = 4 * MAX_LAYERS
+
+
+@dataclass(frozen=True)
+class Cfg:
+    sections: tuple[Options, ...]
+    layers: tuple[Layer, ...]
+    places: tuple[str, ...]  # of each layer
+    file_keys: tuple[FileKeys, ...]
+
+    @property
+    def net(self) -> Options:
+        return self.sections[0]
+
+    @property
+    def objections(self) -> list[Objection]:
+        """Those of [net] only once it has been read as a recipe."""
+        return [objection for section in self.sections for objection in section.objections]
+
+
+def is_cfg(path: str | Path) -> bool:
+    return Path(path).suffix.lower() == ".cfg"
+
+
+def is_layer_override(key: str) -> bool:
+    """Such as crop.shift, which changes that key in every [crop] that has it."""
+    return "." in key and kind_of(key.partition(".")[0]) is not None
+
+
+def read_cfg(path: Path, overrides: Mapping[str, str] | None = None) -> Cfg:
+    return parse_cfg(read_limited(path, MAX_BYTES, "a cfg"), str(path), overrides)
+
+
+def parse_cfg(content: bytes, name: str, overrides: Mapping[str, str] | None = None) -> Cfg:
+    sections = parse_sections(content, name)
+    if not sections or sections[0].name not in ("net", "network"):
+        raise InputError(f"{sections[0].place if sections else name}: a cfg should begin with [net]")
+    net, *others = sections
+    if not 0 < len(others) <= MAX_LAYERS:
+        raise InputError(f"{name}: has {len(others)} layers, and should have from 1 to {MAX_LAYERS}")
+    for path, text in (overrides or {}).items():
+        kind, _, key = path.rpartition(".")
+        changed = [own for own in others if kind_of(own.name) == kind_of(kind) and key in own.given] if kind else [net]
+        if not changed:
+            raise InputError(f"command line: {path}: {name} has no [{kind}] that sets {key}")
+        for section in changed:
+            section.override(key, text)
+    layers, file_keys = zip(*map(layer_of, others), strict=True)
+    if sum(len(layer.layers) for layer in layers if isinstance(layer, Route)) > _MAX_ROUTED:
+        raise InputError(f"{name}: its routes name more than {_MAX_ROUTED} layers in all, which is the limit")
+    return Cfg(tuple(sections), layers, tuple(section.place for section in others), file_keys)

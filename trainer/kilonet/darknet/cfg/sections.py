@@ -1,0 +1,204 @@
+"""Each section of a cfg as one of kilonet's layers."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from kilonet import layers as L
+from kilonet.config.documents import Document, KeyPath
+from kilonet.darknet.cfg.syntax import Options, shown
+from kilonet.errors import InputError, Use, suggestion
+
+Keys = dict[str, Any]
+
+_ALIASES = {
+    "conv": "convolutional",
+    "conn": "connected",
+    "max": "maxpool",
+    "avg": "avgpool",
+    "soft": "softmax",
+    "lrn": "normalization",
+}
+_DETECTORS = ("yolo", "gaussian_yolo", "region", "detection", "iseg", "reorg", "reorg3d", "reorg_old")
+_OTHER_LAYERS = (
+    *("rnn", "gru", "lstm", "crnn", "conv_lstm", "history", "local", "local_avgpool", "deconvolutional", "deconv"),
+    *("l2norm", "logistic", "sam", "contrastive", "empty", "silence", "implicit_add", "implicit_mul"),
+)
+# Keys, most of them from forks, that would change what a layer computes.
+_REFUSED_KEYS = {
+    "xnor": "XNOR convolutions",
+    "binary": "binary weights",
+    "bin_output": "XNOR convolutions",
+    "tree": "softmax trees",
+    "spatial": "spatial softmaxes",
+    "antialiasing": "antialiased layers",
+    "maxpool_depth": "pools over the channels",
+    "scale_wh": "scales by place",
+    "coordconv": "coordinate convolutions",
+    "share_index": "shared weights",
+    "weights_type": "weighted shortcuts",
+    "onlyforward": "layers without a backward pass",
+}
+# Keys that change only training, with the use that they rule out.
+_NOT_APPLIED = {
+    "dontsave": ("leave a layer out of its files", Use.RUN),
+    "clip": ("clamp the weights", Use.STEP),
+    "dont_update": ("hold back one layer's update", Use.STEP),
+    "burnin_update": ("hold back one layer's update", Use.STEP),
+    "train_only_bn": ("train batch norm alone", Use.STEP),
+    "dropblock": ("drop whole blocks", Use.STEP),
+}
+_NEUTRAL_WORDS = ("0", "none")
+
+
+class FileKeys(NamedTuple):
+    """How a layer lies in the weights file that goes with its cfg."""
+
+    dontload: bool = False
+    dontloadscales: bool = False
+    flipped: bool = False
+    numload: int = 0
+
+
+def kind_of(section: str) -> str | None:
+    """Its full name, if it is a layer that kilonet reads."""
+    return kind if (kind := _ALIASES.get(section, section)) in _READERS else None
+
+
+def layer_of(options: Options) -> tuple[L.Layer, FileKeys]:
+    if (kind := kind_of(options.name)) is None:
+        raise InputError(f"{options.place}: {_refusal(options.name)}")
+    for key, what in _REFUSED_KEYS.items():
+        if key in options.given and (options.word(key, "0") not in _NEUTRAL_WORDS or key == "share_index"):
+            raise options.error(key, f"{what} are not supported")
+    layer_type, read = _READERS[kind]
+    keys = read(options) | {"lr_scale": options.number("learning_rate", 1)}
+    keys["stop_backward"] = options.is_set("stopbackward")
+    flags = (options.is_set(key) for key in FileKeys._fields[:-1])
+    file_keys = FileKeys(*flags, numload=max(options.integer("numload", 0), 0))  # type: ignore[misc]
+    if (updates := options.integer("stopbackward", 0)) > 1:
+        problem = f"kilonet cannot stop the gradient for just {updates} updates"
+        options.object("stopbackward", f"{problem}, only for all with a value of 1", Use.STEP, accepted=0)
+    for key in filter(options.is_set, _NOT_APPLIED):
+        action, use = _NOT_APPLIED[key]
+        options.object(key, f"kilonet does not {action}", use, accepted=0)
+    options.finish(unknown=Use.PREDICT)
+    origins: dict[KeyPath, str] = {(key,): options.place_of(_DARKNET_KEYS.get(key, key)) for key in keys}
+    return Document(options.place, None, origins).check(layer_type, keys), file_keys
+
+
+def _refusal(kind: str) -> str:
+    if kind in _DETECTORS:
+        return f"[{kind}] belongs to a detector, and kilonet runs classifiers only"
+    if kind in _OTHER_LAYERS:
+        return f"[{kind}] layers are not supported"
+    if kind in ("net", "network"):
+        return "[net] should be the first section, and no other"
+    return f"the section {shown(kind)} is not known; {suggestion(kind[:40], _READERS)}"
+
+
+def _stride(options: Options) -> int:
+    stride = options.integer("stride", 1)
+    across, down = (options.integer(key, stride) for key in ("stride_x", "stride_y"))
+    if across != down:
+        raise options.error("stride_x", "strides that differ between the axes are not supported")
+    return across
+
+
+def _weighted(options: Options) -> Keys:
+    return {"batch_norm": options.is_set("batch_normalize"), "activation": options.word("activation", "logistic")}
+
+
+def _convolutional(options: Options) -> Keys:
+    if options.is_set("dilation", 1):
+        raise options.error("dilation", "dilated convolutions are not supported")
+    size, padding = options.integer("size", 1), options.integer("padding", 0)
+    return _weighted(options) | {
+        "filters": options.integer("filters", 1),
+        "size": size,
+        "stride": _stride(options),
+        "padding": max(size, 0) // 2 if options.is_set("pad") else padding,
+        "groups": options.integer("groups", 1),
+    }
+
+
+def _connected(options: Options) -> Keys:
+    return _weighted(options) | {"outputs": options.integer("output", 1), "weight_init": L.Uniform(gain=math.sqrt(2))}
+
+
+def _maxpool(options: Options) -> Keys:
+    """Darknet's padding is the total for an axis."""
+    stride = _stride(options)
+    size = options.integer("size", stride)
+    padding, extra = divmod(options.integer("padding", size - 1), 2)
+    return {"size": size, "stride": stride, "padding": padding, "extra_padding": extra}
+
+
+def _crop(options: Options) -> Keys:
+    for key, neutral in (("angle", 0), ("saturation", 1), ("exposure", 1), ("shift", 0)):
+        if options.is_set(key, neutral):
+            options.object(key, "kilonet's [crop] only cuts and mirrors", Use.RUN, accepted=neutral)
+    sides = {side: options.integer(f"crop_{side}", 1) for side in ("height", "width")}
+    return sides | {"flip": options.is_set("flip"), "adjust": not options.is_set("noadjust")}
+
+
+def _from(options: Options) -> Keys:
+    source, *others = options.integers("from")
+    if others:
+        raise options.error("from", "several sources are not supported")
+    return {"from": source} | _activation(options)
+
+
+def _shortcut(options: Options) -> Keys:
+    return _from(options) | {"alpha": options.number("alpha", 1), "beta": options.number("beta", 1), "uneven": True}
+
+
+def _route(options: Options) -> Keys:
+    parts = {"groups": options.integer("groups", 1), "group_id": options.integer("group_id", 0)}
+    return {"layers": options.integers("layers")} | parts
+
+
+def _normalization(options: Options) -> Keys:
+    constants = {key: options.number(key, default) for key, default in (("alpha", 1e-4), ("beta", 0.75), ("kappa", 1))}
+    return constants | {"size": options.integer("size", 5)}
+
+
+def _activation(options: Options) -> Keys:
+    return {"activation": options.word("activation", "linear")}
+
+
+def _upsample(options: Options) -> Keys:
+    return {"stride": options.integer("stride", 2), "scale": options.number("scale", 1)}
+
+
+def _softmax(options: Options) -> Keys:
+    options.pass_over(["noloss"])  # it only leaves the same gradient to a [cost]
+    return {"groups": options.integer("groups", 1), "temperature": options.number("temperature", 1)}
+
+
+def _cost(options: Options) -> Keys:
+    if (kind := options.word("type", "sse")) not in ("sse", "masked"):
+        raise options.error("type", f"the cost {shown(kind)} is not supported; sse and masked are")
+    if options.is_set("scale", 1):
+        options.object("scale", "kilonet does not scale the cost", Use.STEP, accepted=1)
+    return {}
+
+
+_READERS: dict[str, tuple[type[L.Layer], Callable[[Options], Keys]]] = {
+    "activation": (L.Activation, _activation),
+    "avgpool": (L.AvgPool, lambda options: {}),
+    "batchnorm": (L.BatchNorm, lambda options: {}),
+    "connected": (L.Connected, _connected),
+    "convolutional": (L.Convolution, _convolutional),
+    "cost": (L.Cost, _cost),
+    "crop": (L.Crop, _crop),
+    "dropout": (L.Dropout, lambda options: {"probability": options.number("probability", 0.5)}),
+    "maxpool": (L.MaxPool, _maxpool),
+    "normalization": (L.LocalResponseNorm, _normalization),
+    "route": (L.Route, _route),
+    "scale_channels": (L.ScaleChannels, _from),
+    "shortcut": (L.Shortcut, _shortcut),
+    "softmax": (L.Softmax, _softmax),
+    "upsample": (L.Upsample, _upsample),
+}
+_DARKNET_KEYS = {"outputs": "output", "height": "crop_height", "width": "crop_width", "lr_scale": "learning_rate"}

@@ -1,0 +1,121 @@
+"""Writes NAME.weights, with NAME.cfg and the class names beside it."""
+
+import zlib
+from collections.abc import Iterable
+from functools import partial, reduce
+from pathlib import Path
+
+from kilonet.darknet.cfg.net import COUNTS, MIXES, NUMBERS
+from kilonet.darknet.cfg.parser import Cfg, parse_cfg, read_cfg
+from kilonet.darknet.translation import Keys, Section, Translation
+from kilonet.darknet.weights import encoded_weights
+from kilonet.errors import InputError
+from kilonet.formats.files import Pieces, encoded_class_names, index_names
+from kilonet.formats.outputs import Outputs, opening_of
+from kilonet.formats.snapshot import Snapshot
+from kilonet.layers import LocalResponseNorm
+
+_MARK = "# Written by kilonet, which writes over this file and its lists for as long as this line stands.\n"
+_CHECKSUMS = "# CRC-32 of the weights and lists: "
+_CHUNK_BYTES = 1 << 20
+
+
+def export_darknet(path: Path, snapshot: Snapshot, outputs: Outputs) -> list[Path]:
+    """A cfg or list of the user's own is left as it is if it says the same."""
+    _check_same_function(snapshot)
+    translation, cfg_path = Translation(snapshot.network, snapshot.weights), path.with_suffix(".cfg")
+    weights = encoded_weights(translation.arrays, snapshot.images_seen)
+    is_named = snapshot.class_names != index_names(snapshot.network.classes)
+    lists = {".labels": snapshot.class_names if is_named else (), ".names": snapshot.display_names}
+    files: dict[Path, Pieces | None] = {path: weights}
+    is_earlier = partial(_is_earlier, cfg_path)
+
+    def add(own: Path, text: str) -> None:
+        is_replaceable = own.is_file() and is_earlier(own) and not outputs.is_input(own)
+        if is_replaceable or (text and not (own.is_file() and _says_the_same(own, text))):
+            # An earlier export's list must go even if this has none, or it would name the wrong classes.
+            files[own] = [text.encode(errors="surrogateescape")] if text else None
+
+    for suffix, names in lists.items():
+        add(path.with_suffix(suffix), encoded_class_names(names, path.with_suffix(suffix)).decode())
+    checksums = " ".join(_crc(pieces) for pieces in files.values() if pieces)
+    about = f"# The weights are those of {snapshot.standing}.\n{_CHECKSUMS}{checksums}\n"
+    sections = [Section("net", _net_keys(snapshot)), *translation.sections]
+    add(cfg_path, _MARK + about + "".join(map(_as_text, sections)))
+    outputs.write(files, is_earlier)
+    return [own for own, pieces in files.items() if pieces]
+
+
+def _check_same_function(snapshot: Snapshot) -> None:
+    network, problem = snapshot.network, None
+    if network.preprocessing.flip:
+        problem = "Darknet does not average the mirror in, as val_flip does"
+    # Weights that came from Darknet go back to it as they were.
+    elif snapshot.seen is None and any(isinstance(layer, LocalResponseNorm) for layer in network.layers):
+        problem = "Darknet's [normalization] leaves a channel out of its sums"
+    if problem:
+        raise InputError(f"{network.source}: {problem}, so its outputs would differ; export it as .onnx")
+
+
+def _is_earlier(cfg: Path, path: Path) -> bool:
+    """The cfg vouches for its set. Darknet or the user may have written there since, so it has their checksums."""
+    if not cfg.is_file() or not (opening := opening_of(cfg).decode(errors="replace")).startswith(_MARK):
+        return False
+    if path.samefile(cfg):
+        return True
+    with path.open("rb") as file:
+        return _crc(iter(partial(file.read, _CHUNK_BYTES), b"")) in opening.partition(_CHECKSUMS)[2].partition("\n")[0]
+
+
+def _crc(pieces: Iterable[bytes | memoryview]) -> str:
+    return f"{reduce(lambda value, piece: zlib.crc32(piece, value), pieces, 0):08x}"
+
+
+def _says_the_same(path: Path, text: str) -> bool:
+    def network(cfg: Cfg) -> object:
+        return cfg.layers, cfg.file_keys, [cfg.net.integer(key, 0) for key in ("height", "width", "channels")]
+
+    if path.suffix != ".cfg":
+        return path.read_bytes().split() == text.encode(errors="surrogateescape").split()
+    try:
+        return network(read_cfg(path)) == network(parse_cfg(text.encode(), str(path)))
+    except InputError:
+        return False
+
+
+def _net_keys(snapshot: Snapshot) -> Keys:
+    recipe, classes = snapshot.recipe, snapshot.network.classes
+    keys: Keys = {"batch": recipe.batch, "subdivisions": recipe.micro_batches}
+    keys |= zip(("height", "width", "channels"), snapshot.network.preprocessing.shape, strict=True)
+    if (images := snapshot.network.preprocessing).interpolation != "darknet":
+        keys |= {"interpolation": images.interpolation, "val_resize": images.resize}
+    keys["val_stretch"] = images.stretch or None
+    keys["decoding"] = None if images.decoding == "viewer" else images.decoding
+    # Darknet has none of kilonet's own schedules and crops.
+    foreign = tuple(f"{name}." for name in ("schedule", "augment") if getattr(recipe, name).name != "darknet")
+    active = {key: value for key, value in recipe.active_keys().items() if not key.startswith(foreign)}
+    others = COUNTS | {own: f"schedule.{own}" for own in ("policy", "steps", "scales")}
+    others["learning_rate_min"] = "schedule.min_lr"
+    for darknet_key, (key, default) in (NUMBERS | {own: (key, None) for own, key in others.items()}).items():
+        keys[darknet_key] = None if active.get(key) == default else active.get(key)
+    keys["learning_rate"] = recipe.peak_lr
+    if (optimizer := recipe.optimizer).name == "adam":
+        epsilon = (optimizer.epsilon or 1e-8) * recipe.batch
+        keys |= {"adam": 1} | dict(zip(("B1", "B2", "eps"), (*optimizer.betas, epsilon), strict=True))
+    keys |= {key: 1 for key in MIXES if getattr(recipe.augment, key)}
+    if snapshot.steps_per_epoch:
+        keys["max_batches"] = recipe.total_steps(snapshot.steps_per_epoch)
+    smoothing = round(recipe.label_smoothing * (classes - 1) / classes, 12)
+    return keys | {"label_smooth_eps": smoothing or None, "flip": None if recipe.augment.flip else 0}
+
+
+def _as_text(section: Section) -> str:
+    def spelt(value: object) -> str:
+        return (
+            ",".join(map(spelt, value))
+            if isinstance(value, tuple | list)
+            else str(+value if isinstance(value, bool) else value)
+        )
+
+    lines = (f"{key}={spelt(value)}\n" for key, value in section.keys.items() if value is not None)
+    return f"\n[{section.name}]\n{''.join(lines)}"

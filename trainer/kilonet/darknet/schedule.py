@@ -1,0 +1,98 @@
+"""Darknet's schedule, whose policies count in updates."""
+
+import math
+from collections.abc import Iterator
+from itertools import takewhile
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from kilonet.config.section import Count, Inactive, NonNegative, Whole
+from kilonet.graph.rng import Purpose, sample_keys, uniforms
+from kilonet.optim.schedules import Course, Schedule
+
+_SGDR_MIN_LR = 1e-5
+_POLICIES_OF_KEY = {
+    "min_lr": ("step", "steps", "poly", "exp", "sigmoid", "random", "sgdr"),
+    "power": ("poly", "random"),
+    "step": ("step", "sigmoid"),
+    "scale": ("step",),
+    "steps": ("steps",),
+    "scales": ("steps",),
+    "gamma": ("exp", "sigmoid"),
+    "cycle": ("sgdr",),
+    "cycle_factor": ("sgdr",),
+}
+
+
+class DarknetSchedule(Schedule):
+    name: Literal["darknet"] = "darknet"
+    min_lr: NonNegative | None = None
+    policy: Literal["constant", "step", "steps", "poly", "exp", "sigmoid", "random", "sgdr"] = "constant"
+    burn_in: Annotated[Whole, Field(ge=0)] = 0
+    power: NonNegative = 2.0
+    step: Count = 1
+    scale: NonNegative = 1.0
+    steps: tuple[Whole, ...] = ()
+    scales: tuple[NonNegative, ...] = ()
+    gamma: NonNegative = 1.0
+    cycle: Count | None = None
+    cycle_factor: Count = 2
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.policy == "steps" and len(self.steps) != len(self.scales):
+            raise ValueError(f"has {len(self.scales)} scales for {len(self.steps)} steps")
+        return self
+
+    def inactive_keys(self) -> Iterator[Inactive]:
+        yield from super().inactive_keys()
+        for key, policies in _POLICIES_OF_KEY.items():
+            if self.policy not in policies and not (key == "power" and self.burn_in):
+                causes = ("policy", "burn_in") if key == "power" else ("policy",)
+                harmless = (1,) if key in ("scale", "gamma") else ()
+                yield Inactive(key, causes, f"the policy {' or '.join(policies)}", harmless)
+        if self.policy == "sgdr" and self.cycle is None:
+            yield Inactive("cycle_factor", ("cycle",), "schedule.cycle")
+
+    def _after_warmup(self, course: Course, done: int, progress: float) -> float:
+        step, peak = done + 1, course.peak_lr
+        if step < self.burn_in:
+            return peak * _power(step / self.burn_in, self.power)
+        if self.policy == "sgdr":
+            floor = _SGDR_MIN_LR if self.min_lr is None else self.min_lr
+            fall = (1 + math.cos(math.pi * self._share_of_cycle(step, course.total_steps))) / 2
+            return floor + (peak - floor) * fall
+        return peak if self.policy == "constant" else max(self._falling(course, step), self.min_lr or 0.0)
+
+    def _falling(self, course: Course, step: int) -> float:
+        peak = course.peak_lr
+        match self.policy:
+            case "step":
+                return peak * _power(self.scale, step // self.step)
+            case "steps":
+                passed = takewhile(lambda pair: pair[0] <= step, zip(self.steps, self.scales, strict=True))
+                return peak * math.prod(scale for _, scale in passed)
+            case "poly":
+                return peak * _power(max(1 - step / course.total_steps, 0), self.power)
+            case "exp":
+                return peak * _power(self.gamma, step)
+            case "sigmoid":
+                return peak / (1 + _power(math.e, self.gamma * (step - self.step)))
+        (draw,) = uniforms(int(sample_keys(course.seed, 0, step, Purpose.RATE)), 1)
+        return peak * _power(draw, self.power)
+
+    def _share_of_cycle(self, step: int, total: float) -> float:
+        place, length = float(step), self.cycle or total
+        if self.cycle_factor == 1:
+            return ((place - 1) % length + 1) / length
+        while place > length:
+            place, length = place - length, length * self.cycle_factor
+        return place / length
+
+
+def _power(base: float, exponent: float) -> float:
+    """Overflows to infinity, where Python's raises."""
+    with np.errstate(over="ignore"):
+        return float(np.power(float(base), float(exponent)))

@@ -1,1 +1,0 @@
-"""Darknet's .weights and .data files, and writing a network as a cfg."""

@@ -1,0 +1,42 @@
+"""Moves a batch norm's forward work into the ops on either side of it."""
+
+from dataclasses import replace
+
+from kilonet.graph import ops
+from kilonet.graph.operation import Op
+from kilonet.graph.passes.fusion.eligibility import normalizes_cheaply
+from kilonet.graph.passes.fusion.sequence import OpSequence
+
+
+def take_moments_in_convolutions(sequence: OpSequence) -> None:
+    for moments in sequence.each(ops.BatchMoments):
+        conv = sequence.writer(moments.x)
+        if isinstance(conv, ops.Conv) and conv.shape.groups == 1 and conv.statistics is None:
+            sequence.remove(moments)
+            sequence.replace(conv, replace(conv, statistics=moments))
+
+
+def normalize_on_reading(sequence: OpSequence) -> None:
+    """A batch norm's output is never stored if its one reader, and that reader's weight gradient, can compute it."""
+    for norm in sequence.each(ops.BatchNorm):
+        readers = sequence.readers(norm.y)
+        if norm.residual is not None or sum(not isinstance(op, ops.ConvBackwardWeights) for op in readers) != 1:
+            continue
+        rewritten = [new for reader in readers if (new := _reading_through(norm, reader))]
+        if len(rewritten) == len(readers):
+            sequence.remove(norm)
+            for reader, new in zip(readers, rewritten, strict=True):
+                sequence.replace(reader, new)
+
+
+def _reading_through(norm: ops.BatchNorm, reader: Op) -> Op | None:
+    prologue = norm.normalization()
+    match reader:
+        case ops.Conv(weight=weight) | ops.ConvBackwardWeights(dweight=weight):
+            if normalizes_cheaply(reader.x, weight, reader.shape):
+                return replace(reader, x=norm.x, prologue=prologue)
+        case ops.MaxPool():
+            return replace(reader, x=norm.x, prologue=prologue)
+        case ops.BatchNorm() if reader.x is not norm.y:
+            return replace(reader, residual=norm.x, residual_prologue=prologue)
+    return None

@@ -1,0 +1,96 @@
+"""Runs the passes and gives every short-lived tensor a place in one arena."""
+
+import bisect
+from collections.abc import Set
+from dataclasses import dataclass
+
+from kilonet.graph.graph import Graph
+from kilonet.graph.operation import Op
+from kilonet.graph.passes.backward import with_backward
+from kilonet.graph.passes.fixed_point import with_exact_sums
+from kilonet.graph.passes.fusion import ACTIVATIONS, LATE_PASSES
+from kilonet.graph.passes.fusion.activations import fold_activations
+from kilonet.graph.passes.fusion.sequence import OpSequence
+from kilonet.graph.tensor import Home, Storage, Tensor, ceil_div, round_up
+
+ALIGNMENT_BYTES = 256
+
+
+@dataclass(frozen=True)
+class Plan:
+    graph: Graph
+    storage: Storage
+    ops: list[Op]
+    origins: list[Op]  # for each op, the graph's op that it is or comes from
+    live_bytes: list[int]  # for each op, how much of the arena is in use
+    offsets: dict[Tensor, int]
+    arena_bytes: int
+
+
+def make_plan(
+    graph: Graph, storage: Storage, batch: int, fusions: Set[str], *, exact: bool = False, reuse_buffers: bool = True
+) -> Plan:
+    """`batch` is the number of images that a training graph's gradients are averaged over."""
+    sequence = _fused_ops(graph, batch, fusions, exact)
+    ops = sequence.ops()
+    last_use = {tensor: index for index, op in enumerate(ops) for tensor in op.tensors().values()}
+    kept = {*graph.inputs, *graph.outputs}
+    arena, live_bytes = _Arena(), []
+    sizes = {
+        tensor: round_up(storage.nbytes(tensor), ALIGNMENT_BYTES)
+        for tensor in (*graph.inputs, *last_use)
+        if tensor.home is Home.ARENA
+    }
+    offsets = {tensor: arena.take(sizes[tensor]) for tensor in graph.inputs}
+    for index, op in enumerate(ops):
+        offsets |= {tensor: arena.take(sizes[tensor]) for tensor in op.outputs() if tensor in sizes}
+        live_bytes.append(arena.size - sum(end - start for start, end in arena.gaps))
+        for tensor in dict.fromkeys(op.tensors().values()):
+            if reuse_buffers and tensor in sizes and tensor not in kept and last_use[tensor] == index:
+                arena.give_back(offsets[tensor], sizes[tensor])
+    return Plan(graph, storage, ops, list(map(sequence.origin, ops)), live_bytes, offsets, arena.size)
+
+
+def _fused_ops(graph: Graph, batch: int, fusions: Set[str], exact: bool) -> OpSequence:
+    traced = fold_activations(graph.ops) if ACTIVATIONS in fusions else {op: op for op in graph.ops}
+    forward_of = {op: op for op in traced}
+    if graph.training:
+        forward_of = with_backward(list(traced), batch, graph.without_gradient)
+    micro_batches = ceil_div(batch, graph.images.shape[0])
+    sequence = OpSequence(
+        (with_exact_sums(op, micro_batches) if exact else op, traced[forward]) for op, forward in forward_of.items()
+    )
+    for name, rewrite in LATE_PASSES.items():
+        if name in fusions:
+            rewrite(sequence)
+    return sequence
+
+
+class _Arena:
+    """Best-fit allocation, which grows the arena only when no gap is large enough."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.gaps: list[tuple[int, int]] = []  # (start, end), sorted and never touching
+
+    def take(self, nbytes: int) -> int:
+        fitting = [(end - start, start, end) for start, end in self.gaps if end - start >= nbytes]
+        if not fitting:
+            start = self.gaps.pop()[0] if self.gaps and self.gaps[-1][1] == self.size else self.size
+            self.size = start + nbytes
+            return start
+        _, start, end = min(fitting)
+        self.gaps.remove((start, end))
+        if start + nbytes < end:
+            bisect.insort(self.gaps, (start + nbytes, end))
+        return start
+
+    def give_back(self, start: int, nbytes: int) -> None:
+        end = start + nbytes
+        index = bisect.bisect(self.gaps, (start, end))
+        if index < len(self.gaps) and self.gaps[index][0] == end:
+            end = self.gaps.pop(index)[1]
+        if index > 0 and self.gaps[index - 1][1] == start:
+            index -= 1
+            start = self.gaps.pop(index)[0]
+        self.gaps.insert(index, (start, end))

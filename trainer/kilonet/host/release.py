@@ -1,0 +1,19 @@
+"""Names the code that is running."""
+
+import hashlib
+from pathlib import Path
+from types import ModuleType
+
+VERSION = "0.1.0"  # pyproject.toml reads it here, so that a checkout knows it without being installed
+
+_SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".h", ".cpp")
+
+
+def release(*other_packages: ModuleType) -> str:
+    """The version, and a digest that tells apart the installations from git, and the edited ones, that share it."""
+    digest = hashlib.sha256()
+    for folder in (Path(__file__).parents[1], *(Path(package.__path__[0]) for package in other_packages)):
+        for path in sorted(folder.rglob("*")):
+            if path.suffix in _SOURCE_SUFFIXES and not path.name.startswith("."):
+                digest.update(path.read_bytes())
+    return f"{VERSION}+{digest.hexdigest()[:8]}"

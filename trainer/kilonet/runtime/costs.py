@@ -1,0 +1,120 @@
+"""What a recipe's step will compute, move and hold, counted from its plans. Needs no device."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from kilonet.backends.base import Backend
+from kilonet.backends.target import Cost, Target
+from kilonet.config.recipe import Recipe
+from kilonet.errors import InputError
+from kilonet.graph.graph import Graph, Objective
+from kilonet.graph.operation import Op
+from kilonet.graph.parameters import FlatLayout
+from kilonet.graph.passes.plan import Plan, make_plan
+from kilonet.layers.network import Network
+
+# For compiled code, graphs and the driver's rounding.
+_RESERVE_BYTES = 512 << 20
+_HOST_RESERVE_BYTES = 128 << 20
+
+
+class OpBudget(NamedTuple):
+    layer: str
+    op: Op
+    kernels: list[Cost]
+    live_bytes: int  # of the arena
+    runs: int  # by all ranks together, in one update
+
+    @property
+    def flops(self) -> int:
+        return sum(kernel.flops for kernel in self.kernels)
+
+    @property
+    def bytes_moved(self) -> int:
+        return sum(kernel.bytes_moved for kernel in self.kernels)
+
+
+def training_graph(network: Network, recipe: Recipe, shape: tuple[int, ...] | None = None, raw: bool = True) -> Graph:
+    """By default for the recipe's largest micro-batch. Only the loader's bytes are mixed."""
+    count, height, width, _ = shape or (recipe.micro_batch, *recipe.training_shape())
+    mixes, is_binary = raw and recipe.augment.mixes, recipe.loss == "bce"
+    objective = Objective(recipe.label_smoothing, mixes, is_binary, recipe.bce_threshold, recipe.freeze_statistics)
+    return network.fitting(network.trace(count, training=True, raw=raw, size=(height, width), objective=objective))
+
+
+def plan_of(graph: Graph, recipe: Recipe, target: Target, batch: int) -> Plan:
+    fusions = recipe.fusion.enabled & target.fusions
+    return make_plan(graph, target.storage, batch, fusions, exact=recipe.reduce == "exact")
+
+
+class Budget:
+    def __init__(self, network: Network, recipe: Recipe, target: Target, ranks: int | None = None) -> None:
+        """Each of the `ranks` makes the whole update. By default each has one micro-batch."""
+        self._network, self._recipe, self._target = network, recipe, target
+        self.ranks = ranks or recipe.micro_batches
+        self.layout = FlatLayout(network.parameters.values(), target.storage)
+        self._optimizer = recipe.update_ops(self.layout)
+        self.plan = plan_of(training_graph(network, recipe), recipe, target, recipe.batch)
+
+    @cached_property
+    def ops(self) -> list[OpBudget]:
+        """Those of a training pass, and then those of the update."""
+        plan, costs = self.plan, self._target.costs
+        return [
+            OpBudget(plan.graph.op_layers.get(origin, "input"), op, costs(op), live, self._recipe.micro_batches)
+            for op, origin, live in zip(plan.ops, plan.origins, plan.live_bytes, strict=True)
+        ] + [OpBudget("update", op, costs(op), 0, self.ranks) for op in self._optimizer.ops]
+
+    @property
+    def flops_per_image(self) -> int:
+        return sum(op.runs * op.flops for op in self.ops) // self._recipe.batch
+
+    @property
+    def bytes_moved_per_image(self) -> int:
+        """A lower bound: within a kernel, a byte counts once however often it is read."""
+        return sum(op.runs * op.bytes_moved for op in self.ops) // self._recipe.batch
+
+    @cached_property
+    def memory_bytes(self) -> int:
+        """What one rank allocates to train and to validate."""
+        recipe, storage = self._recipe, self._target.storage
+        validation = plan_of(self._network.trace(recipe.micro_batch, training=False), recipe, self._target, 1)
+        buffers = sum(map(storage.nbytes, self._optimizer.buffers))
+        narrow_sums = 2 * self.layout.size * (recipe.reduce == "bf16")
+        landing = 2 * sum(map(storage.nbytes, self.plan.graph.inputs))
+        scratch = max(kernel.scratch_bytes for op in self.ops for kernel in op.kernels)
+        return self.plan.arena_bytes + validation.arena_bytes + buffers + narrow_sums + landing + scratch
+
+
+def check_memory(network: Network, recipe: Recipe, backend: Backend[Any], host_ranks: int = 1) -> None:
+    """Refuses a recipe that will not fit the device, before anything is allocated. `host_ranks` share the CPU's."""
+    free = backend.free_bytes() // (host_ranks if backend.uses_host_memory else 1)
+    reserve = _HOST_RESERVE_BYTES if backend.uses_host_memory else _RESERVE_BYTES
+
+    def needed(micro_batch: int) -> int:
+        changed = recipe.model_copy(update={"micro_batch": micro_batch})
+        return Budget(network, changed, backend.target).memory_bytes + reserve
+
+    def is_too_large(micro_batch: int) -> bool:
+        return needed(micro_batch) > free
+
+    if not is_too_large(recipe.micro_batch):
+        return
+    smaller = [size for size in sorted(_divisors(recipe.batch)) if 1 < size < recipe.micro_batch]
+    fitting = smaller[: bisect_left(smaller, True, key=is_too_large)]
+    remedy = "no smaller one would fit either; lower image_size, or take a smaller model"
+    if fitting:
+        remedy = f"micro_batch={fitting[-1]} would fit, and keeps the batch of {recipe.batch}"
+    raise InputError(
+        f"micro_batch: {recipe.micro_batch} needs {needed(recipe.micro_batch) / 2**30:.1f} GiB, "
+        f"and {backend.description} has {free / 2**30:.1f} GiB free; {remedy}"
+    )
+
+
+def _divisors(number: int) -> Iterator[int]:
+    for small in range(1, math.isqrt(number) + 1):
+        if number % small == 0:
+            yield from {small, number // small}

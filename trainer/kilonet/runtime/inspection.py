@@ -1,0 +1,114 @@
+"""Follows a batch through a network op by op, for each layer's norms and the first value that is not finite."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kilonet.backends.base import Backend
+from kilonet.config.fusion import Fusion
+from kilonet.config.recipe import Recipe
+from kilonet.graph import ops
+from kilonet.graph.operation import Op
+from kilonet.graph.parameters import OVERFLOW, Role
+from kilonet.graph.tensor import Element, Home, HostArray, Tensor
+from kilonet.layers.network import Network
+from kilonet.runtime.replica import Replica
+
+
+class Fault(NamedTuple):
+    layer: str
+    what: str
+
+
+class LayerNorms(NamedTuple):
+    """Euclidean, over the whole batch. A layer without parameters has only the first."""
+
+    name: str
+    type: str
+    activation: float
+    gradient: float | None
+    weight: float | None
+    update: float | None  # None too if no update was made
+
+
+class Inspection:
+    """Has a replica of its own, without fusion, so that every layer's output exists."""
+
+    def __init__(self, network: Network, recipe: Recipe, backend: Backend[Any], weights: dict[str, HostArray]) -> None:
+        unfused = recipe.model_copy(update={"fusion": Fusion.model_validate(False)})
+        self._replica = Replica(network, unfused, backend)
+        self._replica.load(weights)
+        self._weights = weights
+        self._squares: defaultdict[str, float] = defaultdict(float)
+        self._faults: dict[int, Fault] = {}  # by the op's place in the pass
+        self._gradient_overflowed: set[str] = set()
+        self._parameters = _parameters_by_layer(network)
+
+    @property
+    def first_fault(self) -> Fault | None:
+        return self._faults[min(self._faults)] if self._faults else None
+
+    def follow(self, images: HostArray, labels: HostArray, keys: HostArray | None, batch: int | None) -> None:
+        """One micro-batch: in training if there is a batch."""
+        for plan, index, written in self._replica.run_by_op(images, labels, keys, batch):
+            op, layer = plan.ops[index], plan.graph.op_layers.get(plan.origins[index], "input")
+            for name, output in plan.graph.layer_outputs.items():
+                if output in written:
+                    self._squares[name] += norm_of([written[output]]) ** 2
+            what = _product_of(op, plan.origins[index])
+            if not all(_is_finite(tensor, values) for tensor, values in written.items()):
+                self._faults.setdefault(index, Fault(layer, what))
+            if OVERFLOW in written and written[OVERFLOW].any():
+                self._faults.setdefault(index, Fault(layer, f"{what}, beyond the range of exact sums"))
+                if what == "gradient":
+                    self._gradient_overflowed.add(layer)
+
+    def fault_in_update(self, after: Mapping[str, HostArray]) -> Fault | None:
+        for layer, names in self._parameters.items():
+            if not all(np.isfinite(after[name]).all() for name in names):
+                return Fault(layer, "updated weights")
+        return None
+
+    def norms(self, after: Mapping[str, HostArray] | None) -> list[LayerNorms]:
+        """`after` is the weights that the update gave."""
+        gradients, before, rows = self._replica.gradients(), self._weights, []
+        for index, layer in enumerate(self._replica.network.layers):
+            name = layer.name_at(index)
+            row = LayerNorms(name, layer.type, math.sqrt(self._squares[name]), None, None, None)
+            if own := self._parameters.get(name):
+                gradient = math.nan if name in self._gradient_overflowed else norm_of(gradients[key] for key in own)
+                update = (
+                    norm_of(np.subtract(after[key], before[key], dtype=np.float64) for key in own) if after else None
+                )
+                row = row._replace(gradient=gradient, weight=norm_of(before[key] for key in own), update=update)
+            rows.append(row)
+        return rows
+
+
+def _parameters_by_layer(network: Network) -> dict[str, list[str]]:
+    graph, found = network.trace(1, training=False), defaultdict(list)
+    for op, layer in graph.op_layers.items():
+        for tensor in op.inputs():
+            if tensor.home is Home.WEIGHTS and graph.parameters[tensor.name].role is not Role.STATISTIC:
+                found[layer].append(tensor.name)
+    return dict(found)
+
+
+def _product_of(op: Op, origin: Op) -> str:
+    if isinstance(origin, ops.Loss):
+        return "loss"
+    if isinstance(origin, ops.BatchMoments | ops.RunningMoments):
+        return "batch-norm statistics"
+    return "output" if op is origin else "gradient"
+
+
+def _is_finite(tensor: Tensor, values: HostArray) -> bool:
+    return tensor.element not in (Element.OPERAND, Element.REAL) or bool(np.isfinite(values).all())
+
+
+def norm_of(arrays: Iterable[HostArray]) -> float:
+    with np.errstate(all="ignore"):
+        return math.sqrt(sum(np.square(values.astype(np.float64)).sum() for values in arrays))

@@ -1,0 +1,203 @@
+"""Checks a GPU's results against the CPU's on a small fixed network, before anything depends on them.
+
+First each op runs by itself, and each convolution on every tile, so that a fault can be named. Then a whole update runs
+as it would in training.
+"""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kilonet import layers
+from kilonet.backends.base import Backend
+from kilonet.backends.cuda.backend import CudaBackend
+from kilonet.backends.cuda.gpu.discovery import cuda_versions
+from kilonet.backends.cuda.kernel_cache import cached
+from kilonet.backends.cuda.launchers import launches_for, same_bits_tiles
+from kilonet.backends.cuda.launchers.tiles import TensorCoreTile, usable_tiles
+from kilonet.backends.isolated import run_op
+from kilonet.backends.selection import open_backend
+from kilonet.config.recipe import Recipe
+from kilonet.errors import InputError
+from kilonet.graph.operation import Op
+from kilonet.graph.passes.plan import Plan, make_plan
+from kilonet.graph.tensor import Element, Home, HostArray, Tensor, unpadded
+from kilonet.host.release import release
+from kilonet.layers.network import Network
+from kilonet.runtime.costs import training_graph
+from kilonet.runtime.replica import Replica
+
+VARIABLE = "KILONET_SELF_TEST"
+
+# ResNet's stem and both its kinds of block. The widths leave partial tiles, and go round the ring of stages.
+_LAYERS = (
+    layers.Convolution(filters=24, size=7, stride=2, padding=3, batch_norm=True, activation="relu", name="stem"),
+    layers.MaxPool(size=3, stride=2, padding=1, name="pool"),
+    layers.Convolution(filters=32, batch_norm=True, activation="relu", name="reduce"),
+    layers.Convolution(filters=32, size=3, stride=2, padding=1, batch_norm=True, activation="relu", name="strided"),
+    layers.Convolution(filters=264, batch_norm=True, name="expand"),
+    layers.Convolution(filters=264, stride=2, batch_norm=True, input="pool", name="projection"),
+    layers.Shortcut(source="expand", activation="relu", name="block"),
+    layers.Convolution(filters=32, batch_norm=True, activation="relu", name="narrow"),
+    layers.Convolution(filters=264, batch_norm=True, name="widen"),
+    layers.Shortcut(source="block", activation="relu"),
+    layers.AvgPool(),
+    layers.Connected(outputs="classes", name="classifier"),
+    layers.Softmax(name="loss"),
+)
+_CLASSES, _IMAGES, _IMAGE_SIZE = 10, 10, 32
+_SCORES = "the scores"
+
+
+class _Tolerance(NamedTuple):
+    op: float  # of an output's largest value
+    scores: float  # relative, as is the next
+    update: float  # wide, as a rounding may flip a ReLU
+
+
+# Each is at least three times what the simulated GPU gives.
+_TOLERANCES = {"bf16": _Tolerance(0.015, 0.03, 0.55), "fp32": _Tolerance(1e-4, 1e-3, 0.05)}
+
+
+class _Case(NamedTuple):
+    op: Op
+    layer: str
+    given: dict[Tensor, HostArray]
+    expected: dict[Tensor, HostArray]
+
+
+def is_enabled() -> bool:
+    if (value := os.environ.get(VARIABLE) or "1") not in ("0", "1"):
+        raise InputError(f"{VARIABLE}: should be 0 to skip the self-test, or 1, and not '{value}'")
+    return value == "1"
+
+
+def pass_once(backend: Backend[Any]) -> None:
+    """Tests a GPU unless its kind has passed with this release and compiler. Raises InputError if it fails."""
+    if isinstance(backend, CudaBackend) and not backend.device.is_emulated and is_enabled():
+        cached("self-test", _cache_key(backend), lambda record: _pass(backend, record))
+
+
+def pass_now(backend: Backend[Any]) -> None:
+    """Tests a GPU whatever the cache says."""
+    assert isinstance(backend, CudaBackend)
+    _SelfTest(backend).run()
+    cached("self-test", _cache_key(backend), Path.touch)
+
+
+def _pass(backend: CudaBackend, record: Path) -> None:
+    _SelfTest(backend).run()
+    record.touch()
+
+
+def _cache_key(backend: CudaBackend) -> object:
+    return release(), backend.environment(), cuda_versions()
+
+
+class _SelfTest:
+    def __init__(self, backend: CudaBackend) -> None:
+        # A backend of its own, so that the run's keeps none of its memory or choices.
+        self._gpu = CudaBackend(backend.device, backend.precision)
+        self._gpu.tunes = False
+        self._cpu, self._tolerance = open_backend("cpu", threads=1), _TOLERANCES[backend.precision]
+        self._recipe = Recipe(model="self-test", image_size=_IMAGE_SIZE, batch=_IMAGES, micro_batch=_IMAGES)
+        self._network = Network("self-test", _LAYERS, _CLASSES, self._recipe.preprocessing)
+
+    def run(self) -> None:
+        gpu, graph = self._gpu, training_graph(self._network, self._recipe)
+        plan = make_plan(graph, gpu.storage, _IMAGES, gpu.target.fusions & self._cpu.target.fusions, exact=True)
+        launches = [
+            launch for op in plan.ops for tile in self._tiles(op) for launch in launches_for(op, gpu.storage, tile)
+        ]
+        with ThreadPoolExecutor(1) as background:  # both sides may have to compile
+            compiled = background.submit(gpu.device.compile_all, [launch.module for launch in launches])
+            cases, expected = list(self._cases(plan)), self._update(self._cpu)
+            compiled.result()
+        for case in cases:
+            for tile in self._tiles(case.op):
+                self._check_op(case, tile)
+        self._check_update(expected)
+
+    def _tiles(self, op: Op) -> list[TensorCoreTile] | list[None]:
+        chip = self._gpu.device.chip
+        return usable_tiles(chip) if same_bits_tiles(op, self._gpu.storage, chip) else [None]
+
+    def _cases(self, plan: Plan) -> Iterator[_Case]:
+        """Reals are halves, whose products both sides compute exactly, so they agree on every sign and maximum."""
+        generator, integers = np.random.default_rng(0), dict[Tensor, HostArray]()
+        for op, origin in zip(plan.ops, plan.origins, strict=True):
+            given: dict[Tensor, HostArray] = {
+                sums: np.zeros(sums.shape) for sums in op.outputs() if sums.home is Home.SUMS
+            }
+            for tensor in op.inputs():
+                if tensor.element in (Element.OPERAND, Element.REAL):
+                    given[tensor] = generator.integers(-3, 4, tensor.shape) / 2
+                elif tensor in integers:
+                    given[tensor] = integers[tensor]
+                else:
+                    given[tensor] = generator.integers(
+                        0, 256 if tensor.element is Element.BYTE else _CLASSES, tensor.shape
+                    )
+            expected = run_op(op, self._cpu, given)
+            integers |= expected
+            yield _Case(op, plan.graph.op_layers.get(origin, "input"), given, expected)
+
+    def _check_op(self, case: _Case, tile: TensorCoreTile | None) -> None:
+        place = f"{type(case.op).__name__} of layer {case.layer}"
+        if tile:
+            self._gpu.tuned[case.op] = tile
+            place += f", on the {tile.rows} x {tile.columns} tile with {tile.stages} stages,"
+        with self._naming(place):
+            found = run_op(case.op, self._gpu, case.given)
+        for tensor, expected in case.expected.items():
+            own, wanted = unpadded(found[tensor], tensor).astype(np.float64), expected.astype(np.float64)
+            is_exact = tensor.element in (Element.BYTE, Element.INDEX)
+            error = abs(own - wanted).max() / (abs(wanted).max() or 1)
+            self._require(place, tensor.name, error, 0 if is_exact else self._tolerance.op)
+
+    def _update(self, backend: Backend[Any]) -> dict[str, HostArray]:
+        """The scores before an update, and what that changes in each layer's weights."""
+        replica, generator = Replica(self._network, self._recipe, backend), np.random.default_rng(0)
+        replica.load(before := self._network.initial_weights(0))
+        images = generator.integers(0, 256, (_IMAGES, _IMAGE_SIZE, _IMAGE_SIZE, 3), np.uint8)
+        labels = generator.integers(0, _CLASSES, _IMAGES)
+        scores = replica.infer(images, labels).scores
+        replica.accumulate(images, labels, np.zeros(_IMAGES, np.uint64), _IMAGES)
+        replica.update(0.1, 1)
+        changes = {name: values - before[name] for name, values in replica.weights().items() if values.ndim > 1}
+        return {_SCORES: scores} | changes
+
+    def _check_update(self, expected: dict[str, HostArray]) -> None:
+        place = "a whole update through CUDA graphs, whose ops passed one by one,"
+        with self._naming(place):
+            found = self._update(self._gpu)
+        for name, wanted in expected.items():
+            error = np.linalg.norm(found[name] - wanted) / np.linalg.norm(wanted)
+            tolerance = self._tolerance.scores if name == _SCORES else self._tolerance.update
+            self._require(place, name, float(error), tolerance)
+
+    def _require(self, place: str, what: str, error: float, tolerance: float) -> None:
+        if not error <= tolerance:
+            raise self._failure(
+                f"{place} differs from the CPU in {what} by {error:.2g}, where {tolerance:g} is allowed"
+            )
+
+    @contextmanager
+    def _naming(self, place: str) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:  # CuPy's errors are these
+            raise self._failure(f"{place} ended with {error}") from None
+
+    def _failure(self, symptom: str) -> InputError:
+        versions = ", ".join(f"{part} {number}" for part, number in cuda_versions().items())
+        return InputError(
+            f"{self._gpu.description} failed the self-test, so its results cannot be trusted: {symptom}. Please "
+            f"report this message to kilonet's maintainers, with the output of `kilonet doctor` and `nvidia-smi` "
+            f"(kilonet {release()}, {versions}). Meanwhile, try another GPU or --device cpu"
+        )
