@@ -10,7 +10,7 @@ import numpy as np
 from links import OVER_TCP, in_namespaces, linked_namespaces
 from turns import run
 
-from kilonet_workers.comm.mpi import MpiCommunicator
+from kilonet_workers.distributed.comm.mpi import MpiCommunicator
 
 BUCKET_VALUES, ROUNDS = 1 << 22, 5
 LINK_BYTES_PER_S = 60e6

@@ -17,7 +17,7 @@ from safetensors.numpy import load_file
 
 from kilonet.formats.runs import checkpoints_in, list_checkpoints
 from kilonet_workers.cli import app
-from kilonet_workers.supervision.signals import STOP_SIGNALS
+from kilonet_workers.distributed.supervision.signals import STOP_SIGNALS
 
 SCRIPTS = Path(sys.executable).parent
 # gpu-check may run the tests where kilonet is not installed.

@@ -9,7 +9,7 @@ import pytest
 
 from kilonet.backends.cpu.backend import CpuBackend
 from kilonet.graph.passes import buckets
-from kilonet_workers.comm.gradients import Seat, gains_by_summing_within_hosts, obstacle_to_nccl
+from kilonet_workers.distributed.comm.gradients import Seat, gains_by_summing_within_hosts, obstacle_to_nccl
 from tests.support.commands import HANG_S, launcher
 from tests.support.networks import EVERY_FUSION, random_batch, replica_of
 
@@ -39,7 +39,7 @@ def test_ranks_sum_within_a_node_first_where_mpi_would_not(hosts, gains):
 
 BUCKETS = """
 import ml_dtypes, numpy as np, time
-from kilonet_workers.comm.mpi import MpiCommunicator
+from kilonet_workers.distributed.comm.mpi import MpiCommunicator
 
 comm = MpiCommunicator()
 for hosts in None, "aab", "aba":

@@ -10,15 +10,15 @@ import time
 
 import pytest
 
-from kilonet_workers import lease as leases
-from kilonet_workers.lease import Lease
+from kilonet_workers.distributed import lease as leases
+from kilonet_workers.distributed.lease import Lease
 from tests.support.commands import HANG_S
 
 HOLD = """
 import pathlib, socket, sys
 if sys.argv[2]:
     socket.gethostname = lambda: sys.argv[2]
-from kilonet_workers.lease import Lease
+from kilonet_workers.distributed.lease import Lease
 Lease(pathlib.Path(sys.argv[1])).take(0)
 print(flush=True)
 sys.stdin.read()
@@ -26,7 +26,7 @@ sys.stdin.read()
 # Each dies while it holds the lease, so every taking is a race to remove a dead holder's file.
 COUNT = """
 import math, os, pathlib, sys, time
-from kilonet_workers.lease import Lease
+from kilonet_workers.distributed.lease import Lease
 folder = pathlib.Path(sys.argv[1])
 for _ in range(24):
     if not os.fork():

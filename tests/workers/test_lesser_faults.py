@@ -98,7 +98,7 @@ def test_a_terminal_that_closes_saves_and_stops_unless_under_nohup(train, run, t
 BREAKING = {
     "train.log": "(here / 'run/train.log').unlink(); (here / 'run/train.log').symlink_to('/dev/full')",
     "insights": "import shutil; shutil.rmtree(here / 'run/insights')",
-    "TensorBoard": "from kilonet_workers.watching.tensorboard import Events; Events.add = lambda *_: 1 / 0",
+    "TensorBoard": "from kilonet_workers.monitoring.tensorboard import Events; Events.add = lambda *_: 1 / 0",
 }
 
 

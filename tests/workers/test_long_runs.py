@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from kilonet.formats import records as reading
 from kilonet.formats.records import latest_record, validations_at
+from kilonet_workers.monitoring.report.charts import Points
+from kilonet_workers.monitoring.report.page import report_page
+from kilonet_workers.monitoring.status import status_of
 from kilonet_workers.run.directory import RunDirectory
-from kilonet_workers.watching.report.charts import Points
-from kilonet_workers.watching.report.page import report_page
-from kilonet_workers.watching.status import status_of
 from tests.support.commands import records
 
 # The gap to the next step, the kind, the length of a line, and what a crash left after it.

@@ -7,10 +7,10 @@ import pytest
 from kilonet.backends.target import cpu_target
 from kilonet.models.lookup import load_blueprint
 from kilonet.runtime.costs import Budget
-from kilonet_workers.comm.timing import AllreduceTimes, Sample
-from kilonet_workers.job import default_workers
-from kilonet_workers.pace import RankTimes, SlowRanks, TimeSplit, mean_split
-from kilonet_workers.scaling import predict
+from kilonet_workers.bench.allreduce import AllreduceTimes, Sample
+from kilonet_workers.bench.scaling import predict
+from kilonet_workers.distributed.job import default_workers
+from kilonet_workers.monitoring.timing import RankTimes, SlowRanks, TimeSplit, mean_split
 from tests.support.commands import kilonet, kilonet_json, records, refusal
 
 

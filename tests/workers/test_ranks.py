@@ -36,7 +36,7 @@ def test_seven_images_on_three_ranks_count_as_seven(finished_run, data):
 def test_allreduce_across_the_boundaries_of_its_pieces():
     program = """
 import ml_dtypes, numpy as np
-from kilonet_workers.job import join_job
+from kilonet_workers.distributed.job import join_job
 with join_job(None) as job:
     comm, pattern, right = job.comm, np.arange(2_500_003) % 41, []
     for dtype, offset in ((np.float32, 0), (ml_dtypes.bfloat16, 0), (np.int64, 2**59 + 1)):
@@ -160,6 +160,6 @@ def test_ranks_join_under_a_launcher_that_like_pals_gives_no_size(train, run, fi
 
 @always_under_both
 def test_mpi_is_asked_for_no_more_threads_than_it_needs():
-    program = "from kilonet_workers.launch import connect; connect(); from mpi4py import MPI; "
+    program = "from kilonet_workers.distributed.launch import connect; connect(); from mpi4py import MPI; "
     program += "assert MPI.Query_thread() == MPI.THREAD_SERIALIZED"
     subprocess.run([launcher(), "-n", "2", sys.executable, "-c", program], check=True, timeout=HANG_S)

@@ -17,11 +17,11 @@ from kilonet import InputError
 from kilonet.formats.runs import list_checkpoints
 from kilonet.formats.snapshot import read_checkpoint
 from kilonet.host.cores import core_count
-from kilonet_workers.loop import _STOP_REQUEST_POLL_S
+from kilonet_workers.distributed.supervision.hostfile import placed, read_hostfile, with_slots_for
 from kilonet_workers.run import saving
 from kilonet_workers.run.claim import claim
 from kilonet_workers.run.directory import Marker
-from kilonet_workers.supervision.hostfile import placed, read_hostfile, with_slots_for
+from kilonet_workers.train.loop import _STOP_REQUEST_POLL_S
 from tests.support.commands import (
     assert_same_run,
     command,

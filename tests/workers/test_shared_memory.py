@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 COLLECTIVES = """
 import pathlib, re
 import numpy as np
-from kilonet_workers.launch import connect
+from kilonet_workers.distributed.launch import connect
 
 def mapped():
     return set(re.findall(r"/dev/shm/\\S+", pathlib.Path("/proc/self/maps").read_text()))
@@ -31,7 +31,7 @@ assert at_start and mapped() == at_start, mapped() - at_start
 """
 KILLED_BEFORE_MAPPING = """
 import os, signal, sys
-from kilonet_workers.supervision.shared_memory import unlinked_if_killed
+from kilonet_workers.distributed.supervision.shared_memory import unlinked_if_killed
 
 with unlinked_if_killed():
     print("watched", flush=True)
@@ -43,7 +43,10 @@ with unlinked_if_killed():
 
 def test_a_kill_while_mpi_starts_leaves_no_segment():
     # The second rank never reaches the barrier, so the first cannot yet take the segment's name away.
-    programs = "from kilonet_workers.launch import connect; connect()", "import mpi4py.MPI, time; time.sleep(999)"
+    programs = (
+        "from kilonet_workers.distributed.launch import connect; connect()",
+        "import mpi4py.MPI, time; time.sleep(999)",
+    )
     first, second = (["-n", "1", sys.executable, "-c", program] for program in programs)
     with RunningJob([launcher(), *first, ":", *second]) as job:
         job.wait_until(lambda: job.pids("helper"))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from kilonet_workers.supervision.processes import status_of_process
+from kilonet_workers.distributed.supervision.processes import status_of_process
 from tests.soak import FAULTS, MOMENTS, soak
 from tests.support.commands import assert_same_run, command, kilonet, launcher, records, refusal, saved_steps
 from tests.support.jobs import Gate, RunningJob, hooked_model, kill
@@ -149,7 +149,8 @@ def test_a_stalled_rank_ends_the_job_with_its_stack(train, run, tmp_path, stall,
 
 def test_a_hang_while_mpi_starts_ends_at_the_stall_limit():
     waits = (
-        "from kilonet_workers import job; from kilonet_workers.supervision import stalls; stalls._MPI_S = 0\n"
+        "from kilonet_workers.distributed import job\n"
+        "from kilonet_workers.distributed.supervision import stalls; stalls._MPI_S = 0\n"
         "with job.join_job(None, stall_limit_s=2): pass"
     )
     first, second = (["-n", "1", sys.executable, "-c", program] for program in (waits, "import time; time.sleep(999)"))

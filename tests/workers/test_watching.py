@@ -15,9 +15,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import kilonet as api
 from kilonet.config.catalog import shipped_recipes
 from kilonet.formats.imagenet import briefly
+from kilonet_workers.monitoring.report.page import report_page
+from kilonet_workers.monitoring.status import status_of
 from kilonet_workers.run.directory import RunDirectory
-from kilonet_workers.watching.report.page import report_page
-from kilonet_workers.watching.status import status_of
 from tests.support.commands import (
     HANG_S,
     REPOSITORY,

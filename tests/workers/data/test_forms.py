@@ -13,11 +13,11 @@ from kilonet import InputError
 from kilonet.backends.selection import open_backend
 from kilonet.formats.opening import open_snapshot
 from kilonet.runtime.replica import Replica
-from kilonet_workers.comm.base import Solo
 from kilonet_workers.data.discovery import open_data_set, open_splits, open_validation
 from kilonet_workers.data.loading.bad_images import BadImages
 from kilonet_workers.data.loading.loader import Loader
-from kilonet_workers.evaluate import evaluate
+from kilonet_workers.distributed.comm.base import Solo
+from kilonet_workers.evaluation.metrics import evaluate
 from tests.support import commands, forms
 from tests.support.datasets import contents, shared, write_tar
 from tests.support.forms import TRAIN, VAL, WNIDS, by_class, flat, write_files

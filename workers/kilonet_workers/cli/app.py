@@ -11,10 +11,10 @@ import typer
 from kilonet.errors import InputError
 from kilonet.host.release import VERSION
 from kilonet_workers.cli import bench, data, doctor, infer, runs, slurm, summary, train, watch
-from kilonet_workers.exit_status import FAILED, lines_for, status_for
-from kilonet_workers.streams import outlive_readers
-from kilonet_workers.supervision import signals
-from kilonet_workers.terminal import complain, say
+from kilonet_workers.cli.streams import outlive_readers
+from kilonet_workers.cli.terminal import complain, say
+from kilonet_workers.distributed.exit_status import FAILED, lines_for, status_for
+from kilonet_workers.distributed.supervision import signals
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(train.demo)

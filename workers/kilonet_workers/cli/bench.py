@@ -17,17 +17,17 @@ from kilonet.errors import InputError, Use
 from kilonet.graph.rng import Purpose, sample_keys
 from kilonet.models.lookup import load_blueprint
 from kilonet.runtime import self_test
+from kilonet_workers.bench.allreduce import AllreduceTimes, time_allreduce
+from kilonet_workers.bench.step import KernelTime, StepTimer
 from kilonet_workers.cli import options
-from kilonet_workers.comm.gradients import open_reducer
-from kilonet_workers.comm.timing import AllreduceTimes, time_allreduce
+from kilonet_workers.cli.terminal import complain, say, say_table
 from kilonet_workers.data.discovery import open_images
 from kilonet_workers.data.loading.loader import Loader
 from kilonet_workers.data.sampling import Draw
-from kilonet_workers.exit_status import FAILED
-from kilonet_workers.job import join_job
-from kilonet_workers.step_timing import KernelTime, StepTimer
-from kilonet_workers.supervision.stalls import DEFAULT_LIMIT_S
-from kilonet_workers.terminal import complain, say, say_table
+from kilonet_workers.distributed.comm.gradients import open_reducer
+from kilonet_workers.distributed.exit_status import FAILED
+from kilonet_workers.distributed.job import join_job
+from kilonet_workers.distributed.supervision.stalls import DEFAULT_LIMIT_S
 
 app = typer.Typer(no_args_is_help=True, help="Time the parts of training.", rich_markup_mode=None)
 

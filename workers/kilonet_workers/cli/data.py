@@ -11,6 +11,7 @@ import typer
 from kilonet.errors import InputError, suggestion
 from kilonet.images.preprocessing import Decoding
 from kilonet_workers.cli import options
+from kilonet_workers.cli.terminal import complain, say
 from kilonet_workers.data.copies import MOST_SHARED
 from kilonet_workers.data.discovery import open_splits
 from kilonet_workers.data.doubts import some
@@ -19,9 +20,8 @@ from kilonet_workers.data.preparing import fetch as fetching
 from kilonet_workers.data.preparing import pack as packing
 from kilonet_workers.data.split import Split
 from kilonet_workers.data.survey import Survey
-from kilonet_workers.job import join_job
-from kilonet_workers.launch import refuse_launcher
-from kilonet_workers.terminal import complain, say
+from kilonet_workers.distributed.job import join_job
+from kilonet_workers.distributed.launch import refuse_launcher
 
 app = typer.Typer(no_args_is_help=True, help="Fetch, check and pack data sets.", rich_markup_mode=None)
 

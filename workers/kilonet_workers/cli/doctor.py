@@ -15,10 +15,10 @@ from kilonet.errors import InputError
 from kilonet.host.cores import core_count
 from kilonet.host.release import VERSION
 from kilonet.runtime import self_test
-from kilonet_workers.comm import mpi
-from kilonet_workers.exit_status import FAILED
-from kilonet_workers.launch import find_mpiexec
-from kilonet_workers.terminal import say, say_table
+from kilonet_workers.cli.terminal import say, say_table
+from kilonet_workers.distributed.comm import mpi
+from kilonet_workers.distributed.exit_status import FAILED
+from kilonet_workers.distributed.launch import find_mpiexec
 
 Row = tuple[str, str]
 

@@ -22,18 +22,18 @@ from kilonet.formats.snapshot import Snapshot
 from kilonet.images.decoding import Picture, open_image
 from kilonet.model import Model
 from kilonet.runtime.replica import Replica
-from kilonet_workers.agreement import open_same_validation
 from kilonet_workers.cli import options
+from kilonet_workers.cli.terminal import complain, say, say_wrote
 from kilonet_workers.data.discovery import open_validation
 from kilonet_workers.data.holdout import Trained
 from kilonet_workers.data.loading.bad_images import BadImages
 from kilonet_workers.data.split import Split
-from kilonet_workers.evaluate import evaluate
-from kilonet_workers.exit_status import BAD_INPUT
-from kilonet_workers.job import join_job
+from kilonet_workers.distributed.agreement import open_same_validation
+from kilonet_workers.distributed.exit_status import BAD_INPUT
+from kilonet_workers.distributed.job import join_job
+from kilonet_workers.evaluation.metrics import evaluate
+from kilonet_workers.evaluation.predictions import Verdicts, is_table_of_predictions
 from kilonet_workers.run.directory import RunDirectory
-from kilonet_workers.terminal import complain, say, say_wrote
-from kilonet_workers.verdicts import Verdicts, is_table_of_predictions
 
 _SCORING_KEYS = ("holdout", "max_bad_share", "decoding")
 

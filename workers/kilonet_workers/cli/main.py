@@ -4,8 +4,8 @@ import atexit
 import gc
 import os
 
-from kilonet_workers.streams import fill_closed_streams
-from kilonet_workers.supervision import signals
+from kilonet_workers.cli.streams import fill_closed_streams
+from kilonet_workers.distributed.supervision import signals
 
 
 def main() -> None:

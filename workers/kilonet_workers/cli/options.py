@@ -8,7 +8,7 @@ import typer
 
 from kilonet.backends.selection import device_name
 from kilonet.formats.runs import Which
-from kilonet_workers.terminal import say
+from kilonet_workers.cli.terminal import say
 
 RecipeArgument = Annotated[
     str, typer.Argument(metavar="RECIPE", help="A recipe's or model's name, its file, or a Darknet cfg.")

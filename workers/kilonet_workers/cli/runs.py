@@ -6,13 +6,13 @@ from typing import Annotated
 
 import typer
 
-from kilonet_workers import replay as replaying
 from kilonet_workers.cli import options
-from kilonet_workers.exit_status import FAILED
-from kilonet_workers.job import join_job
-from kilonet_workers.launch import refuse_launcher
+from kilonet_workers.cli.terminal import say, say_table
+from kilonet_workers.distributed.exit_status import FAILED
+from kilonet_workers.distributed.job import join_job
+from kilonet_workers.distributed.launch import refuse_launcher
 from kilonet_workers.run.directory import RunDirectory
-from kilonet_workers.terminal import say, say_table
+from kilonet_workers.train import replay as replaying
 
 RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A run directory.")]
 

@@ -14,7 +14,9 @@ from kilonet.backends.selection import DeviceName
 from kilonet.errors import InputError
 from kilonet.host.storage_faults import naming_full_disk
 from kilonet_workers.cli import options
-from kilonet_workers.comm.mpi import INSTALL_HINT, library_version
+from kilonet_workers.cli.terminal import STANDARD_OUTPUT, printable, say
+from kilonet_workers.distributed.comm.mpi import INSTALL_HINT, library_version
+from kilonet_workers.distributed.supervision.stalls import DEFAULT_LIMIT_S
 from kilonet_workers.run.directory import RunDirectory
 from kilonet_workers.slurm.mpi_setup import mpi_setup
 from kilonet_workers.slurm.preflight import Preflight
@@ -22,9 +24,7 @@ from kilonet_workers.slurm.resources import Allocation
 from kilonet_workers.slurm.script import BatchJob, batch_script
 from kilonet_workers.slurm.site import load_site
 from kilonet_workers.slurm.sweep import swept_runs
-from kilonet_workers.supervision.stalls import DEFAULT_LIMIT_S
-from kilonet_workers.terminal import STANDARD_OUTPUT, printable, say
-from kilonet_workers.training import TrainingRequest
+from kilonet_workers.train.setup import TrainingRequest
 
 
 def slurm(

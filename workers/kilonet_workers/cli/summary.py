@@ -15,10 +15,10 @@ from kilonet.formats.files import MAX_CLASSES
 from kilonet.graph.ops import OPEN
 from kilonet.models.lookup import load_blueprint
 from kilonet.runtime.costs import Budget, OpBudget
+from kilonet_workers.bench.allreduce import AllreduceTimes, Mode
+from kilonet_workers.bench.scaling import PREDICTED_RANKS, Prediction, predict
 from kilonet_workers.cli import options
-from kilonet_workers.comm.timing import AllreduceTimes, Mode
-from kilonet_workers.scaling import PREDICTED_RANKS, Prediction, predict
-from kilonet_workers.terminal import complain, say, say_table
+from kilonet_workers.cli.terminal import complain, say, say_table
 
 
 def summary(

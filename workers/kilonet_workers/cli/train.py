@@ -6,14 +6,14 @@ from typing import Annotated
 import typer
 
 from kilonet.backends.selection import DeviceName
-from kilonet_workers import training
 from kilonet_workers.cli import options
-from kilonet_workers.comm.mpi import INSTALL_HINT
-from kilonet_workers.demo import check_demo_folder, write_demo_data
-from kilonet_workers.job import join_job
-from kilonet_workers.launch import Launch, find_mpiexec, is_alone, start_ranks
+from kilonet_workers.cli.terminal import say
+from kilonet_workers.data.preparing.demo import check_demo_folder, write_demo_data
+from kilonet_workers.distributed.comm.mpi import INSTALL_HINT
+from kilonet_workers.distributed.job import join_job
+from kilonet_workers.distributed.launch import Launch, find_mpiexec, is_alone, start_ranks
 from kilonet_workers.run.directory import RunDirectory
-from kilonet_workers.terminal import say
+from kilonet_workers.train import setup
 
 _DEMO_RANKS = 2
 
@@ -41,7 +41,7 @@ def train(
     hostfile: options.Hostfile = None,
 ) -> None:
     """Train a recipe, or resume it."""
-    request = training.TrainingRequest(
+    request = setup.TrainingRequest(
         recipe,
         data,
         out,
@@ -88,7 +88,7 @@ def resume(
     hostfile: options.Hostfile = None,
 ) -> None:
     """Go on with a run's stored recipe and data, or branch from it."""
-    request = training.TrainingRequest(
+    request = setup.TrainingRequest(
         recipe=None,
         data=data,
         out=out or run,
@@ -109,11 +109,11 @@ def resume(
     _run(request, Launch(ranks, restarts, hostfile, stall_limit))
 
 
-def _run(request: training.TrainingRequest, launch: Launch) -> None:
+def _run(request: setup.TrainingRequest, launch: Launch) -> None:
     run = None if request.is_dry_run else request.out
     start_ranks(launch, run, stops_on_signals=not request.is_dry_run)
     with join_job(None, stops_on_signals=not request.is_dry_run, stall_limit_s=launch.own_stall_limit_s) as job:
-        status = training.train(job, request)
+        status = setup.train(job, request)
     raise typer.Exit(status)
 
 
@@ -131,5 +131,5 @@ def demo(
         job.on_first(RunDirectory(out).check_free)
         job.on_first(lambda: check_demo_folder(out))
         job.on_first(lambda: write_demo_data(out / "data"))
-        status = training.train(job, training.TrainingRequest("demo", out / "data", out, device=device))
+        status = setup.train(job, setup.TrainingRequest("demo", out / "data", out, device=device))
     raise typer.Exit(status)

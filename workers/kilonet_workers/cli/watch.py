@@ -11,10 +11,10 @@ from kilonet.config.catalog import shipped_recipes
 from kilonet.errors import InputError, suggestion
 from kilonet.formats.outputs import Outputs
 from kilonet_workers.cli import options
+from kilonet_workers.cli.terminal import complain, printable, say, say_table, say_wrote
+from kilonet_workers.monitoring.report.page import is_report, report_page
+from kilonet_workers.monitoring.status import HEADINGS, statuses_of
 from kilonet_workers.run.directory import RunDirectory
-from kilonet_workers.terminal import complain, printable, say, say_table, say_wrote
-from kilonet_workers.watching.report.page import is_report, report_page
-from kilonet_workers.watching.status import HEADINGS, statuses_of
 
 Runs = Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run directories.")]
 

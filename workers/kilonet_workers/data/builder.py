@@ -14,10 +14,10 @@ from kilonet.errors import InputError
 from kilonet.graph.tensor import HostArray, ceil_div
 from kilonet.host.storage_faults import raise_if_passing
 from kilonet.images.decoding import MAX_FILE_BYTES, BadImageError
+from kilonet_workers.cli.progress import Advance
 from kilonet_workers.data.classes import Classes
 from kilonet_workers.data.location import Location, file_size
 from kilonet_workers.data.split import LOOSE, Archive, Samples, Split
-from kilonet_workers.progress import Advance
 
 # Checkpoints store the digests, so a change to what goes into them needs a new format version.
 _SAMPLES_READ = 1024

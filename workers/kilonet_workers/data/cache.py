@@ -23,7 +23,7 @@ from kilonet_workers.data.doubts import Doubt
 from kilonet_workers.data.index_file import read_index, write_index
 from kilonet_workers.data.location import Stamp, stamp_of
 from kilonet_workers.data.split import Reading, Split
-from kilonet_workers.lease import Lease
+from kilonet_workers.distributed.lease import Lease
 
 # Raise one when the same files would now be indexed, or converted, otherwise.
 _INDEX_GENERATION, _CONVERSION_GENERATION = 3, 2

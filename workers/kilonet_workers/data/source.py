@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from kilonet.errors import InputError
+from kilonet_workers.cli.progress import progress
 from kilonet_workers.data.builder import SplitBuilder
 from kilonet_workers.data.cache import Watch, cached_index
 from kilonet_workers.data.description import FILE_NAME, as_lines, read_description
@@ -30,7 +31,6 @@ from kilonet_workers.data.forms.tree import Tree, absolute
 from kilonet_workers.data.proposal import propose
 from kilonet_workers.data.split import Split
 from kilonet_workers.data.survey import Survey, survey
-from kilonet_workers.progress import progress
 
 
 class DataSource:

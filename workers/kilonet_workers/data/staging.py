@@ -13,12 +13,12 @@ from typing import BinaryIO
 from kilonet.errors import InputError
 from kilonet.formats.files import publishing
 from kilonet.host.memory import available_bytes
+from kilonet_workers.cli.progress import progress
 from kilonet_workers.data.cache import exclusive
 from kilonet_workers.data.discovery import DataSet
 from kilonet_workers.data.location import Location, Stamp
 from kilonet_workers.data.split import Split
-from kilonet_workers.job import Job
-from kilonet_workers.progress import progress
+from kilonet_workers.distributed.job import Job
 
 MEMORY, TEMPORARY = "memory", "tmp"
 

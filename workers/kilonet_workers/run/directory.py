@@ -11,9 +11,9 @@ from kilonet.formats import migrations
 from kilonet.formats.files import writing
 from kilonet.formats.records import latest_record, metrics_path
 from kilonet.formats.runs import checkpoint_folder, checkpoints_in, marker_path
+from kilonet_workers.cli.terminal import complain
 from kilonet_workers.data.forms.patterns import may_exist
-from kilonet_workers.lease import SILENCE_S, Holder, Lease
-from kilonet_workers.terminal import complain
+from kilonet_workers.distributed.lease import SILENCE_S, Holder, Lease
 
 # A job that has just been killed needs a moment to end.
 PATIENCE_S = 5.0

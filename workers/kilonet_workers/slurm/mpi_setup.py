@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kilonet.errors import InputError
-from kilonet_workers.comm.mpi import library_description, library_version
-from kilonet_workers.mpiexec import srun_plugin
+from kilonet_workers.distributed.comm.mpi import library_description, library_version
+from kilonet_workers.distributed.mpiexec import srun_plugin
 from kilonet_workers.slurm.site import Site
 
 _LIBRARY_VARIABLES = ("MPI4PY_MPIABI", "MPI4PY_LIBMPI")

@@ -9,16 +9,16 @@ from kilonet.formats.files import index_names
 from kilonet.formats.hub import repository_in
 from kilonet.formats.snapshot import Snapshot
 from kilonet.models.lookup import load_blueprint
+from kilonet_workers.cli.terminal import complain
 from kilonet_workers.data.discovery import DataSet, Splitting, open_data_set
 from kilonet_workers.data.forms.patterns import may_exist
 from kilonet_workers.data.staging import check_stageable
+from kilonet_workers.monitoring.tensorboard import check_tensorboard
 from kilonet_workers.run.directory import RunDirectory
 from kilonet_workers.run.saving import check_room
 from kilonet_workers.run.starting_point import StartingPoint
 from kilonet_workers.slurm.resources import Allocation
-from kilonet_workers.terminal import complain
-from kilonet_workers.training import TrainingRequest, data_places, updates_to_make
-from kilonet_workers.watching.tensorboard import check_tensorboard
+from kilonet_workers.train.setup import TrainingRequest, data_places, updates_to_make
 
 
 class Preflight:

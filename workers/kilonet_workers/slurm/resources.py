@@ -18,7 +18,7 @@ from kilonet.runtime.costs import Budget
 from kilonet_workers.data.discovery import DataSet
 from kilonet_workers.data.loading.loader import shared_bytes
 from kilonet_workers.data.staging import MEMORY, MOST_OF_MEMORY
-from kilonet_workers.job import default_workers
+from kilonet_workers.distributed.job import default_workers
 from kilonet_workers.run.saving import checkpoint_bytes
 from kilonet_workers.slurm.site import Site
 

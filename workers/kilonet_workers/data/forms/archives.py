@@ -13,12 +13,12 @@ from typing import BinaryIO
 
 from kilonet.errors import InputError
 from kilonet.host.cache import cache_folder
+from kilonet_workers.cli.progress import progress
+from kilonet_workers.cli.terminal import complain
 from kilonet_workers.data.cache import converted
 from kilonet_workers.data.forms.entries import MAX_DEPTH, Entry, is_clutter
 from kilonet_workers.data.forms.names import GZIP_SUFFIXES, as_file_name
 from kilonet_workers.data.location import Location
-from kilonet_workers.progress import progress
-from kilonet_workers.terminal import complain
 
 # Photographs hardly shrink, and a tar's padding by about ten times.
 _MAX_EXPANSION = 200

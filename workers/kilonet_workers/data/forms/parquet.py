@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 
 from kilonet.errors import InputError
 from kilonet.host.cache import cache_folder
+from kilonet_workers.cli.terminal import complain
 from kilonet_workers.data.cache import check_room_to_convert, converted
 from kilonet_workers.data.classes import class_index
 from kilonet_workers.data.doubts import UnclearError, some
@@ -22,7 +23,6 @@ from kilonet_workers.data.forms.shards import refuse_missing
 from kilonet_workers.data.forms.tables import LABEL_HEADINGS, heading
 from kilonet_workers.data.location import Location
 from kilonet_workers.data.split import Split
-from kilonet_workers.terminal import complain
 
 _IMAGE_COLUMNS = ("image", "img", "jpg")
 _LABEL_COLUMNS = ("label", "labels", "cls", "fine_label", *LABEL_HEADINGS[1:])

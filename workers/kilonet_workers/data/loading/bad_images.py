@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from kilonet_workers.comm.base import Communicator
+from kilonet_workers.distributed.comm.base import Communicator
 
 # So that a small set does not stop at its first.
 _ALWAYS_BORNE = 5

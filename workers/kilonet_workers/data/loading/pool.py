@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar
 
 from kilonet_workers.data.loading import worker
 from kilonet_workers.data.loading.worker import Task
-from kilonet_workers.supervision import signals
+from kilonet_workers.distributed.supervision import signals
 
 _TASKS_AHEAD = 3
 

@@ -23,7 +23,7 @@ from kilonet.images.decoding import BadImageError
 from kilonet.images.transforms import Crop
 from kilonet_workers.data.loading.read_ahead import ReadAhead
 from kilonet_workers.data.location import Location
-from kilonet_workers.supervision import signals
+from kilonet_workers.distributed.supervision import signals
 
 Answer_co = TypeVar("Answer_co", covariant=True)
 Reads = Iterable[Callable[[], bytes]]

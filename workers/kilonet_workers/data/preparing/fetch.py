@@ -10,8 +10,8 @@ from urllib.error import HTTPError
 
 from kilonet.errors import InputError, suggestion
 from kilonet.host.storage_faults import is_full_disk, naming_full_disk
+from kilonet_workers.cli.progress import progress
 from kilonet_workers.data.cache import exclusive
-from kilonet_workers.progress import progress
 
 _CHUNK_BYTES = 1 << 18
 _MAX_BYTES = 4 << 30

@@ -16,6 +16,8 @@ from kilonet.formats.migrations import PACK_VERSION, NewerFormatError, current_p
 from kilonet.graph.rng import Purpose, sample_keys
 from kilonet.graph.tensor import HostArray, ceil_div
 from kilonet.images.preprocessing import Decoding
+from kilonet_workers.cli.progress import Advance, progress
+from kilonet_workers.cli.terminal import complain
 from kilonet_workers.data.builder import measured
 from kilonet_workers.data.cache import exclusive
 from kilonet_workers.data.forms.archives import members_of
@@ -26,9 +28,7 @@ from kilonet_workers.data.forms.shards import write_shard
 from kilonet_workers.data.loading.pool import Pool
 from kilonet_workers.data.preparing.tasks import Shrinking, in_pieces
 from kilonet_workers.data.split import Archive, Split
-from kilonet_workers.job import Job
-from kilonet_workers.progress import Advance, progress
-from kilonet_workers.terminal import complain
+from kilonet_workers.distributed.job import Job
 
 # As timm and Hugging Face name the splits.
 _SPLIT_WORDS = {"train": "train", "val": "validation"}

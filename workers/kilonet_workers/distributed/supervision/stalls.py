@@ -1,0 +1,67 @@
+"""The rank's side of the stall limit. sentinel.py is the other."""
+
+import faulthandler
+import json
+import math
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Self
+
+from kilonet_workers.distributed.supervision import sentinel, signals
+from kilonet_workers.distributed.supervision.watchdog import Lookout
+
+DEFAULT_LIMIT_S = 600.0
+# Starting and ending MPI wait for the slowest rank's interpreter.
+_MPI_S = 60.0
+
+# Says that the rank has made progress, and how much longer than the limit its next piece of work may take.
+Beat = Callable[[float], None]
+
+
+class StallLimit:
+    """A limit of 0 is none. Under a launcher, the sentinel is there all the same, until the rank exits."""
+
+    def __init__(self, limit_s: float, lookout: Lookout) -> None:
+        self._limit_s, self._lookout = limit_s, lookout
+        self._pipe: int | None = None
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> Self:
+        if self._limit_s or self._lookout.launcher is not None:
+            theirs, self._pipe = os.pipe()
+            with signals.held():
+                process = subprocess.Popen([sys.executable, "-I", "-S", sentinel.__file__], stdin=theirs)
+            os.close(theirs)
+            faulthandler.register(sentinel.STACK_SIGNAL, self._pipe)
+            if self._lookout.launcher is not None:
+                self._send(json.dumps({"rank": str(os.getpid()), "launcher": str(self._lookout.launcher)}))
+            else:
+                self._cleanup.callback(process.wait)
+                self._cleanup.callback(os.close, self._pipe)
+                self._cleanup.callback(faulthandler.unregister, sentinel.STACK_SIGNAL)
+            self._cleanup.enter_context(self._lookout.watching("sentinel", [process]))
+            self.beat(_MPI_S)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.beat(_MPI_S)
+        self._cleanup.close()
+
+    def beat(self, extra_s: float) -> None:
+        self._send((self._limit_s or math.inf) + extra_s)
+
+    def introduce(self, name: str) -> None:
+        self._send(json.dumps({"name": name}))
+
+    def report_to(self, run: Path, token: str | None) -> None:
+        """Its train.log gets the report of a stall, while run.json has that token."""
+        self._send(json.dumps({"run": str(run), "token": token}))
+
+    def _send(self, line: object) -> None:
+        if self._pipe is not None:
+            with suppress(BrokenPipeError):  # the lookout reports a dead sentinel
+                os.write(self._pipe, f"{line}\n".encode())

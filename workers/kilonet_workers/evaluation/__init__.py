@@ -1,0 +1,1 @@
+"""Evaluation: the metrics of a validation split, and the prediction for each of its images."""

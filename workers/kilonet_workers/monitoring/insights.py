@@ -1,0 +1,146 @@
+"""What a run notes for its report, so that the report needs neither the data nor a GPU. Resuming reads none of it."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Literal, TypeVar
+
+import numpy as np
+from pydantic import BaseModel, Field, ValidationError
+
+from kilonet.formats.imagenet import briefly
+from kilonet.graph.mixing import mix
+from kilonet.host.storage_faults import StorageError
+from kilonet.images import thumbnails
+from kilonet.images.augment.base import Augment
+from kilonet.images.decoding import BadImageError
+from kilonet_workers.data.loading.loader import Batch
+from kilonet_workers.evaluation.predictions import UNREAD, Verdicts
+from kilonet_workers.run.claim import ClaimedRun
+from kilonet_workers.run.directory import RunDirectory
+
+_PICTURES = 16
+_PAIRS = 20
+
+
+class _Note(BaseModel, ser_json_inf_nan="constants"):
+    format_version: Literal[1] = 1
+    step: int
+
+
+class Picture(BaseModel):
+    jpeg: Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]*$")]
+    captions: list[str]
+    file: str = ""
+
+
+class Validation(_Note):
+    classes: list[tuple[str, int, int]]  # each one's name, images and hits
+    confusions: list[tuple[str, str, int]]  # the label, the prediction and how often
+    mistakes: list[Picture]
+
+
+class Augmented(_Note):
+    pictures: list[Picture]
+
+
+class Moment(_Note):
+    """A line of the history."""
+
+    ratios: dict[str, float] = {}  # of each weight matrix's change to its size, in one update
+    validation_s: float = 0.0
+
+
+Note = TypeVar("Note", bound=_Note)
+
+
+def _storable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+class Insights:
+    def __init__(self, run: RunDirectory) -> None:
+        self._folder = run.path / "insights"
+        self._history = self._folder / "history.jsonl"
+
+    def history(self) -> Iterator[Moment]:
+        if self._history.exists():
+            with self._history.open("rb") as lines:
+                yield from (moment for line in lines if (moment := _parsed(Moment, line)))
+
+    def validation(self) -> Validation | None:
+        return self._read("validation.json", Validation)
+
+    def batch(self) -> Augmented | None:
+        return self._read("batch.json", Augmented)
+
+    def _read(self, name: str, kind: type[Note]) -> Note | None:
+        path: Path = self._folder / name
+        return _parsed(kind, path.read_bytes()) if os.access(path, os.R_OK) else None
+
+
+class InsightWriter(Insights):
+    def __init__(self, run: ClaimedRun) -> None:
+        super().__init__(run)
+        self._run = run
+
+    def begin(self, step: int) -> None:
+        """Drops what is later than the step that the run goes on from."""
+        with self._run.writing(self._folder):
+            self._folder.mkdir(exist_ok=True)
+        kept = (f"{moment.model_dump_json()}\n" for moment in self.history() if moment.step <= step)
+        self._run.publish(self._history, "".join(kept).encode())
+
+    def note_ratios(self, step: int, norms: Mapping[str, tuple[float, float]]) -> None:
+        """From the norms of each weight and of its change."""
+        ratios = {
+            name.removesuffix(".weight"): float(f"{change / size:.3g}")
+            for name, (size, change) in norms.items()
+            if size
+        }
+        self._run.append(self._history, Moment(step=step, ratios=ratios).model_dump_json())
+
+    def note_batch(self, step: int, batch: Batch, augment: Augment, names: Sequence[str]) -> None:
+        blends = augment.blends(batch.draw.dropout_keys, batch.images.shape[1], batch.images.shape[2])
+        mix(batch.images, blends, images := np.empty_like(batch.images), slice(_PICTURES))
+        pictures = []
+        for row, share in enumerate(blends[:_PICTURES, 0].tolist()):
+            own, partner = (_storable(briefly(names[batch.labels[index]])) for index in (row, row - 1))
+            captions = [own] if share == 1 else [f"{share:.0%} {own}", f"{1 - share:.0%} {partner}"]
+            pictures.append(Picture(jpeg=thumbnails.of_pixels(images[row]), captions=captions))
+        self._write("batch.json", Augmented(step=step, pictures=pictures))
+
+    def note_validation(self, step: int, verdicts: Verdicts, class_names: Sequence[str], seconds: float) -> None:
+        labels, predicted = verdicts.split.labels, verdicts.predicted
+        names = [_storable(briefly(name)) for name in class_names]
+        counts, hits = (
+            np.bincount(own, minlength=len(names)).tolist() for own in (labels, labels[verdicts.places == 0])
+        )
+        wrong = np.flatnonzero((predicted != labels) & (predicted != UNREAD))
+        pairs = Counter(zip(labels[wrong].tolist(), predicted[wrong].tolist(), strict=True)).most_common(_PAIRS)
+        mistakes = []
+        for index in wrong[np.argsort(-verdicts.probabilities[wrong], kind="stable")[:_PICTURES]].tolist():
+            location, sure = verdicts.split.location(index), f"{verdicts.probabilities[index]:.0%}"
+            captions = [names[labels[index]], f"taken, at {sure}, for", names[predicted[index]]]
+            with suppress(BadImageError, StorageError):  # no run should end for want of a thumbnail
+                jpeg = thumbnails.of_file(location.read(), "")
+                mistakes.append(Picture(jpeg=jpeg, captions=captions, file=_storable(str(location))))
+        classes = [row for row in zip(names, counts, hits, strict=True) if row[1]]
+        confusions = [(names[label], names[other], count) for (label, other), count in pairs]
+        self._write("validation.json", Validation(step=step, classes=classes, confusions=confusions, mistakes=mistakes))
+        self._run.append(self._history, Moment(step=step, validation_s=round(seconds, 3)).model_dump_json())
+
+    def _write(self, name: str, note: _Note) -> None:
+        self._run.publish(
+            self._folder / name, note.model_dump_json().encode(), private=True
+        )  # it has the user's images
+
+
+def _parsed(kind: type[Note], content: bytes) -> Note | None:
+    """None for a line that a kill cut short."""
+    try:
+        return kind.model_validate_json(content)
+    except ValidationError:
+        return None

@@ -1,0 +1,116 @@
+"""train --dry-run: times a few real updates at each image size, and a little validation. Nothing is kept."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count, islice, takewhile
+
+from kilonet.formats.snapshot import Snapshot
+from kilonet.graph.tensor import ceil_div
+from kilonet.runtime.replica import Replica
+from kilonet_workers.data.discovery import DataSet
+from kilonet_workers.data.loading.loader import Loader
+from kilonet_workers.data.sampling import own_micro_batches, training_draws
+from kilonet_workers.distributed.exit_status import FAILED
+from kilonet_workers.distributed.job import Job, JobError
+from kilonet_workers.distributed.supervision.stalls import Beat
+from kilonet_workers.evaluation.metrics import validation_batches
+from kilonet_workers.monitoring.status import duration
+from kilonet_workers.run.saving import checkpoint_bytes, most_checkpoints
+
+# For all image sizes together, and for validation.
+_TRAINING_S, _VALIDATION_S = 20.0, 2.0
+# The first compiles, and the second drains what the loader made meanwhile.
+_UNTIMED = 2
+_MOST_TIMED = 200
+_COMPILING_S = 60.0
+_LOG_LINE_BYTES = 420
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    job: Job
+    replica: Replica
+    loader: Loader
+    data: DataSet
+    beat: Beat
+
+    def lines(self, start: Snapshot, steps: range) -> Iterator[str]:
+        """All ranks go through these."""
+        recipe, steps_per_epoch = start.recipe, start.recipe.steps_per_epoch(len(self.data.train))
+        sizes, total_s = recipe.steps_by_size(steps, steps_per_epoch), 0.0
+        for size, own in sizes.items():
+            with self._updates(own) as update:
+                step_s = self._seconds_each(update, _TRAINING_S / len(sizes), min(len(own), _MOST_TIMED))
+            total_s += len(own) * step_s
+            speed = f"{1e3 * step_s:,.1f} ms at {size} px, or {recipe.batch / step_s:,.0f} images/s"
+            yield f"update  {speed}, {len(own):,} times"
+        if self.replica.totals().updates_since_divergence:
+            raise JobError("the loss or a gradient was not finite in the dry run. Try a lower optimizer.lr", FAILED)
+        rounds = ceil_div(len(self.data.validation), recipe.micro_batch * self.job.comm.size)
+        validation_s = (
+            rounds * self._seconds_each(self._validation(), _VALIDATION_S, rounds) * (1 + bool(recipe.ema_decay))
+        )
+        between, end = recipe.validate_every * steps_per_epoch, recipe.total_steps(steps_per_epoch)
+        validations = (steps.stop - 1) // between - (steps.start - 1) // between + (end in steps and end % between > 0)
+        yield f"val     {validation_s:,.1f} s, {validations:,} times"
+        total_s += validations * validation_s
+        yield f"time    expect {duration(total_s)} ({total_s:.0f} s) for {len(steps):,} updates"
+        files, each_bytes = most_checkpoints(start, len(steps)) + 1, checkpoint_bytes(start)
+        disk_bytes = files * each_bytes + _LOG_LINE_BYTES * len(steps) // recipe.log_every
+        yield f"disk    expect up to {disk_bytes / 1e6:,.1f} MB, with {files} checkpoints of {each_bytes / 1e6:,.1f} MB"
+
+    @contextmanager
+    def _updates(self, steps: range) -> Iterator[Callable[[], None]]:
+        """Those steps' data, round and round. The rates are the run's first, which untrained weights can bear."""
+        recipe, comm, labels = self.replica.recipe, self.job.comm, self.data.train.labels
+        draws = (
+            draw for _ in range(_UNTIMED + 1) for draw in training_draws(recipe, labels, steps, comm.rank, comm.size)
+        )
+        is_wanted, made = True, count(1)
+        batches = self.loader.stream(self.data.train, recipe.training_crop, takewhile(lambda _: is_wanted, draws))
+        own = len(own_micro_batches(recipe.micro_batches, comm.rank, comm.size))
+
+        def update() -> None:
+            for number, batch in enumerate(islice(batches, own), start=1):
+                self.replica.accumulate(
+                    batch.images, batch.labels, batch.draw.dropout_keys, recipe.batch, is_final=number == own
+                )
+            step = next(made)
+            self.replica.update(
+                recipe.learning_rate(recipe.steps_per_epoch(len(labels)), step), recipe.micro_batches, step
+            )
+
+        yield update
+        is_wanted = False
+        for _ in batches:  # so that the loader has its memory back
+            pass
+
+    def _validation(self) -> Callable[[], None]:
+        arguments = self.job.comm, self.replica, self.loader, self.data.validation
+        batches = (batch for _ in range(_UNTIMED + 1) for batch in validation_batches(*arguments))
+
+        def judge() -> None:
+            for batch in islice(batches, 1):
+                self.replica.judge(batch.images, batch.labels)
+
+        return judge
+
+    def _seconds_each(self, work: Callable[[], None], budget_s: float, most: int) -> float:
+        """The ranks confer after each, as they do in a run."""
+
+        def clock() -> float:
+            self.replica.backend.synchronize()
+            return time.monotonic()
+
+        for _ in range(_UNTIMED):
+            self.beat(_COMPILING_S)
+            work()
+        self.job.comm.allgather(None)
+        began, done = clock(), 0
+        while not done or (done < most and all(self.job.comm.allgather(time.monotonic() - began < budget_s))):
+            work()
+            self.beat(0)
+            done += 1
+        return max(self.job.comm.allgather(clock() - began)) / done

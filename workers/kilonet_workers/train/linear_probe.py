@@ -1,0 +1,49 @@
+"""`fit_classifier`: the ranks share out one pass over the training images, and rank 0 fits the classifier to it."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from kilonet.backends.base import Backend
+from kilonet.config.recipe import Recipe
+from kilonet.errors import InputError
+from kilonet.formats.snapshot import Snapshot
+from kilonet.graph.tensor import HostArray
+from kilonet.images.transforms import validation_crop
+from kilonet.runtime.linear_probe import feature_network, fitted_classifier
+from kilonet.runtime.replica import Replica
+from kilonet_workers.data.loading.loader import Loader
+from kilonet_workers.data.sampling import evenly_by_class, validation_draws
+from kilonet_workers.data.split import Split
+from kilonet_workers.distributed.job import Job
+
+# Enough to start from. The updates see all the others.
+_MOST_IMAGES = 8192
+
+
+def with_fitted_classifier(
+    job: Job, start: Snapshot, backend: Backend[Any], loader: Loader, split: Split
+) -> tuple[Snapshot, str]:
+    """Also gives a line that says so. The bits do not depend on the number of ranks."""
+    body = feature_network(start.network)
+    replica = Replica(body, Recipe(model="features", fusion=start.recipe.fusion), backend)
+    replica.load({name: start.weights[name] for name in body.parameters})
+    chosen = evenly_by_class(split.labels, _MOST_IMAGES, start.recipe.seed)
+    dealt = validation_draws(len(chosen), loader.micro_batch, job.comm.rank, job.comm.size)
+    draws = (draw._replace(indices=chosen[draw.indices]) for draw in dealt)
+    own: dict[int, HostArray] = {}
+    for batch in loader.stream(split, validation_crop(body.preprocessing), draws):
+        rows = zip(batch.draw.indices.tolist(), replica.infer(batch.images, batch.labels).scores, strict=False)
+        own |= {index: row for index, row in rows if index not in batch.bad}  # training reports the bad ones
+    features = dict(sorted(pair for theirs in job.comm.allgather(own) for pair in theirs.items()))
+
+    def fit() -> dict[str, Any]:
+        if not features:
+            raise InputError(f"{split.source}: none of the training images that were tried can be read")
+        if not np.isfinite(x := np.stack(list(features.values()))).all():
+            raise InputError(f"--init: the weights give features that are not finite for {split.source}")
+        return fitted_classifier(start.network, x, split.labels[list(features)])
+
+    note = f"init    fitted the classifier to the features of {len(features):,} images"
+    return replace(start, weights=start.weights | job.on_first(fit)), note
