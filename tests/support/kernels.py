@@ -12,7 +12,7 @@ from kilonet.backends.cuda.backend import CudaBackend
 from kilonet.backends.cuda.emulator.device import EmulatedDevice
 from kilonet.backends.cuda.launchers import tiles
 from kilonet.graph import ops
-from kilonet.graph.operation import GRADIENT_SCALE
+from kilonet.graph.ops import GRADIENT_SCALE
 from kilonet.graph.tensor import Element, Home, Tensor, unpadded
 from kilonet.models.lookup import load_blueprint
 from kilonet.runtime.costs import Budget

@@ -21,10 +21,9 @@ from kilonet.backends.cuda.launch import DeviceArray
 from kilonet.backends.cuda.launchers import launches_for, tiles
 from kilonet.backends.cuda.target import cuda_target
 from kilonet.config.recipe import Recipe
-from kilonet.graph.ops import Convert
+from kilonet.graph.ops import Convert, flat_buffer
 from kilonet.graph.parameters import FlatLayout
 from kilonet.graph.tensor import Element
-from kilonet.graph.update import flat_buffer
 from kilonet.layers.network import Network
 from kilonet.models.lookup import load_blueprint
 from kilonet.runtime.costs import plan_of, training_graph

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from kilonet import InputError
 from kilonet import layers as L
 from kilonet.config.recipe import Recipe
-from kilonet.graph import curves, moves, ops
+from kilonet.graph import ops
 from kilonet.graph.graph import Objective
+from kilonet.graph.ops import RecordTotals, Update
 from kilonet.graph.parameters import CHUNK, Role
 from kilonet.graph.passes.fusion import ACTIVATIONS
 from kilonet.graph.passes.plan import make_plan
 from kilonet.graph.tensor import Element, Home, Tensor
-from kilonet.graph.update import RecordTotals, Update
 from kilonet.layers.base import FUNCTIONS
 from kilonet.layers.network import Network
 from tests.support.kernels import assert_matches_cpu, random_values, run_op
@@ -76,7 +76,7 @@ def test_activations_sums_and_input(backend, shape, activation, raw):
 @pytest.mark.parametrize("name", [name for name, own in FUNCTIONS.items() if not isinstance(own, ops.Slopes)])
 def test_curves_far_from_zero_too(backend, name):
     for op in ops_of(backend, [L.Activation(activation=name)], (2, 3, 7, 11)):
-        if isinstance(op, curves.Bend | curves.BendBackward):
+        if isinstance(op, ops.Bend | ops.BendBackward):
             for reach in (8, 200):
                 x = np.linspace(-reach, reach, 462).reshape(op.x.shape).astype(backend.storage.operand)
                 assert_matches_cpu(op, backend, {op.x: x})
@@ -88,7 +88,7 @@ def test_curves_far_from_zero_too(backend, name):
 def test_uneven_shortcut(backend, shape, filters, stride, enlarges, alpha):
     ends = {"source": 1, "input": 0} if enlarges else {"source": 0}
     layers = [L.Convolution(filters=filters, stride=stride), L.Shortcut(uneven=True, alpha=alpha, beta=0.7, **ends)]
-    check(backend, moves.Place, layers, shape)
+    check(backend, ops.Place, layers, shape)
 
 
 @pytest.mark.slow
@@ -97,14 +97,14 @@ def test_uneven_shortcut(backend, shape, filters, stride, enlarges, alpha):
 @example((2, 3, 3, 16), 4, 0)  # whole Packs
 def test_route(backend, shape, half, group_id):
     layers = [L.Convolution(filters=2 * half), L.Route(layers=(1,), groups=2, group_id=group_id)]
-    check(backend, moves.Place, [*layers, L.Route(layers=(0, 2, 1))], shape)
+    check(backend, ops.Place, [*layers, L.Route(layers=(0, 2, 1))], shape)
 
 
 @few
 @given(shapes, st.integers(0, 5), st.integers(0, 5), st.booleans(), st.booleans())
 def test_crop(backend, shape, down, across, flip, training):
     layer = L.Crop(height=max(shape[1] - down, 1), width=max(shape[2] - across, 1), flip=flip, adjust=True)
-    check(backend, moves.Crop, [layer], shape, training=training)
+    check(backend, ops.Crop, [layer], shape, training=training)
 
 
 @few
@@ -117,7 +117,7 @@ def test_scale_channels(backend, shape):
 @given(shapes, st.booleans())
 def test_flatten(backend, shape, reverse):
     image, flat = Tensor("image", shape), Tensor("flat", (shape[0], 1, 1, int(np.prod(shape[1:]))))
-    assert_matches_cpu(moves.Flatten(flat, image, True) if reverse else moves.Flatten(image, flat), backend)
+    assert_matches_cpu(ops.Flatten(flat, image, True) if reverse else ops.Flatten(image, flat), backend)
 
 
 @few

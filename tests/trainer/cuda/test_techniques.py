@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kilonet.backends.cpu.backend import CpuBackend
-from kilonet.graph.mixing import Mix
+from kilonet.graph.ops import Mix
 from kilonet.graph.tensor import Element, Tensor
 from kilonet.optim.update import AVERAGE
 from tests.support.kernels import assert_matches_cpu

@@ -10,7 +10,7 @@ import numpy as np
 
 from kilonet.backends.stopwatches import Stopwatch
 from kilonet.backends.target import Target
-from kilonet.graph.operation import Op
+from kilonet.graph.ops import Op
 from kilonet.graph.tensor import HostArray, Storage, Tensor
 
 Array = TypeVar("Array")

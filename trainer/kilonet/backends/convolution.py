@@ -3,8 +3,7 @@
 import math
 from typing import NamedTuple
 
-from kilonet.graph.operation import Op
-from kilonet.graph.ops import Conv, ConvBackwardInput, ConvBackwardWeights, ConvShape
+from kilonet.graph.ops import Conv, ConvBackwardInput, ConvBackwardWeights, ConvShape, Op
 
 
 class ConvGeometry(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kilonet.backends.base import Backend
-from kilonet.graph.operation import Op
+from kilonet.graph.ops import Op
 from kilonet.graph.tensor import HostArray, Tensor, unpadded
 
 

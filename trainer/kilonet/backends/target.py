@@ -8,11 +8,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from kilonet.backends.convolution import product_flops
-from kilonet.graph.operation import Op
+from kilonet.graph.ops import Op, Update
 from kilonet.graph.parameters import OVERFLOW
 from kilonet.graph.passes.fusion import ALL_FUSIONS
 from kilonet.graph.tensor import Home, Storage, Tensor, host_storage
-from kilonet.graph.update import Update
 
 
 class Cost(NamedTuple):

@@ -3,9 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kilonet.graph.mixing import Blend
-from kilonet.graph.operation import Op
-from kilonet.graph.ops import LabelPlace
+from kilonet.graph.ops import Blend, LabelPlace, Op
 from kilonet.graph.parameters import Parameter
 from kilonet.graph.tensor import Element, Tensor
 

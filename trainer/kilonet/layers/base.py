@@ -10,8 +10,8 @@ from pydantic import StrictInt
 from kilonet.config.section import NonNegative, Section, Share
 from kilonet.errors import InputError, suggestion
 from kilonet.graph import ops
-from kilonet.graph.curves import Bend, Bends, Curve
 from kilonet.graph.graph import Graph
+from kilonet.graph.ops import Bend, Bends, Curve
 from kilonet.graph.parameters import Parameter, Role
 from kilonet.graph.tensor import Element, Home, HostArray, Tensor
 

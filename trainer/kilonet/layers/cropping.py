@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from kilonet.config.section import Count
 from kilonet.errors import InputError
-from kilonet.graph import moves
+from kilonet.graph import ops
 from kilonet.graph.graph import Graph
 from kilonet.graph.tensor import Tensor
 from kilonet.layers.base import Layer, describe_shape
@@ -26,5 +26,5 @@ class Crop(Layer):
         y = Tensor(name, (count, self.height, self.width, channels))
         scale, shift = (2.0, -1.0) if self.adjust else (1.0, 0.0)
         keys = graph.keys if graph.training else None
-        graph.ops.append(moves.Crop(x, keys, y, scale, shift, self.flip, salt=len(graph.layer_outputs)))
+        graph.ops.append(ops.Crop(x, keys, y, scale, shift, self.flip, salt=len(graph.layer_outputs)))
         return y

@@ -8,7 +8,7 @@ from kilonet.config.section import Count, Number, Whole
 from kilonet.errors import InputError
 from kilonet.graph import ops
 from kilonet.graph.graph import Graph
-from kilonet.graph.moves import Place, Region, Span
+from kilonet.graph.ops import Place, Region, Span
 from kilonet.graph.tensor import Tensor
 from kilonet.layers.base import ActivationName, Layer, Reference, activate, describe_shape, earlier_output
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from kilonet.config.section import Count, Positive
 from kilonet.errors import InputError
-from kilonet.graph import moves, ops
+from kilonet.graph import ops
 from kilonet.graph.graph import Graph
 from kilonet.graph.tensor import Tensor
 from kilonet.layers.base import Layer, describe_shape
@@ -23,7 +23,7 @@ class LossLayer(Layer):
             )
         if x.channels != graph.classes:
             flat = Tensor(name, (x.shape[0], 1, 1, graph.classes))
-            graph.ops.append(moves.Flatten(x, flat))
+            graph.ops.append(ops.Flatten(x, flat))
             x = flat
         loss = self._loss(graph, x)
         # Logits rank the classes only within a group.

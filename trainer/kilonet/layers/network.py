@@ -12,7 +12,7 @@ import numpy as np
 from kilonet.errors import InputError, suggestion
 from kilonet.graph import ops
 from kilonet.graph.graph import Graph, Objective
-from kilonet.graph.mixing import Mix
+from kilonet.graph.ops import Mix
 from kilonet.graph.parameters import FlatLayout, Parameter, Role
 from kilonet.graph.tensor import Element, HostArray, Storage, Tensor
 from kilonet.images.preprocessing import Preprocessing

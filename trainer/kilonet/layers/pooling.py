@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Self
 from pydantic import Field, model_validator
 
 from kilonet.config.section import Count, Number, Whole
-from kilonet.graph import moves, ops
+from kilonet.graph import ops
 from kilonet.graph.graph import Graph
 from kilonet.graph.tensor import Element, Tensor, ceil_div
 from kilonet.layers.base import Layer, window_count
@@ -99,7 +99,7 @@ class Upsample(Layer):
     def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
         count, height, width, channels = x.shape
         if self.scale != 1:
-            graph.ops.append(moves.Crop(x, None, x := x.like(f"scale({x.name})"), self.scale, 0.0, False, 0))
+            graph.ops.append(ops.Crop(x, None, x := x.like(f"scale({x.name})"), self.scale, 0.0, False, 0))
         y = Tensor(name, (count, height * self.stride, width * self.stride, channels))
         # Adaptive pooling to a multiple of the size has one pixel in each window.
         windows = (ops.Window.adaptive(extent, extent * self.stride) for extent in (height, width))

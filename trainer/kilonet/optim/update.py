@@ -6,11 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
-from kilonet.graph import update as ops
-from kilonet.graph.operation import Op
+from kilonet.graph import ops
+from kilonet.graph.ops import Op, Settings, flat_buffer
 from kilonet.graph.parameters import CHUNK, OVERFLOW, TOTALS, FlatLayout, Role
 from kilonet.graph.tensor import Element, Home, HostArray, Tensor
-from kilonet.graph.update import Settings, flat_buffer
 
 # What each kind of state puts before a tensor's name in a checkpoint.
 MOMENTUM, SQUARES, AVERAGE = "optimizer.momentum", "optimizer.squares", "ema"

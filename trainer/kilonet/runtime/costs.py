@@ -11,7 +11,7 @@ from kilonet.backends.target import Cost, Target
 from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError
 from kilonet.graph.graph import Graph, Objective
-from kilonet.graph.operation import Op
+from kilonet.graph.ops import Op
 from kilonet.graph.parameters import FlatLayout
 from kilonet.graph.passes.plan import Plan, make_plan
 from kilonet.layers.network import Network

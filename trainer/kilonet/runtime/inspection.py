@@ -11,7 +11,7 @@ from kilonet.backends.base import Backend
 from kilonet.config.fusion import Fusion
 from kilonet.config.recipe import Recipe
 from kilonet.graph import ops
-from kilonet.graph.operation import Op
+from kilonet.graph.ops import Op
 from kilonet.graph.parameters import OVERFLOW, Role
 from kilonet.graph.tensor import Element, Home, HostArray, Tensor
 from kilonet.layers.network import Network

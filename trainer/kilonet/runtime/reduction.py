@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from kilonet.backends.base import Call, Stream, in_turn
-from kilonet.graph.ops import Convert
+from kilonet.graph.ops import Convert, flat_buffer
 from kilonet.graph.passes.buckets import cut_buckets
 from kilonet.graph.tensor import Element
-from kilonet.graph.update import flat_buffer
 from kilonet.runtime.buffers import Buffers
 
 # Takes an array of the backend's, and gives a call that sums it over the ranks on NETWORK.

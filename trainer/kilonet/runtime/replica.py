@@ -10,8 +10,7 @@ import numpy as np
 from kilonet.backends.base import Backend, Call, in_turn
 from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError
-from kilonet.graph.operation import GRADIENT_SCALE, sum_unit
-from kilonet.graph.ops import label_places
+from kilonet.graph.ops import GRADIENT_SCALE, label_places, sum_unit
 from kilonet.graph.parameters import OVERFLOW, FlatLayout, Role
 from kilonet.graph.passes.plan import Plan
 from kilonet.graph.tensor import HostArray, Tensor

@@ -24,7 +24,7 @@ from kilonet.backends.isolated import run_op
 from kilonet.backends.selection import open_backend
 from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError
-from kilonet.graph.operation import Op
+from kilonet.graph.ops import Op
 from kilonet.graph.passes.plan import Plan, make_plan
 from kilonet.graph.tensor import Element, Home, HostArray, Tensor, unpadded
 from kilonet.host.release import release

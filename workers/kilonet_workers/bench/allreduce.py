@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from kilonet.backends.base import Backend, Stream, in_turn
 from kilonet.errors import InputError
+from kilonet.graph.ops import flat_buffer
 from kilonet.graph.tensor import Element
-from kilonet.graph.update import flat_buffer
 from kilonet_workers.distributed.comm.base import Communicator
 from kilonet_workers.distributed.comm.gradients import Reducer
 

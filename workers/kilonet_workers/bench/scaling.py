@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kilonet.graph.ops import flat_buffer
 from kilonet.graph.passes.buckets import cut_buckets, cut_stages
-from kilonet.graph.update import flat_buffer
 from kilonet.runtime.costs import Budget
 from kilonet_workers.bench.allreduce import ELEMENTS, AllreduceTimes, Mode, Sample
 

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
 from kilonet.formats.imagenet import briefly
-from kilonet.graph.mixing import mix
+from kilonet.graph.ops import mix
 from kilonet.host.storage_faults import StorageError
 from kilonet.images import thumbnails
 from kilonet.images.augment.base import Augment

@@ -34,7 +34,7 @@ from kilonet.backends.cpu.threads import Threads
 from kilonet.backends.stopwatches import HostStopwatch
 from kilonet.backends.target import cpu_target
 from kilonet.errors import InputError
-from kilonet.graph.operation import Op
+from kilonet.graph.ops import Op
 from kilonet.graph.tensor import HostArray, Tensor
 from kilonet.host.memory import available_bytes
 

@@ -12,8 +12,7 @@ from kilonet.backends.base import Call
 from kilonet.backends.cpu.batch_norm_loops import Norm
 from kilonet.backends.cpu.scratch import Scratch
 from kilonet.backends.cpu.threads import CHUNK_ELEMENTS, Threads, cut_rows, steps
-from kilonet.graph.operation import Op
-from kilonet.graph.ops import Normalization
+from kilonet.graph.ops import Normalization, Op
 from kilonet.graph.tensor import HostArray, Tensor, ceil_div, round_up
 
 

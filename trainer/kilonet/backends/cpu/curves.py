@@ -8,8 +8,8 @@ import numpy as np
 
 from kilonet.backends.base import Call
 from kilonet.backends.cpu.binding import Binder, bind
-from kilonet.graph import curves
-from kilonet.graph.curves import SELU_ALPHA, SELU_SCALE, Curve
+from kilonet.graph import ops
+from kilonet.graph.ops import SELU_ALPHA, SELU_SCALE, Curve
 from kilonet.graph.tensor import HostArray
 
 Formula = Callable[[HostArray], HostArray]
@@ -48,7 +48,7 @@ def _elu(scale: float, alpha: float) -> tuple[Formula, Formula]:
     )
 
 
-def _bent(bends: curves.Bends) -> tuple[Formula, Formula]:
+def _bent(bends: ops.Bends) -> tuple[Formula, Formula]:
     low, high, inner, outer, offset = bends
 
     def value(x: HostArray) -> Any:
@@ -70,12 +70,12 @@ _FORMULAS: dict[Curve, tuple[Formula, Formula]] = {
 }
 
 
-def _formulas(function: Curve | curves.Bends) -> tuple[Formula, Formula]:
+def _formulas(function: Curve | ops.Bends) -> tuple[Formula, Formula]:
     return _FORMULAS[function] if isinstance(function, Curve) else _bent(function)
 
 
 @bind.register
-def _forward(op: curves.Bend, binder: Binder) -> list[Call]:
+def _forward(op: ops.Bend, binder: Binder) -> list[Call]:
     x, y, (value, _) = binder.matrix(op.x), binder.matrix(op.y), _formulas(op.function)
 
     def apply(rows: slice) -> None:
@@ -85,7 +85,7 @@ def _forward(op: curves.Bend, binder: Binder) -> list[Call]:
 
 
 @bind.register
-def _backward(op: curves.BendBackward, binder: Binder) -> list[Call]:
+def _backward(op: ops.BendBackward, binder: Binder) -> list[Call]:
     (x, dy, dx), (_, slope) = map(binder.matrix, (op.x, op.dy, op.dx)), _formulas(op.function)
 
     def apply(rows: slice) -> None:

@@ -10,8 +10,7 @@ from kilonet.backends.cpu.binding import Binder, bind
 from kilonet.backends.cpu.compiling import compiled, inlined
 from kilonet.backends.cpu.sums import add_partial_sums
 from kilonet.backends.cpu.threads import cut_rows
-from kilonet.graph.operation import Summing
-from kilonet.graph.ops import Blur, ConvShape, blur_weights
+from kilonet.graph.ops import Blur, ConvShape, Summing, blur_weights
 from kilonet.graph.tensor import HostArray
 
 

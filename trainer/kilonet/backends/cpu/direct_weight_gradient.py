@@ -14,7 +14,7 @@ from kilonet.backends.cpu.patches import Patches
 from kilonet.backends.cpu.products import BLOCK_ROWS, WHOLE_PANELS, Indirect, as_panels, product
 from kilonet.backends.cpu.sums import add_partial_sums, adder
 from kilonet.backends.cpu.threads import MAX_PIECES, Chunk, cut
-from kilonet.graph.operation import Summing
+from kilonet.graph.ops import Summing
 from kilonet.graph.tensor import HostArray
 
 # The pixels of a chunk, the least side of a block, and the room for partial sums.

@@ -5,7 +5,7 @@ from functools import partial
 from kilonet.backends.base import Call
 from kilonet.backends.cpu.binding import Binder, bind
 from kilonet.backends.cpu.threads import cut_rows
-from kilonet.graph.mixing import Mix, mix
+from kilonet.graph.ops import Mix, mix
 
 
 @bind.register

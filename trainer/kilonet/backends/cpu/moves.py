@@ -6,32 +6,32 @@ import numpy as np
 
 from kilonet.backends.base import Call
 from kilonet.backends.cpu.binding import Binder, bind
-from kilonet.graph import moves
+from kilonet.graph import ops
 from kilonet.graph.rng import derive
 from kilonet.graph.tensor import HostArray
 
 
 @bind.register
-def _bind_place(op: moves.Place, binder: Binder) -> list[Call]:
+def _bind_place(op: ops.Place, binder: Binder) -> list[Call]:
     arrays = [binder.array(op.x), None if op.base is None else binder.array(op.base), binder.array(op.y)]
     return [binder.by_rows(partial(_place, op), arrays)]
 
 
 @bind.register
-def _bind_crop(op: moves.Crop, binder: Binder) -> list[Call]:
+def _bind_crop(op: ops.Crop, binder: Binder) -> list[Call]:
     arrays = [binder.array(op.x), None if op.keys is None else binder.array(op.keys), binder.array(op.y)]
     return [binder.by_rows(partial(_crop, op), arrays)]
 
 
 @bind.register
-def _bind_flatten(op: moves.Flatten, binder: Binder) -> list[Call]:
+def _bind_flatten(op: ops.Flatten, binder: Binder) -> list[Call]:
     image, flat = map(binder.array, (op.y, op.x) if op.reverse else (op.x, op.y))
     planes = image.transpose(0, 3, 1, 2)
     views: list[HostArray | None] = [planes, flat.reshape(planes.shape)]
     return [binder.by_rows(np.copyto, views if op.reverse else views[::-1])]
 
 
-def _place(op: moves.Place, x: HostArray, base: HostArray | None, y: HostArray) -> None:
+def _place(op: ops.Place, x: HostArray, base: HostArray | None, y: HostArray) -> None:
     kept = 0 if base is None else base.shape[3]
     y[..., kept:] = 0
     if base is not None:
@@ -42,7 +42,7 @@ def _place(op: moves.Place, x: HostArray, base: HostArray | None, y: HostArray) 
     target += source if op.scale == 1 else op.scale * source
 
 
-def _crop(op: moves.Crop, x: HostArray, keys: HostArray | None, y: HostArray) -> None:
+def _crop(op: ops.Crop, x: HostArray, keys: HostArray | None, y: HostArray) -> None:
     whole, cut = (y, x) if op.reverse else (x, y)
     _, height, width, _ = cut.shape
     spare = whole.shape[1] - height, whole.shape[2] - width

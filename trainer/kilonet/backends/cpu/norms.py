@@ -5,8 +5,8 @@ import numpy as np
 from kilonet.backends.base import Call
 from kilonet.backends.cpu.binding import Binder, bind
 from kilonet.backends.cpu.compiling import compiled
-from kilonet.graph import update as ops
-from kilonet.graph.operation import GRADIENT_SCALE, sum_unit
+from kilonet.graph import ops
+from kilonet.graph.ops import GRADIENT_SCALE, sum_unit
 from kilonet.graph.parameters import CHUNK
 from kilonet.graph.tensor import HostArray
 

@@ -8,7 +8,7 @@ import numpy as np
 from kilonet.backends.base import Call
 from kilonet.backends.cpu.binding import Binder
 from kilonet.backends.cpu.compiling import compiled
-from kilonet.graph.operation import Summing
+from kilonet.graph.ops import Summing
 from kilonet.graph.tensor import HostArray
 
 

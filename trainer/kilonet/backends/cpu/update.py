@@ -6,10 +6,18 @@ from kilonet.backends.base import Call
 from kilonet.backends.cpu.binding import Binder, bind
 from kilonet.backends.cpu.compiling import compiled
 from kilonet.graph import ops
-from kilonet.graph.operation import GRADIENT_SCALE, STATISTIC_SCALE, sum_unit
+from kilonet.graph.ops import (
+    GRADIENT_SCALE,
+    STATISTIC_SCALE,
+    AdamDirection,
+    Average,
+    RecordTotals,
+    Swap,
+    Update,
+    sum_unit,
+)
 from kilonet.graph.parameters import CHUNK, Role
 from kilonet.graph.tensor import HostArray, Tensor
-from kilonet.graph.update import AdamDirection, Average, RecordTotals, Swap, Update
 
 
 def _chunked(binder: Binder, size: int, *tensors: Tensor | None) -> list[HostArray | None]:

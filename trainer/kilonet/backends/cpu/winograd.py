@@ -20,7 +20,7 @@ from kilonet.backends.cpu.simd import CACHE_LINE_BYTES
 from kilonet.backends.cpu.sums import add_partial_sums, adder
 from kilonet.backends.cpu.threads import Chunk, cut, steps
 from kilonet.backends.cpu.winograd_transforms import POINTS, Scheme, Step, Tiling, transform
-from kilonet.graph.operation import Summing
+from kilonet.graph.ops import Summing
 from kilonet.graph.tensor import HostArray, ceil_div
 
 # Whole vectors on any processor.

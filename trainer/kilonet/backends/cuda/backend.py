@@ -19,7 +19,7 @@ from kilonet.backends.cuda.target import cuda_target
 from kilonet.backends.cuda.tuner import tune
 from kilonet.config.recipe import Precision
 from kilonet.errors import InputError
-from kilonet.graph.operation import Op
+from kilonet.graph.ops import Op
 from kilonet.graph.tensor import Home, HostArray, Tensor
 
 TENSOR_CORE_CAPABILITY = 80

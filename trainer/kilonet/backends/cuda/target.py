@@ -8,7 +8,7 @@ from kilonet.backends.convolution import product_flops
 from kilonet.backends.cuda.launchers import launches_for
 from kilonet.backends.target import Cost, Target
 from kilonet.config.recipe import Precision
-from kilonet.graph.operation import Op
+from kilonet.graph.ops import Op
 from kilonet.graph.passes.fusion import ALL_FUSIONS
 from kilonet.graph.tensor import Home, Storage, bfloat16
 

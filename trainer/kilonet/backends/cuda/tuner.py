@@ -10,7 +10,7 @@ from kilonet.backends.cuda.kernel_cache import cached
 from kilonet.backends.cuda.launch import DeviceArray, Launch
 from kilonet.backends.cuda.launchers import launches_for, same_bits_tiles
 from kilonet.backends.cuda.launchers.tiles import TensorCoreTile
-from kilonet.graph.operation import Op
+from kilonet.graph.ops import Op
 from kilonet.graph.tensor import Storage, Tensor
 
 # For each multiprocessor, which makes 1 GFLOP on an H100. A smaller product takes a few microseconds on any tile.

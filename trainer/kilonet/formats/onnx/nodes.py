@@ -9,9 +9,8 @@ import onnx
 from numpy.typing import ArrayLike
 from onnx import helper, numpy_helper
 
-from kilonet.graph import curves, moves, ops
-from kilonet.graph.curves import Curve
-from kilonet.graph.operation import Op
+from kilonet.graph import ops
+from kilonet.graph.ops import Curve, Op
 from kilonet.graph.tensor import HostArray, Tensor
 
 Operand = Tensor | str | float | HostArray
@@ -116,13 +115,13 @@ def _activate(op: ops.Activate, node: Builder) -> None:
 
 
 @translate.register
-def _bend(op: curves.Bend, node: Builder) -> None:
+def _bend(op: ops.Bend, node: Builder) -> None:
     node.values[op.y] = _curve(op.function, op.x, node)
 
 
-def _curve(function: Curve | curves.Bends, x: Tensor, node: Builder) -> str:
+def _curve(function: Curve | ops.Bends, x: Tensor, node: Builder) -> str:
     match function:
-        case curves.Bends(low, high, inner, outer, offset):
+        case ops.Bends(low, high, inner, outer, offset):
             inside = node.scaled(node("Clip", x, low, high), inner - outer)
             y = node("Add", inside, node.scaled(x, outer)) if outer else inside
             return node("Add", y, offset) if offset else y
@@ -135,7 +134,7 @@ def _curve(function: Curve | curves.Bends, x: Tensor, node: Builder) -> str:
         case Curve.ELU:
             return node("Elu", x)
         case Curve.SELU:
-            return node("Selu", x, alpha=curves.SELU_ALPHA, gamma=curves.SELU_SCALE)
+            return node("Selu", x, alpha=ops.SELU_ALPHA, gamma=ops.SELU_SCALE)
         case Curve.STAIR:
             level = node("Floor", node.scaled(x, 0.5))
             return node("Add", level, node("Relu", node("Sub", node("Sub", x, node.scaled(level, 2)), 1)))
@@ -183,7 +182,7 @@ def _local_response(op: ops.LocalResponse, node: Builder) -> None:
 
 
 @translate.register
-def _place(op: moves.Place, node: Builder) -> None:
+def _place(op: ops.Place, node: Builder) -> None:
     channels = op.region.channels
     if op.base is None or op.base.channels < op.y.channels:  # a route
         part = node.values[op.x] if channels.length == op.x.channels else node.sliced(op.x, 1, channels.in_x)
@@ -191,12 +190,12 @@ def _place(op: moves.Place, node: Builder) -> None:
         return
     y = node("Add", op.base, node.scaled(_moved(op.x, op.y, op.region, node), op.scale))
     if op.base_scale != 1:
-        region = moves.Region(*(span.within_y() for span in op.region))
+        region = ops.Region(*(span.within_y() for span in op.region))
         y = node("Add", y, node.scaled(_moved(op.base, op.y, region, node), op.base_scale - 1))
     node.values[op.y] = y
 
 
-def _moved(x: Tensor, y: Tensor, region: moves.Region, node: Builder) -> str:
+def _moved(x: Tensor, y: Tensor, region: ops.Region, node: Builder) -> str:
     """With zeros outside the region."""
     value = node.values[x]
     for axis, span, x_extent, y_extent in zip((2, 3, 1), region, x.shape[1:], y.shape[1:], strict=True):
@@ -212,7 +211,7 @@ def _moved(x: Tensor, y: Tensor, region: moves.Region, node: Builder) -> str:
 
 
 @translate.register
-def _crop(op: moves.Crop, node: Builder) -> None:
+def _crop(op: ops.Crop, node: Builder) -> None:
     value = node.values[op.x]
     for axis in (1, 2):
         start = (op.x.shape[axis] - op.y.shape[axis]) // 2
@@ -221,7 +220,7 @@ def _crop(op: moves.Crop, node: Builder) -> None:
 
 
 @translate.register
-def _flatten(op: moves.Flatten, node: Builder) -> None:
+def _flatten(op: ops.Flatten, node: Builder) -> None:
     node.values[op.y] = node.reshape(op.x, op.y.channels, 1, 1)
 
 

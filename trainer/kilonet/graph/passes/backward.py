@@ -3,9 +3,8 @@
 from collections.abc import Set
 from dataclasses import replace
 
-from kilonet.graph import curves, moves, ops
-from kilonet.graph.operation import Op
-from kilonet.graph.ops import LINEAR, Slopes
+from kilonet.graph import ops
+from kilonet.graph.ops import LINEAR, Op, Slopes
 from kilonet.graph.parameters import TOTALS
 from kilonet.graph.tensor import Home, Tensor
 
@@ -71,7 +70,7 @@ class _Tape:
                 self._contribute(op.x, self._through(op.slopes, y, dy))
             case ops.ScaleChannels():
                 self._scale_channels(op, dy)
-            case moves.Place():
+            case ops.Place():
                 self._place(op, dy)
             case _:
                 x = op.tensors()["x"]
@@ -110,23 +109,23 @@ class _Tape:
         self._contribute(op.factors, dfactors)
         self._contribute(op.x, dx)
 
-    def _place(self, op: moves.Place, dy: Tensor) -> None:
-        self._send_part(dy, op.x, moves.Region(*(span.reverse() for span in op.region)), op.scale)
+    def _place(self, op: ops.Place, dy: Tensor) -> None:
+        self._send_part(dy, op.x, ops.Region(*(span.reverse() for span in op.region)), op.scale)
         if op.base is None or op.base not in self.learned:
             return
         if op.base_scale != 1:
-            scaled, region = _gradient_of(op.y), moves.Region(*(span.within_y() for span in op.region))
-            self.backward.append(moves.Place(dy, dy, scaled, region, 0, op.base_scale))
+            scaled, region = _gradient_of(op.y), ops.Region(*(span.within_y() for span in op.region))
+            self.backward.append(ops.Place(dy, dy, scaled, region, 0, op.base_scale))
             dy = scaled
         if op.base.shape == dy.shape:
             self._contribute(op.base, dy)
         else:
-            self._send_part(dy, op.base, moves.Region.of_channels(dy, moves.Span(op.base.channels)), 1)
+            self._send_part(dy, op.base, ops.Region.of_channels(dy, ops.Span(op.base.channels)), 1)
 
-    def _send_part(self, dy: Tensor, tensor: Tensor, region: moves.Region, scale: float) -> None:
+    def _send_part(self, dy: Tensor, tensor: Tensor, region: ops.Region, scale: float) -> None:
         if tensor in self.learned:
             total = _gradient_of(tensor)
-            self.backward.append(moves.Place(dy, self.gradients.get(tensor), total, region, scale))
+            self.backward.append(ops.Place(dy, self.gradients.get(tensor), total, region, scale))
             self.gradients[tensor] = total
 
     def _through(self, slopes: Slopes, y: Tensor, dy: Tensor) -> Tensor:
@@ -156,10 +155,10 @@ def _parameterless_backward(op: Op, dy: Tensor, dx: Tensor) -> Op:
             return ops.LocalResponseBackward(op.x, dy, dx, op.norm)
         case ops.Dropout() | ops.Blur():
             return replace(op, x=dy, y=dx)
-        case curves.Bend():
-            return curves.BendBackward(op.x, dy, dx, op.function)
-        case moves.Crop():
+        case ops.Bend():
+            return ops.BendBackward(op.x, dy, dx, op.function)
+        case ops.Crop():
             return replace(op, x=dy, y=dx, shift=0.0, reverse=True)
-        case moves.Flatten():
-            return moves.Flatten(dy, dx, reverse=True)
+        case ops.Flatten():
+            return ops.Flatten(dy, dx, reverse=True)
     raise TypeError(f"{type(op).__name__} has no backward rule")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-from kilonet.graph.operation import Op
+from kilonet.graph.ops import Op
 from kilonet.graph.parameters import FlatLayout
 from kilonet.graph.tensor import Home
 

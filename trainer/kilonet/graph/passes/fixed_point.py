@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kilonet.graph.operation import Op, Summing
+from kilonet.graph.ops import Op, Summing
 from kilonet.graph.parameters import OVERFLOW
 from kilonet.graph.tensor import Element, Home
 

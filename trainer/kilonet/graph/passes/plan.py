@@ -5,7 +5,7 @@ from collections.abc import Set
 from dataclasses import dataclass
 
 from kilonet.graph.graph import Graph
-from kilonet.graph.operation import Op
+from kilonet.graph.ops import Op
 from kilonet.graph.passes.backward import with_backward
 from kilonet.graph.passes.fixed_point import with_exact_sums
 from kilonet.graph.passes.fusion import ACTIVATIONS, LATE_PASSES

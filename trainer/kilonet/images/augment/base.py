@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field, field_validator
 
 from kilonet.config.section import Chance, Count, Inactive, NonNegative, Section
-from kilonet.graph.mixing import Blend
+from kilonet.graph.ops import Blend
 from kilonet.graph.rng import Purpose, derive, uniforms
 from kilonet.graph.tensor import HostArray
 from kilonet.images.darknet import Distortion

@@ -2,7 +2,7 @@
 
 import math
 
-from kilonet.graph.mixing import Blend
+from kilonet.graph.ops import Blend
 
 
 def centred_box(share: float, down: float, across: float, height: int, width: int) -> Blend:

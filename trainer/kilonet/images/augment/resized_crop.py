@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator
 
 from kilonet.config.section import Positive, UpToOne, ascending
-from kilonet.graph.mixing import Blend
+from kilonet.graph.ops import Blend
 from kilonet.graph.rng import uniforms
 from kilonet.images.augment.base import Augment
 from kilonet.images.augment.mixup import beta, centred_box

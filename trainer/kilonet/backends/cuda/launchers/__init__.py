@@ -14,7 +14,7 @@ from kilonet.backends.cuda.launchers import (  # noqa: F401  (each module regist
 from kilonet.backends.cuda.launchers.base import Launcher, launches
 from kilonet.backends.cuda.launchers.products import same_bits_tiles
 from kilonet.backends.cuda.launchers.tiles import TensorCoreTile
-from kilonet.graph.operation import Op
+from kilonet.graph.ops import Op
 from kilonet.graph.tensor import Element, Home, Storage
 
 __all__ = ["launches_for", "same_bits_tiles"]

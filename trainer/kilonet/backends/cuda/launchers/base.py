@@ -12,7 +12,7 @@ from kilonet.backends.cuda.launchers.tiles import TensorCoreTile
 from kilonet.backends.cuda.sources import Module
 from kilonet.backends.target import bytes_moved
 from kilonet.graph import ops
-from kilonet.graph.operation import Op, Summing
+from kilonet.graph.ops import Op, Summing
 from kilonet.graph.tensor import Element, Home, Storage, Tensor, ceil_div
 
 # As in common.cuh.

@@ -4,7 +4,7 @@ import numpy as np
 
 from kilonet.backends.cuda.launch import Argument, Launch
 from kilonet.backends.cuda.launchers.base import PACK, Divisor, Launcher, item_grid, launches, warp_grid
-from kilonet.graph import curves, ops
+from kilonet.graph import ops
 from kilonet.graph.tensor import Tensor
 
 
@@ -16,9 +16,9 @@ def _over_packs(
     return [launcher.launch(file, kernel, item_grid(packs), *arrays, packs, *rest)]
 
 
-def _function(function: curves.Curve | curves.Bends) -> Argument:
-    if isinstance(function, curves.Curve):
-        return int(function), curves.Bends(0.0, 0.0)
+def _function(function: ops.Curve | ops.Bends) -> Argument:
+    if isinstance(function, ops.Curve):
+        return int(function), ops.Bends(0.0, 0.0)
     return 0, tuple(map(float, function))
 
 
@@ -42,13 +42,13 @@ def _activate_backward(op: ops.ActivateBackward, launcher: Launcher) -> list[Lau
 
 
 @launches.register
-def _bend(op: curves.Bend, launcher: Launcher) -> list[Launch]:
+def _bend(op: ops.Bend, launcher: Launcher) -> list[Launch]:
     rest = _packs_a_pixel(launcher, op.x), op.x.channels, _function(op.function)
     return _over_packs(launcher, "bend", (op.x, op.y), *rest, file="curves.cu")
 
 
 @launches.register
-def _bend_backward(op: curves.BendBackward, launcher: Launcher) -> list[Launch]:
+def _bend_backward(op: ops.BendBackward, launcher: Launcher) -> list[Launch]:
     return _over_packs(launcher, "bend_backward", (op.x, op.dy, op.dx), _function(op.function), file="curves.cu")
 
 

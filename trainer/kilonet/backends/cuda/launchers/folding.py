@@ -3,7 +3,7 @@
 from kilonet.backends.cuda.launch import Argument, Launch
 from kilonet.backends.cuda.launchers.base import Divisor, Launcher, item_grid, launches
 from kilonet.graph import ops
-from kilonet.graph.mixing import Mix
+from kilonet.graph.ops import Mix
 from kilonet.graph.tensor import Element
 
 

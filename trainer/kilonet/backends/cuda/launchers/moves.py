@@ -4,7 +4,7 @@ import math
 
 from kilonet.backends.cuda.launch import Argument, Launch
 from kilonet.backends.cuda.launchers.base import PACK, Divisor, Launcher, item_grid, launches
-from kilonet.graph import moves
+from kilonet.graph import ops
 from kilonet.graph.tensor import Tensor
 
 
@@ -19,7 +19,7 @@ def _read_bytes(launcher: Launcher, x: Tensor, *extents: int) -> dict[Tensor, in
 
 
 @launches.register
-def _place(op: moves.Place, launcher: Launcher) -> list[Launch]:
+def _place(op: ops.Place, launcher: Launcher) -> list[Launch]:
     packs, shapes = launcher.packs(op.y), (_shape(launcher, tensor) for tensor in (op.x, op.base or op.y, op.y))
     region = tuple((*span[:-1], Divisor.of(span.y_step)) for span in op.region)
     arguments = op.x, op.base, op.y, packs, *shapes, region, float(op.scale), float(op.base_scale)
@@ -28,7 +28,7 @@ def _place(op: moves.Place, launcher: Launcher) -> list[Launch]:
 
 
 @launches.register
-def _crop(op: moves.Crop, launcher: Launcher) -> list[Launch]:
+def _crop(op: ops.Crop, launcher: Launcher) -> list[Launch]:
     packs, cropping = launcher.packs(op.y), (op.scale, op.shift, int(op.flip), op.salt, int(op.reverse))
     arguments = op.x, op.keys, op.y, packs, _shape(launcher, op.x), _shape(launcher, op.y), cropping
     moved = _read_bytes(launcher, op.x, *launcher.storage.shape(op.x if op.reverse else op.y)[1:])
@@ -36,7 +36,7 @@ def _crop(op: moves.Crop, launcher: Launcher) -> list[Launch]:
 
 
 @launches.register
-def _flatten(op: moves.Flatten, launcher: Launcher) -> list[Launch]:
+def _flatten(op: ops.Flatten, launcher: Launcher) -> list[Launch]:
     packs = launcher.packs(op.y)
     arguments = op.x, op.y, packs, _shape(launcher, op.x), _shape(launcher, op.y), int(op.reverse)
     return [launcher.launch("moves.cu", "flatten", item_grid(packs), *arguments)]

@@ -6,7 +6,7 @@ from kilonet.backends.convolution import ConvGeometry
 from kilonet.backends.cuda.launchers import narrow_groups, tiles
 from kilonet.backends.cuda.launchers.base import PACK
 from kilonet.graph import ops
-from kilonet.graph.operation import Op
+from kilonet.graph.ops import Op
 from kilonet.graph.tensor import Storage, ceil_div
 
 Convolution = ops.Conv | ops.ConvBackwardInput | ops.ConvBackwardWeights

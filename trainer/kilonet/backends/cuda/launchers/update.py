@@ -6,8 +6,8 @@ from kilonet.backends.cuda.launch import Launch
 from kilonet.backends.cuda.launchers.base import BLOCK, WARP, Launcher, item_grid, launches, warp_grid
 from kilonet.backends.cuda.sources import Module
 from kilonet.backends.target import bytes_moved
-from kilonet.graph import ops, update
-from kilonet.graph.operation import GRADIENT_SCALE, STATISTIC_SCALE, sum_unit
+from kilonet.graph import ops
+from kilonet.graph.ops import GRADIENT_SCALE, STATISTIC_SCALE, sum_unit
 from kilonet.graph.parameters import CHUNK
 from kilonet.graph.tensor import Element
 
@@ -17,7 +17,7 @@ def _module(launcher: Launcher) -> Module:
 
 
 @launches.register
-def _update(op: update.Update, launcher: Launcher) -> list[Launch]:
+def _update(op: ops.Update, launcher: Launcher) -> list[Launch]:
     packs = launcher.packs(op.weights)
     arrays = op.weights, op.operands, op.velocity, op.sums, op.roles, op.settings, op.counts
     units = sum_unit(op.sums, GRADIENT_SCALE), sum_unit(op.sums, STATISTIC_SCALE)
@@ -29,7 +29,7 @@ def _update(op: update.Update, launcher: Launcher) -> list[Launch]:
 
 
 @launches.register
-def _adam(op: update.AdamDirection, launcher: Launcher) -> list[Launch]:
+def _adam(op: ops.AdamDirection, launcher: Launcher) -> list[Launch]:
     size, moments = op.weights.shape[0], (op.first, op.second)
     arrays = op.weights, *moments, op.direction, op.sums, op.roles, op.settings, op.counts, op.clip
     adam = *(1.0 - beta for beta in op.betas), op.epsilon, op.weight_decay, op.l2, sum_unit(op.sums, GRADIENT_SCALE)
@@ -38,21 +38,21 @@ def _adam(op: update.AdamDirection, launcher: Launcher) -> list[Launch]:
 
 
 @launches.register
-def _average(op: update.Average, launcher: Launcher) -> list[Launch]:
+def _average(op: ops.Average, launcher: Launcher) -> list[Launch]:
     packs, moved = launcher.packs(op.weights), bytes_moved(launcher.storage, [op.average], in_place=[op.average])
     arguments = op.weights, op.average, op.settings, op.counts, packs
     return [launcher.launch(_module(launcher), "move_average", item_grid(packs), *arguments, moved=moved)]
 
 
 @launches.register
-def _swap(op: update.Swap, launcher: Launcher) -> list[Launch]:
+def _swap(op: ops.Swap, launcher: Launcher) -> list[Launch]:
     packs = launcher.packs(op.weights)
     arguments = op.weights, op.operands, op.average, packs
     return [launcher.launch(_module(launcher), "swap_average", item_grid(packs), *arguments)]
 
 
 @launches.register
-def _chunk_squares(op: update.ChunkSquares, launcher: Launcher) -> list[Launch]:
+def _chunk_squares(op: ops.ChunkSquares, launcher: Launcher) -> list[Launch]:
     module = replace(launcher, has_real_sums=op.x.element is Element.REAL).module("norms.cu", CHUNK=CHUNK)
     chunks, moved = op.weights.shape[0] // CHUNK, {op.x: launcher.storage.nbytes(op.x)}
     arguments = op.weights, op.x, op.y, chunks, sum_unit(op.x, GRADIENT_SCALE)
@@ -60,26 +60,26 @@ def _chunk_squares(op: update.ChunkSquares, launcher: Launcher) -> list[Launch]:
 
 
 @launches.register
-def _tensor_squares(op: update.TensorSquares, launcher: Launcher) -> list[Launch]:
+def _tensor_squares(op: ops.TensorSquares, launcher: Launcher) -> list[Launch]:
     module, grid = launcher.module("norms.cu", CHUNK=CHUNK), (op.y.shape[0] // 2,)
     return [launcher.launch(module, "tensor_squares", grid, op.x, op.bounds, op.y, shared_bytes=8 * BLOCK // WARP)]
 
 
 @launches.register
-def _clip(op: update.Clip, launcher: Launcher) -> list[Launch]:
+def _clip(op: ops.Clip, launcher: Launcher) -> list[Launch]:
     arguments = op.squares, op.y, op.squares.shape[0] // 2, op.max_norm
     return [launcher.launch(launcher.module("norms.cu", CHUNK=CHUNK), "clip_factor", (1,), *arguments, threads=WARP)]
 
 
 @launches.register
-def _trust(op: update.Trust, launcher: Launcher) -> list[Launch]:
+def _trust(op: ops.Trust, launcher: Launcher) -> list[Launch]:
     tensors, module = op.y.shape[0], launcher.module("norms.cu", CHUNK=CHUNK)
     arguments = op.squares, op.clip, op.y, tensors, op.coefficient, op.weight_decay, op.epsilon
     return [launcher.launch(module, "trust_ratios", item_grid(tensors), *arguments)]
 
 
 @launches.register
-def _record(op: update.RecordTotals, launcher: Launcher) -> list[Launch]:
+def _record(op: ops.RecordTotals, launcher: Launcher) -> list[Launch]:
     arguments = op.totals, op.overflow, op.latest, op.counts, sum_unit(op.totals, STATISTIC_SCALE)
     return [launcher.launch(_module(launcher), "record_totals", (1,), *arguments, threads=WARP)]
 

@@ -3,8 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
-from kilonet.graph.operation import Op
-from kilonet.graph.ops import LINEAR, Activate, Add, BatchNorm, Conv
+from kilonet.graph.ops import LINEAR, Activate, Add, BatchNorm, Conv, Op
 from kilonet.graph.tensor import Tensor
 
 

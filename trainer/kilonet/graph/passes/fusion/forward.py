@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from kilonet.graph import ops
-from kilonet.graph.operation import Op
+from kilonet.graph.ops import Op
 from kilonet.graph.passes.fusion.eligibility import normalizes_cheaply
 from kilonet.graph.passes.fusion.sequence import OpSequence
 

@@ -1,11 +1,38 @@
-"""The activations that are not two slopes. Their derivatives come from their inputs, so they fuse with nothing."""
+"""Activations. Those with two slopes fuse into other ops; the rest need their input for backward, and do not."""
 
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
-from kilonet.graph.operation import Op
+from kilonet.graph.ops.base import Op
 from kilonet.graph.tensor import Tensor
+
+
+class Slopes(NamedTuple):
+    """The activation y = x * (above if x > 0 else below). Both are >= 0, so y's sign tells which one applied."""
+
+    above: float
+    below: float
+
+
+LINEAR = Slopes(1.0, 1.0)
+
+
+@dataclass(frozen=True, eq=False)
+class Activate(Op):
+    x: Tensor
+    y: Tensor
+    slopes: Slopes
+
+
+@dataclass(frozen=True, eq=False)
+class ActivateBackward(Op):
+    writes = ("dx",)
+    y: Tensor
+    dy: Tensor
+    dx: Tensor
+    slopes: Slopes
+
 
 # Darknet's, which are PyTorch's rounded.
 SELU_SCALE, SELU_ALPHA = 1.0507, 1.6732

@@ -1,11 +1,11 @@
-"""Mixup and cutmix. Each image of a micro-batch is mixed with the one before it, and the first with the last."""
+"""Ops that prepare a micro-batch for the first layer: mixup and cutmix, and normalising."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from kilonet.graph.operation import Op
+from kilonet.graph.ops.base import Op
 from kilonet.graph.tensor import HostArray, Tensor
 
 
@@ -36,3 +36,28 @@ def mix(x: HostArray, blends: HostArray, y: HostArray, images: slice = slice(Non
         y[image] = x[image] if share == 1 else np.rint(share * x[image] + (1 - share) * partner)
         top, left, bottom, right = map(int, box)
         y[image, top:bottom, left:right] = partner[top:bottom, left:right]
+
+
+@dataclass(frozen=True, eq=False)
+class NormalizeImages(Op):
+    """y = x * scale + shift by channel, from bytes or reals.
+
+    With a `fold`, each square of that side becomes one pixel, in row, column, colour order. The squares start `pad`
+    before the image, and hold zeros outside it.
+    """
+
+    x: Tensor
+    y: Tensor
+    scale: tuple[float, ...]
+    shift: tuple[float, ...]
+    fold: int = 1
+    pad: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class FoldWeights(Op):
+    """y = the weights x, folded as NormalizeImages folds."""
+
+    x: Tensor
+    y: Tensor
+    fold: int

@@ -6,7 +6,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kilonet.graph.operation import Op
+from kilonet.graph.ops.base import Op
 from kilonet.graph.tensor import Element, Home, Tensor
 
 

@@ -1,9 +1,9 @@
-"""Ops that move values to other places. The backward of each is an op of its own kind."""
+"""Layout ops, which copy values to other positions. The backward of each is an op of its own kind."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kilonet.graph.operation import Op
+from kilonet.graph.ops.base import Op
 from kilonet.graph.tensor import Tensor
 
 
