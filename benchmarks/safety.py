@@ -86,7 +86,8 @@ def main() -> None:
     parser.add_argument("--folder", default=".", help="on the disk that checkpoints would go to")
     options = parser.parse_args()
     exact = prepared(options, "exact")
-    print(f"{options.model}, batch {options.batch}, on {exact.backend.description}; {exact.layout.sums_size:,} sums")
+    gradients = f"{exact.layout.gradient_buffer_size:,} gradients"
+    print(f"{options.model}, batch {options.batch}, on {exact.backend.description}; {gradients}")
     compare_sums(exact, prepared(options, "fp32"), options.rounds)
     with tempfile.TemporaryDirectory(dir=options.folder) as folder, claim(Path(folder)) as run:
         compare_saving(exact, run, options.rounds)

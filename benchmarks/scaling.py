@@ -56,7 +56,7 @@ def backward_ms() -> float:
     kernels = run_json(*pinned(0), *KILONET, "bench", "step", MODEL, "--device", "cpu", "--profile", "--json")[
         "kernels"
     ]
-    first = [kernel["kernel"] for kernel in kernels].index("Tally") + 1
+    first = [kernel["kernel"] for kernel in kernels].index("AccumulateMetrics") + 1
     return sum(kernel["ms"] for kernel in kernels[first:] if kernel["layer"] != "update")
 
 

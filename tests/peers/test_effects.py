@@ -107,13 +107,13 @@ def test_erasing():
 def test_the_shares_and_boxes_of_mixup_and_cutmix():
     np.random.seed(0)
     keys = np.array(KEYS, np.uint64)[:, None]
-    blends = np.concatenate([ResizedCrop(mixup=0.2, cutmix=1).blends(own, 60, 80) for own in keys])
-    is_cut = blends[:, 4] > 0
+    mixup_params = np.concatenate([ResizedCrop(mixup=0.2, cutmix=1).mixup_params(own, 60, 80) for own in keys])
+    is_cut = mixup_params[:, 4] > 0
     cuts = [cutmix_bbox_and_lam((60, 80), np.random.beta(1, 1)) for _ in KEYS]
     theirs = [(share, top, left, bottom, right) for (top, bottom, left, right), share in cuts]
     assert is_cut.mean() == pytest.approx(0.5, abs=0.03)
     for summary in (np.mean, np.std):
         np.testing.assert_allclose(
-            summary(blends[is_cut][:, [0, 2, 3, 4, 5]], axis=0), summary(theirs, axis=0), rtol=0.1
+            summary(mixup_params[is_cut][:, [0, 2, 3, 4, 5]], axis=0), summary(theirs, axis=0), rtol=0.1
         )
-        assert summary(blends[~is_cut, 0]) == pytest.approx(summary(np.random.beta(0.2, 0.2, 10**5)), rel=0.06)
+        assert summary(mixup_params[~is_cut, 0]) == pytest.approx(summary(np.random.beta(0.2, 0.2, 10**5)), rel=0.06)

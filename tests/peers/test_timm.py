@@ -33,9 +33,11 @@ def test_photographs_get_timms_probabilities_and_hits():
     )
     np.testing.assert_allclose(model.forward(x[:8].numpy()), expected[:8], 0, 1e-4)
     np.testing.assert_allclose(model.predict(paths[200:]), expected[200:], 0, 1e-4)
-    places = (np.argsort(-expected[:200]) == np.array(labels, int)[:, None]).argmax(axis=1)
+    label_ranks = (np.argsort(-expected[:200]) == np.array(labels, int)[:, None]).argmax(axis=1)
     found = commands.kilonet_json("eval", f"hf:{NAME}", "--data", root, "--device", "cpu")
-    assert (found["top1"], found["top5"]) == pytest.approx((100 * (places < 1).mean(), 100 * (places < 5).mean()))
+    assert (found["top1"], found["top5"]) == pytest.approx(
+        (100 * (label_ranks < 1).mean(), 100 * (label_ranks < 5).mean())
+    )
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])

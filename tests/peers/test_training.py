@@ -121,7 +121,7 @@ def test_losses_on_mixed_images(loss, mixing):
         pixels = np.random.default_rng(step).integers(0, 256, (2, 8, 8, 3), np.uint8)
         replica.accumulate(pixels, labels, keys, 2)
         replica.update(0.1, 1)
-        label_share, share, *box = replica.recipe.augment.blends(keys, 8, 8)[0].tolist()
+        label_share, share, *box = replica.recipe.augment.mixup_params(keys, 8, 8)[0].tolist()
         top, left, bottom, right = map(int, box)
         mixed = np.rint(share * pixels + (1 - share) * pixels[::-1])
         mixed[:, top:bottom, left:right] = pixels[::-1, top:bottom, left:right]

@@ -13,7 +13,7 @@ from kilonet.backends.cuda.emulator.device import EmulatedDevice
 from kilonet.backends.cuda.launchers import tiles
 from kilonet.graph import ops
 from kilonet.graph.ops import GRADIENT_SCALE
-from kilonet.graph.tensor import Element, Home, Tensor, unpadded
+from kilonet.graph.tensor import DType, MemorySpace, Tensor, unpadded
 from kilonet.models.lookup import load_blueprint
 from kilonet.runtime.costs import Budget
 from tests.simulated_gpu.machine import CARDS
@@ -83,31 +83,33 @@ def conv_ops(images, height, width, channels, filters, size, stride=1, pad=0, gr
     rows, columns = ((extent + 2 * pad - size) // stride + 1 for extent in (height, width))
     x, y = Tensor("x", (images, height, width, channels)), Tensor("y", (images, rows, columns, filters))
     padded_axes = (0, 3) if groups == 1 else ()
-    weight = Tensor("weight", (filters, size, size, channels // groups), home=Home.WEIGHTS, channel_axes=padded_axes)
+    weight = Tensor(
+        "weight", (filters, size, size, channels // groups), space=MemorySpace.WEIGHTS, channel_axes=padded_axes
+    )
     shape = ops.ConvShape(stride, pad, groups)
     forward, backward = ops.Conv(x, weight, None, y, shape), ops.ConvBackwardInput(y, weight, None, x, shape)
     if extras:
-        forward = replace(forward, bias=Tensor("bias", (filters,), Element.REAL), slopes=ops.Slopes(1.1, 0.1))
+        forward = replace(forward, bias=Tensor("bias", (filters,), DType.REAL), slopes=ops.Slopes(1.1, 0.1))
         backward = replace(backward, addend=x.like("addend"))
-    return forward, backward, ops.ConvBackwardWeights(x, y, weight.summed(), shape)
+    return forward, backward, ops.ConvBackwardWeights(x, y, weight.gradient(), shape)
 
 
 def random_values(op, storage, seed=0):
     """For the inputs and the sums, rounded to what the device can hold."""
     generator, values = np.random.default_rng(seed), {}
     for role, tensor in op.tensors().items():
-        if tensor in op.outputs() and tensor.home is Home.ARENA:
+        if tensor in op.outputs() and tensor.space is MemorySpace.ARENA:
             continue
         role = role.rpartition(".")[2]
         if role == "overflow":
             drawn = np.zeros(1)
-        elif tensor.element is Element.FIXED:
+        elif tensor.dtype is DType.FIXED:
             drawn = generator.standard_normal(tensor.shape) * getattr(op, "fixed_scale", GRADIENT_SCALE)
-        elif tensor.element in (Element.OPERAND, Element.REAL, Element.BF16):
+        elif tensor.dtype in (DType.OPERAND, DType.REAL, DType.BF16):
             drawn = generator.standard_normal(tensor.shape)
             drawn = abs(drawn) if role == "variance" else drawn
         else:
-            limits = {"labels": lambda: op.x.channels, "winners": lambda: op.window.span**2, "places": lambda: 9}
+            limits = {"labels": lambda: op.x.channels, "argmax": lambda: op.window.span**2, "label_ranks": lambda: 9}
             drawn = generator.integers(0, limits[role]() if role in limits else 256, tensor.shape)
         values[tensor] = drawn.astype(storage.dtype(tensor))
     return values
@@ -132,7 +134,7 @@ def assert_close(found, expected, what):
     """Of the tensors that are expected, which have no padding."""
     for tensor, wanted in expected.items():
         label, stored = f"{what}: {tensor.name}", found[tensor]
-        if tensor.element in (Element.BYTE, Element.INDEX):
+        if tensor.dtype in (DType.BYTE, DType.INDEX):
             np.testing.assert_array_equal(unpadded(stored, tensor), wanted, label)
             continue
         # One rounding to bf16, on top of float32 sums.

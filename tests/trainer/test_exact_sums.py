@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from kilonet.backends.cpu.backend import CpuBackend
 from kilonet.graph import ops
-from kilonet.graph.passes.fixed_point import with_exact_sums
+from kilonet.graph.passes.fixed_point import with_fixed_point
 from tests.support.devices import open_or_skip
 from tests.support.kernels import conv_ops, random_values, run_op
 from tests.support.networks import EVERY_LAYER, random_batch, relative_error, replica_of
@@ -30,11 +30,11 @@ def float32_backend(request):
 def test_an_addend_is_rounded_once_or_raises_the_flag(float32_backend, addends, micro_batches):
     # One pixel of dy against an input of 1, so the gradients are the addends themselves.
     real = conv_ops(1, 1, 1, 1, 8, 1)[2]
-    bias = ops.BiasBackward(real.dy, conv_ops(1, 1, 1, 1, 8, 1)[0].bias.summed())
+    bias = ops.BiasBackward(real.dy, conv_ops(1, 1, 1, 1, 8, 1)[0].bias.gradient())
     scaled = [Fraction(value) * 2**40 if np.isfinite(value) else 2**99 for value in addends]
     fits = [abs(value) < 2**62 // micro_batches for value in scaled]
     expected = [2**60 + 1 + round(value) * fit for value, fit in zip(scaled, fits, strict=True)]
-    for op in (with_exact_sums(op, micro_batches) for op in (real, bias)):
+    for op in (with_fixed_point(op, micro_batches) for op in (real, bias)):
         sums, overflow = op.outputs()
         given = {real.x: 1, op.dy: addends, sums: 2**60 + 1, overflow: 0}
         found = run_op(op, float32_backend, given)
@@ -46,7 +46,7 @@ def test_an_addend_is_rounded_once_or_raises_the_flag(float32_backend, addends, 
 def test_every_cpu_path_gives_the_real_gradient_in_fixed_point(shape):
     backend = CpuBackend(np.float64, threads=2)
     real = conv_ops(*shape, groups=2)[2]
-    exact, values = with_exact_sums(real, 1), random_values(real, backend.storage)
+    exact, values = with_fixed_point(real, 1), random_values(real, backend.storage)
     expected = run_op(real, backend, values | {real.dweight: 0})[real.dweight]
     found = run_op(exact, backend, values | {exact.dweight: 0, exact.overflow: 0})[exact.dweight]
     np.testing.assert_array_equal(found, np.rint(expected * 2**40))
@@ -82,7 +82,7 @@ def test_nothing_changes_from_the_update_that_diverges_on(float32_backend, reduc
             replica.forget_divergence()
         replica.accumulate(images, labels, keys, 2)
         replica.update(0.1, 1)
-        weights, state = replica.freeze()()
+        weights, state = replica.snapshot()()
         states.append(np.concatenate([v.ravel() for part in (weights, *state.values()) for v in part.values()]))
     assert (states[0] == states[2]).all() and (states[0] != states[3]).any() and np.isfinite(states[3]).all()
     assert replica.totals().updates_since_divergence == 0

@@ -78,8 +78,13 @@ def test_loss_value(loss):
 def test_ties_go_to_the_lower_class_and_nan_is_a_miss():
     graph = Graph(Tensor("x", (4, 1, 1, 3)), classes=3, training=False, objective=Objective())
     x = np.array([[1, 1, 1], [1, 1, 1], [0, 2, 1], [np.nan, 0, 0]]).reshape(4, 1, 1, 3)
-    op = ops.LabelPlace(graph.images, graph.labels, graph.places)
-    assert run_op(op, REFERENCE, {graph.images: x, graph.labels: [0, 2, 2, 0]})[graph.places].tolist() == [0, 2, 1, 5]
+    op = ops.LabelRank(graph.images, graph.labels, graph.label_ranks)
+    assert run_op(op, REFERENCE, {graph.images: x, graph.labels: [0, 2, 2, 0]})[graph.label_ranks].tolist() == [
+        0,
+        2,
+        1,
+        5,
+    ]
 
 
 def test_running_statistics_move_toward_the_mean_over_micro_batches():

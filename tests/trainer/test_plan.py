@@ -14,7 +14,7 @@ from kilonet.graph.parameters import FlatLayout
 from kilonet.graph.passes import buckets
 from kilonet.graph.passes.fusion import ACTIVATIONS, ALL_FUSIONS
 from kilonet.graph.passes.plan import make_plan
-from kilonet.graph.tensor import Home, host_storage
+from kilonet.graph.tensor import MemorySpace, host_storage
 from kilonet.models.lookup import load_blueprint
 from tests.support.networks import EVERY_FUSION, branching_layers, random_batch, replica_of
 
@@ -42,7 +42,7 @@ def test_tensors_alive_together_share_no_memory(layers, training, fusions):
     uses = {tensor: [] for tensor in plan.offsets}
     for index, op in enumerate(plan.ops):
         for tensor in op.tensors().values():
-            if tensor.home is Home.ARENA:
+            if tensor.space is MemorySpace.ARENA:
                 uses[tensor].append(index)
     for tensor in plan.graph.inputs:
         uses[tensor].append(-1)
@@ -81,10 +81,12 @@ def test_no_op_adds_to_a_bucket_after_its_stage(layers, fusions, last_bucket):
     with patch.object(buckets, "LAST_BUCKET_ELEMENTS", last_bucket):
         cut = buckets.cut_buckets(layout)
     stages = buckets.cut_stages(plan.ops, layout, cut)
-    assert [element for bucket in cut for element in bucket] == list(range(layout.sums_size))
+    assert [element for bucket in cut for element in bucket] == list(range(layout.gradient_buffer_size))
     assert [op for stage in stages for op in plan.ops[stage]] == plan.ops
     for bucket, stage in zip(cut, stages, strict=True):
-        later = [tensor for op in plan.ops[stage.stop :] for tensor in op.outputs() if tensor.home is Home.SUMS]
+        later = [
+            tensor for op in plan.ops[stage.stop :] for tensor in op.outputs() if tensor.space is MemorySpace.GRADIENTS
+        ]
         assert all(layout.offsets[tensor.name] >= bucket.stop for tensor in later)
 
 

@@ -14,7 +14,7 @@ from kilonet.formats.files import index_names
 from kilonet.formats.snapshot import Snapshot
 from kilonet.model import Model
 from kilonet.models.lookup import load_blueprint
-from kilonet_workers.data.sampling import training_draws
+from kilonet_workers.data.sampling import sample_training_batches
 from tests.support.darknet import TINY_CFG
 from tests.support.datasets import shared
 from tests.support.networks import EVERY_LAYER, random_batch, replica_of
@@ -83,7 +83,7 @@ def test_sizes_only_grow_and_end_at_the_image_size(start, last, step, epochs, ra
 
 def test_repeats_go_to_other_micro_batches_with_other_keys():
     recipe = Recipe(model="", batch=12, micro_batch=4, augment={"repeats": 3})
-    draws = list(training_draws(recipe, np.zeros(50, int), range(1, 5), 0, 1))
+    draws = list(sample_training_batches(recipe, np.zeros(50, int), range(1, 5), 0, 1))
     assert set(np.unique([draw.indices for draw in draws], return_counts=True)[1]) == {3}
     assert all(len(set(draw.indices)) == 4 for draw in draws) and len(np.unique([d.augment_keys for d in draws])) == 48
 
@@ -92,7 +92,7 @@ def test_darknets_cutmix_has_a_box_for_each_image_in_half_the_passes(tmp_path):
     (tmp_path / "net.cfg").write_text(TINY_CFG.replace("[net]", "[net]\ncutmix=1"))
     blueprint = load_blueprint(str(tmp_path / "net.cfg"))
     passes = np.array(
-        [blueprint.recipe.augment.blends(random_batch(4, 1, seed=seed)[2], 100, 200) for seed in range(400)]
+        [blueprint.recipe.augment.mixup_params(random_batch(4, 1, seed=seed)[2], 100, 200) for seed in range(400)]
     )
     mixed = passes[passes[:, 0, 0] < 1]
     sides = (mixed[..., 4:] - mixed[..., 2:4]) / [100, 200]

@@ -67,7 +67,7 @@ def link(latency_ms, gb_per_s, ranks=2):
 def test_the_prediction_at_its_two_extremes():
     blueprint = load_blueprint("resnet18")
     budget = Budget(blueprint.network(1000), blueprint.recipe, cpu_target())
-    wire_ms = 8 * budget.layout.sums_size / 1e6
+    wire_ms = 8 * budget.layout.gradient_buffer_size / 1e6
     # A slow step hides all but the last bucket of 2 MB, and an instant one nothing.
     slow, instant = (predict(budget, "exact", step_ms, link(1e-9, 1), 2) for step_ms in (1e5, 1e-6))
     assert slow.exposed_ms == pytest.approx(2.1, abs=0.01) and instant.exposed_ms == pytest.approx(wire_ms)

@@ -168,11 +168,11 @@ def test_spares_come_within_a_minute_unless_they_would_take_a_hundredth_of_the_t
             clock.used += writing_s
             return stored.weights, stored.state
 
-        def freeze():
+        def snapshot():
             clock.now += copying_s
             return frozen
 
-        replica = SimpleNamespace(freeze=freeze, backend=SimpleNamespace(on_host=on_host))
+        replica = SimpleNamespace(snapshot=snapshot, backend=SimpleNamespace(on_host=on_host))
         with claim(run) as own:
             own.begin(stored.recipe, 0, Marker())
             with saving.Saver(own, replica, stored, for_restarts=for_restarts) as saver:

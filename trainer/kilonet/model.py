@@ -94,7 +94,7 @@ class Model:
         crop = validation_crop(self.preprocessing)
         sources: Iterable[ImageSource] = images if is_several else [images]  # type: ignore[assignment, list-item]
         pictures = (open_image(source, self.preprocessing.decoding) for source in sources)
-        return self._scores(map(crop, pictures), self._replica.judge)
+        return self._scores(map(crop, pictures), self._replica.evaluate)
 
     def forward(self, x: ArrayLike) -> HostArray:
         """(N, classes) probabilities for preprocessed N,C,H,W images."""

@@ -13,7 +13,7 @@ from kilonet.backends.cuda.launchers import launches_for, same_bits_tiles
 from kilonet.backends.cuda.target import cuda_target
 from kilonet.backends.selection import open_backend
 from kilonet.graph import ops
-from kilonet.graph.tensor import Element, Home, Tensor
+from kilonet.graph.tensor import DType, MemorySpace, Tensor
 from kilonet.host.memory import available_bytes
 from tests.simulated_gpu.machine import CARDS
 from tests.support.kernels import chip_of, conv_ops, default_launches
@@ -48,8 +48,8 @@ def test_a_card_with_fewer_multiprocessors_takes_a_larger_tile():
 )
 def test_the_parts_of_every_sum_depend_on_shape_alone(images, channels, window, card):
     forward, _, weights = conv_ops(*images, images[1], *channels, *window)
-    sums = (Tensor(name, (channels[1],), Element.REAL, Home.SUMS) for name in ("mean", "variance"))
-    statistics = ops.BatchMoments(forward.y, Tensor("moments", (2, channels[1]), Element.REAL), *sums, 1e-5)
+    sums = (Tensor(name, (channels[1],), DType.REAL, MemorySpace.GRADIENTS) for name in ("mean", "variance"))
+    statistics = ops.BatchMoments(forward.y, Tensor("moments", (2, channels[1]), DType.REAL), *sums, 1e-5)
     for op in (replace(forward, statistics=statistics), weights):
         # All arguments but the last, which counts the tiles across.
         expected = [launch.placed(STORAGE.shape).arguments[:-1] for launch in launches_for(op, STORAGE)]

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from kilonet.backends.cuda.launchers import tiles
 from kilonet.backends.cuda.launchers.base import Divisor
-from kilonet.graph.passes.fixed_point import with_exact_sums
+from kilonet.graph.passes.fixed_point import with_fixed_point
 from tests.support.kernels import assert_matches_cpu, conv_ops, on_tile, tile_name
 
 sides = st.integers(1, 14)
@@ -18,7 +18,7 @@ tile_shapes = st.sampled_from(DEFAULT_TILES)
 def check(backend, tile, *shape, extras=True, exact=True):
     with on_tile(tile):
         for op in conv_ops(*shape, extras=extras):
-            assert_matches_cpu(with_exact_sums(op, 1) if exact else op, backend)
+            assert_matches_cpu(with_fixed_point(op, 1) if exact else op, backend)
 
 
 @pytest.mark.slow
@@ -57,7 +57,7 @@ def test_narrow_groups(backend, images, grouping, window, extras):
     assume(min(images[1:]) + 2 * pad >= size)
     for op in conv_ops(*images, width * groups, width * groups, *window, groups, extras=extras):
         assert backend.target.costs(op)[0].kernel.startswith("narrow")
-        assert_matches_cpu(with_exact_sums(op, 1), backend)
+        assert_matches_cpu(with_fixed_point(op, 1), backend)
 
 
 @pytest.mark.slow

@@ -14,8 +14,8 @@ from kilonet.backends.cuda.launchers import same_bits_tiles, tiles
 from kilonet.backends.cuda.launchers.tiles import ALL_TILES
 from kilonet.backends.cuda.target import cuda_target
 from kilonet.graph import ops
-from kilonet.graph.passes.fixed_point import with_exact_sums
-from kilonet.graph.tensor import Element, Home, Tensor, ceil_div, unpadded
+from kilonet.graph.passes.fixed_point import with_fixed_point
+from kilonet.graph.tensor import DType, MemorySpace, Tensor, ceil_div, unpadded
 from tests.support.devices import open_or_skip
 from tests.support.kernels import REFERENCE, assert_close, conv_ops, counting, on_tile, random_values, run_op, tile_name
 
@@ -31,24 +31,24 @@ def shapes(draw):
     return draw(st.integers(2, 3)), draw(sides), draw(sides), draw(widths), draw(widths), size, stride, pad
 
 
-def vector(name, channels, home=Home.WEIGHTS):
-    return Tensor(name, (channels,), Element.REAL, home)
+def vector(name, channels, space=MemorySpace.WEIGHTS):
+    return Tensor(name, (channels,), DType.REAL, space)
 
 
 def norm_of(x, name="norm"):
-    moments = Tensor(f"{name}.moments", (2, x.channels), Element.REAL)
+    moments = Tensor(f"{name}.moments", (2, x.channels), DType.REAL)
     return ops.Normalization(moments, vector(f"{name}.scale", x.channels), vector(f"{name}.bias", x.channels), LEAKY)
 
 
 def with_statistics(conv):
-    sums = (vector(name, conv.y.channels, Home.SUMS) for name in ("mean", "variance"))
-    return replace(conv, statistics=with_exact_sums(ops.BatchMoments(conv.y, norm_of(conv.y).moments, *sums, 1e-5), 1))
+    sums = (vector(name, conv.y.channels, MemorySpace.GRADIENTS) for name in ("mean", "variance"))
+    return replace(conv, statistics=with_fixed_point(ops.BatchMoments(conv.y, norm_of(conv.y).moments, *sums, 1e-5), 1))
 
 
 def backward_sums(dx, name):
     norm = norm_of(dx, name)
-    outputs = norm.moments.like(f"{name}.means"), norm.scale.summed(), norm.bias.summed()
-    return with_exact_sums(ops.BatchNormBackwardSums(dx.like(f"{name}.x"), dx, ops.OPEN, norm.moments, *outputs), 1)
+    outputs = norm.moments.like(f"{name}.means"), norm.scale.gradient(), norm.bias.gradient()
+    return with_fixed_point(ops.BatchNormBackwardSums(dx.like(f"{name}.x"), dx, ops.OPEN, norm.moments, *outputs), 1)
 
 
 def with_epilogue(gradient, mask, addend_stride=1):
@@ -57,7 +57,7 @@ def with_epilogue(gradient, mask, addend_stride=1):
     gates = {
         "y": ops.Gate(LEAKY, y=dx.like("output")),
         "signs": ops.Gate(
-            LEAKY, signs=Tensor("signs", (dx.pixels, ceil_div(channels, 8)), Element.BYTE, Home.ARENA, ())
+            LEAKY, signs=Tensor("signs", (dx.pixels, ceil_div(channels, 8)), DType.BYTE, MemorySpace.ARENA, ())
         ),
         "norm": ops.Gate(LEAKY, norm=replace(norm_of(dx), moments=sums.moments)),
     }
@@ -97,7 +97,7 @@ def test_a_prologue_gives_the_bits_of_a_stored_batch_norm(backend, tile, shape):
     values = random_values(norm, backend.storage, seed=1)
     values[forward.x] = unpadded(run_op(norm, backend, values)[forward.x], forward.x)
     with on_tile(tile):
-        for op in (forward, with_exact_sums(weights, 1)):
+        for op in (forward, with_fixed_point(weights, 1)):
             given = random_values(op, backend.storage) | values
             fused, plain = (run_op(own, backend, given) for own in (replace(op, x=raw, prologue=prologue), op))
             assert all(fused[tensor].tobytes() == plain[tensor].tobytes() for tensor in plain)
@@ -155,7 +155,7 @@ def test_an_input_gradient_adds_masks_and_sums(backend, tile, shape, mask, adden
 
 def every_variant(*shape):
     forward, gradient, weights = conv_ops(*shape)
-    prologue, weights = norm_of(forward.x), with_exact_sums(weights, 1)
+    prologue, weights = norm_of(forward.x), with_fixed_point(weights, 1)
     fused = with_statistics(replace(forward, prologue=prologue)), with_epilogue(gradient, "signs")
     return forward, gradient, weights, *fused, replace(weights, prologue=prologue)
 

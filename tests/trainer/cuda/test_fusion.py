@@ -42,7 +42,7 @@ def after_a_pass(layers, backend, fusion, size, count=4, validate=True):
     replica = replica_of(layers, backend, size=size, fusion=fusion)
     images, labels, keys = random_batch(count, size)
     replica.accumulate(images, labels, keys, count)
-    sums = replica.layout.unflatten(replica.buffers.read(replica.buffers.update.sums).astype(np.float64))
+    sums = replica.layout.unflatten(replica.buffers.read(replica.buffers.update.gradients).astype(np.float64))
     return sums | {"scores": replica.infer(images, labels).scores} if validate else sums
 
 

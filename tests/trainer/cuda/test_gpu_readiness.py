@@ -23,7 +23,7 @@ from kilonet.backends.cuda.target import cuda_target
 from kilonet.config.recipe import Recipe
 from kilonet.graph.ops import Convert, flat_buffer
 from kilonet.graph.parameters import FlatLayout
-from kilonet.graph.tensor import Element
+from kilonet.graph.tensor import DType
 from kilonet.layers.network import Network
 from kilonet.models.lookup import load_blueprint
 from kilonet.runtime.costs import plan_of, training_graph
@@ -51,7 +51,7 @@ def all_launches(precision):
     network = Network("test", RECIPE_LAYERS, 7, recipe.preprocessing)
     optimizer = recipe.update_ops(FlatLayout(network.parameters.values(), target.storage))
     found += *plan_of(training_graph(network, recipe), recipe, target, 4).ops, *optimizer.ops, optimizer.swap
-    wide, narrow = flat_buffer("wide", 64), flat_buffer("narrow", 64, Element.BF16)
+    wide, narrow = flat_buffer("wide", 64), flat_buffer("narrow", 64, DType.BF16)
     found += Convert(wide, narrow), Convert(narrow, wide)
     launches = [limits.multiplying_launch(target.storage, None, 1, 1)]
     for tile in tiles.ALL_TILES:

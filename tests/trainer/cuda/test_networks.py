@@ -56,7 +56,7 @@ def test_the_same_updates_give_the_same_bits(backend):
 def test_no_gradient_reaches_the_padding(backend):
     replica, _ = train(backend)
     replica.accumulate(*random_batch(5, 13), 5)
-    sums, storage = replica.buffers.read(replica.buffers.update.sums), backend.storage
+    sums, storage = replica.buffers.read(replica.buffers.update.gradients), backend.storage
     for name, parameter in replica.layout.parameters.items():
         stored = sums[replica.layout.offsets[name] :][: storage.size(parameter.tensor)]
         real = unpadded(stored.reshape(storage.shape(parameter.tensor)), parameter.tensor)

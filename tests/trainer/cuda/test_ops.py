@@ -17,7 +17,7 @@ from kilonet.graph.ops import RecordTotals, Update
 from kilonet.graph.parameters import CHUNK, Role
 from kilonet.graph.passes.fusion import ACTIVATIONS
 from kilonet.graph.passes.plan import make_plan
-from kilonet.graph.tensor import Element, Home, Tensor
+from kilonet.graph.tensor import DType, MemorySpace, Tensor
 from kilonet.layers.base import FUNCTIONS
 from kilonet.layers.network import Network
 from tests.support.kernels import assert_matches_cpu, random_values, run_op
@@ -88,7 +88,7 @@ def test_curves_far_from_zero_too(backend, name):
 def test_uneven_shortcut(backend, shape, filters, stride, enlarges, alpha):
     ends = {"source": 1, "input": 0} if enlarges else {"source": 0}
     layers = [L.Convolution(filters=filters, stride=stride), L.Shortcut(uneven=True, alpha=alpha, beta=0.7, **ends)]
-    check(backend, ops.Place, layers, shape)
+    check(backend, ops.CopySlice, layers, shape)
 
 
 @pytest.mark.slow
@@ -97,7 +97,7 @@ def test_uneven_shortcut(backend, shape, filters, stride, enlarges, alpha):
 @example((2, 3, 3, 16), 4, 0)  # whole Packs
 def test_route(backend, shape, half, group_id):
     layers = [L.Convolution(filters=2 * half), L.Route(layers=(1,), groups=2, group_id=group_id)]
-    check(backend, ops.Place, [*layers, L.Route(layers=(0, 2, 1))], shape)
+    check(backend, ops.CopySlice, [*layers, L.Route(layers=(0, 2, 1))], shape)
 
 
 @few
@@ -169,28 +169,34 @@ def test_max_pool_takes_the_first_of_equals_and_lets_nan_through(backend):
     assert_matches_cpu(op, backend, {op.x: x})
 
 
-def flat(name, size=37 * CHUNK, element=Element.REAL):
+def flat(name, size=37 * CHUNK, dtype=DType.REAL):
     """Has values before the op that writes it."""
-    return Tensor(name, (size,), element, Home.SUMS if name in ("sums", "totals", "overflow") else Home.WEIGHTS, ())
+    return Tensor(
+        name,
+        (size,),
+        dtype,
+        MemorySpace.GRADIENTS if name in ("gradients", "totals", "overflow") else MemorySpace.WEIGHTS,
+        (),
+    )
 
 
-@pytest.mark.parametrize("element", [Element.REAL, Element.FIXED])
+@pytest.mark.parametrize("dtype", [DType.REAL, DType.FIXED])
 @pytest.mark.parametrize(("nesterov", "counts"), [(False, [4, 4]), (True, [4, 4]), (True, [4, 3])])
-def test_update(backend, nesterov, counts, element):
-    weights, operands = flat("weights"), flat("operands", element=Element.OPERAND)
-    tensors = flat("velocity"), flat("sums", element=element), flat("roles", 37, Element.BYTE), flat("settings", 2)
-    op = Update(weights, None, *tensors, flat("counts", 2, Element.INDEX), 0.9, nesterov, 0.05, 0.1)
+def test_update(backend, nesterov, counts, dtype):
+    weights, operands = flat("weights"), flat("operands", dtype=DType.OPERAND)
+    tensors = flat("velocity"), flat("gradients", dtype=dtype), flat("roles", 37, DType.BYTE), flat("settings", 2)
+    op = Update(weights, None, *tensors, flat("counts", 2, DType.INDEX), 0.9, nesterov, 0.05, 0.1)
     roles = np.arange(37) % 3
     sums = np.random.default_rng(1).standard_normal(37 * CHUNK)
-    if element is Element.FIXED:
+    if dtype is DType.FIXED:
         sums *= np.where(roles == Role.STATISTIC, 2**24, 2**40).repeat(CHUNK)
-    given = {op.roles: roles, op.counts: counts, op.sums: sums.astype(backend.storage.dtype(op.sums))}
+    given = {op.roles: roles, op.counts: counts, op.gradients: sums.astype(backend.storage.dtype(op.gradients))}
     assert_matches_cpu(op, backend, given)
-    assert_matches_cpu(replace(op, rates=flat("rates", 37)), backend, given)
+    assert_matches_cpu(replace(op, lr_scales=flat("lr_scales", 37)), backend, given)
     op = replace(op, operands=operands)
     before = random_values(op, backend.storage) | given
     found = run_op(op, backend, before)
-    assert not found[op.sums].any()
+    assert not found[op.gradients].any()
     if counts == [4, 4]:
         np.testing.assert_array_equal(found[operands], found[weights].astype(backend.storage.operand))
     else:
@@ -199,16 +205,16 @@ def test_update(backend, nesterov, counts, element):
 
 @pytest.mark.parametrize(("loss", "counts"), [(1.5, [4, 4]), (1.5, [4, 2]), (np.nan, [4, 4])])
 def test_record_totals(backend, loss, counts):
-    op = RecordTotals(flat("totals", 3), None, flat("latest", 3), flat("counts", 2, Element.INDEX))
+    op = RecordTotals(flat("totals", 3), None, flat("latest", 3), flat("counts", 2, DType.INDEX))
     assert_matches_cpu(op, backend, {op.totals: [loss, 0.25, 0.5], op.counts: counts})
-    op = replace(op, totals=flat("totals", 3, Element.FIXED), overflow=flat("overflow", 1, Element.FIXED))
+    op = replace(op, totals=flat("totals", 3, DType.FIXED), overflow=flat("overflow", 1, DType.FIXED))
     given = {op.totals: [3 << 23, 1 << 22, 1 << 23], op.overflow: [2 * np.isnan(loss)], op.counts: counts}
     assert_matches_cpu(op, backend, given)
     np.testing.assert_array_equal(run_op(op, backend, given)[op.latest], [loss, 0.25, 0.5])
 
 
 def test_conversion_rounds_as_ml_dtypes_does(backend):
-    wide, narrow = flat("wide"), flat("narrow", element=Element.BF16)
+    wide, narrow = flat("wide"), flat("narrow", dtype=DType.BF16)
     values = np.random.default_rng(0).standard_normal(wide.shape).astype(np.float32)
     values[:6] = 1 + 2**-8, 1 + 3 * 2**-8, np.nan, -np.inf, 3.4e38, -0.0
     rounded = run_op(ops.Convert(wide, narrow), backend, {wide: values})[narrow]

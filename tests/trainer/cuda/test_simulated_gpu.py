@@ -12,8 +12,8 @@ from kilonet.backends.cuda import sources
 from kilonet.backends.cuda.launch import Launch
 from kilonet.backends.selection import open_backend
 from kilonet.graph import ops
-from kilonet.graph.passes.fixed_point import with_exact_sums
-from kilonet.graph.tensor import Element, Tensor
+from kilonet.graph.passes.fixed_point import with_fixed_point
+from kilonet.graph.tensor import DType, Tensor
 from tests.simulated_gpu import ptx
 from tests.simulated_gpu.errors import SimulationError
 from tests.support.commands import HANG_S, REPOSITORY, command
@@ -31,7 +31,7 @@ def check_forward(gpu):
 
 
 def check_weight_gradient(gpu):
-    assert_matches_cpu(with_exact_sums(conv_ops(1, 7, 9, 24, 24, 3, 1, 1)[2], 1), gpu)
+    assert_matches_cpu(with_fixed_point(conv_ops(1, 7, 9, 24, 24, 3, 1, 1)[2], 1), gpu)
 
 
 def check_activation(gpu):
@@ -39,13 +39,13 @@ def check_activation(gpu):
     assert_matches_cpu(ops.Activate(x, x.like("y"), ops.Slopes(1.0, 0.1)), gpu)
 
 
-def check_label_places(gpu):
-    labels, places = (Tensor(name, (9,), Element.INDEX, channel_axes=()) for name in ("labels", "places"))
-    assert_matches_cpu(ops.LabelPlace(Tensor("x", (9, 1, 1, 100)), labels, places), gpu)
+def check_label_ranks(gpu):
+    labels, label_ranks = (Tensor(name, (9,), DType.INDEX, channel_axes=()) for name in ("labels", "label_ranks"))
+    assert_matches_cpu(ops.LabelRank(Tensor("x", (9, 1, 1, 100)), labels, label_ranks), gpu)
 
 
 def check_overflow(gpu):
-    op = with_exact_sums(conv_ops(1, 1, 1, 8, 8, 1)[2], 1)
+    op = with_fixed_point(conv_ops(1, 1, 1, 8, 8, 1)[2], 1)
     assert run_op(op, gpu, {op.x: 1, op.dy: np.inf, op.dweight: 0, op.overflow: 0})[op.overflow].tolist() == [1]
 
 
@@ -54,7 +54,7 @@ PLANTED = {
     "KERNEL": ("__launch_bounds__(max_threads,", "__launch_bounds__(max_threads / 2,", check_forward, "launch bounds"),
     "shared_memory": ("<T*>(shared_bytes)", "<T*>(shared_bytes + 16)", check_forward, "illegal address in shared"),
     "shared_address": ("_to_shared(pointer))", "_to_shared(pointer)) + 8", check_forward, "misaligned"),
-    "shuffle_xor": ("value, lane_mask);", "value, lane_mask / 2);", check_label_places, "not equal"),
+    "shuffle_xor": ("value, lane_mask);", "value, lane_mask / 2);", check_label_ranks, "not equal"),
     "raise_flag": ("(flag) = 1;", "(flag) = 0;", check_overflow, "assert"),
     "pack_bf16": ('"f"(high), "f"(low)', '"f"(low), "f"(high)', check_activation, "Not equal"),
     "copy_async": ("inside ? 16 : 0", "16", check_forward, "Not equal"),

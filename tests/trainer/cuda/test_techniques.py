@@ -7,7 +7,7 @@ import pytest
 
 from kilonet.backends.cpu.backend import CpuBackend
 from kilonet.graph.ops import Mix
-from kilonet.graph.tensor import Element, Tensor
+from kilonet.graph.tensor import DType, Tensor
 from kilonet.optim.update import AVERAGE
 from tests.support.kernels import assert_matches_cpu
 from tests.support.networks import RECIPE_LAYERS, cosine, random_batch, relative_error, replica_of
@@ -32,7 +32,7 @@ def train(backend, keys):
         images = np.random.default_rng(step).integers(0, 256, (6, 13, 13, 3), np.uint8)
         replica.accumulate(images, *random_batch(6, 1, seed=step)[1:], 6)
         replica.update(0.01, 1, step)
-    weights, state = replica.freeze()()
+    weights, state = replica.snapshot()()
     with replica.averaged():
         assert all((values == state[AVERAGE][name]).all() for name, values in replica.weights().items())
         scores = replica.infer(images, np.zeros(6, int)).scores
@@ -61,14 +61,16 @@ def test_three_updates_follow_the_cpu(backend, case):
 def test_an_update_that_diverges_leaves_all_state_as_it_was(backend):
     for own in (backend, CpuBackend()):
         replica, _, _ = train(own, CASES["lamb"])
-        before = deepcopy(replica.freeze()())
+        before = deepcopy(replica.snapshot()())
         images, labels, keys = random_batch(6, 13)
         replica.accumulate(images * np.inf, labels, keys, 6)
         replica.update(0.01, 1, 4)
-        np.testing.assert_equal(replica.freeze()(), before)
+        np.testing.assert_equal(replica.snapshot()(), before)
 
 
 def test_mixing(backend):
-    x, y = (Tensor(name, (3, 5, 7, 3), Element.BYTE, channel_axes=()) for name in "xy")
-    op = Mix(x, Tensor("blends", (3, 6), Element.REAL, channel_axes=()), y)
-    assert_matches_cpu(op, backend, {op.blends: [[0, 0.25, 0, 0, 0, 0], [0, 1, 1, 2, 4, 7], [0, 0.5, 0, 0, 1, 1]]})
+    x, y = (Tensor(name, (3, 5, 7, 3), DType.BYTE, channel_axes=()) for name in "xy")
+    op = Mix(x, Tensor("mixup_params", (3, 6), DType.REAL, channel_axes=()), y)
+    assert_matches_cpu(
+        op, backend, {op.mixup_params: [[0, 0.25, 0, 0, 0, 0], [0, 1, 1, 2, 4, 7], [0, 0.5, 0, 0, 1, 1]]}
+    )

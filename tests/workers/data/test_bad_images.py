@@ -11,13 +11,13 @@ from kilonet.host.storage_faults import StorageError
 from kilonet.images.transforms import RandomCrop
 from kilonet_workers.data.discovery import open_data_set
 from kilonet_workers.data.loading.loader import Loader
-from kilonet_workers.data.sampling import Draw
+from kilonet_workers.data.sampling import SampledBatch
 from tests.support.commands import assert_same_run, kilonet, kilonet_json, records, refusal_by_process, saved_steps
 from tests.support.datasets import copy_as_shards, write_folders
 
 CROP = RandomCrop(8, (0.3, 1.0), (0.75, 1.33), flip=True)
 KEYS = np.arange(48, dtype=np.uint64)
-EVERYTHING = Draw(np.arange(48), KEYS, KEYS)
+EVERYTHING = SampledBatch(np.arange(48), KEYS, KEYS)
 
 
 def spoil(root):
@@ -40,9 +40,11 @@ def test_a_replacement_brings_its_own_label_and_nothing_else_changes(tmp_path):
     with Loader(48, 8 * 8 * 3, 0) as loader:
         batch = next(loader.stream(split, CROP, iter([EVERYTHING])))
         assert (
-            sorted(batch.bad) == np.flatnonzero(batch.draw.indices != EVERYTHING.indices).tolist() == [32, 33, 34, 35]
+            sorted(batch.bad)
+            == np.flatnonzero(batch.sampled.indices != EVERYTHING.indices).tolist()
+            == [32, 33, 34, 35]
         )
-        for row, index in enumerate(batch.draw.indices):
+        for row, index in enumerate(batch.sampled.indices):
             assert np.array_equal(batch.images[row], CROP.of_file(split.location(index).read(), "", row))
             assert batch.labels[row] == index // 16
 

@@ -13,7 +13,7 @@ from kilonet.config.recipe import Recipe
 from kilonet.images.transforms import RandomCrop
 from kilonet_workers.data.discovery import open_data_set
 from kilonet_workers.data.loading.loader import Loader
-from kilonet_workers.data.sampling import training_draws, validation_draws
+from kilonet_workers.data.sampling import sample_training_batches, sample_validation_batches
 from tests.support.datasets import write_folders
 
 CROP = RandomCrop(12, (0.3, 1.0), (0.75, 1.33), flip=True)
@@ -30,7 +30,7 @@ def test_every_update_has_the_same_samples_on_any_number_of_ranks(micro_batch, m
     recipe = Recipe(model="test", batch=micro_batch * micro_batches, micro_batch=micro_batch)
 
     def dealt(rank, size):
-        draws = training_draws(recipe, np.zeros(recipe.batch + spare, int), range(step, step + 1), rank, size)
+        draws = sample_training_batches(recipe, np.zeros(recipe.batch + spare, int), range(step, step + 1), rank, size)
         return [triples([draw]) for draw in draws]
 
     assert sorted(part for rank in range(ranks) for part in dealt(rank, ranks)) == sorted(dealt(0, 1))
@@ -38,14 +38,16 @@ def test_every_update_has_the_same_samples_on_any_number_of_ranks(micro_batch, m
 
 def test_an_epoch_is_a_permutation_and_the_next_is_another():
     first, second = (
-        triples(training_draws(RECIPE, np.zeros(103, int), steps, 0, 1)) for steps in (range(1, 11), range(11, 21))
+        triples(sample_training_batches(RECIPE, np.zeros(103, int), steps, 0, 1))
+        for steps in (range(1, 11), range(11, 21))
     )
     orders = [[index for index, _, _ in epoch] for epoch in (first, second)]
     assert all(len(set(order)) == 100 and order != sorted(order) for order in orders) and orders[0] != orders[1]
     assert len({key for _, *keys in first + second for key in keys}) == 400
-    assert triples(training_draws(RECIPE, np.zeros(103, int), range(8, 21), 0, 1)) == (first + second)[70:]
+    assert triples(sample_training_batches(RECIPE, np.zeros(103, int), range(8, 21), 0, 1)) == (first + second)[70:]
     assert (
-        triples(training_draws(RECIPE.model_copy(update={"seed": 1}), np.zeros(103, int), range(1, 11), 0, 1)) != first
+        triples(sample_training_batches(RECIPE.model_copy(update={"seed": 1}), np.zeros(103, int), range(1, 11), 0, 1))
+        != first
     )
 
 
@@ -54,7 +56,7 @@ def test_balanced_sampling_evens_out_the_classes_and_each_ones_images(sizes, bat
     labels = np.random.default_rng(0).permutation(np.repeat(range(len(sizes)), sizes))
     recipe = Recipe(model="test", batch=batch, sampling="balanced")
     length = recipe.steps_per_epoch(len(labels))
-    draws = training_draws(recipe, labels, range(epoch * length + 1, (epoch + 1) * length + 1), 0, 1)
+    draws = sample_training_batches(recipe, labels, range(epoch * length + 1, (epoch + 1) * length + 1), 0, 1)
     seen = np.bincount(np.concatenate([draw.indices for draw in draws]), minlength=len(labels))
     by_class = [seen[labels == label] for label in np.unique(labels)]
     assert seen.sum() == length * batch and np.ptp([own.sum() for own in by_class]) <= 1
@@ -63,7 +65,7 @@ def test_balanced_sampling_evens_out_the_classes_and_each_ones_images(sizes, bat
 
 @given(st.integers(1, 100), counts, counts)
 def test_every_validation_image_counts_once(samples, batch, ranks):
-    dealt = [draw.indices for rank in range(ranks) for draw in validation_draws(samples, batch, rank, ranks)]
+    dealt = [draw.indices for rank in range(ranks) for draw in sample_validation_batches(samples, batch, rank, ranks)]
     assert sorted(np.concatenate(dealt)) == list(range(samples))
 
 
@@ -73,22 +75,22 @@ def test_any_count_of_workers_gives_each_samples_own_crop(data, workers):
     split = open_data_set(data).train
 
     def check(batch):
-        for row, (index, key, _) in enumerate(triples([batch.draw])):
+        for row, (index, key, _) in enumerate(triples([batch.sampled])):
             assert np.array_equal(batch.images[row], CROP.of_file(split.location(index).read(), "", key))
             assert batch.labels[row] == index // 16
-        return len(batch.draw.indices)
+        return len(batch.sampled.indices)
 
     with Loader(5, 12 * 12 * 3, workers) as loader:
         seen = 0
-        for batch in loader.stream(split, CROP, training_draws(RECIPE, np.zeros(48, int), range(1, 7), 0, 1)):
-            seen += sum(map(check, loader.stream(split, CROP, validation_draws(7, 5, 0, 1))))
+        for batch in loader.stream(split, CROP, sample_training_batches(RECIPE, np.zeros(48, int), range(1, 7), 0, 1)):
+            seen += sum(map(check, loader.stream(split, CROP, sample_validation_batches(7, 5, 0, 1))))
             seen += check(batch)
     assert seen == 12 * (5 + 7)
 
 
 def test_a_rank_reads_only_its_own_samples(tmp_path):
     split = open_data_set(write_folders(tmp_path)).train
-    own, others = (list(training_draws(RECIPE, np.zeros(48, int), range(1, 5), rank, 2)) for rank in (0, 1))
+    own, others = (list(sample_training_batches(RECIPE, np.zeros(48, int), range(1, 5), rank, 2)) for rank in (0, 1))
     for index, _, _ in triples(others):
         Path(split.location(index).path).unlink()
     with Loader(5, 12 * 12 * 3, 2) as loader:
@@ -99,7 +101,7 @@ def test_a_rank_reads_only_its_own_samples(tmp_path):
 def test_workers_load_neither_mpi_nor_cuda_and_a_dead_one_is_an_error(data):
     with Loader(5, 12 * 12 * 3, 1) as loader:
         batches = loader.stream(
-            open_data_set(data).train, CROP, training_draws(RECIPE, np.zeros(48, int), range(1, 50), 0, 1)
+            open_data_set(data).train, CROP, sample_training_batches(RECIPE, np.zeros(48, int), range(1, 50), 0, 1)
         )
         next(batches)
         worker = loader.processes[0].pid

@@ -11,7 +11,7 @@ from kilonet.backends.convolution import product_flops
 from kilonet.graph.ops import Op, Update
 from kilonet.graph.parameters import OVERFLOW
 from kilonet.graph.passes.fusion import ALL_FUSIONS
-from kilonet.graph.tensor import Home, Storage, Tensor, host_storage
+from kilonet.graph.tensor import MemorySpace, Storage, Tensor, host_storage
 
 
 class Cost(NamedTuple):
@@ -34,7 +34,7 @@ def bytes_moved(storage: Storage, tensors: Iterable[Tensor], in_place: Iterable[
     """Where all of each is touched. Sums are always changed in place, and their flag only in a run that diverges."""
     twice = set(in_place)
     return {
-        tensor: storage.nbytes(tensor) * (2 if tensor.home is Home.SUMS or tensor in twice else 1)
+        tensor: storage.nbytes(tensor) * (2 if tensor.space is MemorySpace.GRADIENTS or tensor in twice else 1)
         for tensor in tensors
         if tensor is not OVERFLOW
     }

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from kilonet.config.section import Count, Number
-from kilonet.graph.ops import Blend
+from kilonet.graph.ops import MixupParams
 from kilonet.graph.rng import uniforms
 from kilonet.images.augment.base import Augment
 from kilonet.images.augment.mixup import box
@@ -33,11 +33,11 @@ class DarknetAugment(Augment):
         colours = self.hue, self.saturation, self.exposure
         return Distortion(shape, least, most, self.angle, self.aspect, *colours, self.flip)
 
-    def _mixed(self, keys: list[int], cuts: bool, height: int, width: int) -> list[Blend]:
-        return [_box(uniforms(key, 6)[2:], height, width) for key in keys] if cuts else [Blend(0.5, 0.5)]
+    def _mixed(self, keys: list[int], cuts: bool, height: int, width: int) -> list[MixupParams]:
+        return [_box(uniforms(key, 6)[2:], height, width) for key in keys] if cuts else [MixupParams(0.5, 0.5)]
 
 
-def _box(draws: list[float], height: int, width: int) -> Blend:
+def _box(draws: list[float], height: int, width: int) -> MixupParams:
     rows, columns = (
         int(extent * (_LEAST_SIDE + (_MOST_SIDE - _LEAST_SIDE) * draw))
         for extent, draw in zip((height, width), draws[:2], strict=True)

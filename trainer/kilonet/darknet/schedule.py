@@ -80,7 +80,7 @@ class DarknetSchedule(Schedule):
                 return peak * _power(self.gamma, step)
             case "sigmoid":
                 return peak / (1 + _power(math.e, self.gamma * (step - self.step)))
-        (draw,) = uniforms(int(sample_keys(course.seed, 0, step, Purpose.RATE)), 1)
+        (draw,) = uniforms(int(sample_keys(course.seed, 0, step, Purpose.LEARNING_RATE)), 1)
         return peak * _power(draw, self.power)
 
     def _share_of_cycle(self, step: int, total: float) -> float:

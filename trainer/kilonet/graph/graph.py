@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kilonet.graph.ops import Blend, LabelPlace, Op
+from kilonet.graph.ops import LabelRank, MixupParams, Op
 from kilonet.graph.parameters import Parameter
-from kilonet.graph.tensor import Element, Tensor
+from kilonet.graph.tensor import DType, Tensor
 
 
 class Objective(NamedTuple):
@@ -35,22 +35,22 @@ class Graph:
 
     def __post_init__(self) -> None:
         count = self.images.shape[0]
-        self.labels = Tensor("labels", (count,), Element.INDEX, channel_axes=())
-        self.keys = Tensor("keys", (count,), Element.KEY, channel_axes=())
-        blends = Tensor("blends", (count, len(Blend._fields)), Element.REAL, channel_axes=())
-        self.blends = blends if self.objective.mixes else None
-        self.scores = Tensor("scores", (count, self.classes), Element.REAL, channel_axes=())
-        self.losses = Tensor("losses", (count,), Element.REAL, channel_axes=())
-        self.places = Tensor("places", (count,), Element.INDEX, channel_axes=())
+        self.labels = Tensor("labels", (count,), DType.INDEX, channel_axes=())
+        self.keys = Tensor("keys", (count,), DType.KEY, channel_axes=())
+        mixup_params = Tensor("mixup_params", (count, len(MixupParams._fields)), DType.REAL, channel_axes=())
+        self.mixup_params = mixup_params if self.objective.mixes else None
+        self.scores = Tensor("scores", (count, self.classes), DType.REAL, channel_axes=())
+        self.losses = Tensor("losses", (count,), DType.REAL, channel_axes=())
+        self.label_ranks = Tensor("label_ranks", (count,), DType.INDEX, channel_axes=())
 
     @property
     def has_loss(self) -> bool:
-        return isinstance(self.ops[-1], LabelPlace)
+        return isinstance(self.ops[-1], LabelRank)
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        return self.images, self.labels, self.keys, *filter(None, [self.blends])
+        return self.images, self.labels, self.keys, *filter(None, [self.mixup_params])
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
-        return self.scores, self.losses, self.places
+        return self.scores, self.losses, self.label_ranks

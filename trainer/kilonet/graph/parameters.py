@@ -8,15 +8,15 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import DTypeLike
 
-from kilonet.graph.tensor import Element, Home, HostArray, Storage, Tensor, ceil_div, round_up, unpadded
+from kilonet.graph.tensor import DType, HostArray, MemorySpace, Storage, Tensor, ceil_div, round_up, unpadded
 
 # Parameters start on multiples of this many elements, so that the update looks up one role for each chunk.
 CHUNK = 64
 
 # Mean loss, top-1 and top-5 travel behind the gradients, in the same allreduce.
-TOTALS = Tensor("totals", (3,), Element.REAL, Home.SUMS, ())
+TOTALS = Tensor("totals", (3,), DType.REAL, MemorySpace.GRADIENTS, ())
 # So does the flag of exact sums, which is thus reduced before any update.
-OVERFLOW = Tensor("overflow", (1,), Element.FIXED, Home.SUMS, ())
+OVERFLOW = Tensor("overflow", (1,), DType.FIXED, MemorySpace.GRADIENTS, ())
 
 
 class Role(IntEnum):
@@ -32,8 +32,8 @@ class Parameter:
     tensor: Tensor
     file_shape: tuple[int, ...]
     role: Role
-    draw: Callable[[np.random.Generator, tuple[int, ...]], HostArray]
-    rate: float = 1.0  # multiplies the learning rate, or a statistic's momentum
+    sample: Callable[[np.random.Generator, tuple[int, ...]], HostArray]
+    lr_scale: float = 1.0  # multiplies the learning rate, or a statistic's momentum
 
     def as_stored(self, values: HostArray) -> HostArray:
         """Values in PyTorch's layout, seen in the tensor's. Of a contiguous array this is a view."""
@@ -56,13 +56,13 @@ class FlatLayout:
             self.size += round_up(storage.size(parameter.tensor), CHUNK)
         self.offsets[TOTALS.name] = self.size
         self.offsets[OVERFLOW.name] = self.size + TOTALS.shape[0]
-        self.sums_size = self.size + CHUNK
+        self.gradient_buffer_size = self.size + CHUNK
 
     def roles(self) -> HostArray:
         return self._by_chunk(lambda parameter: parameter.role, np.uint8)
 
-    def rates(self) -> HostArray:
-        return self._by_chunk(lambda parameter: parameter.rate, np.float64)
+    def lr_scales(self) -> HostArray:
+        return self._by_chunk(lambda parameter: parameter.lr_scale, np.float64)
 
     def owners(self) -> HostArray:
         """The tensor that each chunk belongs to, counted from the start of the buffer."""

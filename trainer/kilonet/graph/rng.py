@@ -12,7 +12,7 @@ class Purpose(IntEnum):
     SHUFFLE = 1
     AUGMENT = 2
     DROPOUT = 3
-    RATE = 4
+    LEARNING_RATE = 4
     HOLDOUT = 5
     MIX = 6
     BALANCE = 7

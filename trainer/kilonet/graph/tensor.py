@@ -19,7 +19,7 @@ def bfloat16() -> np.dtype[Any]:
     return dtype
 
 
-class Element(Enum):
+class DType(Enum):
     OPERAND = auto()  # activations, their gradients and convolution weights: bf16 on tensor cores
     REAL = auto()  # whatever is accumulated or updated
     FIXED = auto()  # exact sums
@@ -29,10 +29,10 @@ class Element(Enum):
     KEY = auto()
 
 
-class Home(Enum):
+class MemorySpace(Enum):
     ARENA = auto()  # alive for part of one pass; ops overwrite it
     WEIGHTS = auto()  # a named slice of the flat buffer of weights and running statistics
-    SUMS = auto()  # a named slice of the flat buffer that is allreduced; ops add to it
+    GRADIENTS = auto()  # a named slice of the flat buffer that is allreduced; ops add to it
     SCRATCH = auto()  # a backend's own, alive for one op
 
 
@@ -42,16 +42,16 @@ class Tensor:
 
     name: str
     shape: tuple[int, ...]
-    element: Element = Element.OPERAND
-    home: Home = Home.ARENA
+    dtype: DType = DType.OPERAND
+    space: MemorySpace = MemorySpace.ARENA
     channel_axes: tuple[int, ...] = field(default=(-1,))  # the axes that a backend may pad with zeros
 
     def like(self, name: str) -> "Tensor":
-        return Tensor(name, self.shape, self.element, Home.ARENA, self.channel_axes)
+        return Tensor(name, self.shape, self.dtype, MemorySpace.ARENA, self.channel_axes)
 
-    def summed(self) -> "Tensor":
+    def gradient(self) -> "Tensor":
         """Where a parameter's gradient, or a running statistic's batch value, is summed."""
-        return Tensor(self.name, self.shape, Element.REAL, Home.SUMS, self.channel_axes)
+        return Tensor(self.name, self.shape, DType.REAL, MemorySpace.GRADIENTS, self.channel_axes)
 
     @property
     def channels(self) -> int:
@@ -71,15 +71,15 @@ class Storage:
     channel_multiple: int
 
     def dtype(self, tensor: Tensor) -> np.dtype[Any]:
-        dtypes: dict[Element, np.dtype[Any]] = {
-            Element.OPERAND: self.operand,
-            Element.REAL: self.real,
-            Element.FIXED: np.dtype(np.int64),
-            Element.BYTE: np.dtype(np.uint8),
-            Element.INDEX: np.dtype(np.int32),
-            Element.KEY: np.dtype(np.uint64),
+        dtypes: dict[DType, np.dtype[Any]] = {
+            DType.OPERAND: self.operand,
+            DType.REAL: self.real,
+            DType.FIXED: np.dtype(np.int64),
+            DType.BYTE: np.dtype(np.uint8),
+            DType.INDEX: np.dtype(np.int32),
+            DType.KEY: np.dtype(np.uint64),
         }
-        return bfloat16() if tensor.element is Element.BF16 else dtypes[tensor.element]
+        return bfloat16() if tensor.dtype is DType.BF16 else dtypes[tensor.dtype]
 
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
         shape = list(tensor.shape)

@@ -13,7 +13,7 @@ from kilonet.graph import ops
 from kilonet.graph.graph import Graph
 from kilonet.graph.ops import Bend, Bends, Curve
 from kilonet.graph.parameters import Parameter, Role
-from kilonet.graph.tensor import Element, Home, HostArray, Tensor
+from kilonet.graph.tensor import DType, HostArray, MemorySpace, Tensor
 
 # An earlier layer: its name, its index from 0, or a negative count back from the layer that refers to it.
 Reference = StrictInt | str
@@ -35,7 +35,7 @@ FUNCTIONS: dict[str, ops.Slopes | Bends | Curve] = {
     **{curve.name.lower(): curve for curve in Curve},
 }
 
-Draw = Callable[[np.random.Generator, tuple[int, ...]], HostArray]
+Sampler = Callable[[np.random.Generator, tuple[int, ...]], HostArray]
 
 
 class Layer(Section):
@@ -84,8 +84,10 @@ def declare(graph: Graph, parameter: Parameter) -> Tensor:
     return tensor
 
 
-def declare_vector(graph: Graph, name: str, channels: int, role: Role, draw: Draw) -> Tensor:
-    return declare(graph, Parameter(Tensor(name, (channels,), Element.REAL, Home.WEIGHTS), (channels,), role, draw))
+def declare_vector(graph: Graph, name: str, channels: int, role: Role, sample: Sampler) -> Tensor:
+    return declare(
+        graph, Parameter(Tensor(name, (channels,), DType.REAL, MemorySpace.WEIGHTS), (channels,), role, sample)
+    )
 
 
 def window_count(extent: int, size: int, stride: int, padding: int, extra_padding: int = 0) -> int:

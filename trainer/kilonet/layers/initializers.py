@@ -9,7 +9,7 @@ from pydantic import Field
 
 from kilonet.config.section import NonNegative, Number, Section
 from kilonet.graph.tensor import HostArray
-from kilonet.layers.base import Draw
+from kilonet.layers.base import Sampler
 
 
 class Fans(NamedTuple):
@@ -25,7 +25,7 @@ class HeNormal(Section):
     name: Literal["he_normal"] = "he_normal"
     fan: Literal["in", "out"] = "in"
 
-    def sampler(self, fans: Fans) -> Draw:
+    def sampler(self, fans: Fans) -> Sampler:
         return partial(_normal, math.sqrt(2 / (fans.fan_in if self.fan == "in" else fans.fan_out)))
 
 
@@ -33,7 +33,7 @@ class Normal(Section):
     name: Literal["normal"] = "normal"
     std: NonNegative
 
-    def sampler(self, fans: Fans) -> Draw:
+    def sampler(self, fans: Fans) -> Sampler:
         return partial(_normal, self.std)
 
 
@@ -44,7 +44,7 @@ class Uniform(Section):
     scale: NonNegative | None = None
     gain: NonNegative = 1.0
 
-    def sampler(self, fans: Fans) -> Draw:
+    def sampler(self, fans: Fans) -> Sampler:
         return partial(_uniform, self.gain / math.sqrt(fans.fan_in) if self.scale is None else self.scale)
 
 
@@ -52,14 +52,14 @@ class Constant(Section):
     name: Literal["constant"] = "constant"
     value: Number = 0.0
 
-    def sampler(self, fans: Fans) -> Draw:
+    def sampler(self, fans: Fans) -> Sampler:
         return filled(self.value)
 
 
 Initializer = Annotated[HeNormal | Normal | Uniform | Constant, Field(discriminator="name")]
 
 
-def filled(value: float) -> Draw:
+def filled(value: float) -> Sampler:
     return lambda generator, shape: np.full(shape, value, np.float32)
 
 

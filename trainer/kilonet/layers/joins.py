@@ -8,7 +8,7 @@ from kilonet.config.section import Count, Number, Whole
 from kilonet.errors import InputError
 from kilonet.graph import ops
 from kilonet.graph.graph import Graph
-from kilonet.graph.ops import Place, Region, Span
+from kilonet.graph.ops import CopySlice, Region, Span
 from kilonet.graph.tensor import Tensor
 from kilonet.layers.base import ActivationName, Layer, Reference, activate, describe_shape, earlier_output
 
@@ -40,7 +40,7 @@ class Shortcut(Layer):
             graph.ops.append(ops.Add(x, other, y))
         else:
             region = Region(rows, columns, Span(min(x.channels, other.channels)))
-            graph.ops.append(Place(other, x, y, region, self.beta, self.alpha))
+            graph.ops.append(CopySlice(other, x, y, region, self.beta, self.alpha))
         return activate(graph, y, self.activation)
 
 
@@ -75,7 +75,9 @@ class Route(Layer):
                 continue
             width, start = part.channels // self.groups, joined.channels if joined else 0
             y = Tensor(name, (*part.shape[:3], start + width))
-            graph.ops.append(Place(part, joined, y, Region.of_channels(y, Span(width, self.group_id * width, start))))
+            graph.ops.append(
+                CopySlice(part, joined, y, Region.of_channels(y, Span(width, self.group_id * width, start)))
+            )
             joined = y
         assert joined
         return joined

@@ -27,13 +27,13 @@ class LossLayer(Layer):
             x = flat
         loss = self._loss(graph, x)
         # Logits rank the classes only within a group.
-        graph.ops += loss, ops.LabelPlace(x if loss.groups == 1 else graph.scores, graph.labels, graph.places)
+        graph.ops += loss, ops.LabelRank(x if loss.groups == 1 else graph.scores, graph.labels, graph.label_ranks)
         return x
 
     def _loss(self, graph: Graph, x: Tensor) -> ops.Loss:
         smoothing, _, binary, threshold, _ = graph.objective
         arrays = x, graph.labels, graph.scores, graph.losses
-        return ops.Loss(*arrays, False, smoothing, blends=graph.blends, binary=binary, threshold=threshold)
+        return ops.Loss(*arrays, False, smoothing, mixup_params=graph.mixup_params, binary=binary, threshold=threshold)
 
 
 class Softmax(LossLayer):

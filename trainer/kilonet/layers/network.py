@@ -14,7 +14,7 @@ from kilonet.graph import ops
 from kilonet.graph.graph import Graph, Objective
 from kilonet.graph.ops import Mix
 from kilonet.graph.parameters import FlatLayout, Parameter, Role
-from kilonet.graph.tensor import Element, HostArray, Storage, Tensor
+from kilonet.graph.tensor import DType, HostArray, Storage, Tensor
 from kilonet.images.preprocessing import Preprocessing
 from kilonet.layers.base import Layer, Reference, earlier_output
 from kilonet.layers.losses import Cost, LossLayer, SquaredError
@@ -55,12 +55,12 @@ class Network:
     ) -> Graph:
         """The forward ops for `count` images, which are bytes if `raw` and otherwise already normalised."""
         shape = (count, *(size or self.preprocessing.shape[:2]), self.preprocessing.channels)
-        images = Tensor("images", shape, Element.BYTE if raw else Element.REAL, channel_axes=())
+        images = Tensor("images", shape, DType.BYTE if raw else DType.REAL, channel_axes=())
         graph = Graph(images, self.classes, training, objective or Objective())
         x = self._emit_layers(graph, len(self.layers))
         if not graph.has_loss:
             SquaredError().emit(graph, "features", x)
-        if FlatLayout(graph.parameters.values(), _PADDED).sums_size > MAX_ELEMENTS:
+        if FlatLayout(graph.parameters.values(), _PADDED).gradient_buffer_size > MAX_ELEMENTS:
             raise InputError(f"{self.source}: its parameters together pass the limit of about 2^31 values")
         return graph
 
@@ -81,11 +81,11 @@ class Network:
 
     def _emit_layers(self, graph: Graph, end: int) -> Tensor:
         x, frozen = Tensor("input", graph.images.shape), self.frozen_layers
-        is_raw = graph.images.element is Element.BYTE
+        is_raw = graph.images.dtype is DType.BYTE
         scale, shift = self.preprocessing.scale_and_shift() if is_raw else ((1.0,) * 3, (0.0,) * 3)
         images = graph.images
-        if graph.blends:
-            graph.ops.append(Mix(graph.images, graph.blends, images := images.like("mixed")))
+        if graph.mixup_params:
+            graph.ops.append(Mix(graph.images, graph.mixup_params, images := images.like("mixed")))
         graph.ops.append(ops.NormalizeImages(images, x, scale, shift))
         stopped = max([frozen, *(index + 1 for index, layer in enumerate(self.layers) if layer.stop_backward)])
         for index, layer in enumerate(self.layers[:end]):
@@ -124,7 +124,7 @@ class Network:
         graph.layer_sizes[name] = sum(math.prod(new.file_shape) for new in declared if new.role is not Role.STATISTIC)
         for new in declared:
             rate = 0 if graph.is_frozen else 1 if new.role is Role.STATISTIC else layer.lr_scale
-            graph.parameters[new.tensor.name] = replace(new, rate=rate)
+            graph.parameters[new.tensor.name] = replace(new, lr_scale=rate)
             graph.parameter_layers[new.tensor.name] = index
         return y
 
@@ -185,7 +185,7 @@ class Network:
     def initial_tensor(self, name: str, seed: int) -> HostArray:
         """Each has its own generator, so adding a layer leaves the named others as they were."""
         parameter = self.parameters[name]
-        return parameter.draw(np.random.default_rng([seed, zlib.crc32(name.encode())]), parameter.file_shape)
+        return parameter.sample(np.random.default_rng([seed, zlib.crc32(name.encode())]), parameter.file_shape)
 
     def check_weights(self, weights: Mapping[str, HostArray], origin: str) -> None:
         """Refuses weights that are not exactly this network's tensors."""

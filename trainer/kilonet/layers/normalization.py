@@ -9,24 +9,24 @@ from kilonet.errors import InputError
 from kilonet.graph import ops
 from kilonet.graph.graph import Graph
 from kilonet.graph.parameters import Role
-from kilonet.graph.tensor import Element, Tensor
-from kilonet.layers.base import ActivationName, Draw, Layer, activate, declare_vector
+from kilonet.graph.tensor import DType, Tensor
+from kilonet.layers.base import ActivationName, Layer, Sampler, activate, declare_vector
 from kilonet.layers.initializers import filled
 
 EPSILON = 1e-5
 
 
-def normalize(graph: Graph, name: str, x: Tensor, initial_scale: float, draw_bias: Draw) -> Tensor:
+def normalize(graph: Graph, name: str, x: Tensor, initial_scale: float, sample_bias: Sampler) -> Tensor:
     """Batch norm, with PyTorch's four tensor names under `name`."""
     scale = declare_vector(graph, f"{name}.weight", x.channels, Role.UNDECAYED, filled(initial_scale))
-    bias = declare_vector(graph, f"{name}.bias", x.channels, Role.UNDECAYED, draw_bias)
+    bias = declare_vector(graph, f"{name}.bias", x.channels, Role.UNDECAYED, sample_bias)
     mean = declare_vector(graph, f"{name}.running_mean", x.channels, Role.STATISTIC, filled(0))
     variance = declare_vector(graph, f"{name}.running_var", x.channels, Role.STATISTIC, filled(1))
-    moments = Tensor(f"{name}.moments", (2, x.channels), Element.REAL)
+    moments = Tensor(f"{name}.moments", (2, x.channels), DType.REAL)
     if not graph.training or graph.is_frozen or graph.objective.freezes_statistics:
         graph.ops.append(ops.RunningMoments(mean, variance, moments, EPSILON))
     elif x.pixels > 1:
-        graph.ops.append(ops.BatchMoments(x, moments, mean.summed(), variance.summed(), EPSILON))
+        graph.ops.append(ops.BatchMoments(x, moments, mean.gradient(), variance.gradient(), EPSILON))
     else:
         raise InputError("batch norm cannot train on one value a channel; use a micro_batch of 2 or more")
     y = x.like(name)

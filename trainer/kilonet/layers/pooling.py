@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from kilonet.config.section import Count, Number, Whole
 from kilonet.graph import ops
 from kilonet.graph.graph import Graph
-from kilonet.graph.tensor import Element, Tensor, ceil_div
+from kilonet.graph.tensor import DType, Tensor, ceil_div
 from kilonet.layers.base import Layer, window_count
 
 # The winner's place in its window is kept in one byte.
@@ -41,8 +41,8 @@ class MaxPool(Layer):
         count, height, width, channels = x.shape
         stride = self.stride or self.size
         y = Tensor(name, (count, self._windows(height, stride), self._windows(width, stride), channels))
-        winners = Tensor(f"{name}.winners", y.shape, Element.BYTE)
-        graph.ops.append(ops.MaxPool(x, y, winners, ops.Window.sliding(self.size, stride, self.padding)))
+        argmax = Tensor(f"{name}.argmax", y.shape, DType.BYTE)
+        graph.ops.append(ops.MaxPool(x, y, argmax, ops.Window.sliding(self.size, stride, self.padding)))
         return y
 
     def _windows(self, extent: int, stride: int) -> int:

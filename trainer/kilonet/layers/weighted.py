@@ -9,7 +9,7 @@ from kilonet.errors import InputError
 from kilonet.graph import ops
 from kilonet.graph.graph import Graph
 from kilonet.graph.parameters import Parameter, Role
-from kilonet.graph.tensor import Home, Tensor
+from kilonet.graph.tensor import MemorySpace, Tensor
 from kilonet.layers.base import ActivationName, Layer, activate, declare, declare_vector, window_count
 from kilonet.layers.initializers import Constant, Fans, HeNormal, Initializer, Uniform
 from kilonet.layers.normalization import normalize
@@ -45,14 +45,16 @@ class _Weighted(Layer):
         fans = Fans(channels * taps, filters * taps if len(file_shape) == 4 else filters)
         # Padding inside a grouped weight would shift the groups against their channels.
         channel_axes = (0, 3) if shape.groups == 1 else ()
-        weight = Tensor(f"{name}.weight", (filters, *kernel, channels), home=Home.WEIGHTS, channel_axes=channel_axes)
+        weight = Tensor(
+            f"{name}.weight", (filters, *kernel, channels), space=MemorySpace.WEIGHTS, channel_axes=channel_axes
+        )
         declare(graph, Parameter(weight, file_shape, Role.DECAYED, self.weight_init.sampler(fans)))
-        draw_bias = self.bias_init.sampler(fans)
+        sample_bias = self.bias_init.sampler(fans)
         has_bias = self.bias and not self.batch_norm
-        bias = declare_vector(graph, f"{name}.bias", filters, Role.UNDECAYED, draw_bias) if has_bias else None
+        bias = declare_vector(graph, f"{name}.bias", filters, Role.UNDECAYED, sample_bias) if has_bias else None
         graph.ops.append(ops.Conv(x, weight, bias, y, shape))
         if self.batch_norm:
-            y = normalize(graph, self.norm_name or f"{name}.bn", y, self.scale_init, draw_bias)
+            y = normalize(graph, self.norm_name or f"{name}.bn", y, self.scale_init, sample_bias)
         return activate(graph, y, self.activation)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from kilonet.graph import ops
 from kilonet.graph.ops import Op, Settings, flat_buffer
 from kilonet.graph.parameters import CHUNK, OVERFLOW, TOTALS, FlatLayout, Role
-from kilonet.graph.tensor import Element, Home, HostArray, Tensor
+from kilonet.graph.tensor import DType, HostArray, MemorySpace, Tensor
 
 # What each kind of state puts before a tensor's name in a checkpoint.
 MOMENTUM, SQUARES, AVERAGE = "optimizer.momentum", "optimizer.squares", "ema"
@@ -34,29 +34,29 @@ class UpdateOps:
         self._preparing: list[Op] = []
         self.tables: dict[Tensor, HostArray] = {}
         self.state = {kind: flat_buffer(kind, layout.size) for kind in state_kinds}
-        sum_element, storage = Element.FIXED if exact else Element.REAL, layout.storage
+        gradient_dtype, storage = DType.FIXED if exact else DType.REAL, layout.storage
         self.record = ops.RecordTotals(
-            totals=replace(TOTALS, element=sum_element),
+            totals=replace(TOTALS, dtype=gradient_dtype),
             overflow=OVERFLOW if exact else None,
             latest=flat_buffer("latest", 3),
-            counts=flat_buffer("counts", 2, Element.INDEX),
+            counts=flat_buffer("counts", 2, DType.INDEX),
         )
-        roles, rates = layout.roles(), layout.rates()
+        roles, lr_scales = layout.roles(), layout.lr_scales()
         if decay_all:
             roles[roles == Role.UNDECAYED] = Role.DECAYED
         self.update = ops.Update(
             weights=flat_buffer("weights", layout.size),
-            operands=None if storage.operand == storage.real else flat_buffer("operands", layout.size, Element.OPERAND),
+            operands=None if storage.operand == storage.real else flat_buffer("operands", layout.size, DType.OPERAND),
             velocity=self.state[MOMENTUM],
-            sums=flat_buffer("sums", layout.sums_size, sum_element, Home.SUMS),
-            roles=self._table("roles", roles, Element.BYTE),
+            gradients=flat_buffer("gradients", layout.gradient_buffer_size, gradient_dtype, MemorySpace.GRADIENTS),
+            roles=self._table("roles", roles, DType.BYTE),
             settings=flat_buffer("settings", len(Settings._fields)),
             counts=self.record.counts,
             momentum=0.0,
             nesterov=False,
             weight_decay=0.0,
             statistics_momentum=statistics_momentum,
-            rates=self._table("rates", rates, Element.REAL) if (rates != 1).any() else None,
+            lr_scales=self._table("lr_scales", lr_scales, DType.REAL) if (lr_scales != 1).any() else None,
         )
 
     @cached_property
@@ -93,7 +93,7 @@ class UpdateOps:
         self._betas, direction = betas, flat_buffer("direction", self._layout.size)
         update = self.update = replace(self.update, direction=direction)
         moments = update.weights, update.velocity, self.state[SQUARES], direction
-        shared = update.sums, update.roles, update.settings, update.counts
+        shared = update.gradients, update.roles, update.settings, update.counts
         self._preparing.append(ops.AdamDirection(*moments, *shared, update.clip, betas, epsilon, weight_decay, l2))
 
     def trust_by_gradient(self, coefficient: float, weight_decay: float, epsilon: float) -> None:
@@ -106,25 +106,25 @@ class UpdateOps:
     def _trust(self, squares: Tensor, clip: Tensor | None, coefficient: float, decay: float, epsilon: float) -> None:
         trusts = flat_buffer("trusts", len(self._layout.parameters))
         self._preparing.append(ops.Trust(squares, clip, trusts, coefficient, decay, epsilon))
-        owners = self._table("owners", self._layout.owners(), Element.INDEX)
+        owners = self._table("owners", self._layout.owners(), DType.INDEX)
         self.update = replace(self.update, trusts=trusts, owners=owners)
 
     @cached_property
     def _gradient_squares(self) -> Tensor:
-        return self._squares(self.update.sums)
+        return self._squares(self.update.gradients)
 
     def _squares(self, x: Tensor) -> Tensor:
         """Running statistics get no chunks, as their sums are no gradients."""
         owners, tensors = self._layout.owners(), len(self._layout.parameters)
         starts, ends = (np.searchsorted(owners, np.arange(tensors), side) for side in ("left", "right"))
         ends = np.where(self._layout.roles()[starts] == Role.STATISTIC, starts, ends)
-        bounds = self._table("bounds", np.stack([starts, ends], axis=1).ravel(), Element.INDEX)
+        bounds = self._table("bounds", np.stack([starts, ends], axis=1).ravel(), DType.INDEX)
         by_chunk, by_tensor = (flat_buffer("squares", 2 * count) for count in (self._layout.size // CHUNK, tensors))
         self._preparing.append(ops.ChunkSquares(self.update.weights, x, by_chunk))
         self._preparing.append(ops.TensorSquares(by_chunk, bounds, by_tensor))
         return by_tensor
 
-    def _table(self, name: str, values: HostArray, element: Element) -> Tensor:
-        table = flat_buffer(name, len(values), element)
+    def _table(self, name: str, values: HostArray, dtype: DType) -> Tensor:
+        table = flat_buffer(name, len(values), dtype)
         self.tables[table] = values
         return table

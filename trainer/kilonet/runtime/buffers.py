@@ -5,7 +5,7 @@ from typing import Any
 from kilonet.backends.base import Backend
 from kilonet.config.recipe import Recipe
 from kilonet.graph.parameters import FlatLayout
-from kilonet.graph.tensor import Element, Home, HostArray, Tensor
+from kilonet.graph.tensor import DType, HostArray, MemorySpace, Tensor
 
 
 class Buffers:
@@ -26,7 +26,7 @@ class Buffers:
         return buffer
 
     def part(self, buffer: Tensor, elements: range) -> Tensor:
-        part = Tensor(buffer.name, (len(elements),), buffer.element, buffer.home, channel_axes=())
+        part = Tensor(buffer.name, (len(elements),), buffer.dtype, buffer.space, channel_axes=())
         self._arrays[part] = self._view(self._arrays[buffer], elements.start, part)
         return part
 
@@ -34,8 +34,8 @@ class Buffers:
         """A buffer, a part of one, or a slice that the layout names."""
         if tensor in self._arrays:
             return self._arrays[tensor]
-        buffer = self.update.sums if tensor.home is Home.SUMS else self.update.weights
-        if tensor.element is Element.OPERAND:
+        buffer = self.update.gradients if tensor.space is MemorySpace.GRADIENTS else self.update.weights
+        if tensor.dtype is DType.OPERAND:
             buffer = self.update.operands or buffer
         return self._view(self._arrays[buffer], self.layout.offsets[tensor.name], tensor)
 

@@ -13,7 +13,7 @@ from kilonet.config.recipe import Recipe
 from kilonet.graph import ops
 from kilonet.graph.ops import Op
 from kilonet.graph.parameters import OVERFLOW, Role
-from kilonet.graph.tensor import Element, Home, HostArray, Tensor
+from kilonet.graph.tensor import DType, HostArray, MemorySpace, Tensor
 from kilonet.layers.network import Network
 from kilonet.runtime.replica import Replica
 
@@ -92,7 +92,7 @@ def _parameters_by_layer(network: Network) -> dict[str, list[str]]:
     graph, found = network.trace(1, training=False), defaultdict(list)
     for op, layer in graph.op_layers.items():
         for tensor in op.inputs():
-            if tensor.home is Home.WEIGHTS and graph.parameters[tensor.name].role is not Role.STATISTIC:
+            if tensor.space is MemorySpace.WEIGHTS and graph.parameters[tensor.name].role is not Role.STATISTIC:
                 found[layer].append(tensor.name)
     return dict(found)
 
@@ -106,7 +106,7 @@ def _product_of(op: Op, origin: Op) -> str:
 
 
 def _is_finite(tensor: Tensor, values: HostArray) -> bool:
-    return tensor.element not in (Element.OPERAND, Element.REAL) or bool(np.isfinite(values).all())
+    return tensor.dtype not in (DType.OPERAND, DType.REAL) or bool(np.isfinite(values).all())
 
 
 def norm_of(arrays: Iterable[HostArray]) -> float:

@@ -6,7 +6,7 @@ from typing import Any
 from kilonet.backends.base import Call
 from kilonet.graph.passes.buckets import cut_stages
 from kilonet.graph.passes.plan import Plan
-from kilonet.graph.tensor import Home, Tensor
+from kilonet.graph.tensor import MemorySpace, Tensor
 from kilonet.runtime.buffers import Buffers
 from kilonet.runtime.reduction import Reduction
 
@@ -42,4 +42,4 @@ class Program:
 
 
 def _array_of(arena: dict[Tensor, Any], buffers: Buffers, tensor: Tensor) -> Any:
-    return arena[tensor] if tensor.home is Home.ARENA else buffers.array(tensor)
+    return arena[tensor] if tensor.space is MemorySpace.ARENA else buffers.array(tensor)

@@ -6,7 +6,7 @@ from typing import Any
 from kilonet.backends.base import Call, Stream, in_turn
 from kilonet.graph.ops import Convert, flat_buffer
 from kilonet.graph.passes.buckets import cut_buckets
-from kilonet.graph.tensor import Element
+from kilonet.graph.tensor import DType
 from kilonet.runtime.buffers import Buffers
 
 # Takes an array of the backend's, and gives a call that sums it over the ranks on NETWORK.
@@ -19,7 +19,7 @@ class Reduction:
     def __init__(self, buffers: Buffers, bind_allreduce: BindAllreduce, *, as_bf16: bool) -> None:
         self._buffers, self._bind_allreduce = buffers, bind_allreduce
         backend, layout = buffers.backend, buffers.layout
-        self._narrow = buffers.allocate(flat_buffer("narrow", layout.size, Element.BF16)) if as_bf16 else None
+        self._narrow = buffers.allocate(flat_buffer("narrow", layout.size, DType.BF16)) if as_bf16 else None
         self.buckets = cut_buckets(layout)
         self._handovers = [backend.handover(Stream.COMPUTE, Stream.NETWORK) for _ in self.buckets]
         self._sends = [
@@ -49,9 +49,9 @@ class Reduction:
     def _exchange(self, bucket: range) -> list[Call]:
         buffers, size = self._buffers, self._buffers.layout.size
         if self._narrow is None:
-            return [self._bind_allreduce(buffers.array(buffers.part(buffers.update.sums, bucket)))]
+            return [self._bind_allreduce(buffers.array(buffers.part(buffers.update.gradients, bucket)))]
         gradients = range(bucket.start, min(bucket.stop, size))
-        wide, narrow = (buffers.part(buffer, gradients) for buffer in (buffers.update.sums, self._narrow))
+        wide, narrow = (buffers.part(buffer, gradients) for buffer in (buffers.update.gradients, self._narrow))
         calls = [
             *buffers.backend.bind(Convert(wide, narrow), buffers.array, Stream.NETWORK),
             self._bind_allreduce(buffers.array(narrow)),

@@ -10,7 +10,7 @@ import numpy as np
 from kilonet.backends.base import Backend, Call, in_turn
 from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError
-from kilonet.graph.ops import GRADIENT_SCALE, label_places, sum_unit
+from kilonet.graph.ops import GRADIENT_SCALE, accumulator_unit, rank_labels
 from kilonet.graph.parameters import OVERFLOW, FlatLayout, Role
 from kilonet.graph.passes.plan import Plan
 from kilonet.graph.tensor import HostArray, Tensor
@@ -28,7 +28,7 @@ _MAX_PROGRAMS = 4
 class Predictions(NamedTuple):
     scores: HostArray  # N,classes
     losses: HostArray
-    places: HostArray  # how many classes beat the label
+    label_ranks: HostArray  # how many classes beat the label
 
 
 class Totals(NamedTuple):
@@ -114,14 +114,14 @@ class Replica:
         program.run()
         return Predictions(*(self.backend.read(program.array(tensor)) for tensor in program.plan.graph.outputs))
 
-    def judge(self, images: HostArray, labels: HostArray) -> Predictions:
+    def evaluate(self, images: HostArray, labels: HostArray) -> Predictions:
         """As validation does: with `val_flip`, by the mean of each image's scores and its mirror's."""
         first = self.infer(images, labels)
         if not self.network.preprocessing.flip:
             return first
         second = self.infer(images[:, :, ::-1], labels)
         scores = (first.scores + second.scores) / 2
-        return Predictions(scores, (first.losses + second.losses) / 2, label_places(scores, labels))
+        return Predictions(scores, (first.losses + second.losses) / 2, rank_labels(scores, labels))
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -140,13 +140,13 @@ class Replica:
 
     def zero_gradients(self) -> None:
         """Drops what has been accumulated since the last update."""
-        self.buffers.write(self._update.sums, np.zeros(self.layout.sums_size))
+        self.buffers.write(self._update.gradients, np.zeros(self.layout.gradient_buffer_size))
 
     def forget_divergence(self) -> None:
         self.buffers.write(self._record.counts, np.zeros(2))
 
-    def freeze(self) -> Callable[[], tuple[dict[str, HostArray], State]]:
-        """Quickly copies the weights and state, for any thread to call for. The next freeze overwrites them."""
+    def snapshot(self) -> Callable[[], tuple[dict[str, HostArray], State]]:
+        """Quickly copies the weights and state, for any thread to call for. The next snapshot overwrites them."""
         weights, *flats = (read() for read in self._state_readers)
 
         @cache
@@ -163,7 +163,9 @@ class Replica:
 
     def gradients(self) -> dict[str, HostArray]:
         """What has been accumulated since the last update."""
-        return self._learned(self.buffers.read(self._update.sums) * sum_unit(self._update.sums, GRADIENT_SCALE))
+        return self._learned(
+            self.buffers.read(self._update.gradients) * accumulator_unit(self._update.gradients, GRADIENT_SCALE)
+        )
 
     def load(self, weights: Mapping[str, HostArray], state: State | None = None) -> None:
         """Where there is no state, the average starts as the weights, and the rest as zeros."""
@@ -192,8 +194,8 @@ class Replica:
     def _fed(self, images: HostArray, labels: HostArray, keys: HostArray | None, batch: int | None) -> Program:
         program = self._program(images.shape, images.dtype == np.uint8, batch)
         inputs = [images, labels, np.zeros(len(labels), np.uint64) if keys is None else keys]
-        if program.plan.graph.blends:
-            inputs.append(self.recipe.augment.blends(inputs[2], images.shape[1], images.shape[2]))
+        if program.plan.graph.mixup_params:
+            inputs.append(self.recipe.augment.mixup_params(inputs[2], images.shape[1], images.shape[2]))
         program.feed(inputs)
         return program
 

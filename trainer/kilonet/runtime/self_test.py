@@ -26,7 +26,7 @@ from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError
 from kilonet.graph.ops import Op
 from kilonet.graph.passes.plan import Plan, make_plan
-from kilonet.graph.tensor import Element, Home, HostArray, Tensor, unpadded
+from kilonet.graph.tensor import DType, HostArray, MemorySpace, Tensor, unpadded
 from kilonet.host.release import release
 from kilonet.layers.network import Network
 from kilonet.runtime.costs import training_graph
@@ -132,17 +132,15 @@ class _SelfTest:
         generator, integers = np.random.default_rng(0), dict[Tensor, HostArray]()
         for op, origin in zip(plan.ops, plan.origins, strict=True):
             given: dict[Tensor, HostArray] = {
-                sums: np.zeros(sums.shape) for sums in op.outputs() if sums.home is Home.SUMS
+                sums: np.zeros(sums.shape) for sums in op.outputs() if sums.space is MemorySpace.GRADIENTS
             }
             for tensor in op.inputs():
-                if tensor.element in (Element.OPERAND, Element.REAL):
+                if tensor.dtype in (DType.OPERAND, DType.REAL):
                     given[tensor] = generator.integers(-3, 4, tensor.shape) / 2
                 elif tensor in integers:
                     given[tensor] = integers[tensor]
                 else:
-                    given[tensor] = generator.integers(
-                        0, 256 if tensor.element is Element.BYTE else _CLASSES, tensor.shape
-                    )
+                    given[tensor] = generator.integers(0, 256 if tensor.dtype is DType.BYTE else _CLASSES, tensor.shape)
             expected = run_op(op, self._cpu, given)
             integers |= expected
             yield _Case(op, plan.graph.op_layers.get(origin, "input"), given, expected)
@@ -156,7 +154,7 @@ class _SelfTest:
             found = run_op(case.op, self._gpu, case.given)
         for tensor, expected in case.expected.items():
             own, wanted = unpadded(found[tensor], tensor).astype(np.float64), expected.astype(np.float64)
-            is_exact = tensor.element in (Element.BYTE, Element.INDEX)
+            is_exact = tensor.dtype in (DType.BYTE, DType.INDEX)
             error = abs(own - wanted).max() / (abs(wanted).max() or 1)
             self._require(place, tensor.name, error, 0 if is_exact else self._tolerance.op)
 

@@ -11,12 +11,12 @@ from pydantic import BaseModel, Field, ValidationError
 from kilonet.backends.base import Backend, Stream, in_turn
 from kilonet.errors import InputError
 from kilonet.graph.ops import flat_buffer
-from kilonet.graph.tensor import Element
+from kilonet.graph.tensor import DType
 from kilonet_workers.distributed.comm.base import Communicator
 from kilonet_workers.distributed.comm.gradients import Reducer
 
 Mode = Literal["exact", "fp32", "bf16"]
-ELEMENTS: dict[Mode, Element] = {"exact": Element.FIXED, "fp32": Element.REAL, "bf16": Element.BF16}
+DTYPES: dict[Mode, DType] = {"exact": DType.FIXED, "fp32": DType.REAL, "bf16": DType.BF16}
 
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 50
 _SECONDS_A_SIZE = 0.3
@@ -56,8 +56,8 @@ def time_allreduce(
     assert reducer.bind_allreduce
     block, modes = backend.zeros(max(sizes)), dict[Mode, list[Sample]]()
     backend.synchronize()
-    for mode, element in ELEMENTS.items():
-        dtype, modes[mode] = backend.storage.dtype(flat_buffer("sums", 1, element)), []
+    for mode, graph_dtype in DTYPES.items():
+        dtype, modes[mode] = backend.storage.dtype(flat_buffer("gradients", 1, graph_dtype)), []
         for nbytes in sizes:
             reduce = reducer.bind_allreduce(backend.view(block, 0, (nbytes // dtype.itemsize,), dtype))
             exchange = in_turn([reduce, *backend.handover(Stream.NETWORK, Stream.COMPUTE), backend.synchronize])

@@ -13,7 +13,7 @@ import numpy as np
 from kilonet.graph.ops import flat_buffer
 from kilonet.graph.passes.buckets import cut_buckets, cut_stages
 from kilonet.runtime.costs import Budget
-from kilonet_workers.bench.allreduce import ELEMENTS, AllreduceTimes, Mode, Sample
+from kilonet_workers.bench.allreduce import DTYPES, AllreduceTimes, Mode, Sample
 
 PREDICTED_RANKS = (8, 64, 512)
 
@@ -32,7 +32,7 @@ def predict(budget: Budget, mode: Mode, step_ms: float, measured: AllreduceTimes
     flops = list(accumulate(sum(op.flops for op in budget.ops[stage]) for stage in stages))
     total_ms = arrived_ms = 0.0
     for bucket, done in zip(buckets, flops, strict=True):
-        nbytes = storage.nbytes(flat_buffer("bucket", len(bucket), ELEMENTS[mode]))
+        nbytes = storage.nbytes(flat_buffer("bucket", len(bucket), DTYPES[mode]))
         own_ms = _allreduce_ms(measured.modes[mode], measured.ranks, nbytes, ranks)
         total_ms += own_ms
         arrived_ms = max(arrived_ms, step_ms * done / flops[-1] if flops[-1] else step_ms) + own_ms

@@ -23,7 +23,7 @@ from kilonet_workers.cli import options
 from kilonet_workers.cli.terminal import complain, say, say_table
 from kilonet_workers.data.discovery import open_images
 from kilonet_workers.data.loading.loader import Loader
-from kilonet_workers.data.sampling import Draw
+from kilonet_workers.data.sampling import SampledBatch
 from kilonet_workers.distributed.comm.gradients import open_reducer
 from kilonet_workers.distributed.exit_status import FAILED
 from kilonet_workers.distributed.job import join_job
@@ -148,7 +148,7 @@ def loader(
     split, crop = open_images(path), Recipe(model="", image_size=image_size).training_crop
     batch = max(batch, workers)
     with Loader(batch, 3 * image_size**2, workers) as running:
-        batches = running.stream(split, crop, _endless_draws(len(split), batch))
+        batches = running.stream(split, crop, _endless_batches(len(split), batch))
         bad: dict[int, str] = {}
         for warm_up in islice(batches, _WARM_UP_BATCHES):
             bad |= warm_up.bad
@@ -166,10 +166,10 @@ def loader(
         say(f"{rate:,.1f} images/s with {workers} loader process{'es' * (workers != 1)}, over {images:,} images")
 
 
-def _endless_draws(samples: int, batch: int) -> Iterator[Draw]:
+def _endless_batches(samples: int, batch: int) -> Iterator[SampledBatch]:
     """Round and round one permutation with new crops, so that a set smaller than a batch will do."""
     order = np.argsort(sample_keys(0, 0, np.arange(samples), Purpose.SHUFFLE))
     for start in count(0, batch):
         positions = start + np.arange(batch)
         keys = sample_keys(0, 0, positions, Purpose.AUGMENT)
-        yield Draw(order[positions % samples], keys, keys)
+        yield SampledBatch(order[positions % samples], keys, keys)

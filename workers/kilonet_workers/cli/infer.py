@@ -32,7 +32,7 @@ from kilonet_workers.distributed.agreement import open_same_validation
 from kilonet_workers.distributed.exit_status import BAD_INPUT
 from kilonet_workers.distributed.job import join_job
 from kilonet_workers.evaluation.metrics import evaluate
-from kilonet_workers.evaluation.predictions import Verdicts, is_table_of_predictions
+from kilonet_workers.evaluation.predictions import SplitPredictions, is_table_of_predictions
 from kilonet_workers.run.directory import RunDirectory
 
 _SCORING_KEYS = ("holdout", "max_bad_share", "decoding")
@@ -86,10 +86,12 @@ def evaluate_model(
         # A run's own size gives its own bits. A cfg's may be anything from 1 to more than fits.
         batch = snapshot.recipe.micro_batch if snapshot.steps_per_epoch else DEFAULT_MICRO_BATCH
         with job.loader(min(batch, len(split)), snapshot.network.preprocessing.image_bytes, backend, workers) as loader:
-            accuracy = evaluate(job.comm, replica, loader, split, bad, verdicts=(verdicts := Verdicts(split)))
+            accuracy = evaluate(
+                job.comm, replica, loader, split, bad, predictions=(per_image := SplitPredictions(split))
+            )
         if predictions:
             job.on_first(
-                lambda: outputs.write({predictions: [verdicts.as_csv(snapshot.shown_names)]}, is_table_of_predictions)
+                lambda: outputs.write({predictions: [per_image.as_csv(snapshot.shown_names)]}, is_table_of_predictions)
             )
         if job.is_first and as_json:
             options.print_json(accuracy._asdict() | {"bad": len(bad.known)})

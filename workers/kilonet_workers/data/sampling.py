@@ -11,7 +11,7 @@ from kilonet.graph.tensor import HostArray
 from kilonet.images.transforms import TrainingCrop
 
 
-class Draw(NamedTuple):
+class SampledBatch(NamedTuple):
     """One micro-batch."""
 
     indices: HostArray
@@ -24,7 +24,9 @@ def own_micro_batches(micro_batches: int, rank: int, size: int) -> range:
     return range(rank, micro_batches, size)
 
 
-def training_draws(recipe: Recipe, labels: HostArray, steps: range, rank: int, size: int) -> Iterator[Draw]:
+def sample_training_batches(
+    recipe: Recipe, labels: HostArray, steps: range, rank: int, size: int
+) -> Iterator[SampledBatch]:
     """This rank's micro-batches of those updates, which count from 1.
 
     An epoch is one order of the samples, less the remainder under one batch. With `repeats`, it takes that many copies
@@ -45,7 +47,7 @@ def training_draws(recipe: Recipe, labels: HostArray, steps: range, rank: int, s
             if (repeats := recipe.augment.repeats) > 1:
                 dealt = micro_batch + recipe.micro_batches * np.arange(recipe.micro_batch)
                 positions = (step_in_epoch * recipe.batch + dealt) // repeats
-            yield Draw(order[positions], augment_keys, dropout_keys, crop)
+            yield SampledBatch(order[positions], augment_keys, dropout_keys, crop)
 
 
 def _order(recipe: Recipe, labels: HostArray, epoch: int) -> HostArray:
@@ -77,9 +79,9 @@ def _permutation(length: int, seed: int, epoch: int, purpose: Purpose) -> HostAr
     return np.argsort(sample_keys(seed, epoch, np.arange(length), purpose))
 
 
-def validation_draws(samples: int, batch: int, rank: int, size: int) -> Iterator[Draw]:
+def sample_validation_batches(samples: int, batch: int, rank: int, size: int) -> Iterator[SampledBatch]:
     """Batches are cut by global index and then dealt, so every image counts once. The last may be short."""
     for start in range(rank * batch, samples, size * batch):
         indices = np.arange(start, min(start + batch, samples))
         no_keys = np.zeros(len(indices), np.uint64)
-        yield Draw(indices, no_keys, no_keys)
+        yield SampledBatch(indices, no_keys, no_keys)

@@ -21,7 +21,7 @@ from kilonet_workers.distributed.comm.base import Communicator
 from kilonet_workers.distributed.exit_status import BAD_INPUT, FAILED, INTERRUPTED_UNSAVED, lines_for, status_for
 from kilonet_workers.distributed.launch import Launch, attempt_token, connect, has_launcher, start_ranks
 from kilonet_workers.distributed.supervision.stalls import StallLimit
-from kilonet_workers.distributed.supervision.watchdog import Lookout
+from kilonet_workers.distributed.supervision.watchdog import Watchdog
 
 _MAX_DEFAULT_WORKERS = 32
 
@@ -42,13 +42,13 @@ class JobError(Exception):
 
 
 class Job:
-    def __init__(self, comm: Communicator, lookout: Lookout, stall_limit: StallLimit) -> None:
-        self.comm, self.lookout, self.stall_limit = comm, lookout, stall_limit
+    def __init__(self, comm: Communicator, watchdog: Watchdog, stall_limit: StallLimit) -> None:
+        self.comm, self.watchdog, self.stall_limit = comm, watchdog, stall_limit
         self.is_first = comm.rank == 0
         # Host names, because COMM_TYPE_SHARED finds no neighbours under some launchers.
         host, cores = socket.gethostname(), usable_cores()
         self.host, self.name = host, f"rank {comm.rank} on {host}"
-        lookout.introduce(self.name, self.is_first)
+        watchdog.introduce(self.name, self.is_first)
         stall_limit.introduce(self.name)
         everyone = comm.allgather((host, cores))
         self.local_rank = sum(other == host for other, _ in everyone[: comm.rank])
@@ -94,13 +94,13 @@ class Job:
             workers = default_workers(self.cores, backend.on_host)
         with (
             Loader(micro_batch, image_bytes, workers) as loader,
-            self.lookout.watching("loader", loader.processes),
+            self.watchdog.watching("loader", loader.processes),
         ):
             yield loader
 
     @contextmanager
     def pool(self, workers: int | None) -> Iterator[Pool]:
-        with Pool(self.cores if workers is None else workers) as pool, self.lookout.watching("loader", pool.processes):
+        with Pool(self.cores if workers is None else workers) as pool, self.watchdog.watching("loader", pool.processes):
             yield pool
 
 
@@ -120,11 +120,11 @@ def _attempt(work: Callable[[], Result]) -> tuple[list[Result], _Problem | None]
 def join_job(ranks: int | None, *, stops_on_signals: bool = False, stall_limit_s: float = 0) -> Iterator[Job]:
     start_ranks(Launch(ranks), stops_on_signals=stops_on_signals)
     with (
-        Lookout(has_launcher(), stops_on_signals) as lookout,
-        StallLimit(stall_limit_s, lookout) as stall_limit,
+        Watchdog(has_launcher(), stops_on_signals) as watchdog,
+        StallLimit(stall_limit_s, watchdog) as stall_limit,
         _ending_together(connect()) as comm,
     ):
-        yield Job(comm, lookout, stall_limit)
+        yield Job(comm, watchdog, stall_limit)
 
 
 @contextmanager

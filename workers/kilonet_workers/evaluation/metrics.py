@@ -11,14 +11,14 @@ from kilonet.graph.ops import TOP_K
 from kilonet.graph.tensor import ceil_div
 from kilonet.images.transforms import validation_crop
 from kilonet.runtime.replica import Replica
-from kilonet_workers.data.loading.bad_images import BadImages, most_borne
+from kilonet_workers.data.loading.bad_images import BadImages, max_tolerated
 from kilonet_workers.data.loading.loader import Batch, Loader
-from kilonet_workers.data.sampling import validation_draws
+from kilonet_workers.data.sampling import sample_validation_batches
 from kilonet_workers.data.split import Split
 from kilonet_workers.distributed.comm.base import Communicator
 from kilonet_workers.distributed.exit_status import BAD_INPUT
 from kilonet_workers.distributed.job import JobError
-from kilonet_workers.evaluation.predictions import Verdicts
+from kilonet_workers.evaluation.predictions import SplitPredictions
 
 # Ranks add up integers, so the result is the same on any number of them.
 _LOSS_SCALE = 2**24
@@ -36,7 +36,7 @@ class Accuracy(NamedTuple):
 
 def validation_batches(comm: Communicator, replica: Replica, loader: Loader, split: Split) -> Iterator[Batch]:
     crop = validation_crop(replica.network.preprocessing)
-    return loader.stream(split, crop, validation_draws(len(split), loader.micro_batch, comm.rank, comm.size))
+    return loader.stream(split, crop, sample_validation_batches(len(split), loader.micro_batch, comm.rank, comm.size))
 
 
 def evaluate(
@@ -46,7 +46,7 @@ def evaluate(
     split: Split,
     bad: BadImages,
     each_round: Callable[[], object] = lambda: None,
-    verdicts: Verdicts | None = None,
+    predictions: SplitPredictions | None = None,
 ) -> Accuracy:
     """A bad image is a miss, and has no loss. All ranks call `each_round` equally often, so it may communicate."""
     rounds = range(ceil_div(len(split), loader.micro_batch * comm.size))
@@ -56,24 +56,24 @@ def evaluate(
         if batch is None:
             continue
         bad.note(batch.bad)
-        good = np.flatnonzero(~np.isin(batch.draw.indices, list(batch.bad)))
-        scores, losses, places = (values[good] for values in replica.judge(batch.images, batch.labels))
-        if verdicts:
-            verdicts.note(batch.draw.indices[good], scores, places)
+        good = np.flatnonzero(~np.isin(batch.sampled.indices, list(batch.bad)))
+        scores, losses, label_ranks = (values[good] for values in replica.evaluate(batch.images, batch.labels))
+        if predictions:
+            predictions.note(batch.sampled.indices[good], scores, label_ranks)
         finite = np.isfinite(losses)
-        decoded += len(places)
-        top1 += int((places < 1).sum())
-        top5 += int((places < TOP_K).sum())
+        decoded += len(label_ranks)
+        top1 += int((label_ranks < 1).sum())
+        top5 += int((label_ranks < TOP_K).sum())
         scaled_loss += sum(round(loss * _LOSS_SCALE) for loss in losses[finite].tolist())
         not_finite += int((~finite).sum())
     everyone = comm.allgather((decoded, top1, top5, scaled_loss, not_finite))
     decoded, top1, top5, scaled_loss, not_finite = map(sum, zip(*everyone, strict=True))
     bad.share(comm)
-    if verdicts:
-        verdicts.gather(comm)
+    if predictions:
+        predictions.gather(comm)
     if not decoded:
         raise JobError(f"{split.source}: none of its {len(split):,} validation images can be read", BAD_INPUT)
-    if len(split) - decoded > most_borne(len(split), share := replica.recipe.max_bad_share):
+    if len(split) - decoded > max_tolerated(len(split), share := replica.recipe.max_bad_share):
         raise JobError(
             f"{split.source}: {len(split) - decoded:,} of its {len(split):,} validation images are bad, which is past "
             f"max_bad_share ({share:g}) and would falsify the score. Repair or remove them; `kilonet data check` "

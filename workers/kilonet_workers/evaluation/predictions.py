@@ -18,23 +18,23 @@ _HEADER = "image,label,label_name,predicted,predicted_name,probability,label_pro
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
-class Verdicts:
+class SplitPredictions:
     """By sample. An image that could not be read is predicted as UNREAD."""
 
     def __init__(self, split: Split) -> None:
         self.split, self._own = split, list[tuple[HostArray, ...]]()
-        self.predicted, self.places = np.full((2, len(split)), UNREAD, np.int32)
+        self.predicted, self.label_ranks = np.full((2, len(split)), UNREAD, np.int32)
         self.probabilities, self.label_probabilities = np.zeros((2, len(split)), np.float32)
 
-    def note(self, indices: HostArray, scores: HostArray, places: HostArray) -> None:
+    def note(self, indices: HostArray, scores: HostArray, label_ranks: HostArray) -> None:
         rows, labels = np.arange(len(scores)), self.split.labels[indices]
-        # Scores that round to one value must not contradict the places, which come from the logits.
-        best = np.where(places == 0, labels, scores.argmax(axis=1))
-        self._own.append((indices, best, places, scores[rows, best], scores[rows, labels]))
+        # Scores that round to one value must not contradict the label_ranks, which come from the logits.
+        best = np.where(label_ranks == 0, labels, scores.argmax(axis=1))
+        self._own.append((indices, best, label_ranks, scores[rows, best], scores[rows, labels]))
 
     def gather(self, comm: Communicator) -> None:
         """All ranks call this."""
-        columns = self.predicted, self.places, self.probabilities, self.label_probabilities
+        columns = self.predicted, self.label_ranks, self.probabilities, self.label_probabilities
         for indices, *found in (batch for own in comm.allgather(self._own) for batch in own):
             for column, values in zip(columns, found, strict=True):
                 column[indices] = values
@@ -50,7 +50,7 @@ class Verdicts:
                 row += [""] * 5
             else:
                 shares = (f"{column[index]:.6g}" for column in (self.probabilities, self.label_probabilities))
-                row += predicted, _as_text(names[predicted]), *shares, self.places[index] + 1
+                row += predicted, _as_text(names[predicted]), *shares, self.label_ranks[index] + 1
             writer.writerow(row)
         return text.getvalue().encode(errors="backslashreplace")
 

@@ -17,7 +17,7 @@ from kilonet.images import thumbnails
 from kilonet.images.augment.base import Augment
 from kilonet.images.decoding import BadImageError
 from kilonet_workers.data.loading.loader import Batch
-from kilonet_workers.evaluation.predictions import UNREAD, Verdicts
+from kilonet_workers.evaluation.predictions import UNREAD, SplitPredictions
 from kilonet_workers.run.claim import ClaimedRun
 from kilonet_workers.run.directory import RunDirectory
 
@@ -103,26 +103,28 @@ class InsightWriter(Insights):
         self._run.append(self._history, Moment(step=step, ratios=ratios).model_dump_json())
 
     def note_batch(self, step: int, batch: Batch, augment: Augment, names: Sequence[str]) -> None:
-        blends = augment.blends(batch.draw.dropout_keys, batch.images.shape[1], batch.images.shape[2])
-        mix(batch.images, blends, images := np.empty_like(batch.images), slice(_PICTURES))
+        mixup_params = augment.mixup_params(batch.sampled.dropout_keys, batch.images.shape[1], batch.images.shape[2])
+        mix(batch.images, mixup_params, images := np.empty_like(batch.images), slice(_PICTURES))
         pictures = []
-        for row, share in enumerate(blends[:_PICTURES, 0].tolist()):
+        for row, share in enumerate(mixup_params[:_PICTURES, 0].tolist()):
             own, partner = (_storable(briefly(names[batch.labels[index]])) for index in (row, row - 1))
             captions = [own] if share == 1 else [f"{share:.0%} {own}", f"{1 - share:.0%} {partner}"]
             pictures.append(Picture(jpeg=thumbnails.of_pixels(images[row]), captions=captions))
         self._write("batch.json", Augmented(step=step, pictures=pictures))
 
-    def note_validation(self, step: int, verdicts: Verdicts, class_names: Sequence[str], seconds: float) -> None:
-        labels, predicted = verdicts.split.labels, verdicts.predicted
+    def note_validation(
+        self, step: int, predictions: SplitPredictions, class_names: Sequence[str], seconds: float
+    ) -> None:
+        labels, predicted = predictions.split.labels, predictions.predicted
         names = [_storable(briefly(name)) for name in class_names]
         counts, hits = (
-            np.bincount(own, minlength=len(names)).tolist() for own in (labels, labels[verdicts.places == 0])
+            np.bincount(own, minlength=len(names)).tolist() for own in (labels, labels[predictions.label_ranks == 0])
         )
         wrong = np.flatnonzero((predicted != labels) & (predicted != UNREAD))
         pairs = Counter(zip(labels[wrong].tolist(), predicted[wrong].tolist(), strict=True)).most_common(_PAIRS)
         mistakes = []
-        for index in wrong[np.argsort(-verdicts.probabilities[wrong], kind="stable")[:_PICTURES]].tolist():
-            location, sure = verdicts.split.location(index), f"{verdicts.probabilities[index]:.0%}"
+        for index in wrong[np.argsort(-predictions.probabilities[wrong], kind="stable")[:_PICTURES]].tolist():
+            location, sure = predictions.split.location(index), f"{predictions.probabilities[index]:.0%}"
             captions = [names[labels[index]], f"taken, at {sure}, for", names[predicted[index]]]
             with suppress(BadImageError, StorageError):  # no run should end for want of a thumbnail
                 jpeg = thumbnails.of_file(location.read(), "")

@@ -18,7 +18,7 @@ from kilonet_workers.cli.terminal import printable, say, table, terminal_columns
 from kilonet_workers.data.loading.loader import Batch
 from kilonet_workers.distributed.exit_status import lines_for
 from kilonet_workers.evaluation.metrics import Accuracy
-from kilonet_workers.evaluation.predictions import Verdicts
+from kilonet_workers.evaluation.predictions import SplitPredictions
 from kilonet_workers.monitoring.insights import InsightWriter
 from kilonet_workers.monitoring.status import duration
 from kilonet_workers.monitoring.tensorboard import Events
@@ -131,11 +131,11 @@ class Reporter:
         self._window_start, self._window_first_step, self._window_wait_s = time.monotonic(), step, 0.0
 
     def validated(
-        self, step: int, accuracy: Accuracy, of_average: Accuracy | None, verdicts: Verdicts, seconds: float
+        self, step: int, accuracy: Accuracy, of_average: Accuracy | None, predictions: SplitPredictions, seconds: float
     ) -> Record:
         averaged = {f"ema_{key}": getattr(of_average, key) for key in ("loss", "top1", "top5") if of_average}
         with self._tolerating(_INSIGHTS):
-            self._insights.note_validation(step, verdicts, self._names, seconds)
+            self._insights.note_validation(step, predictions, self._names, seconds)
         record = {"kind": "val", "step": step, "epoch": self._epoch(step), **accuracy._asdict(), **averaged}
         self._record(**record, **self._validation_set)
         self.line(f"epoch {self._epoch(step)}/{self._epochs}  validation  {accuracy}")

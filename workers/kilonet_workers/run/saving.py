@@ -109,7 +109,7 @@ class Saver:
         """`checked_s` is how long training has already waited for this save."""
         wait([self._latest])
         if not self.has_failed:
-            began, frozen = time.monotonic(), self._replica.freeze()
+            began, frozen = time.monotonic(), self._replica.snapshot()
             self._saved_at = time.monotonic()
             self._cost_s = checked_s + self._saved_at - began
             self._kept_at = self._kept_at if is_spare else self._saved_at

@@ -11,7 +11,7 @@ from kilonet.graph.tensor import ceil_div
 from kilonet.runtime.replica import Replica
 from kilonet_workers.data.discovery import DataSet
 from kilonet_workers.data.loading.loader import Loader
-from kilonet_workers.data.sampling import own_micro_batches, training_draws
+from kilonet_workers.data.sampling import own_micro_batches, sample_training_batches
 from kilonet_workers.distributed.exit_status import FAILED
 from kilonet_workers.distributed.job import Job, JobError
 from kilonet_workers.distributed.supervision.stalls import Beat
@@ -29,7 +29,7 @@ _LOG_LINE_BYTES = 420
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class DryRun:
     job: Job
     replica: Replica
     loader: Loader
@@ -66,7 +66,9 @@ class Rehearsal:
         """Those steps' data, round and round. The rates are the run's first, which untrained weights can bear."""
         recipe, comm, labels = self.replica.recipe, self.job.comm, self.data.train.labels
         draws = (
-            draw for _ in range(_UNTIMED + 1) for draw in training_draws(recipe, labels, steps, comm.rank, comm.size)
+            draw
+            for _ in range(_UNTIMED + 1)
+            for draw in sample_training_batches(recipe, labels, steps, comm.rank, comm.size)
         )
         is_wanted, made = True, count(1)
         batches = self.loader.stream(self.data.train, recipe.training_crop, takewhile(lambda _: is_wanted, draws))
@@ -75,7 +77,7 @@ class Rehearsal:
         def update() -> None:
             for number, batch in enumerate(islice(batches, own), start=1):
                 self.replica.accumulate(
-                    batch.images, batch.labels, batch.draw.dropout_keys, recipe.batch, is_final=number == own
+                    batch.images, batch.labels, batch.sampled.dropout_keys, recipe.batch, is_final=number == own
                 )
             step = next(made)
             self.replica.update(
@@ -93,7 +95,7 @@ class Rehearsal:
 
         def judge() -> None:
             for batch in islice(batches, 1):
-                self.replica.judge(batch.images, batch.labels)
+                self.replica.evaluate(batch.images, batch.labels)
 
         return judge
 

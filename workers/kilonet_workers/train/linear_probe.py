@@ -14,7 +14,7 @@ from kilonet.images.transforms import validation_crop
 from kilonet.runtime.linear_probe import feature_network, fitted_classifier
 from kilonet.runtime.replica import Replica
 from kilonet_workers.data.loading.loader import Loader
-from kilonet_workers.data.sampling import evenly_by_class, validation_draws
+from kilonet_workers.data.sampling import evenly_by_class, sample_validation_batches
 from kilonet_workers.data.split import Split
 from kilonet_workers.distributed.job import Job
 
@@ -30,11 +30,11 @@ def with_fitted_classifier(
     replica = Replica(body, Recipe(model="features", fusion=start.recipe.fusion), backend)
     replica.load({name: start.weights[name] for name in body.parameters})
     chosen = evenly_by_class(split.labels, _MOST_IMAGES, start.recipe.seed)
-    dealt = validation_draws(len(chosen), loader.micro_batch, job.comm.rank, job.comm.size)
+    dealt = sample_validation_batches(len(chosen), loader.micro_batch, job.comm.rank, job.comm.size)
     draws = (draw._replace(indices=chosen[draw.indices]) for draw in dealt)
     own: dict[int, HostArray] = {}
     for batch in loader.stream(split, validation_crop(body.preprocessing), draws):
-        rows = zip(batch.draw.indices.tolist(), replica.infer(batch.images, batch.labels).scores, strict=False)
+        rows = zip(batch.sampled.indices.tolist(), replica.infer(batch.images, batch.labels).scores, strict=False)
         own |= {index: row for index, row in rows if index not in batch.bad}  # training reports the bad ones
     features = dict(sorted(pair for theirs in job.comm.allgather(own) for pair in theirs.items()))
 

@@ -17,15 +17,15 @@ from kilonet.graph.parameters import Role
 from kilonet.graph.tensor import HostArray
 from kilonet.runtime.replica import Replica, Totals
 from kilonet_workers.data.discovery import DataSet
-from kilonet_workers.data.loading.bad_images import BadImages, most_borne
+from kilonet_workers.data.loading.bad_images import BadImages, max_tolerated
 from kilonet_workers.data.loading.loader import Batch, Loader
-from kilonet_workers.data.sampling import own_micro_batches, training_draws
+from kilonet_workers.data.sampling import own_micro_batches, sample_training_batches
 from kilonet_workers.data.spot_check import SpotCheck
 from kilonet_workers.distributed.exit_status import BAD_INPUT, FAILED
 from kilonet_workers.distributed.job import Job, JobError
 from kilonet_workers.distributed.supervision.stalls import Beat
 from kilonet_workers.evaluation.metrics import evaluate
-from kilonet_workers.evaluation.predictions import Verdicts
+from kilonet_workers.evaluation.predictions import SplitPredictions
 from kilonet_workers.monitoring.reporting import Reporter
 from kilonet_workers.monitoring.timing import Timekeeper
 from kilonet_workers.run.claim import ClaimedRun
@@ -84,7 +84,7 @@ class Loop:
     def _make_updates(self, steps: range) -> None:
         recipe, comm, reporter = self.replica.recipe, self.job.comm, self.reporter
         steps_per_epoch = recipe.steps_per_epoch(len(self.data.train))
-        draws = training_draws(recipe, self.data.train.labels, steps, comm.rank, comm.size)
+        draws = sample_training_batches(recipe, self.data.train.labels, steps, comm.rank, comm.size)
         batches = self.loader.stream(self.data.train, recipe.training_crop, draws)
         ratios_every = max(recipe.total_steps(steps_per_epoch) // _RATIO_SAMPLES, recipe.log_every)
         if reporter:
@@ -104,7 +104,7 @@ class Loop:
             is_due, is_spare_due = self._confer()
             if comm.size > 1:
                 self._times.conferring_s += time.monotonic() - conferring_at
-            too_many_bad = len(self._bad_in_training.known) > most_borne(len(self.data.train), recipe.max_bad_share)
+            too_many_bad = len(self._bad_in_training.known) > max_tolerated(len(self.data.train), recipe.max_bad_share)
             is_saved |= is_due or too_many_bad
             if reporter:
                 reporter.advance(step)
@@ -134,7 +134,7 @@ class Loop:
         recipe, waited_before_s = self.replica.recipe, self.loader.waited_s
         for count, batch in enumerate(islice(batches, self._own_micro_batches), start=1):
             self._bad_in_training.note(batch.bad)
-            inputs = batch.images, batch.labels, batch.draw.dropout_keys
+            inputs = batch.images, batch.labels, batch.sampled.dropout_keys
             self.replica.accumulate(*inputs, recipe.batch, is_final=count == self._own_micro_batches)
         self._waited_us = round(1e6 * (self.loader.waited_s - waited_before_s))
         self._times.updated(self.loader.waited_s - waited_before_s)
@@ -145,7 +145,7 @@ class Loop:
 
         Returns whether to save a checkpoint, and whether to save a spare.
         """
-        seen = [self.job.lookout.stop_signal is not None, False, False, False, False]
+        seen = [self.job.watchdog.stop_signal is not None, False, False, False, False]
         if saver := self.saver:
             seen[1:] = self._finds_stop_request(), saver.is_due, saver.is_spare_due, saver.has_failed
         votes = np.array([*seen, len(self._bad_in_training.unshared), self._waited_us], np.int64)
@@ -193,7 +193,7 @@ class Loop:
 
         began, split = time.monotonic(), self.data.validation
         arguments = self.job.comm, self.replica, self.loader, split, self._bad_in_validation, leave_if_stopped
-        accuracy, of_average = evaluate(*arguments, verdicts := Verdicts(split)), None
+        accuracy, of_average = evaluate(*arguments, predictions := SplitPredictions(split)), None
         self.job.on_all(self.spot_check.check)
         if not math.isfinite(accuracy.loss):
             self._finish_saving()
@@ -206,7 +206,7 @@ class Loop:
                 of_average = evaluate(*arguments)
         if self.reporter and self.saver:
             seconds = time.monotonic() - began
-            self.saver.validated(self.reporter.validated(step, accuracy, of_average, verdicts, seconds))
+            self.saver.validated(self.reporter.validated(step, accuracy, of_average, predictions, seconds))
 
     def _finish_saving(self) -> None:
         step = self.job.on_first(lambda: self.saver.finish() if self.saver else None)

@@ -22,7 +22,7 @@ from kilonet_workers.cli.terminal import complain
 from kilonet_workers.data.discovery import DataSet, Splitting, open_data_set
 from kilonet_workers.data.holdout import Trained
 from kilonet_workers.data.loading.loader import Batch, Loader
-from kilonet_workers.data.sampling import training_draws
+from kilonet_workers.data.sampling import sample_training_batches
 from kilonet_workers.distributed.job import Job
 from kilonet_workers.evaluation.metrics import validation_batches
 from kilonet_workers.run import differences
@@ -85,8 +85,10 @@ def replay(
         inspection = Inspection(start.network, recipe, backend, before)
         files = []
         for batch in replayer.batches(range(step, step + 1)):
-            inspection.follow(batch.images, batch.labels, batch.draw.dropout_keys, recipe.batch)
-            files += [(str(data.train.location(i)), data.class_names[data.train.labels[i]]) for i in batch.draw.indices]
+            inspection.follow(batch.images, batch.labels, batch.sampled.dropout_keys, recipe.batch)
+            files += [
+                (str(data.train.location(i)), data.class_names[data.train.labels[i]]) for i in batch.sampled.indices
+            ]
         fault = inspection.first_fault or (inspection.fault_in_update(after) if after else None)
         if after and not fault and _diverged_in_validation(run, start, step):
             fault = replayer.fault_in_validation(job, after)
@@ -103,7 +105,9 @@ class _Replayer:
 
     def batches(self, steps: range) -> Iterator[Batch]:
         recipe, split = self.start.recipe, self.data.train
-        return self.loader.stream(split, recipe.training_crop, training_draws(recipe, split.labels, steps, 0, 1))
+        return self.loader.stream(
+            split, recipe.training_crop, sample_training_batches(recipe, split.labels, steps, 0, 1)
+        )
 
     def rate(self, step: int) -> float:
         return self.start.recipe.learning_rate(self.start.recipe.steps_per_epoch(len(self.data.train)), step)
@@ -119,7 +123,7 @@ class _Replayer:
             if step == last:
                 before = replica.weights()
             for batch in islice(batches, recipe.micro_batches):
-                replica.accumulate(batch.images, batch.labels, batch.draw.dropout_keys, recipe.batch)
+                replica.accumulate(batch.images, batch.labels, batch.sampled.dropout_keys, recipe.batch)
             replica.update(self.rate(step), recipe.micro_batches, step)
             losses[step] = replica.totals().loss
             if not math.isfinite(losses[step]):
@@ -130,7 +134,7 @@ class _Replayer:
         replica = Replica(self.start.network, self.start.recipe, self.backend)
         replica.load(weights)
         for batch in validation_batches(job.comm, replica, self.loader, self.data.validation):
-            if not np.isfinite(replica.infer(batch.images, batch.labels).losses[: len(batch.draw.indices)]).all():
+            if not np.isfinite(replica.infer(batch.images, batch.labels).losses[: len(batch.sampled.indices)]).all():
                 inspection = Inspection(self.start.network, self.start.recipe, self.backend, weights)
                 inspection.follow(batch.images, batch.labels, None, None)
                 fault = inspection.first_fault

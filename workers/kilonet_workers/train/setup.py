@@ -33,7 +33,7 @@ from kilonet_workers.run.directory import RunDirectory, State
 from kilonet_workers.run.saving import Saver, check_room
 from kilonet_workers.run.start import Start, take_over
 from kilonet_workers.run.starting_point import StartingPoint
-from kilonet_workers.train.dry_run import Rehearsal
+from kilonet_workers.train.dry_run import DryRun
 from kilonet_workers.train.linear_probe import with_fitted_classifier
 from kilonet_workers.train.loop import Loop, StopRequestedError
 
@@ -107,7 +107,7 @@ def _train(job: Job, request: TrainingRequest, run: RunDirectory, beat: Beat, cl
     introduction = *_introduction(replica, data, reducer.description, job.comm.size), *start.notes
     if request.is_dry_run:
         said = *introduction, *(f"warning: {warning}" for warning in (*start.warnings, *warnings))
-        for line in chain(said, Rehearsal(job, replica, loader, data, beat).lines(start.snapshot, steps)):
+        for line in chain(said, DryRun(job, replica, loader, data, beat).lines(start.snapshot, steps)):
             if job.is_first:
                 say(line)
         return 0

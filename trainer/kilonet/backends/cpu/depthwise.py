@@ -10,7 +10,7 @@ from kilonet.backends.cpu.binding import Binder, bind
 from kilonet.backends.cpu.compiling import compiled, inlined
 from kilonet.backends.cpu.sums import add_partial_sums
 from kilonet.backends.cpu.threads import cut_rows
-from kilonet.graph.ops import Blur, ConvShape, Summing, blur_weights
+from kilonet.graph.ops import AccumulatingOp, Blur, ConvShape, blur_weights
 from kilonet.graph.tensor import HostArray
 
 
@@ -35,7 +35,7 @@ def backward_input(binder: Binder, g: ConvGeometry, dx: HostArray, weight: HostA
 
 
 def backward_weights(
-    binder: Binder, g: ConvGeometry, x: HostArray, dweight: HostArray, dy: HostArray, op: Summing
+    binder: Binder, g: ConvGeometry, x: HostArray, dweight: HostArray, dy: HostArray, op: AccumulatingOp
 ) -> list[Call]:
     lines, by_channel = dy.reshape(-1, *dy.shape[2:]), dweight.reshape(g.channels, -1)
     pieces = cut_rows(len(lines), lines[0].size)

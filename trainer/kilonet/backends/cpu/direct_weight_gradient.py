@@ -14,7 +14,7 @@ from kilonet.backends.cpu.patches import Patches
 from kilonet.backends.cpu.products import BLOCK_ROWS, WHOLE_PANELS, Indirect, as_panels, product
 from kilonet.backends.cpu.sums import add_partial_sums, adder
 from kilonet.backends.cpu.threads import MAX_PIECES, Chunk, cut
-from kilonet.graph.ops import Summing
+from kilonet.graph.ops import AccumulatingOp
 from kilonet.graph.tensor import HostArray
 
 # The pixels of a chunk, the least side of a block, and the room for partial sums.
@@ -23,7 +23,9 @@ _MIN_SIDE = 384
 _PARTIAL_ELEMENTS = 1 << 22
 
 
-def backward_weights(binder: Binder, patches: Patches, dweight: HostArray, dy: HostArray, op: Summing) -> list[Call]:
+def backward_weights(
+    binder: Binder, patches: Patches, dweight: HostArray, dy: HostArray, op: AccumulatingOp
+) -> list[Call]:
     if patches.is_indirect:
         return _transposed_weight_gradient(binder, patches, dweight, dy, op)
     g = patches.geometry
@@ -73,7 +75,7 @@ def _summed_ranges(g: ConvGeometry, blocks: int) -> list[slice]:
 
 
 def _transposed_weight_gradient(
-    binder: Binder, patches: Patches, dweight: HostArray, dy: HostArray, op: Summing
+    binder: Binder, patches: Patches, dweight: HostArray, dy: HostArray, op: AccumulatingOp
 ) -> list[Call]:
     """dW^T = P^T dy, as only a left operand can be indirect."""
     (padding, matrix), ranges = patches.indirect(), _summed_ranges(patches.geometry, 1)

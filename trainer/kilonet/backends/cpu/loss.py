@@ -14,27 +14,27 @@ from kilonet.graph.tensor import HostArray
 @bind.register
 def _bind_loss(op: ops.Loss, binder: Binder) -> list[Call]:
     labels, outputs = binder.array(op.labels), (binder.array(op.scores), binder.array(op.losses), binder.matrix(op.dx))
-    if op.blends is None:
+    if op.mixup_params is None:
         return [binder.by_rows(_loss, [binder.matrix(op.x), labels, None, None, *outputs], op)]
-    partners, shares = np.empty_like(labels), binder.array(op.blends)[:, 0]
+    partners, shares = np.empty_like(labels), binder.array(op.mixup_params)[:, 0]
     pairing = partial(np.take, labels, np.arange(len(labels)) - 1, out=partners)
     return [pairing, binder.by_rows(_loss, [binder.matrix(op.x), labels, partners, shares, *outputs], op)]
 
 
 @bind.register
-def _bind_place(op: ops.LabelPlace, binder: Binder) -> list[Call]:
-    return [binder.by_rows(_place, [binder.matrix(op.x), binder.array(op.labels), binder.array(op.places)])]
+def _bind_place(op: ops.LabelRank, binder: Binder) -> list[Call]:
+    return [binder.by_rows(_place, [binder.matrix(op.x), binder.array(op.labels), binder.array(op.label_ranks)])]
 
 
 @bind.register
-def _bind_tally(op: ops.Tally, binder: Binder) -> list[Call]:
-    losses, places = binder.array(op.losses), binder.array(op.places)
+def _bind_accumulate_metrics(op: ops.AccumulateMetrics, binder: Binder) -> list[Call]:
+    losses, label_ranks = binder.array(op.losses), binder.array(op.label_ranks)
     add = adder(binder, op, binder.array(op.totals))
 
-    def tally() -> None:
-        add(op.scale * np.array([losses.sum(), (places < 1).sum(), (places < ops.TOP_K).sum()]))
+    def accumulate_metrics() -> None:
+        add(op.scale * np.array([losses.sum(), (label_ranks < 1).sum(), (label_ranks < ops.TOP_K).sum()]))
 
-    return [binder.threads.share([[tally]])]
+    return [binder.threads.share([[accumulate_metrics]])]
 
 
 def _loss(
@@ -72,5 +72,5 @@ def _loss(
         np.multiply(gradient, op.gradient_scale, out=dx)
 
 
-def _place(x: HostArray, labels: HostArray, places: HostArray) -> None:
-    places[:] = ops.label_places(x, labels)
+def _place(x: HostArray, labels: HostArray, label_ranks: HostArray) -> None:
+    label_ranks[:] = ops.rank_labels(x, labels)

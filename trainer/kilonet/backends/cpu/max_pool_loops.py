@@ -16,7 +16,7 @@ _PLACES = ir.VectorType(ir.IntType(8), _LANES)
 
 
 @intrinsic
-def _keep_larger(_: Any, like: Any, values: Any, best: Any, winners: Any, place: Any) -> Any:
+def _keep_larger(_: Any, like: Any, values: Any, best: Any, argmax: Any, place: Any) -> Any:
     """The first three are addresses."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: list[Value]) -> None:
@@ -26,18 +26,18 @@ def _keep_larger(_: Any, like: Any, values: Any, best: Any, winners: Any, place:
         vectors.store(arguments[2], builder.select(wins, new, old))
         builder.store(builder.select(wins, vectors.spread(arguments[4]), builder.load(places, align=1)), places, 1)
 
-    return types.void(like, values, best, winners, place), generate
+    return types.void(like, values, best, argmax, place), generate
 
 
 @intrinsic
-def _add_if_won(_: Any, like: Any, gradient: Any, target: Any, winners: Any, place: Any) -> Any:
+def _add_if_won(_: Any, like: Any, gradient: Any, target: Any, argmax: Any, place: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: list[Value]) -> None:
         vectors, places = Vectors(context, builder, like, _LANES), builder.inttoptr(arguments[3], _PLACES.as_pointer())
         won = builder.icmp_unsigned("==", builder.load(places, align=1), vectors.spread(arguments[4]))
         share = builder.select(won, vectors.load(arguments[1]), vectors.constant(0))
         vectors.store(arguments[2], builder.fadd(vectors.load(arguments[2]), share))
 
-    return types.void(like, gradient, target, winners, place), generate
+    return types.void(like, gradient, target, argmax, place), generate
 
 
 @inlined
@@ -46,12 +46,12 @@ def _address(row: HostArray, index: int) -> Any:
 
 
 @compiled
-def max_pool(x: HostArray, y: HostArray, winners: HostArray, size: int, stride: int, pad: int) -> None:
+def max_pool(x: HostArray, y: HostArray, argmax: HostArray, size: int, stride: int, pad: int) -> None:
     """NaN wins, so that it reaches the loss."""
     images, height, width, channels = x.shape
     in_vectors = channels - channels % _LANES
     for image, row, column in np.ndindex(images, y.shape[1], y.shape[2]):
-        best, winner = y[image, row, column], winners[image, row, column]
+        best, winner = y[image, row, column], argmax[image, row, column]
         top, left = row * stride - pad, column * stride - pad
         first_r, first_s = max(-top, 0), max(-left, 0)
         best[:] = -np.inf
@@ -68,7 +68,7 @@ def max_pool(x: HostArray, y: HostArray, winners: HostArray, size: int, stride: 
 
 @compiled
 def max_unpool(
-    dy: HostArray, winners: HostArray, lines: HostArray, first_line: int, height: int, size: int, stride: int, pad: int
+    dy: HostArray, argmax: HostArray, lines: HostArray, first_line: int, height: int, size: int, stride: int, pad: int
 ) -> None:
     """Adds to `lines`, which are rows of images of the input's gradient."""
     _, width, channels = lines.shape
@@ -76,7 +76,7 @@ def max_unpool(
     for index, line in enumerate(lines):
         image, y = divmod(first_line + index, height)
         for row in range(max((y + pad - size) // stride + 1, 0), min((y + pad) // stride + 1, dy.shape[1])):
-            gradients, own, first_place = dy[image, row], winners[image, row], (y + pad - row * stride) * size
+            gradients, own, first_place = dy[image, row], argmax[image, row], (y + pad - row * stride) * size
             for s in range(size):
                 place = np.uint8(first_place + s)
                 first = max((pad - s + stride - 1) // stride, 0)

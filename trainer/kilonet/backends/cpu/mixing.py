@@ -10,5 +10,7 @@ from kilonet.graph.ops import Mix, mix
 
 @bind.register
 def _bind_mix(op: Mix, binder: Binder) -> list[Call]:
-    x, blends, y = map(binder.array, (op.x, op.blends, op.y))
-    return [binder.threads.share([[partial(mix, x, blends, y, images)] for images in cut_rows(len(x), x[0].size)])]
+    x, mixup_params, y = map(binder.array, (op.x, op.mixup_params, op.y))
+    return [
+        binder.threads.share([[partial(mix, x, mixup_params, y, images)] for images in cut_rows(len(x), x[0].size)])
+    ]

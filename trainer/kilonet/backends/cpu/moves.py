@@ -12,7 +12,7 @@ from kilonet.graph.tensor import HostArray
 
 
 @bind.register
-def _bind_place(op: ops.Place, binder: Binder) -> list[Call]:
+def _bind_place(op: ops.CopySlice, binder: Binder) -> list[Call]:
     arrays = [binder.array(op.x), None if op.base is None else binder.array(op.base), binder.array(op.y)]
     return [binder.by_rows(partial(_place, op), arrays)]
 
@@ -31,7 +31,7 @@ def _bind_flatten(op: ops.Flatten, binder: Binder) -> list[Call]:
     return [binder.by_rows(np.copyto, views if op.reverse else views[::-1])]
 
 
-def _place(op: ops.Place, x: HostArray, base: HostArray | None, y: HostArray) -> None:
+def _place(op: ops.CopySlice, x: HostArray, base: HostArray | None, y: HostArray) -> None:
     kept = 0 if base is None else base.shape[3]
     y[..., kept:] = 0
     if base is not None:

@@ -23,16 +23,16 @@ def _bounds(window: Window, outputs: int) -> HostArray:
 
 @bind.register
 def _max_forward(op: ops.MaxPool, binder: Binder) -> list[Call]:
-    x, y, winners = map(binder.array, (op.x, op.y, op.winners))
+    x, y, argmax = map(binder.array, (op.x, op.y, op.argmax))
     window, area = (op.window.span, op.window.step, op.window.pad), math.prod(op.x.shape[1:3])
 
     def calls_for(piece: int, images: slice) -> list[Call]:
         if op.prologue is None:
-            return [partial(max_pool, x[images], y[images], winners[images], *window)]
+            return [partial(max_pool, x[images], y[images], argmax[images], *window)]
         room = binder.room(piece, slice(images.start * area, images.stop * area), op.x)
         return [
             partial(normalize, x[images].reshape(room.shape), None, room, binder.norm(op.prologue)),
-            partial(max_pool, room.reshape(x[images].shape), y[images], winners[images], *window),
+            partial(max_pool, room.reshape(x[images].shape), y[images], argmax[images], *window),
         ]
 
     return [binder.by_chunks(x.shape, calls_for)]
@@ -41,14 +41,14 @@ def _max_forward(op: ops.MaxPool, binder: Binder) -> list[Call]:
 def unpool(binder: Binder, dy: Tensor, pooling: ops.Unpooling, x: Tensor, rows: slice, out: HostArray) -> list[Call]:
     """Calls that set `out` to those pixels of max pooling's input gradient, which are whole rows of images."""
     (_, height, width, channels), window = x.shape, pooling.window
-    arrays = binder.array(dy), binder.array(pooling.winners), out.reshape(-1, width, channels)
+    arrays = binder.array(dy), binder.array(pooling.argmax), out.reshape(-1, width, channels)
     adding = partial(max_unpool, *arrays, rows.start // width, height, window.span, window.step, window.pad)
     return [partial(out.fill, 0), adding]
 
 
 @bind.register
 def _max_backward(op: ops.MaxPoolBackward, binder: Binder) -> list[Call]:
-    dx, pooling = binder.matrix(op.dx), ops.Unpooling(op.winners, op.window)
+    dx, pooling = binder.matrix(op.dx), ops.Unpooling(op.argmax, op.window)
 
     def calls_for(piece: int, rows: slice) -> list[Call]:
         return unpool(binder, op.dy, pooling, op.dx, rows, dx[rows])

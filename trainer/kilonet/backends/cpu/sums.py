@@ -8,11 +8,11 @@ import numpy as np
 from kilonet.backends.base import Call
 from kilonet.backends.cpu.binding import Binder
 from kilonet.backends.cpu.compiling import compiled
-from kilonet.graph.ops import Summing
+from kilonet.graph.ops import AccumulatingOp
 from kilonet.graph.tensor import HostArray
 
 
-def adder(binder: Binder, op: Summing, sums: HostArray, first_column: int = 0) -> Callable[[HostArray], None]:
+def adder(binder: Binder, op: AccumulatingOp, sums: HostArray, first_column: int = 0) -> Callable[[HostArray], None]:
     """A function that adds a vector or a matrix to the contiguous `sums`, from that column on."""
     matrix = np.atleast_2d(sums)
     if op.overflow is None:
@@ -27,7 +27,7 @@ def adder(binder: Binder, op: Summing, sums: HostArray, first_column: int = 0) -
     return add
 
 
-def add_partial_sums(binder: Binder, op: Summing, partial_sums: HostArray, sums: HostArray) -> Call:
+def add_partial_sums(binder: Binder, op: AccumulatingOp, partial_sums: HostArray, sums: HostArray) -> Call:
     """Adds up the matrices in order, and their total to the sums."""
 
     def calls_for(piece: int, rows: slice) -> list[Call]:

@@ -14,7 +14,7 @@ from kilonet.graph.ops import (
     RecordTotals,
     Swap,
     Update,
-    sum_unit,
+    accumulator_unit,
 )
 from kilonet.graph.parameters import CHUNK, Role
 from kilonet.graph.tensor import HostArray, Tensor
@@ -31,20 +31,28 @@ def _or_ones(binder: Binder, tensor: Tensor | None, size: int = 1) -> HostArray:
 @bind.register
 def _bind_update(op: Update, binder: Binder) -> list[Call]:
     chunks = op.roles.shape[0]
-    chunked = _chunked(binder, op.weights.shape[0], op.weights, op.velocity, op.sums, op.direction)
+    chunked = _chunked(binder, op.weights.shape[0], op.weights, op.velocity, op.gradients, op.direction)
     owners = binder.array(op.owners) if op.owners else np.zeros(chunks, np.int32)
-    tables = binder.array(op.roles), _or_ones(binder, op.rates, chunks), owners
+    tables = binder.array(op.roles), _or_ones(binder, op.lr_scales, chunks), owners
     factors = _or_ones(binder, op.trusts), _or_ones(binder, op.clip)
     constants = binder.reals((op.momentum, op.weight_decay, op.statistics_momentum))
-    units = binder.reals((sum_unit(op.sums, GRADIENT_SCALE), sum_unit(op.sums, STATISTIC_SCALE)))
+    units = binder.reals(
+        (accumulator_unit(op.gradients, GRADIENT_SCALE), accumulator_unit(op.gradients, STATISTIC_SCALE))
+    )
     shared = *factors, binder.array(op.settings), binder.array(op.counts), *constants, op.nesterov, *units
     return [binder.by_rows(_update, [*chunked, *tables], *shared)]
 
 
 @bind.register
 def _bind_adam(op: AdamDirection, binder: Binder) -> list[Call]:
-    chunked = _chunked(binder, op.weights.shape[0], op.weights, op.first, op.second, op.direction, op.sums)
-    constants = *(1 - beta for beta in op.betas), op.epsilon, op.weight_decay, op.l2, sum_unit(op.sums, GRADIENT_SCALE)
+    chunked = _chunked(binder, op.weights.shape[0], op.weights, op.first, op.second, op.direction, op.gradients)
+    constants = (
+        *(1 - beta for beta in op.betas),
+        op.epsilon,
+        op.weight_decay,
+        op.l2,
+        accumulator_unit(op.gradients, GRADIENT_SCALE),
+    )
     shared = _or_ones(binder, op.clip), binder.array(op.settings), binder.array(op.counts), *binder.reals(constants)
     return [binder.by_rows(_adam, [*chunked, binder.array(op.roles)], *shared)]
 
@@ -67,7 +75,7 @@ def _bind_swap(op: Swap, binder: Binder) -> list[Call]:
 def _bind_record(op: RecordTotals, binder: Binder) -> list[Call]:
     totals, latest, counts = map(binder.array, (op.totals, op.latest, op.counts))
     overflow = np.zeros(1) if op.overflow is None else binder.array(op.overflow)
-    unit = sum_unit(op.totals, STATISTIC_SCALE)
+    unit = accumulator_unit(op.totals, STATISTIC_SCALE)
 
     def record() -> None:
         latest[:] = totals * unit
@@ -93,7 +101,7 @@ def _update(
     sums: HostArray,
     direction: HostArray | None,
     roles: HostArray,
-    rates: HostArray,
+    lr_scales: HostArray,
     owners: HostArray,
     trusts: HostArray,
     clip: HostArray,
@@ -111,7 +119,7 @@ def _update(
         return
     mean_scale, real = settings[1], weights.dtype.type
     for chunk in range(len(weights)):
-        lr, share = settings[0] * rates[chunk], statistics_momentum * rates[chunk]
+        lr, share = settings[0] * lr_scales[chunk], statistics_momentum * lr_scales[chunk]
         if roles[chunk] == Role.STATISTIC.value:
             for i in range(weights.shape[1]):
                 mean = real(sums[chunk, i]) * statistic_unit * mean_scale

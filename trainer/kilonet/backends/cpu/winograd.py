@@ -20,7 +20,7 @@ from kilonet.backends.cpu.simd import CACHE_LINE_BYTES
 from kilonet.backends.cpu.sums import add_partial_sums, adder
 from kilonet.backends.cpu.threads import Chunk, cut, steps
 from kilonet.backends.cpu.winograd_transforms import POINTS, Scheme, Step, Tiling, transform
-from kilonet.graph.ops import Summing
+from kilonet.graph.ops import AccumulatingOp
 from kilonet.graph.tensor import HostArray, ceil_div
 
 # Whole vectors on any processor.
@@ -209,7 +209,7 @@ def _weights_to_panels(tiles: Tiles, piece: int, kernels: HostArray, panels: Hos
 
 
 def backward_weights(
-    binder: Binder, scheme: Scheme, x: HostArray, dweight: HostArray, dy: HostArray, pad: int, op: Summing
+    binder: Binder, scheme: Scheme, x: HostArray, dweight: HostArray, dy: HostArray, pad: int, op: AccumulatingOp
 ) -> list[Call]:
     tiles, (filters, *kernel_shape, channels) = Tiles(binder, scheme, *dy.shape[:3]), dweight.shape
     share, thread_of, sums = binder.threads.share, binder.threads.thread_of, dweight.reshape(filters, -1)

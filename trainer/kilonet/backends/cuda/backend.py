@@ -20,7 +20,7 @@ from kilonet.backends.cuda.tuner import tune
 from kilonet.config.recipe import Precision
 from kilonet.errors import InputError
 from kilonet.graph.ops import Op
-from kilonet.graph.tensor import Home, HostArray, Tensor
+from kilonet.graph.tensor import HostArray, MemorySpace, Tensor
 
 TENSOR_CORE_CAPABILITY = 80
 
@@ -100,13 +100,13 @@ class CudaBackend(Backend[DeviceArray]):
         self.device.compile_all(launch.module for launch in launches)
         if self.tunes:
             self.tuned.update(tune(self.device, self.storage, ops))
-        scratch = [tensor for launch in launches for tensor in launch.tensors() if tensor.home is Home.SCRATCH]
+        scratch = [tensor for launch in launches for tensor in launch.tensors() if tensor.space is MemorySpace.SCRATCH]
         if scratch:
             self._take_scratch(max(scratch, key=self.storage.nbytes))
 
     def bind(self, op: Op, array_of: Callable[[Tensor], DeviceArray], stream: Stream = Stream.COMPUTE) -> list[Call]:
         def place(tensor: Tensor) -> DeviceArray:
-            return self._take_scratch(tensor) if tensor.home is Home.SCRATCH else array_of(tensor)
+            return self._take_scratch(tensor) if tensor.space is MemorySpace.SCRATCH else array_of(tensor)
 
         return [self.device.bind(launch.placed(place), stream) for launch in self.launches(op)]
 

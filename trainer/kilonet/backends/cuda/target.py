@@ -10,7 +10,7 @@ from kilonet.backends.target import Cost, Target
 from kilonet.config.recipe import Precision
 from kilonet.graph.ops import Op
 from kilonet.graph.passes.fusion import ALL_FUSIONS
-from kilonet.graph.tensor import Home, Storage, bfloat16
+from kilonet.graph.tensor import MemorySpace, Storage, bfloat16
 
 
 def cuda_target(precision: Precision) -> Target:
@@ -26,7 +26,10 @@ def _costs(storage: Storage, op: Op) -> list[Cost]:
             launch.kernel,
             0 if index else product_flops(op),
             launch.bytes_moved,
-            max((storage.nbytes(tensor) for tensor in launch.tensors() if tensor.home is Home.SCRATCH), default=0),
+            max(
+                (storage.nbytes(tensor) for tensor in launch.tensors() if tensor.space is MemorySpace.SCRATCH),
+                default=0,
+            ),
         )
         for index, launch in enumerate(launches_for(op, storage))
     ]

@@ -182,7 +182,7 @@ def _local_response(op: ops.LocalResponse, node: Builder) -> None:
 
 
 @translate.register
-def _place(op: ops.Place, node: Builder) -> None:
+def _place(op: ops.CopySlice, node: Builder) -> None:
     channels = op.region.channels
     if op.base is None or op.base.channels < op.y.channels:  # a route
         part = node.values[op.x] if channels.length == op.x.channels else node.sliced(op.x, 1, channels.in_x)
@@ -234,5 +234,5 @@ def _scores(op: ops.Loss, node: Builder) -> None:
 
 
 @translate.register
-def _label_place(op: ops.LabelPlace, node: Builder) -> None:
+def _label_rank(op: ops.LabelRank, node: Builder) -> None:
     """There are no labels."""

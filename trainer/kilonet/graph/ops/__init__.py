@@ -16,12 +16,12 @@ from kilonet.graph.ops.activation import (
     Curve,
     Slopes,
 )
-from kilonet.graph.ops.base import GRADIENT_SCALE, STATISTIC_SCALE, Op, Summing, sum_unit
+from kilonet.graph.ops.base import GRADIENT_SCALE, STATISTIC_SCALE, AccumulatingOp, Op, accumulator_unit
 from kilonet.graph.ops.convolution import BiasBackward, Conv, ConvBackwardInput, ConvBackwardWeights, ConvShape
 from kilonet.graph.ops.elementwise import Add, ChannelProducts, Convert, Dropout, ScaleChannels
-from kilonet.graph.ops.input import Blend, FoldWeights, Mix, NormalizeImages, mix
-from kilonet.graph.ops.layout import Crop, Flatten, Place, Region, Span
-from kilonet.graph.ops.loss import TOP_K, LabelPlace, Loss, Tally, label_places
+from kilonet.graph.ops.input import FoldWeights, Mix, MixupParams, NormalizeImages, mix
+from kilonet.graph.ops.layout import CopySlice, Crop, Flatten, Region, Span
+from kilonet.graph.ops.loss import TOP_K, AccumulateMetrics, LabelRank, Loss, rank_labels
 from kilonet.graph.ops.normalization import (
     BatchMoments,
     BatchNorm,
@@ -66,6 +66,8 @@ __all__ = [
     "SELU_SCALE",
     "STATISTIC_SCALE",
     "TOP_K",
+    "AccumulateMetrics",
+    "AccumulatingOp",
     "Activate",
     "ActivateBackward",
     "AdamDirection",
@@ -81,7 +83,6 @@ __all__ = [
     "BendBackward",
     "Bends",
     "BiasBackward",
-    "Blend",
     "Blur",
     "ChannelProducts",
     "ChunkSquares",
@@ -91,24 +92,25 @@ __all__ = [
     "ConvBackwardWeights",
     "ConvShape",
     "Convert",
+    "CopySlice",
     "Crop",
     "Curve",
     "Dropout",
     "Flatten",
     "FoldWeights",
     "Gate",
-    "LabelPlace",
+    "LabelRank",
     "LocalResponse",
     "LocalResponseBackward",
     "Loss",
     "MaxPool",
     "MaxPoolBackward",
     "Mix",
+    "MixupParams",
     "NormBackward",
     "Normalization",
     "NormalizeImages",
     "Op",
-    "Place",
     "RecordTotals",
     "Region",
     "ResponseNorm",
@@ -117,17 +119,15 @@ __all__ = [
     "Settings",
     "Slopes",
     "Span",
-    "Summing",
     "Swap",
-    "Tally",
     "TensorSquares",
     "Trust",
     "Unpooling",
     "Update",
     "Window",
+    "accumulator_unit",
     "blur_weights",
     "flat_buffer",
-    "label_places",
     "mix",
-    "sum_unit",
+    "rank_labels",
 ]

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, fields
 from typing import ClassVar
 
-from kilonet.graph.tensor import Element, Tensor
+from kilonet.graph.tensor import DType, Tensor
 
 # What fixed-point sums are multiplied by.
 GRADIENT_SCALE = 2.0**40
@@ -39,7 +39,7 @@ class Op:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Summing(Op):
+class AccumulatingOp(Op):
     """An op that adds to the sums. With an `overflow` they are fixed point: each gets round(addend * fixed_scale).
 
     Where that is not finite or reaches `limit` in size, it counts as zero and `overflow` is set to 1.
@@ -50,6 +50,6 @@ class Summing(Op):
     limit: float = math.inf
 
 
-def sum_unit(sums: Tensor, fixed_scale: float) -> float:
+def accumulator_unit(sums: Tensor, fixed_scale: float) -> float:
     """What a sum of 1 stands for."""
-    return 1 / fixed_scale if sums.element is Element.FIXED else 1.0
+    return 1 / fixed_scale if sums.dtype is DType.FIXED else 1.0

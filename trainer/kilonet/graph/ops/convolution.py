@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kilonet.graph.ops.activation import LINEAR, Slopes
-from kilonet.graph.ops.base import Op, Summing
+from kilonet.graph.ops.base import AccumulatingOp, Op
 from kilonet.graph.ops.normalization import BatchMoments, BatchNormBackwardSums
 from kilonet.graph.ops.parts import OPEN, Gate, Normalization
 from kilonet.graph.tensor import Tensor
@@ -55,7 +55,7 @@ class ConvBackwardInput(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class ConvBackwardWeights(Summing):
+class ConvBackwardWeights(AccumulatingOp):
     """With a `fold`, x and `shape` are the folded convolution's, and dweight is not folded."""
 
     writes = ("dweight", "overflow")
@@ -68,7 +68,7 @@ class ConvBackwardWeights(Summing):
 
 
 @dataclass(frozen=True, eq=False)
-class BiasBackward(Summing):
+class BiasBackward(AccumulatingOp):
     writes = ("dbias", "overflow")
     dy: Tensor
     dbias: Tensor

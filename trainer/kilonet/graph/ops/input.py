@@ -9,8 +9,8 @@ from kilonet.graph.ops.base import Op
 from kilonet.graph.tensor import HostArray, Tensor
 
 
-class Blend(NamedTuple):
-    """One image's row of the graph's `blends`. In the box, its pixels are its partner's."""
+class MixupParams(NamedTuple):
+    """One image's row of the graph's `mixup_params`. In the box, its pixels are its partner's."""
 
     label_share: float = 1.0
     pixel_share: float = 1.0  # outside the box
@@ -25,14 +25,14 @@ class Mix(Op):
     """Of bytes, to the nearest byte."""
 
     x: Tensor
-    blends: Tensor
+    mixup_params: Tensor
     y: Tensor
 
 
-def mix(x: HostArray, blends: HostArray, y: HostArray, images: slice = slice(None)) -> None:
+def mix(x: HostArray, mixup_params: HostArray, y: HostArray, images: slice = slice(None)) -> None:
     """That op on the host, for some of the images."""
     for image in range(len(x))[images]:
-        (share, *box), partner = blends[image, 1:], x[image - 1]
+        (share, *box), partner = mixup_params[image, 1:], x[image - 1]
         y[image] = x[image] if share == 1 else np.rint(share * x[image] + (1 - share) * partner)
         top, left, bottom, right = map(int, box)
         y[image, top:bottom, left:right] = partner[top:bottom, left:right]

@@ -42,7 +42,7 @@ class Region(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Place(Op):
+class CopySlice(Op):
     """y = base, but in the region y = base_scale * base + scale * x.
 
     `base` has y's rows and columns. Where it has fewer channels, or is absent, it counts as zeros.

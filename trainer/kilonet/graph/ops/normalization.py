@@ -8,7 +8,7 @@ from kilonet.graph.ops.activation import (
     LINEAR,
     Slopes,
 )
-from kilonet.graph.ops.base import STATISTIC_SCALE, Op, Summing
+from kilonet.graph.ops.base import STATISTIC_SCALE, AccumulatingOp, Op
 from kilonet.graph.ops.parts import Gate, Normalization
 from kilonet.graph.ops.pooling import (
     Unpooling,
@@ -17,7 +17,7 @@ from kilonet.graph.tensor import Tensor
 
 
 @dataclass(frozen=True, eq=False)
-class BatchMoments(Summing):
+class BatchMoments(AccumulatingOp):
     """moments = (mean, 1 / sqrt(variance + epsilon)) of x by channel. The sums get the mean and unbiased variance."""
 
     writes = ("moments", "mean_sum", "variance_sum", "overflow")
@@ -63,7 +63,7 @@ class BatchNorm(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class BatchNormBackwardSums(Summing):
+class BatchNormBackwardSums(AccumulatingOp):
     """With g = gate(dy): dbias += sum(g), dscale += sum(g * xhat), and `means` holds both as means."""
 
     writes = ("means", "dscale", "dbias", "overflow")

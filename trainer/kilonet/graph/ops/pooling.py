@@ -29,12 +29,12 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class MaxPool(Op):
-    """`winners` holds row * span + column of each window's first maximum. Positions outside x are ignored."""
+    """`argmax` holds row * span + column of each window's first maximum. Positions outside x are ignored."""
 
-    writes = ("y", "winners")
+    writes = ("y", "argmax")
     x: Tensor
     y: Tensor
-    winners: Tensor
+    argmax: Tensor
     window: Window
     prologue: Normalization | None = None
 
@@ -43,7 +43,7 @@ class MaxPool(Op):
 class MaxPoolBackward(Op):
     writes = ("dx",)
     dy: Tensor
-    winners: Tensor
+    argmax: Tensor
     dx: Tensor
     window: Window
 
@@ -53,7 +53,7 @@ class Unpooling(Op):
     """A part that stands for a MaxPoolBackward: the op's dy is the pooled gradient."""
 
     writes = ()
-    winners: Tensor
+    argmax: Tensor
     window: Window
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kilonet.graph.ops.base import Op
-from kilonet.graph.tensor import Element, Home, Tensor
+from kilonet.graph.tensor import DType, MemorySpace, Tensor
 
 
 class Settings(NamedTuple):
@@ -86,7 +86,7 @@ class AdamDirection(Op):
     first: Tensor
     second: Tensor
     direction: Tensor
-    sums: Tensor
+    gradients: Tensor
     roles: Tensor
     settings: Tensor
     counts: Tensor
@@ -102,15 +102,15 @@ class Update(Op):
     """Moves the weights as PyTorch's SGD does, or else along `direction`. It leaves the sums at zero.
 
     Running statistics move toward their mean over the micro-batches. `operands`, where there are any, get the new
-    weights in the operands' number format. `roles`, `rates` and `owners` have a value for each chunk. A decayed
+    weights in the operands' number format. `roles`, `lr_scales` and `owners` have a value for each chunk. A decayed
     chunk's gradient with its decay, or its direction, is multiplied by its owner's entry in `trusts`.
     """
 
-    writes = ("weights", "operands", "velocity", "sums")
+    writes = ("weights", "operands", "velocity", "gradients")
     weights: Tensor
     operands: Tensor | None
     velocity: Tensor
-    sums: Tensor
+    gradients: Tensor
     roles: Tensor
     settings: Tensor
     counts: Tensor
@@ -118,7 +118,7 @@ class Update(Op):
     nesterov: bool
     weight_decay: float
     statistics_momentum: float
-    rates: Tensor | None = None
+    lr_scales: Tensor | None = None
     clip: Tensor | None = None
     direction: Tensor | None = None
     trusts: Tensor | None = None
@@ -146,5 +146,5 @@ class Swap(Op):
     average: Tensor
 
 
-def flat_buffer(name: str, size: int, element: Element = Element.REAL, home: Home = Home.WEIGHTS) -> Tensor:
-    return Tensor(name, (size,), element, home, channel_axes=())
+def flat_buffer(name: str, size: int, dtype: DType = DType.REAL, space: MemorySpace = MemorySpace.WEIGHTS) -> Tensor:
+    return Tensor(name, (size,), dtype, space, channel_axes=())

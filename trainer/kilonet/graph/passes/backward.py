@@ -6,7 +6,7 @@ from dataclasses import replace
 from kilonet.graph import ops
 from kilonet.graph.ops import LINEAR, Op, Slopes
 from kilonet.graph.parameters import TOTALS
-from kilonet.graph.tensor import Home, Tensor
+from kilonet.graph.tensor import MemorySpace, Tensor
 
 
 def with_backward(forward: list[Op], batch: int, without_gradient: Set[str]) -> dict[Op, Op]:
@@ -15,15 +15,15 @@ def with_backward(forward: list[Op], batch: int, without_gradient: Set[str]) -> 
     1/batch enters where the first gradient is computed, in the loss, and every other gradient inherits it.
     """
     *body, loss, place = forward
-    assert isinstance(loss, ops.Loss) and isinstance(place, ops.LabelPlace)
+    assert isinstance(loss, ops.Loss) and isinstance(place, ops.LabelRank)
     tape = _Tape(body, without_gradient)
     dx = _gradient_of(loss.x)
     tape.gradients[loss.x] = dx
-    tally = ops.Tally(loss.losses, place.places, TOTALS, 1 / batch)
+    accumulate_metrics = ops.AccumulateMetrics(loss.losses, place.label_ranks, TOTALS, 1 / batch)
     origins = {op: op for op in body} | {
         replace(loss, dx=dx, gradient_scale=1 / batch): loss,
         place: place,
-        tally: loss,
+        accumulate_metrics: loss,
     }
     for op in reversed(body):
         tape.reverse(op)
@@ -70,7 +70,7 @@ class _Tape:
                 self._contribute(op.x, self._through(op.slopes, y, dy))
             case ops.ScaleChannels():
                 self._scale_channels(op, dy)
-            case ops.Place():
+            case ops.CopySlice():
                 self._place(op, dy)
             case _:
                 x = op.tensors()["x"]
@@ -79,12 +79,12 @@ class _Tape:
                 self._contribute(x, dx)
 
     def _is_learned_weight(self, tensor: Tensor) -> bool:
-        return tensor.home is Home.WEIGHTS and tensor.name not in self._without_gradient
+        return tensor.space is MemorySpace.WEIGHTS and tensor.name not in self._without_gradient
 
     def _conv(self, op: ops.Conv, dy: Tensor) -> None:
         if op.bias is not None:
-            self.backward.append(ops.BiasBackward(dy, op.bias.summed()))
-        self.backward.append(ops.ConvBackwardWeights(op.x, dy, op.weight.summed(), op.shape))
+            self.backward.append(ops.BiasBackward(dy, op.bias.gradient()))
+        self.backward.append(ops.ConvBackwardWeights(op.x, dy, op.weight.gradient(), op.shape))
         if op.x in self.learned:
             dx = _gradient_of(op.x)
             self.backward.append(ops.ConvBackwardInput(dy, op.weight, self.gradients.get(op.x), dx, op.shape))
@@ -94,7 +94,7 @@ class _Tape:
         gate = ops.OPEN if op.slopes == LINEAR else ops.Gate(op.slopes, op.y)
         means, dx = _gradient_of(op.moments), _gradient_of(op.x)
         dresidual = None if op.residual is None or gate is ops.OPEN else _gradient_of(op.residual)
-        sums = ops.BatchNormBackwardSums(op.x, dy, gate, op.moments, means, op.scale.summed(), op.bias.summed())
+        sums = ops.BatchNormBackwardSums(op.x, dy, gate, op.moments, means, op.scale.gradient(), op.bias.gradient())
         self.backward += [
             replace(sums, has_batch_moments=op.moments in self._batch_moments),
             ops.BatchNormBackwardInput(op.x, dy, gate, op.moments, means, op.scale, dx, dresidual),
@@ -109,13 +109,13 @@ class _Tape:
         self._contribute(op.factors, dfactors)
         self._contribute(op.x, dx)
 
-    def _place(self, op: ops.Place, dy: Tensor) -> None:
+    def _place(self, op: ops.CopySlice, dy: Tensor) -> None:
         self._send_part(dy, op.x, ops.Region(*(span.reverse() for span in op.region)), op.scale)
         if op.base is None or op.base not in self.learned:
             return
         if op.base_scale != 1:
             scaled, region = _gradient_of(op.y), ops.Region(*(span.within_y() for span in op.region))
-            self.backward.append(ops.Place(dy, dy, scaled, region, 0, op.base_scale))
+            self.backward.append(ops.CopySlice(dy, dy, scaled, region, 0, op.base_scale))
             dy = scaled
         if op.base.shape == dy.shape:
             self._contribute(op.base, dy)
@@ -125,7 +125,7 @@ class _Tape:
     def _send_part(self, dy: Tensor, tensor: Tensor, region: ops.Region, scale: float) -> None:
         if tensor in self.learned:
             total = _gradient_of(tensor)
-            self.backward.append(ops.Place(dy, self.gradients.get(tensor), total, region, scale))
+            self.backward.append(ops.CopySlice(dy, self.gradients.get(tensor), total, region, scale))
             self.gradients[tensor] = total
 
     def _through(self, slopes: Slopes, y: Tensor, dy: Tensor) -> Tensor:
@@ -148,7 +148,7 @@ class _Tape:
 def _parameterless_backward(op: Op, dy: Tensor, dx: Tensor) -> Op:
     match op:
         case ops.MaxPool():
-            return ops.MaxPoolBackward(dy, op.winners, dx, op.window)
+            return ops.MaxPoolBackward(dy, op.argmax, dx, op.window)
         case ops.AvgPool():
             return ops.AvgPoolBackward(dy, dx, op.rows, op.columns)
         case ops.LocalResponse():

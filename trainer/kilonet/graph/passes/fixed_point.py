@@ -2,20 +2,20 @@
 
 from dataclasses import replace
 
-from kilonet.graph.ops import Op, Summing
+from kilonet.graph.ops import AccumulatingOp, Op
 from kilonet.graph.parameters import OVERFLOW
-from kilonet.graph.tensor import Element, Home
+from kilonet.graph.tensor import DType, MemorySpace
 
 # With every addend under its share of this, no sum can wrap round.
 _RANGE = 2.0**62
 
 
-def with_exact_sums(op: Op, micro_batches: int) -> Op:
-    if not isinstance(op, Summing):
+def with_fixed_point(op: Op, micro_batches: int) -> Op:
+    if not isinstance(op, AccumulatingOp):
         return op
     fixed = {
-        role: replace(tensor, element=Element.FIXED)
+        role: replace(tensor, dtype=DType.FIXED)
         for role, tensor in op.tensors().items()
-        if tensor.home is Home.SUMS
+        if tensor.space is MemorySpace.GRADIENTS
     }
     return replace(op, **fixed, overflow=OVERFLOW, limit=_RANGE / micro_batches)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from kilonet.graph.graph import Graph
 from kilonet.graph.ops import Op
 from kilonet.graph.passes.backward import with_backward
-from kilonet.graph.passes.fixed_point import with_exact_sums
+from kilonet.graph.passes.fixed_point import with_fixed_point
 from kilonet.graph.passes.fusion import ACTIVATIONS, LATE_PASSES
 from kilonet.graph.passes.fusion.activations import fold_activations
 from kilonet.graph.passes.fusion.sequence import OpSequence
-from kilonet.graph.tensor import Home, Storage, Tensor, ceil_div, round_up
+from kilonet.graph.tensor import MemorySpace, Storage, Tensor, ceil_div, round_up
 
 ALIGNMENT_BYTES = 256
 
@@ -39,7 +39,7 @@ def make_plan(
     sizes = {
         tensor: round_up(storage.nbytes(tensor), ALIGNMENT_BYTES)
         for tensor in (*graph.inputs, *last_use)
-        if tensor.home is Home.ARENA
+        if tensor.space is MemorySpace.ARENA
     }
     offsets = {tensor: arena.take(sizes[tensor]) for tensor in graph.inputs}
     for index, op in enumerate(ops):
@@ -58,7 +58,7 @@ def _fused_ops(graph: Graph, batch: int, fusions: Set[str], exact: bool) -> OpSe
         forward_of = with_backward(list(traced), batch, graph.without_gradient)
     micro_batches = ceil_div(batch, graph.images.shape[0])
     sequence = OpSequence(
-        (with_exact_sums(op, micro_batches) if exact else op, traced[forward]) for op, forward in forward_of.items()
+        (with_fixed_point(op, micro_batches) if exact else op, traced[forward]) for op, forward in forward_of.items()
     )
     for name, rewrite in LATE_PASSES.items():
         if name in fusions:

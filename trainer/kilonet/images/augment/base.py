@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field, field_validator
 
 from kilonet.config.section import Chance, Count, Inactive, NonNegative, Section
-from kilonet.graph.ops import Blend
+from kilonet.graph.ops import MixupParams
 from kilonet.graph.rng import Purpose, derive, uniforms
 from kilonet.graph.tensor import HostArray
 from kilonet.images.darknet import Distortion
@@ -62,18 +62,18 @@ class Augment(Section):
         rand = self.rand_magnitude, self.rand_operations, self.rand_deviation
         return Altered(crop, Effects(colour, bicubic, *rand, self.trivial, self.color_jitter, self.erase))
 
-    def blends(self, keys: HostArray, height: int, width: int) -> HostArray:
+    def mixup_params(self, keys: HostArray, height: int, width: int) -> HostArray:
         """How a micro-batch is mixed, from its images' keys."""
         own_keys = derive(~keys, Purpose.MIX).tolist()
         whether, which = uniforms(own_keys[0], 2)
-        blends = [Blend()]
+        mixup_params = [MixupParams()]
         if self.mixes and whether < self.mix_probability:
-            blends = self._mixed(own_keys, self.cutmix > 0 and (not self.mixup or which < 0.5), height, width)
-        return np.broadcast_to(np.array(blends, np.float32), (len(keys), len(Blend._fields)))
+            mixup_params = self._mixed(own_keys, self.cutmix > 0 and (not self.mixup or which < 0.5), height, width)
+        return np.broadcast_to(np.array(mixup_params, np.float32), (len(keys), len(MixupParams._fields)))
 
     def _plain_crop(self, shape: ImageShape, final_size: int, bicubic: bool) -> RandomCrop | Distortion:
         raise NotImplementedError
 
-    def _mixed(self, keys: list[int], cuts: bool, height: int, width: int) -> list[Blend]:
+    def _mixed(self, keys: list[int], cuts: bool, height: int, width: int) -> list[MixupParams]:
         """One blend for all the images, or one for each. A key's first two numbers have been used."""
         raise NotImplementedError

@@ -2,10 +2,10 @@
 
 import math
 
-from kilonet.graph.ops import Blend
+from kilonet.graph.ops import MixupParams
 
 
-def centred_box(share: float, down: float, across: float, height: int, width: int) -> Blend:
+def centred_box(share: float, down: float, across: float, height: int, width: int) -> MixupParams:
     """Its centre lies anywhere in the image, so an edge may cut it (Yun et al. 2019)."""
     (top, bottom), (left, right) = (
         (max(int(place * extent) - reach, 0), min(int(place * extent) + reach, extent))
@@ -15,8 +15,8 @@ def centred_box(share: float, down: float, across: float, height: int, width: in
     return box(top, left, bottom, right, height * width)
 
 
-def box(top: int, left: int, bottom: int, right: int, pixels: int) -> Blend:
-    return Blend(1 - (bottom - top) * (right - left) / pixels, 1.0, top, left, bottom, right)
+def box(top: int, left: int, bottom: int, right: int, pixels: int) -> MixupParams:
+    return MixupParams(1 - (bottom - top) * (right - left) / pixels, 1.0, top, left, bottom, right)
 
 
 def beta(alpha: float, draw: float) -> float:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator
 
 from kilonet.config.section import Positive, UpToOne, ascending
-from kilonet.graph.ops import Blend
+from kilonet.graph.ops import MixupParams
 from kilonet.graph.rng import uniforms
 from kilonet.images.augment.base import Augment
 from kilonet.images.augment.mixup import beta, centred_box
@@ -22,7 +22,7 @@ class ResizedCrop(Augment):
     def _plain_crop(self, shape: ImageShape, final_size: int, bicubic: bool) -> RandomCrop:
         return RandomCrop(shape[0], self.crop_scale, self.crop_ratio, self.flip, self.reduced_decoding, bicubic)
 
-    def _mixed(self, keys: list[int], cuts: bool, height: int, width: int) -> list[Blend]:
+    def _mixed(self, keys: list[int], cuts: bool, height: int, width: int) -> list[MixupParams]:
         draw, down, across = uniforms(keys[0], 5)[2:]
         share = beta(self.cutmix if cuts else self.mixup, draw)
-        return [centred_box(share, down, across, height, width) if cuts else Blend(share, share)]
+        return [centred_box(share, down, across, height, width) if cuts else MixupParams(share, share)]

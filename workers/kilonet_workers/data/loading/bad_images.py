@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from kilonet_workers.distributed.comm.base import Communicator
 
 # So that a small set does not stop at its first.
-_ALWAYS_BORNE = 5
+_ALWAYS_TOLERATED = 5
 
 
 class BadImages:
@@ -26,5 +26,5 @@ class BadImages:
             self._report(new[index])
 
 
-def most_borne(samples: int, max_share: float) -> int:
-    return max(int(max_share * samples), _ALWAYS_BORNE) if max_share else 0
+def max_tolerated(samples: int, max_share: float) -> int:
+    return max(int(max_share * samples), _ALWAYS_TOLERATED) if max_share else 0

@@ -14,7 +14,7 @@ from kilonet.graph.tensor import HostArray
 from kilonet.images.transforms import Crop, TrainingCrop
 from kilonet_workers.data.loading.pool import Pool
 from kilonet_workers.data.loading.worker import Cropping
-from kilonet_workers.data.sampling import Draw
+from kilonet_workers.data.sampling import SampledBatch
 from kilonet_workers.data.split import Split
 
 _RUN_AHEAD = 4
@@ -26,11 +26,11 @@ Waiting = Callable[[], dict[int, str]]
 
 
 class Batch(NamedTuple):
-    """Always a full micro-batch, of which the first `len(draw.indices)` rows count."""
+    """Always a full micro-batch, of which the first `len(sampled.indices)` rows count."""
 
     images: HostArray
     labels: HostArray
-    draw: Draw  # with the samples that stand in for bad ones
+    sampled: SampledBatch  # with the samples that stand in for bad ones
     bad: dict[int, str]  # what was wrong, by sample
 
 
@@ -49,48 +49,48 @@ class Loader(Pool):
         self.waited_s = 0.0  # in all, for batches that were not ready
         self._free_slots = list(range(_STREAMS * _RUN_AHEAD))
 
-    def stream(self, split: Split, crop: Crop, draws: Iterator[Draw]) -> Iterator[Batch]:
+    def stream(self, split: Split, crop: Crop, sampler: Iterator[SampledBatch]) -> Iterator[Batch]:
         """A batch's images are valid until the next one is asked for.
 
         A bad image is black in validation. In training, another sample that its key alone picks takes its place.
         """
-        ahead: deque[tuple[int, Draw, list[Waiting]]] = deque()
+        ahead: deque[tuple[int, SampledBatch, list[Waiting]]] = deque()
         while True:
             asked_at = time.perf_counter()
-            for draw in islice(draws, _RUN_AHEAD - len(ahead)):
+            for sampled in islice(sampler, _RUN_AHEAD - len(ahead)):
                 slot = self._free_slots.pop()
-                pieces = np.array_split(np.arange(len(draw.indices)), min(self.width, len(draw.indices)))
-                ahead.append((slot, draw, [self._start(slot, rows, split, crop, draw) for rows in pieces]))
+                pieces = np.array_split(np.arange(len(sampled.indices)), min(self.width, len(sampled.indices)))
+                ahead.append((slot, sampled, [self._start(slot, rows, split, crop, sampled) for rows in pieces]))
             if not ahead:
                 return
-            slot, draw, waiting = ahead.popleft()
-            draw, bad = self._finish(slot, split, crop, draw, waiting)
+            slot, sampled, waiting = ahead.popleft()
+            sampled, bad = self._finish(slot, split, crop, sampled, waiting)
             self.waited_s += time.perf_counter() - asked_at
             images = np.ndarray(
-                (self.micro_batch, *(draw.crop or crop).shape), crop.dtype, self.memory, slot * self._slot_bytes
+                (self.micro_batch, *(sampled.crop or crop).shape), crop.dtype, self.memory, slot * self._slot_bytes
             )
-            yield Batch(images, np.resize(split.labels[draw.indices], self.micro_batch), draw, bad)
+            yield Batch(images, np.resize(split.labels[sampled.indices], self.micro_batch), sampled, bad)
             self._free_slots.append(slot)
 
-    def _start(self, slot: int, rows: HostArray, split: Split, crop: Crop, draw: Draw) -> Waiting:
-        locations = [split.location(index) for index in draw.indices[rows].tolist()]
-        keys = draw.augment_keys[rows].tolist()
-        return self.submit(Cropping(locations, keys, draw.crop or crop, slot * self._slot_bytes, int(rows[0])))
+    def _start(self, slot: int, rows: HostArray, split: Split, crop: Crop, sampled: SampledBatch) -> Waiting:
+        locations = [split.location(index) for index in sampled.indices[rows].tolist()]
+        keys = sampled.augment_keys[rows].tolist()
+        return self.submit(Cropping(locations, keys, sampled.crop or crop, slot * self._slot_bytes, int(rows[0])))
 
     def _finish(
-        self, slot: int, split: Split, crop: Crop, draw: Draw, waiting: list[Waiting]
-    ) -> tuple[Draw, dict[int, str]]:
+        self, slot: int, split: Split, crop: Crop, sampled: SampledBatch, waiting: list[Waiting]
+    ) -> tuple[SampledBatch, dict[int, str]]:
         bad: dict[int, str] = {}
         for attempt in range(_MOST_REPLACEMENTS):
             problems = {row: problem for wait in waiting for row, problem in wait().items()}
-            bad |= {int(draw.indices[row]): problem for row, problem in problems.items()}
+            bad |= {int(sampled.indices[row]): problem for row, problem in problems.items()}
             if not problems or not isinstance(crop, TrainingCrop):
-                return draw, bad
-            rows, indices = np.array(list(problems)), draw.indices.copy()
+                return sampled, bad
+            rows, indices = np.array(list(problems)), sampled.indices.copy()
             # The key is inverted, because its own numbers have gone to the crop.
-            indices[rows] = derive(~draw.augment_keys[rows], attempt) % np.uint64(len(split))
-            draw = draw._replace(indices=indices)
-            waiting = [self._start(slot, row[None], split, crop, draw) for row in rows]
+            indices[rows] = derive(~sampled.augment_keys[rows], attempt) % np.uint64(len(split))
+            sampled = sampled._replace(indices=indices)
+            waiting = [self._start(slot, row[None], split, crop, sampled) for row in rows]
         raise InputError(
             f"{next(iter(bad.values()))}, and {_MOST_REPLACEMENTS - 1} others drawn in its place are bad too"
         )

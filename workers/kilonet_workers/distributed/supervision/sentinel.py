@@ -22,7 +22,7 @@ STACK_SIGNAL = signal.SIGRTMIN + 1
 _TICK_S = 0.25
 _STACK_WAIT_S = 2.0
 _REPORTING_S = 10
-# Time for the rank's own lookout to end it in good order.
+# Time for the rank's own watchdog to end it in good order.
 _LOOKOUT_S = 1.0
 # A rank that waits in MPI is probably not at fault, so it lets the one that is speak first.
 _WAITING_IN_MPI = "kilonet_workers/distributed/comm/mpi.py"

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Self
 
 from kilonet_workers.distributed.supervision import sentinel, signals
-from kilonet_workers.distributed.supervision.watchdog import Lookout
+from kilonet_workers.distributed.supervision.watchdog import Watchdog
 
 DEFAULT_LIMIT_S = 600.0
 # Starting and ending MPI wait for the slowest rank's interpreter.
@@ -25,25 +25,25 @@ Beat = Callable[[float], None]
 class StallLimit:
     """A limit of 0 is none. Under a launcher, the sentinel is there all the same, until the rank exits."""
 
-    def __init__(self, limit_s: float, lookout: Lookout) -> None:
-        self._limit_s, self._lookout = limit_s, lookout
+    def __init__(self, limit_s: float, watchdog: Watchdog) -> None:
+        self._limit_s, self._watchdog = limit_s, watchdog
         self._pipe: int | None = None
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
-        if self._limit_s or self._lookout.launcher is not None:
+        if self._limit_s or self._watchdog.launcher is not None:
             theirs, self._pipe = os.pipe()
             with signals.held():
                 process = subprocess.Popen([sys.executable, "-I", "-S", sentinel.__file__], stdin=theirs)
             os.close(theirs)
             faulthandler.register(sentinel.STACK_SIGNAL, self._pipe)
-            if self._lookout.launcher is not None:
-                self._send(json.dumps({"rank": str(os.getpid()), "launcher": str(self._lookout.launcher)}))
+            if self._watchdog.launcher is not None:
+                self._send(json.dumps({"rank": str(os.getpid()), "launcher": str(self._watchdog.launcher)}))
             else:
                 self._cleanup.callback(process.wait)
                 self._cleanup.callback(os.close, self._pipe)
                 self._cleanup.callback(faulthandler.unregister, sentinel.STACK_SIGNAL)
-            self._cleanup.enter_context(self._lookout.watching("sentinel", [process]))
+            self._cleanup.enter_context(self._watchdog.watching("sentinel", [process]))
             self.beat(_MPI_S)
         return self
 
@@ -63,5 +63,5 @@ class StallLimit:
 
     def _send(self, line: object) -> None:
         if self._pipe is not None:
-            with suppress(BrokenPipeError):  # the lookout reports a dead sentinel
+            with suppress(BrokenPipeError):  # the watchdog reports a dead sentinel
                 os.write(self._pipe, f"{line}\n".encode())

@@ -25,7 +25,7 @@ _POLL_S = 0.1
 _CHILD_GRACE_S = 1.0
 
 
-class Lookout:
+class Watchdog:
     def __init__(self, has_launcher: bool, stops_on_signals: bool) -> None:
         self.stop_signal: signal.Signals | None = None
         self.launcher = os.getppid() if has_launcher else None
@@ -44,7 +44,7 @@ class Lookout:
                 signal.signal(number, self._note)
                 signal.siginterrupt(number, False)  # MPI libraries do not all expect EINTR
         signals.release()
-        threading.Thread(target=self._keep_watch, name="kilonet-lookout", daemon=True).start()
+        threading.Thread(target=self._keep_watch, name="kilonet-watchdog", daemon=True).start()
         return self
 
     def __exit__(self, *exception: object) -> None:

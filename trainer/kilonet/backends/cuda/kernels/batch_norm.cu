@@ -46,11 +46,11 @@ KERNEL(BLOCK) batch_norm_forward(const Operand* x, Normalization norm, const Ope
     });
 }
 
-// Where g comes from. If there are `winners`, dy is a max pooling's.
+// Where g comes from. If there are `argmax`, dy is a max pooling's.
 struct Upstream {
     const Operand* dy;
     Gate gate;
-    const unsigned char* winners;
+    const unsigned char* argmax;
     Pooling pooling;
 
     struct Values {
@@ -59,7 +59,7 @@ struct Upstream {
 
     DEVICE Values at(const Operand* x, int offset, const Affine& affine) const {
         const Held input = hold(x + offset), mask = gate.fetch(offset);
-        const Pack gradient = winners ? as_stored(pooling.unpool(dy, winners, offset / PACK)) : load(dy + offset);
+        const Pack gradient = argmax ? as_stored(pooling.unpool(dy, argmax, offset / PACK)) : load(dy + offset);
         return {input.values(), gate.apply(gradient, mask, affine, input.values())};
     }
 };

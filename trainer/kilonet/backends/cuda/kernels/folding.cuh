@@ -12,11 +12,11 @@ struct Folding {
 
     static constexpr int OUTSIDE = -1;
 
-    struct Place {
+    struct CopySlice {
         int image, top, left, channel;
     };
 
-    DEVICE Place locate(int element) const {
+    DEVICE CopySlice locate(int element) const {
         const auto [pixel, channel] = channels.divide(element);
         const auto [line, column] = columns.divide(pixel);
         const auto [image, row] = rows.divide(line);
@@ -24,7 +24,7 @@ struct Folding {
     }
 
     // The source's element that goes to that channel of a folded pixel.
-    DEVICE int source_at(const Place& at, int channel) const {
+    DEVICE int source_at(const CopySlice& at, int channel) const {
         const auto [down, across] = side.divide(channel / COLOURS);
         const int y = at.top + down, x = at.left + across;
         if (channel % COLOURS >= stored_colours) return OUTSIDE;
@@ -33,7 +33,7 @@ struct Folding {
     }
 
     DEVICE int source_of(int element) const {
-        const Place at = locate(element);
+        const CopySlice at = locate(element);
         return source_at(at, at.channel);
     }
 };

@@ -1,5 +1,5 @@
 // Makes the first layer's operands: the images mixed, normalised and folded, and its weights folded. Overwrites y.
-#include "blends.cuh"
+#include "mixup.cuh"
 #include "folding.cuh"
 
 // x * scale + shift. Selected and not indexed, which would move the array out of registers.
@@ -13,7 +13,7 @@ struct ByColour {
 template <typename Input>
 DEVICE void normalize_images(const Input* x, Operand* y, int packs, const Folding& folding, ByColour scale, ByColour shift) {
     FOR_EACH_ITEM(pack, packs) {
-        const Folding::Place at = folding.locate(pack * PACK);
+        const Folding::CopySlice at = folding.locate(pack * PACK);
         Pack value;
         FOR_EACH_IN_PACK(i) {
             const int source = folding.source_at(at, at.channel + i), colour = (at.channel + i) % COLOURS;
@@ -39,13 +39,13 @@ KERNEL(BLOCK) fold_weights(const Operand* x, Operand* y, int size, Folding foldi
 }
 
 // An item is one pixel.
-KERNEL(BLOCK) mix_images(const unsigned char* x, const float* blends, unsigned char* y, int images, Divisor height,
+KERNEL(BLOCK) mix_images(const unsigned char* x, const float* mixup_params, unsigned char* y, int images, Divisor height,
                          Divisor width, int colours) {
     const int area = height.value * width.value;
     FOR_EACH_ITEM(pixel, images * area) {
         const auto [line, column] = width.divide(pixel);
         const auto [image, row] = height.divide(line);
-        const float* blend = blends + image * BLEND_FLOATS;
+        const float* blend = mixup_params + image * BLEND_FLOATS;
         const bool is_in_box = row >= blend[BOX_TOP] && row < blend[BOX_BOTTOM] && column >= blend[BOX_LEFT] && column < blend[BOX_RIGHT];
         const float share = is_in_box ? 0.0f : blend[PIXEL_SHARE];
         const int partner = pixel + (partner_of(image, images) - image) * area;

@@ -1,6 +1,6 @@
 // Losses and top-k. A warp takes one image, and its lanes take the classes in turn.
 // x and dx have padded rows, and `scores` does not. `totals` is added to; every other output is overwritten.
-#include "blends.cuh"
+#include "mixup.cuh"
 #include "sums.cuh"
 
 constexpr int TOP_K = 5;
@@ -39,13 +39,13 @@ struct Targets {
     }
 };
 
-// `blends` and `dx` may be null. dx is where 1/batch enters, as gradient_scale.
-KERNEL(BLOCK) loss(const Operand* x, const int* labels, const float* blends, float* scores, float* losses, Operand* dx,
+// `mixup_params` and `dx` may be null. dx is where 1/batch enters, as gradient_scale.
+KERNEL(BLOCK) loss(const Operand* x, const int* labels, const float* mixup_params, float* scores, float* losses, Operand* dx,
                    Logits logits, Objective objective) {
     const int image = warp_in_grid();
     if (image >= logits.images) return;
     const int first = image * logits.stored_classes, width = logits.classes / objective.groups;
-    const float share = blends ? blends[image * BLEND_FLOATS + LABEL_SHARE] : 1.0f, scale = objective.inverse_temperature;
+    const float share = mixup_params ? mixup_params[image * BLEND_FLOATS + LABEL_SHARE] : 1.0f, scale = objective.inverse_temperature;
     const Targets targets = {labels[image], labels[partner_of(image, logits.images)], share, objective.smoothing};
     float sum = 0.0f;
     for (int start = 0; start < logits.classes; start += width) {
@@ -77,7 +77,7 @@ KERNEL(BLOCK) loss(const Operand* x, const int* labels, const float* blends, flo
 
 // How many classes beat the label. Ties go to the lower index, and NaN comes last.
 template <typename Score>
-DEVICE void find_places(const Score* x, const int* labels, int* places, Logits logits) {
+DEVICE void find_label_ranks(const Score* x, const int* labels, int* label_ranks, Logits logits) {
     const int image = warp_in_grid();
     if (image >= logits.images) return;
     const Score* row = x + image * logits.stored_classes;
@@ -89,24 +89,24 @@ DEVICE void find_places(const Score* x, const int* labels, int* places, Logits l
         if (value > own || (value == own && c < label)) ahead += 1.0f;
     }
     ahead = warp_sum(ahead);
-    if (lane_index() == 0) places[image] = own == own ? static_cast<int>(ahead) : max(logits.classes, TOP_K);
+    if (lane_index() == 0) label_ranks[image] = own == own ? static_cast<int>(ahead) : max(logits.classes, TOP_K);
 }
 
-KERNEL(BLOCK) label_place(const Operand* x, const int* labels, int* places, Logits logits) {
-    find_places(x, labels, places, logits);
+KERNEL(BLOCK) label_rank(const Operand* x, const int* labels, int* label_ranks, Logits logits) {
+    find_label_ranks(x, labels, label_ranks, logits);
 }
 
-KERNEL(BLOCK) label_place_by_scores(const float* x, const int* labels, int* places, Logits logits) {
-    find_places(x, labels, places, logits);
+KERNEL(BLOCK) label_rank_by_scores(const float* x, const int* labels, int* label_ranks, Logits logits) {
+    find_label_ranks(x, labels, label_ranks, logits);
 }
 
 // One warp in all.
-KERNEL(WARP) tally(const float* losses, const int* places, Sum* totals, int images, float scale, Adder add_to_sums) {
+KERNEL(WARP) accumulate_metrics(const float* losses, const int* label_ranks, Sum* totals, int images, float scale, Adder add_to_sums) {
     float sums[3] = {};
     for (int image = lane_index(); image < images; image += WARP) {
         sums[0] += losses[image];
-        sums[1] += places[image] < 1;
-        sums[2] += places[image] < TOP_K;
+        sums[1] += label_ranks[image] < 1;
+        sums[2] += label_ranks[image] < TOP_K;
     }
 #pragma unroll
     for (int which = 0; which < 3; ++which) {

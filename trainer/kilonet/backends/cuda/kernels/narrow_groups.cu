@@ -10,11 +10,11 @@ static_assert(PACK % GROUP_WIDTH == 0, "a Pack must hold whole groups");
 struct Image {
     Divisor height, width;
 
-    struct Place {
+    struct CopySlice {
         int image, y, x;
     };
 
-    DEVICE Place locate(int pixel) const {
+    DEVICE CopySlice locate(int pixel) const {
         const auto [line, x] = width.divide(pixel);
         const auto [image, y] = height.divide(line);
         return {image, y, x};

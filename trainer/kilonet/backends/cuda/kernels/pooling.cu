@@ -2,9 +2,9 @@
 #include "normalization.cuh"
 #include "pooling.cuh"
 
-KERNEL(BLOCK) max_pool_forward(const Operand* x, Normalization norm, Operand* y, unsigned char* winners, Pooling pooling) {
+KERNEL(BLOCK) max_pool_forward(const Operand* x, Normalization norm, Operand* y, unsigned char* argmax, Pooling pooling) {
     FOR_EACH_ITEM(item, pooling.output_items) {
-        const Place at = pooling.locate(item, pooling.rows.outputs, pooling.columns.outputs);
+        const CopySlice at = pooling.locate(item, pooling.rows.outputs, pooling.columns.outputs);
         const Affine prologue = norm.at(at.pack * PACK);
         Pack best = {};
         unsigned best_place[PACK] = {};
@@ -19,20 +19,20 @@ KERNEL(BLOCK) max_pool_forward(const Operand* x, Normalization norm, Operand* y,
             }
             first = false;
         });
-        Winners word = 0;
-        FOR_EACH_IN_PACK(i) word |= static_cast<Winners>(best_place[i]) << 8 * i;
+        Argmax word = 0;
+        FOR_EACH_IN_PACK(i) word |= static_cast<Argmax>(best_place[i]) << 8 * i;
         store(y + item * PACK, best);
-        *reinterpret_cast<Winners*>(winners + item * PACK) = word;
+        *reinterpret_cast<Argmax*>(argmax + item * PACK) = word;
     }
 }
 
-KERNEL(BLOCK) max_pool_backward(const Operand* dy, const unsigned char* winners, Operand* dx, Pooling pooling) {
-    FOR_EACH_ITEM(item, pooling.input_items) store(dx + item * PACK, pooling.unpool(dy, winners, item));
+KERNEL(BLOCK) max_pool_backward(const Operand* dy, const unsigned char* argmax, Operand* dx, Pooling pooling) {
+    FOR_EACH_ITEM(item, pooling.input_items) store(dx + item * PACK, pooling.unpool(dy, argmax, item));
 }
 
 KERNEL(BLOCK) average_pool_forward(const Operand* x, Operand* y, Pooling pooling) {
     FOR_EACH_ITEM(item, pooling.output_items) {
-        const Place at = pooling.locate(item, pooling.rows.outputs, pooling.columns.outputs);
+        const CopySlice at = pooling.locate(item, pooling.rows.outputs, pooling.columns.outputs);
         Pack sum = {};
         pooling.for_each_input(at, [&](int row, int column) { sum += load(x + pooling.input_offset(at, row, column)); });
         const float share = pooling.share(at.row, at.column);
@@ -43,7 +43,7 @@ KERNEL(BLOCK) average_pool_forward(const Operand* x, Operand* y, Pooling pooling
 
 KERNEL(BLOCK) average_pool_backward(const Operand* dy, Operand* dx, Pooling pooling) {
     FOR_EACH_ITEM(item, pooling.input_items) {
-        const Place at = pooling.locate(item, pooling.rows.inputs, pooling.columns.inputs);
+        const CopySlice at = pooling.locate(item, pooling.rows.inputs, pooling.columns.inputs);
         Pack sum = {};
         pooling.for_each_output(at, [&](int row, int column) {
             const Pack gradient = load(dy + pooling.output_offset(at, row, column));
@@ -57,7 +57,7 @@ KERNEL(BLOCK) average_pool_backward(const Operand* dy, Operand* dx, Pooling pool
 // `pooling` has windows of 3 with a stride of 1.
 KERNEL(BLOCK) blur(const Operand* x, Operand* y, Pooling pooling) {
     FOR_EACH_ITEM(item, pooling.output_items) {
-        const Place at = pooling.locate(item, pooling.rows.outputs, pooling.columns.outputs);
+        const CopySlice at = pooling.locate(item, pooling.rows.outputs, pooling.columns.outputs);
         Pack sum = {};
         pooling.for_each_input(at, [&](int row, int column) {
             const Pack value = load(x + pooling.input_offset(at, row, column));

@@ -31,10 +31,10 @@ struct Axis {
     DEVICE int place_in_window(int output, int input) const { return input + pad - output * step.value; }
 };
 
-// A Pack's winners are the 8 bytes of one word.
-using Winners = unsigned long long;
+// A Pack's argmax are the 8 bytes of one word.
+using Argmax = unsigned long long;
 
-struct Place {
+struct CopySlice {
     int image, row, column, pack;
 };
 
@@ -43,24 +43,24 @@ struct Pooling {
     Divisor packs;
     int input_items, output_items;
 
-    DEVICE Place locate(int item, Divisor height, Divisor width) const {
+    DEVICE CopySlice locate(int item, Divisor height, Divisor width) const {
         const auto [pixel, pack] = packs.divide(item);
         const auto [line, column] = width.divide(pixel);
         const auto [image, row] = height.divide(line);
         return {image, row, column, pack};
     }
 
-    DEVICE int input_offset(const Place& at, int row, int column) const {
+    DEVICE int input_offset(const CopySlice& at, int row, int column) const {
         return (((at.image * rows.inputs.value + row) * columns.inputs.value + column) * packs.value + at.pack) * PACK;
     }
 
-    DEVICE int output_offset(const Place& at, int row, int column) const {
+    DEVICE int output_offset(const CopySlice& at, int row, int column) const {
         return (((at.image * rows.outputs.value + row) * columns.outputs.value + column) * packs.value + at.pack) * PACK;
     }
 
     // Calls visit(row, column) for each input in the window of an output.
     template <typename Visit>
-    DEVICE void for_each_input(const Place& output, Visit visit) const {
+    DEVICE void for_each_input(const CopySlice& output, Visit visit) const {
         const Range down = rows.inside(rows.window(output.row)), across = columns.inside(columns.window(output.column));
         for (int row = down.first; row < down.end; ++row) {
             for (int column = across.first; column < across.end; ++column) visit(row, column);
@@ -69,7 +69,7 @@ struct Pooling {
 
     // Calls visit(row, column) for each output whose window holds an input.
     template <typename Visit>
-    DEVICE void for_each_output(const Place& input, Visit visit) const {
+    DEVICE void for_each_output(const CopySlice& input, Visit visit) const {
         const Range down = rows.covering(input.row), across = columns.covering(input.column);
         for (int row = down.first; row < down.end; ++row) {
             for (int column = across.first; column < across.end; ++column) visit(row, column);
@@ -86,13 +86,13 @@ struct Pooling {
     }
 
     // Max pooling's gradient at one item of its input.
-    DEVICE Pack unpool(const Operand* dy, const unsigned char* winners, int item) const {
-        const Place at = locate(item, rows.inputs, columns.inputs);
+    DEVICE Pack unpool(const Operand* dy, const unsigned char* argmax, int item) const {
+        const CopySlice at = locate(item, rows.inputs, columns.inputs);
         Pack sum = {};
         for_each_output(at, [&](int row, int column) {
             const int offset = output_offset(at, row, column);
             const Pack gradient = load(dy + offset);
-            const Winners word = *reinterpret_cast<const Winners*>(winners + offset);
+            const Argmax word = *reinterpret_cast<const Argmax*>(argmax + offset);
             const unsigned place = place_in_window(row, column, at.row, at.column);
             FOR_EACH_IN_PACK(i) sum[i] += (word >> 8 * i & 0xff) == place ? gradient[i] : 0.0f;
         });

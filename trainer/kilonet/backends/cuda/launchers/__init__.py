@@ -15,7 +15,7 @@ from kilonet.backends.cuda.launchers.base import Launcher, launches
 from kilonet.backends.cuda.launchers.products import same_bits_tiles
 from kilonet.backends.cuda.launchers.tiles import TensorCoreTile
 from kilonet.graph.ops import Op
-from kilonet.graph.tensor import Element, Home, Storage
+from kilonet.graph.tensor import DType, MemorySpace, Storage
 
 __all__ = ["launches_for", "same_bits_tiles"]
 
@@ -23,5 +23,5 @@ __all__ = ["launches_for", "same_bits_tiles"]
 def launches_for(op: Op, storage: Storage, tile: TensorCoreTile | None = None) -> list[Launch]:
     """A `tile` keeps the op's bits only if it is one of its `same_bits_tiles`."""
     # An op without sums shares its modules with those that add exactly, which is the default.
-    has_real_sums = any(t.home is Home.SUMS and t.element is Element.REAL for t in op.tensors().values())
+    has_real_sums = any(t.space is MemorySpace.GRADIENTS and t.dtype is DType.REAL for t in op.tensors().values())
     return launches(op, Launcher(storage, has_real_sums, tile))

@@ -12,8 +12,8 @@ from kilonet.backends.cuda.launchers.tiles import TensorCoreTile
 from kilonet.backends.cuda.sources import Module
 from kilonet.backends.target import bytes_moved
 from kilonet.graph import ops
-from kilonet.graph.ops import Op, Summing
-from kilonet.graph.tensor import Element, Home, Storage, Tensor, ceil_div
+from kilonet.graph.ops import AccumulatingOp, Op
+from kilonet.graph.tensor import DType, MemorySpace, Storage, Tensor, ceil_div
 
 # As in common.cuh.
 WARP = 32
@@ -83,10 +83,10 @@ class Launcher:
 
 def scratch(floats: int) -> Tensor:
     """All scratch tensors share their memory, so an op may have one."""
-    return Tensor("scratch", (floats,), Element.REAL, Home.SCRATCH, channel_axes=())
+    return Tensor("scratch", (floats,), DType.REAL, MemorySpace.SCRATCH, channel_axes=())
 
 
-def adder(op: Summing) -> Argument:
+def adder(op: AccumulatingOp) -> Argument:
     return op.overflow, op.fixed_scale, op.limit
 
 

@@ -27,8 +27,8 @@ def _over_columns(launcher: Launcher, kernel: str, like: Tensor, *arguments: Arg
 
 
 def _upstream(launcher: Launcher, op: ops.NormBackward) -> Argument:
-    winners, window = (op.unpooling.winners, op.unpooling.window) if op.unpooling else (None, _UNUSED_WINDOW)
-    return op.dy, launcher.gate(op.gate), winners, pooling(launcher, op.x, op.dy, window, window)
+    argmax, window = (op.unpooling.argmax, op.unpooling.window) if op.unpooling else (None, _UNUSED_WINDOW)
+    return op.dy, launcher.gate(op.gate), argmax, pooling(launcher, op.x, op.dy, window, window)
 
 
 def _input_gradient(op: ops.BatchNormBackwardInput | None) -> Argument:

@@ -19,7 +19,7 @@ def _read_bytes(launcher: Launcher, x: Tensor, *extents: int) -> dict[Tensor, in
 
 
 @launches.register
-def _place(op: ops.Place, launcher: Launcher) -> list[Launch]:
+def _place(op: ops.CopySlice, launcher: Launcher) -> list[Launch]:
     packs, shapes = launcher.packs(op.y), (_shape(launcher, tensor) for tensor in (op.x, op.base or op.y, op.y))
     region = tuple((*span[:-1], Divisor.of(span.y_step)) for span in op.region)
     arguments = op.x, op.base, op.y, packs, *shapes, region, float(op.scale), float(op.base_scale)

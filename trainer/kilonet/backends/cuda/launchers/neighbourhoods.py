@@ -18,13 +18,13 @@ def pooling(launcher: Launcher, wide: Tensor, pooled: Tensor, rows: ops.Window, 
 @launches.register
 def _max_forward(op: ops.MaxPool, launcher: Launcher) -> list[Launch]:
     windows = pooling(launcher, op.x, op.y, op.window, op.window)
-    arguments = op.x, launcher.normalization(op.prologue), op.y, op.winners, windows
+    arguments = op.x, launcher.normalization(op.prologue), op.y, op.argmax, windows
     return [launcher.launch("pooling.cu", "max_pool_forward", item_grid(launcher.packs(op.y)), *arguments)]
 
 
 @launches.register
 def _max_backward(op: ops.MaxPoolBackward, launcher: Launcher) -> list[Launch]:
-    arguments = op.dy, op.winners, op.dx, pooling(launcher, op.dx, op.dy, op.window, op.window)
+    arguments = op.dy, op.argmax, op.dx, pooling(launcher, op.dx, op.dy, op.window, op.window)
     return [launcher.launch("pooling.cu", "max_pool_backward", item_grid(launcher.packs(op.dx)), *arguments)]
 
 

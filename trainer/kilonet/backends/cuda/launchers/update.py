@@ -7,9 +7,9 @@ from kilonet.backends.cuda.launchers.base import BLOCK, WARP, Launcher, item_gri
 from kilonet.backends.cuda.sources import Module
 from kilonet.backends.target import bytes_moved
 from kilonet.graph import ops
-from kilonet.graph.ops import GRADIENT_SCALE, STATISTIC_SCALE, sum_unit
+from kilonet.graph.ops import GRADIENT_SCALE, STATISTIC_SCALE, accumulator_unit
 from kilonet.graph.parameters import CHUNK
-from kilonet.graph.tensor import Element
+from kilonet.graph.tensor import DType
 
 
 def _module(launcher: Launcher) -> Module:
@@ -19,10 +19,10 @@ def _module(launcher: Launcher) -> Module:
 @launches.register
 def _update(op: ops.Update, launcher: Launcher) -> list[Launch]:
     packs = launcher.packs(op.weights)
-    arrays = op.weights, op.operands, op.velocity, op.sums, op.roles, op.settings, op.counts
-    units = sum_unit(op.sums, GRADIENT_SCALE), sum_unit(op.sums, STATISTIC_SCALE)
+    arrays = op.weights, op.operands, op.velocity, op.gradients, op.roles, op.settings, op.counts
+    units = accumulator_unit(op.gradients, GRADIENT_SCALE), accumulator_unit(op.gradients, STATISTIC_SCALE)
     sgd = op.momentum, op.weight_decay, op.statistics_momentum, int(op.nesterov), *units
-    extras = op.rates, op.clip, op.direction, op.trusts, op.owners
+    extras = op.lr_scales, op.clip, op.direction, op.trusts, op.owners
     moved = bytes_moved(launcher.storage, (op.weights, op.velocity), in_place=(op.weights, op.velocity))
     moved |= {op.velocity: 0} if op.direction else {}
     return [launcher.launch(_module(launcher), "update", item_grid(packs), *arrays, packs, sgd, extras, moved=moved)]
@@ -31,9 +31,17 @@ def _update(op: ops.Update, launcher: Launcher) -> list[Launch]:
 @launches.register
 def _adam(op: ops.AdamDirection, launcher: Launcher) -> list[Launch]:
     size, moments = op.weights.shape[0], (op.first, op.second)
-    arrays = op.weights, *moments, op.direction, op.sums, op.roles, op.settings, op.counts, op.clip
-    adam = *(1.0 - beta for beta in op.betas), op.epsilon, op.weight_decay, op.l2, sum_unit(op.sums, GRADIENT_SCALE)
-    moved = bytes_moved(launcher.storage, moments, in_place=moments) | {op.sums: launcher.storage.nbytes(op.sums)}
+    arrays = op.weights, *moments, op.direction, op.gradients, op.roles, op.settings, op.counts, op.clip
+    adam = (
+        *(1.0 - beta for beta in op.betas),
+        op.epsilon,
+        op.weight_decay,
+        op.l2,
+        accumulator_unit(op.gradients, GRADIENT_SCALE),
+    )
+    moved = bytes_moved(launcher.storage, moments, in_place=moments) | {
+        op.gradients: launcher.storage.nbytes(op.gradients)
+    }
     return [launcher.launch(_module(launcher), "adam_direction", item_grid(size), *arrays, size, adam, moved=moved)]
 
 
@@ -53,9 +61,9 @@ def _swap(op: ops.Swap, launcher: Launcher) -> list[Launch]:
 
 @launches.register
 def _chunk_squares(op: ops.ChunkSquares, launcher: Launcher) -> list[Launch]:
-    module = replace(launcher, has_real_sums=op.x.element is Element.REAL).module("norms.cu", CHUNK=CHUNK)
+    module = replace(launcher, has_real_sums=op.x.dtype is DType.REAL).module("norms.cu", CHUNK=CHUNK)
     chunks, moved = op.weights.shape[0] // CHUNK, {op.x: launcher.storage.nbytes(op.x)}
-    arguments = op.weights, op.x, op.y, chunks, sum_unit(op.x, GRADIENT_SCALE)
+    arguments = op.weights, op.x, op.y, chunks, accumulator_unit(op.x, GRADIENT_SCALE)
     return [launcher.launch(module, "chunk_squares", warp_grid(chunks), *arguments, moved=moved)]
 
 
@@ -80,11 +88,11 @@ def _trust(op: ops.Trust, launcher: Launcher) -> list[Launch]:
 
 @launches.register
 def _record(op: ops.RecordTotals, launcher: Launcher) -> list[Launch]:
-    arguments = op.totals, op.overflow, op.latest, op.counts, sum_unit(op.totals, STATISTIC_SCALE)
+    arguments = op.totals, op.overflow, op.latest, op.counts, accumulator_unit(op.totals, STATISTIC_SCALE)
     return [launcher.launch(_module(launcher), "record_totals", (1,), *arguments, threads=WARP)]
 
 
 @launches.register
 def _convert(op: ops.Convert, launcher: Launcher) -> list[Launch]:
-    kernel, packs = "narrow_to_bf16" if op.y.element is Element.BF16 else "widen_from_bf16", launcher.packs(op.x)
+    kernel, packs = "narrow_to_bf16" if op.y.dtype is DType.BF16 else "widen_from_bf16", launcher.packs(op.x)
     return [launcher.launch(_module(launcher), kernel, item_grid(packs), op.x, op.y, packs)]

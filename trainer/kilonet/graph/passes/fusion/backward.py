@@ -5,7 +5,7 @@ from dataclasses import replace
 from kilonet.graph import ops
 from kilonet.graph.passes.fusion.eligibility import reads_by_channel
 from kilonet.graph.passes.fusion.sequence import OpSequence
-from kilonet.graph.tensor import Element, Tensor, ceil_div
+from kilonet.graph.tensor import DType, Tensor, ceil_div
 
 
 def shrink_masks(sequence: OpSequence) -> None:
@@ -18,7 +18,7 @@ def shrink_masks(sequence: OpSequence) -> None:
             gate = ops.Gate(norm.slopes, norm=norm.normalization())
         else:
             shape = (norm.y.pixels, ceil_div(norm.y.channels, 8))
-            signs = Tensor(f"{norm.y.name}.signs", shape, Element.BYTE, channel_axes=())
+            signs = Tensor(f"{norm.y.name}.signs", shape, DType.BYTE, channel_axes=())
             gate = ops.Gate(norm.slopes, signs=signs)
             sequence.replace(norm, replace(norm, signs=signs))
         for op in gated:
@@ -62,7 +62,7 @@ def unpool_in_batch_norm(sequence: OpSequence) -> None:
     for pool in sequence.each(ops.MaxPoolBackward):
         match sequence.readers(pool.dx):
             case [ops.BatchNormBackwardSums() as sums, ops.BatchNormBackwardInput() as gradient]:
-                unpooling = ops.Unpooling(pool.winners, pool.window)
+                unpooling = ops.Unpooling(pool.argmax, pool.window)
                 sequence.remove(pool)
                 sequence.replace(sums, replace(sums, dy=pool.dy, unpooling=unpooling))
                 sequence.replace(gradient, replace(gradient, dy=pool.dy, unpooling=unpooling))

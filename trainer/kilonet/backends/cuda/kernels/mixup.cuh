@@ -2,6 +2,6 @@
 #include "common.cuh"
 
 constexpr int BLEND_FLOATS = 6;
-enum BlendField : int { LABEL_SHARE, PIXEL_SHARE, BOX_TOP, BOX_LEFT, BOX_BOTTOM, BOX_RIGHT };
+enum MixupField : int { LABEL_SHARE, PIXEL_SHARE, BOX_TOP, BOX_LEFT, BOX_BOTTOM, BOX_RIGHT };
 
 DEVICE int partner_of(int image, int images) { return (image == 0 ? images : image) - 1; }
