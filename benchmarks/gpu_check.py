@@ -46,15 +46,15 @@ NEED_PYTEST = ("tests", "memcheck", "racecheck")
 PYTEST = sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--no-simulated-gpu", "-p", "no:cacheprovider"
 # Only these are collected, as other files import packages that the GPU's machine may lack.
 GPU_TESTS = (
-    "tests/trainer/cuda",
+    "tests/trainer/backends/cuda",
     "tests/trainer/darknet/test_golden.py",
-    "tests/trainer/test_exact_sums.py",
-    "tests/workers/test_same_bits.py",
+    "tests/trainer/graph/test_fixed_point.py",
+    "tests/workers/train/test_bitwise_identical.py",
 )
 # In a whole update, an overrun lands elsewhere in the one arena. The op tests give each tensor an allocation.
 SANITIZED_TESTS = (
-    *(f"tests/trainer/cuda/test_{name}.py" for name in ("ops", "convolution", "fused_products", "networks")),
-    "tests/trainer/cuda/test_step.py::test_buckets_add_up_to_the_whole_batch",
+    *(f"tests/trainer/backends/cuda/test_{name}.py" for name in ("ops", "convolution", "fused_gemms", "networks")),
+    "tests/trainer/backends/cuda/test_step.py::test_buckets_add_up_to_the_whole_batch",
     "--few-examples",
 )
 FED_STEPS = 60

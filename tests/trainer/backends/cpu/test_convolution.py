@@ -127,7 +127,7 @@ def test_fusion_changes_nothing_in_one_chunk_or_in_many(size, count):
 
 VECTOR_WIDTH = """
 import hashlib
-from tests.trainer.cpu.test_convolution import *
+from tests.trainer.backends.cpu.test_convolution import *
 backend = CpuBackend()
 digest = hashlib.sha256()
 for shape in (3, 9, 11, 5, 70, 3, 2, 1), (3, 9, 11, 32, 80, 3, 1, 1):
