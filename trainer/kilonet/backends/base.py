@@ -36,6 +36,16 @@ class Handover(NamedTuple):
     acquire: Call
 
 
+class Reader(NamedTuple):
+    """Copies one array to the host, again and again, into the same memory.
+
+    `start` queues a copy after all earlier work and does not wait. `result` waits for the latest copy and returns it.
+    """
+
+    start: Call
+    result: Callable[[], HostArray]
+
+
 class Limits(NamedTuple):
     flops_per_s: float
     bytes_per_s: float
@@ -89,8 +99,8 @@ class Backend(ABC, Generic[Array]):
         """A copy, after all earlier work."""
 
     @abstractmethod
-    def reader(self, source: Array) -> Callable[[], HostArray]:
-        """A call that reads as `read` does, but faster: each time, it overwrites the copy that it made before."""
+    def reader(self, source: Array) -> Reader:
+        """Allocates host memory for repeated reads of the array, which are faster than `read` and need not wait."""
 
     @abstractmethod
     def host_editor(self, array: Array, edit: Edit) -> Call:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kilonet.backends.base import Backend, Call, in_turn
+from kilonet.backends.base import Backend, Call, Reader, in_turn
 from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError
 from kilonet.graph.ops import GRADIENT_SCALE, accumulator_unit, rank_labels
@@ -147,7 +147,9 @@ class Replica:
 
     def snapshot(self) -> Callable[[], tuple[dict[str, HostArray], State]]:
         """Quickly copies the weights and state, for any thread to call for. The next snapshot overwrites them."""
-        weights, *flats = (read() for read in self._state_readers)
+        for reader in self._state_readers:
+            reader.start()
+        weights, *flats = (reader.result() for reader in self._state_readers)
 
         @cache
         def by_name() -> tuple[dict[str, HostArray], State]:
@@ -160,6 +162,10 @@ class Replica:
     def weights(self) -> dict[str, HostArray]:
         """Parameters and running statistics by name, in PyTorch's layouts."""
         return self.layout.unflatten(self.buffers.read(self._update.weights))
+
+    def weights_reader(self) -> Reader:
+        """Reads the flat weight buffer without making the host wait. `layout.unflatten` names the result's tensors."""
+        return self.backend.reader(self.buffers.array(self._update.weights))
 
     def gradients(self) -> dict[str, HostArray]:
         """What has been accumulated since the last update."""
@@ -183,7 +189,7 @@ class Replica:
         self._program((count, *shape), batch is not None or images.gives_bytes, batch)
 
     @cached_property
-    def _state_readers(self) -> list[Callable[[], HostArray]]:
+    def _state_readers(self) -> list[Reader]:
         state = self._update.weights, *self._optimizer.state.values()
         return [self.backend.reader(self.buffers.array(buffer)) for buffer in state]
 

@@ -11,6 +11,7 @@ import typer
 from kilonet.errors import InputError
 from kilonet.host.release import VERSION
 from kilonet_workers.cli import bench, data, doctor, infer, runs, slurm, summary, train, watch
+from kilonet_workers.cli.console import logging_to_console
 from kilonet_workers.cli.streams import outlive_readers
 from kilonet_workers.cli.terminal import complain, say
 from kilonet_workers.distributed.exit_status import FAILED, lines_for, status_for
@@ -58,7 +59,8 @@ def run() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="kilonet")
+        with logging_to_console():
+            app(prog_name="kilonet")
     except (InputError, OSError, MemoryError) as error:
         complain(*lines_for(error))
         sys.exit(status_for(error))

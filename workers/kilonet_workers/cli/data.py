@@ -15,6 +15,7 @@ from kilonet_workers.cli.terminal import complain, say
 from kilonet_workers.data.copies import MOST_SHARED
 from kilonet_workers.data.discovery import open_splits
 from kilonet_workers.data.doubts import some
+from kilonet_workers.data.loading.starting import open_pool
 from kilonet_workers.data.preparing import check as checking
 from kilonet_workers.data.preparing import fetch as fetching
 from kilonet_workers.data.preparing import pack as packing
@@ -41,7 +42,7 @@ def check(
     with join_job(None) as job:
         splits, unused, no_validation = open_splits(path, val, afresh=True)
         _warn(splits.values())
-        with job.pool(workers) as pool:
+        with open_pool(job, workers) as pool:
             report = checking.check(splits, pool)
     if as_json:
         options.print_json(asdict(report) | {"bad": list(report.problems), "unused": unused.unused})
@@ -79,7 +80,7 @@ def pack(
         splits, unused, _ = job.on_first(lambda: open_splits(path, val))
         if job.is_first:
             _warn(splits.values())
-        with job.pool(workers) as pool:
+        with open_pool(job, workers) as pool:
             shards = packing.pack(job, splits, out, settings, pool)
         if job.is_first:
             say(f"packed {sum(map(len, splits.values())):,} images into {shards:,} shard{'s' * (shards > 1)} in {out}")

@@ -27,6 +27,7 @@ from kilonet_workers.cli.terminal import complain, say, say_wrote
 from kilonet_workers.data.discovery import open_validation
 from kilonet_workers.data.holdout import Trained
 from kilonet_workers.data.loading.bad_images import BadImages
+from kilonet_workers.data.loading.starting import open_loader
 from kilonet_workers.data.split import Split
 from kilonet_workers.distributed.agreement import open_same_validation
 from kilonet_workers.distributed.exit_status import BAD_INPUT
@@ -85,7 +86,9 @@ def evaluate_model(
         replica.load(snapshot.weights)
         # A run's own size gives its own bits. A cfg's may be anything from 1 to more than fits.
         batch = snapshot.recipe.micro_batch if snapshot.steps_per_epoch else DEFAULT_MICRO_BATCH
-        with job.loader(min(batch, len(split)), snapshot.network.preprocessing.image_bytes, backend, workers) as loader:
+        with open_loader(
+            job, min(batch, len(split)), snapshot.network.preprocessing.image_bytes, backend, workers
+        ) as loader:
             accuracy = evaluate(
                 job.comm, replica, loader, split, bad, predictions=(per_image := SplitPredictions(split))
             )

@@ -12,9 +12,10 @@ import typer
 
 from kilonet.backends.selection import DeviceName
 from kilonet.errors import InputError
+from kilonet.host.formatting import printable
 from kilonet.host.storage_faults import naming_full_disk
 from kilonet_workers.cli import options
-from kilonet_workers.cli.terminal import STANDARD_OUTPUT, printable, say
+from kilonet_workers.cli.terminal import STANDARD_OUTPUT, say
 from kilonet_workers.distributed.comm.mpi import INSTALL_HINT, library_version
 from kilonet_workers.distributed.supervision.stalls import DEFAULT_LIMIT_S
 from kilonet_workers.run.directory import RunDirectory

@@ -8,20 +8,13 @@ from pathlib import Path
 from typing import TextIO
 
 from kilonet.formats.files import is_stream
+from kilonet.host.formatting import printable, table
 from kilonet.host.storage_faults import naming_full_disk
 from kilonet_workers.cli.streams import write_or_drop
 
 # mpiexec gives ranks a pipe, so `-n` tells them the width of the terminal behind it.
 COLUMNS_VARIABLE = "KILONET_TERMINAL_COLUMNS"
 STANDARD_OUTPUT = "standard output"
-
-
-def printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def say(line: str = "") -> None:
@@ -48,13 +41,6 @@ def show_cursor() -> None:
 def say_table(rows: Sequence[Sequence[str]], left_columns: int) -> None:
     for line in table(rows, left_columns):
         say(line)
-
-
-def table(rows: Sequence[Sequence[str]], left_columns: int) -> list[str]:
-    """The first `left_columns` columns are aligned left, and the rest right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    aligns = ["<" if index < left_columns else ">" for index in range(len(widths))]
-    return ["  ".join(map("{:{}{}}".format, row, aligns, widths)).rstrip() for row in rows]
 
 
 def terminal_columns(stream: TextIO | None = None) -> int | None:

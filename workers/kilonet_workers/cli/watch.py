@@ -10,8 +10,9 @@ import typer
 from kilonet.config.catalog import shipped_recipes
 from kilonet.errors import InputError, suggestion
 from kilonet.formats.outputs import Outputs
+from kilonet.host.formatting import printable
 from kilonet_workers.cli import options
-from kilonet_workers.cli.terminal import complain, printable, say, say_table, say_wrote
+from kilonet_workers.cli.terminal import complain, say, say_table, say_wrote
 from kilonet_workers.monitoring.report.page import is_report, report_page
 from kilonet_workers.monitoring.status import HEADINGS, statuses_of
 from kilonet_workers.run.directory import RunDirectory

@@ -12,9 +12,9 @@ import numpy as np
 
 from kilonet.errors import InputError
 from kilonet.graph.tensor import HostArray, ceil_div
+from kilonet.host.progress import Advance
 from kilonet.host.storage_faults import raise_if_passing
 from kilonet.images.decoding import MAX_FILE_BYTES, BadImageError
-from kilonet_workers.cli.progress import Advance
 from kilonet_workers.data.classes import Classes
 from kilonet_workers.data.location import Location, file_size
 from kilonet_workers.data.split import LOOSE, Archive, Samples, Split

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from kilonet.errors import InputError
-from kilonet_workers.cli.progress import progress
+from kilonet.host.progress import progress
 from kilonet_workers.data.builder import SplitBuilder
 from kilonet_workers.data.cache import Watch, cached_index
 from kilonet_workers.data.description import FILE_NAME, as_lines, read_description

@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import BinaryIO
 from kilonet.errors import InputError
 from kilonet.formats.files import publishing
 from kilonet.host.memory import available_bytes
-from kilonet_workers.cli.progress import progress
+from kilonet.host.progress import progress
 from kilonet_workers.data.cache import exclusive
 from kilonet_workers.data.discovery import DataSet
 from kilonet_workers.data.location import Location, Stamp
@@ -26,8 +27,11 @@ _CHUNK_BYTES = 8 << 20
 MOST_OF_MEMORY = 0.8
 
 
-def stage(job: Job, data: DataSet, place: str) -> tuple[DataSet, str]:
-    """Returns the data as it is now read, and a line that says so. Every archive goes into one file, end to end."""
+def stage(job: Job, data: DataSet, place: str, cleanup: ExitStack) -> tuple[DataSet, str]:
+    """Copies all archives end to end into one file on each node. Returns the data as now read, and a line for the log.
+
+    A copy in memory is freed when `cleanup` closes.
+    """
     splits = data.train, data.validation
     job.on_all(lambda: check_stageable(data))
     stamps = {archive.path: split.stamps[archive.path] for split in splits for archive in split.archives}
@@ -35,13 +39,13 @@ def stage(job: Job, data: DataSet, place: str) -> tuple[DataSet, str]:
 
     def copy() -> str:
         if place == MEMORY:
-            return _copy_to_memory(stamps, sum(sizes))
+            return _copy_to_memory(stamps, sum(sizes), cleanup)
         return _copy_to_disk(stamps, sum(sizes), Path(tempfile.gettempdir() if place == TEMPORARY else place))
 
     made = job.on_all(lambda: copy() if job.local_rank == 0 else None)
     path = next(path for host, path in job.comm.allgather((job.host, made)) if host == job.host and path)
     if place == MEMORY:
-        path = job.on_all(lambda: _held_open(path))
+        path = job.on_all(lambda: _held_open(path, cleanup))
     starts = dict(zip(stamps, accumulate(sizes, initial=0), strict=False))
 
     def moved(split: Split) -> Split:
@@ -76,24 +80,27 @@ def _copy_to_disk(stamps: Mapping[str, Stamp], size_bytes: int, folder: Path) ->
     return str(target)
 
 
-def _copy_to_memory(stamps: Mapping[str, Stamp], size_bytes: int) -> str:
+def _copy_to_memory(stamps: Mapping[str, Stamp], size_bytes: int, cleanup: ExitStack) -> str:
     """Memory without a name, which goes with the job however that ends."""
     _check_room(size_bytes, MOST_OF_MEMORY * available_bytes(), MEMORY)
     descriptor = os.memfd_create("kilonet-staged")
+    cleanup.callback(os.close, descriptor)
     with os.fdopen(descriptor, "wb", closefd=False) as file:
         _concatenate(stamps, size_bytes, file)
     return f"/proc/{os.getpid()}/fd/{descriptor}"
 
 
-def _held_open(path: str) -> str:
+def _held_open(path: str, cleanup: ExitStack) -> str:
     """Through this process, so that no rank's loaders depend on another rank."""
     try:
-        return f"/proc/{os.getpid()}/fd/{os.open(path, os.O_RDONLY)}"
+        descriptor = os.open(path, os.O_RDONLY)
     except OSError as error:
         raise InputError(
             f"--stage {MEMORY}: this rank cannot reach its neighbour's memory ({error.strerror}), "
             "as happens with a container for each rank; use --stage /dev/shm"
         ) from None
+    cleanup.callback(os.close, descriptor)
+    return f"/proc/{os.getpid()}/fd/{descriptor}"
 
 
 def _check_room(size_bytes: int, free_bytes: float, place: str) -> None:

@@ -15,8 +15,6 @@ from kilonet.errors import InputError
 from kilonet.host.cores import core_count, usable_cores
 from kilonet.runtime import self_test
 from kilonet_workers.cli.terminal import complain
-from kilonet_workers.data.loading.loader import Loader
-from kilonet_workers.data.loading.pool import Pool
 from kilonet_workers.distributed.comm.base import Communicator
 from kilonet_workers.distributed.exit_status import BAD_INPUT, FAILED, INTERRUPTED_UNSAVED, lines_for, status_for
 from kilonet_workers.distributed.launch import Launch, attempt_token, connect, has_launcher, start_ranks
@@ -85,23 +83,6 @@ class Job:
                 raise JobError(f"{message}; give all one --device and precision", BAD_INPUT)
         self.on_all(lambda: self_test.pass_once(backend))
         return backend
-
-    @contextmanager
-    def loader(
-        self, micro_batch: int, image_bytes: int, backend: Backend[Any], workers: int | None
-    ) -> Iterator[Loader]:
-        if workers is None:
-            workers = default_workers(self.cores, backend.on_host)
-        with (
-            Loader(micro_batch, image_bytes, workers) as loader,
-            self.watchdog.watching("loader", loader.processes),
-        ):
-            yield loader
-
-    @contextmanager
-    def pool(self, workers: int | None) -> Iterator[Pool]:
-        with Pool(self.cores if workers is None else workers) as pool, self.watchdog.watching("loader", pool.processes):
-            yield pool
 
 
 def default_workers(cores: int, on_host: bool) -> int:

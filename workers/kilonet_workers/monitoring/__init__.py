@@ -1,1 +1,4 @@
-"""Watching a run: what it notes for the report, TensorBoard, its status, and the report itself."""
+"""Watching a run: the training loop's callbacks, `kilonet status` and `kilonet report`."""
+
+# The logger of the lines that train.log also gets. The command line shows them on standard output.
+TRAINING_LOGGER = "kilonet_workers.training"

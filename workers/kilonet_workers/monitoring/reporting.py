@@ -11,16 +11,16 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from kilonet.formats.records import Record, read_records
 from kilonet.graph.tensor import HostArray
+from kilonet.host.formatting import duration, printable, table
 from kilonet.host.storage_faults import retrying
 from kilonet.runtime.inspection import norm_of
 from kilonet.runtime.replica import Totals
-from kilonet_workers.cli.terminal import printable, say, table, terminal_columns
+from kilonet_workers.cli.terminal import say, terminal_columns
 from kilonet_workers.data.loading.loader import Batch
 from kilonet_workers.distributed.exit_status import lines_for
 from kilonet_workers.evaluation.metrics import Accuracy
 from kilonet_workers.evaluation.predictions import SplitPredictions
 from kilonet_workers.monitoring.insights import InsightWriter
-from kilonet_workers.monitoring.status import duration
 from kilonet_workers.monitoring.tensorboard import Events
 from kilonet_workers.monitoring.timing import RankTimes, SlowRanks, mean_split
 from kilonet_workers.run.claim import ClaimedRun, LostClaimError

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Literal
 
 from kilonet.config.recipe import Recipe
 from kilonet.formats.records import latest_record, validations_at
 from kilonet.formats.runs import best_of, checkpoints_in
 from kilonet.formats.snapshot import read_metadata, stored_recipe
-from kilonet_workers.cli.terminal import counted
+from kilonet.host.formatting import counted, duration
 from kilonet_workers.distributed.lease import Holder
 from kilonet_workers.run.directory import RunDirectory, State
 
@@ -52,10 +51,6 @@ class Status:
             *best,
             self.detail,
         )
-
-
-def duration(seconds: float) -> str:
-    return str(timedelta(seconds=round(min(seconds, 1e13))))
 
 
 def statuses_of(runs: Sequence[RunDirectory]) -> list[Status]:

@@ -19,8 +19,8 @@ from kilonet.formats.files import flush_to_disk, publish, publishing, writing
 from kilonet.formats.records import read_records
 from kilonet.formats.runs import checkpoint_name
 from kilonet.formats.snapshot import Snapshot, write_checkpoint
+from kilonet.host.formatting import printable
 from kilonet.host.storage_faults import retrying
-from kilonet_workers.cli.terminal import printable
 from kilonet_workers.run.directory import PATIENCE_S, Failure, Marker, RunDirectory, State, in_use
 
 

@@ -1,6 +1,7 @@
 """A run's files, for reading. To write them, a job first claims the directory: see claim.py."""
 
 import json
+import logging
 from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
@@ -11,9 +12,10 @@ from kilonet.formats import migrations
 from kilonet.formats.files import writing
 from kilonet.formats.records import latest_record, metrics_path
 from kilonet.formats.runs import checkpoint_folder, checkpoints_in, marker_path
-from kilonet_workers.cli.terminal import complain
 from kilonet_workers.data.forms.patterns import may_exist
 from kilonet_workers.distributed.lease import SILENCE_S, Holder, Lease
+
+logger = logging.getLogger(__name__)
 
 # A job that has just been killed needs a moment to end.
 PATIENCE_S = 5.0
@@ -107,7 +109,7 @@ class RunDirectory:
         """Refuses a run that a live job holds. Waits where that job may have just died."""
 
         def say_why(holder: Holder) -> None:
-            complain(f"{self.path}: waiting up to {SILENCE_S:.0f} s to see whether {holder.name} is still alive")
+            logger.info(f"{self.path}: waiting up to {SILENCE_S:.0f} s to see whether {holder.name} is still alive")
 
         is_own = own_token and (found := self.lease.written()) and found.token == own_token
         if not is_own and (holder := self.lease.wait(PATIENCE_S, say_why)):

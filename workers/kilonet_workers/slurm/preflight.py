@@ -1,5 +1,6 @@
 """Refuses, before a job waits in the queue, whatever `train` would refuse and a login node can know."""
 
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -9,7 +10,6 @@ from kilonet.formats.files import index_names
 from kilonet.formats.hub import repository_in
 from kilonet.formats.snapshot import Snapshot
 from kilonet.models.lookup import load_blueprint
-from kilonet_workers.cli.terminal import complain
 from kilonet_workers.data.discovery import DataSet, Splitting, open_data_set
 from kilonet_workers.data.forms.patterns import may_exist
 from kilonet_workers.data.staging import check_stageable
@@ -19,6 +19,8 @@ from kilonet_workers.run.saving import check_room
 from kilonet_workers.run.starting_point import StartingPoint
 from kilonet_workers.slurm.resources import Allocation
 from kilonet_workers.train.setup import TrainingRequest, data_places, updates_to_make
+
+logger = logging.getLogger(__name__)
 
 
 class Preflight:
@@ -53,7 +55,7 @@ class Preflight:
         for warning in warnings:
             if warning and warning not in self._warned:
                 self._warned.add(warning)
-                complain(f"warning: {warning}")
+                logger.warning(f"{warning}")
 
     def _start(self, point: StartingPoint, request: TrainingRequest) -> tuple[Snapshot, DataSet]:
         root, val = data_places(point, request)

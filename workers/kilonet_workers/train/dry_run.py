@@ -8,6 +8,7 @@ from itertools import count, islice, takewhile
 
 from kilonet.formats.snapshot import Snapshot
 from kilonet.graph.tensor import ceil_div
+from kilonet.host.formatting import duration
 from kilonet.runtime.replica import Replica
 from kilonet_workers.data.discovery import DataSet
 from kilonet_workers.data.loading.loader import Loader
@@ -16,7 +17,6 @@ from kilonet_workers.distributed.exit_status import FAILED
 from kilonet_workers.distributed.job import Job, JobError
 from kilonet_workers.distributed.supervision.stalls import Beat
 from kilonet_workers.evaluation.metrics import validation_batches
-from kilonet_workers.monitoring.status import duration
 from kilonet_workers.run.saving import checkpoint_bytes, most_checkpoints
 
 # For all image sizes together, and for validation.

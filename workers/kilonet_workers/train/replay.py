@@ -1,5 +1,6 @@
 """Redoes one update of a run in one process, and looks inside it. Writes nothing."""
 
+import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -18,16 +19,18 @@ from kilonet.formats.snapshot import Snapshot
 from kilonet.graph.tensor import HostArray
 from kilonet.runtime.inspection import Fault, Inspection, LayerNorms
 from kilonet.runtime.replica import Replica
-from kilonet_workers.cli.terminal import complain
 from kilonet_workers.data.discovery import DataSet, Splitting, open_data_set
 from kilonet_workers.data.holdout import Trained
 from kilonet_workers.data.loading.loader import Batch, Loader
+from kilonet_workers.data.loading.starting import open_loader
 from kilonet_workers.data.sampling import sample_training_batches
 from kilonet_workers.distributed.job import Job
 from kilonet_workers.evaluation.metrics import validation_batches
 from kilonet_workers.run import differences
 from kilonet_workers.run.differences import LabelledData
 from kilonet_workers.run.directory import RunDirectory, State
+
+logger = logging.getLogger(__name__)
 
 _PRECISIONS: dict[str | None, Precision] = {"bf16": "bf16", "fp32": "fp32"}
 # Where the same bits are not promised, losses this close count as agreeing.
@@ -74,11 +77,11 @@ def replay(
     backend = job.open_backend(device or start.environment.get("device", "auto"), precision, threads, workers)
     changes = differences.over_time(differences.in_keys(start.environment, differences.environment_of(backend)))
     if changes:
-        complain(f"warning: the bits may differ from the run's, because {changes}")
+        logger.warning(f"the bits may differ from the run's, because {changes}")
     data = _same_data(run, start, data_root)
     updates = step - start.step
-    complain(f"redoing {updates} update{'s' * (updates > 1)} from {source}, on {backend.description}")
-    with job.loader(recipe.micro_batch, recipe.image_bytes, backend, workers) as loader:
+    logger.info(f"redoing {updates} update{'s' * (updates > 1)} from {source}, on {backend.description}")
+    with open_loader(job, recipe.micro_batch, recipe.image_bytes, backend, workers) as loader:
         replayer = _Replayer(start, backend, loader, data)
         losses, before, after = replayer.redo(step)
         step = max(losses)
@@ -148,7 +151,7 @@ def _state_before(run: RunDirectory, step: int, last_logged: int) -> tuple[Snaps
     if not earlier:
         hint = f"; the first that can be replayed is {min(saved) + 1}" if saved else ""
         raise InputError(f"--step {step}: {run.path} has no checkpoint before it{hint}")
-    path, start = first_intact(earlier, lambda error: complain(f"warning: passing over a damaged checkpoint, {error}"))
+    path, start = first_intact(earlier, lambda error: logger.warning(f"passing over a damaged checkpoint, {error}"))
     total, reached = start.recipe.total_steps(start.steps_per_epoch or 0), max(last_logged, *saved)
     # A job that died may have got as far as the next update that it would have logged.
     if step > min(total, reached + start.recipe.log_every):

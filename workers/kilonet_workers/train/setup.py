@@ -16,6 +16,7 @@ from kilonet.runtime.costs import check_memory
 from kilonet.runtime.replica import Replica
 from kilonet_workers.cli.terminal import say
 from kilonet_workers.data.discovery import DataSet
+from kilonet_workers.data.loading.starting import open_loader
 from kilonet_workers.data.spot_check import SpotCheck
 from kilonet_workers.data.staging import stage
 from kilonet_workers.distributed import agreement
@@ -91,10 +92,10 @@ def _train(job: Job, request: TrainingRequest, run: RunDirectory, beat: Beat, cl
     beat(_SETTING_UP_S)
     job.on_all(lambda: check_memory(start.snapshot.network, recipe, backend, job.host_ranks))
     if request.stage:
-        data, staged = stage(job, data, request.stage)
+        data, staged = stage(job, data, request.stage, cleanup)
         start = replace(start, notes=(staged, *start.notes))
 
-    loader = cleanup.enter_context(job.loader(recipe.micro_batch, recipe.image_bytes, backend, request.workers))
+    loader = cleanup.enter_context(open_loader(job, recipe.micro_batch, recipe.image_bytes, backend, request.workers))
     if start.needs_fitting and not request.is_dry_run:
         fitted, note = with_fitted_classifier(job, start.snapshot, backend, loader, data.train)
         start = replace(start, snapshot=fitted, notes=(*start.notes, note))

@@ -11,7 +11,7 @@ import numba
 import numpy as np
 from numpy.typing import DTypeLike
 
-from kilonet.backends.base import Backend, Call, Edit, Feed, Handover, Limits, Stream, in_turn
+from kilonet.backends.base import Backend, Call, Edit, Feed, Handover, Limits, Reader, Stream, in_turn
 from kilonet.backends.cpu import (  # noqa: F401  (each module registers its ops)
     batch_norm,
     convolution,
@@ -96,8 +96,9 @@ class CpuBackend(Backend[HostArray]):
     def read(self, source: HostArray) -> HostArray:
         return source.copy()
 
-    def reader(self, source: HostArray) -> Callable[[], HostArray]:
-        return partial(np.positive, source, out=np.empty_like(source))
+    def reader(self, source: HostArray) -> Reader:
+        copy = np.empty_like(source)
+        return Reader(partial(np.copyto, copy, source), lambda: copy)
 
     def host_editor(self, array: HostArray, edit: Edit) -> Call:
         return self._network.queueing(partial(edit, array, self._network.pause))

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from kilonet.backends.base import Backend, Call, Edit, Feed, Handover, Limits, Stream, in_turn
+from kilonet.backends.base import Backend, Call, Edit, Feed, Handover, Limits, Reader, Stream, in_turn
 from kilonet.backends.cuda.device import Device
 from kilonet.backends.cuda.feeder import Feeder, shaped_like
 from kilonet.backends.cuda.launch import DeviceArray, Launch
@@ -68,10 +68,20 @@ class CudaBackend(Backend[DeviceArray]):
         return Feeder(self.device, targets)
 
     def read(self, source: DeviceArray) -> HostArray:
-        return self._download(self._staged(source), source).copy()
+        pinned = self._staged(source)
+        self.device.download(pinned, source)
+        self.synchronize()
+        return pinned.copy()
 
-    def reader(self, source: DeviceArray) -> Callable[[], HostArray]:
-        return partial(self._download, shaped_like(source, self.device.allocate_pinned(source.nbytes)), source)
+    def reader(self, source: DeviceArray) -> Reader:
+        pinned, arrived = shaped_like(source, self.device.allocate_pinned(source.nbytes)), self.device.event()
+
+        def result() -> HostArray:
+            arrived.wait()
+            return pinned
+
+        download = partial(self.device.download, pinned, source)
+        return Reader(in_turn([download, partial(arrived.record, Stream.COMPUTE)]), result)
 
     def host_editor(self, array: DeviceArray, edit: Edit) -> Call:
         pinned, arrived = shaped_like(array, self.device.allocate_pinned(array.nbytes)), self.device.event()
@@ -134,8 +144,3 @@ class CudaBackend(Backend[DeviceArray]):
         if self._staging.nbytes < like.nbytes:
             self._staging = self.device.allocate_pinned(like.nbytes)
         return shaped_like(like, self._staging)
-
-    def _download(self, pinned: HostArray, source: DeviceArray) -> HostArray:
-        self.device.download(pinned, source)
-        self.synchronize()
-        return pinned

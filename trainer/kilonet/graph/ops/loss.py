@@ -16,7 +16,8 @@ class Loss(Op):
 
     With `softmax` the scores are softmax(x / temperature) within each group, and the loss is cross-entropy. Without,
     they are x and the squared error. `mixup_params` gives part of each label to the image before.
-    With `binary`, the loss is the mean binary cross-entropy of x, against targets that are 0 or 1 by the `threshold` if there is one.
+    With `binary`, the loss is the mean binary cross-entropy of x,
+    against targets that are 0 or 1 by the `threshold` if there is one.
     """
 
     writes = ("scores", "losses", "dx")

@@ -1,6 +1,7 @@
 """Reads the table of a tar or zip file. No member is ever written out, so no name can lead outside the cache."""
 
 import gzip
+import logging
 import os
 import posixpath
 import tarfile
@@ -13,12 +14,13 @@ from typing import BinaryIO
 
 from kilonet.errors import InputError
 from kilonet.host.cache import cache_folder
-from kilonet_workers.cli.progress import progress
-from kilonet_workers.cli.terminal import complain
+from kilonet.host.progress import progress
 from kilonet_workers.data.cache import converted
 from kilonet_workers.data.forms.entries import MAX_DEPTH, Entry, is_clutter
 from kilonet_workers.data.forms.names import GZIP_SUFFIXES, as_file_name
 from kilonet_workers.data.location import Location
+
+logger = logging.getLogger(__name__)
 
 # Photographs hardly shrink, and a tar's padding by about ten times.
 _MAX_EXPANSION = 200
@@ -137,7 +139,7 @@ def _zip_name(info: zipfile.ZipInfo) -> str:
 
 
 def _gunzip(path: str, copy: BinaryIO) -> None:
-    complain(f"{path} is gzipped, which allows no random access, so it is converted once into {cache_folder()}")
+    logger.info(f"{path} is gzipped, which allows no random access, so it is converted once into {cache_folder()}")
     size = Path(path).stat().st_size
     with progress(f"converting {Path(path).name}", size) as advance, Path(path).open("rb") as file:
         expanded, place = gzip.GzipFile(fileobj=file), 0

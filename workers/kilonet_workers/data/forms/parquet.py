@@ -1,6 +1,7 @@
 """Parquet, as Hugging Face writes it. Reading one image would inflate a whole row group, so files are converted."""
 
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -9,7 +10,6 @@ from typing import Any, BinaryIO
 
 from kilonet.errors import InputError
 from kilonet.host.cache import cache_folder
-from kilonet_workers.cli.terminal import complain
 from kilonet_workers.data.cache import check_room_to_convert, converted
 from kilonet_workers.data.classes import class_index
 from kilonet_workers.data.doubts import UnclearError, some
@@ -23,6 +23,8 @@ from kilonet_workers.data.forms.shards import refuse_missing
 from kilonet_workers.data.forms.tables import LABEL_HEADINGS, heading
 from kilonet_workers.data.location import Location
 from kilonet_workers.data.split import Split
+
+logger = logging.getLogger(__name__)
 
 _IMAGE_COLUMNS = ("image", "img", "jpg")
 _LABEL_COLUMNS = ("label", "labels", "cls", "fine_label", *LABEL_HEADINGS[1:])
@@ -72,7 +74,7 @@ def _convert(path: str, columns: tuple[str | None, str | None], copy: BinaryIO, 
     image = _column(path, present, [columns[0]] if columns[0] else _IMAGE_COLUMNS, "path_column")
     label = _column(path, present, [columns[1]] if columns[1] else _LABEL_COLUMNS, "label_column")
     if announce:
-        complain(f"Parquet allows no random access, so {path} and its like are converted once into {cache_folder()}")
+        logger.info(f"Parquet allows no random access, so {path} and its like are converted once into {cache_folder()}")
     rows = []
     for number, row in enumerate(_rows(path, file, [image, label])):
         cell = row[image] if isinstance(row[image], dict) else {"bytes": row[image]}

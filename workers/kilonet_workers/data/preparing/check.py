@@ -8,7 +8,7 @@ from itertools import chain
 import numpy as np
 
 from kilonet.graph.tensor import HostArray
-from kilonet_workers.cli.progress import progress
+from kilonet.host.progress import progress
 from kilonet_workers.data.loading.pool import Pool
 from kilonet_workers.data.preparing.tasks import DIGEST_BYTES, Examination, in_pieces
 from kilonet_workers.data.split import Split

@@ -1,5 +1,6 @@
 """The demo's data set: drawn shapes, written as JPEG shards."""
 
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -7,9 +8,10 @@ import numpy as np
 from kilonet.errors import InputError
 from kilonet.formats.files import publish
 from kilonet.images.shapes import SHAPES, draw_jpeg
-from kilonet_workers.cli.terminal import say
 from kilonet_workers.data.forms.scan import CLASS_LIST
 from kilonet_workers.data.forms.shards import write_shard
+
+logger = logging.getLogger(__name__)
 
 _SHARDS = {"train": 5, "validation": 1}
 _IMAGES_A_SHARD = 1000
@@ -28,7 +30,7 @@ def write_demo_data(root: Path) -> None:
     """Each shard has its own seed, so the validation images are new ones. The class list marks the set as complete."""
     if (root / CLASS_LIST).exists():
         return
-    say(f"drawing {sum(_SHARDS.values()) * _IMAGES_A_SHARD:,} images of {len(SHAPES)} shapes into {root}")
+    logger.info(f"drawing {sum(_SHARDS.values()) * _IMAGES_A_SHARD:,} images of {len(SHAPES)} shapes into {root}")
     try:
         root.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from urllib.error import HTTPError
 
 from kilonet.errors import InputError, suggestion
+from kilonet.host.progress import progress
 from kilonet.host.storage_faults import is_full_disk, naming_full_disk
-from kilonet_workers.cli.progress import progress
 from kilonet_workers.data.cache import exclusive
 
 _CHUNK_BYTES = 1 << 18

@@ -1,6 +1,7 @@
 """Writes a data set as WebDataset shards, with an index. A shard is whole or absent, so the work can resume."""
 
 import json
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
@@ -15,9 +16,8 @@ from kilonet.formats.files import encoded_class_names, publish
 from kilonet.formats.migrations import PACK_VERSION, NewerFormatError, current_pack
 from kilonet.graph.rng import Purpose, sample_keys
 from kilonet.graph.tensor import HostArray, ceil_div
+from kilonet.host.progress import Advance, progress
 from kilonet.images.preprocessing import Decoding
-from kilonet_workers.cli.progress import Advance, progress
-from kilonet_workers.cli.terminal import complain
 from kilonet_workers.data.builder import measured
 from kilonet_workers.data.cache import exclusive
 from kilonet_workers.data.forms.archives import members_of
@@ -29,6 +29,8 @@ from kilonet_workers.data.loading.pool import Pool
 from kilonet_workers.data.preparing.tasks import Shrinking, in_pieces
 from kilonet_workers.data.split import Archive, Split
 from kilonet_workers.distributed.job import Job
+
+logger = logging.getLogger(__name__)
 
 # As timm and Hugging Face name the splits.
 _SPLIT_WORDS = {"train": "train", "val": "validation"}
@@ -58,7 +60,7 @@ def pack(job: Job, splits: Mapping[str, Split], out: Path, settings: Settings, p
     with exclusive(out / ".pack") if job.is_first else nullcontext():
         missing = job.on_first(lambda: [number for number, shard in enumerate(everything) if not shard.path.exists()])
         if job.is_first and 0 < len(missing) < len(everything):
-            complain(f"resuming: {len(everything) - len(missing)} of {len(everything)} shards are there already")
+            logger.info(f"resuming: {len(everything) - len(missing)} of {len(everything)} shards are there already")
         own = [everything[number] for number in missing[job.comm.rank :: job.comm.size]]
         job.on_all(lambda: _write(own, settings, pool, shows_progress=job.is_first))
         job.on_first(lambda: _finish(out, shards, rewrite=bool(missing)))
@@ -117,7 +119,7 @@ def _write(shards: Sequence[_Shard], settings: Settings, pool: Pool, shows_progr
     def samples(shard: _Shard, advance: Advance) -> Iterator[tuple[str, bytes, int]]:
         for index, (image, problem) in zip(shard.indices.tolist(), islice(images, len(shard.indices)), strict=True):
             if problem:
-                complain(f"warning: {problem}; it is packed as it is")
+                logger.warning(f"{problem}; it is packed as it is")
             yield f"{index:08d}", image, int(shard.split.labels[index])
             advance(1)
 

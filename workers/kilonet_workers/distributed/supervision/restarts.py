@@ -14,8 +14,9 @@ from functools import partial
 from pathlib import Path
 
 from kilonet.errors import InputError
+from kilonet.host.formatting import counted
 from kilonet.host.storage_faults import StorageError, retrying
-from kilonet_workers.cli.terminal import complain, counted
+from kilonet_workers.cli.terminal import complain
 from kilonet_workers.distributed.exit_status import (
     BAD_INPUT,
     FAILED,

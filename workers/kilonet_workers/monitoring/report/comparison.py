@@ -3,10 +3,11 @@
 import json
 from collections.abc import Sequence
 
+from kilonet.host.formatting import duration
 from kilonet_workers.monitoring.report.charts import Curve, chart
 from kilonet_workers.monitoring.report.markup import Html, joined, note, table, tag
 from kilonet_workers.monitoring.report.runs import Run
-from kilonet_workers.monitoring.status import HEADINGS, duration
+from kilonet_workers.monitoring.status import HEADINGS
 from kilonet_workers.run.differences import all_keys
 
 _CHARTS = (

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from kilonet_workers.cli.terminal import printable
+from kilonet.host.formatting import printable
 
 
 class Html(str):
