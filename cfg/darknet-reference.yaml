@@ -1,7 +1,7 @@
-# Darknet Reference. Published: 61.1% top-1, 83.0% top-5.
-# Source: pjreddie/darknet, cfg/darknet.cfg with its training batch.
-# Differs: as docs/darknet.md lists. Batch norm takes its statistics over 32 images and not 128, so that four
-# ranks can share a batch.
+# Darknet Reference with Darknet's own recipe. Published: 61.1% top-1, 83.0% top-5.
+# Source: pjreddie/darknet, cfg/darknet.cfg with the batch size that it gives for training.
+# Differs: in the ways that docs/darknet.md lists. Also, batch norm computes its statistics over 32 images instead of
+# 128, so that a batch can be divided among four ranks.
 model: darknet
 decoding: torchvision
 image_size: 256

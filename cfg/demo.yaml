@@ -1,4 +1,4 @@
-# What `kilonet demo` trains on its drawn shapes.
+# The small network that `kilonet demo` trains on generated images of shapes.
 model:
   - {type: convolutional, filters: 16, size: 3, padding: same, batch_norm: true, activation: leaky}
   - {type: maxpool, size: 2}

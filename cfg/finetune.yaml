@@ -1,8 +1,8 @@
-# Fine-tunes pretrained weights on your own class folders, however small and uneven.
-# If they have no validation split, a fifth of each class is held out:
+# Fine-tunes pretrained weights on your own dataset, even a small or imbalanced one.
 #   kilonet train finetune --init hf:timm/resnet18.a1_in1k --data photos --out runs/photos
-# The model follows the weights. There is no mirroring, as it would confuse classes such as left and right.
-# docs/performance.md gives the results.
+# If the dataset has no validation split, a fifth of each class is held out. The architecture of the --init weights
+# replaces the model below. Images are not flipped, because that would confuse classes such as left and right.
+# docs/performance.md gives the measured accuracy.
 model: resnet18
 holdout: 0.2
 sampling: balanced

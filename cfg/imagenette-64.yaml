@@ -1,4 +1,4 @@
-# ResNet-18 on Imagenette at 64 px: a few minutes on two CPU cores.
+# ResNet-18 on Imagenette at 64 px. It trains in a few minutes on two CPU cores.
 model: resnet18
 image_size: 64
 epochs: 5

@@ -1,5 +1,5 @@
-# A small residual network that learns Imagenette from scratch in a quarter of an hour on two cores.
-# The settings were chosen with holdout=0.15. docs/performance.md gives the result.
+# A small residual network that learns Imagenette from scratch in about a quarter of an hour on two CPU cores.
+# The settings were tuned on held-out training images (holdout=0.15). docs/performance.md gives the measured accuracy.
 model:
   - &conv {type: convolutional, filters: 32, size: 3, stride: 2, padding: same, batch_norm: true, activation: relu}
   - &same {<<: *conv, filters: 64, stride: 1}

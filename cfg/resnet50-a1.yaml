@@ -1,8 +1,8 @@
-# ResNet-50 by timm's A1 procedure. Published: 80.4% top-1, 94.6% top-5.
-# Source: Wightman et al. 2021, "ResNet strikes back" (arXiv:2110.00476), by way of mmpretrain's configs and others' timm
-# commands; the accuracy is from the card of timm/resnet50.a1_in1k.
-# Differs: the rate moves at each update, from and to zero; training always resizes bicubically; an image is mixed with
-# its neighbour, not with its opposite in the batch.
+# ResNet-50 with timm's A1 procedure. Published: 80.4% top-1, 94.6% top-5.
+# Source: Wightman et al. 2021, "ResNet strikes back" (arXiv:2110.00476). The settings were taken from mmpretrain's
+# configs and third parties' timm commands, and the accuracy from the model card of timm/resnet50.a1_in1k.
+# Differs: the learning rate changes at every update, and starts and ends at zero. Training always resizes with the
+# bicubic filter. Mixup and cutmix pair each image with its neighbour, where timm reverses the batch.
 model: resnet50
 decoding: torchvision
 val_resize: 235

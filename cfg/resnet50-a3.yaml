@@ -1,6 +1,6 @@
-# ResNet-50 by timm's A3 procedure, its shortest. Published: 78.1% top-1, 93.8% top-5.
-# Source: as for resnet50-a1, whose model card gives this accuracy too.
-# Differs: as resnet50-a1 does.
+# ResNet-50 with A3, the shortest of timm's procedures. Published: 78.1% top-1, 93.8% top-5.
+# Source: the same as for resnet50-a1, whose model card also gives this accuracy.
+# Differs: in the ways that resnet50-a1 lists.
 extends: resnet50-a1
 image_size: 160
 val_size: 224

@@ -1,7 +1,8 @@
-# ResNet-50 in 32 epochs, after FFCV. Published: 76.6% top-1.
+# ResNet-50 with FFCV's 32-epoch recipe. Published: 76.6% top-1.
 # Source: libffcv/ffcv-imagenet, rn50_configs/rn50_32_epochs.yaml and train_imagenet.py, on 8 GPUs.
-# Differs: validation averages the mirror's probabilities, not its logits; no bias or batch norm is decayed, where theirs
-# decays the classifier's bias and the projections' batch norms; the images are the originals, resized by Pillow.
+# Differs: test-time flipping averages probabilities instead of logits. No bias or batch norm has weight decay, whereas
+# FFCV decays the classifier's bias and the batch norms of the downsampling shortcuts. The images are the original
+# files, resized by Pillow.
 model: resnet50
 decoding: torchvision
 blurpool: true

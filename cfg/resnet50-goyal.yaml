@@ -1,6 +1,7 @@
-# ResNet-50 at a batch of 8,192, after Goyal et al. Published: 76.3% top-1.
-# Source: Goyal et al. 2017, "Accurate, Large Minibatch SGD" (arXiv:1706.02677), by way of others' descriptions.
-# Differs: the classifier starts as torchvision's does, and its bias is not decayed; there is no colour augmentation.
+# ResNet-50 with the large-batch recipe of Goyal et al., at a batch size of 8,192. Published: 76.3% top-1.
+# Source: Goyal et al. 2017, "Accurate, Large Minibatch SGD" (arXiv:1706.02677), as third parties describe it.
+# Differs: the classifier is initialised as in torchvision, and its bias has no weight decay. There is no colour
+# augmentation.
 model: resnet50
 decoding: torchvision
 epochs: 90

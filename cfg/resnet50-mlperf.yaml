@@ -1,7 +1,7 @@
-# ResNet-50 with LARS, after NVIDIA's entry in MLPerf Training v3.0. Published: 76.0% top-1 at epoch 35.
+# ResNet-50 with LARS, as in NVIDIA's entry in MLPerf Training v3.0. Published: 76.0% top-1 at epoch 35.
 # Source: mlcommons/training_results_v3.0, NVIDIA's MXNet ResNet on 8 GPUs.
-# Differs: LARS is timm's, which applies the rate after the momentum; the crops, normalisation and initial weights are
-# kilonet's defaults; all 37 epochs are run.
+# Differs: LARS is timm's version, which applies the learning rate after the momentum. The crops, normalisation and
+# initial weights are kilonet's defaults. Training runs for all 37 epochs.
 model: resnet50
 decoding: torchvision
 epochs: 37

@@ -1,6 +1,7 @@
-# ResNet-50 by torchvision's first recipe. Published: 76.1% top-1, 92.9% top-5.
+# ResNet-50 with torchvision's V1 recipe. Published: 76.1% top-1, 92.9% top-5.
 # Source: pytorch/vision, references/classification/train.py with its defaults, on 8 GPUs (IMAGENET1K_V1).
-# Differs: each epoch leaves out the last part of a batch; bf16 on a GPU; JPEGs are decoded at a reduced scale.
+# Differs: each epoch drops its last incomplete batch. A GPU computes in bf16. JPEGs are decoded at a reduced scale
+# where the crop allows it.
 model: resnet50
 decoding: torchvision
 epochs: 90

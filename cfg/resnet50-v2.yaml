@@ -1,7 +1,8 @@
-# ResNet-50 by torchvision's second recipe. Published: 80.9% top-1, 95.4% top-5.
+# ResNet-50 with torchvision's V2 recipe. Published: 80.9% top-1, 95.4% top-5.
 # Source: pytorch/vision, references/classification/train.py, as run in its pull request 6433 (IMAGENET1K_V2).
-# Differs: the rate moves at each update, not each epoch; the EMA moves at each update, by a 32nd of the step that theirs
-# takes every 32; the classifier's bias is not decayed; mixed images are rounded to bytes.
+# Differs: the learning rate changes at every update instead of every epoch. torchvision updates its EMA every 32
+# updates, whereas this one is updated every time, by 1/32 as much. The classifier's bias has no weight decay. Images
+# are rounded to 8 bits after mixup.
 model: resnet50
 decoding: torchvision
 image_size: 176

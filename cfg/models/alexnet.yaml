@@ -1,4 +1,4 @@
-# AlexNet (Krizhevsky 2014) with torchvision's shapes, initial distributions and tensor names.
+# AlexNet (Krizhevsky 2014), with torchvision's shapes, initialisation and tensor names.
 - &conv {type: convolutional, name: features.0, filters: 64, size: 11, stride: 4, padding: 2, activation: relu,
          weight_init: {name: uniform}, bias_init: {name: uniform}}
 - {type: maxpool, size: 3, stride: 2}

@@ -1,4 +1,4 @@
-# VGG-16 (Simonyan and Zisserman 2014) with torchvision's shapes, initial distributions and tensor names.
+# VGG-16 (Simonyan and Zisserman 2014), with torchvision's shapes, initialisation and tensor names.
 - &conv {type: convolutional, name: features.0, filters: 64, size: 3, padding: 1, activation: relu,
          weight_init: {name: he_normal, fan: out}}
 - {<<: *conv, name: features.2, filters: 64}
