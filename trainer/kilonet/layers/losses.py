@@ -1,8 +1,7 @@
 """The layers that end a network."""
 
 import math
-from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from kilonet.config.section import Count, Positive
 from kilonet.errors import InputError
@@ -13,7 +12,7 @@ from kilonet.layers.base import Layer, describe_shape
 
 
 class LossLayer(Layer):
-    """It takes its input flattened in C,H,W order."""
+    """The base of the layers that end a network. The input is flattened in C,H,W order, to one value a class."""
 
     def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
         if math.prod(x.shape[1:]) != graph.classes:
@@ -25,15 +24,28 @@ class LossLayer(Layer):
             flat = Tensor(name, (x.shape[0], 1, 1, graph.classes))
             graph.ops.append(ops.Flatten(x, flat))
             x = flat
-        loss = self._loss(graph, x)
-        # Logits rank the classes only within a group.
-        graph.ops += loss, ops.LabelRank(x if loss.groups == 1 else graph.scores, graph.labels, graph.label_ranks)
+        objective = graph.objective
+        shared: dict[str, Any] = {
+            "x": x,
+            "labels": graph.labels,
+            "scores": graph.scores,
+            "losses": graph.losses,
+            "smoothing": objective.label_smoothing,
+            "mixup_params": graph.mixup_params,
+        }
+        loss = self._loss(graph, shared)
+        if objective.binary:  # the recipe's loss replaces the model's
+            loss = ops.BinaryCrossEntropy(**shared, threshold=objective.threshold)
+        ranked = x if self._logits_rank_classes() else graph.scores
+        graph.ops += loss, ops.LabelRank(ranked, graph.labels, graph.label_ranks)
         return x
 
-    def _loss(self, graph: Graph, x: Tensor) -> ops.Loss:
-        smoothing, _, binary, threshold, _ = graph.objective
-        arrays = x, graph.labels, graph.scores, graph.losses
-        return ops.Loss(*arrays, False, smoothing, mixup_params=graph.mixup_params, binary=binary, threshold=threshold)
+    def _loss(self, graph: Graph, shared: dict[str, Any]) -> ops.Loss:
+        """The layer's own loss op. `shared` holds the fields that every loss has."""
+        return ops.SquaredError(**shared)
+
+    def _logits_rank_classes(self) -> bool:
+        return True
 
 
 class Softmax(LossLayer):
@@ -43,10 +55,14 @@ class Softmax(LossLayer):
     groups: Count = 1
     temperature: Positive = 1.0
 
-    def _loss(self, graph: Graph, x: Tensor) -> ops.Loss:
+    def _loss(self, graph: Graph, shared: dict[str, Any]) -> ops.Loss:
         if graph.classes % self.groups:
             raise InputError(f"{self.groups} groups must divide the {graph.classes} classes")
-        return replace(super()._loss(graph, x), softmax=True, groups=self.groups, temperature=self.temperature)
+        return ops.SoftmaxCrossEntropy(**shared, groups=self.groups, temperature=self.temperature)
+
+    def _logits_rank_classes(self) -> bool:
+        """Logits of different groups cannot be compared, as each group has its own normaliser."""
+        return self.groups == 1
 
 
 class SquaredError(LossLayer):

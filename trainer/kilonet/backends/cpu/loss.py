@@ -1,6 +1,6 @@
 """Losses and top-k, on arrays of images by classes."""
 
-from functools import partial
+from functools import partial, singledispatch
 
 import numpy as np
 
@@ -22,8 +22,8 @@ def _bind_loss(op: ops.Loss, binder: Binder) -> list[Call]:
 
 
 @bind.register
-def _bind_place(op: ops.LabelRank, binder: Binder) -> list[Call]:
-    return [binder.by_rows(_place, [binder.matrix(op.x), binder.array(op.labels), binder.array(op.label_ranks)])]
+def _bind_label_rank(op: ops.LabelRank, binder: Binder) -> list[Call]:
+    return [binder.by_rows(_rank_labels, [binder.matrix(op.x), binder.array(op.labels), binder.array(op.label_ranks)])]
 
 
 @bind.register
@@ -51,26 +51,52 @@ def _loss(
     targets[rows, labels] += (1 - op.smoothing) * (1 if shares is None else shares)
     if shares is not None:
         targets[rows, partners] += (1 - op.smoothing) * (1 - shares)
-    if op.binary:
-        if op.threshold is not None:
-            targets[:] = targets > op.threshold
-        scores[:] = 1 / (1 + np.exp(-x))
-        losses[:] = (np.logaddexp(0, x) - targets * x).mean(axis=1)
-        gradient = (scores - targets) / x.shape[1]
-    elif op.softmax:
-        logits, wanted = (values.reshape(len(x), op.groups, -1) for values in (x / op.temperature, targets))
-        shifted = logits - logits.max(axis=2, keepdims=True)
-        log_probabilities = shifted - np.log(np.exp(shifted).sum(axis=2, keepdims=True))
-        probabilities = np.exp(log_probabilities, out=scores.reshape(logits.shape))
-        losses[:] = -(wanted * log_probabilities).sum(axis=(1, 2))
-        gradient = (probabilities * wanted.sum(axis=2, keepdims=True) - wanted).reshape(x.shape) / op.temperature
-    else:
-        scores[:] = x
-        losses[:] = np.square(x - targets).sum(axis=1)
-        gradient = 2 * (x - targets)
+    gradient = _score(op, x, targets, scores, losses)
     if dx is not None:
         np.multiply(gradient, op.gradient_scale, out=dx)
 
 
-def _place(x: HostArray, labels: HostArray, label_ranks: HostArray) -> None:
+@singledispatch
+def _score(op: ops.Loss, x: HostArray, targets: HostArray, scores: HostArray, losses: HostArray) -> HostArray:
+    """Fills `scores` and `losses`, and returns each image's d loss / dx."""
+    raise TypeError(f"the CPU backend has no {type(op).__name__}")
+
+
+@_score.register
+def _softmax_cross_entropy(
+    op: ops.SoftmaxCrossEntropy, x: HostArray, targets: HostArray, scores: HostArray, losses: HostArray
+) -> HostArray:
+    logits = (x / op.temperature).reshape(len(x), op.groups, -1)
+    targets = targets.reshape(logits.shape)
+    shifted = logits - logits.max(axis=2, keepdims=True)
+    log_probabilities = shifted - np.log(np.exp(shifted).sum(axis=2, keepdims=True))
+    probabilities = np.exp(log_probabilities, out=scores.reshape(logits.shape))
+    losses[:] = -(targets * log_probabilities).sum(axis=(1, 2))
+    gradient: HostArray = probabilities * targets.sum(axis=2, keepdims=True) - targets
+    return gradient.reshape(x.shape) / op.temperature
+
+
+@_score.register
+def _binary_cross_entropy(
+    op: ops.BinaryCrossEntropy, x: HostArray, targets: HostArray, scores: HostArray, losses: HostArray
+) -> HostArray:
+    if op.threshold is not None:
+        targets[:] = targets > op.threshold
+    scores[:] = 1 / (1 + np.exp(-x))
+    losses[:] = (np.logaddexp(0, x) - targets * x).mean(axis=1)
+    gradient: HostArray = (scores - targets) / x.shape[1]
+    return gradient
+
+
+@_score.register
+def _squared_error(
+    op: ops.SquaredError, x: HostArray, targets: HostArray, scores: HostArray, losses: HostArray
+) -> HostArray:
+    scores[:] = x
+    errors: HostArray = x - targets
+    losses[:] = np.square(errors).sum(axis=1)
+    return 2 * errors
+
+
+def _rank_labels(x: HostArray, labels: HostArray, label_ranks: HostArray) -> None:
     label_ranks[:] = ops.rank_labels(x, labels)

@@ -225,12 +225,14 @@ def _flatten(op: ops.Flatten, node: Builder) -> None:
 
 
 @translate.register
-def _scores(op: ops.Loss, node: Builder) -> None:
-    scores: Operand = op.x
-    if op.softmax:
-        logits = node.reshape(node.scaled(op.x, 1 / op.temperature), op.groups, op.x.channels // op.groups)
-        scores = node("Softmax", logits, axis=-1)
-    node.values[op.scores] = node("Flatten", scores)
+def _softmax_scores(op: ops.SoftmaxCrossEntropy, node: Builder) -> None:
+    logits = node.reshape(node.scaled(op.x, 1 / op.temperature), op.groups, op.x.channels // op.groups)
+    node.values[op.scores] = node("Flatten", node("Softmax", logits, axis=-1))
+
+
+@translate.register
+def _raw_scores(op: ops.SquaredError, node: Builder) -> None:
+    node.values[op.scores] = node("Flatten", op.x)
 
 
 @translate.register

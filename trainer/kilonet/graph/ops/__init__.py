@@ -21,7 +21,16 @@ from kilonet.graph.ops.convolution import BiasBackward, Conv, ConvBackwardInput,
 from kilonet.graph.ops.elementwise import Add, ChannelProducts, Convert, Dropout, ScaleChannels
 from kilonet.graph.ops.input import FoldWeights, Mix, MixupParams, NormalizeImages, mix
 from kilonet.graph.ops.layout import CopySlice, Crop, Flatten, Region, Span
-from kilonet.graph.ops.loss import TOP_K, AccumulateMetrics, LabelRank, Loss, rank_labels
+from kilonet.graph.ops.loss import (
+    TOP_K,
+    AccumulateMetrics,
+    BinaryCrossEntropy,
+    LabelRank,
+    Loss,
+    SoftmaxCrossEntropy,
+    SquaredError,
+    rank_labels,
+)
 from kilonet.graph.ops.normalization import (
     BatchMoments,
     BatchNorm,
@@ -83,6 +92,7 @@ __all__ = [
     "BendBackward",
     "Bends",
     "BiasBackward",
+    "BinaryCrossEntropy",
     "Blur",
     "ChannelProducts",
     "ChunkSquares",
@@ -118,7 +128,9 @@ __all__ = [
     "ScaleChannels",
     "Settings",
     "Slopes",
+    "SoftmaxCrossEntropy",
     "Span",
+    "SquaredError",
     "Swap",
     "TensorSquares",
     "Trust",

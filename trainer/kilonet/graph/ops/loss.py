@@ -12,12 +12,10 @@ TOP_K = 5
 
 @dataclass(frozen=True, eq=False)
 class Loss(Op):
-    """Each image's scores and loss against its smoothed one-hot label, and dx = gradient_scale * d loss / dx.
+    """The base of the losses: each image's scores and loss, and in training dx = gradient_scale * d loss / dx.
 
-    With `softmax` the scores are softmax(x / temperature) within each group, and the loss is cross-entropy. Without,
-    they are x and the squared error. `mixup_params` gives part of each label to the image before.
-    With `binary`, the loss is the mean binary cross-entropy of x,
-    against targets that are 0 or 1 by the `threshold` if there is one.
+    The target is the one-hot label with label `smoothing`. With `mixup_params`, part of it goes to the label of the
+    image before.
     """
 
     writes = ("scores", "losses", "dx")
@@ -25,15 +23,33 @@ class Loss(Op):
     labels: Tensor
     scores: Tensor
     losses: Tensor
-    softmax: bool
     smoothing: float
+    mixup_params: Tensor | None = None
     dx: Tensor | None = None
     gradient_scale: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class SoftmaxCrossEntropy(Loss):
+    """Cross-entropy of the scores, which are softmax(x / temperature) within each of `groups` runs of classes."""
+
     groups: int = 1
     temperature: float = 1.0
-    mixup_params: Tensor | None = None
-    binary: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class BinaryCrossEntropy(Loss):
+    """The mean over classes of the binary cross-entropy of the scores, which are sigmoid(x).
+
+    With a `threshold`, targets above it become 1 and the others 0.
+    """
+
     threshold: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class SquaredError(Loss):
+    """The sum over classes of (x - target)^2. The scores are x itself."""
 
 
 @dataclass(frozen=True, eq=False)

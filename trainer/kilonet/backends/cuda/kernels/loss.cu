@@ -9,15 +9,6 @@ struct Logits {
     int images, classes, stored_classes;
 };
 
-enum LossKind : int { SQUARED_ERROR, CROSS_ENTROPY, BINARY };
-
-struct Objective {
-    LossKind kind;
-    int groups;
-    float inverse_temperature, smoothing, gradient_scale;
-    float threshold;  // negative for none
-};
-
 DEVICE float log_sum_exp(const Operand* row, int classes, float scale) {
     float largest = negative_infinity(), sum = 0.0f;
     for (int c = lane_index(); c < classes; c += WARP) largest = fmaxf(largest, scale * load_one(row + c));
@@ -39,40 +30,88 @@ struct Targets {
     }
 };
 
-// `mixup_params` and `dx` may be null. dx is where 1/batch enters, as gradient_scale.
-KERNEL(BLOCK) loss(const Operand* x, const int* labels, const float* mixup_params, float* scores, float* losses, Operand* dx,
-                   Logits logits, Objective objective) {
-    const int image = warp_in_grid();
-    if (image >= logits.images) return;
-    const int first = image * logits.stored_classes, width = logits.classes / objective.groups;
-    const float share = mixup_params ? mixup_params[image * BLEND_FLOATS + LABEL_SHARE] : 1.0f, scale = objective.inverse_temperature;
-    const Targets targets = {labels[image], labels[partner_of(image, logits.images)], share, objective.smoothing};
+// The part of a loss kernel that does not depend on the loss: one image's rows of the arguments, and its targets.
+struct ImageLoss {
+    const Operand* x;
+    float *scores, *loss;
+    Operand* dx;  // null outside training
+    Logits logits;
+    Targets targets;
+    float gradient_scale;  // where 1/batch enters
+
+    DEVICE float target(int c) const { return targets.of(c, 1, logits.classes); }
+
+    DEVICE void write(int c, float score, float gradient) const {
+        scores[c] = score;
+        if (dx) store_one(dx + c, gradient * gradient_scale);
+    }
+
+    // Zeroes the padding of dx, and stores the sum of the lanes' terms as the image's loss.
+    DEVICE void finish(float sum) const {
+        if (const int c = logits.classes + lane_index(); dx && c < logits.stored_classes) store_one(dx + c, 0.0f);
+        sum = warp_sum(sum);
+        if (lane_index() == 0) *loss = sum;
+    }
+};
+
+// For this warp's image. `mixup_params` and `dx` may be null.
+DEVICE ImageLoss image_loss(const Operand* x, const int* labels, const float* mixup_params, float* scores,
+                            float* losses, Operand* dx, Logits logits, float smoothing, float gradient_scale) {
+    const int image = warp_in_grid(), first = image * logits.stored_classes;
+    const float share = mixup_params ? mixup_params[image * BLEND_FLOATS + LABEL_SHARE] : 1.0f;
+    const Targets targets = {labels[image], labels[partner_of(image, logits.images)], share, smoothing};
+    Operand* dx_row = dx ? dx + first : nullptr;
+    return {x + first, scores + image * logits.classes, losses + image, dx_row, logits, targets, gradient_scale};
+}
+
+KERNEL(BLOCK) softmax_cross_entropy(const Operand* x, const int* labels, const float* mixup_params, float* scores,
+                                    float* losses, Operand* dx, Logits logits, float smoothing, float gradient_scale,
+                                    int groups, float inverse_temperature) {
+    if (warp_in_grid() >= logits.images) return;
+    const ImageLoss image = image_loss(x, labels, mixup_params, scores, losses, dx, logits, smoothing, gradient_scale);
+    const int width = logits.classes / groups;
     float sum = 0.0f;
     for (int start = 0; start < logits.classes; start += width) {
-        const float normalizer = objective.kind == CROSS_ENTROPY ? log_sum_exp(x + first + start, width, scale) : 0.0f;
-        const float group_target = targets.of(start, width, logits.classes);
+        const float normalizer = log_sum_exp(image.x + start, width, inverse_temperature);
+        const float group_target = image.targets.of(start, width, logits.classes);
         for (int c = start + lane_index(); c < start + width; c += WARP) {
-            const float value = load_one(x + first + c), target = targets.of(c, 1, logits.classes);
-            float score = value, gradient;
-            if (objective.kind == CROSS_ENTROPY) {
-                const float log_score = scale * value - normalizer;
-                score = expf(log_score), gradient = scale * (score * group_target - target);
-                sum -= target * log_score;
-            } else if (objective.kind == BINARY) {
-                const float wanted = objective.threshold < 0.0f ? target : target > objective.threshold ? 1.0f : 0.0f;
-                score = 1.0f / (1.0f + expf(-value)), gradient = (score - wanted) / logits.classes;
-                sum += (fmaxf(value, 0.0f) + log1pf(expf(-fabsf(value))) - wanted * value) / logits.classes;
-            } else {
-                gradient = 2.0f * (value - target);
-                sum += (value - target) * (value - target);
-            }
-            scores[image * logits.classes + c] = score;
-            if (dx) store_one(dx + first + c, gradient * objective.gradient_scale);
+            const float log_score = inverse_temperature * load_one(image.x + c) - normalizer;
+            const float score = expf(log_score), target = image.target(c);
+            image.write(c, score, inverse_temperature * (score * group_target - target));
+            sum -= target * log_score;
         }
     }
-    if (const int c = logits.classes + lane_index(); dx && c < logits.stored_classes) store_one(dx + first + c, 0.0f);
-    sum = warp_sum(sum);
-    if (lane_index() == 0) losses[image] = sum;
+    image.finish(sum);
+}
+
+// A negative `threshold` stands for none.
+KERNEL(BLOCK) binary_cross_entropy(const Operand* x, const int* labels, const float* mixup_params, float* scores,
+                                   float* losses, Operand* dx, Logits logits, float smoothing, float gradient_scale,
+                                   float threshold) {
+    if (warp_in_grid() >= logits.images) return;
+    const ImageLoss image = image_loss(x, labels, mixup_params, scores, losses, dx, logits, smoothing, gradient_scale);
+    float sum = 0.0f;
+    for (int c = lane_index(); c < logits.classes; c += WARP) {
+        const float value = load_one(image.x + c), score = 1.0f / (1.0f + expf(-value));
+        float target = image.target(c);
+        if (threshold >= 0.0f) target = target > threshold ? 1.0f : 0.0f;
+        image.write(c, score, (score - target) / logits.classes);
+        sum += (fmaxf(value, 0.0f) + log1pf(expf(-fabsf(value))) - target * value) / logits.classes;
+    }
+    image.finish(sum);
+}
+
+KERNEL(BLOCK) squared_error(const Operand* x, const int* labels, const float* mixup_params, float* scores,
+                            float* losses, Operand* dx, Logits logits, float smoothing, float gradient_scale) {
+    if (warp_in_grid() >= logits.images) return;
+    const ImageLoss image = image_loss(x, labels, mixup_params, scores, losses, dx, logits, smoothing, gradient_scale);
+    float sum = 0.0f;
+    for (int c = lane_index(); c < logits.classes; c += WARP) {
+        const float value = load_one(image.x + c), error = value - image.target(c);
+        image.write(c, value, 2.0f * error);
+        sum += error * error;
+    }
+    image.finish(sum);
 }
 
 // How many classes beat the label. Ties go to the lower index, and NaN comes last.

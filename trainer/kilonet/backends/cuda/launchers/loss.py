@@ -10,12 +10,26 @@ def _logits(launcher: Launcher, x: Tensor) -> tuple[int, int, int]:
     return x.pixels, x.channels, launcher.stored_channels(x)
 
 
-@launches.register
-def _loss(op: ops.Loss, launcher: Launcher) -> list[Launch]:
+def _loss(op: ops.Loss, launcher: Launcher, kernel: str, *own: int | float) -> list[Launch]:
+    """Launches a loss kernel with the arguments that all of them take, and then its `own`."""
     arrays = op.x, op.labels, op.mixup_params, op.scores, op.losses, op.dx
-    kind, threshold = 2 if op.binary else int(op.softmax), -1.0 if op.threshold is None else op.threshold
-    objective = kind, op.groups, 1 / op.temperature, float(op.smoothing), float(op.gradient_scale), threshold
-    return [launcher.launch("loss.cu", "loss", warp_grid(op.x.pixels), *arrays, _logits(launcher, op.x), objective)]
+    shared = _logits(launcher, op.x), float(op.smoothing), float(op.gradient_scale)
+    return [launcher.launch("loss.cu", kernel, warp_grid(op.x.pixels), *arrays, *shared, *own)]
+
+
+@launches.register
+def _softmax_cross_entropy(op: ops.SoftmaxCrossEntropy, launcher: Launcher) -> list[Launch]:
+    return _loss(op, launcher, "softmax_cross_entropy", op.groups, 1 / op.temperature)
+
+
+@launches.register
+def _binary_cross_entropy(op: ops.BinaryCrossEntropy, launcher: Launcher) -> list[Launch]:
+    return _loss(op, launcher, "binary_cross_entropy", -1.0 if op.threshold is None else float(op.threshold))
+
+
+@launches.register
+def _squared_error(op: ops.SquaredError, launcher: Launcher) -> list[Launch]:
+    return _loss(op, launcher, "squared_error")
 
 
 @launches.register
