@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import time
 from html import unescape
 
@@ -15,7 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import kilonet as api
 from kilonet.config.catalog import shipped_recipes
 from kilonet.formats.imagenet import briefly
-from kilonet_workers.monitoring.report.page import report_page
+from kilonet_workers.monitoring.report.page import is_report, report_page
 from kilonet_workers.monitoring.status import status_of
 from kilonet_workers.run.directory import RunDirectory
 from tests.support.commands import (
@@ -85,7 +86,30 @@ def test_the_report_needs_no_data_and_takes_runs_of_every_age(odd, tmp_path):
     with (moved / "insights/history.jsonl").open("a") as history:
         history.write('{"step": 13, "rat')
     page = report_page([RunDirectory(path) for path in (moved, *(REPOSITORY / "tests/stored").glob("run-*"))])
-    assert "blue.JPEG" in page and "None has been noted yet" in page and not re.search(r"https?:|<link|url\(", page)
+    assert (
+        "blue.JPEG" in page and "Nothing has been recorded yet" in page and not re.search(r"https?:|<link|url\(", page)
+    )
+
+
+def test_the_report_escapes_users_text_and_spells_out_control_characters(odd):
+    page = report_page([RunDirectory(odd / "first"), RunDirectory(odd / "<b>second")])
+    assert TAG not in page and "<b>" not in page and "\x1b" not in page
+    assert TAG in unescape(page) and "=1+1,[bold]\\x1b[31m" in page
+
+
+def test_reports_of_this_and_earlier_releases_are_recognised(odd, tmp_path):
+    page = tmp_path / "report.html"
+    page.write_text(report_page([RunDirectory(odd / "first")]))
+    assert is_report(page)
+    page.write_text('<!doctype html><html lang="en"><head><meta charset="utf-8"><title>kilonet: runs/a</title>')
+    assert is_report(page)
+    page.write_text("<!doctype html>\n<title>My notes</title>")
+    assert not is_report(page)
+
+
+def test_jinja2_is_not_imported_until_a_report_is_made():
+    code = "import sys, kilonet_workers.cli.app, kilonet_workers.monitoring.report.page; print('jinja2' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=HANG_S) == "False\n"
 
 
 def test_the_report_never_writes_over_another_kind_of_file(odd):
@@ -152,7 +176,7 @@ def test_status_gives_a_line_for_each_run(train, run, tmp_path, finished_run, od
     assert len(lines := done.stdout.splitlines()) == 5 and "data: not a run directory" in done.stderr
     assert re.search(r"finished +12/12 100% +[\d,]+ +- +100\.00% +100\.00%$", lines[3])
     assert "not a run directory" in refusal("status", run, tmp_path / "none")
-    assert "None has been noted yet" in report_page([RunDirectory(run), RunDirectory(diverged)])
+    assert "Nothing has been recorded yet" in report_page([RunDirectory(run), RunDirectory(diverged)])
 
 
 @pytest.mark.slow

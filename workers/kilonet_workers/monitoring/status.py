@@ -1,11 +1,11 @@
-"""Where a run stands, from its files alone."""
+"""Works out a run's state, progress and best score from its files, for `kilonet status` and the report."""
 
 import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from kilonet.config.recipe import Recipe
 from kilonet.formats.records import latest_record, validations_at
@@ -15,7 +15,7 @@ from kilonet.host.formatting import counted, duration
 from kilonet_workers.distributed.lease import Holder
 from kilonet_workers.run.directory import RunDirectory, State
 
-Standing = Literal["running", "interrupted", "failed", "finished"]
+ShownState = Literal["running", "interrupted", "failed", "finished"]
 
 HEADINGS = "run", "state", "progress", "images/s", "left", "best top-1", "top-5", ""
 
@@ -24,80 +24,110 @@ _THREADS = 32
 
 @dataclass(frozen=True)
 class Status:
-    """Whatever is not known yet is None."""
+    """One run in the output of `kilonet status`. The fields are its JSON keys, and are None while not known."""
 
     run: str
-    state: Standing
-    detail: str
+    state: ShownState
+    detail: str  # who is running it or why it failed, and its restarts
     step: int
     steps: int | None
     images_per_s: float | None
-    seconds_left: float | None  # at that speed, from the last log line
-    best_top1: float | None  # in percent, of what `--which best` opens
-    best_top5: float | None  # of the same validation
+    seconds_left: float | None  # at that throughput, counted from the last log line
+    best_top1: float | None  # in percent, for the weights that `--which best` opens
+    best_top5: float | None  # from the same validation
     restarts: int
     updates_made_again: int
 
     def row(self) -> tuple[str, ...]:
+        """The cells of a table's row, in the order of `HEADINGS`."""
         progress = f"{self.step:,}/{self.steps:,} {self.step * 100 // self.steps}%" if self.steps else f"{self.step:,}"
-        speed = f"{self.images_per_s:,.0f}" if self.images_per_s else "-"
-        best = ("-" if value is None else f"{value:.2f}%" for value in (self.best_top1, self.best_top5))
-        return (
-            self.run,
-            self.state,
-            progress,
-            speed,
-            duration(self.seconds_left) if self.seconds_left else "-",
-            *best,
-            self.detail,
-        )
+        throughput = f"{self.images_per_s:,.0f}" if self.images_per_s else "-"
+        time_left = duration(self.seconds_left) if self.seconds_left else "-"
+        top1, top5 = ("-" if value is None else f"{value:.2f}%" for value in (self.best_top1, self.best_top5))
+        return self.run, self.state, progress, throughput, time_left, top1, top5, self.detail
+
+
+class RunHeader(NamedTuple):
+    """Facts about a run that every one of its checkpoints has in its header. All are None if none can be read."""
+
+    recipe: Recipe | None = None
+    steps_per_epoch: int | None = None
+
+
+def read_run_header(run: RunDirectory) -> RunHeader:
+    """Reads the header, and no tensors, of the run's newest readable checkpoint."""
+    checkpoints = checkpoints_in(run.replay_folder) | run.checkpoints()
+    for path in reversed(checkpoints.values()):
+        # A running job may be deleting this checkpoint.
+        with suppress(ValueError, KeyError, TypeError):
+            metadata = read_metadata(path)
+            return RunHeader(
+                recipe=stored_recipe(metadata, path),
+                steps_per_epoch=json.loads(metadata["steps_per_epoch"]),
+            )
+    return RunHeader()
 
 
 def statuses_of(runs: Sequence[RunDirectory]) -> list[Status]:
-    """Side by side, as a job that seems to have died on another host is watched for some seconds."""
+    """Reads the runs in threads, because it takes a few seconds to confirm that a job on another host is dead."""
     with ThreadPoolExecutor(_THREADS) as threads:
         return list(threads.map(status_of, runs))
 
 
 def status_of(run: RunDirectory) -> Status:
-    """It reads a few pieces of the records, however long the run."""
+    """Reads one run's status. It reads only a few parts of metrics.jsonl, however long the run is."""
     run.check_is_run()
-    # The lease first: a job that ends in between has by then said how.
+    # The lease is read before the state, so that a job that ends in between is not taken for one that died.
     holder = run.lease.holder() if run.state() == State.RUNNING else None
-    state, checkpoints, failures = run.state(), run.checkpoints(), run.failures()
-    recipe, steps_per_epoch = stored_plan(run)
-    total = recipe.total_steps(steps_per_epoch) if recipe and steps_per_epoch else None
-    latest, validated = latest_record(run.path, "train") or {}, validations_at(run.path, [*checkpoints, total or 0])
+    state = run.state()
+    checkpoints, failures, header = run.checkpoints(), run.failures(), read_run_header(run)
+    recipe = header.recipe
+    total_steps = recipe.total_steps(header.steps_per_epoch) if recipe and header.steps_per_epoch else None
+    latest = latest_record(run.path, "train") or {}
+    validations = validations_at(run.path, [*checkpoints, total_steps or 0])
     step = max([latest.get("step", 0), *checkpoints])
-    last_failure = next((own.cause for own in failures[-1:] if own.job == run.marker().job), None)
-    standing, detail = _standing(state, holder, total in validated, last_failure)
-    speed, left = latest.get("images_per_s"), None
-    if recipe and total and speed and standing != "finished":
-        left = latest.get("seconds_left", (total - step) * recipe.batch / speed)
-    best = best_of(checkpoints, validated)
-    top1, top5 = (best.score.top1, best.score.top5) if best else (None, None)
-    restarts = [own for own in failures if own.restarted]
-    again = sum(own.updates_lost for own in restarts)
+
+    failure_cause = failures[-1].cause if failures and failures[-1].job == run.marker().job else None
+    shown_state, detail = _shown_state(state, holder, failure_cause, has_final_validation=total_steps in validations)
+    restarts = [failure for failure in failures if failure.restarted]
+    updates_lost = sum(failure.updates_lost for failure in restarts)
     if restarts:
-        history = f"{counted(len(restarts), 'restart')}, {counted(again, 'update')} made again"
-        detail = "; ".join(filter(None, (detail, f"{history}; last failure: {restarts[-1].cause}")))
-    return Status(str(run.path), standing, detail, step, total, speed, left, top1, top5, len(restarts), again)
+        history = (
+            f"{counted(len(restarts), 'restart')}, {counted(updates_lost, 'update')} made again; "
+            f"last failure: {restarts[-1].cause}"
+        )
+        detail = f"{detail}; {history}" if detail else history
+
+    images_per_s, seconds_left = latest.get("images_per_s"), None
+    if recipe and total_steps and images_per_s and shown_state != "finished":
+        seconds_left = latest.get("seconds_left", (total_steps - step) * recipe.batch / images_per_s)
+    best = best_of(checkpoints, validations)
+    return Status(
+        run=str(run.path),
+        state=shown_state,
+        detail=detail,
+        step=step,
+        steps=total_steps,
+        images_per_s=images_per_s,
+        seconds_left=seconds_left,
+        best_top1=best.score.top1 if best else None,
+        best_top5=best.score.top5 if best else None,
+        restarts=len(restarts),
+        updates_made_again=updates_lost,
+    )
 
 
-def _standing(state: str | None, holder: Holder | None, has_ended: bool, failure: str | None) -> tuple[Standing, str]:
-    # The first run directories had no state.
-    if state == State.FINISHED or (state is None and has_ended):
+def _shown_state(
+    state: str | None, holder: Holder | None, failure_cause: str | None, *, has_final_validation: bool
+) -> tuple[ShownState, str]:
+    """The state to show and its explanation, given the content of run.state and the lease's live holder."""
+    # Run directories of version 1 have no run.state.
+    if state == State.FINISHED or (state is None and has_final_validation):
         return "finished", ""
+    if state == State.RUNNING and holder:
+        return "running", holder.name
     if state == State.RUNNING:
-        return ("running", holder.name) if holder else ("failed", failure or "its job died or was killed")
-    return ("failed", "diverged") if state == State.DIVERGED else ("interrupted", "")
-
-
-def stored_plan(run: RunDirectory) -> tuple[Recipe | None, int | None]:
-    """The recipe and its updates in an epoch, from a checkpoint's header alone."""
-    for path in reversed((checkpoints_in(run.replay_folder) | run.checkpoints()).values()):
-        # A live job may be dropping this one.
-        with suppress(ValueError, KeyError, TypeError):
-            metadata = read_metadata(path)
-            return stored_recipe(metadata, path), json.loads(metadata["steps_per_epoch"])
-    return None, None
+        return "failed", failure_cause or "its job died or was killed"
+    if state == State.DIVERGED:
+        return "failed", "diverged"
+    return "interrupted", ""

@@ -1,1 +1,1 @@
-"""One HTML page about one or more runs."""
+"""The HTML page of `kilonet report`. The modules work out what it shows, and templates/ holds its markup."""

@@ -1,44 +1,42 @@
-"""Line charts as inline SVG."""
+"""The geometry of the report's line charts, which templates/chart.html draws as inline SVG."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from kilonet.graph.tensor import HostArray
-from kilonet_workers.monitoring.report.markup import Html, tag
 
-# Okabe and Ito's, which people who confuse red and green can tell apart.
+# Okabe and Ito's palette, which people with red-green colour blindness can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444")
-_WIDTH, _HEIGHT = 380, 230
-_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 368, 10, 196
-_MOST_POINTS = 400
+_MAX_POINTS = 400
 
 
 class Points:
-    """Any number of them, kept as the means of neighbours."""
+    """A curve's (x, y) points in bounded memory. Past 400 of them, neighbours are merged into their means."""
 
     def __init__(self) -> None:
-        self._groups: list[list[float]] = []  # the sums of x and y, and how many
-        self._group_size = 1
+        self._bins: list[list[float]] = []  # each is [sum of x, sum of y, count]
+        self._bin_size = 1
 
     def add(self, x: float, y: float) -> None:
+        """Appends a point, unless its y is not finite."""
         if not math.isfinite(y):
             return
-        if not self._groups or self._groups[-1][2] == self._group_size:
-            if len(self._groups) == _MOST_POINTS:
-                self._groups, self._group_size = (
-                    np.reshape(self._groups, (-1, 2, 3)).sum(axis=1).tolist(),
-                    2 * self._group_size,
-                )
-            self._groups.append([0, 0, 0])
-        last = self._groups[-1]
-        last[:] = last[0] + x, last[1] + y, last[2] + 1
+        if not self._bins or self._bins[-1][2] == self._bin_size:
+            if len(self._bins) == _MAX_POINTS:
+                self._bins = np.reshape(self._bins, (-1, 2, 3)).sum(axis=1).tolist()
+                self._bin_size *= 2
+            self._bins.append([0, 0, 0])
+        sum_x, sum_y, count = self._bins[-1]
+        self._bins[-1] = [sum_x + x, sum_y + y, count + 1]
 
     def means(self) -> HostArray:
-        groups: HostArray = np.array(self._groups, float).reshape(-1, 3)
-        return groups[:, :2] / groups[:, 2:]
+        """The points to plot, with shape (N, 2) and N at most 400."""
+        bins: HostArray = np.array(self._bins, float).reshape(-1, 3)
+        return bins[:, :2] / bins[:, 2:]
 
 
 class Curve(NamedTuple):
@@ -48,44 +46,81 @@ class Curve(NamedTuple):
     is_dashed: bool = False
 
 
+class Frame:
+    """A chart's size and the edges of its plot area, in SVG units. y grows downwards."""
+
+    width, height = 380, 230
+    left, right = 52, 368
+    top, bottom = 10, 196
+
+
+class Tick(NamedTuple):
+    value: float
+    position: float  # along its axis, in SVG units
+
+
+class Line(NamedTuple):
+    """A curve as it is drawn."""
+
+    curve: Curve
+    vertices: list[tuple[float, float]]  # (x, y) in SVG units
+    last_value: float
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A line chart that is ready to draw. It has no lines or ticks if no curve has a point yet."""
+
+    title: str
+    lines: Sequence[Line] = ()
+    x_ticks: Sequence[Tick] = ()
+    y_ticks: Sequence[Tick] = ()
+    frame = Frame
+
+
 def colour_of(index: int) -> str:
+    """The CSS colour of the report's `index`-th run. Beyond the palette, hues are a golden angle apart."""
     return _COLOURS[index] if index < len(_COLOURS) else f"hsl({index * 137 % 360} 60% 40%)"
 
 
-def chart(title: str, x_name: str, curves: Sequence[Curve], *, from_zero: bool = False) -> Html:
-    lines = [(curve, points) for curve in curves if len(points := curve.points.means())]
-    if not lines:
-        return tag("figure", tag("figcaption", title), tag("p", "Nothing has been logged yet.", class_="note"))
-    everything = np.concatenate([points for _, points in lines])
-    xs = _ticks(0, everything[:, 0].max())
-    ys = _ticks(0 if from_zero else everything[:, 1].min(), everything[:, 1].max())
-
-    def place(x: float, y: float) -> tuple[float, float]:
-        return round(np.interp(x, (xs[0], xs[-1]), (_LEFT, _RIGHT)), 1), round(
-            np.interp(y, (ys[0], ys[-1]), (_BOTTOM, _TOP)), 1
-        )
-
-    parts = [tag("text", x_name, x=(_LEFT + _RIGHT) / 2, y=_HEIGHT - 3, text_anchor="middle")]
-    for value in ys:
-        y = place(0, value)[1]
-        parts += (
-            tag("line", x1=_LEFT, x2=_RIGHT, y1=y, y2=y),
-            tag("text", f"{value:,.6g}", x=_LEFT - 5, y=y + 4, text_anchor="end"),
-        )
-    parts += (tag("text", f"{value:,.8g}", x=place(value, 0)[0], y=_BOTTOM + 15, text_anchor="middle") for value in xs)
-    for curve, points in lines:
-        placed, hint = [place(x, y) for x, y in points], tag("title", f"{curve.name}: {points[-1, 1]:,.4g} at the end")
-        style = {"stroke": curve.colour} | ({"stroke_dasharray": "5 3"} if curve.is_dashed else {})
-        parts.append(tag("polyline", hint, points=" ".join(f"{x},{y}" for x, y in placed), **style))
-        parts.append(tag("circle", hint, cx=placed[-1][0], cy=placed[-1][1], r=2.5, fill=curve.colour))
-    drawing = tag("svg", parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
-    return tag("figure", tag("figcaption", title), drawing)
+def lay_out_chart(title: str, curves: Sequence[Curve], *, from_zero: bool = False) -> Chart:
+    """Chooses axes that cover all the curves, and scales the curves to them. The x axis always starts at zero."""
+    plotted = [(curve, points) for curve in curves if len(points := curve.points.means())]
+    if not plotted:
+        return Chart(title)
+    all_x, all_y = np.concatenate([points for _, points in plotted]).T
+    x_axis = _Axis(0, all_x.max(), Frame.left, Frame.right)
+    y_axis = _Axis(0 if from_zero else all_y.min(), all_y.max(), Frame.bottom, Frame.top)
+    lines = [
+        Line(curve, [(x_axis.position(x), y_axis.position(y)) for x, y in points], last_value=points[-1, 1])
+        for curve, points in plotted
+    ]
+    return Chart(title, lines, x_axis.ticks(), y_axis.ticks())
 
 
-def _ticks(low: float, high: float) -> list[float]:
-    """Round numbers that take in both."""
-    span = high - low if high - low > 1e-5 * abs(high) else abs(high) or 1
+class _Axis:
+    """Maps a range of values that covers [low, high] to the SVG coordinates from `start` to `end`."""
+
+    def __init__(self, low: float, high: float, start: float, end: float) -> None:
+        self._tick_values = _round_values(low, high)
+        self._start, self._end = start, end
+
+    def position(self, value: float) -> float:
+        limits = self._tick_values[0], self._tick_values[-1]
+        return round(float(np.interp(value, limits, (self._start, self._end))), 1)
+
+    def ticks(self) -> list[Tick]:
+        return [Tick(value, self.position(value)) for value in self._tick_values]
+
+
+def _round_values(low: float, high: float) -> list[float]:
+    """At least two evenly spaced round numbers that cover [low, high]."""
+    if high - low <= 1e-5 * abs(high):
+        # A flat curve has no range of its own, so it is shown against zero.
+        low, high = min(low, 0), max(high, 0)
+    span = high - low or 1
     power = 10.0 ** math.floor(math.log10(span / 5))
-    step = next(factor * power for factor in (1, 2, 5, 10) if factor * power * 6 >= span)
-    first = math.floor(low / step + 1e-9)
-    return [index * step for index in range(first, max(math.ceil(high / step - 1e-9), first + 1) + 1)]
+    spacing = next(factor * power for factor in (1, 2, 5, 10) if factor * power * 6 >= span)
+    first = math.floor(low / spacing + 1e-9)
+    last = max(math.ceil(high / spacing - 1e-9), first + 1)
+    return [index * spacing for index in range(first, last + 1)]

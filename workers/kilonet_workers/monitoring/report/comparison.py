@@ -1,75 +1,74 @@
-"""The parts of the report that put the runs side by side."""
+"""Works out the parts of the report that put the runs side by side: the summary, curves and recipes."""
 
 import json
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from kilonet.host.formatting import duration
-from kilonet_workers.monitoring.report.charts import Curve, chart
-from kilonet_workers.monitoring.report.markup import Html, joined, note, table, tag
+from kilonet_workers.monitoring.report.charts import Chart, Curve, lay_out_chart
 from kilonet_workers.monitoring.report.runs import Run
 from kilonet_workers.monitoring.status import HEADINGS
 from kilonet_workers.run.differences import all_keys
 
-_CHARTS = (
-    ("Training loss", "train", "loss"),
-    ("Validation loss", "val", "loss"),
-    ("Top-1, %", "val", "top1"),
-    ("Top-5, %", "val", "top5"),
-    ("Learning rate", "train", "lr"),
-    ("Images/s", "train", "images_per_s"),
+TIME_COLOURS = {
+    "compute": "#0072b2",
+    "data": "#e69f00",
+    "communication": "#cc79a7",
+    "validation": "#009e73",
+    "other": "#999",
+}
+
+
+class _Metric(NamedTuple):
+    """A chart's title, and the `kind` and key of its values in metrics.jsonl."""
+
+    title: str
+    kind: str
+    key: str
+    from_zero: bool = False
+
+
+_METRICS = (
+    _Metric("Training loss", "train", "loss"),
+    _Metric("Validation loss", "val", "loss"),
+    _Metric("Validation top-1, %", "val", "top1"),
+    _Metric("Validation top-5, %", "val", "top5"),
+    _Metric("Learning rate", "train", "lr", from_zero=True),
+    _Metric("Throughput, images/s", "train", "images_per_s", from_zero=True),
 )
-_PARTS = {"compute": "#0072b2", "data": "#e69f00", "communication": "#cc79a7", "validation": "#009e73", "other": "#999"}
 
 
-def overview(runs: Sequence[Run]) -> Html:
-    return table(HEADINGS, [(run.label, *run.status.row()[1:]) for run in runs], left_columns=2)
+def summary_headings(runs: Sequence[Run]) -> list[str]:
+    """The headings of the summary's numeric columns, which are keys of `Run.summary`."""
+    return [heading for heading in HEADINGS if heading not in ("run", "state", "")]
 
 
-def curves(runs: Sequence[Run]) -> Html:
-    figures = []
-    for title, kind, key in _CHARTS:
-        lines = [Curve(run.status.run, run.colour, run.points[kind, key]) for run in runs]
-        lines += (Curve(f"{run.status.run}, average", run.colour, run.points[kind, f"ema_{key}"], True) for run in runs)
-        figures.append(chart(title, "epoch", lines, from_zero=key in ("lr", "images_per_s")))
-    legend = tag("p", [run.label for run in runs], class_="legend")
-    dashes = [note("Dashed curves are of the weights' moving average.")] * any(run.recipe.ema_decay for run in runs)
-    return joined([legend, tag("div", figures, class_="charts"), dashes])
+def charts(runs: Sequence[Run]) -> list[Chart]:
+    """One chart for each metric, with a curve for each run and a dashed one for its EMA weights."""
+    found = []
+    for title, kind, key, from_zero in _METRICS:
+        curves = [Curve(run.name, run.colour, run.points[kind, key]) for run in runs]
+        curves += [Curve(f"{run.name}, EMA", run.colour, run.points[kind, f"ema_{key}"], True) for run in runs]
+        found.append(lay_out_chart(title, curves, from_zero=from_zero))
+    return found
 
 
-def recipes(runs: Sequence[Run]) -> Html:
-    """Where they differ. A run alone is set against the defaults."""
-    recipes, headings = [run.recipe for run in runs], [run.label for run in runs]
-    if len(runs) == 1:
-        recipes, headings = [*recipes, type(recipes[0])(model="")], [*headings, tag("span", "default")]
+def recipe_rows(runs: Sequence[Run]) -> dict[str, list[str | list[str]]]:
+    """Each run's value of every recipe key on which the runs differ. A single run is compared with the defaults.
+
+    A value is its text, or for a model that is a list of layers, one text for each layer.
+    """
+    recipes = [run.recipe for run in runs]
+    if len(recipes) == 1:
+        recipes.append(type(recipes[0])(model=""))
     columns = [{"model": recipe.model} | all_keys(recipe) for recipe in recipes]
-    rows = [
-        (key, *(_shown(own[key]) if key in own else "-" for own in columns))
-        for key in dict.fromkeys(key for own in columns for key in own)
-        if any(own.get(key) != columns[0].get(key) for own in columns)
-    ]
-    return table(["key", *headings], rows, left_columns=len(headings) + 1) if rows else note("They are the same.")
+    rows = {}
+    for key in dict.fromkeys(key for column in columns for key in column):
+        if any(column.get(key) != columns[0].get(key) for column in columns):
+            rows[key] = [_format_value(column[key]) if key in column else "-" for column in columns]
+    return rows
 
 
-def _shown(value: object) -> object:
+def _format_value(value: object) -> str | list[str]:
     if isinstance(value, list) and value and isinstance(value[0], dict):
-        return tag(
-            "details", tag("summary", f"{len(value)} layers"), [tag("div", json.dumps(layer)) for layer in value]
-        )
+        return [json.dumps(layer) for layer in value]
     return value if isinstance(value, str) else json.dumps(value)
-
-
-def time_spent(runs: Sequence[Run]) -> Html:
-    rows = []
-    for run in runs:
-        seconds = run.seconds
-        total = sum(seconds.values()) or 1
-        widths = (f"width:{100 * seconds[part] / total:.2f}%;background:{colour}" for part, colour in _PARTS.items())
-        bar = tag("div", [tag("i", style=style) for style in widths], class_="bar")
-        rows.append(
-            (run.label, bar, duration(sum(seconds.values())), *(f"{seconds[part] / total:.0%}" for part in _PARTS))
-        )
-    headings = [
-        joined([tag("i", class_="swatch", style=f"background:{colour}"), part]) for part, colour in _PARTS.items()
-    ]
-    explanation = "Of the updates that were kept, without starting up. Communication is what compute did not hide."
-    return joined([table(["run", "", "total", *headings], rows, left_columns=2), note(explanation)])

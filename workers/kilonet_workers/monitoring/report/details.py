@@ -1,75 +1,62 @@
-"""The parts of the report that look inside one run."""
+"""Works out the report's section about one run: its update-to-weight ratios, per-class accuracy and pictures."""
 
 import math
+from typing import NamedTuple
 
-from kilonet_workers.monitoring.insights import Picture, Validation
-from kilonet_workers.monitoring.report.markup import Html, joined, note, table, tag
+from kilonet_workers.monitoring.insights import Augmented, Validation
 from kilonet_workers.monitoring.report.runs import Run
 
-# The colours span this many powers of ten on either side of 1e-3.
+# The heat map's colours span this many powers of ten on either side of 1e-3.
 _DECADES = 2
-_MOST_COLUMNS = 50
+_MAX_COLUMNS = 50
 
 
-def details(run: Run) -> Html:
-    validation, batch = run.insights.validation(), run.insights.batch()
-    parts = [tag("h2", run.label), tag("h3", "Update over weight, by layer"), _ratios(run)]
-    parts += _validation(validation) if validation else [tag("h3", "Validation"), note("None has been noted yet.")]
-    if batch:
-        parts += tag("h3", f"Augmented images of step {batch.step:,}"), _gallery(batch.pictures)
-    return tag("section", parts)
+class HeatCell(NamedTuple):
+    step: int
+    ratio: float  # NaN if the layer has none at that step
+    colour: str
 
 
-def _ratios(run: Run) -> Html:
-    moments = [moment for moment in run.insights.history() if moment.ratios]
-    if not moments:
-        return note("None has been noted yet.")
-    moments = moments[:: -math.ceil(len(moments) / _MOST_COLUMNS)][::-1]
-    rows = []
-    for layer in dict.fromkeys(layer for moment in moments for layer in moment.ratios):
-        ratios = [moment.ratios.get(layer, math.nan) for moment in moments]
-        cells = [
-            tag("i", style=f"background:{_heat(ratio)}", title=f"step {moment.step:,}: {ratio:.2g}")
-            for moment, ratio in zip(moments, ratios, strict=True)
-        ]
-        rows.append((layer, tag("div", cells, class_="heat"), f"{ratios[len(ratios) // 2]:.1e}", f"{ratios[-1]:.1e}"))
-    steps = f"steps {moments[0].step:,} to {moments[-1].step:,}"
-    explanation = "The norm of one update over the weight's. Blue is 1e-5 or less, pale 1e-3, and red 0.1 or more."
-    return joined(
-        [
-            note(explanation),
-            table(["layer", steps, f"step {moments[len(moments) // 2].step:,}", "latest"], rows, left_columns=2),
-        ]
-    )
+class ClassAccuracy(NamedTuple):
+    name: str
+    images: int
+    top1: float  # from 0 to 1
 
 
-def _heat(ratio: float) -> str:
+class RunDetails(NamedTuple):
+    """What templates/run.html shows. A part that the run has not recorded yet is empty or None."""
+
+    run: Run
+    heat_map: dict[str, list[HeatCell]]  # each layer's update-to-weight ratios, at the same steps for all layers
+    validation: Validation | None
+    classes: list[ClassAccuracy]  # the least accurate first
+    batch: Augmented | None
+
+
+def details_of(run: Run) -> RunDetails:
+    validation = run.insights.validation()
+    counts = validation.classes if validation else []
+    classes = [ClassAccuracy(name, images, correct / images) for name, images, correct in counts]
+    classes.sort(key=lambda accuracy: accuracy.top1)
+    return RunDetails(run, _heat_map(run), validation, classes, run.insights.batch())
+
+
+def _heat_map(run: Run) -> dict[str, list[HeatCell]]:
+    history = [entry for entry in run.insights.history() if entry.ratios]
+    if not history:
+        return {}
+    # Counted back from the end, so that the latest entry is always shown.
+    stride = math.ceil(len(history) / _MAX_COLUMNS)
+    shown = history[::-stride][::-1]
+    layers = dict.fromkeys(layer for entry in shown for layer in entry.ratios)
+    return {layer: [_heat_cell(entry.step, entry.ratios.get(layer, math.nan)) for entry in shown] for layer in layers}
+
+
+def _heat_cell(step: int, ratio: float) -> HeatCell:
+    """Colours a ratio from dark blue, through pale at 1e-3, to dark red. One that is not finite is black."""
     if not 0 <= ratio < math.inf:
-        return "#000"
-    level = min(max((math.log10(ratio or 1e-30) + 3) / _DECADES, -1), 1)
-    return f"hsl({15 if level > 0 else 205} 80% {94 - 52 * abs(level):.0f}%)"
-
-
-def _validation(found: Validation) -> list[Html]:
-    rows = []
-    for name, images, hits in sorted(found.classes, key=lambda row: row[2] / row[1]):
-        bar = tag("div", tag("i", style=f"width:{100 * hits / images:.1f}%"), class_="bar")
-        rows.append((name, bar, f"{hits / images:.1%}", f"{images:,}"))
-    by_class = (
-        tag("h3", f"Top-1 by class after step {found.step:,}, worst first"),
-        table(["class", "", "top-1", "images"], rows, 2),
-    )
-    pairs = (
-        table(["class", "taken for", "images"], found.confusions, 2) if found.confusions else note("There are none.")
-    )
-    columns = tag("div", *by_class), tag("div", tag("h3", "Most confused pairs"), pairs)
-    mistakes = _gallery(found.mistakes) if found.mistakes else note("There are none.")
-    return [tag("div", *columns, class_="columns"), tag("h3", "Worst mistakes"), mistakes]
-
-
-def _gallery(pictures: list[Picture]) -> Html:
-    def figure(picture: Picture) -> Html:
-        image = tag("img", src=f"data:image/jpeg;base64,{picture.jpeg}", alt=picture.captions[0], title=picture.file)
-        return tag("figure", image, tag("figcaption", [tag("div", text, title=text) for text in picture.captions]))
-
-    return tag("div", list(map(figure, pictures)), class_="gallery")
+        return HeatCell(step, ratio, "#000")
+    level = (math.log10(ratio or 1e-30) + 3) / _DECADES
+    hue = 15 if level > 0 else 205
+    lightness = 94 - 52 * min(abs(level), 1)
+    return HeatCell(step, ratio, f"hsl({hue} 80% {lightness:.0f}%)")

@@ -1,7 +1,6 @@
-"""What the report knows of one run. Its records are read once, and not kept."""
+"""Reads what the report needs from one run directory, in memory that does not grow with the run's length."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 from functools import cached_property
 
 from kilonet.config.documents import read_document
@@ -11,56 +10,62 @@ from kilonet.config.sources import from_file
 from kilonet.formats.records import Record, read_records
 from kilonet_workers.monitoring.insights import Insights
 from kilonet_workers.monitoring.report.charts import Points
-from kilonet_workers.monitoring.report.markup import Html, tag
-from kilonet_workers.monitoring.status import Status, stored_plan
+from kilonet_workers.monitoring.status import HEADINGS, Status, read_run_header
 from kilonet_workers.run.directory import RunDirectory
 
-PLOTTED_KEYS = ("loss", "top1", "top5", "ema_loss", "ema_top1", "ema_top5", "lr", "images_per_s")
-_TIMED_PARTS = ("compute", "data", "communication")
+_PLOTTED_KEYS = ("loss", "top1", "top5", "ema_loss", "ema_top1", "ema_top5", "lr", "images_per_s")
+_TIMED_PHASES = ("compute", "data", "communication")
 
 
-@dataclass
 class Run:
-    directory: RunDirectory
-    status: Status
-    colour: str
+    """One run of the report. Its metrics.jsonl is read once, into downsampled curves and totals of time."""
 
-    def __post_init__(self) -> None:
-        self.insights = Insights(self.directory)
-        self._stored_recipe, self._steps_per_epoch = stored_plan(self.directory)
-        self.points = defaultdict[tuple[str, str], Points](Points)  # by a record's kind and key
-        self.seconds = dict.fromkeys(_TIMED_PARTS, 0.0) | {"other": 0.0}
-        self.seconds["validation"] = sum(moment.validation_s for moment in self.insights.history())
-        step = self.directory.marker().first_step
-        for _, record in read_records(self.directory.path):
-            self._plot(record)
-            if record.get("kind") == "train":
-                self._add_time(record, record["step"] - step)
-                step = record["step"]
+    def __init__(self, directory: RunDirectory, status: Status, colour: str) -> None:
+        self.directory, self.status, self.colour = directory, status, colour
+        self.name = status.run
+        self.info = directory.marker()
+        self.header = read_run_header(directory)
+        self.insights = Insights(directory)
+        # The cells of its row in `kilonet status`, by heading.
+        self.summary = dict(zip(HEADINGS, status.row(), strict=True))
+        # Its curves, by a record's kind and key, such as ("val", "top1").
+        self.points = defaultdict[tuple[str, str], Points](Points)
+        # The time that it has spent, by phase.
+        self.seconds = dict.fromkeys([*_TIMED_PHASES, "other"], 0.0)
+        self.seconds["validation"] = sum(entry.validation_s for entry in self.insights.history())
+        self._read_metrics()
 
     @cached_property
     def recipe(self) -> Recipe:
-        if self._stored_recipe:
-            return self._stored_recipe
-        document = read_document(path := self.directory.path / "config.yaml")
+        """The recipe in the run's checkpoints, or in its config.yaml if none can be read."""
+        if self.header.recipe:
+            return self.header.recipe
+        path = self.directory.path / "config.yaml"
+        document = read_document(path)
         if not isinstance(document.content, dict):
             raise document.error((), "is not a recipe")
         return Resolution(str(path), from_file(document, path)).recipe
 
-    @property
-    def label(self) -> Html:
-        return tag("span", tag("i", class_="swatch", style=f"background:{self.colour}"), self.status.run)
+    def _read_metrics(self) -> None:
+        previous_step = self.info.first_step
+        for _, record in read_records(self.directory.path):
+            self._add_points(record)
+            if record.get("kind") == "train":
+                self._add_time(record, updates=record["step"] - previous_step)
+                previous_step = record["step"]
 
-    def _plot(self, record: Record) -> None:
-        """Against epochs, so that runs with different batches line up."""
-        epoch = record["step"] / self._steps_per_epoch if self._steps_per_epoch else record["epoch"]
-        for key in PLOTTED_KEYS:
+    def _add_points(self, record: Record) -> None:
+        # The x axis is in epochs, so that runs with different batch sizes line up.
+        steps_per_epoch = self.header.steps_per_epoch
+        epoch = record["step"] / steps_per_epoch if steps_per_epoch else record["epoch"]
+        for key in _PLOTTED_KEYS:
             if isinstance(value := record.get(key), int | float):
                 self.points[record["kind"], key].add(epoch, value)
 
     def _add_time(self, record: Record, updates: int) -> None:
-        """A record stands for the updates since the one before."""
-        parts = {part: updates * record.get(f"{part}_ms", 0) / 1e3 for part in _TIMED_PARTS}
-        parts["other"] = max(updates * self.recipe.batch / record["images_per_s"] - sum(parts.values()), 0)
-        for part, seconds in parts.items():
-            self.seconds[part] += seconds
+        """Adds the time of the `updates` since the previous training record, whose averages this record holds."""
+        phases = {phase: updates * record.get(f"{phase}_ms", 0) / 1e3 for phase in _TIMED_PHASES}
+        total_s = updates * self.recipe.batch / record["images_per_s"]
+        phases["other"] = max(total_s - sum(phases.values()), 0)
+        for phase, seconds in phases.items():
+            self.seconds[phase] += seconds
