@@ -8,7 +8,8 @@ import shutil
 import subprocess
 import sys
 import time
-from html import unescape
+from html import escape, unescape
+from pathlib import Path
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -29,7 +30,9 @@ from tests.support.commands import (
     records,
     refusal,
     saved_steps,
+    success,
 )
+from tests.support.datasets import jpeg
 from tests.support.jobs import Gate, RunningJob, kill
 
 TAG, FORMULA = "<img src=x onerror=\"document.title='ran'\">", "=1+1,[bold]\x1b[31m"
@@ -73,7 +76,7 @@ def test_a_browser_shows_two_runs_and_takes_a_class_named_like_a_tag_for_text(od
         capture_output=True, text=True, timeout=HANG_S, check=True,
     )  # fmt: skip
     page = json.loads(unescape(re.search("<body>(.*)</body>", dump.stdout, re.DOTALL)[1]))
-    assert page["title"].endswith("<b>second") and page["scripts"] == 0 and page["curves"] == [2, 3, 3, 3, 2, 2]
+    assert page["title"].endswith("<b>second") and page["scripts"] == 0 and page["curves"] == [2, 3, 3, 2, 2]
     assert len(page["images"]) >= 8 and all(source == "data:image/jpeg" and width for source, width in page["images"])
     cells = "|".join(page["cells"])
     assert "|optimizer.lr|0.1|0.05|" in cells and "|seed|" not in cells and "|layers.0|" in cells
@@ -95,6 +98,53 @@ def test_the_report_escapes_users_text_and_spells_out_control_characters(odd):
     page = report_page([RunDirectory(odd / "first"), RunDirectory(odd / "<b>second")])
     assert TAG not in page and "<b>" not in page and "\x1b" not in page
     assert TAG in unescape(page) and "=1+1,[bold]\\x1b[31m" in page
+
+
+def run_on_classes(count, recipe, root):
+    """Trains for one epoch on that many classes."""
+    for offset, (split, images) in enumerate({"train": 3, "val": 1}.items()):
+        for label in range(count):
+            folder = root / "data" / split / f"class-{label}"
+            folder.mkdir(parents=True)
+            for index in range(images):
+                (folder / f"{index}.jpg").write_bytes(jpeg("red", [offset, label, index]))
+    options = "--device", "cpu", "--workers", 0, "epochs=1", "schedule.warmup_epochs=0"
+    success("train", recipe, "--data", root / "data", "--out", root / "run", *options)
+    return RunDirectory(root / "run")
+
+
+def summary_rows(page):
+    """The text of each cell in the page's first table, by row."""
+    rows = re.findall(r"<tr>(.*?)</tr>", page.partition("</table>")[0], re.DOTALL)
+    return [re.findall(r"<t[hd][^>]*>(.*?)</t[hd]>", row) for row in rows]
+
+
+def test_the_report_shows_top_5_only_for_runs_with_six_classes_or_more(recipe, tmp_path):
+    five, six = (run_on_classes(count, recipe, tmp_path / str(count)) for count in (5, 6))
+    alone = report_page([five])
+    assert "Validation top-1" in alone and not re.search("top-5", alone.replace(str(tmp_path), ""), re.IGNORECASE)
+
+    both = report_page([five, six])
+    chart = re.search(r"Validation top-5.*?</figure>", both, re.DOTALL)[0]
+    assert str(six.path) in chart and str(five.path) not in chart
+    headings, *rows = summary_rows(both)
+    top5 = records(six.path, "val")[-1]["top5"]
+    assert [row[headings.index("top-5")] for row in rows] == ["-", f"{top5:.2f}%"]
+
+
+def test_the_report_names_the_run_and_step_that_a_branch_came_from(finished_run, tmp_path, monkeypatch):
+    parent = shutil.copytree(finished_run, tmp_path / "<i>parent")
+    branch = RunDirectory(tmp_path / "branch")
+    success("resume", parent, "--out", branch.path, "epochs=4", "--device", "cpu", "--workers", 0)
+    assert f"branched from {escape(str(parent))} at epoch 3, and continues from step 12." in report_page([branch])
+    assert "branched from" not in report_page([RunDirectory(parent)])
+
+    monkeypatch.chdir(tmp_path)
+    with_parent = report_page([RunDirectory(Path("<i>parent")), branch])
+    assert re.findall("branched from (.*) at epoch", with_parent) == ["&lt;i&gt;parent"]
+
+    (branch.path / "run.json").write_text('{"format_version": 2, "data": "/gone", "first_step": 12}')
+    assert "branched from another run at epoch 3, and continues from step 12." in report_page([branch])
 
 
 def test_reports_of_this_and_earlier_releases_are_recognised(odd, tmp_path):

@@ -52,6 +52,7 @@ class RunHeader(NamedTuple):
 
     recipe: Recipe | None = None
     steps_per_epoch: int | None = None
+    classes: int | None = None
 
 
 def read_run_header(run: RunDirectory) -> RunHeader:
@@ -64,6 +65,7 @@ def read_run_header(run: RunDirectory) -> RunHeader:
             return RunHeader(
                 recipe=stored_recipe(metadata, path),
                 steps_per_epoch=json.loads(metadata["steps_per_epoch"]),
+                classes=len(json.loads(metadata["class_names"])),
             )
     return RunHeader()
 

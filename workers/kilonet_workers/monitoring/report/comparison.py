@@ -1,4 +1,4 @@
-"""Works out the parts of the report that put the runs side by side: the summary, curves and recipes."""
+"""Works out the parts of the report that put the runs side by side: the summary, branches, curves and recipes."""
 
 import json
 from collections.abc import Sequence
@@ -37,18 +37,48 @@ _METRICS = (
 )
 
 
+class Branch(NamedTuple):
+    """A run that took over another run's weights, optimiser state and position in the schedule."""
+
+    run: Run
+    parent: str | None  # a run directory or a checkpoint; run directories before version 3 do not name it
+    step: int  # in the branch's own updates, which differ from the parent's if the batch size or the data changed
+    epochs: float | None
+
+
 def summary_headings(runs: Sequence[Run]) -> list[str]:
     """The headings of the summary's numeric columns, which are keys of `Run.summary`."""
-    return [heading for heading in HEADINGS if heading not in ("run", "state", "")]
+    headings = [heading for heading in HEADINGS if heading not in ("run", "state", "")]
+    if not any(run.has_top5 for run in runs):
+        headings.remove("top-5")
+    return headings
+
+
+def branches(runs: Sequence[Run]) -> list[Branch]:
+    """Describes each of the runs that was branched from another, with `--from` or `resume --out`."""
+    names = {str(run.directory.path.absolute()): run.name for run in runs}
+    found = []
+    for run in runs:
+        step, steps_per_epoch = run.info.first_step, run.header.steps_per_epoch
+        parent = run.info.began.parent if run.info.began else None
+        if parent or step:
+            # A parent that is in this report goes by the name that it has here.
+            parent_name = names.get(parent, parent) if parent else None
+            found.append(Branch(run, parent_name, step, step / steps_per_epoch if steps_per_epoch else None))
+    return found
 
 
 def charts(runs: Sequence[Run]) -> list[Chart]:
     """One chart for each metric, with a curve for each run and a dashed one for its EMA weights."""
     found = []
     for title, kind, key, from_zero in _METRICS:
-        curves = [Curve(run.name, run.colour, run.points[kind, key]) for run in runs]
-        curves += [Curve(f"{run.name}, EMA", run.colour, run.points[kind, f"ema_{key}"], True) for run in runs]
-        found.append(lay_out_chart(title, curves, from_zero=from_zero))
+        plotted = [run for run in runs if run.has_top5 or key != "top5"]
+        curves = [Curve(run.name, run.colour, run.points[kind, key]) for run in plotted]
+        curves += [
+            Curve(f"{run.name}, EMA", run.colour, run.points[kind, f"ema_{key}"], is_dashed=True) for run in plotted
+        ]
+        if curves:
+            found.append(lay_out_chart(title, curves, from_zero=from_zero))
     return found
 
 

@@ -33,6 +33,7 @@ def report_page(directories: Sequence[RunDirectory]) -> str:
         made_at=datetime.now().astimezone(),
         runs=runs,
         summary_headings=comparison.summary_headings(runs),
+        branches=comparison.branches(runs),
         charts=comparison.charts(runs),
         recipe_rows=comparison.recipe_rows(runs),
         time_colours=comparison.TIME_COLOURS,

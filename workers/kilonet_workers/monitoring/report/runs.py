@@ -1,6 +1,7 @@
 """Reads what the report needs from one run directory, in memory that does not grow with the run's length."""
 
 from collections import defaultdict
+from dataclasses import replace
 from functools import cached_property
 
 from kilonet.config.documents import read_document
@@ -27,13 +28,19 @@ class Run:
         self.header = read_run_header(directory)
         self.insights = Insights(directory)
         # The cells of its row in `kilonet status`, by heading.
-        self.summary = dict(zip(HEADINGS, status.row(), strict=True))
+        shown = status if self.has_top5 else replace(status, best_top5=None)
+        self.summary = dict(zip(HEADINGS, shown.row(), strict=True))
         # Its curves, by a record's kind and key, such as ("val", "top1").
         self.points = defaultdict[tuple[str, str], Points](Points)
         # The time that it has spent, by phase.
         self.seconds = dict.fromkeys([*_TIMED_PHASES, "other"], 0.0)
         self.seconds["validation"] = sum(entry.validation_s for entry in self.insights.history())
         self._read_metrics()
+
+    @property
+    def has_top5(self) -> bool:
+        """Whether top-5 accuracy means anything for this run. With five classes or fewer it is always 100%."""
+        return self.header.classes is None or self.header.classes > 5
 
     @cached_property
     def recipe(self) -> Recipe:
