@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from PIL import Image
 from scipy.ndimage import map_coordinates
 
+from kilonet.darknet.recipe.crops import Distortion, recoloured
 from kilonet.graph.rng import uniforms
-from kilonet.images.darknet import Distortion, recoloured
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (23, 37, 3), np.uint8)
 

@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 import kilonet
-from kilonet.darknet.weights import whole_bytes
-from kilonet.images.darknet import CentreFrame, resized
+from kilonet.darknet.files.weights import whole_bytes
+from kilonet.darknet.recipe.crops import CentreFrame, resized
 from kilonet.images.preprocessing import Preprocessing
 from kilonet.models.lookup import load_blueprint
 from tests.support.darknet import darknet_rate, header

@@ -6,7 +6,7 @@ from PIL import Image
 
 import kilonet as api
 from kilonet import InputError
-from kilonet.images.darknet import resized
+from kilonet.darknet.recipe.crops import resized
 from kilonet_workers.data.discovery import open_data_set, open_validation
 from kilonet_workers.data.forms.path_labels import PathLabels
 from tests.support.commands import assert_same_run, kilonet, kilonet_json, records, refusal

@@ -20,8 +20,8 @@ from kilonet.config.section import (
     Whole,
     ascending,
 )
-from kilonet.darknet.augment import DarknetAugment
-from kilonet.darknet.schedule import DarknetSchedule
+from kilonet.darknet.recipe.augment import DarknetAugment
+from kilonet.darknet.recipe.schedule import DarknetSchedule
 from kilonet.formats.migrations import RECIPE_VERSION, VERSION_KEY
 from kilonet.graph.parameters import FlatLayout
 from kilonet.images.augment.resized_crop import ResizedCrop

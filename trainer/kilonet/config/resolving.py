@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from kilonet.config.documents import Document
-from kilonet.config.following import Following, epochs_of
+from kilonet.config.inheritance import Following, epochs_of
 from kilonet.config.recipe import KINDS, SECTIONS, Recipe, nested
 from kilonet.config.section import Inactive
 from kilonet.config.sources import Author, Source, merged

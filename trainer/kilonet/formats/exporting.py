@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from kilonet.darknet.export import export_darknet
+from kilonet.darknet.files.export import export_darknet
 from kilonet.errors import InputError
 from kilonet.formats.outputs import Outputs
 from kilonet.formats.snapshot import Snapshot, encoded_export, is_export

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from kilonet.config.catalog import shipped_recipes
 from kilonet.config.sources import Author, Source
-from kilonet.darknet import weights as darknet
 from kilonet.darknet.data_file import DataFile, is_data_file
+from kilonet.darknet.files import weights as darknet
 from kilonet.errors import InputError, Use, raise_objections
 from kilonet.formats import hub
 from kilonet.formats.files import index_names, read_class_names

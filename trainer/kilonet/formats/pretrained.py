@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from kilonet.darknet import weights as darknet
+from kilonet.darknet.files import weights as darknet
 from kilonet.errors import InputError, suggestion
 from kilonet.formats import hub, runs, timm
 from kilonet.formats.imagenet import imagenet_names

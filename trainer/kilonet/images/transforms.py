@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from kilonet.darknet.recipe.crops import CentreFrame, Distortion
 from kilonet.graph.rng import uniforms
-from kilonet.images.darknet import CentreFrame, Distortion
 from kilonet.images.decoding import Picture, decode
 from kilonet.images.effects import Effects
 from kilonet.images.jpeg import REDUCTIONS, as_jpeg

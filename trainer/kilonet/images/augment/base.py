@@ -8,10 +8,10 @@ import numpy as np
 from pydantic import Field, field_validator
 
 from kilonet.config.section import Chance, Count, Inactive, NonNegative, Section
+from kilonet.darknet.recipe.crops import Distortion
 from kilonet.graph.ops import MixupParams
 from kilonet.graph.rng import Purpose, derive, uniforms
 from kilonet.graph.tensor import HostArray
-from kilonet.images.darknet import Distortion
 from kilonet.images.effects import Effects
 from kilonet.images.preprocessing import Decoding, ImageShape
 from kilonet.images.transforms import Altered, RandomCrop, TrainingCrop

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kilonet import layers as L
-from kilonet.darknet.weights import stored_names
+from kilonet.darknet.files.weights import stored_names
 from kilonet.errors import InputError
 from kilonet.graph.ops import blur_weights
 from kilonet.graph.tensor import HostArray, Tensor

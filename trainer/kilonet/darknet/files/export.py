@@ -7,8 +7,8 @@ from pathlib import Path
 
 from kilonet.darknet.cfg.net import COUNTS, MIXES, NUMBERS
 from kilonet.darknet.cfg.parser import Cfg, parse_cfg, read_cfg
-from kilonet.darknet.translation import Keys, Section, Translation
-from kilonet.darknet.weights import encoded_weights
+from kilonet.darknet.files.translation import Keys, Section, Translation
+from kilonet.darknet.files.weights import encoded_weights
 from kilonet.errors import InputError
 from kilonet.formats.files import Pieces, encoded_class_names, index_names
 from kilonet.formats.outputs import Outputs, opening_of

@@ -5,11 +5,11 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from kilonet.config.section import Count, Number
+from kilonet.darknet.recipe.crops import Distortion
 from kilonet.graph.ops import MixupParams
 from kilonet.graph.rng import uniforms
 from kilonet.images.augment.base import Augment
 from kilonet.images.augment.mixup import box
-from kilonet.images.darknet import Distortion
 from kilonet.images.preprocessing import ImageShape
 
 Factor = Annotated[Number, Field(ge=0.001, le=1000)]
