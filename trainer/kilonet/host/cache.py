@@ -5,14 +5,20 @@ import stat
 import tempfile
 from pathlib import Path
 
+import platformdirs
+
 from kilonet.errors import InputError
 
 CACHE_VARIABLE = "KILONET_CACHE"
 
 
 def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kilonet"
-    return Path(os.environ.get(CACHE_VARIABLE) or default).absolute()
+    """$KILONET_CACHE, or else `kilonet` in $XDG_CACHE_HOME or in ~/.cache. It may not exist yet."""
+    if folder := os.environ.get(CACHE_VARIABLE):
+        return Path(folder).absolute()
+    if home := os.environ.get("XDG_CACHE_HOME"):  # platformdirs would ignore a relative one
+        return Path(home, "kilonet").absolute()
+    return platformdirs.user_cache_path("kilonet")
 
 
 def local_code_folder() -> Path:
