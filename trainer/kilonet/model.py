@@ -82,7 +82,7 @@ class Model:
         self.display_names = list(snapshot.shown_names)
         self.preprocessing = snapshot.network.preprocessing
         self.device = backend.description
-        self.step, self._seen = snapshot.step, snapshot.seen
+        self.step, self._images_counted = snapshot.step, snapshot.images_counted
 
     def __repr__(self) -> str:
         source = self._origin.network.source
@@ -145,13 +145,19 @@ class Model:
 
     def _snapshot(self) -> Snapshot:
         score = self._origin.score if self.step == self._origin.step else None
-        return replace(self._origin, weights=self._replica.weights(), step=self.step, seen=self._seen, score=score)
+        return replace(
+            self._origin,
+            weights=self._replica.weights(),
+            step=self.step,
+            images_counted=self._images_counted,
+            score=score,
+        )
 
     def _step(
         self, images: HostArray, targets: HostArray, lr: float | None, is_abandoned: threading.Event, remarks: list[str]
     ) -> Totals | None:
         recipe, batch = self._origin.recipe, len(images)
-        # A batch of one is what a Darknet cfg has when it is set up for testing, and says nothing of training.
+        # A recipe with a batch of one is set up for inference, so its micro-batch says nothing about training.
         micro_batches = batch // recipe.micro_batch if batch % recipe.micro_batch == 0 and recipe.batch > 1 else 1
         epoch, step_in_epoch = divmod(self.step, self._origin.steps_per_epoch or 1)
         keys = sample_keys(recipe.seed, epoch, step_in_epoch * batch + np.arange(batch), Purpose.DROPOUT)
@@ -162,7 +168,9 @@ class Model:
                 self._replica.zero_gradients()
                 return None
         self._replica.update(rate, micro_batches, self.step + 1 - self._state_began)
-        self.step, self._seen = self.step + 1, None if self._seen is None else self._seen + batch
+        self.step += 1
+        if self._images_counted is not None:
+            self._images_counted += batch
         totals = self._replica.totals()
         if totals.updates_since_divergence:
             self._replica.forget_divergence()
@@ -172,12 +180,11 @@ class Model:
     def _next_rate(self, remarks: list[str]) -> float:
         recipe, steps_per_epoch, step = self._origin.recipe, self._origin.steps_per_epoch, self.step + 1
         total = recipe.total_steps(steps_per_epoch) if steps_per_epoch else recipe.max_batches or math.inf
-        if recipe.schedule.name == "darknet" and self._origin.step >= total:
-            # Most of these schedules end at a rate of zero.
+        if recipe.schedule.restarts_when_finished and self._origin.step >= total:
             step -= self._origin.step
             if step == 1:
                 remarks.append("the weights have finished their schedule, so it starts again")
-        elif recipe.schedule.name != "darknet" and not steps_per_epoch:
+        elif not recipe.schedule.counts_in_updates and not steps_per_epoch:
             return recipe.peak_lr
         rate = recipe.schedule.lr(Course(recipe.peak_lr, steps_per_epoch or 0, total, recipe.seed), step)
         if step > total and not rate:

@@ -30,8 +30,9 @@ class Following:
         """Without `steps_per_epoch`, what counts in epochs cannot follow `max_batches` yet."""
         epochs, schedule = epochs_of(recipe, steps_per_epoch), recipe.schedule
         updates = recipe.total_steps(steps_per_epoch) if steps_per_epoch else recipe.max_batches
-        if updates and schedule.name == "darknet" and self._is_by("schedule.burn_in", Author.SHIPPED):
-            yield "schedule.burn_in", min(schedule.burn_in, int(_MOST_WARMUP * updates))
+        for key, warmup_updates in schedule.warmup_keys_in_updates().items():
+            if updates and self._is_by(f"schedule.{key}", Author.SHIPPED):
+                yield f"schedule.{key}", min(warmup_updates, int(_MOST_WARMUP * updates))
         if epochs is None:
             return
         if self._is_by("schedule.warmup_epochs", Author.SHIPPED):

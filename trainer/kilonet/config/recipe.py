@@ -25,7 +25,15 @@ from kilonet.darknet.recipe.schedule import DarknetSchedule
 from kilonet.formats.migrations import RECIPE_VERSION, VERSION_KEY
 from kilonet.graph.parameters import FlatLayout
 from kilonet.images.augment.resized_crop import ResizedCrop
-from kilonet.images.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Decoding, ImageShape, Interpolation, Preprocessing
+from kilonet.images.preprocessing import (
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    RESIZING,
+    Decoding,
+    ImageShape,
+    Interpolation,
+    Preprocessing,
+)
 from kilonet.images.transforms import TrainingCrop
 from kilonet.layers.base import Reference
 from kilonet.optim import schedules
@@ -54,6 +62,8 @@ KINDS: dict[str, dict[str, type[Section]]] = {
     for section, union in (("optimizer", AnyOptimizer), ("schedule", AnySchedule), ("augment", AnyAugment))
 }
 SECTIONS = (*KINDS, "fusion")
+# What a name means as `statistics_momentum`: the fraction of a running statistic that each micro-batch keeps.
+NAMED_STATISTICS_DECAYS = {"darknet": 0.99}
 
 
 def _for_each_colour(given: Any) -> Any:
@@ -130,7 +140,8 @@ class Recipe(Section):
             raise ValueError("start_size and val_size are for square images")
         if self.channels != 3 and self.augment.has_effects:
             raise ValueError("RandAugment, TrivialAugment, colour jitter and erasing need 3 channels")
-        if not ((self.is_square and self.channels == 3) or self.interpolation == self.augment.name == "darknet"):
+        supports_any_shape = RESIZING[self.interpolation].crops_first and self.augment.supports_any_shape
+        if not (supports_any_shape or (self.is_square and self.channels == 3)):
             raise ValueError("image_width and channels need interpolation: darknet and augment.name: darknet")
         return self
 
@@ -139,7 +150,7 @@ class Recipe(Section):
         if self.start_size is None:
             for key in ("grow_epochs", "grow_step"):
                 yield Inactive(key, ("start_size",), "a start_size to grow from")
-        if self.interpolation == "darknet":
+        if RESIZING[self.interpolation].crops_first:
             same = (self.preprocessing.image_size,)
             yield Inactive("val_resize", ("interpolation",), "interpolation=bilinear or bicubic", same)
         if self.is_square:
@@ -150,9 +161,9 @@ class Recipe(Section):
             yield Inactive("bce_threshold", ("loss",), "loss=bce")
         if self.freeze_statistics:
             yield Inactive("statistics_momentum", ("freeze_statistics",), "freeze_statistics=false")
-        if self.channels != 3 and self.augment.name == "darknet":
-            yield Inactive("augment.hue", ("channels",), "channels=3")
-            yield Inactive("augment.saturation", ("channels",), "channels=3", (1,))
+        if self.channels != 3:
+            for key, neutral_values in self.augment.colour_keys.items():
+                yield Inactive(f"augment.{key}", ("channels",), "channels=3", neutral_values)
         for section in KINDS:
             for own in getattr(self, section).inactive_keys():
                 causes = tuple(f"{section}.{cause}" for cause in own.causes)
@@ -249,7 +260,9 @@ class Recipe(Section):
         """Darknet moves them by 1% in each pass."""
         if self.freeze_statistics:
             return 0.0
-        return 1 - 0.99**self.micro_batches if self.statistics_momentum == "darknet" else self.statistics_momentum
+        if isinstance(self.statistics_momentum, str):
+            return 1 - NAMED_STATISTICS_DECAYS[self.statistics_momentum] ** self.micro_batches
+        return self.statistics_momentum
 
     @property
     def micro_batches(self) -> int:
@@ -279,11 +292,21 @@ class Recipe(Section):
 
     @property
     def preprocessing(self) -> Preprocessing:
-        size, width = self.val_size or self.image_size, None if self.is_square else self.image_width
-        resize = size if self.interpolation == "darknet" else self.val_resize or int(size / VALIDATION_CROP_FRACTION)
-        flags = self.val_flip, self.val_stretch and not self.is_square
-        mean, std = (tuple(_for_each_colour(values[: self.channels])) for values in (self.mean, self.std))
-        return Preprocessing(size, resize, mean, std, self.interpolation, width, self.channels, *flags, self.decoding)
+        """How images are prepared for validation and prediction."""
+        size = self.val_size or self.image_size
+        resize = self.val_resize or int(size / VALIDATION_CROP_FRACTION)
+        return Preprocessing(
+            image_size=size,
+            resize=size if RESIZING[self.interpolation].crops_first else resize,
+            mean=tuple(_for_each_colour(self.mean[: self.channels])),
+            std=tuple(_for_each_colour(self.std[: self.channels])),
+            interpolation=self.interpolation,
+            width=None if self.is_square else self.image_width,
+            channels=self.channels,
+            flip=self.val_flip,
+            stretch=self.val_stretch and not self.is_square,
+            decoding=self.decoding,
+        )
 
     @property
     def image_bytes(self) -> int:

@@ -11,8 +11,6 @@ from kilonet.config.section import Inactive
 from kilonet.config.sources import Author, Source, merged
 from kilonet.errors import Objection, Use
 
-# At 1 these change nothing, so they may be given under any name.
-_FACTORS = ("factor", "scale", "gamma", "aspect", "saturation", "exposure")
 _MOST_STD = 10
 
 
@@ -63,9 +61,9 @@ class Resolution:
         if schedule.name != "constant" and (schedule.min_lr or 0) > recipe.peak_lr:
             yield "schedule.min_lr", f"is above the rate that it is the floor of, {recipe.peak_lr:g}", Use.STEP
         updates = recipe.total_steps(self.steps_per_epoch) if self.steps_per_epoch else recipe.max_batches
-        if updates and schedule.name == "darknet":
-            key, last = ("step", schedule.step) if schedule.policy == "step" else ("steps", max((0, *schedule.steps)))
-            if schedule.policy == key and last > updates:
+        if updates and (last_drop := schedule.last_drop_in_updates()):
+            key, last = last_drop
+            if last > updates:
                 problem = f"{last} is past the run's {updates} updates; lower it, or raise max_batches"
                 yield f"schedule.{key}", problem, Use.RUN
         if epochs is None:
@@ -104,7 +102,8 @@ class Resolution:
             name = named.value if named else next(iter(KINDS[section]))
             owners = [other for other, kind in KINDS[section].items() if own in kind.model_fields]
             if owners and name not in owners and name in list(KINDS[section]):
-                is_neutral_at_1 = own in _FACTORS or (own, name) == ("power", "triangular")
+                is_multiplier = any(own in KINDS[section][owner].multiplier_keys for owner in owners)
+                is_neutral_at_1 = is_multiplier or (own, name) == ("power", "triangular")
                 remedy = f"{section}.name={' or '.join(owners)}, not {name}"
                 yield Inactive(key, (f"{section}.name",), remedy, (1,) if is_neutral_at_1 else ())
 

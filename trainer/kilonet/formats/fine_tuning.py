@@ -3,13 +3,12 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from kilonet.config.sources import Author, Source
 from kilonet.errors import InputError
 from kilonet.formats.files import index_names
 from kilonet.formats.imagenet import plain_name
-from kilonet.formats.pretrained import FUNCTION_KEYS, Pretrained
 from kilonet.formats.snapshot import Snapshot
 from kilonet.formats.timm import is_of_head
+from kilonet.formats.weights import FUNCTION_KEYS, Pretrained, weights_source
 from kilonet.layers.network import Network
 from kilonet.models.blueprint import Blueprint, with_outputs
 from kilonet.models.definitions import dump_layers
@@ -32,7 +31,7 @@ def adopting(
         keys["model"] = model
     is_fitted = given.class_names != index_names(len(class_names)) and _are_the_same(given.class_names, class_names)
     own = keys | {"fit_classifier": False} if is_fitted else keys
-    adopted = with_source(blueprint, Source(given.origin, Author.WEIGHTS, own, {(key,): given.origin for key in own}))
+    adopted = with_source(blueprint, weights_source(given.origin, own))
     notes = []
     for key, value in keys.items():
         if value != getattr(blueprint.recipe, key) and not isinstance(value, list):
@@ -50,8 +49,7 @@ def transfer(given: Pretrained, new: Snapshot) -> Transfer:
         layer = network.layer_of(head[0])
         body = network.parameters.keys() - head
         tensors = {n: own for n, own in tensors.items() if n in body or not (n in head or is_of_head(n, layer))}
-    # Darknet's files may leave layers out. In any other, a missing tensor means another architecture.
-    fresh = [name for name in network.parameters if name not in tensors and (given.seen is not None or name in head)]
+    fresh = [name for name in network.parameters if name not in tensors and (given.may_omit_layers or name in head)]
     weights = tensors | {name: network.initial_tensor(name, recipe.seed) for name in fresh}
     try:
         network.check_weights(weights, given.origin)

@@ -1,28 +1,26 @@
 """Turns the MODEL argument into a snapshot."""
 
-import warnings
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 from kilonet.config.catalog import shipped_recipes
-from kilonet.config.sources import Author, Source
 from kilonet.darknet.data_file import DataFile, is_data_file
-from kilonet.darknet.files import weights as darknet
+from kilonet.darknet.files.loading import without_surplus_names
 from kilonet.errors import InputError, Use, raise_objections
 from kilonet.formats import hub
 from kilonet.formats.files import index_names, read_class_names
 from kilonet.formats.fine_tuning import transfer
-from kilonet.formats.pretrained import Pretrained, read_pretrained
+from kilonet.formats.pretrained import read_pretrained
 from kilonet.formats.runs import Which, list_checkpoints
 from kilonet.formats.snapshot import Snapshot
 from kilonet.formats.timm import ARCHITECTURES
+from kilonet.formats.weights import Pretrained
 from kilonet.layers import Softmax
 from kilonet.models.blueprint import Blueprint, with_outputs
-from kilonet.models.lookup import load_blueprint, model_names, with_source
+from kilonet.models.lookup import load_blueprint, model_names
 
 _DEFINITION_SUFFIXES = (".yaml", ".yml", ".py", ".cfg")
-_VALIDATION_KEYS = ("val_size", "val_resize", "val_flip")
 
 
 def open_snapshot(
@@ -48,12 +46,9 @@ def open_snapshot(
             snapshot = _with_other_weights(snapshot, read_pretrained(weights, which), classes)
     elif weights is not None:
         blueprint = load_blueprint(model)
-        raise_objections(blueprint.cfg.objections if blueprint.cfg else (), Use.PREDICT)
+        raise_objections(blueprint.file_objections, Use.PREDICT)
         given = read_pretrained(weights, which, blueprint, classes)
-        if given.seen is None:
-            snapshot = _with_weights(blueprint, given, classes)
-        else:
-            snapshot = _darknet(blueprint, given, may_be_untrained, classes)
+        snapshot = _with_weights(blueprint, given, classes, may_be_untrained)
     elif may_be_untrained and which == Which.LATEST:
         snapshot = _untrained(load_blueprint(model), classes)
     else:
@@ -69,9 +64,7 @@ def with_labels(snapshot: Snapshot, path: Path, *, matches_data: bool = False) -
         data = DataFile.read(path)
         names, shown = data.labels(), data.display_names()
     else:
-        names = read_class_names(path)
-        if snapshot.recipe.augment.name == "darknet":  # whose lists for ImageNet go on for 20,000 more
-            names = names[:classes]
+        names = without_surplus_names(read_class_names(path), snapshot)
     if len(names) != classes:
         raise InputError(f"{path}: has {len(names)} names, but the model has {classes} classes")
     name, count = Counter(names).most_common(1)[0]
@@ -124,43 +117,18 @@ def _with_other_weights(stored: Snapshot, given: Pretrained, classes: int | None
     return transfer(given, Snapshot(network, stored.recipe, index_names(classes), {})).snapshot
 
 
-def _with_weights(blueprint: Blueprint, given: Pretrained, classes: int | None) -> Snapshot:
-    """Weights bring their class names and recipe keys. The user's own keys win, as do a recipe's for validation."""
-    settings = blueprint.resolution.settings
-    validation = {key: settings[key].value for key in _VALIDATION_KEYS if key in settings and "val_size" in settings}
-    added = ((given.origin, given.recipe_keys), (blueprint.resolution.name, validation))
-    sources = (Source(name, Author.WEIGHTS, keys, {(key,): name for key in keys}) for name, keys in added)
-    blueprint = with_source(blueprint, *sources)
-    own_classes = len(given.class_names) or _count_classes(blueprint, given)
-    new = _without_weights(blueprint, classes or own_classes)
-    if new.network.classes != own_classes:
-        return transfer(given, new).snapshot
-    tensors = given.tensors_for(new.network)
-    new.network.check_weights(tensors, given.origin)
-    names = given.class_names or new.class_names
-    return replace(new, class_names=names, weights=tensors, display_names=given.display_names)
-
-
-def _darknet(blueprint: Blueprint, given: Pretrained, may_be_partial: bool, classes: int | None) -> Snapshot:
-    assert blueprint.cfg and given.seen is not None
-    own_classes, path = _count_classes(blueprint, given), Path(given.origin)
-    new = _without_weights(blueprint, classes or own_classes)
-    network, recipe = new.network, new.recipe
-    missing = [name for name in network.parameters if name not in given.tensors]
-    # Such a network can be trained on, but what it predicts means nothing.
-    if given.is_partial and not may_be_partial:
-        needed_bytes = darknet.whole_bytes(path, network, blueprint.cfg.file_keys)
-        raise darknet.length_error(path, network, needed_bytes, "It has only the first layers, as for train --init")
-    if missing and not may_be_partial:
-        cause = f"{network.source} sets dontload or dontloadscales"
-        raise InputError(f"{path}: '{missing[0]}' would keep its initial value, as {cause}; remove that key")
-    if network.classes != own_classes:
-        return transfer(given, new).snapshot
-    if missing:
-        message = f"{path}: leaves {len(missing)} tensors at their initial values, of which the first is '{missing[0]}'"
-        warnings.warn(message, stacklevel=1)
-    weights = given.tensors | {name: network.initial_tensor(name, recipe.seed) for name in missing}
-    return replace(new, weights=weights, step=given.seen // recipe.batch, seen=given.seen)
+def _with_weights(
+    blueprint: Blueprint, pretrained: Pretrained, classes: int | None, may_be_untrained: bool = False
+) -> Snapshot:
+    """Builds the blueprint's network and loads the weights, with a new classifier if `classes` is not their count."""
+    blueprint = pretrained.configure(blueprint)
+    pretrained_classes = len(pretrained.class_names) or _count_classes(blueprint, pretrained)
+    new = _without_weights(blueprint, classes or pretrained_classes)
+    if not may_be_untrained:
+        pretrained.check_complete(new.network)
+    if new.network.classes != pretrained_classes:
+        return transfer(pretrained, new).snapshot
+    return pretrained.load_into(new)
 
 
 def _count_classes(blueprint: Blueprint, given: Pretrained) -> int:

@@ -1,41 +1,21 @@
 """Weights from anywhere, with whatever their source says of their classes and images."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from kilonet.darknet.files import weights as darknet
+from kilonet.darknet.files.loading import is_darknet_weights, read_darknet_weights
 from kilonet.errors import InputError, suggestion
 from kilonet.formats import hub, runs, timm
 from kilonet.formats.imagenet import imagenet_names
 from kilonet.formats.records import validations_at
 from kilonet.formats.runs import Which, list_checkpoints
-from kilonet.formats.snapshot import DamagedFileError, Score, Snapshot, TensorFile, check_finite, read_tensor_file
-from kilonet.graph.tensor import HostArray
-from kilonet.layers.network import Network
+from kilonet.formats.snapshot import DamagedFileError, Score, TensorFile, read_tensor_file
+from kilonet.formats.weights import FUNCTION_KEYS, Pretrained
 from kilonet.models.blueprint import IMAGENET_CLASSES, Blueprint
 from kilonet.optim.update import AVERAGE
 
-# Weights compute something else under other values of these.
-FUNCTION_KEYS = ("mean", "std", "interpolation", "blurpool")
 _PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".tar")
-_DARKNET_KEYS = {"interpolation": "darknet", "mean": (0.0, 0.0, 0.0), "std": (1.0, 1.0, 1.0)}
-
-
-@dataclass(frozen=True)
-class Pretrained:
-    origin: str
-    tensors: dict[str, HostArray]
-    stored: Snapshot | None = None  # if kilonet wrote them
-    architecture: str | None = None  # if timm or torchvision did, and it is one of ours
-    class_names: tuple[str, ...] = ()  # none if they are not known
-    display_names: tuple[str, ...] = ()
-    recipe_keys: dict[str, Any] = field(default_factory=dict)  # that they were trained with, as far as is known
-    seen: int | None = None  # if Darknet wrote them
-    is_partial: bool = False
-
-    def tensors_for(self, network: Network) -> dict[str, HostArray]:
-        return timm.without_prefix(self.tensors, next(iter(network.parameters), ""))
 
 
 def read_pretrained(
@@ -61,10 +41,8 @@ def read_pretrained(
     if path.suffix.lower() in _PICKLE_SUFFIXES and path.is_file():
         remedy = "save the state_dict with safetensors.torch.save_file"
         raise InputError(f"{path}: is named as a pickle, which can run code, so kilonet never opens one; {remedy}")
-    if blueprint and blueprint.cfg and path.suffix.lower() != ".safetensors":
-        return _from_darknet(path, blueprint, classes)
-    if darknet.is_named_as_weights(path) and path.is_file():
-        raise InputError(f"{path}: Darknet's weights need their .cfg, as the model or recipe")
+    if is_darknet_weights(path, blueprint):
+        return read_darknet_weights(path, blueprint, classes)
     return _from_file(path)
 
 
@@ -144,13 +122,3 @@ def _foreign(file: TensorFile, origin: str, config: timm.Config | None) -> Pretr
         return pretrained
     shown = tuple(config.descriptions.get(name, name) for name in own)
     return replace(pretrained, recipe_keys=keys | config.recipe_keys(), display_names=() if shown == own else shown)
-
-
-def _from_darknet(path: Path, blueprint: Blueprint, classes: int | None) -> Pretrained:
-    assert blueprint.cfg
-    if not path.is_file():
-        raise InputError(f"{path}: no such file")
-    networks = [blueprint.network(count) for count in dict.fromkeys((None, classes))]
-    tensors, seen, is_partial = darknet.read_weights(path, networks, blueprint.cfg.file_keys, blueprint.recipe.seed)
-    check_finite(tensors, path)
-    return Pretrained(str(path), tensors, recipe_keys=_DARKNET_KEYS, seen=seen, is_partial=is_partial)

@@ -78,7 +78,8 @@ class Snapshot:
     steps_per_epoch: int | None = None  # None if it never met a data set
     data: DataFingerprint = field(default_factory=DataFingerprint)
     environment: dict[str, str] = field(default_factory=dict)  # what the bits depend on; empty if not known
-    seen: int | None = None  # images, where Darknet counted them, perhaps with another batch
+    # Images trained on, if imported weights brought that count: their batch may have differed. Stored as `seen`.
+    images_counted: int | None = None
     score: Score | None = None  # of these very weights
     objections: tuple[Objection, ...] = ()  # to training by the recipe; never stored
 
@@ -96,7 +97,7 @@ class Snapshot:
 
     @property
     def images_seen(self) -> int:
-        return self.step * self.recipe.batch if self.seen is None else self.seen
+        return self.step * self.recipe.batch if self.images_counted is None else self.images_counted
 
 
 @dataclass(frozen=True)
@@ -150,7 +151,7 @@ class TensorFile:
             network=Network(stored["model"], layers, len(class_names), preprocessing, recipe.freeze),
             recipe=recipe,
             display_names=display_names,
-            seen=parsed("seen", int | None),
+            images_counted=parsed("seen", int | None),
             score=parsed("score", Score | None),
             class_names=class_names,
             weights=self.weights,
@@ -277,7 +278,7 @@ def _metadata(snapshot: Snapshot) -> dict[str, str]:
         "recipe": json.dumps(snapshot.recipe.as_stored()),
         "step": str(snapshot.step),
         "score": json.dumps(snapshot.score and snapshot.score._asdict()),
-        "seen": json.dumps(snapshot.seen),
+        "seen": json.dumps(snapshot.images_counted),
         "steps_per_epoch": json.dumps(snapshot.steps_per_epoch),
         "data": json.dumps(asdict(snapshot.data)),
         "environment": json.dumps(snapshot.environment),

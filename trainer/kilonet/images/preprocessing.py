@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -12,6 +12,21 @@ Interpolation = Literal["bilinear", "bicubic", "darknet"]
 # takes deep images at their file's full range.
 Decoding = Literal["viewer", "torchvision", "unscaled"]
 ImageShape = tuple[int, int, int]  # H,W,C
+
+
+class Resizing(NamedTuple):
+    """How validation brings an image to the network's size under one `interpolation`."""
+
+    # Whether it cuts the largest central box and resizes that. It then needs no `resize`, and gives any shape.
+    crops_first: bool = False
+    gives_bytes: bool = True  # or else normalised float32, because the resized pixels are not rounded
+
+
+RESIZING: dict[Interpolation, Resizing] = {
+    "bilinear": Resizing(),
+    "bicubic": Resizing(),
+    "darknet": Resizing(crops_first=True, gives_bytes=False),
+}
 
 
 @dataclass(frozen=True)
@@ -37,9 +52,13 @@ class Preprocessing:
         return self.image_size, self.width or self.image_size, self.channels
 
     @property
+    def resizing(self) -> Resizing:
+        return RESIZING[self.interpolation]
+
+    @property
     def gives_bytes(self) -> bool:
-        """Or else normalised float32, as Darknet does not round what it has resized."""
-        return self.interpolation != "darknet"
+        """Whether validation's images are uint8, which the device normalises, rather than normalised float32."""
+        return self.resizing.gives_bytes
 
     @property
     def image_bytes(self) -> int:

@@ -2,13 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from kilonet.darknet.recipe.crops import CentreFrame, Distortion
 from kilonet.graph.rng import uniforms
 from kilonet.images.decoding import Picture, decode
 from kilonet.images.effects import Effects
@@ -21,10 +20,34 @@ _ATTEMPTS = 10
 _MOST_ELONGATION = 8
 
 
-class _Square:
+class Crop:
+    """Turns an image file into the H,W,C array that a network is fed. Loader processes receive one pickled."""
+
+    dtype: ClassVar[type[np.generic]] = np.uint8
+
+    @property
+    def shape(self) -> ImageShape:
+        raise NotImplementedError
+
+    def of_file(self, encoded: bytes, name: str, key: int) -> NDArray[Any]:
+        """Decodes and crops one file. `name` is for error messages, and `key` seeds every random choice."""
+        raise NotImplementedError
+
+
+class TrainingCrop(Crop):
+    """A random crop, which gives uint8."""
+
+
+class ValidationCrop(Crop):
+    """A deterministic crop, which can also be called on an image that is already decoded."""
+
+    def __call__(self, picture: Picture, key: int = 0) -> NDArray[Any]:
+        raise NotImplementedError
+
+
+class _SquareCrop(Crop):
     size: int
     bicubic: bool
-    dtype: ClassVar = np.uint8
 
     @property
     def shape(self) -> ImageShape:
@@ -36,7 +59,7 @@ class _Square:
 
 
 @dataclass(frozen=True)
-class RandomCrop(_Square):
+class RandomCrop(_SquareCrop, TrainingCrop):
     """The random-resized crop of Szegedy et al. 2015, then a mirror half the time. The key decides everything."""
 
     size: int
@@ -97,7 +120,7 @@ class RandomCrop(_Square):
 
 
 @dataclass(frozen=True)
-class CentreCrop(_Square):
+class CentreCrop(_SquareCrop, ValidationCrop):
     """The central square after the shorter side is resized to `resize`, rounded as torchvision rounds."""
 
     size: int
@@ -121,10 +144,11 @@ class CentreCrop(_Square):
 
 
 @dataclass(frozen=True)
-class Altered:
-    crop: RandomCrop | Distortion
+class CropWithEffects(TrainingCrop):
+    """A training crop followed by RandAugment, colour jitter and the other effects."""
+
+    crop: TrainingCrop
     effects: Effects
-    dtype: ClassVar = np.uint8
 
     @property
     def shape(self) -> ImageShape:
@@ -134,12 +158,20 @@ class Altered:
         return self.effects(self.crop.of_file(encoded, name, key), key)
 
 
-TrainingCrop = RandomCrop | Distortion | Altered
-Crop = TrainingCrop | CentreCrop | CentreFrame
+def to_greyscale(picture: Picture) -> Picture:
+    return picture.convert("L")
 
 
-def validation_crop(preprocessing: Preprocessing) -> CentreCrop | CentreFrame:
-    if preprocessing.interpolation == "darknet":
+def warp_affine(picture: Picture, width: int, height: int, matrix: tuple[float, ...]) -> Picture:
+    """Samples bilinearly through the 2 x 3 `matrix`, which maps output to input coordinates. Outside is black."""
+    return picture.transform((width, height), Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR)
+
+
+def validation_crop(preprocessing: Preprocessing) -> ValidationCrop:
+    """The crop that prepares images for validation and prediction, as `preprocessing` describes it."""
+    if preprocessing.resizing.crops_first:
+        from kilonet.darknet.recipe.crops import CentreFrame
+
         return CentreFrame(preprocessing)
     is_bicubic = preprocessing.interpolation == "bicubic"
     return CentreCrop(preprocessing.image_size, preprocessing.resize, is_bicubic, preprocessing.decoding)

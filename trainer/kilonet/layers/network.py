@@ -20,6 +20,7 @@ from kilonet.layers.base import Layer, Reference, earlier_output
 from kilonet.layers.losses import Cost, LossLayer, SquaredError
 from kilonet.layers.weighted import Connected, Convolution
 
+MAX_LAYERS = 5000
 # Kernels index a tensor with 32-bit integers, and may pad its channels to a multiple of 8.
 MAX_ELEMENTS = 2**31 - 2**24
 # Past the salts of the layers themselves, which are their indices.

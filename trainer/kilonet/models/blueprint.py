@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from kilonet.config.recipe import Recipe
+from kilonet.config.recipe import NAMED_STATISTICS_DECAYS, Recipe
 from kilonet.config.resolving import Resolution
 from kilonet.config.section import Inactive
 from kilonet.darknet.cfg.parser import Cfg
@@ -30,8 +30,13 @@ class Blueprint:
         return self._network(self.layers, 1).output_size() if self.cfg else None
 
     @property
+    def file_objections(self) -> list[Objection]:
+        """The problems that were found in parsing the model's file."""
+        return self.cfg.objections if self.cfg else []
+
+    @property
     def objections(self) -> list[Objection]:
-        return [*(self.cfg.objections if self.cfg else ()), *self.resolution.objections(self._inactive_keys())]
+        return [*self.file_objections, *self.resolution.objections(self._inactive_keys())]
 
     def check(self, use: Use) -> None:
         """Refuses what the user set, if it cannot act as they meant."""
@@ -49,7 +54,7 @@ class Blueprint:
     def _inactive_keys(self) -> Iterator[Inactive]:
         """Those that the layers make so."""
         if not any(isinstance(layer, BatchNorm) or getattr(layer, "batch_norm", False) for layer in self.layers):
-            defaults = Recipe.model_fields["statistics_momentum"].default, "darknet"
+            defaults = Recipe.model_fields["statistics_momentum"].default, *NAMED_STATISTICS_DECAYS
             yield Inactive("statistics_momentum", ("model",), "a model with batch norm", defaults)
 
 

@@ -14,8 +14,7 @@ from kilonet.config.documents import Document, KeyPath
 from kilonet.errors import InputError, suggestion
 from kilonet.layers import LAYER_TYPES, Layer, Softmax
 from kilonet.layers.losses import LossLayer
-
-MAX_LAYERS = 5000
+from kilonet.layers.network import MAX_LAYERS
 
 
 def parse_layers(document: Document, entries: Any, path: KeyPath = (), *, as_stored: bool = False) -> tuple[Layer, ...]:

@@ -9,7 +9,7 @@ from kilonet.config.catalog import shipped_models, shipped_recipes
 from kilonet.config.documents import Document, read_document
 from kilonet.config.resolving import Resolution
 from kilonet.config.sources import Author, Source, from_command_line, from_file, split_override
-from kilonet.darknet.cfg.net import NET_KEYS, NetRecipe
+from kilonet.darknet.cfg.net import read_cfg_as_recipe
 from kilonet.darknet.cfg.parser import is_cfg, is_layer_override, read_cfg
 from kilonet.errors import InputError, suggestion
 from kilonet.layers import Layer
@@ -55,21 +55,17 @@ def with_source(blueprint: Blueprint, *added: Source, steps_per_epoch: int | Non
     return blueprint_of(Resolution(blueprint.resolution.name, sources, steps_per_epoch), blueprint)
 
 
-def _from_cfg(name: str, settings: list[tuple[str, str]], of_layers: Mapping[str, str]) -> Blueprint:
-    """Darknet's own keys change the [net] section, before it is read as a recipe."""
-    settings = [(key, "none" if (key, text) == ("max_batches", "0") else text) for key, text in settings]
-    of_net = {key: text for key, text in settings if key in NET_KEYS - {"max_batches"}}
-    cfg = read_cfg(Path(name), {**of_net, **of_layers})
-    net, others = NetRecipe(cfg.net, name), [(key, text) for key, text in settings if key not in of_net]
+def _from_cfg(name: str, overrides: list[tuple[str, str]], layer_overrides: Mapping[str, str]) -> Blueprint:
+    cfg, net = read_cfg_as_recipe(name, overrides, layer_overrides)
 
     def resolved() -> Blueprint:
-        resolution = Resolution(name, net.sources(others))
-        if "model" in dict(others):
+        resolution = Resolution(name, net.sources())
+        if "model" in dict(overrides):
             return _with_model(resolution, {})
         return Blueprint(resolution.recipe, resolution, cfg.layers, name, cfg)
 
-    if cfg.net.is_set("label_smooth_eps"):
-        net.set_label_smoothing(resolved().own_classes)
+    if net.needs_class_count:
+        net.set_class_count(resolved().own_classes)
     return resolved()
 
 

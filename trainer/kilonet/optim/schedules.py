@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from kilonet.config.section import Chance, Inactive, NonNegative, Positive, Section
 
@@ -17,6 +17,11 @@ class Course(NamedTuple):
 
 
 class Schedule(Section):
+    # Whether it is defined in updates rather than epochs, and so applies even without a data set.
+    counts_in_updates: ClassVar[bool] = False
+    # Whether `Model.train_step` starts it again for weights that had reached its end when they were loaded.
+    restarts_when_finished: ClassVar[bool] = False
+
     name: str
     warmup_epochs: NonNegative = 0.0
     warmup_start: Chance | None = None
@@ -27,6 +32,14 @@ class Schedule(Section):
 
     def warmup_steps(self, steps_per_epoch: int) -> int:
         return round(min(self.warmup_epochs, 2.0**62) * steps_per_epoch)
+
+    def warmup_keys_in_updates(self) -> dict[str, int]:
+        """Its keys that give a warm-up as a number of updates, with their values."""
+        return {}
+
+    def last_drop_in_updates(self) -> tuple[str, int] | None:
+        """The key that gives the last drop of the learning rate as an update's number, and that number, if any."""
+        return None
 
     def lr(self, course: Course, step: int) -> float:
         """Of update `step`, counted from 1. Past the end of the run it stays at the last update's."""
@@ -50,6 +63,8 @@ class ConstantSchedule(Schedule):
 
 
 class StepSchedule(Schedule):
+    multiplier_keys: ClassVar = ("factor",)
+
     name: Literal["step"] = "step"
     min_lr: NonNegative = 0.0
     milestones: tuple[Positive, ...] = (30.0, 60.0, 80.0)

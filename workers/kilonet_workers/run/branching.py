@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from kilonet.errors import InputError
 from kilonet.formats.imagenet import composed
-from kilonet.formats.pretrained import Pretrained
 from kilonet.formats.snapshot import Snapshot
+from kilonet.formats.weights import Pretrained
 from kilonet.graph.tensor import HostArray
 from kilonet.optim.update import AVERAGE, SQUARES
 from kilonet_workers.run import differences
@@ -19,8 +19,8 @@ def stored_state(parent: Pretrained) -> Snapshot:
 
 def branched(new: Snapshot, parent: Pretrained) -> tuple[Snapshot, list[str]]:
     """With lines that say what changes."""
-    if parent.seen is not None:
-        return _after_darknet(new, parent)
+    if parent.images_seen is not None:
+        return _from_image_count(new, parent, parent.images_seen)
     stored, origin, kinds = stored_state(parent), f"--from {parent.origin}", new.recipe.state_kinds
     if (SQUARES in kinds) != (SQUARES in stored.state):
         names = f"{stored.recipe.optimizer.name}, which {new.recipe.optimizer.name}"
@@ -89,10 +89,10 @@ def _learning_rates(parent: Snapshot, branch: Snapshot) -> str:
     )
 
 
-def _after_darknet(new: Snapshot, parent: Pretrained) -> tuple[Snapshot, list[str]]:
-    """Its files hold no momentum."""
-    assert new.steps_per_epoch and parent.seen is not None
-    step, total = parent.seen // new.recipe.batch, new.recipe.total_steps(new.steps_per_epoch)
+def _from_image_count(new: Snapshot, parent: Pretrained, images_seen: int) -> tuple[Snapshot, list[str]]:
+    """Branches from a file that records how many images it has seen, and holds no optimiser state."""
+    assert new.steps_per_epoch
+    step, total = images_seen // new.recipe.batch, new.recipe.total_steps(new.steps_per_epoch)
     if step >= total:
         raise InputError(f"--from {parent.origin}: has made {step} updates of {total}; to start again, use --init")
     new.network.check_weights(parent.tensors, parent.origin)

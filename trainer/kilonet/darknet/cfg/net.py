@@ -1,10 +1,11 @@
 """A cfg's [net] section as a recipe."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from kilonet.config.sources import COMMAND_LINE, Author, Source, from_command_line
+from kilonet.darknet.cfg.parser import Cfg, read_cfg
 from kilonet.darknet.cfg.syntax import Options
 from kilonet.errors import InputError, Use
 
@@ -52,8 +53,8 @@ NET_KEYS = frozenset((*MIXES, *ADAM, *NUMBERS, *COUNTS, *_NOT_APPLIED, *_OTHERS)
 class NetRecipe:
     """Each key is Darknet's default, the file's or the command line's, and remembers its line."""
 
-    def __init__(self, net: Options, name: str) -> None:
-        self._net = net
+    def __init__(self, net: Options, name: str, recipe_overrides: Sequence[tuple[str, str]]) -> None:
+        self._net, self._recipe_overrides = net, recipe_overrides
         self._defaults, self._file, self._typed = (
             Source(name, author, {}) for author in (Author.FORMAT, Author.USER, Author.USER)
         )
@@ -82,15 +83,19 @@ class NetRecipe:
         net.pass_over((*NET_KEYS, *_UNUSED_BY_CLASSIFIERS))
         net.finish(unknown=Use.STEP)
 
-    def sources(self, overrides: Sequence[tuple[str, str]]) -> list[Source]:
-        return [self._defaults, self._file, from_command_line(overrides, self._typed.keys)]
+    def sources(self) -> list[Source]:
+        return [self._defaults, self._file, from_command_line(self._recipe_overrides, self._typed.keys)]
 
-    def set_label_smoothing(self, classes: int | None) -> None:
-        """Darknet spreads it over the other classes, and PyTorch over all."""
+    @property
+    def needs_class_count(self) -> bool:
+        """Whether `sources` is incomplete until `set_class_count` has been called."""
+        return self._net.is_set("label_smooth_eps")
+
+    def set_class_count(self, classes: int | None) -> None:
+        """Converts the label smoothing, which Darknet spreads over the other classes and PyTorch over all."""
         classes = max(classes or 2, 2)
-        self._set(
-            "label_smoothing", self._net.number("label_smooth_eps", 0) * classes / (classes - 1), "label_smooth_eps"
-        )
+        smoothing = self._net.number("label_smooth_eps", 0) * classes / (classes - 1)
+        self._set("label_smoothing", smoothing, "label_smooth_eps")
 
     def _set(self, key: str, value: Any, *darknet_keys: str) -> None:
         places = [self._net.given[own].place for own in darknet_keys if own in self._net.given]
@@ -158,3 +163,18 @@ class NetRecipe:
         self._set("optimizer.decay_all", True)
         self._set("optimizer.betas", [first, second], "b1", "b2")
         self._set("optimizer.epsilon", epsilon / net.integer("batch", 1), "eps")
+
+
+def read_cfg_as_recipe(
+    name: str, overrides: Sequence[tuple[str, str]], layer_overrides: Mapping[str, str]
+) -> tuple[Cfg, NetRecipe]:
+    """Reads a cfg that stands for a whole recipe, with the command line's overrides.
+
+    An override of one of Darknet's keys changes the [net] section before that is converted. The rest are recipe keys.
+    """
+    # To Darknet, max_batches=0 means no limit.
+    overrides = [(key, "none" if (key, text) == ("max_batches", "0") else text) for key, text in overrides]
+    net_overrides = {key: text for key, text in overrides if key in NET_KEYS - {"max_batches"}}
+    recipe_overrides = [(key, text) for key, text in overrides if key not in net_overrides]
+    cfg = read_cfg(Path(name), {**net_overrides, **layer_overrides})
+    return cfg, NetRecipe(cfg.net, name, recipe_overrides)

@@ -9,7 +9,7 @@ from kilonet.darknet.cfg.syntax import MAX_BYTES, Options, parse_sections
 from kilonet.errors import InputError, Objection
 from kilonet.host.text import read_limited
 from kilonet.layers import Layer, Route
-from kilonet.models.definitions import MAX_LAYERS
+from kilonet.layers.network import MAX_LAYERS
 
 _MAX_ROUTED = 4 * MAX_LAYERS
 

@@ -47,11 +47,13 @@ def export_darknet(path: Path, snapshot: Snapshot, outputs: Outputs) -> list[Pat
 
 
 def _check_same_function(snapshot: Snapshot) -> None:
+    """Refuses a model for which Darknet would compute other outputs."""
     network, problem = snapshot.network, None
+    # Only a .weights file brings a count of images. Such weights go back to Darknet as they were.
+    came_from_darknet = snapshot.images_counted is not None
     if network.preprocessing.flip:
         problem = "Darknet does not average the mirror in, as val_flip does"
-    # Weights that came from Darknet go back to it as they were.
-    elif snapshot.seen is None and any(isinstance(layer, LocalResponseNorm) for layer in network.layers):
+    elif not came_from_darknet and any(isinstance(layer, LocalResponseNorm) for layer in network.layers):
         problem = "Darknet's [normalization] leaves a channel out of its sums"
     if problem:
         raise InputError(f"{network.source}: {problem}, so its outputs would differ; export it as .onnx")

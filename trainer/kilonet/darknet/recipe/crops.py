@@ -6,18 +6,18 @@ from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from kilonet.errors import InputError
 from kilonet.graph.rng import uniforms
 from kilonet.images.decoding import Picture, decode
 from kilonet.images.preprocessing import Decoding, ImageShape, Preprocessing
+from kilonet.images.transforms import TrainingCrop, ValidationCrop, to_greyscale, warp_affine
 
 
 def _with_channels(picture: Picture, channels: int) -> Picture:
     if channels == 2:
         raise InputError("channels: images have 1 or 3, not 2; such a network takes arrays, from Python")
-    return picture.convert("L") if channels == 1 else picture
+    return to_greyscale(picture) if channels == 1 else picture
 
 
 def resized(pixels: NDArray[np.uint8], height: int, width: int) -> NDArray[np.float64]:
@@ -33,7 +33,7 @@ def resized(pixels: NDArray[np.uint8], height: int, width: int) -> NDArray[np.fl
 
 
 @dataclass(frozen=True)
-class CentreFrame:
+class CentreFrame(ValidationCrop):
     """The largest central box of the network's shape, resized as by Darknet. It gives normalised reals."""
 
     preprocessing: Preprocessing
@@ -58,13 +58,13 @@ class CentreFrame:
 
 
 @dataclass(frozen=True)
-class Distortion:
+class Distortion(TrainingCrop):
     """As `darknet classifier train`. The shorter side is scaled to between the two crops. Outside is black.
 
     By default those are the side at which the image just fills the frame, as it does in validation, and twice that.
     """
 
-    shape: ImageShape
+    output_shape: ImageShape
     min_crop: int | None
     max_crop: int | None
     angle: float = 0.0  # in degrees, either way
@@ -74,13 +74,16 @@ class Distortion:
     exposure: float = 1.0
     flip: bool = True
     decoding: Decoding = "viewer"
-    dtype: ClassVar = np.uint8
+
+    @property
+    def shape(self) -> ImageShape:
+        return self.output_shape
 
     def __call__(self, picture: Picture, key: int) -> NDArray[np.uint8]:
         mirror, hue, saturation, exposure, *placing = uniforms(key, 9)
         height, width, channels = self.shape
         matrix, whole = self.sampling(picture.width, picture.height, placing), _with_channels(picture, channels)
-        cut = whole.transform((width, height), Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR)
+        cut = warp_affine(whole, width, height, matrix)
         pixels = np.atleast_3d(np.asarray(cut))[:, :: -1 if self.flip and mirror < 0.5 else 1]
         if (self.hue, self.saturation, self.exposure) == (0, 1, 1):
             return pixels

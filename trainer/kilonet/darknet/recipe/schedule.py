@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from itertools import takewhile
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -27,6 +27,10 @@ _POLICIES_OF_KEY = {
 
 
 class DarknetSchedule(Schedule):
+    counts_in_updates: ClassVar = True
+    restarts_when_finished: ClassVar = True  # most policies end at a learning rate of zero
+    multiplier_keys: ClassVar = ("scale", "gamma")
+
     name: Literal["darknet"] = "darknet"
     min_lr: NonNegative | None = None
     policy: Literal["constant", "step", "steps", "poly", "exp", "sigmoid", "random", "sgdr"] = "constant"
@@ -51,10 +55,20 @@ class DarknetSchedule(Schedule):
         for key, policies in _POLICIES_OF_KEY.items():
             if self.policy not in policies and not (key == "power" and self.burn_in):
                 causes = ("policy", "burn_in") if key == "power" else ("policy",)
-                harmless = (1,) if key in ("scale", "gamma") else ()
+                harmless = (1,) if key in self.multiplier_keys else ()
                 yield Inactive(key, causes, f"the policy {' or '.join(policies)}", harmless)
         if self.policy == "sgdr" and self.cycle is None:
             yield Inactive("cycle_factor", ("cycle",), "schedule.cycle")
+
+    def warmup_keys_in_updates(self) -> dict[str, int]:
+        return {"burn_in": self.burn_in}
+
+    def last_drop_in_updates(self) -> tuple[str, int] | None:
+        if self.policy == "step":
+            return "step", self.step
+        if self.policy == "steps":
+            return "steps", max((0, *self.steps))
+        return None
 
     def _after_warmup(self, course: Course, done: int, progress: float) -> float:
         step, peak = done + 1, course.peak_lr

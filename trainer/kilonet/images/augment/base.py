@@ -1,23 +1,26 @@
 """What every augmentation has: the effects that follow its crop, mixing and repeats."""
 
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import Field, field_validator
 
 from kilonet.config.section import Chance, Count, Inactive, NonNegative, Section
-from kilonet.darknet.recipe.crops import Distortion
 from kilonet.graph.ops import MixupParams
 from kilonet.graph.rng import Purpose, derive, uniforms
 from kilonet.graph.tensor import HostArray
 from kilonet.images.effects import Effects
 from kilonet.images.preprocessing import Decoding, ImageShape
-from kilonet.images.transforms import Altered, RandomCrop, TrainingCrop
+from kilonet.images.transforms import CropWithEffects, TrainingCrop
 
 
 class Augment(Section):
+    # Whether its crop can give images that are not square, or do not have three channels.
+    supports_any_shape: ClassVar[bool] = False
+    # Its keys that act on RGB images only, each with the values at which it changes nothing.
+    colour_keys: ClassVar[dict[str, tuple[object, ...]]] = {}
+
     name: str
     flip: bool = True
     rand_magnitude: Annotated[NonNegative, Field(le=10)] = 0.0
@@ -55,12 +58,12 @@ class Augment(Section):
         self, shape: ImageShape, final_size: int, mean: tuple[float, ...], bicubic: bool, decoding: Decoding
     ) -> TrainingCrop:
         """For images of that shape, in a run whose images grow to `final_size`."""
-        crop = replace(self._plain_crop(shape, final_size, bicubic), decoding=decoding)
+        crop = self._plain_crop(shape, final_size, bicubic, decoding)
         if not self.has_effects:
             return crop
         colour = tuple(min(max(round(255 * share), 0), 255) for share in mean)
         rand = self.rand_magnitude, self.rand_operations, self.rand_deviation
-        return Altered(crop, Effects(colour, bicubic, *rand, self.trivial, self.color_jitter, self.erase))
+        return CropWithEffects(crop, Effects(colour, bicubic, *rand, self.trivial, self.color_jitter, self.erase))
 
     def mixup_params(self, keys: HostArray, height: int, width: int) -> HostArray:
         """How a micro-batch is mixed, from its images' keys."""
@@ -71,7 +74,7 @@ class Augment(Section):
             mixup_params = self._mixed(own_keys, self.cutmix > 0 and (not self.mixup or which < 0.5), height, width)
         return np.broadcast_to(np.array(mixup_params, np.float32), (len(keys), len(MixupParams._fields)))
 
-    def _plain_crop(self, shape: ImageShape, final_size: int, bicubic: bool) -> RandomCrop | Distortion:
+    def _plain_crop(self, shape: ImageShape, final_size: int, bicubic: bool, decoding: Decoding) -> TrainingCrop:
         raise NotImplementedError
 
     def _mixed(self, keys: list[int], cuts: bool, height: int, width: int) -> list[MixupParams]:

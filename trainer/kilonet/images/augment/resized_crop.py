@@ -9,7 +9,7 @@ from kilonet.graph.ops import MixupParams
 from kilonet.graph.rng import uniforms
 from kilonet.images.augment.base import Augment
 from kilonet.images.augment.mixup import beta, centred_box
-from kilonet.images.preprocessing import ImageShape
+from kilonet.images.preprocessing import Decoding, ImageShape
 from kilonet.images.transforms import RandomCrop
 
 
@@ -19,8 +19,10 @@ class ResizedCrop(Augment):
     crop_ratio: Annotated[tuple[Positive, Positive], AfterValidator(ascending)] = (3 / 4, 4 / 3)
     reduced_decoding: bool = True
 
-    def _plain_crop(self, shape: ImageShape, final_size: int, bicubic: bool) -> RandomCrop:
-        return RandomCrop(shape[0], self.crop_scale, self.crop_ratio, self.flip, self.reduced_decoding, bicubic)
+    def _plain_crop(self, shape: ImageShape, final_size: int, bicubic: bool, decoding: Decoding) -> RandomCrop:
+        return RandomCrop(
+            shape[0], self.crop_scale, self.crop_ratio, self.flip, self.reduced_decoding, bicubic, decoding
+        )
 
     def _mixed(self, keys: list[int], cuts: bool, height: int, width: int) -> list[MixupParams]:
         draw, down, across = uniforms(keys[0], 5)[2:]

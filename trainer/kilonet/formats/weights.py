@@ -1,0 +1,64 @@
+"""Pretrained weights from any source, with whatever that source says about their classes and preprocessing."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+from kilonet.config.sources import Author, Source
+from kilonet.formats import timm
+from kilonet.formats.snapshot import Snapshot
+from kilonet.graph.tensor import HostArray
+from kilonet.layers.network import Network
+from kilonet.models.blueprint import Blueprint
+from kilonet.models.lookup import with_source
+
+# The recipe keys that decide what function the weights compute.
+FUNCTION_KEYS = ("mean", "std", "interpolation", "blurpool")
+_VALIDATION_KEYS = ("val_size", "val_resize", "val_flip")
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """Tensors by name, in PyTorch's layouts, that have not yet been matched to a network.
+
+    A file format that loads by other rules is a subclass.
+    """
+
+    # Whether a file may hold only some layers. If not, a missing tensor means another architecture.
+    may_omit_layers: ClassVar[bool] = False
+
+    origin: str  # what messages call them: a path, or hf:OWNER/NAME
+    tensors: dict[str, HostArray]
+    stored: Snapshot | None = None  # the whole model, if kilonet wrote them
+    architecture: str | None = None  # if timm or torchvision wrote them, and kilonet has that model
+    class_names: tuple[str, ...] = ()  # empty if they are not known
+    display_names: tuple[str, ...] = ()
+    recipe_keys: dict[str, Any] = field(default_factory=dict)  # what they were trained with, as far as is known
+    images_seen: int | None = None  # if the file records its progress in images, in place of a training state
+
+    def tensors_for(self, network: Network) -> dict[str, HostArray]:
+        """The tensors under the network's names, without a wrapper's prefix such as `module.`."""
+        return timm.without_prefix(self.tensors, next(iter(network.parameters), ""))
+
+    def configure(self, blueprint: Blueprint) -> Blueprint:
+        """Adds the weights' recipe keys to a blueprint. The user's keys win, as do a recipe's keys for validation."""
+        settings = blueprint.resolution.settings
+        validation = {}
+        if "val_size" in settings:
+            validation = {key: settings[key].value for key in _VALIDATION_KEYS if key in settings}
+        sources = weights_source(self.origin, self.recipe_keys), weights_source(blueprint.resolution.name, validation)
+        return with_source(blueprint, *sources)
+
+    def check_complete(self, network: Network) -> None:
+        """Raises InputError if the file omits layers, as only a format with `may_omit_layers` can."""
+
+    def load_into(self, new: Snapshot) -> Snapshot:
+        """Gives the weights and their class names to a snapshot that has none, and has the same number of classes."""
+        tensors = self.tensors_for(new.network)
+        new.network.check_weights(tensors, self.origin)
+        names = self.class_names or new.class_names
+        return replace(new, class_names=names, weights=tensors, display_names=self.display_names)
+
+
+def weights_source(name: str, keys: dict[str, Any]) -> Source:
+    """Recipe keys that come with weights, as a source that overrides a shipped recipe's keys but not the user's."""
+    return Source(name, Author.WEIGHTS, keys, {(key,): name for key in keys})
