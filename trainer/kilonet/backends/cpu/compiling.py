@@ -1,119 +1,54 @@
-"""How loops are compiled and cached."""
+"""Compiles the CPU backend's loops with numba. All use of numba's private API is in this file.
 
-import hashlib
-import importlib
+numba's own cache will not do. Its key misses a change to another file or to a global constant. Its data files are
+numbered through an index that has no lock, so two first starts can swap two versions of a loop. And it loads the whole
+compiler before it reads a file, which is a fifth of a start. numba has no public way to give a function another cache.
+"""
+
 import pickle
-import secrets
-import sys
-import tempfile
-import zlib
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache, partial
-from pathlib import Path
+from functools import cache, cached_property, partial
 from typing import Any, TypeVar, cast
 
+import llvmlite
 import numba
 import numpy as np
-from numba.core.caching import FunctionCache
+from numba.core.compiler import CompileResult
 from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 
 from kilonet.backends.base import Call
-from kilonet.host.cache import cache_folder, local_code_folder
+from kilonet.backends.cpu import loop_cache
 
 Loop = TypeVar("Loop", bound=Callable[..., Any])
 
-_HERE = Path(__file__).parent
-_BLAS = "scipy.linalg.cython_blas"
-
-# numba imports all of SciPy's linear algebra to learn whether it is there. That is an eighth of a start, and no loop
-# uses it. A None in sys.modules makes the import fail.
-if _BLAS not in sys.modules:
-    sys.modules[_BLAS] = None  # type: ignore[assignment]
-    importlib.import_module("numba.np.arraymath")
-    del sys.modules[_BLAS]
-
-
-class _LoopFiles:
-    """Each version of a loop is one file, which is named by its key and has a checksum.
-
-    numba's own files are numbered through an index without a lock, so two first starts can swap two versions.
-    """
-
-    def __init__(self, folder: str, stem: str) -> None:
-        self._folder, self._stem = Path(folder), stem
-
-    def load(self, key: object) -> object:
-        with suppress(OSError):
-            content = self._path(key).read_bytes()
-            if content[:4] == self._checksum(key, content[4:]):
-                return pickle.loads(content[4:])
-        return None
-
-    def save(self, key: object, compiled: object) -> None:
-        path, content = self._path(key), dumps(compiled)
-        unfinished = path.with_suffix(f".{secrets.token_hex(6)}.partial")
-        with suppress(OSError):  # on a full disk, it is only compiled again
-            try:
-                unfinished.write_bytes(self._checksum(key, content) + content)
-                unfinished.replace(path)
-            finally:
-                unfinished.unlink(missing_ok=True)
-
-    def _path(self, key: object) -> Path:
-        digest = hashlib.sha256(repr((numba.__version__, key)).encode()).hexdigest()
-        return self._folder / f"{self._stem}.{digest[:24]}.nbc"
-
-    def _checksum(self, key: object, content: bytes) -> bytes:
-        return zlib.crc32(content, zlib.crc32(self._path(key).name.encode())).to_bytes(4, "little")
-
-
-class _LoopCache(FunctionCache):  # type: ignore[misc]
-    def __init__(self, loop: Callable[..., Any]) -> None:
-        super().__init__(loop)
-        self._cache_file = _LoopFiles(self._cache_path, self._impl.filename_base)
-
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        """numba's own first loads all that it would need to compile, which is a fifth of a start."""
-        rtsys.initialize(target_context)
-        return self._load_overload(sig, target_context)
-
-
-@cache
-def _cache_folder() -> str:
-    """numba notices a change only to a loop's own file, so each state of this package gets a folder."""
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(_HERE.glob("[a-z]*.py")))).hexdigest()
-    name = f"loops-{digest[:12]}"
-    for parent in (numba.config.CACHE_DIR or _HERE / "__pycache__", cache_folder() / "kernels"):
-        with suppress(OSError):  # read-only, as in a container's image
-            Path(parent, name).mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=Path(parent, name)).close()
-            return str(Path(parent, name))
-    return str(local_code_folder() / name)
+# numba's settings that change the code it emits, beside the processor's name and features.
+_CODE_SETTINGS = ("OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "BOUNDSCHECK", "DEBUGINFO_DEFAULT")
 
 
 def compiled(loop: Loop, **options: bool) -> Loop:
-    """A loop allocates nothing, so it can do without numba's counting of references to every slice."""
-    folder, users_folder = _cache_folder(), numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = folder
-    try:
-        dispatcher = numba.njit(nogil=True, error_model="numpy", _nrt=False, **options)(loop)
-        dispatcher._cache = _LoopCache(loop)
-        return cast(Loop, dispatcher)
-    finally:
-        numba.config.CACHE_DIR = users_folder
+    """Compiles a function at its first call with each signature, or loads it from the cache. Calls release the GIL.
+
+    The function must allocate nothing, as it runs without numba's reference counts, which every slice would pay for.
+    A cached loop imports the numba module behind each NumPy function that it calls. Avoid reductions such as `sum`:
+    their module imports SciPy's linear algebra, which is an eighth of a start.
+    """
+    options = {"nogil": True, "_nrt": False, **options}
+    dispatcher = numba.njit(error_model="numpy", **options)(loop)
+    dispatcher._cache = _DispatcherCache(loop, options)
+    return cast(Loop, dispatcher)
 
 
 def inlined(loop: Loop) -> Loop:
-    """For one that other loops call to do very little."""
+    """Like `compiled`, for a small helper that is always inlined into the loops that call it."""
     return compiled(loop, forceinline=True)
 
 
-def on_views(loop: Callable[..., None], *arguments: object, constants: int = 0) -> Call:
-    """A call of the one version of a compiled loop that takes arrays of any strides.
+def strided_call(loop: Callable[..., None], *arguments: object, constants: int = 0) -> Call:
+    """Binds the arguments to the version of a compiled loop that takes arrays of any strides.
 
-    The first `constants` arguments are integers that are compiled in.
+    A plain call would compile another version for each mix of contiguous and strided arrays. The first `constants`
+    arguments are integers that are compiled in.
     """
     kinds: tuple[Any, ...] = tuple(
         (given.dtype, given.ndim) if isinstance(given, np.ndarray) else type(given) for given in arguments[constants:]
@@ -123,9 +58,57 @@ def on_views(loop: Callable[..., None], *arguments: object, constants: int = 0) 
 
 @cache
 def _entry_point(loop: Any, constants: tuple[int, ...], kinds: tuple[Any, ...]) -> Any:
-    def type_of(kind: Any) -> Any:
-        if isinstance(kind, tuple):
-            return numba.types.Array(numba.from_dtype(kind[0]), kind[1], "A")
-        return numba.typeof(kind(*[0] * len(getattr(kind, "_fields", ()))))
+    return loop.compile((*map(numba.types.literal, constants), *map(_numba_type, kinds)))
 
-    return loop.compile((*map(numba.types.literal, constants), *map(type_of, kinds)))
+
+def _numba_type(kind: Any) -> Any:
+    """`kind` is an array's (dtype, ndim), a scalar's class, or the class of a named tuple of integers."""
+    if isinstance(kind, tuple):
+        dtype, ndim = kind
+        return numba.types.Array(numba.from_dtype(dtype), ndim, "A")
+    zeros = [0 for _ in getattr(kind, "_fields", ())]
+    return numba.typeof(kind(*zeros))
+
+
+class _DispatcherCache:
+    """Stands in for the cache of a numba dispatcher, which calls `load_overload`, and `save_overload` after a miss."""
+
+    def __init__(self, loop: Callable[..., Any], options: dict[str, bool]) -> None:
+        self._loop, self._options = loop, options
+
+    @property
+    def cache_path(self) -> str:
+        return str(loop_cache.folder())
+
+    def load_overload(self, signature: tuple[Any, ...], context: Any) -> Any:
+        rtsys.initialize(context)
+        content = loop_cache.read(self._file_name(signature, context))
+        if content is not None:
+            return CompileResult._rebuild(context, *pickle.loads(content))
+        # numba names a function's symbol by its qualified name and a count that each process starts anew. Two closures
+        # of one function, compiled by two processes, would get one name, and a caller of both would link just one.
+        self._loop.__qualname__ = f"{self._loop.__name__}_{self._fingerprint[:16]}"
+        return None
+
+    def save_overload(self, signature: tuple[Any, ...], result: Any) -> None:
+        if not result.library.has_dynamic_globals:  # such code holds addresses of this process
+            loop_cache.write(self._file_name(signature, result.target_context), dumps(result._reduce()))
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        """Taken at the first call, when the globals that the loop names all exist."""
+        settings = [repr(getattr(numba.config, name)) for name in _CODE_SETTINGS]
+        versions = numba.__version__, llvmlite.__version__, np.__version__
+        return loop_cache.fingerprint([self._loop, self._options, settings, versions])
+
+    def _file_name(self, signature: tuple[Any, ...], context: Any) -> str:
+        processor = context.codegen().magic_tuple()  # the target triple, and the processor's name and features
+        key = loop_cache.fingerprint([self._fingerprint, processor, list(map(_describe_type, signature))])
+        return f"{self._loop.__name__}.{key[:32]}.nbc"
+
+
+def _describe_type(numba_type: Any) -> object:
+    """A type's name, which holds a literal's value but not the order of a named tuple's fields."""
+    if isinstance(numba_type, numba.types.BaseTuple):
+        return str(numba_type), getattr(numba_type, "fields", ()), list(map(_describe_type, numba_type))
+    return str(numba_type)

@@ -7,7 +7,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from kilonet.backends.base import Call
-from kilonet.backends.cpu.compiling import compiled, on_views
+from kilonet.backends.cpu.compiling import compiled, strided_call
 from kilonet.backends.cpu.simd import Value, Vectors
 from kilonet.graph.tensor import HostArray
 
@@ -20,7 +20,7 @@ def pack(matrix: HostArray, panels: HostArray) -> Call:
     assert len(matrix) == panels.shape[1] and matrix.shape[1] <= len(panels) * panels.shape[2]
     by_rows = matrix.shape[1] == 1 or matrix.strides[1] == matrix.itemsize
     assert by_rows or len(matrix) == 1 or matrix.strides[0] == matrix.itemsize
-    return on_views(_copy if by_rows else _transpose, matrix, panels)
+    return strided_call(_copy if by_rows else _transpose, matrix, panels)
 
 
 @intrinsic

@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from kilonet.backends.base import Call
-from kilonet.backends.cpu.compiling import compiled, on_views
+from kilonet.backends.cpu.compiling import compiled, strided_call
 from kilonet.backends.cpu.simd import CACHE_LINE_BYTES, REGISTERS, VECTOR_BYTES, Value, Vectors, integer
 from kilonet.graph.tensor import HostArray, ceil_div
 
@@ -81,7 +81,7 @@ def product(
     assert panels.shape == (len(out), *panels_shape(len(left.columns), out.shape[2], out.dtype))
     spans = [(array.ctypes.data, array.nbytes) for array in ahead if array.flags.c_contiguous]
     fetches = np.array(spans, np.int64).reshape(-1, 2)
-    return on_views(_multiply, left.memory, left.rows, left.columns, panels, out, accumulate, fetches)
+    return strided_call(_multiply, left.memory, left.rows, left.columns, panels, out, accumulate, fetches)
 
 
 @intrinsic
@@ -157,7 +157,10 @@ def _multiply(
     c_plane, c_row, _ = out.strides
     # The fetching is spread evenly over the product, at no more than a line for each step along the depth.
     turns = planes * (rows // BLOCK_ROWS + 1) * panel_count * depth
-    pace = min(fetches[:, 1].sum() // turns + 1, CACHE_LINE_BYTES)
+    fetch_bytes = 0
+    for span in range(len(fetches)):  # not `sum`: see `compiled`
+        fetch_bytes += fetches[span, 1]
+    pace = min(fetch_bytes // turns + 1, CACHE_LINE_BYTES)
     span, fetched, unfetched = 0, np.int64(out.ctypes.data), 0
     for plane in range(planes):
         a = np.int64(left.ctypes.data) + plane * left.strides[0]

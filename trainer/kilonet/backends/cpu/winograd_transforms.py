@@ -14,7 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from kilonet.backends.base import Call
-from kilonet.backends.cpu.compiling import compiled, on_views
+from kilonet.backends.cpu.compiling import compiled, strided_call
 from kilonet.backends.cpu.products import PANEL_BYTES
 from kilonet.backends.cpu.simd import VECTOR_BYTES, Value, Vectors
 from kilonet.graph.tensor import HostArray
@@ -92,7 +92,7 @@ def transform(
     assert source.shape[3] * source.itemsize % VECTOR_BYTES == 0
     rows, columns = matrix_of(scheme, step).shape
     arguments = source, read, columns, target, written, rows, panel_stride, tiles, *outside
-    return on_views(_transform, *scheme, int(step), *arguments, constants=3)
+    return strided_call(_transform, *scheme, int(step), *arguments, constants=3)
 
 
 def _combine(vectors: Vectors, matrix: HostArray, values: list[Value]) -> list[Value]:
