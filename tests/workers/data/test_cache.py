@@ -1,5 +1,6 @@
 """The cached index, converted archives, and staging."""
 
+import logging
 import os
 import shutil
 from pathlib import Path
@@ -62,14 +63,16 @@ def swap(path, old, new):
     path.write_text(path.read_text().replace(old, new, 1))
 
 
-def test_an_archive_is_converted_once_and_again_if_the_cache_is_damaged(tmp_path, own_cache, capsys):
+def test_an_archive_is_converted_once_and_again_if_the_cache_is_damaged(tmp_path, own_cache, caplog):
+    caplog.set_level(logging.INFO)
     root = forms.imagenette(tmp_path)
     wanted = contents(open_data_set(root).train)
-    assert capsys.readouterr().err.count(f"converted once into {own_cache}") == 1
+    assert caplog.text.count(f"converted once into {own_cache}") == 1
+    caplog.clear()
     for index in own_cache.glob("indexes/*.npz"):
         index.write_bytes(index.read_bytes().replace(b"n0144", b"n9999"))
     assert contents(open_data_set(root).train) == wanted and open_data_set(root).class_names == WNIDS
-    assert not capsys.readouterr().err
+    assert not caplog.records
     shutil.rmtree(own_cache / "converted")
     assert contents(open_data_set(root).train) == wanted
     os.utime(root, (0, 0))

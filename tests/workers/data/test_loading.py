@@ -2,6 +2,10 @@
 
 import os
 import signal
+import subprocess
+import sys
+import threading
+from multiprocessing import Pipe
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +17,12 @@ from kilonet.config.recipe import Recipe
 from kilonet.images.transforms import RandomCrop
 from kilonet_workers.data.discovery import open_data_set
 from kilonet_workers.data.loading.loader import Loader
+from kilonet_workers.data.loading.pool import Pool
 from kilonet_workers.data.sampling import sample_training_batches, sample_validation_batches
+from tests.support import forms
+from tests.support.commands import REPOSITORY
 from tests.support.datasets import write_folders
+from tests.support.stuck_reads import FailingTask, StuckTask, UnreadableTask
 
 CROP = RandomCrop(12, (0.3, 1.0), (0.75, 1.33), flip=True)
 RECIPE = Recipe(model="test", batch=10, micro_batch=5)
@@ -110,3 +118,51 @@ def test_workers_load_neither_mpi_nor_cuda_and_a_dead_one_is_an_error(data):
         os.kill(worker, signal.SIGKILL)
         with pytest.raises(ChildProcessError, match=f"loader process {worker} ended with status -9"):
             list(batches)
+
+
+@pytest.mark.parametrize(("task", "cause"), [(FailingTask, "ZeroDivisionError"), (UnreadableTask, "ValueError")])
+def test_a_worker_with_a_stuck_read_still_ends_on_an_unexpected_error(monkeypatch, capfd, task, cause):
+    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY), prepend=os.pathsep)
+    with Pool(1) as pool:
+        if task is UnreadableTask:
+            pool.submit(StuckTask())
+        result = pool.submit(task())
+        assert pool.processes[0].wait(60) == 1
+        with pytest.raises(ChildProcessError, match="ended with status 1"):
+            result()
+    assert cause in capfd.readouterr().err
+
+
+def test_a_worker_with_a_stuck_read_ends_quietly_when_its_rank_hangs_up():
+    ours, theirs = Pipe()
+    os.ftruncate(memory := os.memfd_create("test"), 1)
+    descriptors = theirs.fileno(), memory
+    with ours:
+        ours.send(StuckTask())
+    serving = f"from kilonet_workers.data.loading.worker import serve; serve(*{descriptors})"
+    done = subprocess.run(
+        [sys.executable, "-c", serving], pass_fds=descriptors, cwd=REPOSITORY, capture_output=True, timeout=60
+    )
+    theirs.close()
+    os.close(memory)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_one_process_loads_several_data_sets_and_keeps_nothing_of_them(tmp_path):
+    def load_labels():
+        split = open_data_set(root).validation
+        with Loader(5, 12 * 12 * 3, 1) as loader:
+            batches = loader.stream(split, CROP, sample_validation_batches(len(split), 5, 0, 1))
+            return [label for batch in batches for label in batch.labels[: len(batch.sampled.indices)].tolist()]
+
+    def resources():
+        return set(Path("/proc/self/fd").iterdir()), set(threading.enumerate())
+
+    before = resources()
+    root = write_folders(tmp_path / "set")
+    assert load_labels() == [0, 0, 0, 1, 1, 2, 2]
+    (root / "val/blue/00.JPEG").unlink()
+    assert load_labels() == [0, 0, 1, 1, 2, 2]
+    root = forms.imagenette(tmp_path)
+    assert load_labels() == sorted(label for _, _, label in forms.VAL)
+    assert all(now <= then for now, then in zip(resources(), before, strict=True))

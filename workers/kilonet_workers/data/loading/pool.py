@@ -28,7 +28,7 @@ class _Worker:
         descriptors = theirs.fileno(), memory_descriptor
         with theirs, signals.held():  # and held for good in the child: they are the rank's to answer
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"from {worker.__name__} import serve; serve()", *map(str, descriptors)],
+                [sys.executable, "-P", "-c", f"from {worker.__name__} import serve; serve(*{descriptors})"],
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
@@ -75,7 +75,13 @@ class Pool:
             cleanup.callback(os.close, descriptor)
             os.ftruncate(descriptor, memory_bytes)
             self.memory = mmap.mmap(descriptor, 0)
-            self._workers = [_Worker(descriptor) for _ in range(workers)]
+            self._workers: list[_Worker] = []
+            try:
+                for _ in range(workers):
+                    self._workers.append(_Worker(descriptor))
+            except BaseException:
+                self._stop_workers()
+                raise
         self.width = max(workers, 1)
         self._submitted = 0
 
@@ -87,8 +93,7 @@ class Pool:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for one in self._workers:
-            one.stop()
+        self._stop_workers()
 
     def submit(self, task: Task[Answer]) -> Callable[[], Answer]:
         """To each worker in turn. Returns the call that waits for the answer."""
@@ -105,3 +110,7 @@ class Pool:
                 yield ahead.popleft()()
         while ahead:
             yield ahead.popleft()()
+
+    def _stop_workers(self) -> None:
+        for started in self._workers:
+            started.stop()

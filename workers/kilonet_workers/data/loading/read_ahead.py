@@ -3,7 +3,8 @@
 import threading
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from queue import SimpleQueue
 
 from kilonet_workers.data.location import Location
 
@@ -16,10 +17,14 @@ class ReadAhead:
     """Files are taken in the order in which they were added. One is always read, however large."""
 
     def __init__(self, budget_bytes: int = _BUDGET_BYTES) -> None:
-        self._threads, self._lock = ThreadPoolExecutor(_THREADS), threading.Lock()
+        self._lock = threading.Lock()
         self._waiting: deque[Location] = deque()
         self._begun: deque[tuple[Future[bytes], int]] = deque()
         self._free_bytes = budget_bytes
+        self._requests: SimpleQueue[tuple[Location, Future[bytes]]] = SimpleQueue()
+        # Not a ThreadPoolExecutor: Python joins its threads at exit, and a read can hang for ever.
+        for _ in range(_THREADS):
+            threading.Thread(target=self._keep_reading, daemon=True).start()
 
     def add(self, locations: Sequence[Location]) -> None:
         with self._lock:
@@ -37,4 +42,17 @@ class ReadAhead:
         while self._waiting and (not self._begun or self._waiting[0].size <= self._free_bytes):
             location = self._waiting.popleft()
             self._free_bytes -= location.size
-            self._begun.append((self._threads.submit(location.read), location.size))
+            read: Future[bytes] = Future()
+            self._begun.append((read, location.size))
+            self._requests.put((location, read))
+
+    def _keep_reading(self) -> None:
+        while True:
+            _read_into(*self._requests.get())
+
+
+def _read_into(location: Location, future: Future[bytes]) -> None:
+    try:
+        future.set_result(location.read())
+    except Exception as error:
+        future.set_exception(error)

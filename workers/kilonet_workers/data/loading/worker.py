@@ -1,19 +1,17 @@
-"""A loader process: reads ahead on threads, does its parent's tasks in order, and ends with its parent.
+"""A loader process: it reads files ahead on threads, runs its rank's tasks in order, and ends with its rank.
 
-It is a new interpreter, not a fork, which MPI and CUDA would not survive, and it loads neither.
+It is a new interpreter and not a fork, which MPI and CUDA would not survive. It loads neither of them.
 """
 
 import mmap
-import os
-import sys
 import threading
-import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 import numpy as np
 
@@ -56,33 +54,58 @@ class Cropping(NamedTuple):
         return problems
 
 
-def serve() -> None:
-    socket_descriptor, memory_descriptor = map(int, sys.argv[1:])
-    signals.die_with_parent()  # a loader that is stuck in a read would never see its socket close
+def serve(socket_descriptor: int, memory_descriptor: int) -> None:
+    """The main function of a loader process. Returns when the rank hangs up, and raises any unexpected error.
+
+    All the work is on daemon threads, and this one only waits for the first of them to end. So the process can exit
+    even while a thread is stuck in a read or a send.
+    """
+    signals.die_with_parent()  # also covers a loader that is stopped, or stuck while it holds the GIL
     parent, memory = Connection(socket_descriptor), mmap.mmap(memory_descriptor, 0)
     tasks: SimpleQueue[Task[Any]] = SimpleQueue()
-    ahead = ReadAhead()
-    threading.Thread(target=_receive, args=(parent, tasks, ahead), daemon=True).start()
-    with suppress(ConnectionError):
-        while True:
-            task = tasks.get()
-            reads = (ahead.take().result for _ in task.locations)
-            try:
-                answer = task.perform(reads, memory)
-            except (InputError, StorageError) as error:
-                answer = error
-            deque(reads, maxlen=0)  # those that a failed task left
-            parent.send(answer)
+    read_ahead = ReadAhead()
+    endings: SimpleQueue[BaseException] = SimpleQueue()
+
+    def run(loop: Callable[[], NoReturn]) -> None:
+        try:
+            loop()
+        except BaseException as error:
+            endings.put(error)
+
+    receiving = partial(_receive_tasks, parent, tasks, read_ahead)
+    performing = partial(_perform_tasks, parent, tasks, read_ahead, memory)
+    for loop in (receiving, performing):
+        threading.Thread(target=run, args=(loop,), daemon=True).start()
+    with suppress(_HungUpError):
+        raise endings.get()
 
 
-def _receive(parent: Connection, tasks: SimpleQueue[Task[Any]], ahead: ReadAhead) -> None:
-    try:
-        while True:
+class _HungUpError(Exception):
+    """The rank has closed its end of the socket."""
+
+
+def _receive_tasks(parent: Connection, tasks: SimpleQueue[Task[Any]], read_ahead: ReadAhead) -> NoReturn:
+    while True:
+        try:
             task = parent.recv()
-            ahead.add(task.locations)
-            tasks.put(task)
-    except (EOFError, ConnectionError):
-        os._exit(0)
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)  # or the main thread would wait for tasks for ever
+        except (EOFError, ConnectionError):
+            raise _HungUpError from None
+        read_ahead.add(task.locations)
+        tasks.put(task)
+
+
+def _perform_tasks(
+    parent: Connection, tasks: SimpleQueue[Task[Any]], read_ahead: ReadAhead, memory: mmap.mmap
+) -> NoReturn:
+    while True:
+        task = tasks.get()
+        reads = (read_ahead.take().result for _ in task.locations)
+        try:
+            result = task.perform(reads, memory)
+        except (InputError, StorageError) as error:
+            result = error
+        deque(reads, maxlen=0)  # discards the reads that a failed task did not take
+        try:
+            parent.send(result)
+        except ConnectionError:
+            raise _HungUpError from None
