@@ -1,16 +1,23 @@
 """The cached index, converted archives, and staging."""
 
+import errno
+import fcntl
 import logging
 import os
 import shutil
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
+from filelock import FileLock
 
 from kilonet import InputError
 from kilonet.host.cores import core_count, usable_cores
-from kilonet_workers.data import source
-from kilonet_workers.data.discovery import open_data_set
+from kilonet_workers.data import cache, source
+from kilonet_workers.data.discovery import open_data_set, open_validation
 from tests.support import forms
 from tests.support.commands import assert_same_run, kilonet, records, refusal
 from tests.support.datasets import contents, copy_as_shards
@@ -78,6 +85,67 @@ def test_an_archive_is_converted_once_and_again_if_the_cache_is_damaged(tmp_path
     os.utime(root, (0, 0))
     open_data_set(root)
     assert len(list(own_cache.glob("converted/*/*"))) == 1
+
+
+def count_scans(monkeypatch, before_each=lambda: None):
+    """Returns a list that gets an entry whenever a split is scanned."""
+    scans, index_source = [], source.index_source
+
+    def counting(scan, *arguments):
+        scans.append(scan)
+        before_each()
+        return index_source(scan, *arguments)
+
+    monkeypatch.setattr(source, "index_source", counting)
+    return scans
+
+
+def open_twice_at_once(root):
+    with ThreadPoolExecutor(2) as threads:
+        return list(threads.map(open_validation, [root, root]))
+
+
+def test_jobs_that_start_together_scan_once(tmp_path, own_cache, monkeypatch):
+    scans = count_scans(monkeypatch, lambda: time.sleep(0.3))
+    first, second = open_twice_at_once(forms.folders(tmp_path))
+    assert len(scans) == 1 and contents(first) == contents(second)
+
+
+@pytest.mark.parametrize("error_number", [None, errno.ENOSYS, errno.ENOLCK], ids=["node-local", "ENOSYS", "ENOLCK"])
+def test_without_a_shared_flock_jobs_only_repeat_the_scan(tmp_path, own_cache, monkeypatch, error_number):
+    def flock(descriptor, operation):
+        if error_number:
+            raise OSError(error_number, os.strerror(error_number))
+
+    def save_in_step(*arguments, **arrays):
+        """Keeps the first writer in the middle of its file until the second has begun its own."""
+        first_is_writing.set()
+        both_are_writing.wait(30)
+        save(*arguments, **arrays)
+
+    def hold_back_the_second():
+        if both_are_scanning.wait(30):
+            first_is_writing.wait(30)
+
+    both_are_scanning, both_are_writing = threading.Barrier(2), threading.Barrier(2)
+    first_is_writing, save = threading.Event(), np.savez
+    monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr(np, "savez", save_in_step)
+    scans = count_scans(monkeypatch, hold_back_the_second)
+    splits = [*open_twice_at_once(forms.folders(tmp_path)), open_validation(tmp_path)]
+    assert len(scans) == 2
+    for split in splits:
+        assert sorted(contents(split)) == sorted((image, label) for _, image, label in forms.VAL)
+        assert not split.warnings
+
+
+def test_a_lock_that_is_never_released_only_delays_indexing(tmp_path, own_cache, monkeypatch):
+    wanted = contents(open_validation(forms.folders(tmp_path)))
+    (index,) = own_cache.glob("indexes/*.npz")
+    index.unlink()
+    monkeypatch.setattr(cache, "_INDEX_LOCK_TIMEOUT_S", 0.1)
+    with FileLock(f"{index}.lock"):
+        assert contents(open_validation(tmp_path)) == wanted and index.exists()
 
 
 def test_without_a_cache_only_conversion_fails(tmp_path, monkeypatch):

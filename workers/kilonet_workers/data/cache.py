@@ -8,16 +8,18 @@ import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, BinaryIO
+
+from rich.filesize import decimal
 
 from kilonet.errors import InputError
 from kilonet.formats.files import PRIVATE_MODE, publish, publishing
 from kilonet.graph.tensor import ceil_div
 from kilonet.host.cache import CACHE_VARIABLE, cache_folder
-from kilonet.host.storage_faults import raise_if_passing
+from kilonet.host.storage_faults import StorageError, raise_if_passing
 from kilonet_workers.data.builder import measured
 from kilonet_workers.data.doubts import Doubt
 from kilonet_workers.data.index_file import read_index, write_index
@@ -30,6 +32,8 @@ _INDEX_GENERATION, _CONVERSION_GENERATION = 3, 2
 # Folders show that files came or went, but only a file shows that it was written over.
 _FILES_WATCHED = 16_384
 _STAT_THREADS = 16
+# After this long, an index is built without waiting for its lock, which a crashed node may still hold.
+_INDEX_LOCK_TIMEOUT_S = 600
 # A second change within one tick of the file system's clock would leave the same stamp.
 _FINE_TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
 
@@ -55,7 +59,7 @@ def cached_index(key: object, build: Callable[[Watch], Split], *, afresh: bool =
     path = cache_folder() / "indexes" / f"{_hash(_INDEX_GENERATION, key)}.npz"
     if not afresh and (split := _if_valid(path)):
         return split
-    with exclusive(path):
+    with _index_lock(path):
         if not afresh and (split := _if_valid(path)):
             return split
         split = build(watch := Watch())
@@ -64,6 +68,8 @@ def cached_index(key: object, build: Callable[[Watch], Split], *, afresh: bool =
         split = _as_stamped(split if split.content_digest else measured(split), watch.stamps)
         try:
             write_index(path, split, [watch.stamps, asdict(split.reading)])
+        except StorageError:
+            pass  # a process that does not share the lock is writing the same index
         except InputError as error:
             warning = f"the index will be made again at every start, as {error}. Set {CACHE_VARIABLE} to another folder"
             return replace(split, warnings=(*split.warnings, warning))
@@ -78,7 +84,9 @@ def cached_value(key: object, build: Callable[[Watch], Any], *, afresh: bool = F
         if not afresh and _are_current(stamps):
             return value
     content = json.dumps([build(watch := Watch()), watch.stamps])
-    with exclusive(path), suppress(InputError):
+    # No lock is needed: of several writers the last one wins, and a reader takes a partial file for a missing one.
+    with suppress(InputError, OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
         publish(path, content.encode())
     return json.loads(content)[0]
 
@@ -87,6 +95,7 @@ def converted(original: str, write: Callable[[BinaryIO], object], variant: str =
     """The cached copy of a file, which `write` makes once. It takes the place of any made from an older original."""
     path = _place_of_copy(original, variant)
     if not path.exists():
+        # Not flock: a node that missed the lock would delete a copy that another node is already reading.
         with exclusive(path.parent):
             if not path.exists():
                 shutil.rmtree(path.parent, ignore_errors=True)
@@ -107,13 +116,14 @@ def check_room_to_convert(originals: Sequence[str], variant: str = "") -> None:
     folder = _place_of_copy(originals[0], variant).parent.parent
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-    need = f"converting {originals[0]}{' and its like' * (len(originals) > 1)} needs {needed_bytes / 1e6:,.0f} MB there"
+    others = " and the files beside it" if len(originals) > 1 else ""
+    need = f"converting {originals[0]}{others} needs {decimal(needed_bytes)} there"
     if not os.access(folder, os.W_OK):
         raise InputError(f"{cache_folder()}: cannot be written, and {need}. Set {CACHE_VARIABLE} to another folder")
     disk = shutil.disk_usage(folder)
     if disk.total and disk.free < needed_bytes:  # some file systems report no size
         raise InputError(
-            f"{cache_folder()}: has {disk.free / 1e6:,.0f} MB free, and {need}. Set {CACHE_VARIABLE} to another folder"
+            f"{cache_folder()}: has {decimal(disk.free)} free, and {need}. Set {CACHE_VARIABLE} to another folder"
         )
 
 
@@ -130,7 +140,10 @@ def _place_of_copy(original: str, variant: str) -> Path:
 
 @contextmanager
 def exclusive(path: Path) -> Iterator[None]:
-    """Waits for any other process that is making `path`. Whoever writes there reports a folder that cannot be."""
+    """Holds a lease on `path`, first waiting for any process on any node that is writing it.
+
+    If the folder cannot be written, the block runs without the lease, so that its own write reports the problem.
+    """
     lease = Lease(Path(f"{path}.lock"))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -141,6 +154,21 @@ def exclusive(path: Path) -> Iterator[None]:
         yield
     finally:
         lease.release()
+
+
+@contextmanager
+def _index_lock(path: Path) -> Iterator[None]:
+    """Waits for another process that is building the index at `path`, as far as flock can tell.
+
+    Where flock is node-local, fails or times out, the block runs anyway, and the only cost is a repeated scan.
+    """
+    from filelock import FileLock  # slow to import, and a cached start takes no lock
+
+    with ExitStack() as held:
+        with suppress(OSError):
+            # The fallback is a marker file, which a job that was killed on another node would leave behind.
+            held.enter_context(FileLock(f"{path}.lock", timeout=_INDEX_LOCK_TIMEOUT_S, fallback_to_soft=False))
+        yield
 
 
 def _if_valid(path: Path) -> Split | None:

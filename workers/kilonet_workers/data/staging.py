@@ -11,6 +11,8 @@ from itertools import accumulate
 from pathlib import Path
 from typing import BinaryIO
 
+from rich.filesize import decimal
+
 from kilonet.errors import InputError
 from kilonet.formats.files import publishing
 from kilonet.host.memory import available_bytes
@@ -53,7 +55,7 @@ def stage(job: Job, data: DataSet, place: str, cleanup: ExitStack) -> tuple[Data
 
     where = "memory" if place == MEMORY else path
     loose = "" if data.validation.archives else "; the validation images are single files, and stay where they are"
-    note = f"staged  {sum(sizes) / 1e6:,.0f} MB on each node, in {where}{loose}"
+    note = f"staged  {decimal(sum(sizes))} on each node, in {where}{loose}"
     return replace(data, train=moved(data.train), validation=moved(data.validation)), note
 
 
@@ -72,6 +74,7 @@ def _copy_to_disk(stamps: Mapping[str, Stamp], size_bytes: int, folder: Path) ->
     if own.lstat().st_uid != os.getuid():
         raise InputError(f"--stage {folder}: {own} belongs to another user")
     target = own / f"{hashlib.sha256(ascii(stamps).encode()).hexdigest()[:16]}.staged"
+    # Not flock: the folder may be one that nodes share, and two writers at once would fail each other's jobs.
     with exclusive(target):
         if not target.exists() or target.stat().st_size != size_bytes:
             with publishing(target, private=True) as file:
@@ -106,7 +109,7 @@ def _held_open(path: str, cleanup: ExitStack) -> str:
 def _check_room(size_bytes: int, free_bytes: float, place: str) -> None:
     if size_bytes > free_bytes:
         raise InputError(
-            f"--stage {place}: has room for {free_bytes / 1e6:,.0f} MB, and the data is {size_bytes / 1e6:,.0f} MB; "
+            f"--stage {place}: has room for {decimal(int(free_bytes))}, and the data is {decimal(size_bytes)}; "
             "shrink it with `kilonet data pack --resize`"
         )
 

@@ -54,6 +54,7 @@ def fetch(name: str, folder: Path, mirror: str | None = None) -> Path:
     url, path = f"{(mirror or _FAST_AI).rstrip('/')}/{wanted.file}", folder / wanted.file
     unfinished = folder / f".{wanted.file}.partial"
     folder.mkdir(parents=True, exist_ok=True)
+    # Not flock: a second node could append to the file after its checksum has been verified.
     with exclusive(unfinished):
         if path.exists():
             if (found := _md5(path)) != wanted.md5:

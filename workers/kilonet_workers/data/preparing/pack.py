@@ -56,7 +56,7 @@ def pack(job: Job, splits: Mapping[str, Split], out: Path, settings: Settings, p
     shards = {word: _plan(word, split, out, settings.shard_images) for word, split in by_word.items()}
     everything = list(chain.from_iterable(shards.values()))
     settings = job.on_first(lambda: _begin(out, by_word, settings))
-    # A second job waits here, and then finds nothing left to do.
+    # A second job waits here, and then finds nothing left to do. Not flock, as that job may be on other nodes.
     with exclusive(out / ".pack") if job.is_first else nullcontext():
         missing = job.on_first(lambda: [number for number, shard in enumerate(everything) if not shard.path.exists()])
         if job.is_first and 0 < len(missing) < len(everything):
