@@ -9,7 +9,7 @@ import pytest
 
 from kilonet.backends.cpu.backend import CpuBackend
 from kilonet.graph.passes import buckets
-from kilonet_workers.distributed.comm.gradients import Seat, gains_by_summing_within_hosts, obstacle_to_nccl
+from kilonet_workers.distributed.comm.allreduce import Seat, gains_by_summing_within_hosts, obstacle_to_nccl
 from tests.support.commands import HANG_S, launcher
 from tests.support.networks import EVERY_FUSION, random_batch, replica_of
 

@@ -12,8 +12,8 @@ from kilonet.backends.base import Backend, Stream, in_turn
 from kilonet.errors import InputError
 from kilonet.graph.ops import flat_buffer
 from kilonet.graph.tensor import DType
+from kilonet_workers.distributed.comm.allreduce import Reducer
 from kilonet_workers.distributed.comm.base import Communicator
-from kilonet_workers.distributed.comm.gradients import Reducer
 
 Mode = Literal["exact", "fp32", "bf16"]
 DTYPES: dict[Mode, DType] = {"exact": DType.FIXED, "fp32": DType.REAL, "bf16": DType.BF16}

@@ -24,7 +24,7 @@ from kilonet_workers.cli.terminal import complain, say, say_table
 from kilonet_workers.data.discovery import open_images
 from kilonet_workers.data.loading.loader import Loader
 from kilonet_workers.data.sampling import SampledBatch
-from kilonet_workers.distributed.comm.gradients import open_reducer
+from kilonet_workers.distributed.comm.allreduce import open_reducer
 from kilonet_workers.distributed.exit_status import FAILED
 from kilonet_workers.distributed.job import join_job
 from kilonet_workers.distributed.supervision.stalls import DEFAULT_LIMIT_S

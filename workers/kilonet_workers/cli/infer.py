@@ -29,12 +29,12 @@ from kilonet_workers.data.holdout import Trained
 from kilonet_workers.data.loading.bad_images import BadImages
 from kilonet_workers.data.loading.starting import open_loader
 from kilonet_workers.data.split import Split
-from kilonet_workers.distributed.agreement import open_same_validation
 from kilonet_workers.distributed.exit_status import BAD_INPUT
 from kilonet_workers.distributed.job import join_job
 from kilonet_workers.evaluation.metrics import evaluate
 from kilonet_workers.evaluation.predictions import SplitPredictions, is_table_of_predictions
 from kilonet_workers.run.directory import RunDirectory
+from kilonet_workers.run.same_inputs import open_same_validation
 
 _SCORING_KEYS = ("holdout", "max_bad_share", "decoding")
 

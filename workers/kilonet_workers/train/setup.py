@@ -19,8 +19,7 @@ from kilonet_workers.data.discovery import DataSet
 from kilonet_workers.data.loading.starting import open_loader
 from kilonet_workers.data.spot_check import SpotCheck
 from kilonet_workers.data.staging import stage
-from kilonet_workers.distributed import agreement
-from kilonet_workers.distributed.comm.gradients import Reducer, open_reducer
+from kilonet_workers.distributed.comm.allreduce import Reducer, open_reducer
 from kilonet_workers.distributed.exit_status import INTERRUPTED
 from kilonet_workers.distributed.job import Job
 from kilonet_workers.distributed.launch import attempt_token, is_restart
@@ -28,6 +27,7 @@ from kilonet_workers.distributed.supervision.stalls import Beat
 from kilonet_workers.evaluation.metrics import Accuracy
 from kilonet_workers.monitoring.reporting import Reporter
 from kilonet_workers.monitoring.tensorboard import check_tensorboard
+from kilonet_workers.run import same_inputs
 from kilonet_workers.run.claim import ClaimedRun, claim
 from kilonet_workers.run.differences import environment_of
 from kilonet_workers.run.directory import RunDirectory, State
@@ -73,7 +73,7 @@ def train(job: Job, request: TrainingRequest) -> int:
 def _train(job: Job, request: TrainingRequest, run: RunDirectory, beat: Beat, cleanup: ExitStack) -> int:
     job.on_first(lambda: check_tensorboard() if request.tensorboard else None)
     asked = job.on_all(lambda: None if request.recipe is None else load_blueprint(request.recipe, request.overrides))
-    agreement.check_same_recipe(job, asked, request.stop_after)
+    same_inputs.check_same_recipe(job, asked, request.stop_after)
     job.on_first(run.check_usable)
     job.on_first(lambda: run.check_free(attempt_token()))
     origins = request.init, request.parent
@@ -103,7 +103,7 @@ def _train(job: Job, request: TrainingRequest, run: RunDirectory, beat: Beat, cl
     warnings = [
         *data.warnings,
         *_idle_ranks(replica, job.comm.size),
-        *agreement.mixed_environments(job, environment_of(backend)),
+        *same_inputs.mixed_environments(job, environment_of(backend)),
     ]
     introduction = *_introduction(replica, data, reducer.description, job.comm.size), *start.notes
     if request.is_dry_run:
@@ -162,7 +162,7 @@ def _open(job: Job, request: TrainingRequest, point: StartingPoint) -> tuple[Sta
     root, val = job.on_first(lambda: data_places(point, request))
     root, val = request.data or root, request.val or val  # a rank may have been given its own copy
     backend = job.open_backend(request.device, early.precision, request.threads, request.workers)
-    data = agreement.open_same_data(job, root, job.on_first(lambda: point.splitting(val))._replace(val=val))
+    data = same_inputs.open_same_data(job, root, job.on_first(lambda: point.splitting(val))._replace(val=val))
     start = job.on_first(lambda: point.start(data, backend))
     if is_restart() and (resuming := f"resuming after step {start.snapshot.step}") not in start.notes:
         start = replace(start, notes=(*start.notes, resuming))

@@ -140,7 +140,7 @@ def main() -> None:
     relay = Relay(plan.mpiexec, sys.argv[2:])
     if plan.run or plan.slots:
         # Late, as it needs most of kilonet, and a plain `-n` should cost little memory.
-        from kilonet_workers.distributed.supervision.restarts import supervise
+        from kilonet_workers.run.restarts import supervise
 
         status = supervise(plan, relay)
     else:
