@@ -141,6 +141,6 @@ def _role(command_line):
     program = Path(command_line.split("\0")[0]).name
     if "python" not in program:
         return "launcher" if program.startswith(("mpi", "hydra", "orte")) else "reader" if program == "cat" else "other"
-    if "supervision.relay" in command_line:
+    if "cli.relay" in command_line:
         return "relay"
     return "loader" if "data.loading.worker" in command_line else "helper" if "supervision/" in command_line else "rank"

@@ -9,13 +9,13 @@ import pytest
 
 from kilonet.backends.cpu.backend import CpuBackend
 from kilonet.graph.passes import buckets
-from kilonet_workers.distributed.comm.allreduce import Seat, gains_by_summing_within_hosts, obstacle_to_nccl
+from kilonet_workers.distributed.comm.allreduce import RankGpu, gains_by_summing_within_hosts, obstacle_to_nccl
 from tests.support.commands import HANG_S, launcher
 from tests.support.networks import EVERY_FUSION, random_batch, replica_of
 
 
 def test_nccl_is_used_when_each_rank_has_its_own_gpu():
-    first, second, remote = Seat("a", "0000:01", True), Seat("a", "0000:02", True), Seat("b", "0000:01", True)
+    first, second, remote = RankGpu("a", "0000:01", True), RankGpu("a", "0000:02", True), RankGpu("b", "0000:01", True)
     assert obstacle_to_nccl([first, second, remote]) is None
     assert "share" in obstacle_to_nccl([first, second, first])
     assert "not installed" in obstacle_to_nccl([first, remote._replace(has_nccl=False)])

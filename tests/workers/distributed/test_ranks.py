@@ -36,7 +36,7 @@ def test_seven_images_on_three_ranks_count_as_seven(finished_run, data):
 def test_allreduce_across_the_boundaries_of_its_pieces():
     program = """
 import ml_dtypes, numpy as np
-from kilonet_workers.distributed.job import join_job
+from kilonet_workers.cli.ranks import join_job
 with join_job(None) as job:
     comm, pattern, right = job.comm, np.arange(2_500_003) % 41, []
     for dtype, offset in ((np.float32, 0), (ml_dtypes.bfloat16, 0), (np.int64, 2**59 + 1)):

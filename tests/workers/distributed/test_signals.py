@@ -149,9 +149,9 @@ def test_a_stalled_rank_ends_the_job_with_its_stack(train, run, tmp_path, stall,
 
 def test_a_hang_while_mpi_starts_ends_at_the_stall_limit():
     waits = (
-        "from kilonet_workers.distributed import job\n"
+        "from kilonet_workers.cli import ranks\n"
         "from kilonet_workers.distributed.supervision import stalls; stalls._MPI_S = 0\n"
-        "with job.join_job(None, stall_limit_s=2): pass"
+        "with ranks.join_job(None, stall_limit_s=2): pass"
     )
     first, second = (["-n", "1", sys.executable, "-c", program] for program in (waits, "import time; time.sleep(999)"))
     with RunningJob([launcher(), *first, ":", *second]) as job:

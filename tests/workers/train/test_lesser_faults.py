@@ -98,12 +98,16 @@ def test_a_terminal_that_closes_saves_and_stops_unless_under_nohup(train, run, t
 BREAKING = {
     "train.log": "(here / 'run/train.log').unlink(); (here / 'run/train.log').symlink_to('/dev/full')",
     "insights": "import shutil; shutil.rmtree(here / 'run/insights')",
-    "TensorBoard": "from kilonet_workers.monitoring.tensorboard import Events; Events.add = lambda *_: 1 / 0",
+    "TensorBoard": (
+        "fds = pathlib.Path('/proc/self/fd').iterdir(); "
+        "(events,) = (int(fd.name) for fd in fds if 'tfevents' in os.path.realpath(fd)); "
+        "os.dup2(os.open('/dev/full', os.O_WRONLY), events)"
+    ),
 }
 
 
 @pytest.mark.parametrize("logger", BREAKING)
-def test_a_failing_logger_draws_one_warning(train, run, tmp_path, finished_run, logger):
+def test_a_failing_logger_gives_one_warning(train, run, tmp_path, finished_run, logger):
     output = kilonet(*train, hooked_model(tmp_path, BREAKING[logger]), "--tensorboard").stdout
     (warning,) = (line for line in output.splitlines() if "training goes on without" in line)
     assert logger in warning and "/proc" not in warning

@@ -30,6 +30,8 @@ class Sample(BaseModel):
 
 
 class AllreduceTimes(BaseModel):
+    """What `kilonet bench allreduce --json` prints."""
+
     ranks: Annotated[int, Field(ge=2)]
     hosts: int
     device: str
@@ -52,7 +54,7 @@ class AllreduceTimes(BaseModel):
 def time_allreduce(
     comm: Communicator, backend: Backend[Any], reducer: Reducer, sizes: list[int]
 ) -> dict[Mode, list[Sample]]:
-    """All ranks call this. A time is the median of the slowest rank's."""
+    """The slowest rank's median time for each size in bytes, in each mode. All ranks call this together."""
     assert reducer.bind_allreduce
     block, modes = backend.zeros(max(sizes)), dict[Mode, list[Sample]]()
     backend.synchronize()

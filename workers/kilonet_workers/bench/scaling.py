@@ -19,6 +19,8 @@ PREDICTED_RANKS = (8, 64, 512)
 
 
 class Prediction(NamedTuple):
+    """The predicted step on some number of ranks. `exposed_ms` is the allreduce that backward does not hide."""
+
     ranks: int
     allreduce_ms: float
     exposed_ms: float

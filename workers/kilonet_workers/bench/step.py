@@ -16,10 +16,12 @@ from kilonet.runtime.replica import Replica
 _MIN_STEPS = 3
 _PROFILE_ROUNDS = 3
 # Low enough that no network diverges on random images: arithmetic on NaN runs at another speed.
-_RATE = 1e-4
+_LR = 1e-4
 
 
 class KernelTime(NamedTuple):
+    """One kernel's measured time, beside its roofline."""
+
     layer: str
     kernel: str
     flops: int
@@ -34,6 +36,8 @@ class KernelTime(NamedTuple):
 
 
 class StepTimer:
+    """A warmed-up replica with one micro-batch of random images."""
+
     def __init__(self, network: Network, recipe: Recipe, backend: Backend[Any]) -> None:
         check_memory(network, recipe, backend)
         self.replica = Replica(network, recipe, backend)
@@ -53,12 +57,12 @@ class StepTimer:
         for _ in range(updates):
             for _ in range(micro_batches):
                 self.replica.accumulate(*self._batch)
-            self.replica.update(_RATE, micro_batches)
+            self.replica.update(_LR, micro_batches)
         self.replica.backend.synchronize()
         return time.perf_counter() - start
 
     def profile(self, limits: Limits) -> list[KernelTime]:
-        """Of one micro-batch and the update. Each kernel runs in its turn, so it finds the caches as a step does."""
+        """Times each kernel of one micro-batch and the update. They run in order, to find the caches as in a step."""
         replica, backend, rounds = self.replica, self.replica.backend, []
         for _ in range(_PROFILE_ROUNDS):
             calls = replica.kernel_calls(*self._batch)
@@ -69,7 +73,10 @@ class StepTimer:
         costs = [(op.layer, cost) for op in budget.ops for cost in op.kernels]
         return [
             KernelTime(
-                *(layer, cost.kernel, cost.flops, cost.bytes_moved),
+                layer=layer,
+                kernel=cost.kernel,
+                flops=cost.flops,
+                bytes_moved=cost.bytes_moved,
                 ms=1e3 * statistics.median(seconds),
                 compute_ms=1e3 * cost.flops / limits.flops_per_s,
                 memory_ms=1e3 * cost.bytes_moved / limits.bytes_per_s,

@@ -1,38 +1,32 @@
 """kilonet bench."""
 
 import math
-import time
 from collections import defaultdict
-from collections.abc import Iterator
-from itertools import count, islice
 from typing import Annotated
 
-import numpy as np
 import typer
 
 from kilonet.backends.base import Limits
 from kilonet.backends.selection import DeviceName, check_precision, open_backend
-from kilonet.config.recipe import MAX_IMAGE_SIZE, Recipe
+from kilonet.config.recipe import MAX_IMAGE_SIZE
 from kilonet.errors import InputError, Use
-from kilonet.graph.rng import Purpose, sample_keys
+from kilonet.host.formatting import counted
 from kilonet.models.lookup import load_blueprint
 from kilonet.runtime import self_test
 from kilonet_workers.bench.allreduce import AllreduceTimes, time_allreduce
+from kilonet_workers.bench.loader import time_loader
 from kilonet_workers.bench.step import KernelTime, StepTimer
 from kilonet_workers.cli import options
+from kilonet_workers.cli.ranks import join_job
 from kilonet_workers.cli.terminal import complain, say, say_table
 from kilonet_workers.data.discovery import open_images
-from kilonet_workers.data.loading.loader import Loader
-from kilonet_workers.data.sampling import SampledBatch
 from kilonet_workers.distributed.comm.allreduce import open_reducer
 from kilonet_workers.distributed.exit_status import FAILED
-from kilonet_workers.distributed.job import join_job
 from kilonet_workers.distributed.supervision.stalls import DEFAULT_LIMIT_S
 
 app = typer.Typer(no_args_is_help=True, help="Time the parts of training.", rich_markup_mode=None)
 
 _TARGET_S = 5.0
-_WARM_UP_BATCHES = 4
 _LATENCY_BYTES = 256
 
 
@@ -67,16 +61,16 @@ def step(
     if timer.replica.totals().updates_since_divergence:
         complain(f"{network.source}: the loss or a gradient was not finite, so the timing is void")
         raise typer.Exit(FAILED)
-    rate = recipe.batch / step_s
+    images_per_s = recipe.batch / step_s
     if as_json:
-        result = {"images_per_s": rate, "step_ms": 1e3 * step_s, "steps": steps, "device": backend.description}
+        result = {"images_per_s": images_per_s, "step_ms": 1e3 * step_s, "steps": steps, "device": backend.description}
         details = {"limits": limits._asdict(), "kernels": [kernel._asdict() for kernel in kernels]} if limits else {}
         options.print_json(result | details)
         return
     if limits:
         _say_profile(kernels, limits)
     say(f"{network.source}, batch {recipe.batch} at {recipe.training_sides}, on {backend.description}")
-    say(f"{rate:,.1f} images/s, {1e3 * step_s:,.1f} ms a step, over {steps} steps")
+    say(f"{images_per_s:,.1f} images/s, {1e3 * step_s:,.1f} ms a step, over {steps} steps")
 
 
 def _say_profile(kernels: list[KernelTime], limits: Limits) -> None:
@@ -126,7 +120,7 @@ def allreduce(
         times = AllreduceTimes(ranks=job.comm.size, hosts=hosts, device=backend.description, route=route, modes=modes)
         options.print_json(times.model_dump())
         return
-    say(f"{job.comm.size} ranks on {hosts} host{'s' * (hosts > 1)}, through {route}, from {backend.description}")
+    say(f"{job.comm.size} ranks on {counted(hosts, 'host')}, through {route}, from {backend.description}")
     rows = [
         (mode, f"{sample.bytes:,}", f"{sample.ms:,.3f}", f"{sample.gb_per_s:,.3f}")
         for mode, samples in modes.items()
@@ -144,32 +138,12 @@ def loader(
     seconds: Annotated[float, typer.Option(min=0, help="How long to time it.")] = _TARGET_S,
     as_json: options.Json = False,
 ) -> None:
-    """Time reading, decoding and the default training augmentation. Every image is decoded afresh."""
-    split, crop = open_images(path), Recipe(model="", image_size=image_size).training_crop
-    batch = max(batch, workers)
-    with Loader(batch, 3 * image_size**2, workers) as running:
-        batches = running.stream(split, crop, _endless_batches(len(split), batch))
-        bad: dict[int, str] = {}
-        for warm_up in islice(batches, _WARM_UP_BATCHES):
-            bad |= warm_up.bad
-        start, images = time.perf_counter(), 0
-        while not images or time.perf_counter() - start < seconds:
-            bad |= next(batches).bad
-            images += batch
-        rate = images / (time.perf_counter() - start)
-    for warning in (*split.warnings, *bad.values()):
-        complain(f"warning: {warning}")
+    """Time reading, decoding and the default training augmentation. No decoded image is cached."""
+    split = open_images(path)
+    timed = time_loader(split, image_size=image_size, batch=batch, workers=workers, seconds=seconds)
     if as_json:
-        options.print_json({"images_per_s": rate, "images": images, "workers": workers})
+        options.print_json(timed._asdict() | {"workers": workers})
     else:
+        processes = counted(workers, "loader process", "loader processes")
         say(f"{split.source}, as {split.form}: {len(split):,} images, cropped to {image_size} px")
-        say(f"{rate:,.1f} images/s with {workers} loader process{'es' * (workers != 1)}, over {images:,} images")
-
-
-def _endless_batches(samples: int, batch: int) -> Iterator[SampledBatch]:
-    """Round and round one permutation with new crops, so that a set smaller than a batch will do."""
-    order = np.argsort(sample_keys(0, 0, np.arange(samples), Purpose.SHUFFLE))
-    for start in count(0, batch):
-        positions = start + np.arange(batch)
-        keys = sample_keys(0, 0, positions, Purpose.AUGMENT)
-        yield SampledBatch(order[positions % samples], keys, keys)
+        say(f"{timed.images_per_s:,.1f} images/s with {processes}, over {timed.images:,} images")

@@ -61,7 +61,7 @@ class _Notices:
         return bool(terminal_columns() or terminal_columns(sys.stderr))
 
     def write(self, line: str, record: logging.LogRecord) -> None:
-        complain(line, *getattr(record, "notes", ()))
+        complain(line)
 
     def draw(self, state: ProgressState) -> None:
         if state.description not in self._bars:

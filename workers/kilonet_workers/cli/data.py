@@ -9,8 +9,10 @@ from typing import Annotated, cast, get_args
 import typer
 
 from kilonet.errors import InputError, suggestion
+from kilonet.host.formatting import counted
 from kilonet.images.preprocessing import Decoding
 from kilonet_workers.cli import options
+from kilonet_workers.cli.ranks import join_job
 from kilonet_workers.cli.terminal import complain, say
 from kilonet_workers.data.copies import MOST_SHARED
 from kilonet_workers.data.discovery import open_splits
@@ -21,7 +23,6 @@ from kilonet_workers.data.preparing import fetch as fetching
 from kilonet_workers.data.preparing import pack as packing
 from kilonet_workers.data.split import Split
 from kilonet_workers.data.survey import Survey
-from kilonet_workers.distributed.job import join_job
 from kilonet_workers.distributed.launch import refuse_launcher
 
 app = typer.Typer(no_args_is_help=True, help="Fetch, check and pack data sets.", rich_markup_mode=None)
@@ -83,7 +84,7 @@ def pack(
         with open_pool(job, workers) as pool:
             shards = packing.pack(job, splits, out, settings, pool)
         if job.is_first:
-            say(f"packed {sum(map(len, splits.values())):,} images into {shards:,} shard{'s' * (shards > 1)} in {out}")
+            say(f"packed {sum(map(len, splits.values())):,} images into {counted(shards, 'shard')} in {out}")
             if unused.unused:
                 say(f"left out {unused}")
 

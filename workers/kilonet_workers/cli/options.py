@@ -25,30 +25,7 @@ Data = Annotated[Path, typer.Option(metavar="PATH", help=_DATA_HELP)]
 DataArgument = Annotated[Path, typer.Argument(metavar="PATH", help=_DATA_HELP)]
 MovedData = Annotated[Path | None, typer.Option(metavar="PATH", help="By default where the run found it.")]
 Val = Annotated[Path | None, typer.Option(metavar="PATH", help="Take the validation split from here, such as test/.")]
-Tensorboard = Annotated[bool, typer.Option("--tensorboard", help="Also write events to RUN/tensorboard.")]
-Stage = Annotated[
-    str | None,
-    typer.Option(metavar="FOLDER|tmp|memory", help="Copy the shards once to each node: to its disk, or its memory."),
-]
 Out = Annotated[Path, typer.Option(metavar="RUN", help="The run directory. If it holds a checkpoint, the run resumes.")]
-Init = Annotated[
-    Path | None, typer.Option(metavar="MODEL", help="Fine-tune these weights: any MODEL, or a cfg's .weights.")
-]
-Parent = Annotated[
-    Path | None,
-    typer.Option(
-        "--from", metavar="CHECKPOINT", help="Branch from a run or checkpoint: its weights, momentum and step."
-    ),
-]
-StopAfter = Annotated[int | None, typer.Option(min=1, metavar="STEP", help="Save and exit after this update.")]
-StallLimit = Annotated[
-    float | None,
-    typer.Option(
-        min=0,
-        metavar="SECONDS",
-        help="End the job if an update takes longer; 0 never does. By default 600, or 0 for a lone process.",
-    ),
-]
 Weights = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Weights for MODEL: safetensors, or Darknet's for a cfg.")
 ]
@@ -75,13 +52,6 @@ NoNccl = Annotated[bool, typer.Option("--no-nccl", help="Send the GPUs' gradient
 Ranks = Annotated[
     int | None, typer.Option("-n", "--ranks", min=1, metavar="RANKS", help="Start ranks through mpiexec.")
 ]
-Restarts = Annotated[
-    int, typer.Option(min=0, metavar="K", help="Start the ranks again, up to K times, when one dies or stalls.")
-]
-Hostfile = Annotated[
-    Path | None,
-    typer.Option(metavar="FILE", help="Start the ranks on those of these hosts that answer."),
-]
 Workers = Annotated[
     int | None, typer.Option(min=0, help="Loader processes for each rank; 0 decodes in the rank itself.")
 ]
@@ -89,13 +59,11 @@ Threads = Annotated[
     int | None, typer.Option(min=1, help="CPU threads for each rank; by default its share of the cores.")
 ]
 Force = Annotated[bool, typer.Option("--force", help="Replace the output file, whatever it is.")]
-Norms = Annotated[bool, typer.Option("--norms", help="Print each layer's weight norm beside rate x update norm.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Check it all and estimate time and disk. Writes no run.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
 
 
 def as_json(value: object) -> str:
-    """JSON has no NaN or infinity, so those become null."""
+    """The value as strict JSON, in which NaN and infinity become null."""
     return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None))
 
 

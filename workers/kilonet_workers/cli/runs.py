@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from kilonet_workers.cli import options
+from kilonet_workers.cli.ranks import join_job
 from kilonet_workers.cli.terminal import say, say_table
 from kilonet_workers.distributed.exit_status import FAILED
-from kilonet_workers.distributed.job import join_job
 from kilonet_workers.distributed.launch import refuse_launcher
 from kilonet_workers.run.directory import RunDirectory
 from kilonet_workers.train import replay as replaying
@@ -73,12 +73,12 @@ def _show(found: replaying.Replay, asked_step: int) -> None:
     if (check := found.comparison) is None or check.step != found.step:
         say(f"the run logged no loss at step {found.step}")
     if check is not None:
-        verdict = {
+        result = {
             "identical": "confirmed, bit for bit",
             "to rounding": f"confirmed to rounding by {check.loss:.9g}",
             "different": f"NOT confirmed: it is now {check.loss:.9g}",
         }[check.agreement]
-        say(f"the loss logged at step {check.step}, {check.logged_loss:.9g}, is {verdict}")
+        say(f"the loss logged at step {check.step}, {check.logged_loss:.9g}, is {result}")
     if found.fault:
         say(f"the first layer that is not finite is {found.fault.layer}, in its {found.fault.what}")
     else:

@@ -16,6 +16,7 @@ from kilonet.host.formatting import printable
 from kilonet.host.storage_faults import naming_full_disk
 from kilonet_workers.cli import options
 from kilonet_workers.cli.terminal import STANDARD_OUTPUT, say
+from kilonet_workers.cli.training_options import Origin, Training, as_arguments, with_option_groups
 from kilonet_workers.distributed.comm.mpi import INSTALL_HINT, library_version
 from kilonet_workers.distributed.supervision.stalls import DEFAULT_LIMIT_S
 from kilonet_workers.run.directory import RunDirectory
@@ -25,15 +26,15 @@ from kilonet_workers.slurm.resources import Allocation
 from kilonet_workers.slurm.script import BatchJob, batch_script
 from kilonet_workers.slurm.site import load_site
 from kilonet_workers.slurm.sweep import swept_runs
-from kilonet_workers.train.setup import TrainingRequest
+from kilonet_workers.train.request import TrainingRequest
 
 
+@with_option_groups
 def slurm(
     recipe: options.RecipeArgument,
     data: options.Data,
     out: options.Out,
     overrides: options.Overrides = None,
-    val: options.Val = None,
     nodes: Annotated[int, typer.Option("--nodes", "-N", min=1, metavar="N")] = 1,
     submit: Annotated[bool, typer.Option("--submit", help="Give the script to sbatch instead of printing it.")] = False,
     sweep: Annotated[
@@ -56,19 +57,13 @@ def slurm(
         str | None, typer.Option(metavar="FLAVOUR", help="mpich, openmpi, cray, intel, or a value of srun's --mpi.")
     ] = None,
     device: Annotated[str | None, options.device_option("By default cuda with GPUs, and otherwise auto.")] = None,
-    init: options.Init = None,
-    parent: options.Parent = None,
-    stop_after: options.StopAfter = None,
-    workers: options.Workers = None,
-    threads: options.Threads = None,
-    stall_limit: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="As for train.")] = DEFAULT_LIMIT_S,
-    stage: options.Stage = None,
-    tensorboard: options.Tensorboard = False,
-    no_nccl: options.NoNccl = False,
     inputs_on_nodes: Annotated[
         bool,
         typer.Option("--inputs-on-nodes", help="Only the nodes see the data or the weights, so do not check them."),
     ] = False,
+    *,
+    origin: Origin,
+    training: Training,
 ) -> None:
     """Print or submit a batch script that trains, saves when Slurm signals, and requeues until the run has finished."""
     sizes = {
@@ -84,20 +79,7 @@ def slurm(
     device = device or (DeviceName.CUDA if settings.gpu_count(nodes) else None)
     allocation = Allocation(settings, nodes, device or DeviceName.AUTO)
     setup = mpi_setup(settings, nodes, nodes * allocation.ranks_per_node)
-    request = TrainingRequest(
-        recipe,
-        data,
-        out,
-        overrides or (),
-        allocation.device,
-        init,
-        stop_after,
-        workers,
-        parent=parent,
-        stage=stage,
-        tensorboard=tensorboard,
-        val=val,
-    )
+    request = replace(training.request(recipe, data, out, overrides, origin), device=allocation.device)
     swept = [replace(request, out=run.path, overrides=[*request.overrides, run.override]) for run in runs]
     requests = swept or [request]
     preflight = Preflight(allocation, sees_inputs=not inputs_on_nodes)
@@ -108,20 +90,12 @@ def slurm(
         preflight.warn(["the job asks for no GPU; give --gpus-per-node, or --device cpu"])
     preflight.warn(setup.warnings)
 
-    passed_on = {
-        "--data": data.absolute(),
-        "--val": val and val.absolute(),
-        "--device": device,
-        "--init": init,
-        "--from": parent,
-        "--stop-after": stop_after,
-        "--workers": workers,
-        "--threads": threads,
-        "--stage": stage,
-        "--stall-limit": f"{stall_limit:g}",
-    }
-    words = [word for option, value in passed_on.items() if value is not None for word in (option, str(value))]
-    words += [flag for flag, is_given in (("--tensorboard", tensorboard), ("--no-nccl", no_nccl)) if is_given]
+    stall_limit = DEFAULT_LIMIT_S if training.stall_limit is None else training.stall_limit
+    training = replace(training, val=training.val and training.val.absolute(), stall_limit=stall_limit)
+    words = ["--data", str(data.absolute())]
+    if device:
+        words += "--device", device
+    words += *as_arguments(origin), *as_arguments(training)
     name = f"kilonet-{printable(out.resolve().name)}"
     job = BatchJob(name, allocation, mem_option, setup, out.absolute(), [recipe, *words, *(overrides or ())], runs)
     if submit:

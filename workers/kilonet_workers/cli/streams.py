@@ -14,14 +14,14 @@ from kilonet_workers.distributed.supervision import signals
 
 # For a reader that takes nothing, such as a frozen ssh session or `less`.
 _PATIENCE_S, _PATIENCE_AT_EXIT_S = 2.0, 10.0
-_MOST_BACKLOG_BYTES = 1 << 22
+_MAX_BACKLOG_BYTES = 1 << 22
 
-_outlets: dict[int, "_Outlet"] = {}
-os.register_at_fork(after_in_child=_outlets.clear)  # a child has none of their threads
+_writers: dict[int, "_BackgroundWriter"] = {}
+os.register_at_fork(after_in_child=_writers.clear)  # a child has none of their threads
 
 
 def fill_closed_streams() -> None:
-    """Or the next file to be opened would get a closed one's number, and all that a library prints."""
+    """Opens /dev/null on any closed standard stream. Otherwise the next file would get its number and its output."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
         name = ("stdin", "stdout", "stderr")[descriptor]
@@ -32,26 +32,27 @@ def fill_closed_streams() -> None:
 
 
 def outlive_readers() -> None:
-    """From now on, what cannot be written to them is dropped."""
+    """From now on, what cannot be written to standard output or error is dropped."""
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         if (stream := getattr(sys, name)) is getattr(sys, f"__{name}__"):
-            _outlets[descriptor] = _Outlet(descriptor)
+            _writers[descriptor] = _BackgroundWriter(descriptor)
             atexit.register(_drain, descriptor)
             file = _Dropping(descriptor, "w", closefd=False)
             setattr(sys, name, io.TextIOWrapper(file, stream.encoding, "backslashreplace", line_buffering=True))
 
 
 def write_or_drop(descriptor: int, content: bytes) -> None:
-    if outlet := _outlets.get(descriptor):
-        outlet.write(content)
+    """Writes to descriptor 1 or 2. It never raises, and after `outlive_readers` never blocks for long."""
+    if writer := _writers.get(descriptor):
+        writer.write(content)
     else:
         _write(descriptor, content)
 
 
 def _drain(descriptor: int) -> None:
-    """Threads stop as the interpreter exits, so what comes later is written directly, unless the reader hangs."""
-    if (outlet := _outlets.get(descriptor)) and outlet.catch_up():
-        del _outlets[descriptor]
+    """Writes the backlog at exit. Threads stop then, so later output is written directly, unless the reader hangs."""
+    if (writer := _writers.get(descriptor)) and writer.catch_up():
+        del _writers[descriptor]
 
 
 def _write(descriptor: int, content: bytes) -> None:
@@ -63,7 +64,7 @@ def _write(descriptor: int, content: bytes) -> None:
                 select.select([], [descriptor], [])
 
 
-class _Outlet:
+class _BackgroundWriter:
     """Writes from a thread. The caller waits for that, except while the reader is behind."""
 
     def __init__(self, descriptor: int) -> None:
@@ -72,11 +73,11 @@ class _Outlet:
         self._last_written, self._is_behind = threading.Event(), False
         self._last_written.set()
         with signals.held():  # or the thread would take those that the main one holds
-            threading.Thread(target=self._carry, name="kilonet-output", daemon=True).start()
+            threading.Thread(target=self._keep_writing, name="kilonet-output", daemon=True).start()
 
     def write(self, content: bytes) -> None:
         self._is_behind &= not self._last_written.is_set()
-        if self._given_bytes - self._written_bytes < _MOST_BACKLOG_BYTES:
+        if self._given_bytes - self._written_bytes < _MAX_BACKLOG_BYTES:
             self._given_bytes += len(content)
             self._last_written = written = threading.Event()
             self._pieces.put((content, written))
@@ -91,7 +92,7 @@ class _Outlet:
             before = self._written_bytes
         return True
 
-    def _carry(self) -> None:
+    def _keep_writing(self) -> None:
         while True:
             content, written = self._pieces.get()
             _write(self._descriptor, content)

@@ -82,7 +82,7 @@ def summary(
     say(f"an arena of {budget.plan.arena_bytes / 1e6:,.1f} MB, in {budget.memory_bytes / 1e6:,.1f} MB for a rank")
     if predictions:
         say()
-        say(f"a prediction, for one micro-batch a rank and {settings.reduce} sums, from {allreduce}:")
+        say(f"a prediction, for one micro-batch a rank and {settings.reduce} allreduce, from {allreduce}:")
         rows = [
             (str(p.ranks), f"{p.allreduce_ms:,.1f}", f"{p.exposed_ms:,.1f}", f"{p.efficiency:.0%}") for p in predictions
         ]

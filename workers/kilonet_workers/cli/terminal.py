@@ -1,11 +1,12 @@
-"""Lines for people. Users' text stays text: no markup is read, and control characters are spelled out."""
+"""Prints lines for people. Users' text stays text: no markup is read, and control characters are spelled out."""
 
 import os
 import shutil
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import TextIO
+from typing import NoReturn, TextIO
 
 from kilonet.formats.files import is_stream
 from kilonet.host.formatting import printable, table
@@ -18,24 +19,35 @@ STANDARD_OUTPUT = "standard output"
 
 
 def say(line: str = "") -> None:
+    """Prints a line on standard output."""
     with naming_full_disk(STANDARD_OUTPUT):
         print(printable(line), flush=True)
 
 
 def say_wrote(path: Path, about: str = "") -> None:
-    """On standard error if the file is a pipe or standard output, whose reader expects only its content."""
+    """Names a file that was written, on standard error if the file itself is standard output or a pipe."""
     (complain if is_stream(path) else say)(f"wrote {path}{about}")
 
 
 def complain(message: str, *indented: str) -> None:
+    """Prints a message on standard error, after "kilonet: ", with any further lines indented below it."""
     sys.stderr.write(f"kilonet: {printable(message)}\n" + "".join(f"  {printable(line)}\n" for line in indented))
     sys.stderr.flush()
 
 
 def show_cursor() -> None:
-    """For an exit that gives the progress bar no time to do so."""
+    """Shows the cursor that a progress bar has hidden, for an exit that gives the bar no time to do so."""
     if terminal_columns():
         write_or_drop(1, b"\x1b[?25h")
+
+
+def exit_at_once(status: int, message: str | None = None) -> NoReturn:
+    """Ends the process from any thread, without waiting for the main one or running any clean-up."""
+    with suppress(OSError):  # the output may have gone with the launcher
+        show_cursor()
+        if message:
+            complain(message)
+    os._exit(status)
 
 
 def say_table(rows: Sequence[Sequence[str]], left_columns: int) -> None:
@@ -44,7 +56,7 @@ def say_table(rows: Sequence[Sequence[str]], left_columns: int) -> None:
 
 
 def terminal_columns(stream: TextIO | None = None) -> int | None:
-    """None unless a person is watching the stream, by default standard output."""
+    """The width of the terminal behind the stream, by default standard output, or None if there is none."""
     if os.environ.get("TERM") == "dumb":
         return None
     # Open MPI gives its ranks a pseudo-terminal even when its own output goes to a file.

@@ -1,68 +1,43 @@
-"""kilonet train and kilonet demo."""
+"""kilonet train, resume and demo."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from kilonet.backends.selection import DeviceName
 from kilonet_workers.cli import options
+from kilonet_workers.cli.ranks import join_job, start_ranks
 from kilonet_workers.cli.terminal import say
+from kilonet_workers.cli.training_options import Launching, Origin, Training, with_option_groups
 from kilonet_workers.data.preparing.demo import check_demo_folder, write_demo_data
 from kilonet_workers.distributed.comm.mpi import INSTALL_HINT
-from kilonet_workers.distributed.job import join_job
-from kilonet_workers.distributed.launch import Launch, find_mpiexec, is_alone, start_ranks
+from kilonet_workers.distributed.exit_status import INTERRUPTED
+from kilonet_workers.distributed.launch import Launch, find_mpiexec, is_alone
 from kilonet_workers.run.directory import RunDirectory
 from kilonet_workers.train import setup
+from kilonet_workers.train.request import TrainingRequest
 
 _DEMO_RANKS = 2
 
 
+@with_option_groups
 def train(
     recipe: options.RecipeArgument,
     data: options.Data,
     out: options.Out,
     overrides: options.Overrides = None,
-    val: options.Val = None,
-    ranks: options.Ranks = None,
-    device: options.Device = DeviceName.AUTO,
-    init: options.Init = None,
-    stop_after: options.StopAfter = None,
-    workers: options.Workers = None,
-    threads: options.Threads = None,
-    norms: options.Norms = False,
-    parent: options.Parent = None,
-    stall_limit: options.StallLimit = None,
-    stage: options.Stage = None,
-    dry_run: options.DryRun = False,
-    tensorboard: options.Tensorboard = False,
-    no_nccl: options.NoNccl = False,
-    restarts: options.Restarts = 0,
-    hostfile: options.Hostfile = None,
+    *,
+    launching: Launching,
+    origin: Origin,
+    training: Training,
 ) -> None:
     """Train a recipe, or resume it."""
-    request = setup.TrainingRequest(
-        recipe,
-        data,
-        out,
-        overrides or (),
-        device,
-        init,
-        stop_after,
-        workers,
-        threads,
-        norms,
-        parent,
-        restarts > 0,
-        stage,
-        dry_run,
-        tensorboard,
-        no_nccl,
-        val,
-    )
-    _run(request, Launch(ranks, restarts, hostfile, stall_limit))
+    _run(training.request(recipe, data, out, overrides, origin), launching, training.stall_limit)
 
 
+@with_option_groups
 def resume(
     run: Annotated[
         Path, typer.Argument(metavar="RUN", help="A run directory; with --out, also one of its checkpoints.")
@@ -72,49 +47,13 @@ def resume(
         Path | None, typer.Option(metavar="NEW", help="Branch into this run, with the keys changed.")
     ] = None,
     data: options.MovedData = None,
-    val: options.Val = None,
-    ranks: options.Ranks = None,
-    device: options.Device = DeviceName.AUTO,
-    stop_after: options.StopAfter = None,
-    workers: options.Workers = None,
-    threads: options.Threads = None,
-    norms: options.Norms = False,
-    stall_limit: options.StallLimit = None,
-    stage: options.Stage = None,
-    dry_run: options.DryRun = False,
-    tensorboard: options.Tensorboard = False,
-    no_nccl: options.NoNccl = False,
-    restarts: options.Restarts = 0,
-    hostfile: options.Hostfile = None,
+    *,
+    launching: Launching,
+    training: Training,
 ) -> None:
-    """Go on with a run's stored recipe and data, or branch from it."""
-    request = setup.TrainingRequest(
-        recipe=None,
-        data=data,
-        out=out or run,
-        overrides=overrides or (),
-        device=device,
-        stop_after=stop_after,
-        workers=workers,
-        threads=threads,
-        show_norms=norms,
-        parent=run if out else None,
-        has_restarts=restarts > 0,
-        stage=stage,
-        is_dry_run=dry_run,
-        tensorboard=tensorboard,
-        no_nccl=no_nccl,
-        val=val,
-    )
-    _run(request, Launch(ranks, restarts, hostfile, stall_limit))
-
-
-def _run(request: setup.TrainingRequest, launch: Launch) -> None:
-    run = None if request.is_dry_run else request.out
-    start_ranks(launch, run, stops_on_signals=not request.is_dry_run)
-    with join_job(None, stops_on_signals=not request.is_dry_run, stall_limit_s=launch.own_stall_limit_s) as job:
-        status = setup.train(job, request)
-    raise typer.Exit(status)
+    """Continue a run with its stored recipe and data, or branch from it."""
+    origin = Origin(from_=run if out else None)
+    _run(training.request(None, data, out or run, overrides, origin), launching, training.stall_limit)
 
 
 def demo(
@@ -126,10 +65,26 @@ def demo(
             ranks = _DEMO_RANKS
         else:
             say(f"No mpiexec was found, so the demo runs as one process. {INSTALL_HINT}.")
-    with join_job(ranks, stops_on_signals=True, stall_limit_s=Launch().own_stall_limit_s) as job:
+    with join_job(ranks, stops_on_signals=True, stall_limit_s=Launch().rank_stall_limit_s) as job:
         job.on_first(RunDirectory(out).check_usable)
         job.on_first(RunDirectory(out).check_free)
         job.on_first(lambda: check_demo_folder(out))
         job.on_first(lambda: write_demo_data(out / "data"))
-        status = setup.train(job, setup.TrainingRequest("demo", out / "data", out, device=device))
-    raise typer.Exit(status)
+        outcome = setup.train(job, TrainingRequest(recipe="demo", data=out / "data", out=out, device=device))
+    _exit(outcome)
+
+
+def _run(request: TrainingRequest, launching: Launching, stall_limit_s: float | None) -> None:
+    request = replace(
+        request, device=launching.device, has_restarts=launching.restarts > 0, is_dry_run=launching.dry_run
+    )
+    launch = Launch(launching.ranks, launching.restarts, launching.hostfile, stall_limit_s)
+    writes_run = not request.is_dry_run
+    start_ranks(launch, request.out if writes_run else None, stops_on_signals=writes_run)
+    with join_job(None, stops_on_signals=writes_run, stall_limit_s=launch.rank_stall_limit_s) as job:
+        outcome = setup.train(job, request)
+    _exit(outcome)
+
+
+def _exit(outcome: setup.Outcome) -> NoReturn:
+    raise typer.Exit(INTERRUPTED if outcome.was_interrupted else 0)

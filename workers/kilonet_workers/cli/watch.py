@@ -28,18 +28,22 @@ def recipes(
     shipped = dict(sorted(shipped_recipes().items()))
     if name is not None and name not in shipped:
         raise InputError(f"{name}: no such recipe; {suggestion(name, shipped)}")
-    files = {own: path.read_text("utf-8").splitlines() for own, path in shipped.items() if name in (None, own)}
-    remarks = {
-        own: [line[1:].strip() for line in takewhile(lambda line: line.startswith("#"), lines)]
-        for own, lines in files.items()
-    }
+    if name is not None:
+        shipped = {name: shipped[name]}
     if as_json:
-        options.print_json([{"name": own, "file": str(shipped[own]), "about": " ".join(remarks[own])} for own in files])
+        listed = [{"name": key, "file": str(path), "about": " ".join(_header(path))} for key, path in shipped.items()]
+        options.print_json(listed)
     elif name:
-        for line in files[name]:
+        for line in shipped[name].read_text("utf-8").splitlines():
             say(line)
     else:
-        say_table([(own, lines[0]) for own, lines in remarks.items()], left_columns=2)
+        say_table([(key, _header(path)[0]) for key, path in shipped.items()], left_columns=2)
+
+
+def _header(recipe: Path) -> list[str]:
+    """The comment lines that a recipe's file opens with, without their #."""
+    lines = recipe.read_text("utf-8").splitlines()
+    return [line[1:].strip() for line in takewhile(lambda line: line.startswith("#"), lines)]
 
 
 def status(runs: Runs, as_json: options.Json = False) -> None:
@@ -62,12 +66,13 @@ def report(
 
 
 def _directories(paths: list[Path]) -> list[RunDirectory]:
-    """`runs/*` may take in other things, which are passed over. A path that does not exist is an error."""
+    """The runs among the paths. Others, which `runs/*` may match, are skipped, but a missing path is an error."""
     runs = list(map(RunDirectory, dict.fromkeys(paths)))
     found = [run for run in runs if run.is_run()]
     for run in runs:
         if not (found and run.path.exists()):
             run.check_is_run()
-    for run in (run for run in runs if run not in found):
-        complain(f"warning: {run.path}: not a run directory")
+    for run in runs:
+        if run not in found:
+            complain(f"warning: {run.path}: not a run directory")
     return found

@@ -1,4 +1,4 @@
-"""What a command's exit status means. 0 is done."""
+"""The exit statuses of commands other than 0, and the status and message that each kind of error gets."""
 
 from kilonet.errors import InputError
 from kilonet.host.storage_faults import is_passing
@@ -10,12 +10,13 @@ INTERRUPTED_UNSAVED = 130
 
 
 def status_for(error: Exception) -> int:
-    """Slurm's script and --restarts try a failure again, and bad input never."""
+    """BAD_INPUT or FAILED. The Slurm script and --restarts retry a failure, but never bad input."""
     names_a_file = isinstance(error, OSError) and error.filename
     return BAD_INPUT if (isinstance(error, InputError) or names_a_file) and not is_passing(error) else FAILED
 
 
 def lines_for(error: Exception) -> tuple[str, ...]:
+    """The error's message, and then any lines to show indented below it."""
     if isinstance(error, InputError):
         return error.lines
     if isinstance(error, OSError) and error.filename:

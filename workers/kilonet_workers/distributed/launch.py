@@ -1,17 +1,13 @@
-"""Starts ranks, and tells whether a launcher started this process."""
+"""Tells whether a launcher started this process, joins its job, and plans the launch of one that nobody started."""
 
-import json
 import os
 import shutil
 import subprocess
-import sys
 import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
 
 from kilonet.errors import InputError
-from kilonet_workers.cli.terminal import COLUMNS_VARIABLE, terminal_columns
 from kilonet_workers.distributed.comm.base import Communicator, Solo
 from kilonet_workers.distributed.comm.mpi import INSTALL_HINT, MpiCommunicator, library_description, library_version
 from kilonet_workers.distributed.mpiexec import Mpiexec, has_pmix, is_open_mpi, srun_plugin
@@ -23,7 +19,7 @@ from kilonet_workers.distributed.supervision.stalls import DEFAULT_LIMIT_S
 
 @dataclass(frozen=True)
 class Launch:
-    """What the command line asks for."""
+    """The options that say how to start a job's ranks: -n, --restarts, --hostfile and --stall-limit."""
 
     ranks: int | None = None
     restarts: int = 0
@@ -31,10 +27,56 @@ class Launch:
     stall_limit_s: float | None = None
 
     @property
-    def own_stall_limit_s(self) -> float:
-        """One process that nothing restarts may be sitting in a debugger."""
+    def rank_stall_limit_s(self) -> float:
+        """This process's stall limit. By default a lone one has none, as it may be sitting in a debugger."""
         default_s = DEFAULT_LIMIT_S if self.restarts or not is_alone() else 0
         return default_s if self.stall_limit_s is None else self.stall_limit_s
+
+    def plan(self, run: Path | None) -> relay.Plan | None:
+        """How to start the ranks that will write to `run`, or None if this process is already a rank."""
+        if relay.RANKS_VARIABLE in os.environ:
+            return None
+        if (launched := launched_ranks()) != 1:
+            self._check_against_launcher(launched)
+            return None
+        is_supervised = self.hostfile or (self.restarts and run)
+        if not is_supervised and (self.ranks or 1) == 1:
+            return None
+        ranks, slots, mpiexec = self.ranks or 1, {}, None
+        if self.hostfile:
+            slots = with_slots_for(read_hostfile(self.hostfile), self.ranks, self.hostfile)
+            ranks = self.ranks or sum(slots.values())
+        if (slots or ranks > 1) and (mpiexec := find_mpiexec()) is None:
+            raise InputError(f"{'--hostfile' if slots else f'-n {ranks}'}: no mpiexec was found. {INSTALL_HINT}")
+        supervised_run = str(run) if run and is_supervised else None
+        return relay.Plan(
+            ranks=ranks,
+            mpiexec=mpiexec,
+            slots=slots,
+            run=supervised_run,
+            restarts=self.restarts if supervised_run else 0,
+            stall_limit_s=DEFAULT_LIMIT_S if self.stall_limit_s is None else self.stall_limit_s,
+        )
+
+    def _check_against_launcher(self, launched: int | None) -> None:
+        if self.hostfile or self.restarts:
+            raise InputError(
+                f"{'--hostfile' if self.hostfile else '--restarts'}: is for ranks that kilonet starts, and a launcher "
+                "has started these. Give -n in place of mpirun, or under Slurm use `kilonet slurm`, which requeues"
+            )
+        if self.ranks not in (None, launched):
+            started = launched or "its"
+            raise InputError(f"-n {self.ranks}: the launcher has already started {started} ranks; leave -n out")
+
+
+def launcher_environment(ranks: int) -> dict[str, str]:
+    """The environment in which to start mpiexec or the relay."""
+    # An interactive Slurm shell's PMI variables would lead the ranks to Slurm's PMI, and not to mpiexec's.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("PMI_", "PMIX_RANK"))}
+    if _is_in_interactive_shell():  # mpiexec starts ranks by srun, which would wait for the cores that the shell holds
+        environment.setdefault("SLURM_OVERLAP", "1")
+    environment[relay.RANKS_VARIABLE] = str(ranks)
+    return environment
 
 
 def launched_ranks() -> int | None:
@@ -50,11 +92,15 @@ def launched_ranks() -> int | None:
 
 
 def _is_in_interactive_shell() -> bool:
-    """Of `srun --pty bash`, which has the variables of a rank and is none. The tasks of a later srun inherit them."""
+    """Whether this process runs in the shell of `srun --pty bash`, which has a rank's variables but is no rank.
+
+    The tasks of a later srun inherit those variables too, so the process tree decides.
+    """
     if "SLURM_PTY_PORT" not in os.environ:
         return False
-    line = list(ancestors())
-    return any(own.terminal for own in line) or not any(own.name == "slurmstepd" for own in line)
+    processes = list(ancestors())
+    has_terminal = any(process.terminal for process in processes)
+    return has_terminal or not any(process.name == "slurmstepd" for process in processes)
 
 
 def is_alone() -> bool:
@@ -62,13 +108,14 @@ def is_alone() -> bool:
 
 
 def has_launcher() -> bool:
+    """Whether a launcher started this process, even as the only rank."""
     return not is_alone() or any(
         name in os.environ for name in (relay.RANKS_VARIABLE, "OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS")
     )
 
 
 def attempt_token() -> str | None:
-    """Of the lease that the relay holds for this job, if it does."""
+    """The token of the run's lease, if the relay holds that for this job, as it does with --restarts."""
     return os.environ.get(ATTEMPT_VARIABLE)
 
 
@@ -77,7 +124,7 @@ def is_restart() -> bool:
 
 
 def find_mpiexec() -> Mpiexec | None:
-    """The first that fits the library. A wheel's leads, because mpi4py loads that library ahead of the system's."""
+    """The first mpiexec that fits the MPI library. A wheel's is tried first, as mpi4py prefers a wheel's library."""
     first, wants_open_mpi = None, is_open_mpi(library_version() or "")
     for folder in (sysconfig.get_path("scripts"), *os.get_exec_path()):
         if path := shutil.which("mpiexec", path=folder):
@@ -89,29 +136,13 @@ def find_mpiexec() -> Mpiexec | None:
 
 
 def refuse_launcher(command: str) -> None:
+    """Raises if a launcher started a command that must run as one process."""
     if not is_alone() and (launched_ranks() or os.environ["PALS_RANKID"] != "0"):
         raise InputError(f"{command} runs as one process; start it without mpirun, or with srun -n 1")
 
 
-def start_ranks(launch: Launch, run: Path | None = None, *, stops_on_signals: bool) -> None:
-    """If it asks for a job that nobody started, becomes its launcher and does not return."""
-    if relay.RANKS_VARIABLE in os.environ:  # this is one of them
-        return
-    is_supervised, launched = launch.hostfile or (launch.restarts and run), launched_ranks()
-    if launched == 1:
-        if is_supervised or (launch.ranks or 1) > 1:
-            _become_launcher(launch, run if is_supervised else None, stops_on_signals)
-    elif launch.hostfile or launch.restarts:
-        raise InputError(
-            f"{'--hostfile' if launch.hostfile else '--restarts'}: is for ranks that kilonet starts, and a launcher "
-            "has started these. Give -n in place of mpirun, or under Slurm use `kilonet slurm`, which requeues"
-        )
-    elif launch.ranks not in (None, launched):
-        raise InputError(f"-n {launch.ranks}: the launcher has already started {launched or 'its'} ranks; leave -n out")
-
-
 def connect() -> Communicator:
-    """Joins this process's job."""
+    """Joins this process's MPI job, or gives a communicator of one rank if no launcher started it."""
     if (launched := launched_ranks()) == 1:
         return Solo()
     started = f"the launcher started {launched or 'its'} processes"
@@ -130,7 +161,7 @@ def connect() -> Communicator:
 
 
 def _would_abort(library: str) -> bool:
-    """The pairs that end inside MPI_Init, before any check of the world's size."""
+    """Whether this library and launcher would abort inside MPI_Init, before the world's size can be checked."""
     under_pmix = "PMIX_RANK" in os.environ
     if is_open_mpi(library):
         return not under_pmix and "PMI_FD" not in os.environ and "PMI_PORT" not in os.environ
@@ -144,30 +175,3 @@ def _mismatch(symptom: str) -> InputError:
         f"{symptom}, so it does not match the MPI library ({library}). Use {family}'s own mpirun, or "
         f"srun --mpi={plugin or 'PLUGIN'}; or load the launcher's library by setting MPI4PY_LIBMPI to its libmpi.so"
     )
-
-
-def _become_launcher(launch: Launch, run: Path | None, stops_on_signals: bool) -> NoReturn:
-    ranks, slots, mpiexec = launch.ranks or 1, {}, None
-    if launch.hostfile:
-        slots = with_slots_for(read_hostfile(launch.hostfile), launch.ranks, launch.hostfile)
-        ranks = launch.ranks or sum(slots.values())
-    if (slots or ranks > 1) and (mpiexec := find_mpiexec()) is None:
-        raise InputError(f"{'--hostfile' if slots else f'-n {ranks}'}: no mpiexec was found. {INSTALL_HINT}")
-    # An interactive shell's would lead the ranks to Slurm's PMI, and not to mpiexec's.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(("PMI_", "PMIX_RANK"))}
-    if _is_in_interactive_shell():  # mpiexec starts ranks by srun, which would wait for the cores that the shell holds
-        environment.setdefault("SLURM_OVERLAP", "1")
-    environment[relay.RANKS_VARIABLE] = str(ranks)
-    if columns := terminal_columns():
-        environment[COLUMNS_VARIABLE] = str(columns)
-    python = sys.executable, "-P", "-m"
-    command = [*python, "kilonet_workers", *sys.argv[1:]]
-    if mpiexec and not (stops_on_signals or slots):
-        command[:0] = mpiexec.words(ranks, environment)
-    else:
-        limit_s = DEFAULT_LIMIT_S if launch.stall_limit_s is None else launch.stall_limit_s
-        plan = relay.Plan(ranks, mpiexec, slots, str(run) if run else None, launch.restarts if run else 0, limit_s)
-        command[:0] = *python, relay.__name__, json.dumps(plan)
-    sys.stdout.flush()
-    # Replacing this process frees its memory, and leaves nothing else for signals and the exit status to pass through.
-    os.execve(command[0], command, environment)

@@ -11,17 +11,19 @@ _NOT_FORWARDED = re.compile(r"OMPI_.*|SSH_.*|XDG_(RUNTIME|SESSION)_.*|HOST(NAME)
 
 
 class Mpiexec(NamedTuple):
+    """An mpiexec program, of Open MPI or of the MPICH family."""
+
     path: str
     is_open_mpi: bool
 
     def keeps_a_child(self, environment: Mapping[str, str]) -> bool:
-        """For as long as its ranks run. MPICH's Hydra does, except that PBS may start the proxies for it."""
+        """Whether it has a child process for as long as its ranks run. Hydra does, unless PBS starts its proxies."""
         return Path(self.path).resolve().with_name("hydra_pmi_proxy").exists() and not (
             self.is_open_mpi or "PBS_JOBID" in environment
         )
 
     def words(self, ranks: int, environment: Mapping[str, str], hosts: Mapping[str, int] | None = None) -> list[str]:
-        """Those before the program. `hosts` gives each one's ranks."""
+        """The command line up to the program's name. `hosts` gives the number of ranks on each host."""
         words, placed = [self.path], ",".join(f"{name}:{count}" for name, count in (hosts or {}).items())
         if self.is_open_mpi:
             # Open MPI would bind each rank to one core, which starves its loader.
@@ -49,5 +51,5 @@ def srun_plugin(description: str) -> str | None:
 
 
 def has_pmix(description: str) -> bool:
-    """Of an MPICH, whose description has the options that it was built with."""
+    """Whether an MPICH was built with PMIx, by the options in its description."""
     return bool(re.search(r"--with-pmi=pmix|--with-pmix(?!=no)|--with-pmilib=pmix", description.lower()))

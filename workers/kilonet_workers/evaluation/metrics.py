@@ -1,6 +1,7 @@
 """Top-1, top-5 and loss over a split, shared between the ranks."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import zip_longest
 from typing import NamedTuple
@@ -16,8 +17,7 @@ from kilonet_workers.data.loading.loader import Batch, Loader
 from kilonet_workers.data.sampling import sample_validation_batches
 from kilonet_workers.data.split import Split
 from kilonet_workers.distributed.comm.base import Communicator
-from kilonet_workers.distributed.exit_status import BAD_INPUT
-from kilonet_workers.distributed.job import JobError
+from kilonet_workers.distributed.job import JobInputError
 from kilonet_workers.evaluation.predictions import SplitPredictions
 
 # Ranks add up integers, so the result is the same on any number of them.
@@ -25,6 +25,8 @@ _LOSS_SCALE = 2**24
 
 
 class Accuracy(NamedTuple):
+    """A model's score on a split."""
+
     images: int
     loss: float  # without label smoothing
     top1: float  # in percent
@@ -35,6 +37,7 @@ class Accuracy(NamedTuple):
 
 
 def validation_batches(comm: Communicator, replica: Replica, loader: Loader, split: Split) -> Iterator[Batch]:
+    """This rank's share of the split, with the validation crop."""
     crop = validation_crop(replica.network.preprocessing)
     return loader.stream(split, crop, sample_validation_batches(len(split), loader.micro_batch, comm.rank, comm.size))
 
@@ -45,14 +48,18 @@ def evaluate(
     loader: Loader,
     split: Split,
     bad: BadImages,
-    each_round: Callable[[], object] = lambda: None,
+    before_batch: Callable[[], object] = lambda: None,
     predictions: SplitPredictions | None = None,
 ) -> Accuracy:
-    """A bad image is a miss, and has no loss. All ranks call `each_round` equally often, so it may communicate."""
+    """Scores the split, and fills in the `predictions` if there are any. All ranks call this together.
+
+    An image that cannot be read counts as a miss, and has no loss. All ranks call `before_batch` equally often, so it
+    may run a collective.
+    """
     rounds = range(ceil_div(len(split), loader.micro_batch * comm.size))
-    decoded = top1 = top5 = scaled_loss = not_finite = 0
+    counts = Counter[str]()
     for _, batch in zip_longest(rounds, validation_batches(comm, replica, loader, split)):
-        each_round()
+        before_batch()
         if batch is None:
             continue
         bad.note(batch.bad)
@@ -61,24 +68,27 @@ def evaluate(
         if predictions:
             predictions.note(batch.sampled.indices[good], scores, label_ranks)
         finite = np.isfinite(losses)
-        decoded += len(label_ranks)
-        top1 += int((label_ranks < 1).sum())
-        top5 += int((label_ranks < TOP_K).sum())
-        scaled_loss += sum(round(loss * _LOSS_SCALE) for loss in losses[finite].tolist())
-        not_finite += int((~finite).sum())
-    everyone = comm.allgather((decoded, top1, top5, scaled_loss, not_finite))
-    decoded, top1, top5, scaled_loss, not_finite = map(sum, zip(*everyone, strict=True))
+        counts.update(
+            decoded=len(label_ranks),
+            top1=int((label_ranks < 1).sum()),
+            top5=int((label_ranks < TOP_K).sum()),
+            scaled_loss=sum(round(loss * _LOSS_SCALE) for loss in losses[finite].tolist()),
+            not_finite=int((~finite).sum()),
+        )
+    totals = Counter[str]()
+    for theirs in comm.allgather(counts):
+        totals.update(theirs)
+    decoded = totals["decoded"]
     bad.share(comm)
     if predictions:
         predictions.gather(comm)
     if not decoded:
-        raise JobError(f"{split.source}: none of its {len(split):,} validation images can be read", BAD_INPUT)
+        raise JobInputError(f"{split.source}: none of its {len(split):,} validation images can be read")
     if len(split) - decoded > max_tolerated(len(split), share := replica.recipe.max_bad_share):
-        raise JobError(
+        raise JobInputError(
             f"{split.source}: {len(split) - decoded:,} of its {len(split):,} validation images are bad, which is past "
             f"max_bad_share ({share:g}) and would falsify the score. Repair or remove them; `kilonet data check` "
-            "lists them all",
-            BAD_INPUT,
+            "lists them all"
         )
-    loss = math.nan if not_finite else scaled_loss / _LOSS_SCALE / decoded
-    return Accuracy(len(split), loss, 100 * top1 / len(split), 100 * top5 / len(split))
+    loss = math.nan if totals["not_finite"] else totals["scaled_loss"] / _LOSS_SCALE / decoded
+    return Accuracy(len(split), loss, 100 * totals["top1"] / len(split), 100 * totals["top5"] / len(split))

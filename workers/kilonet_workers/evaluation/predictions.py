@@ -1,4 +1,4 @@
-"""What a model made of each validation image."""
+"""A model's prediction for each image of a split, and their CSV file."""
 
 import csv
 import io
@@ -19,7 +19,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 class SplitPredictions:
-    """By sample. An image that could not be read is predicted as UNREAD."""
+    """Arrays with one entry for each image of a split. One that could not be read is predicted as UNREAD."""
 
     def __init__(self, split: Split) -> None:
         self.split, self._own = split, list[tuple[HostArray, ...]]()
@@ -27,13 +27,14 @@ class SplitPredictions:
         self.probabilities, self.label_probabilities = np.zeros((2, len(split)), np.float32)
 
     def note(self, indices: HostArray, scores: HostArray, label_ranks: HostArray) -> None:
+        """Keeps the results of one of this rank's batches, until `gather`."""
         rows, labels = np.arange(len(scores)), self.split.labels[indices]
-        # Scores that round to one value must not contradict the label_ranks, which come from the logits.
+        # Scores that round to one value must not contradict the label ranks, which come from the logits.
         best = np.where(label_ranks == 0, labels, scores.argmax(axis=1))
         self._own.append((indices, best, label_ranks, scores[rows, best], scores[rows, labels]))
 
     def gather(self, comm: Communicator) -> None:
-        """All ranks call this."""
+        """Fills the arrays with all ranks' results. All ranks call this together."""
         columns = self.predicted, self.label_ranks, self.probabilities, self.label_probabilities
         for indices, *found in (batch for own in comm.allgather(self._own) for batch in own):
             for column, values in zip(columns, found, strict=True):
@@ -56,7 +57,7 @@ class SplitPredictions:
 
 
 def is_table_of_predictions(path: Path) -> bool:
-    """Not once the user has added a column."""
+    """Whether the file is one that `as_csv` made, and to which the user has added no column."""
     return opening_of(path).startswith(f"{_HEADER}\r\n".encode())
 
 

@@ -1,8 +1,11 @@
-"""What a run notes for its report, so that the report needs neither the data nor a GPU. Resuming reads none of it."""
+"""A run's insights/ folder: the pictures and figures that let its report do without the data or a GPU.
+
+Resuming reads none of it.
+"""
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
@@ -14,12 +17,14 @@ from kilonet.formats.imagenet import briefly
 from kilonet.graph.ops import mix
 from kilonet.host.storage_faults import StorageError
 from kilonet.images import thumbnails
-from kilonet.images.augment.base import Augment
 from kilonet.images.decoding import BadImageError
 from kilonet_workers.data.loading.loader import Batch
-from kilonet_workers.evaluation.predictions import UNREAD, SplitPredictions
+from kilonet_workers.evaluation.predictions import UNREAD
+from kilonet_workers.monitoring import callbacks
 from kilonet_workers.run.claim import ClaimedRun
 from kilonet_workers.run.directory import RunDirectory
+
+INSIGHTS_OUTPUT = "notes for the report"
 
 _PICTURES = 16
 _PAIRS = 20
@@ -31,23 +36,29 @@ class _Note(BaseModel, ser_json_inf_nan="constants"):
 
 
 class Picture(BaseModel):
+    """A thumbnail, as a base64 JPEG, with its captions."""
+
     jpeg: Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]*$")]
     captions: list[str]
     file: str = ""
 
 
 class Validation(_Note):
+    """The latest validation: accuracy by class, the commonest confusions and the most confident mistakes."""
+
     classes: list[tuple[str, int, int]]  # each one's name, images and hits
     confusions: list[tuple[str, str, int]]  # the label, the prediction and how often
     mistakes: list[Picture]
 
 
 class Augmented(_Note):
+    """The first images of the latest job, as the network saw them."""
+
     pictures: list[Picture]
 
 
 class Moment(_Note):
-    """A line of the history."""
+    """A line of history.jsonl: one step's update ratios, or the time that one validation took."""
 
     ratios: dict[str, float] = {}  # of each weight matrix's change to its size, in one update
     validation_s: float = 0.0
@@ -61,6 +72,8 @@ def _storable(text: str) -> str:
 
 
 class Insights:
+    """Reads a run's insights. What is missing or damaged is left out."""
+
     def __init__(self, run: RunDirectory) -> None:
         self._folder = run.path / "insights"
         self._history = self._folder / "history.jsonl"
@@ -81,20 +94,25 @@ class Insights:
         return _parsed(kind, path.read_bytes()) if os.access(path, os.R_OK) else None
 
 
-class InsightWriter(Insights):
+class InsightWriter(Insights, callbacks.Callback):
+    """The callback that writes a run's insights."""
+
+    output = INSIGHTS_OUTPUT
+
     def __init__(self, run: ClaimedRun) -> None:
         super().__init__(run)
-        self._run = run
+        self._run, self._has_seen_a_batch = run, False
 
-    def begin(self, step: int) -> None:
-        """Drops what is later than the step that the run goes on from."""
+    def on_start(self, run: callbacks.RunInfo) -> None:
+        """Drops the history of the steps that this job will make again."""
+        self._info = run
         with self._run.writing(self._folder):
             self._folder.mkdir(exist_ok=True)
-        kept = (f"{moment.model_dump_json()}\n" for moment in self.history() if moment.step <= step)
+        kept = (f"{moment.model_dump_json()}\n" for moment in self.history() if moment.step < run.steps.start)
         self._run.publish(self._history, "".join(kept).encode())
 
     def note_ratios(self, step: int, norms: Mapping[str, tuple[float, float]]) -> None:
-        """From the norms of each weight and of its change."""
+        """Stores each layer's update ratio, from the norms of its weight and of its change."""
         ratios = {
             name.removesuffix(".weight"): float(f"{change / size:.3g}")
             for name, (size, change) in norms.items()
@@ -102,7 +120,11 @@ class InsightWriter(Insights):
         }
         self._run.append(self._history, Moment(step=step, ratios=ratios).model_dump_json())
 
-    def note_batch(self, step: int, batch: Batch, augment: Augment, names: Sequence[str]) -> None:
+    def on_batch(self, step: int, batch: Batch) -> None:
+        if self._has_seen_a_batch:
+            return
+        self._has_seen_a_batch = True
+        augment, names = self._info.recipe.augment, self._info.class_names
         mixup_params = augment.mixup_params(batch.sampled.dropout_keys, batch.images.shape[1], batch.images.shape[2])
         mix(batch.images, mixup_params, images := np.empty_like(batch.images), slice(_PICTURES))
         pictures = []
@@ -112,11 +134,10 @@ class InsightWriter(Insights):
             pictures.append(Picture(jpeg=thumbnails.of_pixels(images[row]), captions=captions))
         self._write("batch.json", Augmented(step=step, pictures=pictures))
 
-    def note_validation(
-        self, step: int, predictions: SplitPredictions, class_names: Sequence[str], seconds: float
-    ) -> None:
+    def on_validation(self, validation: callbacks.Validation) -> None:
+        step, predictions = validation.step, validation.predictions
         labels, predicted = predictions.split.labels, predictions.predicted
-        names = [_storable(briefly(name)) for name in class_names]
+        names = [_storable(briefly(name)) for name in self._info.class_names]
         counts, hits = (
             np.bincount(own, minlength=len(names)).tolist() for own in (labels, labels[predictions.label_ranks == 0])
         )
@@ -124,24 +145,23 @@ class InsightWriter(Insights):
         pairs = Counter(zip(labels[wrong].tolist(), predicted[wrong].tolist(), strict=True)).most_common(_PAIRS)
         mistakes = []
         for index in wrong[np.argsort(-predictions.probabilities[wrong], kind="stable")[:_PICTURES]].tolist():
-            location, sure = predictions.split.location(index), f"{predictions.probabilities[index]:.0%}"
-            captions = [names[labels[index]], f"taken, at {sure}, for", names[predicted[index]]]
+            location, confidence = predictions.split.location(index), f"{predictions.probabilities[index]:.0%}"
+            captions = [names[labels[index]], f"taken, at {confidence}, for", names[predicted[index]]]
             with suppress(BadImageError, StorageError):  # no run should end for want of a thumbnail
                 jpeg = thumbnails.of_file(location.read(), "")
                 mistakes.append(Picture(jpeg=jpeg, captions=captions, file=_storable(str(location))))
         classes = [row for row in zip(names, counts, hits, strict=True) if row[1]]
         confusions = [(names[label], names[other], count) for (label, other), count in pairs]
         self._write("validation.json", Validation(step=step, classes=classes, confusions=confusions, mistakes=mistakes))
-        self._run.append(self._history, Moment(step=step, validation_s=round(seconds, 3)).model_dump_json())
+        self._run.append(self._history, Moment(step=step, validation_s=round(validation.seconds, 3)).model_dump_json())
 
     def _write(self, name: str, note: _Note) -> None:
-        self._run.publish(
-            self._folder / name, note.model_dump_json().encode(), private=True
-        )  # it has the user's images
+        # Private, because it has the user's images.
+        self._run.publish(self._folder / name, note.model_dump_json().encode(), private=True)
 
 
 def _parsed(kind: type[Note], content: bytes) -> Note | None:
-    """None for a line that a kill cut short."""
+    """The parsed note, or None for one that a kill cut short."""
     try:
         return kind.model_validate_json(content)
     except ValidationError:

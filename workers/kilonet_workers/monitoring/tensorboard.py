@@ -1,15 +1,19 @@
-"""A run's records as TensorBoard's events. The home of tensorboardX, of which only the file format is used."""
+"""The callback that writes a run's metrics for TensorBoard, through tensorboardX."""
 
-import time
-from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import Any
 
 from kilonet.errors import InputError
-from kilonet.formats.records import Record
+from kilonet.formats.records import Record, read_records
+from kilonet_workers.monitoring.callbacks import Callback, LoggedStep, RunInfo, Validation
 from kilonet_workers.run.claim import ClaimedRun
 
 _NOT_PLOTTED = ("kind", "step", "ranks", "images")
+_SUFFIX = ".kilonet"
+# If a write fails on tensorboardX's own thread, that thread dies and `add_scalar` then blocks for ever. So the thread
+# must only fill the file's buffer: it never flushes, and its queue holds less than the buffer. We flush, and stop at
+# the first error.
+_WRITER_OPTIONS = {"flush_secs": 1_000_000, "max_queue": 24}
 
 
 def check_tensorboard() -> None:
@@ -17,33 +21,48 @@ def check_tensorboard() -> None:
         raise InputError("--tensorboard: needs tensorboardX; pip install '.[tensorboard]'")
 
 
-class Events:
-    """Each job writes the whole history afresh, so that updates which were made again show once."""
+class TensorBoardLogger(Callback):
+    """Writes each record of metrics.jsonl as scalars in RUN/tensorboard.
 
-    def __init__(self, run: ClaimedRun, earlier: Iterable[Record]) -> None:
-        from tensorboardX.proto import event_pb2
-        from tensorboardX.record_writer import RecordWriter
+    Each job rewrites the whole history, so that a step that was made twice shows once.
+    """
 
-        self._run, self._folder, self._event = run, run.path / "tensorboard", event_pb2.Event
-        with run.writing(self._folder):
-            self._folder.mkdir(exist_ok=True)
-            for old in self._folder.glob("events.out.tfevents.*.kilonet"):
-                old.unlink()
-            self._writer = RecordWriter(str(self._folder.absolute() / f"events.out.tfevents.{time.time():.6f}.kilonet"))
-        self._write(file_version="brain.Event:2")
-        # This makes a TensorBoard that is already watching forget what it has read.
-        self._write(step=0, session_log={"status": event_pb2.SessionLog.START})
-        for record in earlier:
-            self.add(record)
+    output = "TensorBoard's events"
 
-    def add(self, record: Record) -> None:
-        plotted = {
-            key: value for key, value in record.items() if key not in _NOT_PLOTTED and isinstance(value, int | float)
-        }
-        values = [{"tag": f"{record['kind']}/{key}", "simple_value": value} for key, value in plotted.items()]
-        self._write(step=record["step"], summary={"value": values})
+    def __init__(self, run: ClaimedRun) -> None:
+        self._run, self._folder = run, run.path / "tensorboard"
+        self._writer: Any = None
+        self._has_failed = False
 
-    def _write(self, **fields: Any) -> None:
+    def on_start(self, run: RunInfo) -> None:
+        from tensorboardX import SummaryWriter
+
         with self._run.writing(self._folder):
-            self._writer.write(self._event(wall_time=time.time(), **fields).SerializeToString())
+            for old in self._folder.glob(f"events.out.tfevents.*{_SUFFIX}"):
+                old.unlink()
+            # The purge makes a TensorBoard that is already watching forget what it has read.
+            self._writer = SummaryWriter(str(self._folder), purge_step=0, filename_suffix=_SUFFIX, **_WRITER_OPTIONS)
+        for _, record in read_records(self._run.path):
+            self._add(record)
+
+    def on_log(self, logged: LoggedStep) -> None:
+        self._add(logged.record)
+
+    def on_validation(self, validation: Validation) -> None:
+        self._add(validation.record)
+
+    def close(self) -> None:
+        if self._writer:
+            with self._run.writing(self._folder):
+                self._writer.close()
+
+    def _add(self, record: Record) -> None:
+        if self._writer is None or self._has_failed:
+            return
+        self._has_failed = True  # unless all of the following succeeds
+        with self._run.writing(self._folder):
+            for key, value in record.items():
+                if key not in _NOT_PLOTTED and isinstance(value, int | float):
+                    self._writer.add_scalar(f"{record['kind']}/{key}", value, record["step"])
             self._writer.flush()
+        self._has_failed = False

@@ -4,6 +4,7 @@ The relay holds the run's lease all the while, so the run is never free between 
 relay's own host has died.
 """
 
+import logging
 import math
 import secrets
 import time
@@ -16,14 +17,11 @@ from pathlib import Path
 from kilonet.errors import InputError
 from kilonet.host.formatting import counted
 from kilonet.host.storage_faults import StorageError, retrying
-from kilonet_workers.cli.terminal import complain
 from kilonet_workers.distributed.exit_status import (
     BAD_INPUT,
     FAILED,
     INTERRUPTED,
     INTERRUPTED_UNSAVED,
-    lines_for,
-    status_for,
 )
 from kilonet_workers.distributed.supervision import agent
 from kilonet_workers.distributed.supervision.hostfile import placed
@@ -33,29 +31,27 @@ from kilonet_workers.distributed.supervision.relay import RESTART_VARIABLE, TICK
 from kilonet_workers.run.claim import ClaimedRun, claim
 from kilonet_workers.run.directory import Failure, RunDirectory, State
 
+logger = logging.getLogger(__name__)
+
 _LONGEST_PAUSE_S = 30
-# A rank's sentinel gives its stack, so it has this long to speak first.
+# Added to the stall limit, so that a rank's sentinel, which can give its stack, reports a stall first.
 _SENTINEL_S = 5.0
 _STATUS_OF_STATE: dict[str, int] = {State.FINISHED: 0, State.INTERRUPTED: INTERRUPTED, State.DIVERGED: FAILED}
 
 
 def supervise(plan: Plan, relay: Relay) -> int:
-    """Returns the exit status."""
-    try:
-        if plan.run is None:  # a dry run
-            return _Attempts(plan, relay, None).make(secrets.token_hex(8), is_restart=False).status
-        directory = RunDirectory(Path(plan.run))
-        retrying(directory.check_usable)
-        directory.check_free()
-        with claim(directory.path) as run:
-            return _restarting(plan, relay, run)
-    except (InputError, OSError) as error:
-        complain(*lines_for(error))
-        return status_for(error)
+    """Runs the job, again after each failure up to `plan.restarts` times, and returns its exit status."""
+    if plan.run is None:  # a dry run
+        return _Attempts(plan, relay, None).make(secrets.token_hex(8), is_restart=False).status
+    directory = RunDirectory(Path(plan.run))
+    retrying(directory.check_usable)
+    directory.check_free()
+    with claim(directory.path) as run:
+        return _restarting(plan, relay, run)
 
 
 def _restarting(plan: Plan, relay: Relay, run: ClaimedRun) -> int:
-    attempts, restarts, fruitless = _Attempts(plan, relay, run), 0, 0
+    attempts, restarts, false_starts = _Attempts(plan, relay, run), 0, 0
     while True:
         assert run.token
         token, ending = run.token, attempts.make(run.token, is_restart=restarts > 0)
@@ -69,15 +65,15 @@ def _restarting(plan: Plan, relay: Relay, run: ClaimedRun) -> int:
         _report(run, failure, obstacle or f"restart {restarts + 1} of {plan.restarts}")
         if obstacle:
             return ending.status or FAILED
-        restarts, fruitless = restarts + 1, 0 if has_begun else fruitless + 1
+        restarts, false_starts = restarts + 1, 0 if has_begun else false_starts + 1
         # A fault that lets no attempt begin may need time to pass.
-        resume_at = time.monotonic() + min(2**fruitless - 1, _LONGEST_PAUSE_S)
+        resume_at = time.monotonic() + min(2**false_starts - 1, _LONGEST_PAUSE_S)
         while time.monotonic() < resume_at and not relay.was_signalled:
             time.sleep(TICK_S)
 
 
 def _final_status(run: ClaimedRun, ending: Ending) -> int | None:
-    """None after a failure. What the run says of itself counts for more than a launcher's status."""
+    """The command's exit status, or None if the attempt failed. The run's own state overrules the launcher's status."""
     if run.marker().job != run.token:
         return ending.status if ending.status in (0, BAD_INPUT, INTERRUPTED_UNSAVED) else None
     if (state := run.state()) == State.STOPPED:
@@ -95,6 +91,7 @@ def _failure(run: ClaimedRun, token: str, cause: str, has_begun: bool, is_restar
 
 
 def _obstacle(plan: Plan, relay: Relay, run: ClaimedRun, restarts_made: int) -> str | None:
+    """Why the job is not to be restarted, or None if it is."""
     if relay.was_signalled or run.is_asked_to_stop():
         return "not restarting, as the run was asked to stop"
     if run.has_moved:
@@ -104,10 +101,10 @@ def _obstacle(plan: Plan, relay: Relay, run: ClaimedRun, restarts_made: int) -> 
     return None
 
 
-def _report(run: ClaimedRun, failure: Failure, sequel: str) -> None:
+def _report(run: ClaimedRun, failure: Failure, next_step: str) -> None:
     lost = counted(failure.updates_lost, "update")
-    line = f"{failure.cause}; {lost} after step {failure.step} will be made again; {sequel}"
-    complain(line)
+    line = f"{failure.cause}; {lost} after step {failure.step} will be made again; {next_step}"
+    logger.error(line)
     with suppress(InputError, OSError):
         run.note_failure(failure)
     with suppress(InputError, OSError):
@@ -115,13 +112,15 @@ def _report(run: ClaimedRun, failure: Failure, sequel: str) -> None:
 
 
 class _Attempts:
+    """Makes attempts at a job, and remembers which hosts have been lost."""
+
     def __init__(self, plan: Plan, relay: Relay, run: ClaimedRun | None) -> None:
         self._plan, self._relay, self._run = plan, relay, run
         self._limit_s = plan.stall_limit_s + _SENTINEL_S if plan.stall_limit_s else math.inf
         self._lost: set[str] = set()
 
     def make(self, token: str, *, is_restart: bool) -> Ending:
-        """Leaves no process of it behind."""
+        """Runs the ranks once, and leaves none of their processes behind."""
         variables = {ATTEMPT_VARIABLE: token} | ({RESTART_VARIABLE: "1"} if is_restart else {})
         processes, used = AttemptProcesses(token), list[Host]()
         with ExitStack() as cleanup:
@@ -137,7 +136,7 @@ class _Attempts:
                 return next(filter(None, troubles), None) or processes.stopped_for(self._limit_s, agent.TICK_S)
 
             ranks = sum(placement.values()) if placement else self._plan.ranks
-            ending = self._relay.run(ranks, placement, variables, _now_and_then(find_trouble))
+            ending = self._relay.run(ranks, placement, variables, _throttled(find_trouble))
         # Whatever the ranks made of it, a lost host is the cause.
         lost = [host for host in used if host.is_lost]
         self._lost |= {host.name for host in lost}
@@ -156,8 +155,9 @@ class _Attempts:
                 self._check(hosts, found, is_restart)
                 self._lost = {host.name for host in hosts.all if host not in found}
                 ranks = counted(sum(placement.values()), "rank")
-                for host in (host for host in hosts.all if host not in found):
-                    self._warn(f"{host.loss}, so the job has {ranks} on {', '.join(placement)}")
+                for host in hosts.all:
+                    if host not in found:
+                        self._warn(f"{host.loss}, so the job has {ranks} on {', '.join(placement)}")
             yield placement, [host for host in found if host.name in placement]
 
     def _check(self, hosts: Hosts, found: list[Host], is_restart: bool) -> None:
@@ -170,21 +170,21 @@ class _Attempts:
             )
 
     def _warn(self, text: str) -> None:
-        complain(f"warning: {text}")
+        logger.warning(text)
         if self._run and self._run.is_run():
             with suppress(InputError, OSError):
                 self._run.log(f"warning: {text}")
 
 
-def _now_and_then(look: Callable[[], str | None]) -> Callable[[], str | None]:
-    """Once in an agent's tick, however often it is called."""
+def _throttled(look: Callable[[], str | None]) -> Callable[[], str | None]:
+    """Wraps `look` so that it runs at most once in an agent's tick, and gives None at other calls."""
     looked_at = time.monotonic()
 
-    def sometimes() -> str | None:
+    def throttled() -> str | None:
         nonlocal looked_at
         if time.monotonic() - looked_at < agent.TICK_S:
             return None
         looked_at = time.monotonic()
         return look()
 
-    return sometimes
+    return throttled

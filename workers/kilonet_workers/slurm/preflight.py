@@ -18,7 +18,7 @@ from kilonet_workers.run.directory import RunDirectory
 from kilonet_workers.run.saving import check_room
 from kilonet_workers.run.starting_point import StartingPoint
 from kilonet_workers.slurm.resources import Allocation
-from kilonet_workers.train.setup import TrainingRequest, data_places, updates_to_make
+from kilonet_workers.train.request import TrainingRequest, data_paths, steps_to_make
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Preflight:
                 logger.warning(f"{warning}")
 
     def _start(self, point: StartingPoint, request: TrainingRequest) -> tuple[Snapshot, DataSet]:
-        root, val = data_places(point, request)
+        root, val = data_paths(point, request)
         # Once the run has a checkpoint, the weights that it began from may go.
         _refuse_missing([root, val, *(() if point.run.checkpoints() else (request.init, request.parent))])
         splitting = point.splitting(val)._replace(val=val)
@@ -66,7 +66,7 @@ class Preflight:
             self._opened = splitting, open_data_set(root, splitting)
         data = self._opened[1]
         start = point.start(data, None)
-        if steps := updates_to_make(start.snapshot, request.stop_after):
+        if steps := steps_to_make(start.snapshot, request.stop_after):
             check_room(point.run, start.snapshot, len(steps))
         if request.stage:
             check_stageable(data)

@@ -13,47 +13,47 @@ from kilonet.runtime.replica import Replica
 from kilonet_workers.data.discovery import DataSet
 from kilonet_workers.data.loading.loader import Loader
 from kilonet_workers.data.sampling import own_micro_batches, sample_training_batches
-from kilonet_workers.distributed.exit_status import FAILED
 from kilonet_workers.distributed.job import Job, JobError
-from kilonet_workers.distributed.supervision.stalls import Beat
 from kilonet_workers.evaluation.metrics import validation_batches
 from kilonet_workers.run.saving import checkpoint_bytes, most_checkpoints
+from kilonet_workers.train.loop import COMPILING_S
 
-# For all image sizes together, and for validation.
+# How long to time training, over all image sizes together, and validation.
 _TRAINING_S, _VALIDATION_S = 20.0, 2.0
-# The first compiles, and the second drains what the loader made meanwhile.
+# Steps before the timing: the first compiles, and the second drains what the loader made meanwhile.
 _UNTIMED = 2
-_MOST_TIMED = 200
-_COMPILING_S = 60.0
+_MAX_TIMED = 200
 _LOG_LINE_BYTES = 420
 
 
 @dataclass(frozen=True)
 class DryRun:
+    """Estimates a run's time and disk space on the ranks that would train it."""
+
     job: Job
     replica: Replica
     loader: Loader
     data: DataSet
-    beat: Beat
 
     def lines(self, start: Snapshot, steps: range) -> Iterator[str]:
-        """All ranks go through these."""
+        """Measures, and yields the lines of the estimate. All ranks must iterate over it together."""
         recipe, steps_per_epoch = start.recipe, start.recipe.steps_per_epoch(len(self.data.train))
         sizes, total_s = recipe.steps_by_size(steps, steps_per_epoch), 0.0
-        for size, own in sizes.items():
-            with self._updates(own) as update:
-                step_s = self._seconds_each(update, _TRAINING_S / len(sizes), min(len(own), _MOST_TIMED))
-            total_s += len(own) * step_s
+        for size, steps_at_size in sizes.items():
+            with self._updates(steps_at_size) as update:
+                step_s = self._seconds_each(update, _TRAINING_S / len(sizes), min(len(steps_at_size), _MAX_TIMED))
+            total_s += len(steps_at_size) * step_s
             speed = f"{1e3 * step_s:,.1f} ms at {size} px, or {recipe.batch / step_s:,.0f} images/s"
-            yield f"update  {speed}, {len(own):,} times"
+            yield f"update  {speed}, {len(steps_at_size):,} times"
         if self.replica.totals().updates_since_divergence:
-            raise JobError("the loss or a gradient was not finite in the dry run. Try a lower optimizer.lr", FAILED)
+            raise JobError("the loss or a gradient was not finite in the dry run. Try a lower optimizer.lr")
         rounds = ceil_div(len(self.data.validation), recipe.micro_batch * self.job.comm.size)
-        validation_s = (
-            rounds * self._seconds_each(self._validation(), _VALIDATION_S, rounds) * (1 + bool(recipe.ema_decay))
-        )
+        passes = 2 if recipe.ema_decay else 1
+        validation_s = passes * rounds * self._seconds_each(self._validation(), _VALIDATION_S, rounds)
         between, end = recipe.validate_every * steps_per_epoch, recipe.total_steps(steps_per_epoch)
-        validations = (steps.stop - 1) // between - (steps.start - 1) // between + (end in steps and end % between > 0)
+        validations = (steps.stop - 1) // between - (steps.start - 1) // between
+        if end in steps and end % between:
+            validations += 1
         yield f"val     {validation_s:,.1f} s, {validations:,} times"
         total_s += validations * validation_s
         yield f"time    expect {duration(total_s)} ({total_s:.0f} s) for {len(steps):,} updates"
@@ -63,21 +63,28 @@ class DryRun:
 
     @contextmanager
     def _updates(self, steps: range) -> Iterator[Callable[[], None]]:
-        """Those steps' data, round and round. The rates are the run's first, which untrained weights can bear."""
+        """Gives a call that makes one update on those steps' data, which is repeated if it runs out.
+
+        The learning rates are those of the run's first steps, at which untrained weights do not diverge.
+        """
         recipe, comm, labels = self.replica.recipe, self.job.comm, self.data.train.labels
-        draws = (
-            draw
+        sampler = (
+            sampled
             for _ in range(_UNTIMED + 1)
-            for draw in sample_training_batches(recipe, labels, steps, comm.rank, comm.size)
+            for sampled in sample_training_batches(recipe, labels, steps, comm.rank, comm.size)
         )
         is_wanted, made = True, count(1)
-        batches = self.loader.stream(self.data.train, recipe.training_crop, takewhile(lambda _: is_wanted, draws))
-        own = len(own_micro_batches(recipe.micro_batches, comm.rank, comm.size))
+        batches = self.loader.stream(self.data.train, recipe.training_crop, takewhile(lambda _: is_wanted, sampler))
+        micro_batches = len(own_micro_batches(recipe.micro_batches, comm.rank, comm.size))
 
         def update() -> None:
-            for number, batch in enumerate(islice(batches, own), start=1):
+            for number, batch in enumerate(islice(batches, micro_batches), start=1):
                 self.replica.accumulate(
-                    batch.images, batch.labels, batch.sampled.dropout_keys, recipe.batch, is_final=number == own
+                    batch.images,
+                    batch.labels,
+                    batch.sampled.dropout_keys,
+                    recipe.batch,
+                    is_final=number == micro_batches,
                 )
             step = next(made)
             self.replica.update(
@@ -93,26 +100,26 @@ class DryRun:
         arguments = self.job.comm, self.replica, self.loader, self.data.validation
         batches = (batch for _ in range(_UNTIMED + 1) for batch in validation_batches(*arguments))
 
-        def judge() -> None:
+        def evaluate_batch() -> None:
             for batch in islice(batches, 1):
                 self.replica.evaluate(batch.images, batch.labels)
 
-        return judge
+        return evaluate_batch
 
     def _seconds_each(self, work: Callable[[], None], budget_s: float, most: int) -> float:
-        """The ranks confer after each, as they do in a run."""
+        """The slowest rank's mean time for `work`. The ranks sync after each call, as they do in a run."""
 
         def clock() -> float:
             self.replica.backend.synchronize()
             return time.monotonic()
 
         for _ in range(_UNTIMED):
-            self.beat(_COMPILING_S)
+            self.job.stall_limit.beat(COMPILING_S)
             work()
         self.job.comm.allgather(None)
         began, done = clock(), 0
         while not done or (done < most and all(self.job.comm.allgather(time.monotonic() - began < budget_s))):
             work()
-            self.beat(0)
+            self.job.stall_limit.beat(0)
             done += 1
         return max(self.job.comm.allgather(clock() - began)) / done

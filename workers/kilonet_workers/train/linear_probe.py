@@ -18,22 +18,22 @@ from kilonet_workers.data.sampling import evenly_by_class, sample_validation_bat
 from kilonet_workers.data.split import Split
 from kilonet_workers.distributed.job import Job
 
-# Enough to start from. The updates see all the others.
-_MOST_IMAGES = 8192
+# Enough for a starting point. Training then sees all the images.
+_MAX_IMAGES = 8192
 
 
 def with_fitted_classifier(
     job: Job, start: Snapshot, backend: Backend[Any], loader: Loader, split: Split
 ) -> tuple[Snapshot, str]:
-    """Also gives a line that says so. The bits do not depend on the number of ranks."""
+    """The snapshot with its classifier fitted, bitwise identical on any number of ranks, and a line for the log."""
     body = feature_network(start.network)
     replica = Replica(body, Recipe(model="features", fusion=start.recipe.fusion), backend)
     replica.load({name: start.weights[name] for name in body.parameters})
-    chosen = evenly_by_class(split.labels, _MOST_IMAGES, start.recipe.seed)
-    dealt = sample_validation_batches(len(chosen), loader.micro_batch, job.comm.rank, job.comm.size)
-    draws = (draw._replace(indices=chosen[draw.indices]) for draw in dealt)
+    chosen = evenly_by_class(split.labels, _MAX_IMAGES, start.recipe.seed)
+    own_batches = sample_validation_batches(len(chosen), loader.micro_batch, job.comm.rank, job.comm.size)
+    sampler = (sampled._replace(indices=chosen[sampled.indices]) for sampled in own_batches)
     own: dict[int, HostArray] = {}
-    for batch in loader.stream(split, validation_crop(body.preprocessing), draws):
+    for batch in loader.stream(split, validation_crop(body.preprocessing), sampler):
         rows = zip(batch.sampled.indices.tolist(), replica.infer(batch.images, batch.labels).scores, strict=False)
         own |= {index: row for index, row in rows if index not in batch.bad}  # training reports the bad ones
     features = dict(sorted(pair for theirs in job.comm.allgather(own) for pair in theirs.items()))

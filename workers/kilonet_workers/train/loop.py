@@ -1,247 +1,294 @@
-"""The training loop, which is the same on one process and on many ranks."""
+"""The training loop, which is the same in one process and on many ranks.
+
+Everything that runs a collective is in this file, because all ranks must run collectives in the same order. Whatever
+only observes is a callback.
+"""
 
 import math
 import shlex
 import time
 from collections.abc import Iterator
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import NoReturn
-
-import numpy as np
+from typing import NamedTuple, NoReturn
 
 from kilonet.formats.runs import checkpoint_name
-from kilonet.graph.parameters import Role
-from kilonet.graph.tensor import HostArray
 from kilonet.runtime.replica import Replica, Totals
 from kilonet_workers.data.discovery import DataSet
 from kilonet_workers.data.loading.bad_images import BadImages, max_tolerated
 from kilonet_workers.data.loading.loader import Batch, Loader
 from kilonet_workers.data.sampling import own_micro_batches, sample_training_batches
 from kilonet_workers.data.spot_check import SpotCheck
-from kilonet_workers.distributed.exit_status import BAD_INPUT, FAILED
-from kilonet_workers.distributed.job import Job, JobError
-from kilonet_workers.distributed.supervision.stalls import Beat
+from kilonet_workers.distributed.job import Job, JobError, JobInputError
 from kilonet_workers.evaluation.metrics import evaluate
 from kilonet_workers.evaluation.predictions import SplitPredictions
-from kilonet_workers.monitoring.reporting import Reporter
-from kilonet_workers.monitoring.timing import Timekeeper
+from kilonet_workers.monitoring.callbacks import Callbacks, LoggedStep, RunInfo, Validation
+from kilonet_workers.monitoring.run_log import RunLog
+from kilonet_workers.monitoring.timing import Speedometer, Timekeeper
 from kilonet_workers.run.claim import ClaimedRun
 from kilonet_workers.run.directory import State
 from kilonet_workers.run.saving import Saver
+from kilonet_workers.train.flags import Flags
 
-# The first update compiles the CPU's loops.
-_COMPILING_S = 60.0
+# Added to the stall limit for the first step, which compiles the CPU's loops.
+COMPILING_S = 60.0
 _STOP_REQUEST_POLL_S = 0.2
-# How often in a run the report gets each layer's update.
-_RATIO_SAMPLES = 40
 
 
 class StopRequestedError(Exception):
-    """Raised on every rank, once the state after `step` is being saved."""
+    """Raised on every rank after a signal or `kilonet stop`, once the state after `step` is saved."""
 
     def __init__(self, step: int, state: State) -> None:
         self.step, self.state = step, state
 
 
-@dataclass
+class Writers(NamedTuple):
+    """What writes to the run directory. Only rank 0 has these."""
+
+    run: ClaimedRun
+    log: RunLog
+    saver: Saver
+
+
+@dataclass(kw_only=True)
 class Loop:
+    """One rank's training loop. The host waits for the device only to log, save or validate."""
+
     job: Job
+    info: RunInfo
     replica: Replica
     loader: Loader
     data: DataSet
     spot_check: SpotCheck
-    run: ClaimedRun | None  # rank 0's
-    reporter: Reporter | None  # rank 0's
-    saver: Saver | None  # rank 0's
-    beat: Beat
-    show_norms: bool
-    _stop: State | None = field(default=None, init=False)
-    _looked_for_stop_at: float = field(default=-math.inf, init=False)
-    _waited_us: int = field(default=0, init=False)  # for training batches, since the ranks last conferred
+    validation_set: str | None
+    speedometer: Speedometer
+    callbacks: Callbacks
+    writers: Writers | None
 
     def __post_init__(self) -> None:
-        comm = self.job.comm
-        self._own_micro_batches = len(own_micro_batches(self.replica.recipe.micro_batches, comm.rank, comm.size))
-        self._times = Timekeeper(self.replica, self.job.name, self._own_micro_batches)
+        self._recipe, self._comm = self.info.recipe, self.job.comm
+        self._own_micro_batches = len(own_micro_batches(self._recipe.micro_batches, self._comm.rank, self._comm.size))
+        self._timekeeper = Timekeeper(self.replica, self.job.name, self._own_micro_batches)
         self._bad_in_training = BadImages(partial(self._warn, "another image takes its place"))
         self._bad_in_validation = BadImages(partial(self._warn, "it counts as a miss"))
+        self._stop: State | None = None
+        self._looked_for_stop_at = -math.inf
 
-    def train(self, steps: range, validate_first: bool) -> None:
-        """Makes those updates, and saves after the last. The host waits for the device only to log or save."""
-        self.beat(_COMPILING_S)
+    def train(self, validate_first: bool) -> None:
+        """Makes the job's steps, and returns once the last is saved."""
+        self.job.stall_limit.beat(COMPILING_S)
         try:
             if validate_first:
-                self._validate(steps.start - 1)
-            self._make_updates(steps)
+                self._validate(self.info.steps.start - 1)
+            self._make_steps()
         except StopRequestedError:
             self._finish_saving()
             raise
         self._finish_saving()
 
-    def _make_updates(self, steps: range) -> None:
-        recipe, comm, reporter = self.replica.recipe, self.job.comm, self.reporter
-        steps_per_epoch = recipe.steps_per_epoch(len(self.data.train))
-        draws = sample_training_batches(recipe, self.data.train.labels, steps, comm.rank, comm.size)
-        batches = self.loader.stream(self.data.train, recipe.training_crop, draws)
-        ratios_every = max(recipe.total_steps(steps_per_epoch) // _RATIO_SAMPLES, recipe.log_every)
-        if reporter:
-            batches = reporter.picturing_first(batches, steps.start)
-        for step in steps:
-            is_logged = step % recipe.log_every == 0 or step == recipe.total_steps(steps_per_epoch)
-            is_validated = recipe.validates_after(step, steps_per_epoch)
-            is_saved = (
-                step % steps_per_epoch == 0 or step == steps[-1] or step % (recipe.checkpoint_every or math.inf) == 0
-            )
-            shows_norms = reporter and self.show_norms and (is_logged or step in (steps[0], steps[-1]))
-            notes_ratios = step % ratios_every == 0 or step == steps[-1]
-            weights_before = self._layer_weights() if reporter and (shows_norms or notes_ratios) else None
-            lr = recipe.learning_rate(steps_per_epoch, step)
-            self._update(batches, lr, step, recipe.warmup_steps(steps_per_epoch))
-            conferring_at = time.monotonic()
-            is_due, is_spare_due = self._confer()
-            if comm.size > 1:
-                self._times.conferring_s += time.monotonic() - conferring_at
-            too_many_bad = len(self._bad_in_training.known) > max_tolerated(len(self.data.train), recipe.max_bad_share)
-            is_saved |= is_due or too_many_bad
-            if reporter:
-                reporter.advance(step)
-                if weights_before is not None:
-                    reporter.updated(step, weights_before, self._layer_weights(), shows=bool(shows_norms))
-            if is_logged or is_saved or is_spare_due:
-                totals = self._finite_totals(step)
-                if is_logged:
-                    times = comm.allgather(self._times.take())
-                    if reporter:
-                        reporter.trained(step, totals, lr, times)
-            if is_saved or is_spare_due:
-                checking_at = time.monotonic()
-                self.job.on_all(self.spot_check.check)
-                if self.saver:
-                    self.saver.save(step, is_spare=not is_saved, checked_s=time.monotonic() - checking_at)
-            if too_many_bad:
+    def _make_steps(self) -> None:
+        recipe, info, train = self._recipe, self.info, self.data.train
+        sampler = sample_training_batches(recipe, train.labels, info.steps, self._comm.rank, self._comm.size)
+        batches = self.loader.stream(train, recipe.training_crop, sampler)
+        for step in info.steps:
+            self.callbacks.notify("on_step_start", step)
+
+            # Batch: forward and backward on this rank's micro-batches.
+            data_wait_s = self._accumulate_gradients(step, batches)
+
+            # Step: the allreduce ends, and the optimiser updates the weights.
+            lr = recipe.learning_rate(info.steps_per_epoch, step)
+            self.replica.update(lr, recipe.micro_batches, step, recipe.warmup_steps(info.steps_per_epoch))
+
+            # Sync flags: from here on, all ranks take the same branches.
+            flags = self._sync_flags(data_wait_s)
+            self.callbacks.notify("on_step_end", step)
+            if step % recipe.log_every == 0 or step == info.total_steps:
+                self._log(step, lr)
+
+            # Save.
+            if self._stop or self._has_too_many_bad_images() or flags.checkpoint_due or self._is_checkpoint_step(step):
+                self._save(step)
+            elif flags.spare_checkpoint_due:
+                self._save(step, is_spare=True)
+            if self._has_too_many_bad_images():
                 self._refuse_the_data(step)
-            # After the save, so that a kill does not cost the epoch.
-            if is_validated:
-                with reporter.outside_the_rate() if reporter else nullcontext(), self._times.paused():
-                    self._validate(step)
-            if self._stop and step != steps[-1]:
+
+            # Validate. It comes after the save, so that a kill during it does not cost the epoch.
+            if recipe.validates_after(step, info.steps_per_epoch):
+                self._validate(step)
+
+            if self._stop and step != info.steps[-1]:
                 raise StopRequestedError(step, self._stop)
 
-    def _update(self, batches: Iterator[Batch], lr: float, step: int, warmup_steps: int) -> None:
-        recipe, waited_before_s = self.replica.recipe, self.loader.waited_s
+    def _accumulate_gradients(self, step: int, batches: Iterator[Batch]) -> float:
+        """Returns the seconds that this rank waited for its loader."""
+        waited_before_s = self.loader.waited_s
         for count, batch in enumerate(islice(batches, self._own_micro_batches), start=1):
+            self.callbacks.notify("on_batch", step, batch)
             self._bad_in_training.note(batch.bad)
             inputs = batch.images, batch.labels, batch.sampled.dropout_keys
-            self.replica.accumulate(*inputs, recipe.batch, is_final=count == self._own_micro_batches)
-        self._waited_us = round(1e6 * (self.loader.waited_s - waited_before_s))
-        self._times.updated(self.loader.waited_s - waited_before_s)
-        self.replica.update(lr, recipe.micro_batches, step, warmup_steps)
+            self.replica.accumulate(*inputs, self._recipe.batch, is_final=count == self._own_micro_batches)
+        data_wait_s = self.loader.waited_s - waited_before_s
+        self._timekeeper.add_step(data_wait_s)
+        return data_wait_s
 
-    def _confer(self) -> tuple[bool, bool]:
-        """Pools what single ranks have seen, so that all act on it at the same point.
-
-        Returns whether to save a checkpoint, and whether to save a spare.
-        """
-        seen = [self.job.watchdog.stop_signal is not None, False, False, False, False]
-        if saver := self.saver:
-            seen[1:] = self._finds_stop_request(), saver.is_due, saver.is_spare_due, saver.has_failed
-        votes = np.array([*seen, len(self._bad_in_training.unshared), self._waited_us], np.int64)
-        self.job.comm.allreduce(votes)
-        self.beat(0)
-        was_signalled, was_asked, is_due, is_spare_due, saving_failed, met_bad_images, waited_us = votes.tolist()
-        self._waited_us = 0
-        if self.reporter:
-            self.reporter.waited_for_data(waited_us / 1e6 / min(self.job.comm.size, self.replica.recipe.micro_batches))
-        if met_bad_images:
-            self._bad_in_training.share(self.job.comm)
-        if saving_failed:
+    def _sync_flags(self, data_wait_s: float = 0) -> Flags:
+        """Tells all ranks what any one has seen, and acts on new bad images, a failed save or a request to stop."""
+        own = Flags(
+            signalled=self.job.watchdog.stop_signal is not None,
+            new_bad_images=len(self._bad_in_training.unshared),
+            data_wait_us=round(1e6 * data_wait_s),
+        )
+        if self.writers:
+            own.stop_requested = self._finds_stop_request(self.writers.run)
+            own.checkpoint_due = self.writers.saver.is_due
+            own.spare_checkpoint_due = self.writers.saver.is_spare_due
+            own.save_failed = self.writers.saver.has_failed
+        syncing_at = time.monotonic()
+        flags = own.synced(self._comm)
+        if self._comm.size > 1:
+            self._timekeeper.add_sync(time.monotonic() - syncing_at)
+        self.job.stall_limit.beat(0)
+        training_ranks = min(self._comm.size, self._recipe.micro_batches)
+        self.speedometer.add_data_wait(flags.data_wait_us / 1e6 / training_ranks)
+        if flags.new_bad_images:
+            self._bad_in_training.share(self._comm)
+        if flags.save_failed:
             self._finish_saving()
-        if was_asked or was_signalled:
-            self._stop = State.STOPPED if was_asked else self._stop or State.INTERRUPTED
-        return bool(is_due or self._stop), bool(is_spare_due)
+        if flags.stop_requested:
+            self._stop = State.STOPPED
+        elif flags.signalled and not self._stop:
+            self._stop = State.INTERRUPTED
+        return flags
 
-    def _finds_stop_request(self) -> bool:
-        if not self.run or time.monotonic() - self._looked_for_stop_at < _STOP_REQUEST_POLL_S:
-            return False
-        self._looked_for_stop_at = time.monotonic()
-        try:
-            self.run.check_claim()
-            return self.run.is_asked_to_stop()
-        except OSError:  # the next save will tell whether the disk is lost
-            return False
+    def _log(self, step: int, lr: float) -> None:
+        totals = self._finite_totals(step)
+        rank_times = self._comm.allgather(self._timekeeper.take())
+        logged = LoggedStep(
+            step=step,
+            epoch=self.info.epoch_of(step),
+            loss=totals.loss,
+            top1=100 * totals.top1,
+            top5=100 * totals.top5,
+            lr=lr,
+            speed=self.speedometer.speed(step),
+            rank_times=rank_times,
+        )
+        self.callbacks.notify("on_log", logged)
+        self.speedometer.restart_window(step)
 
-    def _finite_totals(self, step: int) -> Totals:
-        # The loss and the overflow flag have been allreduced, so all ranks come to the same verdict.
-        totals = self.replica.totals()
-        if totals.updates_since_divergence:
-            first = step + 1 - totals.updates_since_divergence
-            if self.saver and self.run:
-                # No update has been made since, so replay can start right before that one.
-                self.saver.save(first - 1, self.run.replay_folder)
-            self._finish_saving()
-            self._diverged(first, f"the loss or a gradient was not finite at step {first}")
-        return totals
+    def _save(self, step: int, *, is_spare: bool = False) -> None:
+        """Starts a checkpoint's write, unless the run has diverged or its data has changed."""
+        self._finite_totals(step)
+        checking_at = time.monotonic()
+        self.job.on_all(self.spot_check.check)
+        if self.writers:
+            self.writers.saver.save(step, is_spare=is_spare, checked_s=time.monotonic() - checking_at)
 
     def _validate(self, step: int) -> None:
+        with self.speedometer.paused(), self._timekeeper.paused():
+            validation = self._score_validation_split(step)
+            self.callbacks.notify("on_validation", validation)
+        if self.writers:
+            self.writers.saver.validated(validation.record)
+
+    def _score_validation_split(self, step: int) -> Validation:
         def leave_if_stopped() -> None:
-            self._confer()
+            self._sync_flags()
             if self._stop:
                 raise StopRequestedError(step, self._stop)
 
         began, split = time.monotonic(), self.data.validation
-        arguments = self.job.comm, self.replica, self.loader, split, self._bad_in_validation, leave_if_stopped
-        accuracy, of_average = evaluate(*arguments, predictions := SplitPredictions(split)), None
+        score = partial(
+            evaluate, self._comm, self.replica, self.loader, split, self._bad_in_validation, leave_if_stopped
+        )
+        predictions = SplitPredictions(split)
+        accuracy = score(predictions)
         self.job.on_all(self.spot_check.check)
         if not math.isfinite(accuracy.loss):
             self._finish_saving()
-            if self.run:
-                with self.run.writing(path := self.run.replay_folder / checkpoint_name(step)):
-                    (self.run.checkpoint_folder / path.name).replace(path)
-            self._diverged(step, f"the validation loss was not finite after step {step}")
-        if self.replica.recipe.ema_decay:
+            if self.writers:  # the checkpoint of this step is no good one, but `replay` can use it
+                run = self.writers.run
+                with run.writing(path := run.replay_folder / checkpoint_name(step)):
+                    (run.checkpoint_folder / path.name).replace(path)
+            self._raise_divergence(step, f"the validation loss was not finite after step {step}")
+        ema_accuracy = None
+        if self._recipe.ema_decay:
             with self.replica.averaged():
-                of_average = evaluate(*arguments)
-        if self.reporter and self.saver:
-            seconds = time.monotonic() - began
-            self.saver.validated(self.reporter.validated(step, accuracy, of_average, predictions, seconds))
+                ema_accuracy = score()
+        return Validation(
+            step=step,
+            epoch=self.info.epoch_of(step),
+            accuracy=accuracy,
+            ema_accuracy=ema_accuracy,
+            predictions=predictions,
+            seconds=time.monotonic() - began,
+            validation_set=self.validation_set,
+        )
+
+    def _is_checkpoint_step(self, step: int) -> bool:
+        every = self._recipe.checkpoint_every
+        ends_epoch_or_job = step % self.info.steps_per_epoch == 0 or step == self.info.steps[-1]
+        return ends_epoch_or_job or (every is not None and step % every == 0)
+
+    def _has_too_many_bad_images(self) -> bool:
+        return len(self._bad_in_training.known) > max_tolerated(len(self.data.train), self._recipe.max_bad_share)
+
+    def _finds_stop_request(self, run: ClaimedRun) -> bool:
+        if time.monotonic() - self._looked_for_stop_at < _STOP_REQUEST_POLL_S:
+            return False
+        self._looked_for_stop_at = time.monotonic()
+        try:
+            run.check_claim()
+            return run.is_asked_to_stop()
+        except OSError:  # the next save will tell whether the disk is lost
+            return False
+
+    def _finite_totals(self, step: int) -> Totals:
+        """Waits for the device and returns the step's loss and accuracy, or ends the job if the run has diverged."""
+        totals = self.replica.totals()
+        self.callbacks.notify("on_device_idle")
+        # The loss and the overflow flag have been allreduced, so all ranks agree on this.
+        if totals.updates_since_divergence:
+            first = step + 1 - totals.updates_since_divergence
+            if self.writers:
+                # The weights have not changed since, so `replay` can start right before that step.
+                self.writers.saver.save(first - 1, self.writers.run.replay_folder)
+            self._finish_saving()
+            self._raise_divergence(first, f"the loss or a gradient was not finite at step {first}")
+        return totals
 
     def _finish_saving(self) -> None:
-        step = self.job.on_first(lambda: self.saver.finish() if self.saver else None)
-        if step is not None:
-            self._diverged(step, f"the weights were not finite after step {step}")
+        """Waits for rank 0's write, and raises on all ranks if it failed."""
+        not_finite_after = self.job.on_first(lambda: self.writers.saver.finish() if self.writers else None)
+        if not_finite_after is not None:
+            self._raise_divergence(not_finite_after, f"the weights were not finite after step {not_finite_after}")
 
-    def _diverged(self, step: int, what: str) -> NoReturn:
-        message = what
-        if self.reporter and self.run:
-            checkpoints = list(map(self.run.shown, self.run.checkpoints().values()))
+    def _raise_divergence(self, step: int, message: str) -> NoReturn:
+        if self.writers:
+            run = self.writers.run
+            checkpoints = list(map(run.shown, run.checkpoints().values()))
             kept = f"The last good checkpoint is {checkpoints[-1]}" if checkpoints else "No checkpoint was saved"
-            replay = f"kilonet replay {shlex.quote(str(self.run.shown_path))} --step {step}"
+            replay = f"kilonet replay {shlex.quote(str(run.shown_path))} --step {step}"
             message += f". {kept}. Try a lower optimizer.lr or a longer warm-up, or find the layer with: {replay}"
-            self.reporter.line(message, show=False)
-            self.run.set_state(State.DIVERGED)
-        raise JobError(message, FAILED)
+            self.writers.log.write(message)
+            run.set_state(State.DIVERGED)
+        raise JobError(message)
 
     def _refuse_the_data(self, step: int) -> NoReturn:
         self._finish_saving()
-        bad, share = self._bad_in_training.known, self.replica.recipe.max_bad_share
+        bad, share = self._bad_in_training.known, self._recipe.max_bad_share
         message = (
             f"{self.data.train.source}: {len(bad):,} of its {len(self.data.train):,} images have been bad so far, "
             f"which is past max_bad_share ({share:g}), so the run is saved after step {step}. The first was "
             f"{next(iter(bad.values()))}. `kilonet data check` lists them all"
         )
-        if self.reporter:
-            self.reporter.line(message, show=False)
-        raise JobError(message, BAD_INPUT)
+        if self.writers:
+            self.writers.log.write(message)
+        raise JobInputError(message)
 
     def _warn(self, consequence: str, problem: str) -> None:
-        if self.reporter:
-            self.reporter.warn(f"{problem}; {consequence}")
-
-    def _layer_weights(self) -> dict[str, HostArray]:
-        parameters = self.replica.network.parameters
-        return {
-            name: values for name, values in self.replica.weights().items() if parameters[name].role is Role.DECAYED
-        }
+        if self.writers:
+            self.writers.log.warning(f"{problem}; {consequence}")

@@ -17,6 +17,7 @@ from kilonet.formats.records import records_of, validations_at
 from kilonet.formats.runs import checkpoints_in, first_intact
 from kilonet.formats.snapshot import Snapshot
 from kilonet.graph.tensor import HostArray
+from kilonet.host.formatting import counted
 from kilonet.runtime.inspection import Fault, Inspection, LayerNorms
 from kilonet.runtime.replica import Replica
 from kilonet_workers.data.discovery import DataSet, Splitting, open_data_set
@@ -33,7 +34,7 @@ from kilonet_workers.run.directory import RunDirectory, State
 logger = logging.getLogger(__name__)
 
 _PRECISIONS: dict[str | None, Precision] = {"bf16": "bf16", "fp32": "fp32"}
-# Where the same bits are not promised, losses this close count as agreeing.
+# Where bitwise identical results are not promised, losses this close count as agreeing.
 _ROUNDING = 1e-3
 
 Agreement = Literal["identical", "to rounding", "different"]
@@ -41,7 +42,7 @@ Agreement = Literal["identical", "to rounding", "different"]
 
 @dataclass(frozen=True)
 class Comparison:
-    """Of the last update up to the replayed one whose loss was logged."""
+    """The replayed loss beside the logged one, at the last logged step up to the replayed one."""
 
     step: int
     loss: float
@@ -51,6 +52,8 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Replay:
+    """What replaying one step has found."""
+
     step: int  # earlier than asked for if the run diverged before
     loss: float
     lr: float
@@ -69,6 +72,7 @@ def replay(
     workers: int | None,
     threads: int | None,
 ) -> Replay:
+    """Trains from the last checkpoint before `step` up to it, and then runs that step again op by op."""
     run.check_is_run()
     logged = {record["step"]: record["loss"] for record in records_of(run.path, "train")}
     start, source = _state_before(run, step, max(logged, default=0))
@@ -77,10 +81,10 @@ def replay(
     backend = job.open_backend(device or start.environment.get("device", "auto"), precision, threads, workers)
     changes = differences.over_time(differences.in_keys(start.environment, differences.environment_of(backend)))
     if changes:
-        logger.warning(f"the bits may differ from the run's, because {changes}")
+        logger.warning(f"the results may differ from the run's, because {changes}")
     data = _same_data(run, start, data_root)
     updates = step - start.step
-    logger.info(f"redoing {updates} update{'s' * (updates > 1)} from {source}, on {backend.description}")
+    logger.info(f"redoing {counted(updates, 'update')} from {source}, on {backend.description}")
     with open_loader(job, recipe.micro_batch, recipe.image_bytes, backend, workers) as loader:
         replayer = _Replayer(start, backend, loader, data)
         losses, before, after = replayer.redo(step)
@@ -95,8 +99,8 @@ def replay(
         fault = inspection.first_fault or (inspection.fault_in_update(after) if after else None)
         if after and not fault and _diverged_in_validation(run, start, step):
             fault = replayer.fault_in_validation(job, after)
-    comparison = _compare(losses, logged, same_bits=recipe.reduce == "exact" and not changes)
-    return Replay(step, losses[step], replayer.rate(step), comparison, files, inspection.norms(after), fault)
+    comparison = _compare(losses, logged, expects_identical=recipe.reduce == "exact" and not changes)
+    return Replay(step, losses[step], replayer.lr(step), comparison, files, inspection.norms(after), fault)
 
 
 @dataclass(frozen=True)
@@ -112,11 +116,14 @@ class _Replayer:
             split, recipe.training_crop, sample_training_batches(recipe, split.labels, steps, 0, 1)
         )
 
-    def rate(self, step: int) -> float:
+    def lr(self, step: int) -> float:
         return self.start.recipe.learning_rate(self.start.recipe.steps_per_epoch(len(self.data.train)), step)
 
     def redo(self, last: int) -> tuple[dict[int, float], dict[str, HostArray], dict[str, HostArray] | None]:
-        """Each update's loss, and the weights before and after the last. One that diverges ends it, with no after."""
+        """Returns each step's loss, and the weights before and after the last step.
+
+        A step that diverges is the last, and has None for the weights after it.
+        """
         recipe, losses = self.start.recipe, {}
         replica = Replica(self.start.network, recipe, self.backend)
         replica.load(self.start.weights, self.start.state)
@@ -127,7 +134,7 @@ class _Replayer:
                 before = replica.weights()
             for batch in islice(batches, recipe.micro_batches):
                 replica.accumulate(batch.images, batch.labels, batch.sampled.dropout_keys, recipe.batch)
-            replica.update(self.rate(step), recipe.micro_batches, step)
+            replica.update(self.lr(step), recipe.micro_batches, step)
             losses[step] = replica.totals().loss
             if not math.isfinite(losses[step]):
                 return losses, replica.weights(), None
@@ -173,12 +180,12 @@ def _same_data(run: RunDirectory, start: Snapshot, root: Path | None) -> DataSet
     return data
 
 
-def _compare(losses: dict[int, float], logged: dict[int, float], same_bits: bool) -> Comparison | None:
+def _compare(losses: dict[int, float], logged: dict[int, float], expects_identical: bool) -> Comparison | None:
     if not (shared := losses.keys() & logged.keys()):
         return None
     step = max(shared)
     comparison = Comparison(step, losses[step], logged[step], "identical")
     if losses[step] == logged[step]:
         return comparison
-    is_rounding = not same_bits and math.isclose(losses[step], logged[step], rel_tol=_ROUNDING)
+    is_rounding = not expects_identical and math.isclose(losses[step], logged[step], rel_tol=_ROUNDING)
     return replace(comparison, agreement="to rounding" if is_rounding else "different")

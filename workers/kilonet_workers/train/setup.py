@@ -1,11 +1,11 @@
 """Sets a run up, hands it to the loop, and says how it ended. All input is checked before anything is written."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
-from itertools import chain
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kilonet.backends.base import Backend
 from kilonet.config.recipe import Recipe
@@ -14,19 +14,21 @@ from kilonet.formats.snapshot import Snapshot
 from kilonet.models.lookup import load_blueprint
 from kilonet.runtime.costs import check_memory
 from kilonet.runtime.replica import Replica
-from kilonet_workers.cli.terminal import say
 from kilonet_workers.data.discovery import DataSet
 from kilonet_workers.data.loading.starting import open_loader
 from kilonet_workers.data.spot_check import SpotCheck
 from kilonet_workers.data.staging import stage
 from kilonet_workers.distributed.comm.allreduce import Reducer, open_reducer
-from kilonet_workers.distributed.exit_status import INTERRUPTED
 from kilonet_workers.distributed.job import Job
 from kilonet_workers.distributed.launch import attempt_token, is_restart
-from kilonet_workers.distributed.supervision.stalls import Beat
 from kilonet_workers.evaluation.metrics import Accuracy
-from kilonet_workers.monitoring.reporting import Reporter
-from kilonet_workers.monitoring.tensorboard import check_tensorboard
+from kilonet_workers.monitoring.callbacks import Callback, Callbacks, RunInfo
+from kilonet_workers.monitoring.insights import InsightWriter
+from kilonet_workers.monitoring.loggers import MetricsLogger, ProgressBar, StepCounter, TextLogger
+from kilonet_workers.monitoring.run_log import RunLog, logger
+from kilonet_workers.monitoring.tensorboard import TensorBoardLogger, check_tensorboard
+from kilonet_workers.monitoring.timing import Speedometer
+from kilonet_workers.monitoring.update_norms import UpdateNorms
 from kilonet_workers.run import same_inputs
 from kilonet_workers.run.claim import ClaimedRun, claim
 from kilonet_workers.run.differences import environment_of
@@ -36,114 +38,157 @@ from kilonet_workers.run.start import Start, take_over
 from kilonet_workers.run.starting_point import StartingPoint
 from kilonet_workers.train.dry_run import DryRun
 from kilonet_workers.train.linear_probe import with_fitted_classifier
-from kilonet_workers.train.loop import Loop, StopRequestedError
+from kilonet_workers.train.loop import Loop, StopRequestedError, Writers
+from kilonet_workers.train.request import TrainingRequest, data_paths, steps_to_make
 
-# Indexing, converting or staging ImageNet on a slow file system.
+# Added to the stall limit for set-up, which may index, convert or stage ImageNet on a slow file system.
 _SETTING_UP_S = 6 * 3600.0
 
 
-@dataclass(frozen=True)
-class TrainingRequest:
-    recipe: str | None  # None for the stored one: the run's own, or its parent's
-    data: Path | None  # the same
-    out: Path
-    overrides: Sequence[str] = ()
-    device: str = "auto"
-    init: Path | None = None
-    stop_after: int | None = None
-    workers: int | None = None
-    threads: int | None = None
-    show_norms: bool = False
-    parent: Path | None = None  # the checkpoint to branch from
-    has_restarts: bool = False
-    stage: str | None = None
-    is_dry_run: bool = False
-    tensorboard: bool = False
-    no_nccl: bool = False
-    val: Path | None = None
+class Outcome(NamedTuple):
+    """How far a run has come when its job ends."""
+
+    step: int
+    total_steps: int
+    was_interrupted: bool = False  # by a signal or by `kilonet stop`
 
 
-def train(job: Job, request: TrainingRequest) -> int:
-    """Returns the exit status."""
+def train(job: Job, request: TrainingRequest, callbacks: Sequence[Callback] = ()) -> Outcome:
+    """Trains, resumes or branches a run, or makes a dry run of it. All ranks call this together.
+
+    Bad input raises an InputError, and a divergence a JobError. `callbacks` run on rank 0, after the built-in ones.
+    """
+    job.stall_limit.beat(_SETTING_UP_S)
+    run = RunDirectory(request.out)
+    start, backend, data = _open_inputs(job, request, run)
+    steps = steps_to_make(start.snapshot, request.stop_after)
+    recipe = start.snapshot.recipe
+    info = RunInfo(run.path, recipe, start.snapshot.shown_names, steps, recipe.steps_per_epoch(len(data.train)))
+    untrained = Outcome(start.snapshot.step, info.total_steps)
+    if not steps and (request.is_dry_run or job.on_first(lambda: _has_nothing_to_write(run, start))):
+        if job.is_first:
+            logger.info(_closing_line(run.path, untrained))
+        return untrained
+    job.on_first(lambda: check_room(run, start.snapshot, len(steps), for_restarts=request.has_restarts))
+    spot_check = job.on_all(lambda: SpotCheck((data.train, data.validation) if job.local_rank == 0 else ()))
+
     with ExitStack() as cleanup:
+        # Before the memory is checked, because NCCL takes some.
+        reducer = cleanup.enter_context(open_reducer(job.comm, backend, job.stall_limit.beat, no_nccl=request.no_nccl))
         job.stall_limit.beat(_SETTING_UP_S)
-        return _train(job, request, RunDirectory(request.out), job.stall_limit.beat, cleanup)
+        job.on_all(lambda: check_memory(start.snapshot.network, recipe, backend, job.host_ranks))
+        if request.stage:
+            data, staged = stage(job, data, request.stage, cleanup)
+            start = replace(start, notes=(staged, *start.notes))
+        loader = cleanup.enter_context(
+            open_loader(job, recipe.micro_batch, recipe.image_bytes, backend, request.workers)
+        )
+        if start.needs_fitting and not request.is_dry_run:
+            fitted, note = with_fitted_classifier(job, start.snapshot, backend, loader, data.train)
+            start = replace(start, snapshot=fitted, notes=(*start.notes, note))
+            del fitted  # or its weights would outlive those of `start`
+        replica = job.on_all(lambda: _prepared_replica(start.snapshot, backend, reducer))
+        opening = _Opening(
+            lines=[*_description(replica, data, reducer.description, job.comm.size), *start.notes],
+            warnings=[
+                *start.warnings,
+                *data.warnings,
+                *_idle_ranks(recipe, job.comm.size),
+                *same_inputs.mixed_environments(job, environment_of(backend)),
+            ],
+        )
+        if request.is_dry_run:
+            _dry_run(job, DryRun(job, replica, loader, data).lines(start.snapshot, steps), opening)
+            return untrained
+
+        claimed = _claim_run(job, run, start, cleanup)
+        start = replace(start, snapshot=replace(start.snapshot, weights={}, state={}))  # frees their memory
+        speedometer = Speedometer(recipe, steps.start, info.steps_per_epoch)
+        writers, observers = None, Callbacks()
+        if claimed:
+            saver = cleanup.enter_context(Saver(claimed, replica, start.snapshot, for_restarts=request.has_restarts))
+            writers = Writers(claimed, RunLog(claimed), saver)
+            opening.write_to(writers.log)
+            observers = Callbacks(
+                [*_built_in_callbacks(request, writers, replica, speedometer), *callbacks], writers.log
+            )
+        cleanup.callback(observers.notify, "close")
+        observers.notify("on_start", info)
+        loop = Loop(
+            job=job,
+            info=info,
+            replica=replica,
+            loader=loader,
+            data=data,
+            spot_check=spot_check,
+            validation_set=start.validation_set,
+            speedometer=speedometer,
+            callbacks=observers,
+            writers=writers,
+        )
+        outcome = _run_loop(loop, validate_first=start.needs_validation)
+    job.comm.allgather(None)  # some launchers kill the job at the first exit, so all is written before any
+    return outcome
 
 
-def _train(job: Job, request: TrainingRequest, run: RunDirectory, beat: Beat, cleanup: ExitStack) -> int:
-    job.on_first(lambda: check_tensorboard() if request.tensorboard else None)
+class _Opening(NamedTuple):
+    """What a job logs before its first step."""
+
+    lines: list[str]
+    warnings: list[str]
+
+    def write_to(self, log: RunLog | logging.Logger) -> None:
+        for line in self.lines:
+            log.info(line)
+        for warning in self.warnings:
+            log.warning(warning)
+
+
+def _open_inputs(job: Job, request: TrainingRequest, run: RunDirectory) -> tuple[Start, Backend[Any], DataSet]:
+    """Checks the recipe and the run directory, opens the device and the data, and finds the state to start from."""
+    if request.tensorboard:
+        job.on_first(check_tensorboard)
     asked = job.on_all(lambda: None if request.recipe is None else load_blueprint(request.recipe, request.overrides))
     same_inputs.check_same_recipe(job, asked, request.stop_after)
     job.on_first(run.check_usable)
     job.on_first(lambda: run.check_free(attempt_token()))
-    origins = request.init, request.parent
-    start, backend, data = _open(job, request, StartingPoint(run, asked, request.overrides, *origins))
-    recipe = start.snapshot.recipe
-    total = recipe.total_steps(recipe.steps_per_epoch(len(data.train)))
-    steps = updates_to_make(start.snapshot, request.stop_after)
-    if not steps and (request.is_dry_run or job.on_first(lambda: _is_settled(run, start))):
+    point = StartingPoint(run, asked, request.overrides, request.init, request.parent)
+    early = job.on_first(point.early_recipe)
+    root, val = job.on_first(lambda: data_paths(point, request))
+    root, val = request.data or root, request.val or val  # a rank may have been given its own copy
+    backend = job.open_backend(request.device, early.precision, request.threads, request.workers)
+    data = same_inputs.open_same_data(job, root, job.on_first(lambda: point.splitting(val))._replace(val=val))
+    start = job.on_first(lambda: point.start(data, backend))
+    if is_restart() and (resuming := f"resuming after step {start.snapshot.step}") not in start.notes:
+        start = replace(start, notes=(*start.notes, resuming))
+    marker = start.marker._replace(data=str(root.absolute()), val=str(val.absolute()) if val else None)
+    return replace(start, marker=marker), backend, data
+
+
+def _has_nothing_to_write(run: RunDirectory, start: Start) -> bool:
+    """Whether a job with no step to make can leave the run directory as it is."""
+    return bool(start.found) and not (start.needs_validation or start.damaged or run.state() == State.RUNNING)
+
+
+def _prepared_replica(start: Snapshot, backend: Backend[Any], reducer: Reducer) -> Replica:
+    replica = Replica(start.network, start.recipe, backend, reducer.bind_allreduce)
+    replica.load(start.weights, start.state)
+    # Validation's program is built now too, so that a lack of memory shows before the first epoch and not after it.
+    replica.prepare(start.recipe.micro_batch, start.recipe.batch)
+    replica.prepare(start.recipe.micro_batch, None)
+    return replica
+
+
+def _dry_run(job: Job, lines: Iterator[str], opening: _Opening) -> None:
+    if job.is_first:
+        opening.write_to(logger)
+    for line in lines:
         if job.is_first:
-            say(_outcome(run, start.snapshot.step, total))
-        return 0
-    job.on_first(lambda: check_room(run, start.snapshot, len(steps), for_restarts=request.has_restarts))
-    spot_check = job.on_all(lambda: SpotCheck((data.train, data.validation) if job.local_rank == 0 else ()))
-    # Before the memory is checked, as NCCL takes its share.
-    reducer = cleanup.enter_context(open_reducer(job.comm, backend, beat, no_nccl=request.no_nccl))
-    beat(_SETTING_UP_S)
-    job.on_all(lambda: check_memory(start.snapshot.network, recipe, backend, job.host_ranks))
-    if request.stage:
-        data, staged = stage(job, data, request.stage, cleanup)
-        start = replace(start, notes=(staged, *start.notes))
-
-    loader = cleanup.enter_context(open_loader(job, recipe.micro_batch, recipe.image_bytes, backend, request.workers))
-    if start.needs_fitting and not request.is_dry_run:
-        fitted, note = with_fitted_classifier(job, start.snapshot, backend, loader, data.train)
-        start = replace(start, snapshot=fitted, notes=(*start.notes, note))
-    replica = job.on_all(lambda: _prepared_replica(start.snapshot, backend, reducer))
-    warnings = [
-        *data.warnings,
-        *_idle_ranks(replica, job.comm.size),
-        *same_inputs.mixed_environments(job, environment_of(backend)),
-    ]
-    introduction = *_introduction(replica, data, reducer.description, job.comm.size), *start.notes
-    if request.is_dry_run:
-        said = *introduction, *(f"warning: {warning}" for warning in (*start.warnings, *warnings))
-        for line in chain(said, DryRun(job, replica, loader, data, beat).lines(start.snapshot, steps)):
-            if job.is_first:
-                say(line)
-        return 0
-    claimed = _take_over(job, run, start, cleanup)
-    start = replace(start, snapshot=replace(start.snapshot, weights={}, state={}))  # frees their memory
-    reporter = saver = None
-    if claimed:
-        reporter = Reporter(
-            claimed, start, steps, job.comm.size, tensorboard=request.tensorboard, notes_steps=bool(attempt_token())
-        )
-        for line in introduction:
-            reporter.line(line)
-        for warning in (*start.warnings, *warnings):
-            reporter.warn(warning)
-        cleanup.enter_context(reporter.showing())
-        saver = cleanup.enter_context(Saver(claimed, replica, start.snapshot, for_restarts=request.has_restarts))
-
-    loop = Loop(job, replica, loader, data, spot_check, claimed, reporter, saver, beat, request.show_norms)
-    step = max(steps, default=start.snapshot.step)
-    try:
-        loop.train(steps, start.needs_validation)
-        state, status = State.FINISHED if step == total else State.STOPPED, 0
-    except StopRequestedError as stop:
-        step, state, status = stop.step, stop.state, INTERRUPTED
-    if reporter and claimed:
-        reporter.finish()
-        claimed.set_state(state)
-        ended = RunDirectory(claimed.shown_path)
-        reporter.line(_interruption(ended, step, total) if status else _outcome(ended, step, total))
-    job.comm.allgather(None)  # some launchers kill the job at the first exit, so all is written before any
-    return status
+            logger.info(line)
 
 
-def _take_over(job: Job, run: RunDirectory, start: Start, cleanup: ExitStack) -> ClaimedRun | None:
-    """None on all ranks but the first."""
+def _claim_run(job: Job, run: RunDirectory, start: Start, cleanup: ExitStack) -> ClaimedRun | None:
+    """Rank 0 takes the run directory for this job, and gets it. The other ranks get None."""
     claimed: ClaimedRun | None = None
 
     def on_first() -> tuple[Path, str | None]:
@@ -157,80 +202,63 @@ def _take_over(job: Job, run: RunDirectory, start: Start, cleanup: ExitStack) ->
     return claimed
 
 
-def _open(job: Job, request: TrainingRequest, point: StartingPoint) -> tuple[Start, Backend[Any], DataSet]:
-    early = job.on_first(point.early_recipe)
-    root, val = job.on_first(lambda: data_places(point, request))
-    root, val = request.data or root, request.val or val  # a rank may have been given its own copy
-    backend = job.open_backend(request.device, early.precision, request.threads, request.workers)
-    data = same_inputs.open_same_data(job, root, job.on_first(lambda: point.splitting(val))._replace(val=val))
-    start = job.on_first(lambda: point.start(data, backend))
-    if is_restart() and (resuming := f"resuming after step {start.snapshot.step}") not in start.notes:
-        start = replace(start, notes=(*start.notes, resuming))
-    marker = start.marker._replace(data=str(root.absolute()), val=str(val.absolute()) if val else None)
-    return replace(start, marker=marker), backend, data
+def _built_in_callbacks(
+    request: TrainingRequest, writers: Writers, replica: Replica, speedometer: Speedometer
+) -> list[Callback]:
+    run, log = writers.run, writers.log
+    insights = InsightWriter(run)
+    callbacks = [insights, UpdateNorms(replica, insights, log, show=request.show_norms), MetricsLogger(run, log)]
+    if request.tensorboard:
+        callbacks.append(TensorBoardLogger(run))
+    if attempt_token():
+        callbacks.append(StepCounter(run))
+    return [*callbacks, TextLogger(log), ProgressBar(speedometer)]
 
 
-def data_places(point: StartingPoint, request: TrainingRequest) -> tuple[Path, Path | None]:
-    """Of the data and of --val. Where the command gives none, they are those of the run that it goes on from."""
-    run, parent = point.run, request.parent
-    if parent and not run.checkpoints():
-        run = RunDirectory(parent if parent.is_dir() else parent.resolve().parent.parent)
-    root = request.data or run.recorded_data()
-    goes_on = request.recipe is None or (run is point.run and run.checkpoints())
-    return root, request.val or (run.recorded_val(root) if goes_on and not point.splitting(None).holdout else None)
+def _run_loop(loop: Loop, *, validate_first: bool) -> Outcome:
+    """Trains, and records in the run directory how that ended."""
+    try:
+        loop.train(validate_first)
+        outcome = Outcome(loop.info.steps.start - 1 + len(loop.info.steps), loop.info.total_steps)
+        state = State.FINISHED if outcome.step == outcome.total_steps else State.STOPPED
+    except StopRequestedError as stop:
+        outcome, state = Outcome(stop.step, loop.info.total_steps, was_interrupted=True), stop.state
+    loop.callbacks.notify("on_end")
+    if loop.writers:
+        loop.writers.run.set_state(state)
+        loop.writers.log.info(_closing_line(loop.writers.run.shown_path, outcome))
+    return outcome
 
 
-def updates_to_make(start: Snapshot, stop_after: int | None) -> range:
-    assert start.steps_per_epoch
-    total = start.recipe.total_steps(start.steps_per_epoch)
-    return range(start.step + 1, min(stop_after or total, total) + 1)
-
-
-def _is_settled(run: RunDirectory, start: Start) -> bool:
-    """Whether a job with no update to make has nothing to write either."""
-    return bool(start.found) and not (start.needs_validation or start.damaged or run.state() == State.RUNNING)
-
-
-def _prepared_replica(start: Snapshot, backend: Backend[Any], reducer: Reducer) -> Replica:
-    replica = Replica(start.network, start.recipe, backend, reducer.bind_allreduce)
-    replica.load(start.weights, start.state)
-    # Both now, so that a lack of memory shows before the first epoch and not after it.
-    replica.prepare(start.recipe.micro_batch, start.recipe.batch)
-    replica.prepare(start.recipe.micro_batch, None)
-    return replica
-
-
-def _introduction(replica: Replica, data: DataSet, route: str, ranks: int) -> list[str]:
+def _description(replica: Replica, data: DataSet, route: str, ranks: int) -> Iterator[str]:
     network, recipe = replica.network, replica.recipe
-    last = network.layers[(frozen := network.frozen_layers) - 1]
-    return [
-        f"model   {network.source}, {network.parameter_count:,} parameters, {_sides(recipe)}",
-        *([f"frozen  every layer up to {last.name_at(frozen - 1)}"] if frozen else []),
-        *data.account(),
-        f"device  {replica.backend.description}",
-        f"ranks   {ranks}, with {recipe.reduce} sums through {route}" if ranks > 1 else "ranks   1, without MPI",
-    ]
+    yield f"model   {network.source}, {network.parameter_count:,} parameters, {_image_sizes(recipe)}"
+    if frozen := network.frozen_layers:
+        yield f"frozen  every layer up to {network.layers[frozen - 1].name_at(frozen - 1)}"
+    yield from data.account()
+    yield f"device  {replica.backend.description}"
+    yield f"ranks   {ranks}, with {recipe.reduce} allreduce through {route}" if ranks > 1 else "ranks   1, without MPI"
 
 
-def _sides(recipe: Recipe) -> str:
+def _image_sizes(recipe: Recipe) -> str:
     sizes = " to ".join(map(str, dict.fromkeys((recipe.size_in(0), recipe.image_size))))
     validated = recipe.preprocessing.sides
     return validated if validated.startswith(f"{sizes} ") else f"{sizes} px, validated at {validated}"
 
 
-def _idle_ranks(replica: Replica, ranks: int) -> list[str]:
-    count = replica.recipe.micro_batches
-    return [f"a batch is {count} micro-batches, so {ranks - count} of {ranks} ranks only validate"] * (ranks > count)
+def _idle_ranks(recipe: Recipe, ranks: int) -> Iterator[str]:
+    count = recipe.micro_batches
+    if ranks > count:
+        yield f"a batch is {count} micro-batches, so {ranks - count} of {ranks} ranks only validate"
 
 
-def _interruption(run: RunDirectory, step: int, total: int) -> str:
-    return f"interrupted after step {step} of {total}, saved in {run.path}; run the command again to go on"
-
-
-def _outcome(run: RunDirectory, step: int, total: int) -> str:
-    if step < total:
-        return f"stopped after step {step} of {total}, saved in {run.path}; leave out --stop-after to go on"
+def _closing_line(run: Path, outcome: Outcome) -> str:
+    position = f"after step {outcome.step} of {outcome.total_steps}, saved in {run}"
+    if outcome.was_interrupted:
+        return f"interrupted {position}; run the command again to go on"
+    if outcome.step < outcome.total_steps:
+        return f"stopped {position}; leave out --stop-after to go on"
     with suppress(OSError):  # the run has finished all the same
-        if record := validations_at(run.path, [step]).get(step):
-            return f"finished {run.path}: {Accuracy(*(record[key] for key in Accuracy._fields))}"
-    return f"finished {run.path}"
+        if record := validations_at(run, [outcome.step]).get(outcome.step):
+            return f"finished {run}: {Accuracy(*(record[key] for key in Accuracy._fields))}"
+    return f"finished {run}"

@@ -1,4 +1,4 @@
-"""Chooses how the replicas' sums travel."""
+"""The allreduce of the gradient buffer: chooses NCCL or MPI, and binds each bucket to it."""
 
 import socket
 from collections.abc import Iterator, Sequence
@@ -18,12 +18,14 @@ from kilonet_workers.distributed.supervision.stalls import Beat
 
 @dataclass(frozen=True)
 class Reducer:
+    """How a job allreduces: a description for the log, and the binder of buckets, which one rank does not need."""
+
     description: str
     bind_allreduce: BindAllreduce | None
 
 
-class Seat(NamedTuple):
-    """A rank's GPU. The bus id names it whatever CUDA_VISIBLE_DEVICES each rank has."""
+class RankGpu(NamedTuple):
+    """A rank's GPU, and whether it can use NCCL. The bus id is the same under any CUDA_VISIBLE_DEVICES."""
 
     host: str
     bus_id: str
@@ -31,18 +33,23 @@ class Seat(NamedTuple):
     declines_nccl: bool = False
 
 
-def obstacle_to_nccl(seats: Sequence[Seat]) -> str | None:
-    if any(seat.declines_nccl for seat in seats):
+def obstacle_to_nccl(gpus: Sequence[RankGpu]) -> str | None:
+    """Why the ranks cannot use NCCL, or None if they can."""
+    if any(gpu.declines_nccl for gpu in gpus):
         return "--no-nccl was given"
-    if len({(seat.host, seat.bus_id) for seat in seats}) < len(seats):
+    if len({(gpu.host, gpu.bus_id) for gpu in gpus}) < len(gpus):
         return "ranks share a GPU"
-    if not all(seat.has_nccl for seat in seats):
+    if not all(gpu.has_nccl for gpu in gpus):
         return "NCCL is not installed"
     return None
 
 
 def gains_by_summing_within_hosts(hosts: Sequence[str]) -> bool:
-    """MPI pairs ranks by the bits of their numbers, which already does so where hosts have aligned runs of them."""
+    """Whether a hierarchical allreduce beats MPI's own, given each rank's host.
+
+    MPI pairs ranks by the bits of their numbers. That already sums within hosts first if each host has an equal run of
+    consecutive ranks, and the total is a power of two.
+    """
     runs = [len(list(run)) for _, run in groupby(hosts)]
     is_aligned = len(runs) == len(set(hosts)) and len(set(runs)) == 1 and len(hosts).bit_count() == 1
     return 1 < len(set(hosts)) < len(hosts) and not is_aligned
@@ -50,7 +57,7 @@ def gains_by_summing_within_hosts(hosts: Sequence[str]) -> bool:
 
 @contextmanager
 def open_reducer(comm: Communicator, backend: Backend[Any], beat: Beat, *, no_nccl: bool = False) -> Iterator[Reducer]:
-    """All ranks enter this, with backends of one kind.
+    """Starts NCCL if the ranks can use it, and otherwise uses MPI. All ranks enter this, with backends of one kind.
 
     NCCL gets the plain stall limit to start in, so a caller with slow work ahead must `beat` again.
     """
@@ -67,8 +74,8 @@ def open_reducer(comm: Communicator, backend: Backend[Any], beat: Beat, *, no_nc
     from kilonet.backends.cuda.gpu.device import CupyDevice
 
     assert isinstance(backend.device, CupyDevice)
-    seat = Seat(hosts[comm.rank], backend.device.gpu.bus_id, not no_nccl and nccl.nccl_version() is not None, no_nccl)
-    obstacle = obstacle_to_nccl(comm.allgather(seat))
+    gpu = RankGpu(hosts[comm.rank], backend.device.gpu.bus_id, not no_nccl and nccl.nccl_version() is not None, no_nccl)
+    obstacle = obstacle_to_nccl(comm.allgather(gpu))
     if not obstacle:
         group = nccl.NcclGroup(backend.device, comm.rank, comm.size)
         beat(0)

@@ -1,7 +1,7 @@
-"""What a job asks of its communicator, and the one for a single process."""
+"""The interface of a communicator, and the one for a single process."""
 
 from collections.abc import Sequence
-from typing import NoReturn, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from kilonet.backends.base import Pause
 from kilonet.graph.tensor import HostArray
@@ -10,6 +10,8 @@ Value = TypeVar("Value")
 
 
 class Communicator(Protocol):
+    """A job's collectives. All ranks must call them in the same order."""
+
     rank: int
     size: int
 
@@ -20,18 +22,20 @@ class Communicator(Protocol):
         """Sums a flat array over the ranks, in place, and pauses whenever it must wait for them."""
 
     def sum_within_hosts_first(self, hosts: Sequence[str]) -> None:
-        """For later buckets, other than bf16 ones. All ranks call this with each rank's host."""
+        """Makes later buckets, unless bf16, use a hierarchical allreduce. `hosts` has each rank's host."""
 
     def allgather(self, value: Value) -> list[Value]: ...
 
     def broadcast(self, value: Value) -> Value:
-        """Rank 0's value."""
+        """Returns rank 0's value."""
 
-    def abort(self, status: int) -> NoReturn:
-        """Ends every rank, whatever it is doing."""
+    def abort(self, status: int) -> None:
+        """Has the launcher end every rank, whatever it is doing."""
 
 
 class Solo:
+    """The communicator of a single process, which needs no MPI."""
+
     rank = 0
     size = 1
 
@@ -39,10 +43,10 @@ class Solo:
         """The sum over one rank is already there."""
 
     def allreduce_bucket(self, values: HostArray, pause: Pause) -> None:
-        """So is this one."""
+        """The sum over one rank is already there."""
 
     def sum_within_hosts_first(self, hosts: Sequence[str]) -> None:
-        """There is one of each."""
+        """One rank has one host."""
 
     def allgather(self, value: Value) -> list[Value]:
         return [value]
@@ -50,5 +54,5 @@ class Solo:
     def broadcast(self, value: Value) -> Value:
         return value
 
-    def abort(self, status: int) -> NoReturn:
-        raise SystemExit(status)
+    def abort(self, status: int) -> None:
+        """There is no other rank to end."""

@@ -1,13 +1,12 @@
-"""The home of mpi4py. Importing this module starts no MPI; making a communicator does."""
+"""The only module that uses mpi4py. Importing it does not initialise MPI; creating a communicator does."""
 
 import os
 import re
-import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -59,7 +58,7 @@ def library_version() -> str | None:
 
 
 def _complete(request: Any, pause: Pause) -> None:
-    """Each test moves the transfer on a little, so it takes a few to use up what has arrived."""
+    """Waits for a request. Each Test advances the transfer only a little, so there are several between pauses."""
     while not any(request.Test() for _ in range(_TESTS_A_PAUSE)):
         if not pause():
             request.Wait()
@@ -77,6 +76,8 @@ def _avoid_ucx_under_srun() -> None:
 
 
 class MpiCommunicator:
+    """A Communicator over MPI. Creating it initialises MPI, which a process can do only once."""
+
     def __init__(self) -> None:
         self._mpi = _load()
         from mpi4py.util import pkl5
@@ -85,7 +86,7 @@ class MpiCommunicator:
         with shared_memory.unlinked_if_killed():
             # For THREAD_MULTIPLE, Open MPI would drop a UCX that was built without threads.
             self._mpi.Init_thread(self._mpi.THREAD_SERIALIZED)
-            # Its own, so that no other library's collectives can be taken for kilonet's.
+            # A duplicate, so that no other library's collectives can be taken for kilonet's.
             self._world = self._mpi.COMM_WORLD.Dup()
             self._world.Barrier()
             # Open MPI complains at the end if a name is missing, but its launcher clears up after a killed rank.
@@ -109,7 +110,7 @@ class MpiCommunicator:
             self._stages = [lambda piece: node.Ireduce(piece, None), lambda piece: self._mpi.Request(), node.Ibcast]
 
     def allreduce_bucket(self, values: HostArray, pause: Pause) -> None:
-        """Not by Allreduce, which spins while it waits, and so would take a core from backward."""
+        """Uses non-blocking collectives, because Allreduce spins while it waits and would take a core from backward."""
         length = _PIECE_BYTES // values.itemsize
         pieces = [values[start : start + length] for start in range(0, len(values), length)]
         if values.dtype.name == "bfloat16":
@@ -118,8 +119,8 @@ class MpiCommunicator:
             return
         # Each piece is a stage behind the one before it, so the link has one to carry while another is being added.
         requests: dict[int, Any] = {}
-        for turn in range(len(pieces) + len(self._stages)):
-            for index, stage in zip(count(turn, -1), [*self._stages, None]):
+        for tick in range(len(pieces) + len(self._stages)):
+            for index, stage in zip(count(tick, -1), [*self._stages, None]):
                 if index in requests:
                     _complete(requests.pop(index), pause)
                 if stage and 0 <= index < len(pieces):
@@ -144,8 +145,6 @@ class MpiCommunicator:
         received: Value = self._broadcast(value)
         return received
 
-    def abort(self, status: int) -> NoReturn:
-        sys.stderr.flush()
+    def abort(self, status: int) -> None:
         time.sleep(_OUTPUT_GRACE_S)
         self._mpi.COMM_WORLD.Abort(status)
-        raise SystemExit(status)

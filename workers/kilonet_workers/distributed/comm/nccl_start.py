@@ -1,6 +1,7 @@
 """Starts NCCL on all ranks, or on none.
 
-When it fails on one rank, the others wait inside it for ever. So it starts on a thread, while the ranks compare notes.
+When it fails on one rank, the others wait inside it for ever. So it starts on a thread, while the ranks allgather
+whether it has failed.
 """
 
 import threading
@@ -27,7 +28,7 @@ _ADVICE = (
 
 
 def start_nccl(comm: Communicator, group: "NcclGroup") -> str | None:
-    """All ranks call this, and get the same answer: why NCCL cannot be used, or None once it has summed rightly."""
+    """Returns why NCCL cannot be used, or None once a test allreduce was right. All ranks get the same answer."""
     group_ids: list[bytes] = []
     problem = _problem_of(lambda: group_ids.append(group.new_id())) if comm.rank == 0 else None
     group_ids, problem = comm.broadcast((group_ids, problem))

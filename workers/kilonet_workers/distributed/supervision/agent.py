@@ -1,4 +1,4 @@
-"""A process on each host of a host file, for one attempt. It answers the relay, and outlasts no rank of the attempt.
+"""A process on each host of a host file, for one attempt. It answers the relay, and leaves no rank behind.
 
 It is started through mpiexec, so an answer shows that ranks can start there too.
 """
@@ -7,11 +7,9 @@ import json
 import os
 import select
 import signal
-import sys
 from contextlib import suppress
 from pathlib import Path
 
-from kilonet_workers.cli.streams import write_or_drop
 from kilonet_workers.distributed.supervision import signals
 from kilonet_workers.distributed.supervision.processes import AttemptProcesses
 
@@ -32,11 +30,12 @@ def _sees_lease(lease: str, token: str) -> bool:
 
 
 def _answer(**facts: object) -> None:
-    write_or_drop(1, PREFIX + json.dumps(facts).encode() + b"\n")
+    with suppress(OSError):  # the relay may be gone
+        os.write(1, PREFIX + json.dumps(facts).encode() + b"\n")
 
 
-def main() -> None:
-    token, lease, limit = sys.argv[1:]
+def serve(token: str, lease: str, stall_limit: str) -> None:
+    """The agent's program: answers each heartbeat on standard input, and then kills what is left of the attempt."""
     signals.hold()
     processes, sees_run, silent_s = AttemptProcesses(token), False, 0.0
     while silent_s < SILENCE_S:
@@ -46,14 +45,10 @@ def main() -> None:
         if (heard := os.read(0, 1 << 16)).endswith(END) or not heard:
             break
         silent_s, sees_run = 0.0, sees_run or _sees_lease(lease, token)
-        _answer(sees_run=sees_run, stall=processes.stopped_for(float(limit), TICK_S))
+        _answer(sees_run=sees_run, stall=processes.stopped_for(float(stall_limit), TICK_S))
     else:
         # If only the relay's host is lost, the ranks can still save.
         processes.send(signal.SIGUSR1)
         processes.wait(_SAVING_S)
     processes.end()
     _answer(has_ended=True, was_cut_off=silent_s >= SILENCE_S)
-
-
-if __name__ == "__main__":
-    main()

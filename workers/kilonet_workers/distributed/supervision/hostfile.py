@@ -1,4 +1,4 @@
-"""A host file, in MPICH's form or Open MPI's, and dealing ranks to its hosts."""
+"""A host file, in MPICH's form or Open MPI's, and the placement of ranks on its hosts."""
 
 import re
 from collections.abc import Mapping
@@ -36,7 +36,10 @@ def read_hostfile(path: Path) -> dict[str, int | None]:
 
 
 def with_slots_for(hosts: Mapping[str, int | None], ranks: int | None, path: Path) -> dict[str, int]:
-    """Hosts without slots share the ranks evenly. None gets more when another is lost, as it has no more GPUs."""
+    """The slots of each host. Where the file gives none, the hosts share the ranks evenly.
+
+    A host gets no more when another is lost, because it has no more GPUs.
+    """
     share = -(-(ranks or 1) // len(hosts))
     slots = {name: count or share for name, count in hosts.items()}
     if ranks and ranks > (total := sum(slots.values())):

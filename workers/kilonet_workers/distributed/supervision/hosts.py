@@ -19,6 +19,8 @@ _POLL_S = 0.05
 
 
 class Host:
+    """One host's agent, with the `facts` of its latest answer."""
+
     def __init__(self, name: str, command: list[str]) -> None:
         self.name = name
         self.facts: dict[str, Any] = {}
@@ -39,6 +41,7 @@ class Host:
 
     @property
     def loss(self) -> str:
+        """Says how it was lost."""
         if self.facts.get("was_cut_off"):
             return f"host {self.name} lost touch with this command"
         if self.facts:
@@ -50,7 +53,7 @@ class Host:
             os.write(self._input, line)
 
     def tick(self) -> None:
-        """Ticks are counted, so time for which the relay was suspended is left out."""
+        """Counts one tick of silence. A clock would also count time for which the relay was suspended."""
         self._silent_s += agent.TICK_S
 
     def close(self) -> None:
@@ -66,18 +69,19 @@ class Host:
                 if line.startswith(agent.PREFIX):
                     with suppress(ValueError):
                         self.facts, self._silent_s = json.loads(line.removeprefix(agent.PREFIX)), 0.0
-                elif any(map(str.isalpha, text := line.decode(errors="replace").strip())) and not text.startswith(
-                    "Warning"
-                ):
+                    continue
+                text = line.decode(errors="replace").strip()
+                if any(map(str.isalpha, text)) and not text.startswith("Warning"):
                     self._complaint = self._complaint or text[:200]
         self._has_hung_up = True
 
 
 class Hosts:
-    """Those of one attempt. On leaving, no process of the attempt is left on any that answers."""
+    """The agents of one attempt. Leaving the block ends the attempt's processes on every host that answers."""
 
     def __init__(self, names: Iterable[str], mpiexec: Mpiexec, token: str, lease: str, stall_limit_s: float) -> None:
-        program = sys.executable, "-P", "-m", agent.__name__, token, lease, str(stall_limit_s)
+        arguments = token, lease, str(stall_limit_s)
+        program = sys.executable, "-P", "-c", f"from {agent.__name__} import serve; serve{arguments!a}"
         self.all = [Host(name, [*mpiexec.words(1, os.environ, {name: 1}), *program]) for name in names]
         self._is_ending, self._closed = False, threading.Event()
         self._ticker = threading.Thread(target=self._tick, daemon=True)
@@ -98,7 +102,7 @@ class Hosts:
             host.close()
 
     def answering(self, lost_before: Collection[str], needs_run: bool, gives_up: Callable[[], bool]) -> list[Host]:
-        """One that was lost before is taken back if it answers about as soon as the others."""
+        """Waits for the hosts that answer. One that was lost before is used again if it is as quick as the rest."""
 
         def have_answered(hosts: Iterable[Host]) -> bool:
             return gives_up() or all(host.facts or host.is_lost for host in hosts)

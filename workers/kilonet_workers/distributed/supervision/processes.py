@@ -32,7 +32,7 @@ class ProcessStatus(NamedTuple):
 
 
 def status_of_process(pid: int) -> ProcessStatus | None:
-    """None if it is gone, or hidden."""
+    """What /proc says of a process, or None if it is gone or hidden."""
     try:
         name, _, rest = Path(f"/proc/{pid}/stat").read_text("latin-1").partition("(")[2].rpartition(") ")
     except OSError:
@@ -50,10 +50,12 @@ def ancestors() -> Iterator[ProcessStatus]:
 
 
 def has_child(parent: int) -> bool:
-    return any(own and own.parent == parent and not own.is_zombie for own in map(status_of_process, _pids()))
+    return any(found and found.parent == parent and not found.is_zombie for found in map(status_of_process, _pids()))
 
 
 class AttemptProcesses:
+    """The processes on this host whose environment has an attempt's token."""
+
     def __init__(self, token: str) -> None:
         self._mark = f"{ATTEMPT_VARIABLE}={token}".encode()
         self._stopped_s: dict[int, float] = {}
@@ -62,8 +64,8 @@ class AttemptProcesses:
         """Called at each tick. Names a process that has been stopped for that long, which holds up all the others."""
         stopped = (pid for pid in _pids() if (process := status_of_process(pid)) and process.state == "T")
         self._stopped_s = {pid: self._stopped_s.get(pid, 0) + tick_s for pid in stopped if self._is_own(pid)}
-        for pid in (pid for pid, seconds in self._stopped_s.items() if seconds > limit_s):
-            return f"process {pid} on {socket.gethostname()} stalled: it was stopped by a signal (--stall-limit)"
+        if stalled := [pid for pid, seconds in self._stopped_s.items() if seconds > limit_s]:
+            return f"process {stalled[0]} on {socket.gethostname()} stalled: it was stopped by a signal (--stall-limit)"
         return None
 
     def send(self, number: signal.Signals) -> None:
@@ -72,7 +74,7 @@ class AttemptProcesses:
                 os.kill(pid, number)
 
     def wait(self, patience_s: float) -> bool:
-        """Whether all are gone."""
+        """Waits up to that long for all to end, and returns whether they have."""
         deadline = time.monotonic() + patience_s
         while any(map(self._is_own, _pids())):
             if time.monotonic() > deadline:
@@ -81,7 +83,7 @@ class AttemptProcesses:
         return True
 
     def end(self) -> None:
-        """So that the next attempt finds their GPUs free."""
+        """Kills those that do not end by themselves, so that the next attempt finds their GPUs free."""
         deadline = time.monotonic() + _DYING_S
         while not self.wait(_GRACE_S) and time.monotonic() < deadline:
             self.send(signal.SIGKILL)

@@ -5,25 +5,21 @@ within two seconds of the others, and MPICH's exits with status 0 after a second
 as a launcher kills its ranks when its own reader goes away.
 """
 
-import json
 import os
 import select
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, NamedTuple
 
-from kilonet_workers.cli.streams import outlive_readers, write_or_drop
-from kilonet_workers.cli.terminal import complain, show_cursor
 from kilonet_workers.distributed.exit_status import FAILED, INTERRUPTED_UNSAVED
 from kilonet_workers.distributed.mpiexec import Mpiexec
 from kilonet_workers.distributed.supervision import signals
 from kilonet_workers.distributed.supervision.processes import has_child
 from kilonet_workers.distributed.supervision.symptoms import Symptoms
-from kilonet_workers.distributed.supervision.watchdog import SIGNALLED
+from kilonet_workers.distributed.supervision.watchdog import SIGNALLED, Terminate
 
 RANKS_VARIABLE, RESTART_VARIABLE = "KILONET_RANKS", "KILONET_RESTART"
 
@@ -32,10 +28,20 @@ TICK_S = 0.05
 _REPEAT_S = 5.0
 # Between two looks that must both find mpiexec without a child.
 _NOTICING_S = 5.0
-_DEAD_HELPER = "a helper of mpiexec died before the ranks had started"
+DEAD_HELPER = "a helper of mpiexec died before the ranks had started"
+
+
+class Terminal(NamedTuple):
+    """The relay's access to the user's end, which the command line provides."""
+
+    write: Callable[[int, bytes], None]  # to descriptor 1 or 2, without ever failing or blocking for long
+    show_cursor: Callable[[], None]
+    terminate: Terminate
 
 
 class Plan(NamedTuple):
+    """Which ranks the relay is to start, and how often."""
+
     ranks: int
     mpiexec: Mpiexec | None  # None for one rank on this host
     slots: dict[str, int]  # by host; empty without a host file
@@ -45,22 +51,26 @@ class Plan(NamedTuple):
 
 
 class Ending(NamedTuple):
+    """How one attempt at a job has ended."""
+
     status: int
     cause: str  # if it was a failure
     has_lost_host: bool = False
 
 
 class Relay:
-    def __init__(self, mpiexec: Mpiexec | None, program: Sequence[str]) -> None:
-        self._mpiexec, self._program = mpiexec, program
-        self._heard: set[int] = set()
+    """Runs `program` on the ranks. Creating it takes over the process's stop signals."""
+
+    def __init__(self, mpiexec: Mpiexec | None, program: Sequence[str], terminal: Terminal) -> None:
+        self._mpiexec, self._program, self._terminal = mpiexec, program, terminal
+        self._received: set[int] = set()
         for number in signals.STOP_SIGNALS:
-            signal.signal(number, self._hear)
+            signal.signal(number, self._handle_signal)
         signals.release()
 
     @property
     def was_signalled(self) -> bool:
-        return bool(self._heard)
+        return bool(self._received)
 
     def run(
         self,
@@ -75,38 +85,55 @@ class Relay:
         symptoms, trouble, signalled_at = Symptoms(), None, -_REPEAT_S
         is_watched = self._mpiexec and self._mpiexec.keeps_a_child(environment)
         with signals.start_apart(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-            carriers = [
-                threading.Thread(target=_carry, args=(process, pipe, descriptor, symptoms), daemon=True)
+            forwarders = [
+                threading.Thread(target=self._forward_output, args=(process, pipe, descriptor, symptoms), daemon=True)
                 for pipe, descriptor in ((process.stdout, 1), (process.stderr, 2))
             ]
-            for carrier in carriers:
-                carrier.start()
-            start = _Start(process.pid, symptoms) if is_watched else None
+            for forwarder in forwarders:
+                forwarder.start()
+            start = _StartupWatch(process.pid, symptoms) if is_watched else None
             while process.poll() is None:
                 if trouble := trouble or find_trouble() or (start.trouble() if start else None):
                     process.kill()
-                elif self._heard and not symptoms.has_said(SIGNALLED) and time.monotonic() - signalled_at > _REPEAT_S:
+                elif (
+                    self._received and not symptoms.has_said(SIGNALLED) and time.monotonic() - signalled_at > _REPEAT_S
+                ):
                     process.send_signal(signal.SIGUSR1)
                     signalled_at = time.monotonic()
                 time.sleep(TICK_S)
-            for carrier in carriers:
-                carrier.join()
+            for forwarder in forwarders:
+                forwarder.join()
         if status := process.returncode:
-            show_cursor()
+            self._terminal.show_cursor()
         cause = symptoms.cause(status, trouble, is_a_rank=self._mpiexec is None)
-        return Ending(FAILED if trouble else status if status >= 0 else 128 - status, cause)
+        if trouble:
+            return Ending(FAILED, cause)
+        return Ending(status if status >= 0 else 128 - status, cause)
 
-    def _hear(self, number: int, _: object) -> None:
-        if number == signal.SIGINT and number in self._heard:
-            show_cursor()
-            os._exit(INTERRUPTED_UNSAVED)  # which kills mpiexec, and so the ranks
-        self._heard.add(number)
+    def _handle_signal(self, number: int, _: object) -> None:
+        if number == signal.SIGINT and number in self._received:
+            self._terminal.terminate(INTERRUPTED_UNSAVED, None)  # which kills mpiexec, and so the ranks
+        self._received.add(number)
         if number == signal.SIGINT:
-            write_or_drop(2, b"kilonet: press Ctrl-C again to end at once\n")
+            self._terminal.write(2, b"kilonet: press Ctrl-C again to end at once\n")
+
+    def _forward_output(
+        self, process: subprocess.Popen[bytes], pipe: IO[bytes], descriptor: int, symptoms: Symptoms
+    ) -> None:
+        """Copies one of the launcher's pipes until the launcher ends, even if an orphan keeps the pipe open."""
+        while True:
+            has_ended = process.returncode is not None
+            if select.select([pipe], [], [], 10 * TICK_S)[0]:
+                if not (content := os.read(pipe.fileno(), 1 << 16)):
+                    return
+                symptoms.read(descriptor, content)
+                self._terminal.write(descriptor, content)
+            elif has_ended:
+                return
 
 
-class _Start:
-    """MPICH's mpiexec waits for ever for a local proxy that died before it called back. No rank can report that."""
+class _StartupWatch:
+    """Notices when MPICH's mpiexec waits for ever for a local proxy that died before any rank could report it."""
 
     def __init__(self, launcher: int, symptoms: Symptoms) -> None:
         self._launcher, self._symptoms = launcher, symptoms
@@ -117,39 +144,4 @@ class _Start:
             return None
         before, self._was_childless = self._was_childless, not has_child(self._launcher)
         self._looked_at = time.monotonic()
-        return _DEAD_HELPER if before and self._was_childless else None
-
-
-def _carry(process: subprocess.Popen[bytes], pipe: IO[bytes], descriptor: int, symptoms: Symptoms) -> None:
-    """Ends with the launcher, even if an orphan keeps the pipe open."""
-    while True:
-        has_ended = process.returncode is not None
-        if select.select([pipe], [], [], 10 * TICK_S)[0]:
-            if not (content := os.read(pipe.fileno(), 1 << 16)):
-                return
-            symptoms.read(descriptor, content)
-            write_or_drop(descriptor, content)
-        elif has_ended:
-            return
-
-
-def main() -> None:
-    outlive_readers()
-    plan = Plan(*json.loads(sys.argv[1]))
-    plan = plan._replace(mpiexec=plan.mpiexec and Mpiexec(*plan.mpiexec))
-    relay = Relay(plan.mpiexec, sys.argv[2:])
-    if plan.run or plan.slots:
-        # Late, as it needs most of kilonet, and a plain `-n` should cost little memory.
-        from kilonet_workers.run.restarts import supervise
-
-        status = supervise(plan, relay)
-    else:
-        status, cause, _ = relay.run(plan.ranks)
-        if cause == _DEAD_HELPER:  # any other has been told by a rank or by mpiexec
-            complain(cause)
-    signals.hold()
-    sys.exit(status)
-
-
-if __name__ == "__main__":
-    main()
+        return DEAD_HELPER if before and self._was_childless else None

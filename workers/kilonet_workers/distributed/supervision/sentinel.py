@@ -12,7 +12,6 @@ import re
 import select
 import signal
 import socket
-import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -23,7 +22,7 @@ _TICK_S = 0.25
 _STACK_WAIT_S = 2.0
 _REPORTING_S = 10
 # Time for the rank's own watchdog to end it in good order.
-_LOOKOUT_S = 1.0
+_WATCHDOG_S = 1.0
 # A rank that waits in MPI is probably not at fault, so it lets the one that is speak first.
 _WAITING_IN_MPI = "kilonet_workers/distributed/comm/mpi.py"
 _WAITING_GRACE_S = 15.0
@@ -37,16 +36,25 @@ _SECOND_LOOK_S = 3.0
 _BEAT = re.compile(r"^([\d.e+]+|inf)\n", re.MULTILINE)
 _NOTE = re.compile(r"^(\{.*\})\n", re.MULTILINE)
 
+# What the rank has sent as JSON.
 told: dict[str, str] = {}
 
 
+class FinishedError(Exception):
+    """Ends the sentinel, which has nothing left to do."""
+
+
 def read_input(patience_s: float) -> str | None:
-    """None after that long without any. Counts ticks, so time for which the whole job was suspended is left out."""
+    """The rank's next input, or None after that long without any.
+
+    It counts ticks, so that time for which the whole job was suspended is left out.
+    """
     waited_s = 0.0
     while waited_s < patience_s:
         if select.select([0], [], [], _TICK_S)[0]:
-            # The pipe closes when the rank ends.
-            text = os.read(0, 1 << 16).decode(errors="replace") or sys.exit()
+            text = os.read(0, 1 << 16).decode(errors="replace")
+            if not text:  # the pipe closes when the rank ends
+                raise FinishedError
             for note in _NOTE.findall(text):
                 told.update(json.loads(note))
             return _NOTE.sub("", text)
@@ -56,15 +64,16 @@ def read_input(patience_s: float) -> str | None:
 
 
 def end_an_orphan() -> None:
+    """Kills the rank if its launcher has died."""
     if "launcher" in told and status_fields(rank := int(told["rank"]))[1] != told["launcher"]:
-        time.sleep(_LOOKOUT_S)
+        time.sleep(_WATCHDOG_S)
         if os.getppid() == rank:
             os.kill(rank, signal.SIGKILL)
-        sys.exit()
+        raise FinishedError
 
 
 def wait_for_silence(patience_s: float, heard: str = "") -> float:
-    """Returns the limit that was passed."""
+    """Waits until a beat is overdue, and returns the limit that it has passed."""
     text: str | None = heard
     while text is not None:
         patience_s = float([patience_s, *_BEAT.findall(text)][-1])
@@ -81,12 +90,12 @@ def fetch_stack(rank: int) -> str:
 
 
 def status_fields(rank: int) -> list[str]:
-    """Its state, its parent, and so on."""
+    """The fields of the process's /proc stat after its name: its state, its parent, and so on."""
     return Path(f"/proc/{rank}/stat").read_text("latin-1").rpartition(") ")[2].split()
 
 
 def wait_for_stall(rank: int) -> str:
-    """Returns what to report."""
+    """Waits until the rank has stalled, and returns the report of that with its stack."""
     limit_s, was_outside_mpi = wait_for_silence(math.inf), False
     while True:
         was_stopped, stack = status_fields(rank)[0] == "T", fetch_stack(rank)
@@ -107,11 +116,15 @@ def wait_for_stall(rank: int) -> str:
 
 
 def log(report: str) -> None:
-    """The run is not there if it has not begun or lies on another node's disk, and may be another job's by now."""
+    """Appends to train.log, unless the run has not begun, is on another node's disk, or is another job's by now."""
     with suppress(OSError, KeyError):
         if told["token"].encode() in Path(told["run"], "run.json").read_bytes():
             with Path(told["run"], "train.log").open("a", encoding="utf-8") as file:
                 file.write(f"{time.strftime('%F %T')}  {report}")
+
+
+def give_up(*_: object) -> None:
+    raise FinishedError
 
 
 def main() -> None:
@@ -121,7 +134,7 @@ def main() -> None:
     except OSError:  # the rank has ended meanwhile
         return
     report = f"{told.get('name', f'a rank on {socket.gethostname()}')} {stall}"
-    signal.signal(signal.SIGALRM, lambda *_: sys.exit())  # the disk or the pipe may be what the rank is waiting for
+    signal.signal(signal.SIGALRM, give_up)  # the disk or the pipe may be what the rank is waiting for
     signal.alarm(_REPORTING_S)
     try:
         with suppress(OSError):
@@ -134,4 +147,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with suppress(FinishedError):
+        main()

@@ -22,7 +22,7 @@ _LOOKS, _LONGEST_PAUSE_S = 5, 0.1
 
 
 def segments(pid: int, prefixes: str = _ANY_MPI) -> set[str]:
-    """Those that the process has mapped, and that still have a name."""
+    """The paths of the MPI segments that a process has mapped, and that still have a name."""
     maps = Path(f"/proc/{pid}/maps").read_text("latin-1")
     return set(re.findall(rf" (/dev/shm/(?:{prefixes})\S*)$", maps, re.MULTILINE))
 
@@ -35,7 +35,7 @@ def unlink(names: Iterable[str]) -> None:
 
 @contextmanager
 def unlinked_if_killed() -> Iterator[None]:
-    """For MPI's start, when the names are still needed. The helper has a session of its own, to outlive the kill."""
+    """Guards MPI's start, when the names are still needed, by a helper in its own session that outlives a kill."""
     command = [sys.executable, "-I", "-S", __file__]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True) as helper:
         assert helper.stdout is not None
@@ -49,7 +49,7 @@ def unlinked_if_killed() -> Iterator[None]:
 
 
 def _is_orphan(name: str) -> bool:
-    """The kernel grants a write lease only to a file's owner, and only if no other process has it open or mapped."""
+    """Whether it is our file and no process has it open or mapped. Only then does the kernel grant a write lease."""
     with suppress(OSError), os.fdopen(os.open(name, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
         fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
         return True
@@ -61,7 +61,10 @@ def _orphans() -> set[str]:
 
 
 def _unlink_when_input_closes() -> None:
-    """Watching what the rank maps would miss a segment that it was killed in the act of making."""
+    """The helper's program: unlinks the orphans that have appeared by the time that the rank dies.
+
+    Watching what the rank maps would miss a segment that it was killed in the act of making.
+    """
     signal.signal(signal.SIGIO, signal.SIG_IGN)  # sent if another helper opens a file that this one has leased
     earlier = _orphans()
     with suppress(OSError):

@@ -1,4 +1,4 @@
-"""The signals that ask a run to save and stop. One that is held waits until it is released."""
+"""The signals that ask a run to save and stop. To hold them is to block them: one that arrives waits until release."""
 
 import ctypes
 import os
@@ -24,7 +24,7 @@ def release() -> None:
 
 @contextmanager
 def held() -> Iterator[None]:
-    """A child started in here inherits the hold. Launchers send signals to a rank's children too."""
+    """Holds the signals in the block. A child started in it keeps them held, as launchers signal children too."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
@@ -37,13 +37,13 @@ def die_with_parent() -> None:
 
 
 def start_apart(command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
-    """In a session of its own, so that the terminal's signals do not reach it. It still dies with this thread."""
+    """Starts a process in its own session, out of reach of the terminal's signals. It still dies with this thread."""
     parent, prctl = os.getpid(), ctypes.CDLL(None).prctl  # loading it in the child could wait for another thread's lock
 
     def prepare() -> None:
         prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
         if os.getppid() != parent:
-            os._exit(1)
+            raise ProcessLookupError("the parent has already died")
         release()
 
     return subprocess.Popen(command, start_new_session=True, preexec_fn=prepare, **options)

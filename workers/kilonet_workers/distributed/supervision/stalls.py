@@ -1,4 +1,4 @@
-"""The rank's side of the stall limit. sentinel.py is the other."""
+"""The rank's side of --stall-limit: it starts the sentinel process, and sends it heartbeats."""
 
 import faulthandler
 import json
@@ -18,12 +18,15 @@ DEFAULT_LIMIT_S = 600.0
 # Starting and ending MPI wait for the slowest rank's interpreter.
 _MPI_S = 60.0
 
-# Says that the rank has made progress, and how much longer than the limit its next piece of work may take.
+# StallLimit.beat, for code that needs no more of the job.
 Beat = Callable[[float], None]
 
 
 class StallLimit:
-    """A limit of 0 is none. Under a launcher, the sentinel is there all the same, until the rank exits."""
+    """While it is entered, the rank is killed if `limit_s` passes between two beats. A limit of 0 means none.
+
+    Under a launcher the sentinel runs even so, until the rank exits, to notice the launcher's death.
+    """
 
     def __init__(self, limit_s: float, watchdog: Watchdog) -> None:
         self._limit_s, self._watchdog = limit_s, watchdog
@@ -52,13 +55,14 @@ class StallLimit:
         self._cleanup.close()
 
     def beat(self, extra_s: float) -> None:
+        """Says that the rank has made progress, and gives its next work `extra_s` on top of the limit."""
         self._send((self._limit_s or math.inf) + extra_s)
 
-    def introduce(self, name: str) -> None:
+    def set_rank(self, name: str) -> None:
         self._send(json.dumps({"name": name}))
 
     def report_to(self, run: Path, token: str | None) -> None:
-        """Its train.log gets the report of a stall, while run.json has that token."""
+        """Has a stall reported in the run's train.log too, for as long as its run.json has that token."""
         self._send(json.dumps({"run": str(run), "token": token}))
 
     def _send(self, line: object) -> None:

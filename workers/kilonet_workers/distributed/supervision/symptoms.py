@@ -15,6 +15,8 @@ _BY_OPEN_MPI = re.compile(
 
 
 class Symptoms:
+    """Keeps the end of a job's standard output and standard error."""
+
     def __init__(self) -> None:
         self._tails = {1: b"", 2: b""}
 
@@ -29,7 +31,7 @@ class Symptoms:
         return words.encode() in self._tails[2]
 
     def cause(self, status: int, trouble: str | None, *, is_a_rank: bool) -> str:
-        """`status` is as Popen gives it, of the launcher or of the only rank."""
+        """Says in a line why the job failed. `status` is the return code of the launcher, or of the only rank."""
         output, errors = (tail.decode(errors="replace") for tail in self._tails.values())
         said: list[str] = [line for line in _OWN_LINE.findall(errors) if not re.search(r": [\d,]+%?$", line)]
         if first_hand := [line for line in said if not _CONSEQUENCE.search(line)]:

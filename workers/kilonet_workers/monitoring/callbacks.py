@@ -1,0 +1,158 @@
+"""The interface through which the training loop is observed, and the events that it passes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from kilonet.config.recipe import Recipe
+from kilonet.formats.records import Record
+from kilonet_workers.data.loading.loader import Batch
+from kilonet_workers.evaluation.metrics import Accuracy
+from kilonet_workers.evaluation.predictions import SplitPredictions
+from kilonet_workers.monitoring.run_log import RunLog
+from kilonet_workers.monitoring.timing import RankTimes, Speed, mean_split
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """What is known of a run when a job starts on it. Steps and epochs count from 1."""
+
+    path: Path
+    recipe: Recipe
+    class_names: Sequence[str]  # as they are shown to people
+    steps: range  # those that this job is to make
+    steps_per_epoch: int
+
+    @property
+    def total_steps(self) -> int:
+        return self.recipe.total_steps(self.steps_per_epoch)
+
+    @property
+    def epochs(self) -> int:
+        return self.epoch_of(self.total_steps)
+
+    def epoch_of(self, step: int) -> int:
+        return (step - 1) // self.steps_per_epoch + 1
+
+
+@dataclass(frozen=True)
+class LoggedStep:
+    """The training metrics of one step, over the whole batch. `top1` and `top5` are in percent."""
+
+    step: int
+    epoch: int
+    loss: float
+    top1: float
+    top5: float
+    lr: float
+    speed: Speed
+    rank_times: Sequence[RankTimes]
+
+    @property
+    def record(self) -> Record:
+        """Its line of metrics.jsonl."""
+        return {
+            "kind": "train",
+            "step": self.step,
+            "epoch": self.epoch,
+            "loss": self.loss,
+            "lr": self.lr,
+            "images_per_s": self.speed.images_per_s,
+            "data_wait": round(self.speed.data_wait, 4),
+            "ranks": len(self.rank_times),
+            **{part: round(ms, 2) for part, ms in mean_split(self.rank_times)._asdict().items()},
+            "seconds_left": round(self.speed.seconds_left),
+            "top1": round(self.top1, 3),
+            "top5": round(self.top5, 3),
+        }
+
+
+@dataclass(frozen=True)
+class Validation:
+    """The results of one pass over the validation split."""
+
+    step: int
+    epoch: int
+    accuracy: Accuracy
+    ema_accuracy: Accuracy | None
+    predictions: SplitPredictions
+    seconds: float
+    validation_set: str | None  # a digest of the images, if they are not those that the run first validated on
+
+    @property
+    def record(self) -> Record:
+        """Its line of metrics.jsonl."""
+        record = {"kind": "val", "step": self.step, "epoch": self.epoch, **self.accuracy._asdict()}
+        if ema := self.ema_accuracy:
+            record |= {"ema_loss": ema.loss, "ema_top1": ema.top1, "ema_top5": ema.top5}
+        if self.validation_set:
+            record["validation_set"] = self.validation_set
+        return record
+
+
+class Callback:
+    """Observes the training loop on rank 0. Override the methods that you need; they are called in this order.
+
+    A callback must not run a collective or change the training. If it raises, the run logs one warning and goes on.
+    """
+
+    @property
+    def output(self) -> str:
+        """What it writes, for that warning."""
+        return f"the output of {type(self).__name__}"
+
+    def on_start(self, run: RunInfo) -> None:
+        """Called once, before the first step."""
+
+    def on_step_start(self, step: int) -> None:
+        """Called before a step's first micro-batch."""
+
+    def on_batch(self, step: int, batch: Batch) -> None:
+        """Called for each of rank 0's micro-batches. The images are valid only during the call."""
+
+    def on_step_end(self, step: int) -> None:
+        """Called once the optimiser's update is queued. A GPU may still be working on it."""
+
+    def on_device_idle(self) -> None:
+        """Called when the loop has just waited for the device, to log or save, so that earlier copies have arrived."""
+
+    def on_log(self, logged: LoggedStep) -> None:
+        """Called every `log_every` steps, and after the run's last."""
+
+    def on_validation(self, validation: Validation) -> None:
+        """Called after each validation."""
+
+    def on_end(self) -> None:
+        """Called when the job has made its last step or has been asked to stop, but not after an error."""
+
+    def close(self) -> None:
+        """Called last, however the job ends. It must not wait for the device, which may be stuck."""
+
+
+Hook = Literal[
+    "on_start",
+    "on_step_start",
+    "on_batch",
+    "on_step_end",
+    "on_device_idle",
+    "on_log",
+    "on_validation",
+    "on_end",
+    "close",
+]
+
+
+class Callbacks:
+    """Passes each event to a list of callbacks, and turns their errors into warnings in the run's log."""
+
+    def __init__(self, callbacks: Sequence[Callback] = (), log: RunLog | None = None) -> None:
+        self._callbacks, self._log = callbacks, log
+
+    def notify(self, hook: Hook, *arguments: object) -> None:
+        for callback in self._callbacks:
+            try:
+                getattr(callback, hook)(*arguments)
+            except Exception as error:
+                assert self._log
+                self._log.warn_of_failure(callback.output, error)
