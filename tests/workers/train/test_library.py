@@ -1,5 +1,6 @@
 """The workers as a library: training jobs that run in the caller's own process."""
 
+import gc
 import logging
 import os
 import signal
@@ -11,6 +12,7 @@ import pytest
 
 from kilonet import InputError
 from kilonet.backends.cuda.emulator.streams import Streams
+from kilonet.runtime.replica import Replica
 from kilonet_workers.distributed.job import Job, JobError
 from kilonet_workers.distributed.launch import connect
 from kilonet_workers.monitoring.callbacks import Callback, Callbacks
@@ -25,6 +27,15 @@ from tests.support.commands import assert_same_run, records, success
 def tiny(recipe, data, run):
     """The request that gives `finished_run`."""
     return TrainingRequest(recipe=str(recipe), data=data, out=run, device="cpu")
+
+
+@pytest.fixture
+def without_the_collector():
+    """So that a reference cycle shows as memory that a job has not freed."""
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
 
 
 class Recorder(Callback):
@@ -49,9 +60,11 @@ def process_state():
     threads = {thread.name for thread in threading.enumerate() if thread.name.startswith("kilonet-save")}
     files = {os.path.realpath(descriptor) for descriptor in Path("/proc/self/fd").iterdir()}
     children = Path(f"/proc/self/task/{os.getpid()}/children").read_text()
-    return handlers, threads, {file for file in files if "/proc/" not in file}, children
+    replicas = sum(type(found) is Replica for found in gc.get_objects())
+    return replicas, handlers, threads, {file for file in files if "/proc/" not in file}, children
 
 
+@pytest.mark.usefixtures("without_the_collector")
 def test_a_job_raises_its_input_error_and_another_then_runs_in_the_same_process(tiny, run, finished_run, capfd, caplog):
     job, before = Job(connect()), process_state()
     with pytest.raises(InputError, match="batch: 51 is larger than the 48 training images"):
@@ -67,6 +80,7 @@ def test_a_job_raises_its_input_error_and_another_then_runs_in_the_same_process(
     assert caplog.messages[-1].startswith(f"finished {run}") and caplog.messages[-1] in (run / "train.log").read_text()
 
 
+@pytest.mark.usefixtures("without_the_collector")
 def test_a_job_that_fails_in_the_loop_lets_go_of_its_run_and_its_staged_data(tiny, data, run, tmp_path, finished_run):
     success("data", "pack", data, tmp_path / "pack", "--workers", 0)
     staged = replace(tiny, data=tmp_path / "pack", stage="memory", workers=1, overrides=["optimizer.lr=1e30"])
@@ -75,7 +89,7 @@ def test_a_job_that_fails_in_the_loop_lets_go_of_its_run_and_its_staged_data(tin
         train(job, staged)
     assert not isinstance(raised.value, InputError) and RunDirectory(run).lease.holder() is None
     del raised  # its traceback holds the loader's memory
-    assert not any("kilonet-staged" in file for file in process_state()[2]) and process_state()[3] == before[3]
+    assert process_state() == before
     train(job, replace(tiny, out=tmp_path / "second"))
     assert_same_run(tmp_path / "second", finished_run)
 

@@ -70,8 +70,8 @@ class Loop:
         self._recipe, self._comm = self.info.recipe, self.job.comm
         self._own_micro_batches = len(own_micro_batches(self._recipe.micro_batches, self._comm.rank, self._comm.size))
         self._timekeeper = Timekeeper(self.replica, self.job.name, self._own_micro_batches)
-        self._bad_in_training = BadImages(partial(self._warn, "another image takes its place"))
-        self._bad_in_validation = BadImages(partial(self._warn, "it counts as a miss"))
+        self._bad_in_training = BadImages(partial(_warn, self.writers, "another image takes its place"))
+        self._bad_in_validation = BadImages(partial(_warn, self.writers, "it counts as a miss"))
         self._stop: State | None = None
         self._looked_for_stop_at = -math.inf
 
@@ -289,6 +289,8 @@ class Loop:
             self.writers.log.write(message)
         raise JobInputError(message)
 
-    def _warn(self, consequence: str, problem: str) -> None:
-        if self.writers:
-            self.writers.log.warning(f"{problem}; {consequence}")
+
+def _warn(writers: Writers | None, consequence: str, problem: str) -> None:
+    # Not a method, whose reference cycle would keep the replica's memory until the garbage collector ran.
+    if writers:
+        writers.log.warning(f"{problem}; {consequence}")
