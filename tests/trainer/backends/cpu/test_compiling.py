@@ -16,7 +16,7 @@ from tests.support.commands import REPOSITORY
 PLACES = ["NUMBA_CACHE_DIR", "KILONET_CACHE", "TMPDIR"]
 COUNT_HITS = """
 import numpy as np
-from kilonet.backends.cpu.sums import _add_to_first
+from kilonet.backends.cpu.accumulation import _add_to_first
 _add_to_first(np.ones((2, 1, 1)), 0, 1)
 print(sum(_add_to_first.stats.cache_hits.values()))
 """

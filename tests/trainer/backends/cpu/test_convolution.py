@@ -1,4 +1,4 @@
-"""The CPU's convolutions against the definition, by each method and each way of sharing the work."""
+"""The CPU's convolutions against the definition, by each method and each way of partitioning the work into tasks."""
 
 import os
 import subprocess
@@ -43,8 +43,8 @@ small = st.integers(1, 4)
 @pytest.mark.slow
 @settings(max_examples=200)
 @given(small, st.integers(1, 60), st.integers(1, 60), small, small, st.integers(1, 5), small, st.integers(0, 6), small)
-@example(5, 50, 41, 70, 9, 3, 1, 1, 1)  # several chunks in a piece
-@example(3, 150, 141, 3, 70, 7, 2, 3, 1)  # few channels, read in place, in several chunks a piece
+@example(5, 50, 41, 70, 9, 3, 1, 1, 1)  # several chunks in a task
+@example(3, 150, 141, 3, 70, 7, 2, 3, 1)  # few channels, read in place, with several chunks in a task
 @example(5, 50, 41, 6, 9, 1, 1, 0, 2)  # many pixels and no copy
 @example(2, 3, 3, 70, 600, 3, 1, 1, 1)  # few pixels: the threads share filters
 @example(3, 4, 4, 5, 6, 4, 2, 0, 1)  # a connected layer
@@ -58,7 +58,7 @@ def test_convolution(images, height, width, group_channels, group_filters, size,
 @pytest.mark.slow
 @settings(max_examples=60)
 @given(small, st.integers(1, 30), st.integers(1, 30), small, small, st.sampled_from(SCHEMES), st.integers(0, 4))
-@example(7, 45, 50, 1, 5, SCHEMES[1], 1)  # several chunks in a piece, and partial sums
+@example(7, 45, 50, 1, 5, SCHEMES[1], 1)  # several chunks in a task, and partial sums
 @example(2, 7, 7, 9, 13, SCHEMES[1], 1)  # few tiles: the threads share the weights
 def test_winograd_is_exact_but_for_rounding(images, height, width, channels, filters, scheme, pad):
     assume(min(height, width) + 2 * pad >= scheme.kernel > pad)
@@ -78,12 +78,14 @@ def test_the_error_in_float32(scheme, error):
 
 
 def test_shape_chooses_the_method():
-    def chosen(side, channels, size=3, stride=1, real=np.float32):
+    def chosen(side, channels, size=3, stride=1, float_type=np.float32):
         op = conv_ops(32, side, side, channels, channels, size, stride, size // 2)[0]
-        return winograd.choose_scheme(ConvGeometry.of(op.x.shape, op.weight.shape, op.y.shape, op.shape), real)
+        return winograd.choose_scheme(ConvGeometry.of(op.x.shape, op.weight.shape, op.y.shape, op.shape), float_type)
 
     assert [chosen(2, 512), chosen(56, 64), chosen(27, 64, size=5)] == SCHEMES
-    assert {chosen(56, 64, real=np.float64), chosen(56, 64, stride=2), chosen(56, 24), chosen(56, 64, 1)} == {None}
+    assert {chosen(56, 64, float_type=np.float64), chosen(56, 64, stride=2), chosen(56, 24), chosen(56, 64, 1)} == {
+        None
+    }
 
 
 def check(*shape):
@@ -106,7 +108,7 @@ WIDE = [L.Convolution(filters=32, size=3), L.Convolution(filters=48, size=3, bat
 
 
 @pytest.mark.parametrize("layers", [EVERY_LAYER, EVERY_FUSION], ids=["layers", "fusions"])
-def test_the_thread_count_changes_no_bit(layers):
+def test_results_are_bitwise_identical_for_any_thread_count(layers):
     results = []
     for threads in (1, 2, 3):
         replica = replica_of([*WIDE, *layers], CpuBackend(threads=threads), size=80)
@@ -138,8 +140,8 @@ print(digest.hexdigest())
 
 
 @pytest.mark.slow
-def test_the_vector_width_changes_no_bit(tmp_path):
-    """The compiler splits vectors that are wider than the processor's, so any machine can run AVX-512's blocks."""
+def test_results_are_bitwise_identical_for_any_vector_width(tmp_path):
+    """The compiler splits vectors that are wider than the processor's, so any machine can run AVX-512's tiles."""
 
     def digest(vector_bytes, registers):
         setting = (

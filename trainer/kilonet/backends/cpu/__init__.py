@@ -1,1 +1,1 @@
-"""The CPU backend: compiled loops, which threads share in pieces."""
+"""The CPU backend: loops compiled by numba, and run by a pool of threads."""

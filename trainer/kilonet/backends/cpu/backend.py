@@ -1,4 +1,4 @@
-"""Host memory, and the table of CPU ops."""
+"""The CPU's implementation of `Backend`. Importing it registers all the CPU ops."""
 
 import math
 import platform
@@ -17,17 +17,17 @@ from kilonet.backends.cpu import (  # noqa: F401  (each module registers its ops
     convolution,
     curves,
     elementwise,
+    inputs,
+    layout,
     local_response,
     loss,
-    mixing,
-    moves,
-    norms,
     pooling,
+    tensor_norms,
     update,
 )
 from kilonet.backends.cpu.binding import Binder, bind
+from kilonet.backends.cpu.gemm import TILE_ROWS, gemm, panels_shape
 from kilonet.backends.cpu.network_thread import NetworkThread
-from kilonet.backends.cpu.products import BLOCK_ROWS, panels_shape, product
 from kilonet.backends.cpu.scratch import Scratch, aligned_zeros
 from kilonet.backends.cpu.simd import VECTOR_BYTES
 from kilonet.backends.cpu.threads import Threads
@@ -38,24 +38,25 @@ from kilonet.graph.ops import Op
 from kilonet.graph.tensor import HostArray, Tensor
 from kilonet.host.memory import available_bytes
 
-# For measuring the limits: a product that fits the cache, and a copy that does not.
-_PRODUCT_SIDE, _PRODUCTS = 192, 200
+# For measuring the limits: a GEMM that fits the cache, and a copy that does not.
+_GEMM_SIDE, _GEMM_REPEATS = 192, 200
 _COPY_BYTES = 256 << 20
+# Smaller blocks are allocated without a look at the free memory.
 _UNCHECKED_BYTES = 16 << 20
 
 
 class CpuBackend(Backend[HostArray]):
-    """float32, or float64 for checking gradients."""
+    """Runs ops on NumPy arrays, in float32 for training or in float64 as the tests' reference."""
 
     on_host = uses_host_memory = True
     queues_work = False
 
     def __init__(self, dtype: DTypeLike = np.float32, threads: int = 1) -> None:
         self.target = cpu_target(dtype)
-        real = self.storage.real
-        self.description = f"cpu ({real}, {8 * VECTOR_BYTES}-bit vectors, {threads} thread{'s' * (threads > 1)})"
+        thread_count = f"{threads} threads" if threads > 1 else f"{threads} thread"
+        self.description = f"cpu ({self.storage.real}, {8 * VECTOR_BYTES}-bit vectors, {thread_count})"
         self._threads = Threads(threads)
-        self._scratch = Scratch(real)
+        self._scratch = Scratch(self.storage.real)
         self._network = NetworkThread()
 
     def environment(self) -> dict[str, str]:
@@ -88,8 +89,8 @@ class CpuBackend(Backend[HostArray]):
 
     def feeder(self, targets: Sequence[HostArray]) -> Feed:
         def feed(values: Sequence[HostArray]) -> None:
-            for target, own in zip(targets, values, strict=True):
-                target[...] = own
+            for target, value in zip(targets, values, strict=True):
+                target[...] = value
 
         return feed
 
@@ -101,7 +102,7 @@ class CpuBackend(Backend[HostArray]):
         return Reader(partial(np.copyto, copy, source), lambda: copy)
 
     def host_editor(self, array: HostArray, edit: Edit) -> Call:
-        return self._network.queueing(partial(edit, array, self._network.pause))
+        return self._network.deferred(partial(edit, array, self._network.pause))
 
     def handover(self, giver: Stream, taker: Stream) -> Handover:
         nothing = in_turn(())
@@ -114,13 +115,13 @@ class CpuBackend(Backend[HostArray]):
         self._network.wait()
 
     def prepare(self, ops: Sequence[Op]) -> None:
-        """numba compiles a loop at its first call."""
+        """Does nothing, as numba compiles each loop when it is first needed."""
 
     def bind(self, op: Op, array_of: Callable[[Tensor], HostArray], stream: Stream = Stream.COMPUTE) -> list[Call]:
-        real = self.storage.real
+        dtype = self.storage.real
         if stream is Stream.NETWORK:
-            return [self._network.queueing(in_turn(bind(op, Binder(array_of, Threads(1), Scratch(real), real.type))))]
-        return [in_turn(bind(op, Binder(array_of, self._threads, self._scratch, real.type)))]
+            return [self._network.deferred(in_turn(bind(op, Binder(array_of, Threads(1), Scratch(dtype), dtype.type))))]
+        return [in_turn(bind(op, Binder(array_of, self._threads, self._scratch, dtype.type)))]
 
     def replayable(self, calls: Sequence[Call]) -> Call:
         return in_turn(calls)
@@ -130,11 +131,13 @@ class CpuBackend(Backend[HostArray]):
 
     def measure_limits(self) -> Limits:
         count = self._threads.count
-        rows, real = 16 * BLOCK_ROWS, self.storage.real
-        shapes = (rows, _PRODUCT_SIDE), panels_shape(_PRODUCT_SIDE, _PRODUCT_SIDE, real), (rows, _PRODUCT_SIDE)
-        operands = [[self.view(self.zeros(8 * math.prod(own)), 0, own, real) for own in shapes] for _ in range(count)]
+        rows, dtype = 16 * TILE_ROWS, self.storage.real
+        shapes = (rows, _GEMM_SIDE), panels_shape(_GEMM_SIDE, _GEMM_SIDE, dtype), (rows, _GEMM_SIDE)
+        operands = [
+            [self.view(self.zeros(8 * math.prod(shape)), 0, shape, dtype) for shape in shapes] for _ in range(count)
+        ]
         blocks = np.ones((count, 2, _COPY_BYTES // count), np.uint8)
-        multiply = self._threads.share([[product(left, right, out)] * _PRODUCTS for left, right, out in operands])
-        copy = self._threads.share([[partial(np.copyto, *own)] for own in blocks])
+        multiply = self._threads.parallel([[gemm(left, right, out)] * _GEMM_REPEATS for left, right, out in operands])
+        copy = self._threads.parallel([[partial(np.copyto, *pair)] for pair in blocks])
         multiply_s, copy_s = (min(self.seconds_for_each([call] * 5)) for call in (multiply, copy))
-        return Limits(count * _PRODUCTS * 2 * rows * _PRODUCT_SIDE**2 / multiply_s, blocks.nbytes / copy_s)
+        return Limits(count * _GEMM_REPEATS * 2 * rows * _GEMM_SIDE**2 / multiply_s, blocks.nbytes / copy_s)

@@ -1,10 +1,11 @@
-"""Batch norm's loops, on matrices of pixels by channels.
+"""Batch norm's compiled loops, on matrices of pixels by channels.
 
-A mask is found again in backward, and a prologue stands in for a stored output, so all normalise by `normalized`.
-Gradients are gated in place: the compiler will not vectorise a loop whose output may be its input under another name.
+Backward recomputes the activation mask, and a prologue recomputes an output that was not stored. Both must match the
+forward pass bitwise, so all of them call `normalized`. Gradients are masked in place, because the compiler will not
+vectorise a loop whose output may alias its input.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -15,23 +16,30 @@ from kilonet.backends.cpu.compiling import compiled
 from kilonet.backends.cpu.simd import Value, Vectors
 from kilonet.graph.tensor import HostArray
 
-# Moments, scale, bias, and the slopes above and below zero.
-Norm = tuple[HostArray, HostArray, HostArray, Any, Any]
+
+class Norm(NamedTuple):
+    """A batch norm's arrays, and the slopes of its activation above and below zero."""
+
+    moments: HostArray
+    scale: HostArray
+    bias: HostArray
+    above: Any
+    below: Any
 
 
 @compiled
 def normalized(x: float, c: int, norm: Norm) -> Any:
-    moments, scale, bias, _, _ = norm
-    return (x - moments[0, c]) * (moments[1, c] * scale[c]) + bias[c]
+    return (x - norm.moments[0, c]) * (norm.moments[1, c] * norm.scale[c]) + norm.bias[c]
 
 
 @compiled
 def activated(value: float, norm: Norm) -> Any:
-    return value * (norm[3] if value > 0 else norm[4])
+    return value * (norm.above if value > 0 else norm.below)
 
 
 @compiled
 def normalize(x: HostArray, residual: HostArray | None, y: HostArray, norm: Norm) -> None:
+    """Sets y = activation(batch_norm(x) + residual)."""
     for pixel in range(x.shape[0]):
         for c in range(x.shape[1]):
             value = normalized(x[pixel, c], c, norm)
@@ -42,7 +50,7 @@ def normalize(x: HostArray, residual: HostArray | None, y: HostArray, norm: Norm
 
 @compiled
 def sum_values_and_squares(x: HostArray, sums: HostArray) -> None:
-    """Adds to the float64 sums, four pixels at a time to spare their loads and stores."""
+    """Adds each channel's sum of x and of x^2 to the float64 `sums`, four pixels at a time to save loads and stores."""
     values, squares, in_fours = sums[0], sums[1], len(x) // 4 * 4
     for pixel in range(0, in_fours, 4):
         four = x[pixel : pixel + 4]
@@ -58,7 +66,7 @@ def sum_values_and_squares(x: HostArray, sums: HostArray) -> None:
 
 @compiled
 def sum_gradients(x: HostArray, g: HostArray, mean: HostArray, sums: HostArray) -> None:
-    """Adds g, and g (x - mean), in the same way."""
+    """Adds each channel's sum of g and of g * (x - mean) to the float64 `sums`, four pixels at a time."""
     plain, weighted, in_fours = sums[0], sums[1], len(x) // 4 * 4
     for pixel in range(0, in_fours, 4):
         xs, gs = x[pixel : pixel + 4], g[pixel : pixel + 4]
@@ -95,7 +103,7 @@ def gate_by_output(g: HostArray, y: HostArray, above: float, below: float) -> No
 def gate_by_input(g: HostArray, x: HostArray, norm: Norm) -> None:
     for pixel in range(g.shape[0]):
         for c in range(g.shape[1]):
-            g[pixel, c] *= norm[3] if normalized(x[pixel, c], c, norm) > 0 else norm[4]
+            g[pixel, c] *= norm.above if normalized(x[pixel, c], c, norm) > 0 else norm.below
 
 
 @intrinsic
@@ -113,30 +121,31 @@ def _scale_by_bits(_: Any, like: Any, address: Any, bits: Any, above: Any, below
     def generate(context: Any, builder: Any, signature: Any, arguments: list[Value]) -> None:
         vectors = Vectors(context, builder, like, lanes=8)
         is_positive = builder.bitcast(arguments[2], ir.VectorType(ir.IntType(1), 8))
-        slopes = builder.select(is_positive, *map(vectors.spread, arguments[3:]))
+        slopes = builder.select(is_positive, *map(vectors.broadcast, arguments[3:]))
         vectors.store(arguments[1], builder.fmul(vectors.load(arguments[1]), slopes))
 
     return types.void(like, address, bits, above, below), generate
 
 
 @compiled
-def note_signs(y: HostArray, signs: HostArray) -> None:
+def store_signs(y: HostArray, signs: HostArray) -> None:
+    """Packs y > 0 into `signs`, eight channels to a byte."""
     whole = y.shape[1] // 8
     for pixel in range(y.shape[0]):
-        start, own = np.int64(y[pixel].ctypes.data), signs[pixel]
+        start, sign_bytes = np.int64(y[pixel].ctypes.data), signs[pixel]
         for byte in range(whole):
-            own[byte] = _positive_bits(y, start + 8 * byte * y.itemsize)
-        own[whole:] = 0
+            sign_bytes[byte] = _positive_bits(y, start + 8 * byte * y.itemsize)
+        sign_bytes[whole:] = 0
         for c in range(8 * whole, y.shape[1]):
-            own[whole] |= (y[pixel, c] > 0) << c % 8
+            sign_bytes[whole] |= (y[pixel, c] > 0) << c % 8
 
 
 @compiled
 def gate_by_signs(g: HostArray, signs: HostArray, above: float, below: float) -> None:
     whole = g.shape[1] // 8
     for pixel in range(g.shape[0]):
-        start, own = np.int64(g[pixel].ctypes.data), signs[pixel]
+        start, sign_bytes = np.int64(g[pixel].ctypes.data), signs[pixel]
         for byte in range(whole):
-            _scale_by_bits(g, start + 8 * byte * g.itemsize, own[byte], above, below)
+            _scale_by_bits(g, start + 8 * byte * g.itemsize, sign_bytes[byte], above, below)
         for c in range(8 * whole, g.shape[1]):
-            g[pixel, c] *= above if own[whole] >> c % 8 & 1 else below
+            g[pixel, c] *= above if sign_bytes[whole] >> c % 8 & 1 else below

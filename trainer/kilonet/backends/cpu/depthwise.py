@@ -1,4 +1,7 @@
-"""Convolutions with one filter for each channel. As products they would be a call for each channel, one value wide."""
+"""Depthwise convolution, which has one filter for each channel. As GEMMs it would be one per channel, with N = 1.
+
+The loops work on `lines`, which are rows of images, counted through the whole micro-batch.
+"""
 
 from functools import partial
 
@@ -6,10 +9,10 @@ import numpy as np
 
 from kilonet.backends.base import Call
 from kilonet.backends.convolution import ConvGeometry
+from kilonet.backends.cpu.accumulation import add_partial_sums
 from kilonet.backends.cpu.binding import Binder, bind
 from kilonet.backends.cpu.compiling import compiled, inlined
-from kilonet.backends.cpu.sums import add_partial_sums
-from kilonet.backends.cpu.threads import cut_rows
+from kilonet.backends.cpu.threads import partition_rows
 from kilonet.graph.ops import AccumulatingOp, Blur, ConvShape, blur_weights
 from kilonet.graph.tensor import HostArray
 
@@ -21,30 +24,30 @@ def fits(g: ConvGeometry) -> bool:
 def forward(binder: Binder, g: ConvGeometry, x: HostArray, weight: HostArray, y: HostArray) -> list[Call]:
     copying, taps = _by_tap(binder, weight)
     lines = y.reshape(-1, *y.shape[2:])
-    pieces = cut_rows(len(lines), lines[0].size)
-    calls = [[partial(_forward, x, taps, lines[own], own.start, g.rows, g.stride, g.pad)] for own in pieces]
-    return [copying, binder.threads.share(calls)]
+    tasks = partition_rows(len(lines), lines[0].size)
+    calls = [[partial(_forward, x, taps, lines[span], span.start, g.rows, g.stride, g.pad)] for span in tasks]
+    return [copying, binder.threads.parallel(calls)]
 
 
 def backward_input(binder: Binder, g: ConvGeometry, dx: HostArray, weight: HostArray, dy: HostArray) -> list[Call]:
     copying, taps = _by_tap(binder, weight)
     lines = dx.reshape(-1, *dx.shape[2:])
-    pieces = cut_rows(len(lines), lines[0].size)
-    calls = [[partial(_backward_input, dy, taps, lines[own], own.start, g.height, g.stride, g.pad)] for own in pieces]
-    return [copying, binder.threads.share(calls)]
+    tasks = partition_rows(len(lines), lines[0].size)
+    calls = [[partial(_backward_input, dy, taps, lines[span], span.start, g.height, g.stride, g.pad)] for span in tasks]
+    return [copying, binder.threads.parallel(calls)]
 
 
 def backward_weights(
     binder: Binder, g: ConvGeometry, x: HostArray, dweight: HostArray, dy: HostArray, op: AccumulatingOp
 ) -> list[Call]:
     lines, by_channel = dy.reshape(-1, *dy.shape[2:]), dweight.reshape(g.channels, -1)
-    pieces = cut_rows(len(lines), lines[0].size)
-    partial_sums, calls = binder.scratch.take("out", len(pieces), *by_channel.shape), []
-    for piece, own in enumerate(pieces):
-        taps = binder.scratch.take(("copy", binder.threads.thread_of(piece)), *dweight.shape[1:3], g.channels)
-        summing = partial(_backward_weights, x, taps, lines[own], own.start, g.rows, g.stride, g.pad)
-        calls.append([summing, partial(np.copyto, partial_sums[piece], taps.reshape(-1, g.channels).T)])
-    return [binder.threads.share(calls), add_partial_sums(binder, op, partial_sums, by_channel)]
+    tasks = partition_rows(len(lines), lines[0].size)
+    partial_sums, calls = binder.scratch.take("out", len(tasks), *by_channel.shape), []
+    for task, span in enumerate(tasks):
+        taps = binder.scratch.take(("copy", binder.threads.thread_of(task)), *dweight.shape[1:3], g.channels)
+        summing = partial(_backward_weights, x, taps, lines[span], span.start, g.rows, g.stride, g.pad)
+        calls.append([summing, partial(np.copyto, partial_sums[task], taps.reshape(-1, g.channels).T)])
+    return [binder.threads.parallel(calls), add_partial_sums(binder, op, partial_sums, by_channel)]
 
 
 @bind.register
@@ -55,7 +58,7 @@ def _blur(op: Blur, binder: Binder) -> list[Call]:
 
 
 def _by_tap(binder: Binder, weight: HostArray) -> tuple[Call, HostArray]:
-    """The weights as R,S,C, so that the loops run along the channels."""
+    """Returns a call that copies the weights to R,S,C order, so that loops run along the channels, and that copy."""
     taps = binder.scratch.take("right", *weight.shape[1:3], len(weight))
     return partial(np.copyto, taps, weight[..., 0].transpose(1, 2, 0)), taps
 
@@ -68,7 +71,7 @@ def _add_products(total: HostArray, first: HostArray, second: HostArray) -> None
 
 @inlined
 def _columns_inside(s: int, width: int, columns: int, stride: int, pad: int) -> tuple[int, int]:
-    """The outputs for which that column of the kernel lies over the input."""
+    """The range of output columns for which column s of the kernel lies inside the input."""
     return max((pad - s + stride - 1) // stride, 0), min((width - 1 + pad - s) // stride + 1, columns)
 
 

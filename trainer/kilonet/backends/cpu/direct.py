@@ -1,8 +1,8 @@
-"""Convolution as products with the patch matrix P: y = P W^T and dP = dy W.
+"""Convolution as GEMMs with the im2col patch matrix P: y = P W^T and dP = dy W.
 
-With many pixels, each thread takes a range of them and builds P a cache-sized chunk at a time. With few, the weights
-are the larger operand: P is built whole, and each thread takes a block of the weights. With few channels, P is not
-built: the product finds its values in a padded copy of x.
+With many pixels, each task takes a range of them and builds P one cache-sized chunk at a time. With few, the weights
+are the larger operand: P is built whole, and each task takes a block of the weights. With few channels, P is not built:
+the GEMM reads its values from a padded copy of x.
 """
 
 from dataclasses import replace
@@ -11,15 +11,15 @@ from kilonet.backends.base import Call
 from kilonet.backends.convolution import ConvGeometry
 from kilonet.backends.cpu.binding import Binder
 from kilonet.backends.cpu.epilogues import Epilogue
+from kilonet.backends.cpu.gemm import PANEL_MULTIPLE, TILE_ROWS, gemm
+from kilonet.backends.cpu.im2col import PatchMatrix
 from kilonet.backends.cpu.packing import pack
-from kilonet.backends.cpu.patches import Patches
-from kilonet.backends.cpu.products import BLOCK_ROWS, WHOLE_PANELS, product
-from kilonet.backends.cpu.threads import CHUNK_ELEMENTS, Chunk, cut, cut_rows, steps
+from kilonet.backends.cpu.threads import CHUNK_ELEMENTS, Chunk, partition, partition_rows, split
 from kilonet.graph.tensor import HostArray, ceil_div, round_up
 
-# The weights come from L3 again for each chunk, which fewer rows would not pay for.
-_MIN_CHUNK_ROWS = 16 * BLOCK_ROWS
-# Of a block of the weights.
+# Each chunk reads the weights from L3 again, which would cost too much for fewer rows.
+_MIN_CHUNK_ROWS = 16 * TILE_ROWS
+# The size of a block of the weights.
 _BLOCK_ELEMENTS = 1 << 16
 
 
@@ -28,40 +28,47 @@ def _has_few_pixels(g: ConvGeometry) -> bool:
 
 
 def _chunk_rows(g: ConvGeometry) -> int:
-    return max(round_up(CHUNK_ELEMENTS // (g.patch_size + g.group_filters), BLOCK_ROWS), _MIN_CHUNK_ROWS)
+    return max(round_up(CHUNK_ELEMENTS // (g.patch_size + g.group_filters), TILE_ROWS), _MIN_CHUNK_ROWS)
 
 
-def _pixel_pieces(g: ConvGeometry) -> list[slice]:
-    return cut(g.pixels, _chunk_rows(g), multiple=BLOCK_ROWS)
+def _pixel_tasks(g: ConvGeometry) -> list[slice]:
+    return partition(g.pixels, _chunk_rows(g), multiple=TILE_ROWS)
 
 
 def _all_panels(binder: Binder, right: HostArray) -> tuple[Call, HostArray]:
+    """Returns a call that packs the whole right operand, and the panels that it fills."""
     panels = binder.scratch.panels_for("right", right)
     width = panels.shape[2]
-    pieces = cut_rows(len(panels), panels[0].size)
-    return binder.threads.share([[pack(right[:, p.start * width : p.stop * width], panels[p])] for p in pieces]), panels
+    tasks = [
+        [pack(right[:, span.start * width : span.stop * width], panels[span])]
+        for span in partition_rows(len(panels), panels[0].size)
+    ]
+    return binder.threads.parallel(tasks), panels
 
 
-def _product_by_blocks(binder: Binder, left: HostArray, right: HostArray, out: HostArray) -> Call:
-    """Each block of `right` is packed just before its use, and lies along its memory."""
-    depth, columns = right.shape
+def _gemm_by_blocks(binder: Binder, left: HostArray, right: HostArray, out: HostArray) -> Call:
+    """Returns a call that sets out = left @ right, packing each block of `right` just before its use.
+
+    The blocks are longer along the contiguous axis of `right`.
+    """
+    k, columns = right.shape
     along_rows = right.strides[1] == right.itemsize
-    width = WHOLE_PANELS * (8 if along_rows and columns >= 32 * WHOLE_PANELS else 1)
-    pieces: list[list[Call]] = []
-    for piece, block in enumerate(steps(slice(0, columns), width)):
-        pieces.append([])
-        for part in steps(slice(0, depth), _BLOCK_ELEMENTS // width):
-            own = right[part, block]
-            panels = binder.scratch.panels_for(("right", binder.threads.thread_of(piece)), own)
-            pieces[-1] += pack(own, panels), product(left[:, part], panels, out[:, block], part.start > 0)
-    return binder.threads.share(pieces)
+    width = PANEL_MULTIPLE * (8 if along_rows and columns >= 32 * PANEL_MULTIPLE else 1)
+    tasks: list[list[Call]] = []
+    for task, block in enumerate(split(slice(0, columns), width)):
+        tasks.append([])
+        for part in split(slice(0, k), _BLOCK_ELEMENTS // width):
+            right_block = right[part, block]
+            panels = binder.scratch.panels_for(("right", binder.threads.thread_of(task)), right_block)
+            tasks[-1] += pack(right_block, panels), gemm(left[:, part], panels, out[:, block], part.start > 0)
+    return binder.threads.parallel(tasks)
 
 
-def forward(binder: Binder, patches: Patches, weight: HostArray, y: HostArray, epilogue: Epilogue) -> list[Call]:
+def forward(binder: Binder, patches: PatchMatrix, weight: HostArray, y: HostArray, epilogue: Epilogue) -> list[Call]:
     g = patches.geometry
     if _has_few_pixels(g):
         gathering, matrix = patches.whole()
-        return [*gathering, _product_by_blocks(binder, matrix, weight.T, y), *epilogue.afterwards()]
+        return [*gathering, _gemm_by_blocks(binder, matrix, weight.T, y), *epilogue.as_separate_pass()]
     packing, panels = _all_panels(binder, weight.T)
     preparing, indirect = [packing], None
     if patches.is_indirect:
@@ -69,52 +76,57 @@ def forward(binder: Binder, patches: Patches, weight: HostArray, y: HostArray, e
         preparing.append(padding)
 
     def calls_for(chunk: Chunk) -> list[Call]:
-        piece, rows, upcoming = chunk
+        task, rows, next_rows = chunk
         if indirect:
-            return [product(replace(indirect, rows=indirect.rows[rows]), panels, y[rows]), *epilogue.on(piece, rows)]
-        gathering, matrix = patches.chunk(piece, rows)
-        multiplying = product(matrix, panels, y[rows], ahead=[patches.source(upcoming)])
-        return [*gathering, multiplying, *epilogue.on(piece, rows)]
+            return [gemm(replace(indirect, rows=indirect.rows[rows]), panels, y[rows]), *epilogue.on_rows(task, rows)]
+        gathering, matrix = patches.chunk(task, rows)
+        multiplying = gemm(matrix, panels, y[rows], prefetch=[patches.source(next_rows)])
+        return [*gathering, multiplying, *epilogue.on_rows(task, rows)]
 
-    pieces = binder.threads.in_chunks(_pixel_pieces(g), _chunk_rows(g), calls_for)
-    return [*preparing, binder.threads.share(pieces), *epilogue.finish()]
+    tasks = binder.threads.in_chunks(_pixel_tasks(g), _chunk_rows(g), calls_for)
+    return [*preparing, binder.threads.parallel(tasks), *epilogue.finish()]
 
 
 def backward_input(
-    binder: Binder, patches: Patches, weight: HostArray, dy: HostArray, epilogue: Epilogue
+    binder: Binder, patches: PatchMatrix, weight: HostArray, dy: HostArray, epilogue: Epilogue
 ) -> list[Call]:
-    g, share, dx = patches.geometry, binder.threads.share, patches.in_place
+    g, parallel, dx = patches.geometry, binder.threads.parallel, patches.in_place
     if _has_few_pixels(g):
         if dx is not None:
-            return [_product_by_blocks(binder, dy, weight, dx), *epilogue.afterwards()]
-        room = patches.room("left", g.pixels)
-        scattering = [[patches.clear(own), patches.scatter(room[rows], rows)] for own, rows in _by_image(g, 1)]
-        multiplying = _product_by_blocks(binder, dy, weight, room[:, : g.patch_size])
-        return [multiplying, share(scattering), *epilogue.afterwards()]
+            return [_gemm_by_blocks(binder, dy, weight, dx), *epilogue.as_separate_pass()]
+        workspace = patches.workspace("left", g.pixels)
+        scattering = [
+            [patches.clear(x_pixels), patches.scatter(workspace[rows], rows)] for x_pixels, rows in _by_image(g, 1)
+        ]
+        multiplying = _gemm_by_blocks(binder, dy, weight, workspace[:, : g.patch_size])
+        return [multiplying, parallel(scattering), *epilogue.as_separate_pass()]
 
     packing, panels = _all_panels(binder, weight)
     if dx is not None:
 
         def calls_for(chunk: Chunk) -> list[Call]:
-            piece, rows, upcoming = chunk
-            ahead = *epilogue.reads(rows), dy[upcoming]
-            return [product(dy[rows], panels, dx[rows], ahead=ahead), *epilogue.on(piece, rows)]
+            task, rows, next_rows = chunk
+            prefetch = *epilogue.reads(rows), dy[next_rows]
+            return [gemm(dy[rows], panels, dx[rows], prefetch=prefetch), *epilogue.on_rows(task, rows)]
 
-        pieces = binder.threads.in_chunks(_pixel_pieces(g), _chunk_rows(g), calls_for)
-        return [packing, share(pieces), *epilogue.finish()]
-    pieces = []
-    for piece, (own, pixels) in enumerate(_by_image(g, _MIN_CHUNK_ROWS)):
-        pieces.append([patches.clear(own)])
-        for rows in steps(pixels, _chunk_rows(g)):
-            room = patches.room(("left", binder.threads.thread_of(piece)), rows.stop - rows.start)
-            pieces[-1] += product(dy[rows], panels, room[:, : g.patch_size]), patches.scatter(room, rows)
-        for rows in steps(own, ceil_div(CHUNK_ELEMENTS, g.channels)):
-            pieces[-1] += epilogue.on(piece, rows)
-    return [packing, share(pieces), *epilogue.finish()]
+        tasks = binder.threads.in_chunks(_pixel_tasks(g), _chunk_rows(g), calls_for)
+        return [packing, parallel(tasks), *epilogue.finish()]
+    tasks = []
+    for task, (x_pixels, pixels) in enumerate(_by_image(g, _MIN_CHUNK_ROWS)):
+        tasks.append([patches.clear(x_pixels)])
+        for rows in split(pixels, _chunk_rows(g)):
+            workspace = patches.workspace(("left", binder.threads.thread_of(task)), rows.stop - rows.start)
+            tasks[-1] += gemm(dy[rows], panels, workspace[:, : g.patch_size]), patches.scatter(workspace, rows)
+        for rows in split(x_pixels, ceil_div(CHUNK_ELEMENTS, g.channels)):
+            tasks[-1] += epilogue.on_rows(task, rows)
+    return [packing, parallel(tasks), *epilogue.finish()]
 
 
-def _by_image(g: ConvGeometry, least_pixels: int) -> list[tuple[slice, ...]]:
-    """Patches overlap within an image, so a thread that scatters takes whole images: these pixels of x, and of y."""
+def _by_image(g: ConvGeometry, min_pixels: int) -> list[tuple[slice, ...]]:
+    """Partitions the images into tasks, and returns each task's pixels of x and of y.
+
+    Patches overlap within an image, so a task that scatters them must take whole images.
+    """
     areas = g.height * g.width, g.rows * g.columns
-    pieces = cut(g.images, ceil_div(least_pixels, areas[1]))
-    return [tuple(slice(images.start * area, images.stop * area) for area in areas) for images in pieces]
+    tasks = partition(g.images, ceil_div(min_pixels, areas[1]))
+    return [tuple(slice(images.start * area, images.stop * area) for area in areas) for images in tasks]

@@ -1,30 +1,31 @@
-"""The weight gradient as a product with the patch matrix P: dW = dy^T P.
+"""A convolution's weight gradient as a GEMM with the im2col patch matrix P: dW = dy^T P.
 
-A piece is a block of dW over a range of the pixels. Where there are several ranges, their sums are added in order.
+A task is a block of dW over a range of the pixels, which are the GEMM's K. Where there are several ranges (split-K),
+their partial sums are added in order.
 """
 
+import itertools
 from functools import partial
-from itertools import product as combinations
 
 from kilonet.backends.base import Call
 from kilonet.backends.convolution import ConvGeometry
+from kilonet.backends.cpu.accumulation import accumulator, add_partial_sums
 from kilonet.backends.cpu.binding import Binder
+from kilonet.backends.cpu.gemm import PANEL_MULTIPLE, TILE_ROWS, IndirectMatrix, as_panels, gemm
+from kilonet.backends.cpu.im2col import PatchMatrix
 from kilonet.backends.cpu.packing import pack
-from kilonet.backends.cpu.patches import Patches
-from kilonet.backends.cpu.products import BLOCK_ROWS, WHOLE_PANELS, Indirect, as_panels, product
-from kilonet.backends.cpu.sums import add_partial_sums, adder
-from kilonet.backends.cpu.threads import MAX_PIECES, Chunk, cut
+from kilonet.backends.cpu.threads import MAX_TASKS, Chunk, partition
 from kilonet.graph.ops import AccumulatingOp
 from kilonet.graph.tensor import HostArray
 
-# The pixels of a chunk, the least side of a block, and the room for partial sums.
-_CHUNK_DEPTH, _GATHERED_DEPTH = 256, 128
-_MIN_SIDE = 384
-_PARTIAL_ELEMENTS = 1 << 22
+# The pixels in a chunk, where P exists whole and where it is built chunk by chunk.
+_CHUNK_K, _GATHERED_CHUNK_K = 256, 128
+_MIN_SIDE = 384  # of a block of dW
+_PARTIAL_ELEMENTS = 1 << 22  # in all the partial sums together
 
 
 def backward_weights(
-    binder: Binder, patches: Patches, dweight: HostArray, dy: HostArray, op: AccumulatingOp
+    binder: Binder, patches: PatchMatrix, dweight: HostArray, dy: HostArray, op: AccumulatingOp
 ) -> list[Call]:
     if patches.is_indirect:
         return _transposed_weight_gradient(binder, patches, dweight, dy, op)
@@ -32,62 +33,65 @@ def backward_weights(
     calls, matrix = patches.whole() if g.pixels <= 4 * g.group_filters else ([], patches.in_place)
     blocks = [(slice(0, g.group_filters), slice(0, g.patch_size))]
     if matrix is not None:
-        sides = cut(g.group_filters, _MIN_SIDE, multiple=BLOCK_ROWS), cut(g.patch_size, _MIN_SIDE, 64, WHOLE_PANELS)
-        blocks = list(combinations(*sides))
+        sides = (
+            partition(g.group_filters, _MIN_SIDE, multiple=TILE_ROWS),
+            partition(g.patch_size, _MIN_SIDE, 64, PANEL_MULTIPLE),
+        )
+        blocks = list(itertools.product(*sides))
     ranges = _summed_ranges(g, len(blocks))
     partial_sums = binder.scratch.take("out", len(ranges), *dweight.shape) if len(ranges) > 1 else None
 
     def calls_for(chunk: Chunk) -> list[Call]:
-        piece, rows, upcoming = chunk
-        index, (filters, columns), thread = (
-            piece // len(blocks),
-            blocks[piece % len(blocks)],
-            binder.threads.thread_of(piece),
-        )
+        task, rows, next_rows = chunk
+        index, thread = task // len(blocks), binder.threads.thread_of(task)
+        filters, columns = blocks[task % len(blocks)]
         if partial_sums is None:
             block = binder.scratch.take(("out", thread), *dweight[filters, columns].shape)
         else:
             block = partial_sums[index, filters, columns]
         if matrix is None:
-            own, gathered = patches.chunk(piece, rows)
-            panels, ahead = as_panels(gathered), (patches.source(upcoming), dy[upcoming])
+            task_calls, gathered = patches.chunk(task, rows)
+            panels, prefetch = as_panels(gathered), (patches.source(next_rows), dy[next_rows])
         else:
             panels = binder.scratch.panels_for(("right", thread), matrix[rows, columns])
-            own, ahead = [pack(matrix[rows, columns], panels)], (matrix[upcoming, columns], dy[upcoming, filters])
-        # A product reads down its columns, which in dy itself would all fall into a few sets of the cache.
-        gradients = binder.scratch.spaced_rows(("copy", thread), *dy[rows, filters].shape)[:, : len(block)]
-        own.append(pack(dy[rows, filters], gradients[None]))
-        own.append(product(gradients.T, panels, block, rows.start > ranges[index].start, ahead))
-        if partial_sums is None and rows.stop == g.pixels:  # it becomes fixed point while it is still in the cache
-            own.append(partial(adder(binder, op, dweight[filters], columns.start), block))
-        return own
+            task_calls, prefetch = (
+                [pack(matrix[rows, columns], panels)],
+                (matrix[next_rows, columns], dy[next_rows, filters]),
+            )
+        # The GEMM reads dy by columns. Without this padded copy, a column would fall into only a few cache sets.
+        gradients = binder.scratch.padded_rows(("copy", thread), *dy[rows, filters].shape)[:, : len(block)]
+        task_calls.append(pack(dy[rows, filters], gradients[None]))
+        task_calls.append(gemm(gradients.T, panels, block, rows.start > ranges[index].start, prefetch))
+        if partial_sums is None and rows.stop == g.pixels:  # accumulate the block while it is still in the cache
+            task_calls.append(partial(accumulator(binder, op, dweight[filters], columns.start), block))
+        return task_calls
 
-    depth = _GATHERED_DEPTH if matrix is None else _CHUNK_DEPTH
-    pieces = binder.threads.in_chunks([pixels for pixels in ranges for _ in blocks], depth, calls_for)
-    calls.append(binder.threads.share(pieces))
+    k = _GATHERED_CHUNK_K if matrix is None else _CHUNK_K
+    tasks = binder.threads.in_chunks([pixels for pixels in ranges for _ in blocks], k, calls_for)
+    calls.append(binder.threads.parallel(tasks))
     return calls if partial_sums is None else [*calls, add_partial_sums(binder, op, partial_sums, dweight)]
 
 
 def _summed_ranges(g: ConvGeometry, blocks: int) -> list[slice]:
-    """Of pixels, each of which gets a partial sum."""
-    most = min(MAX_PIECES // blocks, _PARTIAL_ELEMENTS // (g.group_filters * g.patch_size))
-    return cut(g.pixels, 4 * _CHUNK_DEPTH, max(most, 1))
+    """Partitions the pixels into ranges, each of which gets its own partial sum."""
+    most = min(MAX_TASKS // blocks, _PARTIAL_ELEMENTS // (g.group_filters * g.patch_size))
+    return partition(g.pixels, 4 * _CHUNK_K, max(most, 1))
 
 
 def _transposed_weight_gradient(
-    binder: Binder, patches: Patches, dweight: HostArray, dy: HostArray, op: AccumulatingOp
+    binder: Binder, patches: PatchMatrix, dweight: HostArray, dy: HostArray, op: AccumulatingOp
 ) -> list[Call]:
-    """dW^T = P^T dy, as only a left operand can be indirect."""
+    """Computes dW^T = P^T dy, as only the left operand of a GEMM can be indirect."""
     (padding, matrix), ranges = patches.indirect(), _summed_ranges(patches.geometry, 1)
     partial_sums = binder.scratch.take("out", len(ranges), *dweight.shape)
 
     def calls_for(chunk: Chunk) -> list[Call]:
-        piece, rows, upcoming = chunk
-        thread, left = binder.threads.thread_of(piece), Indirect(matrix.memory, matrix.columns, matrix.rows[rows])
+        task, rows, next_rows = chunk
+        thread, left = binder.threads.thread_of(task), IndirectMatrix(matrix.memory, matrix.columns, matrix.rows[rows])
         panels = binder.scratch.panels_for(("right", thread), dy[rows])
         block = binder.scratch.take(("out", thread), *dweight.T.shape)
-        calls = [pack(dy[rows], panels), product(left, panels, block, rows.start > ranges[piece].start, [dy[upcoming]])]
-        return [*calls, pack(block.T, partial_sums[piece, None])] if rows.stop == ranges[piece].stop else calls
+        calls = [pack(dy[rows], panels), gemm(left, panels, block, rows.start > ranges[task].start, [dy[next_rows]])]
+        return [*calls, pack(block.T, partial_sums[task, None])] if rows.stop == ranges[task].stop else calls
 
-    pieces = binder.threads.in_chunks(ranges, 2 * _CHUNK_DEPTH, calls_for)
-    return [padding, binder.threads.share(pieces), add_partial_sums(binder, op, partial_sums, dweight)]
+    tasks = binder.threads.in_chunks(ranges, 2 * _CHUNK_K, calls_for)
+    return [padding, binder.threads.parallel(tasks), add_partial_sums(binder, op, partial_sums, dweight)]

@@ -1,4 +1,4 @@
-"""Ops in which each output depends on the inputs at its own place."""
+"""Elementwise ops: addition, two-slope activations, channel scale and dropout."""
 
 from functools import partial
 
@@ -13,30 +13,24 @@ from kilonet.graph.tensor import HostArray
 
 
 @bind.register
-def _normalize_images(op: ops.NormalizeImages, binder: Binder) -> list[Call]:
-    arrays: list[HostArray | None] = [binder.matrix(op.x), binder.matrix(op.y)]
-    return [binder.by_rows(_scale_and_shift, arrays, *np.array([op.scale, op.shift], binder.real))]
-
-
-@bind.register
 def _add(op: ops.Add, binder: Binder) -> list[Call]:
     x, other, y = map(binder.matrix, (op.x, op.other, op.y))
     calls = [binder.by_rows(np.add, [x, other, y])]
     if op.slopes != ops.LINEAR:
-        calls.append(binder.by_rows(_apply_slopes, [y, y, y], *binder.reals(op.slopes)))
+        calls.append(binder.by_rows(_apply_slopes, [y, y, y], *binder.scalars(op.slopes)))
     return calls
 
 
 @bind.register
 def _activate(op: ops.Activate, binder: Binder) -> list[Call]:
     x, y = binder.matrix(op.x), binder.matrix(op.y)
-    return [binder.by_rows(_apply_slopes, [x, x, y], *binder.reals(op.slopes))]
+    return [binder.by_rows(_apply_slopes, [x, x, y], *binder.scalars(op.slopes))]
 
 
 @bind.register
 def _activate_backward(op: ops.ActivateBackward, binder: Binder) -> list[Call]:
     y, dy, dx = map(binder.matrix, (op.y, op.dy, op.dx))
-    return [binder.by_rows(_apply_slopes, [y, dy, dx], *binder.reals(op.slopes))]
+    return [binder.by_rows(_apply_slopes, [y, dy, dx], *binder.scalars(op.slopes))]
 
 
 @bind.register
@@ -70,10 +64,3 @@ def _apply_slopes(signs: HostArray, values: HostArray, out: HostArray, above: fl
     for pixel in range(out.shape[0]):
         for c in range(out.shape[1]):
             out[pixel, c] = values[pixel, c] * (above if signs[pixel, c] > 0 else below)
-
-
-@compiled
-def _scale_and_shift(x: HostArray, y: HostArray, scale: HostArray, shift: HostArray) -> None:
-    for pixel in range(x.shape[0]):
-        for c in range(x.shape[1]):
-            y[pixel, c] = x[pixel, c] * scale[c] + shift[c]

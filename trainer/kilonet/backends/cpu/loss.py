@@ -1,12 +1,12 @@
-"""Losses and top-k, on arrays of images by classes."""
+"""The losses and the top-k metrics, on matrices of images by classes."""
 
 from functools import partial, singledispatch
 
 import numpy as np
 
 from kilonet.backends.base import Call
+from kilonet.backends.cpu.accumulation import accumulator
 from kilonet.backends.cpu.binding import Binder, bind
-from kilonet.backends.cpu.sums import adder
 from kilonet.graph import ops
 from kilonet.graph.tensor import HostArray
 
@@ -16,9 +16,9 @@ def _bind_loss(op: ops.Loss, binder: Binder) -> list[Call]:
     labels, outputs = binder.array(op.labels), (binder.array(op.scores), binder.array(op.losses), binder.matrix(op.dx))
     if op.mixup_params is None:
         return [binder.by_rows(_loss, [binder.matrix(op.x), labels, None, None, *outputs], op)]
-    partners, shares = np.empty_like(labels), binder.array(op.mixup_params)[:, 0]
-    pairing = partial(np.take, labels, np.arange(len(labels)) - 1, out=partners)
-    return [pairing, binder.by_rows(_loss, [binder.matrix(op.x), labels, partners, shares, *outputs], op)]
+    partner_labels, label_weights = np.empty_like(labels), binder.array(op.mixup_params)[:, 0]
+    pairing = partial(np.take, labels, np.arange(len(labels)) - 1, out=partner_labels)
+    return [pairing, binder.by_rows(_loss, [binder.matrix(op.x), labels, partner_labels, label_weights, *outputs], op)]
 
 
 @bind.register
@@ -29,28 +29,28 @@ def _bind_label_rank(op: ops.LabelRank, binder: Binder) -> list[Call]:
 @bind.register
 def _bind_accumulate_metrics(op: ops.AccumulateMetrics, binder: Binder) -> list[Call]:
     losses, label_ranks = binder.array(op.losses), binder.array(op.label_ranks)
-    add = adder(binder, op, binder.array(op.totals))
+    add = accumulator(binder, op, binder.array(op.totals))
 
     def accumulate_metrics() -> None:
         add(op.scale * np.array([losses.sum(), (label_ranks < 1).sum(), (label_ranks < ops.TOP_K).sum()]))
 
-    return [binder.threads.share([[accumulate_metrics]])]
+    return [binder.threads.parallel([[accumulate_metrics]])]
 
 
 def _loss(
     x: HostArray,
     labels: HostArray,
-    partners: HostArray | None,
-    shares: HostArray | None,
+    partner_labels: HostArray | None,
+    label_weights: HostArray | None,
     scores: HostArray,
     losses: HostArray,
     dx: HostArray | None,
     op: ops.Loss,
 ) -> None:
     targets, rows = np.full_like(x, op.smoothing / x.shape[1]), np.arange(len(x))
-    targets[rows, labels] += (1 - op.smoothing) * (1 if shares is None else shares)
-    if shares is not None:
-        targets[rows, partners] += (1 - op.smoothing) * (1 - shares)
+    targets[rows, labels] += (1 - op.smoothing) * (1 if label_weights is None else label_weights)
+    if label_weights is not None:
+        targets[rows, partner_labels] += (1 - op.smoothing) * (1 - label_weights)
     gradient = _score(op, x, targets, scores, losses)
     if dx is not None:
         np.multiply(gradient, op.gradient_scale, out=dx)

@@ -1,4 +1,7 @@
-"""Max pooling's loops. The compiler would vectorise their mix of bytes and reals only for many channels."""
+"""Max pooling's compiled loops.
+
+They use SIMD intrinsics, because the compiler vectorises their mix of bytes and floats only for many channels.
+"""
 
 from typing import Any
 
@@ -12,32 +15,42 @@ from kilonet.backends.cpu.simd import VECTOR_BYTES, Value, Vectors
 from kilonet.graph.tensor import HostArray
 
 _LANES = VECTOR_BYTES // 4
-_PLACES = ir.VectorType(ir.IntType(8), _LANES)
+_POSITIONS = ir.VectorType(ir.IntType(8), _LANES)
 
 
 @intrinsic
-def _keep_larger(_: Any, like: Any, values: Any, best: Any, argmax: Any, place: Any) -> Any:
-    """The first three are addresses."""
+def _keep_larger(_: Any, like: Any, values: Any, best: Any, argmax: Any, position: Any) -> Any:
+    """Updates one vector of the running maximum and its argmax. `values`, `best` and `argmax` are addresses."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: list[Value]) -> None:
-        vectors, places = Vectors(context, builder, like, _LANES), builder.inttoptr(arguments[3], _PLACES.as_pointer())
+        vectors, positions = (
+            Vectors(context, builder, like, _LANES),
+            builder.inttoptr(arguments[3], _POSITIONS.as_pointer()),
+        )
         new, old = vectors.load(arguments[1]), vectors.load(arguments[2])
-        wins = builder.or_(builder.fcmp_ordered(">", new, old), builder.fcmp_unordered("!=", new, new))
-        vectors.store(arguments[2], builder.select(wins, new, old))
-        builder.store(builder.select(wins, vectors.spread(arguments[4]), builder.load(places, align=1)), places, 1)
+        is_larger = builder.or_(builder.fcmp_ordered(">", new, old), builder.fcmp_unordered("!=", new, new))
+        vectors.store(arguments[2], builder.select(is_larger, new, old))
+        builder.store(
+            builder.select(is_larger, vectors.broadcast(arguments[4]), builder.load(positions, align=1)), positions, 1
+        )
 
-    return types.void(like, values, best, argmax, place), generate
+    return types.void(like, values, best, argmax, position), generate
 
 
 @intrinsic
-def _add_if_won(_: Any, like: Any, gradient: Any, target: Any, argmax: Any, place: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: list[Value]) -> None:
-        vectors, places = Vectors(context, builder, like, _LANES), builder.inttoptr(arguments[3], _PLACES.as_pointer())
-        won = builder.icmp_unsigned("==", builder.load(places, align=1), vectors.spread(arguments[4]))
-        share = builder.select(won, vectors.load(arguments[1]), vectors.constant(0))
-        vectors.store(arguments[2], builder.fadd(vectors.load(arguments[2]), share))
+def _add_if_argmax(_: Any, like: Any, gradient: Any, target: Any, argmax: Any, position: Any) -> Any:
+    """Adds one vector of the gradient to the target, in the lanes whose argmax is `position`."""
 
-    return types.void(like, gradient, target, argmax, place), generate
+    def generate(context: Any, builder: Any, signature: Any, arguments: list[Value]) -> None:
+        vectors, positions = (
+            Vectors(context, builder, like, _LANES),
+            builder.inttoptr(arguments[3], _POSITIONS.as_pointer()),
+        )
+        is_argmax = builder.icmp_unsigned("==", builder.load(positions, align=1), vectors.broadcast(arguments[4]))
+        addend = builder.select(is_argmax, vectors.load(arguments[1]), vectors.constant(0))
+        vectors.store(arguments[2], builder.fadd(vectors.load(arguments[2]), addend))
+
+    return types.void(like, gradient, target, argmax, position), generate
 
 
 @inlined
@@ -47,46 +60,46 @@ def _address(row: HostArray, index: int) -> Any:
 
 @compiled
 def max_pool(x: HostArray, y: HostArray, argmax: HostArray, size: int, stride: int, pad: int) -> None:
-    """NaN wins, so that it reaches the loss."""
+    """Sets y and its argmax. NaN counts as the maximum, so that it reaches the loss."""
     images, height, width, channels = x.shape
     in_vectors = channels - channels % _LANES
     for image, row, column in np.ndindex(images, y.shape[1], y.shape[2]):
-        best, winner = y[image, row, column], argmax[image, row, column]
+        best, best_position = y[image, row, column], argmax[image, row, column]
         top, left = row * stride - pad, column * stride - pad
         first_r, first_s = max(-top, 0), max(-left, 0)
         best[:] = -np.inf
-        winner[:] = first_r * size + first_s
+        best_position[:] = first_r * size + first_s
         for r in range(first_r, min(height - top, size)):
             for s in range(first_s, min(width - left, size)):
-                values, place = x[image, top + r, left + s], np.uint8(r * size + s)
+                values, position = x[image, top + r, left + s], np.uint8(r * size + s)
                 for c in range(0, in_vectors, _LANES):
-                    _keep_larger(x, _address(values, c), _address(best, c), _address(winner, c), place)
+                    _keep_larger(x, _address(values, c), _address(best, c), _address(best_position, c), position)
                 for c in range(in_vectors, channels):
                     if values[c] > best[c] or values[c] != values[c]:
-                        best[c], winner[c] = values[c], place
+                        best[c], best_position[c] = values[c], position
 
 
 @compiled
 def max_unpool(
     dy: HostArray, argmax: HostArray, lines: HostArray, first_line: int, height: int, size: int, stride: int, pad: int
 ) -> None:
-    """Adds to `lines`, which are rows of images of the input's gradient."""
+    """Adds the pooled gradient dy to `lines`, which are image rows of the input's gradient from `first_line` on."""
     _, width, channels = lines.shape
     in_vectors = channels - channels % _LANES
     for index, line in enumerate(lines):
         image, y = divmod(first_line + index, height)
         for row in range(max((y + pad - size) // stride + 1, 0), min((y + pad) // stride + 1, dy.shape[1])):
-            gradients, own, first_place = dy[image, row], argmax[image, row], (y + pad - row * stride) * size
+            gradients, positions, first_position = dy[image, row], argmax[image, row], (y + pad - row * stride) * size
             for s in range(size):
-                place = np.uint8(first_place + s)
+                position = np.uint8(first_position + s)
                 first = max((pad - s + stride - 1) // stride, 0)
                 end = min((width - 1 + pad - s) // stride + 1, len(gradients))
                 for column in range(first, end):
                     source, target = column * channels, (column * stride - pad + s) * channels
                     for c in range(0, in_vectors, _LANES):
-                        gradient, winner = _address(gradients, source + c), _address(own, source + c)
-                        _add_if_won(dy, gradient, _address(line, target + c), winner, place)
+                        gradient, best_position = _address(gradients, source + c), _address(positions, source + c)
+                        _add_if_argmax(dy, gradient, _address(line, target + c), best_position, position)
                 for c in range(in_vectors, channels):
                     for column in range(first, end):
-                        if own[column, c] == place:
+                        if positions[column, c] == position:
                             line[column * stride - pad + s, c] += gradients[column, c]

@@ -1,4 +1,7 @@
-"""The CPU's NETWORK stream. MPI makes progress only while it is being called, so that takes a thread."""
+"""The CPU's NETWORK stream, which runs allreduces.
+
+MPI progresses only while it is being called, so it needs a thread.
+"""
 
 import threading
 from collections import deque
@@ -12,19 +15,23 @@ _PAUSE_S = 0.001
 
 
 class NetworkThread:
+    """Runs queued calls in order on one background thread."""
+
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "kilonet-network")
         self._queued: deque[Future[object]] = deque()
         self._is_awaited = threading.Event()
 
-    def queueing(self, call: Call) -> Call:
+    def deferred(self, call: Call) -> Call:
+        """Returns a call that queues the given one and does not wait for it."""
         return partial(self._queue, call)
 
     def pause(self) -> bool:
-        """Leaves the core to backward for a moment. Returns False, and at once, when backward has ended."""
+        """Sleeps for a moment, to leave the core to backward. Returns False at once if backward has ended."""
         return not self._is_awaited.wait(_PAUSE_S)
 
     def wait(self) -> None:
+        """Waits for all the queued calls, and raises any error of theirs."""
         self._is_awaited.set()
         try:
             while self._queued:

@@ -1,4 +1,4 @@
-"""Copies a matrix into panels, for the right side of a product."""
+"""Packs a matrix into panels, which is the layout of a GEMM's right operand."""
 
 from typing import Any
 
@@ -11,12 +11,15 @@ from kilonet.backends.cpu.compiling import compiled, strided_call
 from kilonet.backends.cpu.simd import Value, Vectors
 from kilonet.graph.tensor import HostArray
 
-# Every panel is a multiple of this wide, where vectors are 16 bytes or more.
+# The width of every panel is a multiple of this, as long as vectors are 16 bytes or more.
 COPY_BYTES = 32
 
 
 def pack(matrix: HostArray, panels: HostArray) -> Call:
-    """The matrix's rows or its columns must be contiguous. What lies past its last column is left as it was."""
+    """Returns a call that copies the matrix into panels, leaving what lies past its last column as it was.
+
+    Either the matrix's rows or its columns must be contiguous.
+    """
     assert len(matrix) == panels.shape[1] and matrix.shape[1] <= len(panels) * panels.shape[2]
     by_rows = matrix.shape[1] == 1 or matrix.strides[1] == matrix.itemsize
     assert by_rows or len(matrix) == 1 or matrix.strides[0] == matrix.itemsize
@@ -51,10 +54,10 @@ def _transpose_square(_: Any, like: Any, source: Any, source_stride: Any, target
 
 @compiled
 def _copy(matrix: HostArray, panels: HostArray) -> None:
-    (depth, columns), width, size = matrix.shape, panels.shape[2], matrix.itemsize
+    (k, columns), width, size = matrix.shape, panels.shape[2], matrix.itemsize
     side = COPY_BYTES // size
     in_vectors = columns - columns % side
-    for row in range(depth):
+    for row in range(k):
         source = np.int64(matrix.ctypes.data) + row * matrix.strides[0]
         target = np.int64(panels.ctypes.data) + row * panels.strides[1]
         lane = 0
@@ -69,17 +72,17 @@ def _copy(matrix: HostArray, panels: HostArray) -> None:
 
 @compiled
 def _transpose(matrix: HostArray, panels: HostArray) -> None:
-    (depth, columns), width, size = matrix.shape, panels.shape[2], matrix.itemsize
+    (k, columns), width, size = matrix.shape, panels.shape[2], matrix.itemsize
     side = COPY_BYTES // size
     for first in range(0, columns, side):
         panel, lane = divmod(first, width)
         source = np.int64(matrix.ctypes.data) + first * matrix.strides[1]
         target = np.int64(panels.ctypes.data) + panel * panels.strides[0] + lane * size
-        in_squares = depth - depth % side if first + side <= columns else 0
+        in_squares = k - k % side if first + side <= columns else 0
         for row in range(0, in_squares, side):
             _transpose_square(
                 matrix, source + row * size, matrix.strides[1], target + row * panels.strides[1], panels.strides[1]
             )
-        for row in range(in_squares, depth):
+        for row in range(in_squares, k):
             for rest in range(min(side, columns - first)):
                 panels[panel, row, lane + rest] = matrix[row, first + rest]

@@ -16,7 +16,7 @@ from kilonet.graph.tensor import HostArray, Tensor
 
 
 def _bounds(window: Window, outputs: int) -> HostArray:
-    """Each output's first and one-past-last input, either of which may lie in the padding."""
+    """For each output along one axis, its first input and the one past its last. Either may lie in the padding."""
     starts = np.arange(outputs) * window.step
     return np.stack([starts, starts + window.span], axis=1) // window.divisor - window.pad
 
@@ -26,20 +26,20 @@ def _max_forward(op: ops.MaxPool, binder: Binder) -> list[Call]:
     x, y, argmax = map(binder.array, (op.x, op.y, op.argmax))
     window, area = (op.window.span, op.window.step, op.window.pad), math.prod(op.x.shape[1:3])
 
-    def calls_for(piece: int, images: slice) -> list[Call]:
+    def calls_for(task: int, images: slice) -> list[Call]:
         if op.prologue is None:
             return [partial(max_pool, x[images], y[images], argmax[images], *window)]
-        room = binder.room(piece, slice(images.start * area, images.stop * area), op.x)
+        workspace = binder.workspace(task, slice(images.start * area, images.stop * area), op.x)
         return [
-            partial(normalize, x[images].reshape(room.shape), None, room, binder.norm(op.prologue)),
-            partial(max_pool, room.reshape(x[images].shape), y[images], argmax[images], *window),
+            partial(normalize, x[images].reshape(workspace.shape), None, workspace, binder.norm(op.prologue)),
+            partial(max_pool, workspace.reshape(x[images].shape), y[images], argmax[images], *window),
         ]
 
     return [binder.by_chunks(x.shape, calls_for)]
 
 
 def unpool(binder: Binder, dy: Tensor, pooling: ops.Unpooling, x: Tensor, rows: slice, out: HostArray) -> list[Call]:
-    """Calls that set `out` to those pixels of max pooling's input gradient, which are whole rows of images."""
+    """Returns calls that set `out` to those pixels of max pooling's input gradient. They must be whole image rows."""
     (_, height, width, channels), window = x.shape, pooling.window
     arrays = binder.array(dy), binder.array(pooling.argmax), out.reshape(-1, width, channels)
     adding = partial(max_unpool, *arrays, rows.start // width, height, window.span, window.step, window.pad)
@@ -50,7 +50,7 @@ def unpool(binder: Binder, dy: Tensor, pooling: ops.Unpooling, x: Tensor, rows: 
 def _max_backward(op: ops.MaxPoolBackward, binder: Binder) -> list[Call]:
     dx, pooling = binder.matrix(op.dx), ops.Unpooling(op.argmax, op.window)
 
-    def calls_for(piece: int, rows: slice) -> list[Call]:
+    def calls_for(task: int, rows: slice) -> list[Call]:
         return unpool(binder, op.dy, pooling, op.dx, rows, dx[rows])
 
     return [binder.by_chunks(dx.shape, calls_for, op.dx.shape[2])]
@@ -70,15 +70,15 @@ def _average_backward(op: ops.AvgPoolBackward, binder: Binder) -> list[Call]:
 
 @compiled
 def _average(x: HostArray, y: HostArray, rows: HostArray, columns: HostArray, backward: bool) -> None:
-    """Forward, y from x. Backward the same weights carry y to x."""
+    """Computes y from x, or with `backward` the gradient x from the gradient y."""
     images, height, width, channels = x.shape
     (x if backward else y)[:] = 0
     for image, row, column in np.ndindex(images, len(rows), len(columns)):
         top, bottom, left, right = rows[row, 0], rows[row, 1], columns[column, 0], columns[column, 1]
-        share = x.dtype.type(1 / ((bottom - top) * (right - left)))
+        weight = x.dtype.type(1 / ((bottom - top) * (right - left)))
         for h in range(max(top, 0), min(bottom, height)):
             for w in range(max(left, 0), min(right, width)):
-                wide, pooled = x[image, h, w], y[image, row, column]
-                source, target = (pooled, wide) if backward else (wide, pooled)
+                unpooled, pooled = x[image, h, w], y[image, row, column]
+                source, target = (pooled, unpooled) if backward else (unpooled, pooled)
                 for c in range(channels):
-                    target[c] += source[c] * share
+                    target[c] += source[c] * weight

@@ -1,7 +1,8 @@
-"""Vector code for the few loops whose registers a compiler cannot be trusted to arrange.
+"""Explicit SIMD code, for the few loops in which the compiler cannot be trusted to allocate registers.
 
-An intrinsic's generator runs while numba compiles, and emits LLVM instructions through `Vectors`. Its Python loops are
-thereby unrolled, and its lists of values become registers. Addresses and strides are in bytes.
+An intrinsic's generator runs while numba compiles, and emits LLVM instructions through `Vectors`. So its Python loops
+are unrolled, and its lists of values become registers. Addresses and strides are in bytes. An intrinsic's `like`
+argument is an array that only supplies the dtype.
 """
 
 from collections.abc import Sequence
@@ -28,7 +29,7 @@ def integer(value: int) -> Value:
 
 
 class Vectors:
-    """Of the elements of a numba array type. By default they fill a register."""
+    """Emits LLVM vector instructions for the dtype of a numba array type. By default a vector fills a register."""
 
     def __init__(self, context: Any, builder: Any, array_type: Any, lanes: int | None = None) -> None:
         self.builder, self.scalar = builder, context.get_value_type(array_type.dtype)
@@ -60,27 +61,27 @@ class Vectors:
             alignment = ir.IntType(32)(self.scalar_bytes)
             self._call(f"llvm.masked.store.{self._name}.p0", ir.VoidType(), vector, pointer, alignment, mask)
 
-    def spread(self, scalar: Value) -> Value:
+    def broadcast(self, scalar: Value) -> Value:
         empty = ir.VectorType(scalar.type, self.lanes)(ir.Undefined)
         return self.shuffle(self.builder.insert_element(empty, scalar, integer(0)), empty, [0] * self.lanes)
 
-    def load_spread(self, address: Value) -> Value:
-        return self.spread(self.builder.load(self.builder.inttoptr(address, self.scalar.as_pointer())))
+    def load_broadcast(self, address: Value) -> Value:
+        return self.broadcast(self.builder.load(self.builder.inttoptr(address, self.scalar.as_pointer())))
 
     def prefetch(self, address: Value) -> None:
-        """Into L2. Any address will do, as a prefetch never faults."""
+        """Prefetches into L2. Any address will do, as a prefetch never faults."""
         pointer, flag = self.builder.inttoptr(address, self.scalar.as_pointer()), ir.IntType(32)
         to_read, locality, of_data = flag(0), flag(2), flag(1)
         self._call("llvm.prefetch.p0", ir.VoidType(), pointer, to_read, locality, of_data)
 
-    def shuffle(self, first: Value, second: Value, places: Sequence[int]) -> Value:
-        """`places` count through the first's lanes and then the second's."""
-        return self.builder.shuffle_vector(first, second, ir.VectorType(ir.IntType(32), len(places))(list(places)))
+    def shuffle(self, first: Value, second: Value, indices: Sequence[int]) -> Value:
+        """Picks lanes from two vectors. `indices` count through the first's lanes and then the second's."""
+        return self.builder.shuffle_vector(first, second, ir.VectorType(ir.IntType(32), len(indices))(list(indices)))
 
-    def lanes_before(self, end: Value, first: int) -> Value:
-        """A mask of the lanes that come before `end`, where they are numbered from `first`."""
+    def mask_below(self, end: Value, first: int) -> Value:
+        """A mask of the lanes whose number is below `end`, where lanes are numbered from `first`."""
         numbers = ir.VectorType(ir.IntType(32), self.lanes)(list(range(first, first + self.lanes)))
-        return self.builder.icmp_signed("<", numbers, self.spread(self.builder.trunc(end, ir.IntType(32))))
+        return self.builder.icmp_signed("<", numbers, self.broadcast(self.builder.trunc(end, ir.IntType(32))))
 
     def multiply_add(self, left: Value, right: Value, addend: Value) -> Value:
         return self._call(f"llvm.fmuladd.{self._name}", self.type, left, right, addend)

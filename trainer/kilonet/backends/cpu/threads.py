@@ -1,4 +1,8 @@
-"""Shares work between threads. Shape alone fixes the pieces, so the bits do not depend on the thread count."""
+"""Runs an op's work on a pool of threads.
+
+The work is partitioned into tasks by the tensors' shapes alone, so results are bitwise identical for any number of
+threads. A thread works through a task in cache-sized chunks.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -11,64 +15,70 @@ import numpy as np
 from kilonet.backends.base import Call
 from kilonet.graph.tensor import ceil_div
 
-MAX_PIECES = 32
-# About what L2 holds. A thread takes its piece in chunks of this size.
+MAX_TASKS = 32
+# About what L2 holds.
 CHUNK_ELEMENTS = 1 << 17
-# A smaller piece takes less time than waking a thread.
-_MIN_PIECE_ELEMENTS = 1 << 17
+# A smaller task takes less time than waking a thread.
+_MIN_TASK_ELEMENTS = 1 << 17
 
 
-def cut(extent: int, min_length: int, max_pieces: int = MAX_PIECES, multiple: int = 1) -> list[slice]:
-    """Near-equal pieces. Their number is a power of two, so that common thread counts share them evenly."""
-    pieces = 1 << (min(max(extent // max(min_length, multiple), 1), max_pieces).bit_length() - 1)
-    starts = (ceil_div(extent, multiple) * index // pieces * multiple for index in range(pieces))
+def partition(extent: int, min_length: int, max_tasks: int = MAX_TASKS, multiple: int = 1) -> list[slice]:
+    """Partitions range(extent) into near-equal tasks, each of which starts on a `multiple`.
+
+    Their number is a power of two, so that common thread counts get equal work.
+    """
+    tasks = 1 << (min(max(extent // max(min_length, multiple), 1), max_tasks).bit_length() - 1)
+    starts = (ceil_div(extent, multiple) * index // tasks * multiple for index in range(tasks))
     return [slice(start, end) for start, end in pairwise([*starts, extent])]
 
 
-def cut_rows(rows: int, row_elements: int, multiple: int = 1) -> list[slice]:
-    """Pieces for a loop that does little with each element."""
-    return cut(rows, _MIN_PIECE_ELEMENTS // row_elements, multiple=multiple)
+def partition_rows(rows: int, row_elements: int, multiple: int = 1) -> list[slice]:
+    """Partitions rows into tasks, for a loop that does little with each element."""
+    return partition(rows, _MIN_TASK_ELEMENTS // row_elements, multiple=multiple)
 
 
-def steps(span: slice, length: int) -> Iterator[slice]:
+def split(span: slice, length: int) -> Iterator[slice]:
+    """Splits a slice into slices of that length. The last may be shorter."""
     return (slice(start, min(start + length, span.stop)) for start in range(span.start, span.stop, length))
 
 
 class Chunk(NamedTuple):
-    piece: int
+    task: int
     rows: slice
-    upcoming: slice  # the rows that its thread takes next, if any
+    next_rows: slice  # the rows that its thread takes next, if any
 
 
 class Threads:
+    """A pool of `count` threads, which includes the calling one. Task i always runs on thread i % count."""
+
     def __init__(self, count: int) -> None:
         self.count = count
-        self._helpers = ThreadPoolExecutor(max(count - 1, 1), "kilonet-cpu")
+        self._pool = ThreadPoolExecutor(max(count - 1, 1), "kilonet-cpu")
 
-    def thread_of(self, piece: int) -> int:
-        return piece % self.count
+    def thread_of(self, task: int) -> int:
+        return task % self.count
 
     def in_chunks(
-        self, pieces: Sequence[slice], length: int, calls_for: Callable[[Chunk], list[Call]]
+        self, tasks: Sequence[slice], length: int, calls_for: Callable[[Chunk], list[Call]]
     ) -> list[list[Call]]:
-        """Each piece's calls, for `share`."""
-        chunks = [list(steps(own, length)) for own in pieces] + [[slice(0, 0)]] * self.count
-        calls: list[list[Call]] = [[] for _ in pieces]
-        for piece, own in enumerate(calls):
-            for rows, upcoming in pairwise([*chunks[piece], chunks[piece + self.count][0]]):
-                own += calls_for(Chunk(piece, rows, upcoming))
+        """Splits each task into chunks of that length, and returns each task's calls for `parallel`."""
+        chunks = [list(split(rows, length)) for rows in tasks] + [[slice(0, 0)]] * self.count
+        calls: list[list[Call]] = [[] for _ in tasks]
+        for task, task_calls in enumerate(calls):
+            for rows, next_rows in pairwise([*chunks[task], chunks[task + self.count][0]]):
+                task_calls += calls_for(Chunk(task, rows, next_rows))
         return calls
 
-    def share(self, pieces: Sequence[Sequence[Call]]) -> Call:
-        """One call that runs every piece. A piece's own calls run in order, on `thread_of` its index."""
-        busy = min(self.count, len(pieces))
-        shares = [[call for piece in pieces[thread :: self.count] for call in piece] for thread in range(busy)]
-        return partial(_run_in_order, shares[0]) if busy == 1 else partial(self._run_shares, shares)
+    def parallel(self, tasks: Sequence[Sequence[Call]]) -> Call:
+        """Returns one call that runs all the tasks and waits for them. A task's calls run in order, on one thread."""
+        busy = min(self.count, len(tasks))
+        by_thread = [[call for task in tasks[thread :: self.count] for call in task] for thread in range(busy)]
+        return partial(_run_in_order, by_thread[0]) if busy == 1 else partial(self._run_threads, by_thread)
 
-    def _run_shares(self, shares: list[list[Call]]) -> None:
-        running = [self._helpers.submit(_run_in_order, share) for share in shares[1:]]
+    def _run_threads(self, by_thread: list[list[Call]]) -> None:
+        running = [self._pool.submit(_run_in_order, calls) for calls in by_thread[1:]]
         try:
-            _run_in_order(shares[0])
+            _run_in_order(by_thread[0])
         finally:
             wait(running)
         for future in running:

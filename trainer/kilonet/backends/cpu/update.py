@@ -1,70 +1,104 @@
-"""The update of the flat buffers."""
+"""The optimiser step over the flat buffers: SGD, Adam, the running statistics and the EMA of the weights."""
+
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from kilonet.backends.base import Call
-from kilonet.backends.cpu.binding import Binder, bind
-from kilonet.backends.cpu.compiling import compiled
+from kilonet.backends.cpu.binding import Binder, bind, rows_of
+from kilonet.backends.cpu.compiling import compiled, inlined
+from kilonet.backends.cpu.threads import partition_rows
 from kilonet.graph import ops
-from kilonet.graph.ops import (
-    GRADIENT_SCALE,
-    STATISTIC_SCALE,
-    AdamDirection,
-    Average,
-    RecordTotals,
-    Swap,
-    Update,
-    accumulator_unit,
-)
+from kilonet.graph.ops import GRADIENT_SCALE, STATISTIC_SCALE, accumulator_unit
 from kilonet.graph.parameters import CHUNK, Role
 from kilonet.graph.tensor import HostArray, Tensor
 
+# Indices into the array of an update's settings.
+_LR, _MEAN_SCALE, _FIRST_CORRECTION, _SECOND_CORRECTION, _EMA_WEIGHT = range(len(ops.Settings._fields))
+
+
+class _Step(NamedTuple):
+    """The small arrays that change at every update, and the value of one unit of the gradient buffer."""
+
+    settings: HostArray
+    counts: HostArray
+    clip: HostArray
+    gradient_unit: float
+    statistic_unit: float
+
+
+class _ChunkTables(NamedTuple):
+    """One entry for each chunk of the flat buffers."""
+
+    roles: HostArray
+    lr_scales: HostArray
+    owners: HostArray
+
+
+class _UpdateOptions(NamedTuple):
+    trust_ratios: HostArray  # one for each tensor
+    momentum: float
+    weight_decay: float
+    statistics_momentum: float
+    nesterov: bool
+
+
+class _AdamOptions(NamedTuple):
+    one_minus_beta1: float
+    one_minus_beta2: float
+    epsilon: float
+    weight_decay: float
+    l2: float
+
 
 def _chunked(binder: Binder, size: int, *tensors: Tensor | None) -> list[HostArray | None]:
+    """The first `size` elements of each flat buffer, as a matrix with one chunk in each row."""
     return [binder.array(tensor)[:size].reshape(-1, CHUNK) if tensor else None for tensor in tensors]
 
 
 def _or_ones(binder: Binder, tensor: Tensor | None, size: int = 1) -> HostArray:
-    return binder.array(tensor) if tensor else np.ones(size, binder.real)
+    return binder.array(tensor) if tensor else np.ones(size, binder.float_type)
+
+
+def _step_of(binder: Binder, op: ops.Update | ops.AdamDirection) -> _Step:
+    units = accumulator_unit(op.gradients, GRADIENT_SCALE), accumulator_unit(op.gradients, STATISTIC_SCALE)
+    return _Step(binder.array(op.settings), binder.array(op.counts), _or_ones(binder, op.clip), *binder.scalars(units))
 
 
 @bind.register
-def _bind_update(op: Update, binder: Binder) -> list[Call]:
+def _bind_update(op: ops.Update, binder: Binder) -> list[Call]:
     chunks = op.roles.shape[0]
-    chunked = _chunked(binder, op.weights.shape[0], op.weights, op.velocity, op.gradients, op.direction)
+    buffers = _chunked(binder, op.weights.shape[0], op.weights, op.velocity, op.gradients, op.direction)
+    roles, lr_scales = binder.array(op.roles), _or_ones(binder, op.lr_scales, chunks)
     owners = binder.array(op.owners) if op.owners else np.zeros(chunks, np.int32)
-    tables = binder.array(op.roles), _or_ones(binder, op.lr_scales, chunks), owners
-    factors = _or_ones(binder, op.trusts), _or_ones(binder, op.clip)
-    constants = binder.reals((op.momentum, op.weight_decay, op.statistics_momentum))
-    units = binder.reals(
-        (accumulator_unit(op.gradients, GRADIENT_SCALE), accumulator_unit(op.gradients, STATISTIC_SCALE))
-    )
-    shared = *factors, binder.array(op.settings), binder.array(op.counts), *constants, op.nesterov, *units
-    return [binder.by_rows(_update, [*chunked, *tables], *shared)]
+    momentum, weight_decay, statistics_momentum = binder.scalars((op.momentum, op.weight_decay, op.statistics_momentum))
+    options = _UpdateOptions(_or_ones(binder, op.trusts), momentum, weight_decay, statistics_momentum, op.nesterov)
+    step = _step_of(binder, op)
+
+    def call_for(rows: slice) -> Call:
+        tables = _ChunkTables(roles[rows], lr_scales[rows], owners[rows])
+        return partial(_update, *rows_of(buffers, rows), tables, step, options)
+
+    return [binder.threads.parallel([[call_for(rows)] for rows in partition_rows(chunks, CHUNK)])]
 
 
 @bind.register
-def _bind_adam(op: AdamDirection, binder: Binder) -> list[Call]:
-    chunked = _chunked(binder, op.weights.shape[0], op.weights, op.first, op.second, op.direction, op.gradients)
-    constants = (
-        *(1 - beta for beta in op.betas),
-        op.epsilon,
-        op.weight_decay,
-        op.l2,
-        accumulator_unit(op.gradients, GRADIENT_SCALE),
-    )
-    shared = _or_ones(binder, op.clip), binder.array(op.settings), binder.array(op.counts), *binder.reals(constants)
-    return [binder.by_rows(_adam, [*chunked, binder.array(op.roles)], *shared)]
+def _bind_adam(op: ops.AdamDirection, binder: Binder) -> list[Call]:
+    buffers = _chunked(binder, op.weights.shape[0], op.weights, op.first, op.second, op.direction, op.gradients)
+    beta1, beta2 = op.betas
+    options = _AdamOptions(*binder.scalars((1 - beta1, 1 - beta2, op.epsilon, op.weight_decay, op.l2)))
+    return [binder.by_rows(_adam, [*buffers, binder.array(op.roles)], _step_of(binder, op), options)]
 
 
 @bind.register
-def _bind_average(op: Average, binder: Binder) -> list[Call]:
+def _bind_average(op: ops.Average, binder: Binder) -> list[Call]:
     chunked = _chunked(binder, op.weights.shape[0], op.weights, op.average)
     return [binder.by_rows(_average, chunked, binder.array(op.settings), binder.array(op.counts))]
 
 
 @bind.register
-def _bind_swap(op: Swap, binder: Binder) -> list[Call]:
+def _bind_swap(op: ops.Swap, binder: Binder) -> list[Call]:
     def swap(weights: HostArray, average: HostArray) -> None:
         weights[:], average[:] = average, weights.copy()
 
@@ -72,7 +106,7 @@ def _bind_swap(op: Swap, binder: Binder) -> list[Call]:
 
 
 @bind.register
-def _bind_record(op: RecordTotals, binder: Binder) -> list[Call]:
+def _bind_record(op: ops.RecordTotals, binder: Binder) -> list[Call]:
     totals, latest, counts = map(binder.array, (op.totals, op.latest, op.counts))
     overflow = np.zeros(1) if op.overflow is None else binder.array(op.overflow)
     unit = accumulator_unit(op.totals, STATISTIC_SCALE)
@@ -81,7 +115,8 @@ def _bind_record(op: RecordTotals, binder: Binder) -> list[Call]:
         latest[:] = totals * unit
         if overflow[0]:
             latest[0] = np.nan
-        counts[1] += counts[0] == counts[1] and np.isfinite(latest[0])
+        if counts[0] == counts[1] and np.isfinite(latest[0]):
+            counts[1] += 1
         counts[0] += 1
         totals[:] = overflow[:] = 0
 
@@ -94,49 +129,47 @@ def _bind_convert(op: ops.Convert, binder: Binder) -> list[Call]:
     return [binder.by_rows(np.copyto, [*chunked], "unsafe")]
 
 
+@inlined
+def _has_diverged(counts: HostArray) -> bool:
+    return counts[0] != counts[1]  # type: ignore[no-any-return]
+
+
 @compiled
 def _update(
     weights: HostArray,
     velocity: HostArray,
-    sums: HostArray,
+    gradients: HostArray,
     direction: HostArray | None,
-    roles: HostArray,
-    lr_scales: HostArray,
-    owners: HostArray,
-    trusts: HostArray,
-    clip: HostArray,
-    settings: HostArray,
-    counts: HostArray,
-    momentum: float,
-    weight_decay: float,
-    statistics_momentum: float,
-    nesterov: bool,
-    gradient_unit: float,
-    statistic_unit: float,
+    tables: _ChunkTables,
+    step: _Step,
+    options: _UpdateOptions,
 ) -> None:
-    if counts[0] != counts[1]:
-        sums[:] = 0
+    if _has_diverged(step.counts):
+        gradients[:] = 0
         return
-    mean_scale, real = settings[1], weights.dtype.type
+    to_float, momentum = weights.dtype.type, options.momentum
+    mean_scale, unit = step.settings[_MEAN_SCALE], step.gradient_unit * step.clip[0]
     for chunk in range(len(weights)):
-        lr, share = settings[0] * lr_scales[chunk], statistics_momentum * lr_scales[chunk]
-        if roles[chunk] == Role.STATISTIC.value:
+        role, lr_scale = tables.roles[chunk], tables.lr_scales[chunk]
+        if role == Role.STATISTIC.value:
+            statistics_momentum = options.statistics_momentum * lr_scale
             for i in range(weights.shape[1]):
-                mean = real(sums[chunk, i]) * statistic_unit * mean_scale
-                weights[chunk, i] += share * (mean - weights[chunk, i])
-                sums[chunk, i] = 0
+                mean = to_float(gradients[chunk, i]) * step.statistic_unit * mean_scale
+                weights[chunk, i] += statistics_momentum * (mean - weights[chunk, i])
+                gradients[chunk, i] = 0
             continue
-        is_decayed, unit = roles[chunk] == Role.DECAYED.value, gradient_unit * clip[0]
-        decay, trust = (weight_decay, trusts[owners[chunk]]) if is_decayed else (real(0), real(1))
+        lr, decay, trust_ratio = step.settings[_LR] * lr_scale, to_float(0), to_float(1)
+        if role == Role.DECAYED.value:
+            decay, trust_ratio = options.weight_decay, options.trust_ratios[tables.owners[chunk]]
         for i in range(weights.shape[1]):
             if direction is None:
-                gradient = trust * (real(sums[chunk, i]) * unit + decay * weights[chunk, i])
-                moving = momentum * velocity[chunk, i] + gradient
-                weights[chunk, i] -= lr * (gradient + momentum * moving if nesterov else moving)
-                velocity[chunk, i] = moving
+                gradient = trust_ratio * (to_float(gradients[chunk, i]) * unit + decay * weights[chunk, i])
+                new_velocity = momentum * velocity[chunk, i] + gradient
+                weights[chunk, i] -= lr * (gradient + momentum * new_velocity if options.nesterov else new_velocity)
+                velocity[chunk, i] = new_velocity
             else:
-                weights[chunk, i] -= lr * trust * direction[chunk, i]
-            sums[chunk, i] = 0
+                weights[chunk, i] -= lr * trust_ratio * direction[chunk, i]
+            gradients[chunk, i] = 0
 
 
 @compiled
@@ -145,43 +178,38 @@ def _adam(
     first: HostArray,
     second: HostArray,
     direction: HostArray,
-    sums: HostArray,
+    gradients: HostArray,
     roles: HostArray,
-    clip: HostArray,
-    settings: HostArray,
-    counts: HostArray,
-    first_share: float,
-    second_share: float,
-    epsilon: float,
-    weight_decay: float,
-    l2: float,
-    gradient_unit: float,
+    step: _Step,
+    options: _AdamOptions,
 ) -> None:
-    real, unit, first_correction, second_correction = (
-        weights.dtype.type,
-        gradient_unit * clip[0],
-        settings[2],
-        settings[3],
-    )
+    if _has_diverged(step.counts):
+        return
+    to_float, unit = weights.dtype.type, step.gradient_unit * step.clip[0]
+    first_correction, second_correction = step.settings[_FIRST_CORRECTION], step.settings[_SECOND_CORRECTION]
     for chunk in range(len(weights)):
-        if counts[0] != counts[1] or roles[chunk] == Role.STATISTIC.value:
+        if roles[chunk] == Role.STATISTIC.value:
             continue
-        decay, penalty = (weight_decay, l2) if roles[chunk] == Role.DECAYED.value else (real(0), real(0))
+        decay, l2 = to_float(0), to_float(0)
+        if roles[chunk] == Role.DECAYED.value:
+            decay, l2 = options.weight_decay, options.l2
         for i in range(weights.shape[1]):
-            gradient = real(sums[chunk, i]) * unit
-            if penalty:
-                gradient += penalty * weights[chunk, i]
-            mean = first[chunk, i] + first_share * (gradient - first[chunk, i])
-            square = second[chunk, i] + second_share * (gradient * gradient - second[chunk, i])
+            gradient = to_float(gradients[chunk, i]) * unit
+            if l2:
+                gradient += l2 * weights[chunk, i]
+            mean = first[chunk, i] + options.one_minus_beta1 * (gradient - first[chunk, i])
+            square = second[chunk, i] + options.one_minus_beta2 * (gradient * gradient - second[chunk, i])
             first[chunk, i], second[chunk, i] = mean, square
-            scaled = mean * first_correction / (np.sqrt(square * second_correction) + epsilon)
+            scaled = mean * first_correction / (np.sqrt(square * second_correction) + options.epsilon)
             direction[chunk, i] = scaled + decay * weights[chunk, i]
 
 
 @compiled
 def _average(weights: HostArray, average: HostArray, settings: HostArray, counts: HostArray) -> None:
-    share = settings[4]
-    for chunk in range(len(weights) if counts[0] == counts[1] else 0):
+    if _has_diverged(counts):
+        return
+    ema_weight = settings[_EMA_WEIGHT]
+    for chunk in range(len(weights)):
         for i in range(weights.shape[1]):
-            moved = average[chunk, i] + share * (weights[chunk, i] - average[chunk, i])
-            average[chunk, i] = weights[chunk, i] if share == 1 else moved
+            moved = average[chunk, i] + ema_weight * (weights[chunk, i] - average[chunk, i])
+            average[chunk, i] = weights[chunk, i] if ema_weight == 1 else moved

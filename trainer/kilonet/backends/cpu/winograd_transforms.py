@@ -15,16 +15,18 @@ from numba.extending import intrinsic
 
 from kilonet.backends.base import Call
 from kilonet.backends.cpu.compiling import compiled, strided_call
-from kilonet.backends.cpu.products import PANEL_BYTES
+from kilonet.backends.cpu.gemm import PANEL_BYTES
 from kilonet.backends.cpu.simd import VECTOR_BYTES, Value, Vectors
 from kilonet.graph.tensor import HostArray
 
-# Where polynomials are evaluated, beside infinity. These six lose about half as much as the usual 0, 1 and 2 do.
+# The interpolation points beside infinity, by tile side. With 6, the error is about half that of the usual 0, ±1, ±2.
 POINTS = {4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5)}
-_MOST_VALUES = max(POINTS) ** 2
+_MAX_TILE_VALUES = max(POINTS) ** 2
 
 
 class Step(IntEnum):
+    """Which of the transforms to apply."""
+
     INPUT = 0  # B^T
     WEIGHTS = 1  # G
     OUTPUT = 2  # A^T
@@ -33,6 +35,8 @@ class Step(IntEnum):
 
 
 class Scheme(NamedTuple):
+    """F(m x m, r x r), given as the side n of a transformed tile and the side r of the kernel."""
+
     side: int  # n
     kernel: int  # r
 
@@ -42,7 +46,7 @@ class Scheme(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """Of each image. By default an image is one tile."""
+    """How each image is cut into tiles. By default an image is one tile."""
 
     down: int = 1
     across: int = 1
@@ -51,12 +55,12 @@ class Tiling(NamedTuple):
     first: int = 0  # the tile to start from, counting through all images
 
 
-_ONE_AN_IMAGE = Tiling()
+_WHOLE_IMAGE = Tiling()
 
 
 @cache
 def matrix_of(scheme: Scheme, step: Step) -> HostArray:
-    """By Toom and Cook's construction."""
+    """The matrix of a transform, by Toom and Cook's construction."""
     points = np.array(POINTS[scheme.side], np.float64)
     others = [np.delete(points, index) for index in range(len(points))]
 
@@ -80,14 +84,15 @@ def transform(
     tiles: int,
     outside: tuple[HostArray, HostArray],
     *,
-    read: Tiling = _ONE_AN_IMAGE,
-    written: Tiling = _ONE_AN_IMAGE,
+    read: Tiling = _WHOLE_IMAGE,
+    written: Tiling = _WHOLE_IMAGE,
     panel_stride: int = PANEL_BYTES,
 ) -> Call:
-    """Channels are contiguous and whole vectors; the target's may lie in panels, of which it shows the first.
+    """Returns a call that transforms that many tiles of `source` into `target`.
 
-    `outside` is two rows of channels. The first is zeros, to read round the source, and the second takes what falls
-    round the target.
+    Channels must be contiguous and fill whole vectors. The target's may be packed as panels, and then `target` is a
+    view of the first panel. `outside` is two rows of channels: zeros to read for pixels outside the source, and a dummy
+    to write for pixels outside the target.
     """
     assert source.shape[3] * source.itemsize % VECTOR_BYTES == 0
     rows, columns = matrix_of(scheme, step).shape
@@ -96,7 +101,7 @@ def transform(
 
 
 def _combine(vectors: Vectors, matrix: HostArray, values: list[Value]) -> list[Value]:
-    """matrix @ values. Rows for opposite points differ only in signs, so they share their two halves."""
+    """Emits matrix @ values. Rows for opposite points differ only in signs, so they share their even and odd sums."""
     builder = vectors.builder
 
     def dot(terms: list[tuple[float, Value]]) -> Value:
@@ -126,7 +131,10 @@ def _combine(vectors: Vectors, matrix: HostArray, values: list[Value]) -> list[V
 def _transform_vector(
     _: Any, side: Any, kernel: Any, step: Any, like: Any, sources: Any, source_offset: Any, targets: Any, offset: Any
 ) -> Any:
-    """M tile M^T. `sources` and `targets` point to the address of each of the tile's values."""
+    """Computes M tile M^T for one vector of channels.
+
+    `sources` and `targets` hold the address of each pixel of the tile.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: list[Value]) -> None:
         vectors = Vectors(context, builder, like)
@@ -141,7 +149,7 @@ def _transform_vector(
 
         halfway = [_combine(vectors, matrix, row(i)) for i in range(inputs)]
         for j in range(outputs):
-            for i, value in enumerate(_combine(vectors, matrix, [own[j] for own in halfway])):
+            for i, value in enumerate(_combine(vectors, matrix, [partial_row[j] for partial_row in halfway])):
                 vectors.store(address(arguments[6], i * outputs + j, arguments[7]), value)
 
     return types.void(side, kernel, step, like, sources, source_offset, targets, offset), generate
@@ -149,16 +157,17 @@ def _transform_vector(
 
 @intrinsic
 def _address_table(_: Any) -> Any:
-    """On the stack."""
+    """Allocates a table of one tile's addresses on the stack."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: list[Value]) -> Value:
-        return cgutils.alloca_once(builder, context.get_value_type(types.int64), size=_MOST_VALUES)
+        return cgutils.alloca_once(builder, context.get_value_type(types.int64), size=_MAX_TILE_VALUES)
 
     return types.CPointer(types.int64)(), generate
 
 
 @compiled
 def _locate(table: Any, array: HostArray, tiling: Tiling, tile: int, side: int, outside: Any) -> None:
+    """Fills `table` with the address of each pixel of a tile, or with `outside` for a pixel beyond the image."""
     line, across = divmod(tiling.first + tile, tiling.across)
     image, down = divmod(line, tiling.down)
     top, left = down * tiling.step - tiling.pad, across * tiling.step - tiling.pad

@@ -1,4 +1,4 @@
-"""The norms behind clipping, LARS and LAMB."""
+"""The norms of weights and gradients, for gradient clipping and for the trust ratios of LARS and LAMB."""
 
 import numpy as np
 
@@ -31,7 +31,7 @@ def _bind_clip(op: ops.Clip, binder: Binder) -> list[Call]:
     def clip() -> None:
         y[0] = min(op.max_norm / (np.sqrt(squares[1::2].sum()) + 1e-6), 1)
 
-    return [binder.threads.share([[clip]])]
+    return [binder.threads.parallel([[clip]])]
 
 
 @bind.register
@@ -43,7 +43,7 @@ def _bind_trust(op: ops.Trust, binder: Binder) -> list[Call]:
         ratios = op.coefficient * weights / (x + op.weight_decay * weights + op.epsilon)
         y[:] = np.where((weights > 0) & (x > 0), ratios, 1)
 
-    return [binder.threads.share([[trust]])]
+    return [binder.threads.parallel([[trust]])]
 
 
 @compiled

@@ -1,4 +1,4 @@
-"""Ops that move values to other places."""
+"""Layout ops, which copy values to other positions: copy slice, crop and flatten."""
 
 from functools import partial
 
@@ -12,9 +12,9 @@ from kilonet.graph.tensor import HostArray
 
 
 @bind.register
-def _bind_place(op: ops.CopySlice, binder: Binder) -> list[Call]:
+def _bind_copy_slice(op: ops.CopySlice, binder: Binder) -> list[Call]:
     arrays = [binder.array(op.x), None if op.base is None else binder.array(op.base), binder.array(op.y)]
-    return [binder.by_rows(partial(_place, op), arrays)]
+    return [binder.by_rows(partial(_copy_slice, op), arrays)]
 
 
 @bind.register
@@ -31,7 +31,7 @@ def _bind_flatten(op: ops.Flatten, binder: Binder) -> list[Call]:
     return [binder.by_rows(np.copyto, views if op.reverse else views[::-1])]
 
 
-def _place(op: ops.CopySlice, x: HostArray, base: HostArray | None, y: HostArray) -> None:
+def _copy_slice(op: ops.CopySlice, x: HostArray, base: HostArray | None, y: HostArray) -> None:
     kept = 0 if base is None else base.shape[3]
     y[..., kept:] = 0
     if base is not None:
@@ -43,18 +43,18 @@ def _place(op: ops.CopySlice, x: HostArray, base: HostArray | None, y: HostArray
 
 
 def _crop(op: ops.Crop, x: HostArray, keys: HostArray | None, y: HostArray) -> None:
-    whole, cut = (y, x) if op.reverse else (x, y)
-    _, height, width, _ = cut.shape
+    whole, cropped = (y, x) if op.reverse else (x, y)
+    _, height, width, _ = cropped.shape
     spare = whole.shape[1] - height, whole.shape[2] - width
     if keys is None:
         choices = np.tile([spare[0] // 2, spare[1] // 2, 0], (len(x), 1))
     else:
-        shares = derive(derive(keys, op.salt)[:, None], np.arange(3)) >> np.uint64(32)
-        choices = shares * np.array([spare[0] + 1, spare[1] + 1, 1 + op.flip], np.uint64) >> np.uint64(32)
+        fractions = derive(derive(keys, op.salt)[:, None], np.arange(3)) >> np.uint64(32)
+        choices = fractions * np.array([spare[0] + 1, spare[1] + 1, 2 if op.flip else 1], np.uint64) >> np.uint64(32)
     if op.reverse:
         y[:] = 0
     for image, (top, left, is_mirrored) in enumerate(choices.tolist()):
         window = whole[image, top : top + height, left : left + width][:, :: -1 if is_mirrored else 1]
-        source, target = (cut[image], window) if op.reverse else (window, cut[image])
+        source, target = (cropped[image], window) if op.reverse else (window, cropped[image])
         np.multiply(source, op.scale, out=target)
         target += op.shift

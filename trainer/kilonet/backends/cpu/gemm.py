@@ -1,0 +1,192 @@
+"""GEMM. The left operand is read in place, and the right one is packed into panels that are a few SIMD vectors wide.
+
+BLAS copies both operands at every call, which costs it up to half its speed on the cache-sized problems used here. Each
+output is one chain of multiply-adds along K, so results are bitwise identical for any blocking or vector width.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from kilonet.backends.base import Call
+from kilonet.backends.cpu.compiling import compiled, strided_call
+from kilonet.backends.cpu.simd import CACHE_LINE_BYTES, REGISTERS, VECTOR_BYTES, Value, Vectors, integer
+from kilonet.graph.tensor import HostArray, ceil_div
+
+# A tile of accumulators takes three quarters of the registers.
+TILE_ROWS = 6
+_TILE_VECTORS = REGISTERS // 8
+PANEL_BYTES = _TILE_VECTORS * VECTOR_BYTES
+# A multiple of this many columns is whole panels on any processor.
+PANEL_MULTIPLE = 64
+# Cache blocking: a block of the right operand stays in L2, and a tile's rows of the left operand in L1.
+_BLOCK_K = 256
+_BLOCK_PANELS = 768 // PANEL_BYTES
+
+
+def panels_shape(k: int, columns: int, dtype: np.dtype[Any]) -> tuple[int, int, int]:
+    """The shape of a packed K by `columns` matrix: (panels, K, columns in a panel)."""
+    width = PANEL_BYTES // dtype.itemsize
+    return ceil_div(columns, width), k, width
+
+
+def as_panels(rows: HostArray) -> HostArray:
+    """Views a matrix as panels without packing it.
+
+    It must be in scratch memory, where a row can be read past its end.
+    """
+    shape = panels_shape(len(rows), rows.shape[1], rows.dtype)
+    return np.lib.stride_tricks.as_strided(rows, shape, (PANEL_BYTES, *rows.strides))
+
+
+@dataclass(frozen=True)
+class IndirectMatrix:
+    """A left operand whose element i, j lies `rows[i] + columns[j]` bytes from the start of `memory`."""
+
+    memory: HostArray  # with three axes, of which the first is the batch of GEMMs
+    rows: HostArray
+    columns: HostArray
+
+    @staticmethod
+    def of(matrix: "HostArray | IndirectMatrix") -> "IndirectMatrix":
+        if isinstance(matrix, IndirectMatrix):
+            return matrix
+        memory = matrix if matrix.ndim == 3 else matrix[None]
+        return IndirectMatrix(memory, *map(_offsets, memory.shape[1:], memory.strides[1:]))
+
+
+@lru_cache(1024)
+def _offsets(count: int, stride: int) -> HostArray:
+    return np.arange(count, dtype=np.int64) * stride
+
+
+def gemm(
+    left: HostArray | IndirectMatrix,
+    panels: HostArray,
+    out: HostArray,
+    accumulate: bool = False,
+    prefetch: Sequence[HostArray] = (),
+) -> Call:
+    """Returns a call that sets `out` to `left @ right`, or adds that to it. `panels` is `right`, packed.
+
+    The rows of `out` must be contiguous. All operands may have a leading batch axis. The memory bus would idle during
+    the GEMM, so it prefetches the contiguous arrays of `prefetch` for the calls that follow.
+    """
+    left = IndirectMatrix.of(left)
+    if out.ndim == 2:
+        panels, out = panels[None], out[None]
+    assert (len(left.memory), len(left.rows)) == out.shape[:2] and (out.shape[2] == 1 or out.strides[2] == out.itemsize)
+    assert panels.shape == (len(out), *panels_shape(len(left.columns), out.shape[2], out.dtype))
+    spans = [(array.ctypes.data, array.nbytes) for array in prefetch if array.flags.c_contiguous]
+    fetches = np.array(spans, np.int64).reshape(-1, 2)
+    return strided_call(_gemm, left.memory, left.rows, left.columns, panels, out, accumulate, fetches)
+
+
+@intrinsic
+def _micro_kernel(_: Any, like: Any, left: Any, right: Any, out: Any, extents: Any, accumulate: Any, fetch: Any) -> Any:
+    """Computes one register tile of the output: TILE_ROWS rows of one panel.
+
+    `left` is its address and the addresses of its row and K offsets. `right` and `out` are an address and a row stride.
+    `extents` is the rows and columns that remain, and K. `fetch` is an address to prefetch, and how far it moves at
+    each step along K.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: list[Value]) -> None:
+        vectors = Vectors(context, builder, like)
+        (a, a_row_offsets, a_k_offsets), (b, b_k_stride), (c, c_row), (rows, columns, k) = (
+            cgutils.unpack_tuple(builder, argument) for argument in arguments[1:5]
+        )
+        fetched, fetch_stride = cgutils.unpack_tuple(builder, arguments[6])
+
+        def offset(table: Value, index: Value) -> Value:
+            return builder.load(builder.inttoptr(vectors.address(table, index, 8), index.type.as_pointer()))
+
+        # Rows past the last repeat it, and store the same values again.
+        last = builder.sub(rows, integer(1))
+        tile_rows = [integer(row) for row in range(TILE_ROWS)]
+        tile_rows = [builder.select(builder.icmp_signed("<", row, last), row, last) for row in tile_rows]
+        registers = list(itertools.product(range(TILE_ROWS), range(_TILE_VECTORS)))
+        accumulators = {register: cgutils.alloca_once_value(builder, vectors.constant(0)) for register in registers}
+
+        def move_accumulators(storing: bool) -> None:
+            is_whole = builder.icmp_signed(">=", columns, integer(_TILE_VECTORS * vectors.lanes))
+            with builder.if_else(is_whole, likely=True) as branches:
+                for branch, is_masked in zip(branches, (False, True), strict=True):
+                    with branch:
+                        for row, vector in registers:
+                            address = vectors.address(vectors.address(c, tile_rows[row], c_row), vector, vectors.nbytes)
+                            mask = vectors.mask_below(columns, vector * vectors.lanes) if is_masked else None
+                            if storing:
+                                vectors.store(address, builder.load(accumulators[row, vector]), mask)
+                            else:
+                                builder.store(vectors.load(address, mask), accumulators[row, vector])
+
+        with builder.if_then(arguments[5]):
+            move_accumulators(storing=False)
+        a_rows = [vectors.address(a, offset(a_row_offsets, row)) for row in tile_rows]
+        with cgutils.for_range(builder, k) as loop:
+            vectors.prefetch(vectors.address(fetched, loop.index, fetch_stride))
+            a_column, b_row = offset(a_k_offsets, loop.index), vectors.address(b, loop.index, b_k_stride)
+            factors = [vectors.load(vectors.address(b_row, vector, vectors.nbytes)) for vector in range(_TILE_VECTORS)]
+            for row in range(TILE_ROWS):
+                value = vectors.load_broadcast(vectors.address(a_rows[row], a_column))
+                for vector, factor in enumerate(factors):
+                    accumulator = accumulators[row, vector]
+                    builder.store(vectors.multiply_add(value, factor, builder.load(accumulator)), accumulator)
+        move_accumulators(storing=True)
+
+    return types.void(like, left, right, out, extents, accumulate, fetch), generate
+
+
+@compiled
+def _gemm(
+    left: HostArray,
+    row_offsets: HostArray,
+    k_offsets: HostArray,
+    panels: HostArray,
+    out: HostArray,
+    accumulate: bool,
+    fetches: HostArray,
+) -> None:
+    """Runs the micro-kernel over a batch of GEMMs. Each row of `fetches` is an address and a byte count to prefetch."""
+    planes, rows, columns = out.shape
+    _, panel_count, k, width = panels.shape
+    a_rows, a_ks = np.int64(row_offsets.ctypes.data), np.int64(k_offsets.ctypes.data)
+    b_plane, b_panel, b_k_stride, _ = panels.strides
+    c_plane, c_row, _ = out.strides
+    # Prefetches are spread evenly over the GEMM, at no more than one cache line for each step along K.
+    k_steps = planes * (rows // TILE_ROWS + 1) * panel_count * k
+    fetch_bytes = 0
+    for span in range(len(fetches)):  # not `sum`: see `compiled`
+        fetch_bytes += fetches[span, 1]
+    bytes_per_step = min(fetch_bytes // k_steps + 1, CACHE_LINE_BYTES)
+    span, fetched, unfetched = 0, np.int64(out.ctypes.data), 0
+    for plane in range(planes):
+        a = np.int64(left.ctypes.data) + plane * left.strides[0]
+        b = np.int64(panels.ctypes.data) + plane * b_plane
+        c = np.int64(out.ctypes.data) + plane * c_plane
+        for first_panel in range(0, panel_count, _BLOCK_PANELS):
+            for first in range(0, k, _BLOCK_K):
+                block_k = min(k - first, _BLOCK_K)
+                for row in range(0, rows, TILE_ROWS):
+                    for panel in range(first_panel, min(first_panel + _BLOCK_PANELS, panel_count)):
+                        if unfetched <= 0 and span < len(fetches):
+                            span, fetched, unfetched = span + 1, fetches[span, 0], fetches[span, 1]
+                        stride = bytes_per_step if unfetched > 0 else 0
+                        _micro_kernel(
+                            out,
+                            (a, a_rows + 8 * row, a_ks + 8 * first),
+                            (b + panel * b_panel + first * b_k_stride, b_k_stride),
+                            (c + row * c_row + panel * PANEL_BYTES, c_row),
+                            (rows - row, columns - panel * width, block_k),
+                            accumulate or first > 0,
+                            (fetched, stride),
+                        )
+                        fetched, unfetched = fetched + stride * block_k, unfetched - stride * block_k
