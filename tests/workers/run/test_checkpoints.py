@@ -1,6 +1,7 @@
 """Saving: when, what is kept, and what damage or a full disk does."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -134,7 +135,7 @@ def test_a_disk_that_fills_up_harms_no_earlier_checkpoint(train, tmp_path, finis
             f"kilonet: {checkpoint_path(run, 8)}: cannot be written: No space left on device\n"
         )
     assert [path.read_bytes() for path in (run / "checkpoints").iterdir()] == [earlier]
-    assert "0.0 MB of space free" in refusal(*train)
+    assert re.search(r"has (0 bytes|\d\.\d kB) of space free", refusal(*train))
     (disk[0] / "filler").unlink()
     kilonet(*train)
     assert_same_run(run, finished_run)
@@ -143,7 +144,7 @@ def test_a_disk_that_fills_up_harms_no_earlier_checkpoint(train, tmp_path, finis
 @pytest.mark.slow
 def test_a_small_or_read_only_disk_is_refused_at_the_start(train, disk):
     run, mount = disk[0] / "run", disk[1]
-    assert "0.4 MB of space free, and the checkpoints need" in refusal(*train, "--out", run, "model=resnet18")
+    assert "409.6 kB of space free, and the checkpoints need" in refusal(*train, "--out", run, "model=resnet18")
     assert not run.exists()
     kilonet(*train, "--out", run, "--stop-after", 2)
     mount("--bind -o ro disk/run/checkpoints disk/run/checkpoints")

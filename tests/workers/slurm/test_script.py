@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from kilonet import InputError
 from kilonet_workers.slurm.script import for_shell
-from kilonet_workers.slurm.site import load_site, seconds_in
+from kilonet_workers.slurm.site import default_site_file, load_site, seconds_in
 from kilonet_workers.slurm.sweep import swept_runs
 from tests.support.commands import REPOSITORY, kilonet, need, refusal
 
@@ -36,6 +36,15 @@ def test_any_text_is_one_word_of_bash(words):
 def test_the_scripts_in_deploy_pass_shellcheck():
     for name in ("train.sbatch", "mpirun.sh"):
         shellcheck((REPOSITORY / "deploy" / name).read_text())
+
+
+def test_the_default_site_file_is_in_the_users_config_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
+    assert default_site_file() == tmp_path / ".config/kilonet/site.yaml"
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "other"))
+    assert default_site_file() == tmp_path / "other/kilonet/site.yaml"
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_site_file_gives_defaults_and_options_win(train, tmp_path):

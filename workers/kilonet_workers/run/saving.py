@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
+from rich.filesize import decimal
 
 from kilonet.errors import InputError
 from kilonet.formats.files import writing
@@ -56,8 +57,8 @@ def check_room(run: RunDirectory, start: Snapshot, updates: int, *, for_restarts
     disk = shutil.disk_usage(nearest)
     if disk.total and disk.free < needed_bytes:  # some file systems report no size
         raise InputError(
-            f"{run.path}: its disk has {disk.free / 1e6:,.1f} MB of space free, and the checkpoints need "
-            f"{needed_bytes / 1e6:,.1f} MB. Free some, lower keep_checkpoints, or choose another --out"
+            f"{run.path}: its disk has {decimal(disk.free)} of space free, and the checkpoints need "
+            f"{decimal(needed_bytes)}. Free some, lower keep_checkpoints, or choose another --out"
         )
 
 

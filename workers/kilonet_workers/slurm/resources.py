@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from rich.filesize import decimal
+
 from kilonet.backends.selection import DeviceName
 from kilonet.backends.target import cpu_target
 from kilonet.config.catalog import shipped_recipes
@@ -114,7 +116,7 @@ class Allocation:
             return None
         if largest_mb and needed_mb > largest_mb:
             raise InputError(
-                f"the job needs about {needed_mb / 1024:,.1f} GiB a node, and none has over {largest_mb / 1024:,.1f}. "
+                f"the job needs about {decimal(needed_mb * _MB)} a node, and none has over {decimal(largest_mb * _MB)}. "
                 "Lower --workers or micro_batch, stage to a disk, or give --mem 0 to try with all there is"
             )
         return "0" if self.site.sbatch_value("--exclusive") == "" else f"{needed_mb}M"

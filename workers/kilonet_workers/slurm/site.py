@@ -1,12 +1,12 @@
 """A cluster's settings: the site file, with the command line on top."""
 
 import math
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
+from platformdirs import user_config_path
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from kilonet.config.documents import MAX_BYTES, parse_document
@@ -161,7 +161,7 @@ class Site(Section):
 
 
 def default_site_file() -> Path:
-    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "kilonet" / "site.yaml"
+    return user_config_path("kilonet") / "site.yaml"
 
 
 def load_site(path: Path | None, options: Mapping[str, object]) -> Site:
