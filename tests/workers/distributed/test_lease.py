@@ -82,7 +82,7 @@ def test_a_holder_on_this_host_is_alive_while_suspended_and_dead_at_once(lease, 
     assert lease.take(0).name.startswith(f"process {process.pid} on")
     die(process)
     request.getfixturevalue("never_waits")
-    assert lease.holder() is None and lease.take(0) is None and lease.written().token == lease.token
+    assert lease.holder() is None and lease.take(0) is None and lease.read().token == lease.token
 
 
 def test_a_process_id_that_was_used_again_is_not_the_holder(lease, hold, never_waits):

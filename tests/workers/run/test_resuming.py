@@ -104,7 +104,7 @@ def test_a_changed_recipe_is_refused_with_the_difference(train, run, halfway, tm
 def test_other_hardware_draws_a_warning(train, run, halfway):
     shutil.copytree(halfway, run)
     output = kilonet(*train, "--device", "cuda-emu", "--stop-after", 7).stdout
-    assert "bits may differ from an uninterrupted run's, because device was cpu and is now cuda-emu" in output
+    assert "not be bitwise identical to an uninterrupted run's, because device was cpu and is now cuda-emu" in output
 
 
 def test_an_edited_installation_draws_a_warning(train, run, halfway, tmp_path):
@@ -112,7 +112,7 @@ def test_an_edited_installation_draws_a_warning(train, run, halfway, tmp_path):
     shutil.copytree(REPOSITORY / "workers", tmp_path / "edited")
     (tmp_path / "edited/kilonet_workers/addition.py").write_text("RATE = 2\n")
     output = kilonet(*train, "--stop-after", 7, env={"PYTHONPATH": str(tmp_path / "edited")}).stdout
-    assert re.search(r"bits may differ .* because kilonet was \S+ and is now \S+\n", output)
+    assert re.search(r"not be bitwise identical .* because kilonet was \S+ and is now \S+\n", output)
 
 
 def test_a_branch_with_no_change_goes_on_as_its_parent_would(train, run, halfway, finished_run, tmp_path):

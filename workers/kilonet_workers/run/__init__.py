@@ -1,1 +1,1 @@
-"""A run directory as a job writes it. docs/formats.md describes the files."""
+"""The run directory: reading it, writing it, and choosing what a job starts from. See docs/formats.md."""

@@ -1,4 +1,7 @@
-"""How two recipes, networks, data sets or environments differ, in words for a message."""
+"""Finds how two recipes, networks, data sets or environments differ, and words that for a message.
+
+Resuming and branching compare a stored run with the new job, and start-up compares each rank with rank 0.
+"""
 
 import platform
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,7 +17,8 @@ from kilonet.host.release import release
 from kilonet.layers import Layer
 from kilonet.models.definitions import dump_layers
 
-_MOST_SHOWN = 5
+_MAX_SHOWN = 5
+# Recipe keys that have no effect on the trained weights.
 _BOOKKEEPING_KEYS = (
     "log_every",
     "validate_every",
@@ -26,64 +30,77 @@ _BOOKKEEPING_KEYS = (
 
 
 class Difference(NamedTuple):
+    """One thing that differs. `first` is the stored run's value or rank 0's, and `second` is this job's or rank's."""
+
     what: str
     first: object
     second: object
 
 
 class LabelledData(NamedTuple):
+    """What is compared of a data set."""
+
     class_names: tuple[str, ...]
     fingerprint: DataFingerprint
 
 
 def over_time(differences: Iterable[Difference]) -> str:
+    """Words them as changes, such as "epochs was 3 and is now 5". The text is empty if there are none."""
     return joined([f"{what} was {first} and is now {second}" for what, first, second in differences])
 
 
 def between_ranks(differences: Iterable[Difference]) -> str:
+    """Words them as disagreements, such as "epochs is 5 here and 3 on rank 0". The text is empty if there are none."""
     return joined([f"{what} is {second} here and {first} on rank 0" for what, first, second in differences])
 
 
 def joined(phrases: list[str]) -> str:
-    rest = len(phrases) - _MOST_SHOWN
-    return "; ".join(phrases[:_MOST_SHOWN]) + f"; and {rest} more" * (rest > 0)
+    """Joins the first few phrases with semicolons, and counts the rest."""
+    shown = phrases[:_MAX_SHOWN]
+    if len(phrases) > _MAX_SHOWN:
+        shown.append(f"and {len(phrases) - _MAX_SHOWN} more")
+    return "; ".join(shown)
 
 
 def environment_of(backend: Backend[Any]) -> dict[str, str]:
-    """All that the bits depend on beside the recipe and the data."""
-    libraries = {name: version(name) for name in ("numpy", "pillow", "scipy")} | {
-        "C library": " ".join(platform.libc_ver())
-    }
+    """The device and library versions that must match, besides the recipe and data, for bitwise identical results."""
+    libraries = {name: version(name) for name in ("numpy", "pillow", "scipy")}
+    libraries["C library"] = " ".join(platform.libc_ver())
     return backend.environment() | {"kilonet": release(kilonet_workers)} | libraries
 
 
 def in_keys(first: Mapping[str, object], second: Mapping[str, object]) -> Iterator[Difference]:
-    """Of those that both have."""
+    """The keys that both mappings have, but with different values."""
     for key in first:
         if key in second and first[key] != second[key]:
             yield Difference(key, first[key], second[key])
 
 
 def all_keys(recipe: Recipe) -> dict[str, object]:
-    """Those that act, by their full paths. Not the model, which is compared by its layers wherever its file lies."""
+    """The values of the recipe's active keys, by dotted path, such as "optimizer.lr".
+
+    `model` is left out, because models are compared by their layers and not by the path of their file.
+    """
     return {key: value for key, value in recipe.active_keys().items() if key != "model"}
 
 
-def deciding_keys(recipe: Recipe) -> dict[str, object]:
-    """Those that can alter the result."""
+def result_keys(recipe: Recipe) -> dict[str, object]:
+    """The part of `all_keys` that can change a run's results, with derived image sizes filled in."""
     images = recipe.preprocessing
     keys = all_keys(recipe) | {"val_size": images.image_size, "val_resize": images.resize, "image_width": images.width}
     return {key: value for key, value in keys.items() if key not in _BOOKKEEPING_KEYS}
 
 
 def in_runs(stored: Snapshot, new: Snapshot) -> Iterator[Difference]:
-    """Those that can alter the result."""
-    for change in in_keys(deciding_keys(stored.recipe), deciding_keys(new.recipe)):
-        was = stored.environment.get("precision")
-        if change.what != "precision" or was != new.environment.get("precision", was):
+    """The differences in recipe, layers and training data that can change a run's results."""
+    # The `precision` key counts only if the precision in use changes: "auto" and "fp32" are the same on a CPU.
+    stored_precision = stored.environment.get("precision")
+    has_same_precision = new.environment.get("precision", stored_precision) == stored_precision
+    for change in in_keys(result_keys(stored.recipe), result_keys(new.recipe)):
+        if not (change.what == "precision" and has_same_precision):
             yield change
     yield from in_layers(stored.network.layers, new.network.layers)
-    yield from in_training_data(*(LabelledData(one.class_names, one.data) for one in (stored, new)))
+    yield from in_training_data(LabelledData(stored.class_names, stored.data), LabelledData(new.class_names, new.data))
 
 
 def in_layers(first: Sequence[Layer], second: Sequence[Layer]) -> Iterator[Difference]:
@@ -94,19 +111,19 @@ def in_layers(first: Sequence[Layer], second: Sequence[Layer]) -> Iterator[Diffe
         if one["type"] != other["type"]:
             yield Difference(f"layer {index}", one["type"], other["type"])
         else:
-            yield from in_keys(
-                *({f"layer {index}'s {key}": value for key, value in keys.items()} for keys in (one, other))
-            )
+            for change in in_keys(one, other):
+                yield change._replace(what=f"layer {index}'s {change.what}")
 
 
 def in_training_data(first: LabelledData, second: LabelledData) -> Iterator[Difference]:
-    """The most telling kind of difference that there is."""
+    """The most specific differences that can be named: in the classes, else in their sizes, else in a hash."""
     one, other = first.fingerprint, second.fingerprint
     if first.class_names != second.class_names:
-        names = zip_longest(
-            *([f"'{name}'" for name in data.class_names] for data in (first, second)), fillvalue="absent"
-        )
-        yield from (Difference(f"class {index}", *pair) for index, pair in enumerate(names) if pair[0] != pair[1])
+        first_names = [f"'{name}'" for name in first.class_names]
+        second_names = [f"'{name}'" for name in second.class_names]
+        for index, (name, other_name) in enumerate(zip_longest(first_names, second_names, fillvalue="absent")):
+            if name != other_name:
+                yield Difference(f"class {index}", name, other_name)
     elif one.class_counts and one.class_counts != other.class_counts:
         for name, count, other_count in zip(first.class_names, one.class_counts, other.class_counts, strict=True):
             if count != other_count:

@@ -1,7 +1,10 @@
-"""Goes on with a run. Its stored recipe wins, and only what the user set is compared with it."""
+"""Resumes a run from its newest intact checkpoint.
+
+The run keeps its stored recipe. Only the keys that the user set are compared with it, so a change to a default or to a
+shipped recipe does not stop an earlier run from resuming.
+"""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,122 +29,154 @@ from kilonet_workers.run.directory import RunDirectory
 from kilonet_workers.run.start import Start
 
 
-def laid_over(stored: Snapshot, origin: str, sources: Sequence[Source], asked: Blueprint | None = None) -> Blueprint:
-    """The stored recipe under those sources. Its own layers serve unless they change, so no model file is needed."""
-    own = Source(origin, Author.RUN, stored.recipe.active_keys())
-    resolution, known = Resolution(stored.network.source, [own, *sources]), [asked] if asked else []
+def stored_blueprint(
+    stored: Snapshot, origin: str, sources: Sequence[Source], requested: Blueprint | None = None
+) -> Blueprint:
+    """The blueprint of a checkpoint's recipe, overridden by `sources`. `origin` names the checkpoint in messages.
+
+    The checkpoint's layers are reused unless a source changes the model, so the model's file need not exist any more.
+    """
+    stored_source = Source(origin, Author.RUN, stored.recipe.active_keys())
+    resolution = Resolution(stored.network.source, [stored_source, *sources])
+    reusable = [requested] if requested else []
     if all(getattr(resolution.recipe, key) == getattr(stored.recipe, key) for key in MODIFYING_KEYS):
-        known.append(Blueprint(stored.recipe, Resolution(origin, [own]), stored.network.layers, stored.network.source))
-    return blueprint_of(resolution, *known)
+        stored_resolution = Resolution(origin, [stored_source])
+        reusable.append(Blueprint(stored.recipe, stored_resolution, stored.network.layers, stored.network.source))
+    return blueprint_of(resolution, *reusable)
 
 
-def spelled_out(path: Path | None) -> str | None:
-    """So that it means the same from any folder."""
-    return None if path is None else str(path if repository_in(path) else path.absolute())
+def absolute_name(path: Path | None) -> str | None:
+    """An --init or --from as run.json stores it: an absolute path, or an unchanged `hf:` name."""
+    if path is None:
+        return None
+    return str(path if repository_in(path) else path.absolute())
 
 
 class Resumption:
-    """Of a run with a checkpoint, or failing that with the state that it began from."""
+    """The checkpoint that a run resumes from, and the checks that the new job is the same run.
 
-    def __init__(self, run: RunDirectory, asked: Blueprint | None, typed: Sequence[Source]) -> None:
-        """`asked` is what a `train` command names. `resume` has only the keys that were `typed`."""
+    A run that has no checkpoint yet resumes from its initial state in replay/.
+    """
+
+    def __init__(self, run: RunDirectory, requested: Blueprint | None, overrides: Sequence[Source]) -> None:
+        """`requested` is the recipe of a `train` command. For `resume` it is None, and only `overrides` are given."""
         run.check_is_run()
-        self._run, self._asked, self._marker = run, asked, run.marker()
-        self._found, self._damage = tuple(run.checkpoints().values()), list[DamagedFileError]()
-        if not (saved := self._found or tuple(checkpoints_in(run.replay_folder).values())[:1]):
-            raise InputError(f"{run.path}: has no checkpoint to go on from; start it again with `kilonet train`")
-        self._path, self._stored = first_intact(reversed(saved), self._damage.append)
+        self._run, self._requested, self._info = run, requested, run.marker()
+        self._checkpoints = tuple(run.checkpoints().values())
+        self._damaged: list[DamagedFileError] = []
+        candidates = self._checkpoints or tuple(checkpoints_in(run.replay_folder).values())[:1]
+        if not candidates:
+            raise InputError(f"{run.path}: has no checkpoint to resume from; start it again with `kilonet train`")
+        self._path, self._stored = first_intact(reversed(candidates), self._damaged.append)
         self.trained = Trained.of(self._stored)
-        self.blueprint = laid_over(self._stored, str(self._path), self._set_by_user(asked) if asked else typed, asked)
+        sources = self._sources_set_by_user(requested) if requested else overrides
+        self.blueprint = stored_blueprint(self._stored, str(self._path), sources, requested)
 
     def start(self, new: Snapshot, init: Path | None, parent: Path | None) -> Start:
-        """`new` is the run as the blueprint and the data now have it."""
-        stored, marker = self._stored, self._marker
+        """Refuses a job that differs from the stored run, and otherwise returns the state to resume from.
+
+        `new` describes the job, from `self.blueprint` and the data as it is now. It has no weights.
+        """
+        stored, info = self._stored, self._info
         if changes := differences.over_time(differences.in_runs(stored, new)):
             raise InputError(
-                f"{self._path}: belongs to a different run ({changes}). Undo that, go on as it was with `kilonet "
+                f"{self._path}: belongs to a different run ({changes}). Undo that, resume it unchanged with `kilonet "
                 "resume RUN`, or branch from it with `kilonet resume RUN --out NEW KEY=VALUE` or --from"
             )
-        if marker.began:  # earlier releases took keys without effect, and their runs go on as they were
+        # Releases that did not record `began` accepted keys that had no effect, and their runs must still resume.
+        if info.began:
             raise_objections(self.blueprint.objections, Use.RUN)
-        if given := init or parent:
-            self._check_same_beginning("--init" if init else "--from", given)
-        records = validations_at(self._run.path, [stored.step])
-        has_scores = any(records_of(self._run.path, "val", stored.step))
-        first_set = marker.validation_set or stored.data.validation_digest
+        if weights := init or parent:
+            self._check_same_initial_weights("--init" if init else "--from", weights)
         start = Start(
-            replace(new, weights=stored.weights, state=stored.state, step=stored.step),
-            marker._replace(validation_set=first_set if has_scores and first_set else new.data.validation_digest),
-            self._found,
-            tuple(error.path for error in self._damage),
+            snapshot=replace(new, weights=stored.weights, state=stored.state, step=stored.step),
+            marker=info._replace(validation_set=self._first_validation_set(new)),
+            found=self._checkpoints,
+            damaged=tuple(error.path for error in self._damaged),
             notes=(*self._notes(new), f"resuming after step {stored.step}"),
             warnings=tuple(self._warnings(new)),
         )
         assert new.steps_per_epoch
-        is_scored = stored.step in records and records[stored.step].get("validation_set") == start.validation_set
-        is_due = new.recipe.validates_after(stored.step, new.steps_per_epoch) and stored.step != marker.first_step
-        return replace(start, needs_validation=is_due and not is_scored)
+        is_due = new.recipe.validates_after(stored.step, new.steps_per_epoch) and stored.step != info.first_step
+        record = validations_at(self._run.path, [stored.step]).get(stored.step)
+        is_validated = record is not None and record.get("validation_set") == start.validation_set
+        return replace(start, needs_validation=is_due and not is_validated)
 
-    def _set_by_user(self, asked: Blueprint) -> list[Source]:
-        """To name another shipped recipe than the one that began the run is to set all its keys."""
-        resolution, began = asked.resolution, self._marker.began
+    def _first_validation_set(self, new: Snapshot) -> str | None:
+        """The digest of the images on which the run first validated, or of the current ones if it has not yet."""
+        has_validated = any(records_of(self._run.path, "val", self._stored.step))
+        recorded = self._info.validation_set or self._stored.data.validation_digest
+        return recorded if has_validated and recorded else new.data.validation_digest
+
+    def _sources_set_by_user(self, requested: Blueprint) -> list[Source]:
+        """The sources of a `train` command whose keys must match the stored recipe."""
+        resolution, began = requested.resolution, self._info.began
         if began and began.recipe != resolution.shipped_name:
+            # Naming another shipped recipe than the run's counts as setting all of its keys.
             return [source for source in resolution.sources if source.author is not Author.FORMAT]
         sources = [source for source in resolution.sources if source.is_users]
-        if not began and isinstance(asked.recipe.model, str):  # the recipe's name was not kept, so its model must do
-            sources.insert(0, Source(resolution.name, Author.SHIPPED, {"model": asked.recipe.model}))
+        if not began and isinstance(requested.recipe.model, str):
+            # An old run did not record its shipped recipe's name, so only that recipe's model is compared.
+            sources.insert(0, Source(resolution.name, Author.SHIPPED, {"model": requested.recipe.model}))
         return sources
 
-    def _check_same_beginning(self, option: str, given: Path) -> None:
-        """The command that began a run resumes it, even once those weights are gone or their run has moved on."""
-        began, is_branch = self._marker.began, self._marker.first_step > 0
+    def _check_same_initial_weights(self, option: str, given: Path) -> None:
+        """Refuses an --init or --from that the run did not start from.
+
+        The run's original command must always resume it, even if those weights are gone or their run has trained on.
+        """
+        began = self._info.began
         if began:
             recorded = began.init if option == "--init" else began.parent
-            may_be_the_same, has_same_name = recorded is not None, recorded == spelled_out(given)
+            option_matches = recorded is not None
+            name_matches = recorded == absolute_name(given)
         else:
-            may_be_the_same = option == "--from" or not is_branch
-            has_same_name = self._run.log_path.is_file() and str(given) in self._run.log_path.read_text(
-                "utf-8", "replace"
-            )
-        if may_be_the_same:
-            if option == "--from" and has_same_name and given.is_dir():
+            # An old run did not record its first command, but its log names the weights.
+            is_branch, log = self._info.first_step > 0, self._run.log_path
+            option_matches = option == "--from" or not is_branch
+            name_matches = log.is_file() and str(given) in log.read_text("utf-8", "replace")
+        if option_matches:
+            if option == "--from" and name_matches and given.is_dir():
                 return
-            is_the_same = self._began_from(given)
-            if is_the_same or (is_the_same is None and has_same_name):
+            weights_match = self._matches_initial_weights(given)
+            if weights_match or (weights_match is None and name_matches):
                 return
-        other = f", but from {began.init or began.parent or 'random ones'}" if began and not has_same_name else ""
+        actual = f", but from {began.init or began.parent or 'random ones'}" if began and not name_matches else ""
         raise InputError(
-            f"{option} {given}: {self._run.path} did not begin from these weights{other}. "
-            f"Give another --out to start from them, or leave {option} out to go on"
+            f"{option} {given}: {self._run.path} did not begin from these weights{actual}. "
+            f"Give another --out to start from them, or leave {option} out to resume"
         )
 
-    def _began_from(self, path: Path) -> bool | None:
-        """None if there is no telling."""
+    def _matches_initial_weights(self, path: Path) -> bool | None:
+        """Whether the weights at `path` are those that the run started from; None if either cannot be read."""
         try:
-            first = read_checkpoint(self._run.replay_folder / checkpoint_name(self._marker.first_step))
-            given = read_pretrained(path, blueprint=self.blueprint, classes=first.network.classes)
+            initial = read_checkpoint(self._run.replay_folder / checkpoint_name(self._info.first_step))
+            given = read_pretrained(path, blueprint=self.blueprint, classes=initial.network.classes)
         except InputError as error:
             if is_passing(error):
                 raise
             return None
-        with suppress(InputError):
-            again, tensors = transfer(given, first).snapshot.weights, given.tensors_for(first.network)
-            fitted = first.network.head if first.recipe.fit_classifier else ()
-            taken = (name for name, values in again.items() if values is tensors.get(name) and name not in fitted)
-            return all(np.array_equal(again[name], first.weights[name]) for name in taken)
-        return False
+        try:
+            transferred = transfer(given, initial).snapshot.weights
+            given_tensors = given.tensors_for(initial.network)
+        except InputError:
+            return False
+        # Only the tensors that were copied unchanged can be compared, which leaves out a new or fitted classifier.
+        fitted = initial.network.head if initial.recipe.fit_classifier else ()
+        names = [name for name, values in transferred.items() if values is given_tensors.get(name)]
+        return all(np.array_equal(transferred[name], initial.weights[name]) for name in names if name not in fitted)
 
     def _notes(self, new: Snapshot) -> Iterator[str]:
-        if self._asked:
-            asked = differences.deciding_keys(self._asked.recipe)
-            kept = differences.in_keys(differences.deciding_keys(new.recipe), asked)
+        if self._requested:
+            requested = differences.result_keys(self._requested.recipe)
+            kept = differences.in_keys(differences.result_keys(new.recipe), requested)
             if listed := differences.joined([f"{key}: {value}" for key, value, _ in kept]):
                 yield f"keeping the run's {listed}"
         if any(differences.in_validation_data(self._stored.data, new.data)):
             yield "the validation images have changed, so the best checkpoint will be chosen by scores on these alone"
 
     def _warnings(self, new: Snapshot) -> Iterator[str]:
-        for error in self._damage:
-            yield f"passing over a damaged checkpoint, {error}; it is kept as {error.path.name}.damaged"
+        for error in self._damaged:
+            yield f"skipping a damaged checkpoint, {error}; it is kept as {error.path.name}.damaged"
         if changes := differences.over_time(differences.in_keys(self._stored.environment, new.environment)):
-            yield f"the bits may differ from an uninterrupted run's, because {changes}"
+            yield f"the results may not be bitwise identical to an uninterrupted run's, because {changes}"

@@ -1,4 +1,4 @@
-"""Writes rank 0's checkpoints while training goes on, and keeps the newest few and the best."""
+"""Writes rank 0's checkpoints in a background thread, and keeps the newest few and the best."""
 
 import math
 import shutil
@@ -27,29 +27,39 @@ from kilonet.runtime.replica import Replica
 from kilonet_workers.run.claim import ClaimedRun
 from kilonet_workers.run.directory import RunDirectory
 
-# With --restarts. It leaves ten seconds of a minute for the write.
+# The interval between restart checkpoints. With ten seconds for the write, a failure costs at most a minute.
 SPARE_EVERY_S = 50.0
+# The interval grows if they would otherwise take more than this share of the training time.
 _MOST_SHARE_OF_TIME = 0.008
 
-Frozen = Callable[[], tuple[dict[str, HostArray], State]]
+# What `Replica.snapshot` returns: a function that gives the copied weights and optimiser state, by name.
+_SnapshotReader = Callable[[], tuple[dict[str, HostArray], State]]
 
 
 def checkpoint_bytes(start: Snapshot) -> int:
-    values = sum(math.prod(own.file_shape) for own in start.network.parameters.values())
+    """The size of the tensors in one checkpoint: the float32 weights, and a copy for each kind of optimiser state."""
+    values = sum(math.prod(parameter.file_shape) for parameter in start.network.parameters.values())
     return 4 * (1 + len(start.recipe.state_kinds)) * values
 
 
 def most_checkpoints(start: Snapshot, updates: int) -> int:
-    """At one time. Beside the newest few lie the best and the one being written."""
+    """The most checkpoints that are on disk at once during that many updates.
+
+    Besides the newest `keep_checkpoints`, there may be the best one and the one that is being written.
+    """
     saves = 1 + sum(updates // every for every in (start.steps_per_epoch, start.recipe.checkpoint_every) if every)
     return min(saves, start.recipe.keep_checkpoints + 2)
 
 
 def check_room(run: RunDirectory, start: Snapshot, updates: int, *, for_restarts: bool = False) -> None:
-    """Refuses a disk that cannot take the checkpoints of that many more updates. A new run also stores its start."""
+    """Refuses a disk that is not writable, or has no space for the checkpoints of that many more updates."""
     present = len(run.checkpoints())
-    more = min(most_checkpoints(start, updates), start.recipe.keep_checkpoints + 2 - present)
-    needed_bytes = checkpoint_bytes(start) * (max(more, 1) + (not present) + for_restarts)
+    needed = max(min(most_checkpoints(start, updates), start.recipe.keep_checkpoints + 2 - present), 1)
+    if not present:
+        needed += 1  # the initial state, for replay
+    if for_restarts:
+        needed += 1  # the restart checkpoint
+    needed_bytes = needed * checkpoint_bytes(start)
     folder = run.checkpoint_folder.absolute()
     nearest = next(path for path in (folder, *folder.parents) if path.exists())
     with writing(run.checkpoint_folder if nearest == folder else run.path):
@@ -63,20 +73,25 @@ def check_room(run: RunDirectory, start: Snapshot, updates: int, *, for_restarts
 
 
 class Saver:
-    """Training waits only for a copy of the state, and for the save before if that is still being written.
+    """Saves checkpoints in a background thread, and deletes those that are no longer kept.
 
-    After a save that failed, or found weights that are not finite, no more are made.
+    Training waits only for a copy of the state, and for the previous save if that is still being written. After a save
+    that failed, or that found weights that are not finite, no more are made.
+
+    With `for_restarts` (--restarts) there are also restart checkpoints, about one a minute, which bound the work that a
+    failure loses. The next save deletes a restart checkpoint, so it does not count towards `keep_checkpoints`.
     """
 
     def __init__(self, run: ClaimedRun, replica: Replica, origin: Snapshot, *, for_restarts: bool = False) -> None:
+        """Every checkpoint is `origin` with the replica's current weights, optimiser state and step."""
         self._run, self._replica, self._origin = run, replica, origin
         self._validations = validations_at(run.path, run.checkpoints())
         self._thread = ThreadPoolExecutor(1, "kilonet-save")
-        self._latest: Future[int | None] = self._thread.submit(lambda: None)
-        self._saved_at = self._kept_at = time.monotonic()
-        self._least_between_spares_s = SPARE_EVERY_S if for_restarts else math.inf
-        self._cost_s = 0.0  # to training, of the latest save
-        self._spare: Path | None = None
+        self._latest_write: Future[int | None] = self._thread.submit(lambda: None)
+        self._last_save_at = self._last_regular_save_at = time.monotonic()
+        self._min_restart_interval_s = SPARE_EVERY_S if for_restarts else math.inf
+        self._cost_s = 0.0  # the training time that the latest save took away
+        self._restart_checkpoint: Path | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -86,68 +101,87 @@ class Saver:
 
     @property
     def is_writing(self) -> bool:
-        return not self._latest.done()
+        return not self._latest_write.done()
 
     @property
     def is_due(self) -> bool:
+        """Whether `checkpoint_minutes` have passed since the last regular checkpoint, and no write is under way."""
         minutes = self._origin.recipe.checkpoint_minutes
-        return minutes is not None and not self.is_writing and time.monotonic() - self._kept_at >= 60 * minutes
+        if minutes is None or self.is_writing:
+            return False
+        return time.monotonic() - self._last_regular_save_at >= 60 * minutes
 
     @property
     def spare_every_s(self) -> float:
-        return max(self._least_between_spares_s, self._cost_s / _MOST_SHARE_OF_TIME)
+        """The current interval between restart checkpoints, which is infinite without --restarts."""
+        return max(self._min_restart_interval_s, self._cost_s / _MOST_SHARE_OF_TIME)
 
     @property
     def is_spare_due(self) -> bool:
-        """A spare lasts only until the next checkpoint, so that it takes no other's place among those kept."""
-        return not self.is_writing and time.monotonic() - self._saved_at >= self.spare_every_s
+        """Whether a restart checkpoint is due, and no write is under way."""
+        return not self.is_writing and time.monotonic() - self._last_save_at >= self.spare_every_s
 
     @property
     def has_failed(self) -> bool:
-        return self._latest.done() and (self._latest.exception() is not None or self._latest.result() is not None)
+        """Whether a save has raised, or has found weights that are not finite. `finish` tells which."""
+        write = self._latest_write
+        return write.done() and (write.exception() is not None or write.result() is not None)
 
     def save(self, step: int, folder: Path | None = None, *, is_spare: bool = False, checked_s: float = 0) -> None:
-        """`checked_s` is how long training has already waited for this save."""
-        wait([self._latest])
-        if not self.has_failed:
-            began, frozen = time.monotonic(), self._replica.snapshot()
-            self._saved_at = time.monotonic()
-            self._cost_s = checked_s + self._saved_at - began
-            self._kept_at = self._kept_at if is_spare else self._saved_at
-            folder = folder or self._run.checkpoint_folder
-            self._latest = self._thread.submit(self._write, folder, step, frozen, is_spare)
+        """Copies the replica's state and starts to write it to `folder`, by default the run's checkpoints/.
+
+        `is_spare` makes it a restart checkpoint. `checked_s` is how long training has already waited for the sake of
+        this save, which counts towards its cost.
+        """
+        wait([self._latest_write])
+        if self.has_failed:
+            return
+        started_at = time.monotonic()
+        read_snapshot = self._replica.snapshot()
+        self._last_save_at = time.monotonic()
+        self._cost_s = checked_s + self._last_save_at - started_at
+        if not is_spare:
+            self._last_regular_save_at = self._last_save_at
+        folder = folder or self._run.checkpoint_folder
+        self._latest_write = self._thread.submit(self._write, folder, step, read_snapshot, is_spare)
 
     def validated(self, record: Record) -> None:
-        self._validations = self._validations | {record["step"]: record}  # a new one, as the other thread may read it
+        """Takes note of a validation's record, so that the best checkpoint is kept."""
+        # A new dict, because the writing thread may be reading the old one.
+        self._validations = self._validations | {record["step"]: record}
 
     def finish(self) -> int | None:
-        """Waits, and raises what a save raised. Returns the step after which the weights were not finite, if any."""
-        not_finite_after = self._latest.result()
+        """Waits for the last save, and raises what it raised. Returns its step if its weights were not finite."""
+        not_finite_after = self._latest_write.result()
         retrying(self._prune)
         return not_finite_after
 
-    def _write(self, folder: Path, step: int, frozen: Frozen, is_spare: bool) -> int | None:
-        used_s = time.thread_time()
-        weights, state = frozen()
+    def _write(self, folder: Path, step: int, read_snapshot: _SnapshotReader, is_spare: bool) -> int | None:
+        """Runs in the background thread. If the weights are not finite, it writes nothing and returns `step`."""
+        thread_time_before = time.thread_time()
+        weights, state = read_snapshot()
         if not all(np.isfinite(values).all() for values in weights.values()):
             return step
-        # So that not even a power cut leaves a checkpoint ahead of its records. The reporter warns of a failure.
+        # The metrics go first, so that not even a power cut leaves a checkpoint ahead of them.
+        # If they cannot be written, the code that logs them gives the warning.
         with suppress(InputError, OSError):
             self._run.flush_records()
         path = self._run.save(replace(self._origin, weights=weights, state=state, step=step), folder)
         if folder == self._run.checkpoint_folder:
-            replaced, self._spare = self._spare, path if is_spare else None
-            retrying(lambda: self._prune(replaced))
-        if self._replica.backend.on_host:  # training has lost one of its cores for that long
-            self._cost_s += (time.thread_time() - used_s) / core_count()
+            superseded = self._restart_checkpoint
+            self._restart_checkpoint = path if is_spare else None
+            retrying(lambda: self._prune(superseded))
+        if self._replica.backend.on_host:  # training on the CPU has lost one of its cores for that long
+            self._cost_s += (time.thread_time() - thread_time_before) / core_count()
         return None
 
-    def _prune(self, replaced: Path | None = None) -> None:
+    def _prune(self, superseded: Path | None = None) -> None:
+        """Deletes `superseded`, and the regular checkpoints other than the newest `keep_checkpoints` and the best."""
         with self._run.writing(self._run.checkpoint_folder):
-            if replaced:
-                replaced.unlink(missing_ok=True)
-            checkpoints = {step: path for step, path in self._run.checkpoints().items() if path != self._spare}
-            best = best_of(checkpoints, self._validations)
-            for step in list(checkpoints)[: -self._origin.recipe.keep_checkpoints]:
+            if superseded:
+                superseded.unlink(missing_ok=True)
+            regular = {step: path for step, path in self._run.checkpoints().items() if path != self._restart_checkpoint}
+            best = best_of(regular, self._validations)
+            for step in list(regular)[: -self._origin.recipe.keep_checkpoints]:
                 if not (best and best.step == step):
-                    checkpoints[step].unlink(missing_ok=True)
+                    regular[step].unlink(missing_ok=True)

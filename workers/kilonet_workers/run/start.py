@@ -1,4 +1,4 @@
-"""The state that a job starts from, and making a run's files agree with it."""
+"""The state that a job starts from, and the preparation of the run directory for it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,36 +12,39 @@ from kilonet_workers.run.directory import Marker
 
 @dataclass(frozen=True)
 class Start:
+    """What a job starts from, as `StartingPoint` chose it, with the notes and warnings to log about that choice."""
+
     snapshot: Snapshot
-    marker: Marker
-    found: tuple[Path, ...] = ()  # the run's checkpoints when this was chosen; none for a new run
-    damaged: tuple[Path, ...] = ()
-    needs_fitting: bool = False  # of its classifier
-    needs_validation: bool = False  # the checkpoint ends an epoch, and has no score on these images
+    marker: Marker  # for run.json
+    found: tuple[Path, ...] = ()  # the checkpoints that the run had when this was chosen; empty for a new run
+    damaged: tuple[Path, ...] = ()  # those of them that were skipped
+    needs_fitting: bool = False  # `fit_classifier` must fit the classifier before the first update
+    needs_validation: bool = False  # the checkpoint was due a validation, and has none on the current images
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
     @property
     def validation_set(self) -> str | None:
-        """What sets this job's scores apart, if its validation images are not those that the run began with."""
+        """The digest to put in this job's validation records; None if its images are those that run.json names."""
         digest = self.snapshot.data.validation_digest
         return None if digest == self.marker.validation_set else digest
 
 
 def take_over(run: ClaimedRun, start: Start) -> None:
-    """Makes the run's files agree with the start."""
+    """Makes the run's files match the start: drops what is newer, and stores a new run's initial state."""
     snapshot = start.snapshot
     if [path.name for path in run.checkpoints().values()] != [path.name for path in start.found]:
         raise StorageError(f"{run.path}: another job wrote to it while this one was starting; run the command again")
     run.begin(snapshot.recipe, snapshot.step if start.found else 0, start.marker)
     with run.writing(run.checkpoint_folder):
-        for path in (run.checkpoint_folder / path.name for path in start.damaged):
+        for damaged in start.damaged:
+            path = run.checkpoint_folder / damaged.name
             path.replace(f"{path}.damaged")
         for step, path in checkpoints_in(run.replay_folder).items():
             if step > snapshot.step or not start.found:
                 path.unlink()
     if not start.found:
-        # Reading it back shows now, and not at the first resume, that this disk gives what it was given.
+        # Reading it back finds a disk that corrupts files now, and not at the first resume.
         read_checkpoint(run.save(snapshot, run.replay_folder))
-        if snapshot.step:  # the parent may drop its checkpoint before the branch has saved one
+        if snapshot.step:  # a branch; its parent may delete that checkpoint before the branch has saved one
             run.save(snapshot, run.checkpoint_folder)

@@ -22,26 +22,32 @@ from kilonet_workers.data.discovery import DataSet, Splitting
 from kilonet_workers.data.holdout import Trained
 from kilonet_workers.run.branching import branched, stored_state
 from kilonet_workers.run.differences import environment_of
-from kilonet_workers.run.directory import Beginning, Marker, RunDirectory
-from kilonet_workers.run.resuming import Resumption, laid_over, spelled_out
+from kilonet_workers.run.directory import FirstCommand, Marker, RunDirectory
+from kilonet_workers.run.resuming import Resumption, absolute_name, stored_blueprint
 from kilonet_workers.run.start import Start
 
 
 @dataclass(frozen=True)
 class StartingPoint:
-    """Only rank 0 uses one, so the other nodes need not see the run directory. It writes nothing.
+    """Decides whether a job resumes, branches, fine-tunes or trains from scratch. It writes nothing.
 
-    The run's own checkpoint wins over `init` and `parent`, so that the command that began a run also resumes it.
+    Call `early_recipe`, then `splitting` to open the data with, and then `start`. Only rank 0 does, so the other nodes
+    need not see the run directory.
+
+    The run's own checkpoint wins over `init` and `parent`, so that the command that created a run also resumes it.
     """
 
     run: RunDirectory
-    asked: Blueprint | None  # None to take the recipe from the run, or from the parent
+    requested: Blueprint | None  # None for `kilonet resume`, which takes the run's recipe or the parent's
     overrides: Sequence[str]
-    init: Path | None
-    parent: Path | None
+    init: Path | None  # --init: the weights to fine-tune
+    parent: Path | None  # --from: the run or checkpoint to branch from
 
     def early_recipe(self) -> Recipe:
-        """Refuses what it can without the data and the weights. Those change neither `holdout` nor `precision`."""
+        """The recipe as far as it is known before the data and weights are read, after the checks that need neither.
+
+        Its `holdout` and `precision` are final. Other keys may still follow the data or the weights.
+        """
         if self.init and self.parent:
             raise InputError("--init and --from both say where to start; give one")
         if self.parent and self.run.path.resolve() in (self.parent.resolve(), self.parent.resolve().parent.parent):
@@ -58,51 +64,69 @@ class StartingPoint:
         return blueprint.recipe
 
     def splitting(self, val: Path | None) -> Splitting:
+        """Where the validation images come from, given the job's --val."""
         if resumption := self._resumption:
-            share = resumption.blueprint.recipe.holdout
-            return Splitting(val, share, earlier=resumption.trained, is_same_run=True)
-        share, is_own = self._blueprint.recipe.holdout, self._blueprint.resolution.is_users("holdout")
-        is_ours = self.parent and (self.parent.is_dir() or self.parent.suffix.lower() == ".safetensors")
-        earlier = Trained.of(stored_state(self._parent)) if share and is_ours else None
-        # A parent's own holdout stands beside a validation split, as it did for the parent.
-        return Splitting(val, share, not is_own and (self.asked is not None or bool(val)), earlier)
+            holdout = resumption.blueprint.recipe.holdout
+            return Splitting(val, holdout, earlier=resumption.trained, is_same_run=True)
+        holdout = self._blueprint.recipe.holdout
+        has_kilonet_parent = self.parent and (self.parent.is_dir() or self.parent.suffix.lower() == ".safetensors")
+        earlier = Trained.of(stored_state(self._parent)) if holdout and has_kilonet_parent else None
+        # A holdout that the user did not set gives way to a validation split. The exception is one that `resume --out`
+        # takes from the parent, which applies as it did there unless --val is given.
+        is_set_by_user = self._blueprint.resolution.is_users("holdout")
+        is_inherited = not is_set_by_user and (self.requested is not None or val is not None)
+        return Splitting(val, holdout, is_holdout_inherited=is_inherited, earlier=earlier)
 
     def start(self, data: DataSet, backend: Backend[Any] | None) -> Start:
-        """Without a backend it only refuses what it can, for a job that will run elsewhere."""
+        """Reads or initialises the weights and optimiser state that training starts from.
+
+        `backend` is None to check a job that will run elsewhere, as `kilonet slurm` does.
+        """
         if resumption := self._resumption:
-            return resumption.start(_run_of(resumption.blueprint, data, backend)[1], self.init, self.parent)
+            _, new = _describe_run(resumption.blueprint, data, backend)
+            return resumption.start(new, self.init, self.parent)
         data.check_outside(self.run.path)
-        blueprint, given, notes = self._blueprint, None, list[str]()
+        blueprint = self._blueprint
+        given: Pretrained | None = None
+        notes: list[str] = []
         if data.holdout != blueprint.recipe.holdout:
             blueprint = with_source(blueprint, Source("the data", Author.RUN, {"holdout": data.holdout}))
-        if self.asked is None:
+        if self.requested is None:
             given = self._parent
         elif path := self.init or self.parent:
             given = read_pretrained(path, blueprint=blueprint, classes=len(data.class_names))
             blueprint, notes = adopting(blueprint, given, data.class_names, is_branch=bool(self.parent))
-        blueprint, new = _run_of(blueprint, data, backend)
+        blueprint, new = _describe_run(blueprint, data, backend)
         blueprint.check(Use.RUN)
         if backend and blueprint.resolution.is_users("precision"):
             check_precision(new.recipe.precision, on_cpu=backend.uses_host_memory)
-        if given is None:
-            snapshot, more = replace(new, weights=new.network.initial_weights(new.recipe.seed)), list[str]()
-        else:
-            snapshot, more = transfer(given, new) if self.init else branched(new, given)
+        snapshot, weights_notes = self._with_weights(new, given)
         if needs_fitting := bool(self.init and new.recipe.fit_classifier):
-            feature_network(new.network)  # refuses one that cannot be fitted
-        began = Beginning(blueprint.resolution.shipped_name, spelled_out(self.init), spelled_out(self.parent))
-        marker = Marker(None, snapshot.step, began, new.data.validation_digest)
-        return Start(snapshot, marker, needs_fitting=needs_fitting, notes=(*_on_cfg(blueprint, new), *notes, *more))
+            feature_network(new.network)  # refuses a network whose classifier cannot be fitted
+        began = FirstCommand(blueprint.resolution.shipped_name, absolute_name(self.init), absolute_name(self.parent))
+        info = Marker(first_step=snapshot.step, began=began, validation_set=new.data.validation_digest)
+        all_notes = *_cfg_notes(blueprint, new), *notes, *weights_notes
+        return Start(snapshot, info, needs_fitting=needs_fitting, notes=all_notes)
+
+    def _with_weights(self, new: Snapshot, given: Pretrained | None) -> tuple[Snapshot, list[str]]:
+        """A new run with its initial weights, and notes for the log about where they came from."""
+        if given is None:
+            return replace(new, weights=new.network.initial_weights(new.recipe.seed)), []
+        return transfer(given, new) if self.init else branched(new, given)
 
     @cached_property
     def _resumption(self) -> Resumption | None:
-        if self.run.checkpoints() or not (self.asked or self.parent):
-            return Resumption(self.run, self.asked, self._typed)
+        """None if the job starts a new run."""
+        if self.run.checkpoints() or not (self.requested or self.parent):
+            return Resumption(self.run, self.requested, self._override_sources)
         return None
 
     @cached_property
     def _blueprint(self) -> Blueprint:
-        return self.asked or laid_over(stored_state(self._parent), self._parent.origin, self._typed)
+        """A new run's blueprint: the requested one, or the parent's with the overrides."""
+        return self.requested or stored_blueprint(
+            stored_state(self._parent), self._parent.origin, self._override_sources
+        )
 
     @cached_property
     def _parent(self) -> Pretrained:
@@ -110,12 +134,13 @@ class StartingPoint:
         return read_pretrained(self.parent)
 
     @property
-    def _typed(self) -> list[Source]:
-        return [] if self.asked else [from_command_line(map(split_override, self.overrides))]
+    def _override_sources(self) -> list[Source]:
+        """The command line's KEY=VALUE overrides, unless `requested` already includes them."""
+        return [] if self.requested else [from_command_line(map(split_override, self.overrides))]
 
 
-def _run_of(blueprint: Blueprint, data: DataSet, backend: Backend[Any] | None) -> tuple[Blueprint, Snapshot]:
-    """The blueprint once it has met the data, and its run, without weights."""
+def _describe_run(blueprint: Blueprint, data: DataSet, backend: Backend[Any] | None) -> tuple[Blueprint, Snapshot]:
+    """Completes the blueprint for the data's size and classes, and describes its run as a snapshot without weights."""
     if not (steps_per_epoch := blueprint.recipe.steps_per_epoch(len(data.train))):
         images = f"{len(data.train)} training images in {data.train.source}"
         raise InputError(f"batch: {blueprint.recipe.batch} is larger than the {images}")
@@ -138,7 +163,8 @@ def _run_of(blueprint: Blueprint, data: DataSet, backend: Backend[Any] | None) -
     return blueprint, new
 
 
-def _on_cfg(blueprint: Blueprint, new: Snapshot) -> Iterator[str]:
+def _cfg_notes(blueprint: Blueprint, new: Snapshot) -> Iterator[str]:
+    """Notes for the log about where the run departs from the model's file."""
     recipe, classes, source = new.recipe, new.network.classes, blueprint.source
     if blueprint.own_classes not in (None, classes):
         yield f"cfg     {source} has {blueprint.own_classes} outputs, so its classifier gets the data's {classes}"
