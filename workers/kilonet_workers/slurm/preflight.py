@@ -1,4 +1,4 @@
-"""Refuses, before a job waits in the queue, whatever `train` would refuse and a login node can know."""
+"""Runs on the login node those of `train`'s checks that can run there, so that a bad job never waits in the queue."""
 
 import logging
 from collections.abc import Iterable
@@ -24,47 +24,50 @@ logger = logging.getLogger(__name__)
 
 
 class Preflight:
+    """Checks the runs of one submission. With `sees_inputs` false, it does not look at the data or the weights."""
+
     def __init__(self, allocation: Allocation, *, sees_inputs: bool) -> None:
         self._allocation, self._sees_inputs = allocation, sees_inputs
-        self._opened: tuple[Splitting, DataSet] | None = None  # the runs of a sweep mostly share it
+        self._opened_data: tuple[Splitting, DataSet] | None = None  # the runs of a sweep mostly share it
         self._warned: set[str] = set()
 
     def check(self, request: TrainingRequest) -> int:
-        """Returns the megabytes that a node needs."""
+        """Raises InputError if the job could not run, and otherwise returns the memory that a node needs, in MiB."""
         assert request.recipe
         if request.tensorboard:
             check_tensorboard()
-        run, asked = RunDirectory(request.out), load_blueprint(request.recipe, request.overrides)
+        run, requested = RunDirectory(request.out), load_blueprint(request.recipe, request.overrides)
         run.check_usable()
-        point = StartingPoint(run, asked, request.overrides, request.init, request.parent)
+        point = StartingPoint(run, requested, request.overrides, request.init, request.parent)
         recipe = point.early_recipe()
         self._allocation.check_gpus_are_used(recipe, may_change_recipe=not run.checkpoints())
-        self.warn([self._allocation.uneven_share(recipe)])
-        if asked.resolution.is_users("precision") and not run.checkpoints():
-            check_precision(
-                recipe.precision, on_cpu=self._allocation.is_on_host and request.device != DeviceName.EMULATOR
-            )
+        self.warn([self._allocation.uneven_load_warning(recipe)])
+        if requested.resolution.is_users("precision") and not run.checkpoints():
+            on_cpu = self._allocation.is_on_host and request.device != DeviceName.EMULATOR
+            check_precision(recipe.precision, on_cpu=on_cpu)
         if self._sees_inputs:
             start, data = self._start(point, request)
         else:
-            network = asked.network(None)
+            network = requested.network(None)
             start, data = Snapshot(network, recipe, index_names(network.classes), {}), None
         return self._allocation.memory_mb(start, data, request.workers, request.stage)
 
     def warn(self, warnings: Iterable[str | None]) -> None:
+        """Logs each warning once, however many of a sweep's runs give it."""
         for warning in warnings:
             if warning and warning not in self._warned:
                 self._warned.add(warning)
-                logger.warning(f"{warning}")
+                logger.warning(warning)
 
     def _start(self, point: StartingPoint, request: TrainingRequest) -> tuple[Snapshot, DataSet]:
         root, val = data_paths(point, request)
-        # Once the run has a checkpoint, the weights that it began from may go.
-        _refuse_missing([root, val, *(() if point.run.checkpoints() else (request.init, request.parent))])
+        _refuse_missing([root, val])
+        if not point.run.checkpoints():  # after that, the run no longer needs the weights that it started from
+            _refuse_missing([request.init, request.parent])
         splitting = point.splitting(val)._replace(val=val)
-        if not self._opened or self._opened[0] != splitting:
-            self._opened = splitting, open_data_set(root, splitting)
-        data = self._opened[1]
+        if not self._opened_data or self._opened_data[0] != splitting:
+            self._opened_data = splitting, open_data_set(root, splitting)
+        data = self._opened_data[1]
         start = point.start(data, None)
         if steps := steps_to_make(start.snapshot, request.stop_after):
             check_room(point.run, start.snapshot, len(steps))

@@ -1,4 +1,4 @@
-"""A cluster's settings: the site file, with the command line on top."""
+"""Reads a cluster's settings from the site file and the command line. deploy/site.yaml is an example."""
 
 import math
 import re
@@ -17,13 +17,13 @@ from kilonet.host.text import read_limited
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", re.ASCII)
 _LIBRARIES = ("mpich", "openmpi", "cray", "intel")
 _PLUGINS = ("pmi2", "pmix", "cray_shasta")
-# YAML would make numbers of an account 123456, a variable 010 and a module 1.10.
+# These are read as written. YAML would otherwise turn an account 123456, a value 010 or a module 1.10 into numbers.
 _TEXT_KEYS = ("partition", "account", "time", "gpus_per_node", "mem", "modules", "environment")
 _GPUS = re.compile(r"(?:[\w.-]+:)?(\d{1,4})", re.ASCII)
 
 
 def seconds_in(time: str) -> int:
-    """Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    """Parses a time limit in any of Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
     match = _TIME.fullmatch(time)
     if match is None:
         raise ValueError("should be minutes, H:MM:SS or D-HH:MM")
@@ -32,38 +32,39 @@ def seconds_in(time: str) -> int:
     return 86400 * int(days or 0) + sum(unit * int(part or 0) for unit, part in zip(units, parts, strict=True))
 
 
-def _time(text: str) -> str:
+def _check_time(text: str) -> str:
     seconds_in(text)
     return text
 
 
-def _gpus(text: str) -> str:
+def _check_gpus(text: str) -> str:
     if not _GPUS.fullmatch(text):
         raise ValueError("should be a number, or a type and a number such as a100:4")
     return text
 
 
-def _memory(text: str) -> str:
+def _normalise_memory(text: str) -> str:
     if text.lower() == "default":
         return "default"
-    if not (size := re.fullmatch(r"(\d+) ?([KMGT]?)(I?B)?", text.upper(), re.ASCII)) or (size[3] and not size[2]):
+    size = re.fullmatch(r"(?P<number>\d+) ?(?:(?P<unit>[KMGT])(?:I?B)?)?", text.upper(), re.ASCII)
+    if not size:
         raise ValueError("should be a size such as 64G, 0 for all of a node's, or default to leave it to Slurm")
-    return size[1] + size[2]
+    return size["number"] + (size["unit"] or "")
 
 
-def _count_in(request: str) -> int:
-    """Of GPUs, in Slurm's forms: 4, a100:4, a100 and a100:2,v100:2."""
-    counts = (own.rpartition(":")[2] for own in request.split(","))
+def _count_gpus(request: str) -> int:
+    """The number of GPUs in a request of any of Slurm's forms: 4, a100:4, a100 and a100:2,v100:2."""
+    counts = (entry.rpartition(":")[2] for entry in request.split(","))
     return sum(int(count) if count.isdecimal() else 1 for count in counts)
 
 
-def _one_line(text: str) -> str:
+def _check_one_line(text: str) -> str:
     if not text or not text.isprintable():
         raise ValueError("should be one line of text")
     return text
 
 
-def _long_option(text: str) -> str:
+def _check_sbatch_option(text: str) -> str:
     if not re.fullmatch(r"--[a-z-]+(=.*)?", text):
         raise ValueError("should be --option or --option=value")
     if text.partition("=")[0] in ("--nodes", "--ntasks"):
@@ -73,55 +74,63 @@ def _long_option(text: str) -> str:
     return text
 
 
-def _as_words(given: object) -> object:
+def _split_words(given: object) -> object:
     return given.replace(",", " ").split() if isinstance(given, str) else given
 
 
-def _empty_as_text(given: object) -> object:
-    return {name: "" if value is None else value for name, value in given.items()} if isinstance(given, dict) else given
+def _none_as_empty(given: object) -> object:
+    if not isinstance(given, dict):
+        return given
+    return {name: "" if value is None else value for name, value in given.items()}
 
 
-def _variable_names(variables: dict[str, str]) -> dict[str, str]:
+def _check_variable_names(variables: dict[str, str]) -> dict[str, str]:
     for name in variables:
         if not (name.isascii() and name.isidentifier()):
             raise ValueError(f"'{name}' cannot be the name of a variable")
     return variables
 
 
-def _flavour(given: str) -> str:
+def _normalise_mpi(given: str) -> str:
+    """Takes a library as people write it, such as "Open MPI" or "cray-mpich", or one of srun's plugins."""
     word = re.sub(r"^(cray|intel)-?mpi(ch)?$", r"\1", given.lower().replace(" ", ""))
     if word not in _LIBRARIES and re.sub(r"_v\d$", "", word) not in _PLUGINS:
         raise ValueError(suggestion(word, (*_LIBRARIES, *_PLUGINS)))
     return word
 
 
-Line = Annotated[str, AfterValidator(_one_line)]
+Line = Annotated[str, AfterValidator(_check_one_line)]
+Variables = Annotated[dict[str, str], BeforeValidator(_none_as_empty), AfterValidator(_check_variable_names)]
 
 
 class Site(Section):
+    """The keys of the site file, which docs/clusters.md describes. `sbatch` lists further options for sbatch."""
+
     partition: Line | None = None
     account: Line | None = None
-    time: Annotated[str, AfterValidator(_time)] | None = None
-    gpus_per_node: Annotated[str, AfterValidator(_gpus)] = "0"
+    time: Annotated[str, AfterValidator(_check_time)] | None = None
+    gpus_per_node: Annotated[str, AfterValidator(_check_gpus)] = "0"
     ranks_per_node: Count | None = None
     cpus_per_rank: Count | None = None
-    mem: Annotated[str, AfterValidator(_memory)] | None = None
-    mpi: Annotated[str, AfterValidator(_flavour)] | None = None
-    modules: Annotated[tuple[Line, ...], BeforeValidator(_as_words)] = ()
-    environment: Annotated[dict[str, str], BeforeValidator(_empty_as_text), AfterValidator(_variable_names)] = Field(
-        default_factory=dict
-    )
-    sbatch: tuple[Annotated[Line, AfterValidator(_long_option)], ...] = ()
+    mem: Annotated[str, AfterValidator(_normalise_memory)] | None = None
+    mpi: Annotated[str, AfterValidator(_normalise_mpi)] | None = None
+    modules: Annotated[tuple[Line, ...], BeforeValidator(_split_words)] = ()
+    environment: Variables = Field(default_factory=dict)
+    sbatch: tuple[Annotated[Line, AfterValidator(_check_sbatch_option)], ...] = ()
     warning_s: Annotated[Count, Field(le=65535)] = 120
     retries: Annotated[Whole, Field(ge=0, le=100)] = 2
 
     def sbatch_value(self, option: str) -> str | None:
-        """Empty for one that has no value."""
-        values = [value for name, _, value in (own.partition("=") for own in self.sbatch) if name == option]
-        return values[-1] if values else None
+        """The last value of an option in `sbatch`. It is empty for a flag, and None if the option is not there."""
+        for entry in reversed(self.sbatch):
+            name, _, value = entry.partition("=")
+            if name == option:
+                return value
+        return None
 
     @property
-    def own_ranks_per_node(self) -> int | None:
+    def given_ranks_per_node(self) -> int | None:
+        """The ranks per node that `ranks_per_node` or `sbatch` asks for, if either does."""
         in_sbatch = int(self.sbatch_value("--ntasks-per-node") or 0)
         if in_sbatch and self.ranks_per_node not in (None, in_sbatch):
             raise InputError(
@@ -131,28 +140,30 @@ class Site(Section):
 
     @property
     def sets_memory(self) -> bool:
+        """Whether `sbatch` has an option that asks for memory."""
         found = [name for name in ("--mem", "--mem-per-cpu", "--mem-per-gpu") if self.sbatch_value(name) is not None]
         if found and self.mem:
             raise InputError(f"mem is {self.mem}, but the site's sbatch has {found[0]} too; give one")
         return bool(found)
 
     def gpus_in_sbatch(self, nodes: int) -> dict[str, int]:
-        """For each node, by the option that asks for them."""
-        resources = (re.sub("^gres[:/]", "", own) for own in (self.sbatch_value("--gres") or "").split(","))
-        requests = {
-            "--gres": (",".join(own for own in resources if own.partition(":")[0] == "gpu"), 1.0),
-            "--gpus-per-node": (self.sbatch_value("--gpus-per-node"), 1.0),
-            "--gpus-per-task": (
-                self.sbatch_value("--gpus-per-task"),
-                self.own_ranks_per_node or _count_in(self.gpus_per_node) or 1,
-            ),
-            "--gpus": (self.sbatch_value("--gpus"), 1 / nodes),
-        }
-        return {name: math.ceil(round(_count_in(text) * share, 6)) for name, (text, share) in requests.items() if text}
+        """The GPUs per node that each option in `sbatch` asks for, by the option's name."""
+        resources = [re.sub("^gres[:/]", "", entry) for entry in (self.sbatch_value("--gres") or "").split(",")]
+        tasks_per_node = self.given_ranks_per_node or _count_gpus(self.gpus_per_node) or 1
+        counts = {}
+        if gpu_resources := [entry for entry in resources if entry.partition(":")[0] == "gpu"]:
+            counts["--gres"] = sum(map(_count_gpus, gpu_resources))
+        if per_node := self.sbatch_value("--gpus-per-node"):
+            counts["--gpus-per-node"] = _count_gpus(per_node)
+        if per_task := self.sbatch_value("--gpus-per-task"):
+            counts["--gpus-per-task"] = _count_gpus(per_task) * tasks_per_node
+        if total := self.sbatch_value("--gpus"):
+            counts["--gpus"] = math.ceil(_count_gpus(total) / nodes)
+        return counts
 
     def gpu_count(self, nodes: int) -> int:
-        """Of a node, however they are asked for."""
-        counts = {"gpus_per_node": count} if (count := _count_in(self.gpus_per_node)) else {}
+        """The GPUs per node, whether `gpus_per_node` or `sbatch` asks for them. Refuses requests that disagree."""
+        counts = {"gpus_per_node": count} if (count := _count_gpus(self.gpus_per_node)) else {}
         counts |= {f"the site's {name}": count for name, count in self.gpus_in_sbatch(nodes).items()}
         if len(set(counts.values())) > 1:
             asked = " and ".join(f"{name} for {count}" for name, count in counts.items())
@@ -165,11 +176,13 @@ def default_site_file() -> Path:
 
 
 def load_site(path: Path | None, options: Mapping[str, object]) -> Site:
-    """An option that is None was not given."""
+    """Reads the site file, or the default one if it exists, and overrides it with the `options` that are not None."""
     if path is None and default_site_file().exists():
         path = default_site_file()
     content = read_limited(path, MAX_BYTES, "a YAML file") if path else b""
-    document, as_text = (parse_document(content, str(path or "command line"), as_text=way) for way in (False, True))
+    origin = str(path or "command line")
+    document = parse_document(content, origin)
+    as_text = parse_document(content, origin, as_text=True)
     if not isinstance(document.content, dict | None):
         raise InputError(f"{path}: should be a YAML mapping, with keys such as 'partition: gpu'")
     # A key left empty in the file takes its default too.
@@ -178,6 +191,6 @@ def load_site(path: Path | None, options: Mapping[str, object]) -> Site:
         for key, value in (document.content or {}).items()
         if value is not None
     }
-    values = written | {key: value for key, value in options.items() if value is not None}
-    document.origins |= {(key,): "command line" for key, value in options.items() if value is not None}
-    return document.check(Site, values)
+    given = {key: value for key, value in options.items() if value is not None}
+    document.origins |= {(key,): "command line" for key in given}
+    return document.check(Site, written | given)

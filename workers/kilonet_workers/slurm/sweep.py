@@ -1,4 +1,4 @@
-"""The runs of a job array that varies one recipe key."""
+"""Parses --sweep into the runs of a job array, which varies one recipe key."""
 
 import re
 from pathlib import Path
@@ -9,17 +9,19 @@ import yaml
 from kilonet.config.documents import parse_document
 from kilonet.errors import InputError
 
-# Slurm's own default limit.
+# Slurm's default limit on the size of a job array.
 MAX_RUNS = 1000
 
 
 class SweptRun(NamedTuple):
+    """One task of the job array: its KEY=VALUE override, and its run directory."""
+
     override: str
     path: Path
 
 
 def swept_runs(sweep: str, out: Path) -> list[SweptRun]:
-    """`sweep` is KEY=VALUE,VALUE. Each run gets a folder under `out`, named after its override."""
+    """Parses KEY=VALUE,VALUE. Each run gets a folder under `out`, named after its override."""
     key, _, listed = (part.strip() for part in sweep.partition("="))
     text = f"[{listed}]"  # so that YAML tells the commas between values from those inside one
     content = parse_document(text, f"--sweep {key}").content
