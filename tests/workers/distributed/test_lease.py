@@ -1,4 +1,4 @@
-"""The one test of whether a holder is alive, and that two never hold at once."""
+"""How a lease tells whether its holder is alive, and that two processes never hold it at once."""
 
 import json
 import os
@@ -23,7 +23,7 @@ Lease(pathlib.Path(sys.argv[1])).take(0)
 print(flush=True)
 sys.stdin.read()
 """
-# Each dies while it holds the lease, so every taking is a race to remove a dead holder's file.
+# Each child exits while it holds the lease, so the others always race to remove a dead holder's file.
 COUNT = """
 import math, os, pathlib, sys, time
 from kilonet_workers.distributed.lease import Lease
@@ -42,8 +42,9 @@ for _ in range(24):
 
 @pytest.fixture
 def lease(tmp_path):
-    yield (own := Lease(tmp_path / "lock"))
-    own.release()
+    lease = Lease(tmp_path / "lock")
+    yield lease
+    lease.release()
 
 
 @pytest.fixture
@@ -70,7 +71,7 @@ def never_waits(monkeypatch):
 
 
 def die(process):
-    """And stay a zombie."""
+    """Kills the process, and leaves it as a zombie."""
     process.kill()
     os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
 
@@ -104,7 +105,7 @@ def test_a_requeued_job_does_not_wait_for_itself_but_respects_its_own_other_step
 
 @pytest.mark.slow
 @pytest.mark.parametrize("skew_s", [0, 7200, -7200])
-def test_a_holder_on_another_host_is_judged_by_its_heartbeat_whatever_the_clocks_say(lease, hold, monkeypatch, skew_s):
+def test_a_holder_on_another_host_is_known_by_its_heartbeat_whatever_the_clocks_say(lease, hold, monkeypatch, skew_s):
     process, now = hold("node7"), time.time
     monkeypatch.setattr(leases.time, "time", lambda: now() + skew_s)
     assert lease.take(0).name == f"process {process.pid} on node7"

@@ -16,7 +16,7 @@ from kilonet_workers.monitoring.status import status_of
 from kilonet_workers.run.directory import RunDirectory
 from tests.support.commands import records
 
-# The gap to the next step, the kind, the length of a line, and what a crash left after it.
+# For each record: the steps since the previous one, its kind, its length, and any garbage that a crash left after it.
 lines = st.tuples(
     st.integers(0, 3),
     st.sampled_from(["train", "val"]),
@@ -26,18 +26,22 @@ lines = st.tuples(
 
 
 @given(st.lists(lines, max_size=30), st.sampled_from(["", '{"kind": "val", "st']))
-def test_bisection_and_the_tail_find_what_a_whole_reading_does(tmp_path_factory, lines, torn):
+def test_bisection_and_the_tail_find_the_same_records_as_a_full_read(tmp_path_factory, lines, partial_line):
     run, step, written, text = tmp_path_factory.getbasetemp(), 0, [], ""
-    for gap, kind, length, litter in lines:
+    for gap, kind, length, garbage in lines:
         written.append({"kind": kind, "step": (step := step + gap), "number": len(written), "note": "x" * length})
-        text += json.dumps(written[-1]) + "\n" + litter
-    (run / "metrics.jsonl").write_text(text + torn)
-    assert validations_at(run, range(step + 2)) == {own["step"]: own for own in written if own["kind"] == "val"}
-    assert latest_record(run, "train") == next((own for own in reversed(written) if own["kind"] == "train"), None)
+        text += json.dumps(written[-1]) + "\n" + garbage
+    (run / "metrics.jsonl").write_text(text + partial_line)
+    assert validations_at(run, range(step + 2)) == {
+        record["step"]: record for record in written if record["kind"] == "val"
+    }
+    assert latest_record(run, "train") == next(
+        (record for record in reversed(written) if record["kind"] == "train"), None
+    )
 
 
 def lengthened(run, finished_run, count):
-    """As if it had gone on, and kept only its early checkpoints."""
+    """A copy of the run with records up to step `count`, but with only its early checkpoints."""
     shutil.copytree(finished_run, run)
     last = records(run, "train")[-1]
     with (run / "metrics.jsonl").open("a") as file:
@@ -55,8 +59,10 @@ def test_status_parses_few_records_of_many(run, finished_run, monkeypatch):
 def test_status_gives_the_top_5_of_the_best_top_1s_validation(run, finished_run):
     shutil.copytree(finished_run, run)
     scores = {4: (50, 99), 8: (70, 80), 12: (60, 90)}
-    edited = (own | dict(zip(("top1", "top5"), scores[own["step"]], strict=True)) for own in records(run, "val"))
-    (run / "metrics.jsonl").write_text("".join(json.dumps(own) + "\n" for own in edited))
+    edited = (
+        record | dict(zip(("top1", "top5"), scores[record["step"]], strict=True)) for record in records(run, "val")
+    )
+    (run / "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in edited))
     assert (status := status_of(RunDirectory(run))).best_top1 == 70 and status.best_top5 == 80
 
 
@@ -73,7 +79,7 @@ def test_the_report_does_not_keep_the_records(tmp_path, finished_run):
 
 
 @given(st.integers(0, 3000))
-def test_a_curve_is_thinned_to_the_means_of_neighbours(count):
+def test_a_curve_is_downsampled_to_the_means_of_neighbours(count):
     points = Points()
     for x in range(count):
         points.add(x, 2 * x + 1)

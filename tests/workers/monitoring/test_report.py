@@ -83,7 +83,7 @@ def test_a_browser_shows_two_runs_and_takes_a_class_named_like_a_tag_for_text(od
     assert f"|{TAG}||66.7%|3|" in cells and f"|{TAG}|=1+1,[bold]\\x1b[31m|1|" in cells
 
 
-def test_the_report_needs_no_data_and_takes_runs_of_every_age(odd, tmp_path):
+def test_the_report_needs_no_data_and_takes_runs_of_every_format_version(odd, tmp_path):
     moved = shutil.copytree(odd / "first", tmp_path / "moved")
     (moved / "run.json").write_text('{"format_version": 2, "data": "/gone"}')
     with (moved / "insights/history.jsonl").open("a") as history:
@@ -162,7 +162,7 @@ def test_jinja2_is_not_imported_until_a_report_is_made():
     assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=HANG_S) == "False\n"
 
 
-def test_the_report_never_writes_over_another_kind_of_file(odd):
+def test_the_report_never_overwrites_another_kind_of_file(odd):
     assert "belongs to a run" in refusal("report", odd / "first", "--out", odd / "first/metrics.jsonl")
 
 
@@ -216,7 +216,7 @@ def test_status_gives_a_line_for_each_run(train, run, tmp_path, finished_run, od
     diverged = tmp_path / "diverged\n"
     kilonet(*train, "--out", diverged, "optimizer.lr=1e30", status=1)
     runs = run, diverged, finished_run, REPOSITORY / "tests/stored/run-v1"
-    assert [own["state"] for own in kilonet_json("status", *runs)] == [
+    assert [status["state"] for status in kilonet_json("status", *runs)] == [
         "interrupted",
         "failed",
         "finished",
@@ -231,9 +231,9 @@ def test_status_gives_a_line_for_each_run(train, run, tmp_path, finished_run, od
 
 @pytest.mark.slow
 def test_a_dry_run_counts_what_is_left_and_writes_nothing(train, run):
-    said = kilonet(*train, "--dry-run", "-n", 2, "--workers", 1, "start_size=12", "grow_step=2").stdout
-    assert re.findall(r"ms at (\d+) px, or .*, (\d+) times", said) == [("12", "4"), ("14", "4"), ("16", "4")]
-    assert re.search(r"time +expect \d:\d\d:\d\d .* 12 updates", said) and "3 times" in said and not run.exists()
+    output = kilonet(*train, "--dry-run", "-n", 2, "--workers", 1, "start_size=12", "grow_step=2").stdout
+    assert re.findall(r"ms at (\d+) px, or .*, (\d+) times", output) == [("12", "4"), ("14", "4"), ("16", "4")]
+    assert re.search(r"time +expect \d:\d\d:\d\d .* 12 updates", output) and "3 times" in output and not run.exists()
     kilonet(*train, "--stop-after", 5)
     before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
     assert "for 7 updates" in kilonet(*train, "--dry-run").stdout

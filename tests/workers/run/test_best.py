@@ -17,18 +17,18 @@ def as_json(*arguments):
     return found[0] if isinstance(found, list) else found
 
 
-def test_the_best_may_be_an_early_average(train, run, tmp_path):
-    """One validation label is wrong, so the least sure weights have the least loss, which decides a tie."""
+def test_the_best_may_be_an_early_checkpoints_ema_weights(train, run, tmp_path):
+    """One validation label is wrong, so the least confident weights have the lowest loss, which breaks a tie."""
     data = write_folders(tmp_path / "data")
     shutil.move(data / "val/red/00.JPEG", data / "val/blue/wrong.JPEG")
     success(*train, "--workers", 0, "--data", data, "ema_decay=0.25", "epochs=5", "keep_checkpoints=2")
     scores = [
-        (-record[f"{own}top1"], record[f"{own}loss"], record["step"], own)
+        (-record[f"{prefix}top1"], record[f"{prefix}loss"], record["step"], prefix)
         for record in records(run, "val")
-        for own in ("", "ema_")
+        for prefix in ("", "ema_")
     ]
-    top1, loss, step, whose = min(scores)
-    assert whose == "ema_" and saved_steps(run) == [step, 16, 20]
+    top1, loss, step, best_prefix = min(scores)
+    assert best_prefix == "ema_" and saved_steps(run) == [step, 16, 20]
     found = as_json("eval", run, "--which", "best", "--data", data, *ON_CPU)
     assert (found["top1"], found["loss"]) == pytest.approx((-top1, loss))
     assert as_json("status", run)["best_top1"] == -top1
@@ -43,7 +43,7 @@ def test_scores_on_other_images_are_not_ranked():
     assert best_of([1, 2, 3, 4], validations | {4: record(10)}).step == 1
 
 
-def test_a_run_whose_validation_images_change_starts_its_best_again(train, run, tmp_path):
+def test_a_run_whose_validation_images_change_forgets_its_earlier_best(train, run, tmp_path):
     data = write_folders(tmp_path / "data")
     success(*train, "--workers", 0, "--data", data, "--stop-after", 8)
     easy = as_json("status", run)["best_top1"]

@@ -1,4 +1,4 @@
-"""Saving: when, what is kept, and what damage or a full disk does."""
+"""When checkpoints are saved, which are kept, and what a damaged one or a full disk does."""
 
 import json
 import re
@@ -47,10 +47,10 @@ def test_training_goes_on_while_a_checkpoint_is_written(train, run, tmp_path, fi
 
 @pytest.mark.slow
 def test_the_newest_few_and_the_best_are_kept(train, run, tmp_path):
-    # The rate soars for the last update, and spoils it.
-    spoilt = "schedule={name: step, milestones: [2.75], factor: 300}", "checkpoint_every=1", "keep_checkpoints=2"
-    kilonet(*train, *spoilt, "--stop-after", 9)
-    kilonet(*train, *spoilt)
+    # The learning rate jumps for the last update, which ruins the weights.
+    overrides = "schedule={name: step, milestones: [2.75], factor: 300}", "checkpoint_every=1", "keep_checkpoints=2"
+    kilonet(*train, *overrides, "--stop-after", 9)
+    kilonet(*train, *overrides)
     validations = records(run, "val")
     assert validations[1]["loss"] < validations[0]["loss"] and validations[2]["top1"] < validations[1]["top1"]
     assert saved_steps(run) == [8, 11, 12]
@@ -84,9 +84,9 @@ def test_a_damaged_checkpoint_is_reported_and_the_one_before_is_used(train, run,
 
 @settings(max_examples=300)
 @given(st.floats(0, 1, exclude_max=True))
-def test_a_flipped_bit_never_goes_unnoticed(finished_run, tmp_path_factory, place):
+def test_a_flipped_bit_never_goes_unnoticed(finished_run, tmp_path_factory, fraction):
     original, path = checkpoint_path(finished_run, 12), tmp_path_factory.getbasetemp() / "flipped.safetensors"
-    path.write_bytes(flip(original.read_bytes(), int(place * original.stat().st_size)))
+    path.write_bytes(flip(original.read_bytes(), int(fraction * original.stat().st_size)))
     try:
         found = read_checkpoint(path)
     except api.InputError:
@@ -97,7 +97,7 @@ def test_a_flipped_bit_never_goes_unnoticed(finished_run, tmp_path_factory, plac
     assert all((found.weights[name] == values).all() for name, values in expected.weights.items())
 
 
-def test_a_run_with_no_whole_checkpoint_is_not_started_again(train, run, finished_run):
+def test_a_run_with_no_intact_checkpoint_is_not_started_from_scratch(train, run, finished_run):
     shutil.copytree(finished_run, run)
     for path in list_checkpoints(run):
         path.write_bytes(b"lost")
@@ -161,7 +161,7 @@ def test_a_small_or_read_only_disk_is_refused_at_the_start(train, disk):
     ],
     ids=["version", "key", "layer"],
 )
-def test_a_whole_checkpoint_of_a_later_release_is_not_taken_for_damaged(train, run, finished_run, change):
+def test_an_intact_checkpoint_of_a_later_release_is_not_taken_for_damaged(train, run, finished_run, change):
     newest = checkpoint_path(shutil.copytree(finished_run, run), 12)
     tensors, metadata = load_file(newest), read_metadata(newest)
     del metadata["checksum"]

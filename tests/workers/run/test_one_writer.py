@@ -24,7 +24,7 @@ from tests.support.commands import (
 )
 from tests.support.jobs import Gate, RunningJob, hooked_model
 
-# As a second node sees a lock that is node-local, and as a mount without locks answers.
+# Bodies for flock(): how a node-local lock behaves on a second node, and how a mount without locks answers.
 LOCKS = {"node-local": "return 0;", "failing": "errno = ENOSYS; return -1;"}
 
 
@@ -33,7 +33,7 @@ def on_another_host(arguments):
     return ["unshare", "-ru", "sh", "-c", 'hostname node7 && exec "$@"', "sh", *arguments]
 
 
-def reach(gate, job, run):
+def wait_for_first_save(gate, job, run):
     job.wait_until(gate.is_reached)
     job.wait_until(lambda: saved_steps(run) == [4] and json.loads((run / "run.json").read_text())["has_saved"])
 
@@ -49,7 +49,7 @@ def test_without_a_shared_flock_a_second_job_is_refused_and_stop_works(train, ru
     monkeypatch.setenv("LD_PRELOAD", str(tmp_path / "flock.so"))
     gate = Gate(tmp_path)
     with RunningJob(on_another_host(command(*train, gate.model))) as job:
-        reach(gate, job, run)
+        wait_for_first_save(gate, job, run)
         before = files_of(run)
         assert "is locked by a job that is still running" in kilonet(*train, status=2).stderr
         assert files_of(run) == before and " on node7" in kilonet("status", run).stdout
@@ -63,7 +63,7 @@ def test_without_a_shared_flock_a_second_job_is_refused_and_stop_works(train, ru
 def test_a_job_that_wakes_after_it_was_taken_over_writes_nothing(train, run, tmp_path, finished_run):
     gate = Gate(tmp_path)
     with RunningJob(on_another_host(command(*train, gate.model))) as job:
-        reach(gate, job, run)
+        wait_for_first_save(gate, job, run)
         job.process.send_signal(signal.SIGSTOP)
         os.waitid(os.P_PID, job.process.pid, os.WSTOPPED)
         os.utime(run / "run.lock", (time.time() - 60,) * 2)
@@ -81,7 +81,7 @@ def test_a_job_that_wakes_after_it_was_taken_over_writes_nothing(train, run, tmp
 def test_an_old_job_never_writes_into_a_new_run_of_the_same_name(train, run, tmp_path, finished_run, how):
     gate, old = Gate(tmp_path), tmp_path / "run-old"
     with RunningJob(command(*train, gate.model, "--tensorboard")) as job:
-        reach(gate, job, run)
+        wait_for_first_save(gate, job, run)
         if how == "mv":
             run.rename(old)
         else:
@@ -116,7 +116,7 @@ def test_a_new_token_shuts_earlier_ranks_out_and_never_frees_the_run(run):
 
 
 @pytest.mark.parametrize("state", ["finished", "running"])
-def test_records_whose_checkpoints_were_cleared_are_never_written_over(train, run, finished_run, state):
+def test_records_whose_checkpoints_were_cleared_are_never_overwritten(train, run, finished_run, state):
     shutil.copytree(finished_run, run)
     (run / "run.state").write_text(f"{state}\n")
     shutil.rmtree(run / "checkpoints")
@@ -127,7 +127,7 @@ def test_records_whose_checkpoints_were_cleared_are_never_written_over(train, ru
 
 
 @pytest.mark.parametrize("stored", ["run-v1", "run-v3", "run-v5"])
-def test_nor_are_those_of_an_earlier_release(train, run, stored):
+def test_an_earlier_releases_records_without_checkpoints_are_not_overwritten_either(train, run, stored):
     shutil.copytree(REPOSITORY / "tests/stored" / stored, run)
     if stored == "run-v1":  # it ends before its first validation, and has no state to show that it saved
         with (run / "metrics.jsonl").open("a") as file:

@@ -14,7 +14,7 @@ ON_CPU = "--device", "cpu", "--workers", 0
 
 @pytest.fixture
 def halfway(tmp_path, data, run):
-    """Its recipe's file is gone."""
+    """A run that stopped after step 6 of 12, and whose recipe file has since been deleted."""
     (tmp_path / "gone.yaml").write_text(TINY_RECIPE)
     success("train", "gone.yaml", "--data", data, "--out", run, "--stop-after", 6, *ON_CPU, cwd=tmp_path)
     (tmp_path / "gone.yaml").unlink()
@@ -22,7 +22,7 @@ def halfway(tmp_path, data, run):
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_it_needs_nothing_but_the_run(halfway, finished_run, ranks):
+def test_resume_needs_nothing_but_the_run(halfway, finished_run, ranks):
     kilonet("resume", halfway, "-n", ranks, *ON_CPU)
     assert_same_run(halfway, finished_run)
 
@@ -33,27 +33,27 @@ def test_a_key_that_changes_the_result_needs_a_branch(halfway):
     assert [record["step"] for record in records(halfway, "train")] == [1, 2, 3, 4, 5, 6, 9, 12]
 
 
-def test_a_branch_keeps_every_other_setting_and_says_what_the_rate_will_do(finished_run, run):
-    said = success("resume", finished_run, "--out", run, "epochs=6", *ON_CPU)
-    parent, branch = (yaml.safe_load((own / "config.yaml").read_text()) for own in (finished_run, run))
+def test_a_branch_keeps_every_other_setting_and_says_what_the_learning_rate_will_do(finished_run, run):
+    output = success("resume", finished_run, "--out", run, "epochs=6", *ON_CPU)
+    parent, branch = (yaml.safe_load((path / "config.yaml").read_text()) for path in (finished_run, run))
     assert branch == parent | {"epochs": 6}
-    before, rates = records(finished_run, "train")[-1]["lr"], [record["lr"] for record in records(run, "train")]
-    assert f"rate was {before:.3g}. It goes on at {rates[0]:.3g}, " in said and f"to {rates[-1]:.3g} at step 24" in said
+    before, lrs = records(finished_run, "train")[-1]["lr"], [record["lr"] for record in records(run, "train")]
+    assert f"rate was {before:.3g}. It goes on at {lrs[0]:.3g}, " in output and f"to {lrs[-1]:.3g} at step 24" in output
     assert "finished" in success("resume", finished_run, "--out", run, "epochs=6", *ON_CPU)
 
 
-def test_what_it_cannot_go_on_with_is_refused(halfway, data, tmp_path):
+def test_a_run_that_cannot_be_resumed_is_refused(halfway, data, tmp_path):
     assert "not a run directory" in refusal("resume", data)
-    (marker := halfway / "run.json").write_text(marker.read_text().replace(str(data), "/moved"))
+    (info := halfway / "run.json").write_text(info.read_text().replace(str(data), "/moved"))
     assert "no longer at /moved; give --data" in refusal("resume", halfway)
-    marker.write_text('{"format_version": 99}')
+    info.write_text('{"format_version": 99}')
     assert "needs a newer kilonet" in refusal("resume", halfway, "--data", data)
 
 
 def test_a_key_taken_out_of_the_users_file_keeps_its_stored_value(halfway, data, tmp_path, finished_run):
     (tmp_path / "less.yaml").write_text(TINY_RECIPE.replace("label_smoothing: 0.1\n", ""))
-    said = success("train", tmp_path / "less.yaml", "--data", data, "--out", halfway, *ON_CPU)
-    assert "keeping the run's label_smoothing: 0.1" in said
+    output = success("train", tmp_path / "less.yaml", "--data", data, "--out", halfway, *ON_CPU)
+    assert "keeping the run's label_smoothing: 0.1" in output
     assert_same_run(halfway, finished_run)
 
 

@@ -34,7 +34,7 @@ def halfway(tmp_path_factory, recipe, data):
 
 
 @pytest.mark.slow
-def test_a_stopped_run_resumes_to_the_same_bits(train, run, halfway, finished_run, data, tmp_path):
+def test_a_stopped_run_resumes_to_a_bitwise_identical_result(train, run, halfway, finished_run, data, tmp_path):
     shutil.copytree(halfway, run)
     assert "stopped after step 6" in kilonet(*train, "--stop-after", 5).stdout
     assert files_of(run) == files_of(halfway)
@@ -47,7 +47,7 @@ def test_a_stopped_run_resumes_to_the_same_bits(train, run, halfway, finished_ru
     assert_same_run(run, finished_run)
 
 
-def test_records_past_the_checkpoint_are_made_again_and_not_doubled(train, run, finished_run):
+def test_records_past_the_checkpoint_are_rewritten_and_not_duplicated(train, run, finished_run):
     shutil.copytree(finished_run, run)
     list_checkpoints(run)[-1].rename(run / "checkpoints/.step-00000011.safetensors.partial")
     with (run / "metrics.jsonl").open("a") as file:
@@ -101,21 +101,21 @@ def test_a_changed_recipe_is_refused_with_the_difference(train, run, halfway, tm
     assert files_of(run) == files_of(halfway)
 
 
-def test_other_hardware_draws_a_warning(train, run, halfway):
+def test_other_hardware_gives_a_warning(train, run, halfway):
     shutil.copytree(halfway, run)
     output = kilonet(*train, "--device", "cuda-emu", "--stop-after", 7).stdout
     assert "not be bitwise identical to an uninterrupted run's, because device was cpu and is now cuda-emu" in output
 
 
-def test_an_edited_installation_draws_a_warning(train, run, halfway, tmp_path):
+def test_an_edited_installation_gives_a_warning(train, run, halfway, tmp_path):
     shutil.copytree(halfway, run)
     shutil.copytree(REPOSITORY / "workers", tmp_path / "edited")
-    (tmp_path / "edited/kilonet_workers/addition.py").write_text("RATE = 2\n")
+    (tmp_path / "edited/kilonet_workers/addition.py").write_text("ADDED = 2\n")
     output = kilonet(*train, "--stop-after", 7, env={"PYTHONPATH": str(tmp_path / "edited")}).stdout
     assert re.search(r"not be bitwise identical .* because kilonet was \S+ and is now \S+\n", output)
 
 
-def test_a_branch_with_no_change_goes_on_as_its_parent_would(train, run, halfway, finished_run, tmp_path):
+def test_a_branch_with_no_change_continues_as_its_parent_would(train, run, halfway, finished_run, tmp_path):
     parent = shutil.copytree(halfway, tmp_path / "parent")
     assert "nothing has changed" in kilonet(*train, "--from", parent, "--stop-after", 7).stdout
     assert files_of(parent) == files_of(halfway)
@@ -125,7 +125,7 @@ def test_a_branch_with_no_change_goes_on_as_its_parent_would(train, run, halfway
     assert [record["step"] for record in records(run, "train")] == list(range(7, 13))
 
 
-def test_a_branch_takes_the_change_and_keeps_its_place_in_epochs(train, run, finished_run):
+def test_a_branch_takes_the_change_and_keeps_its_position_in_epochs(train, run, finished_run):
     parent = checkpoint_path(finished_run, 8)
     output = kilonet(*train, "--from", parent, "batch=6", "optimizer.lr=0", "-n", 2).stdout
     assert "after step 16: batch was 12 and is now 6; optimizer.lr was 0.1 and is now 0.0" in output

@@ -29,7 +29,7 @@ def directives(script):
     return dict(re.findall(r"^#SBATCH --([\w-]+)=?(.*)", script, re.MULTILINE))
 
 
-def test_it_refuses_in_trains_own_words(slurm_job, train, run, data, tmp_path, finished_run):
+def test_slurm_refuses_with_the_same_messages_as_train(slurm_job, train, run, data, tmp_path, finished_run):
     (tmp_path / "empty").mkdir()
     (tmp_path / "file").touch()
     other_run = shutil.copytree(finished_run, tmp_path / "other")
@@ -121,14 +121,13 @@ def test_the_site_files_text_stays_as_it_was_written(slurm_job, site):
     assert re.findall(r"^export \w=(.*)", script, re.MULTILINE) == ["010", "yes", "1.50", '""', "1e3", "1_0"]
 
 
-def test_memory_follows_the_job_unless_the_user_has_said(slurm_job, site, tmp_path):
+def test_memory_follows_the_job_unless_the_user_sets_it(slurm_job, site, tmp_path):
     def megabytes(*options):
         return int(directives(success(*slurm_job, *options))["mem"].removesuffix("M"))
 
     one = megabytes()
-    assert one < megabytes("--workers", 3) and 3 * one < megabytes("--ranks-per-node", 4) < megabytes(
-        "--gpus-per-node", 4
-    )
+    assert one < megabytes("--workers", 3)
+    assert 3 * one < megabytes("--ranks-per-node", 4) < megabytes("--gpus-per-node", 4)
     assert megabytes("--sweep", "model=resnet18,resnet50") == megabytes("model=resnet50") > megabytes("model=resnet18")
     for text, mem in (
         ("mem: 64 GB", "64G"),
@@ -140,7 +139,7 @@ def test_memory_follows_the_job_unless_the_user_has_said(slurm_job, site, tmp_pa
         assert directives(success(*slurm_job)).get("mem") == mem
 
 
-def test_it_says_when_several_nodes_would_use_the_extras_mpich(slurm_job):
+def test_several_nodes_on_the_mpi_extras_mpich_give_a_warning(slurm_job):
     def warns(*options):
         return "mpi extra's MPICH" in in_this_process(*slurm_job, *options).stderr
 
@@ -165,12 +164,12 @@ def test_it_says_when_several_nodes_would_use_the_extras_mpich(slurm_job):
 def test_srun_gets_the_librarys_plugin_or_else_the_sites_default(
     slurm_job, site, tmp_path, monkeypatch, library, text, plugin
 ):
-    """No such library can be installed here, so each is given by the way in which it describes itself."""
+    """No such library can be installed here, so each is represented by its version text."""
     monkeypatch.setattr(mpi_setup, "library_description", lambda: library)
     monkeypatch.setattr(mpi_setup, "distributions", lambda name: ())
     (tmp_path / "libpmi2.so").touch()
     site(text)
     done = in_this_process(*slurm_job, "--nodes", 2, env={"LD_LIBRARY_PATH": str(tmp_path)})
-    assert re.findall(r"^launch=.* --mpi=(\w+)", done.stdout, re.MULTILINE) == [plugin] * bool(plugin)
+    assert re.findall(r"^launch=.* --mpi=(\w+)", done.stdout, re.MULTILINE) == ([plugin] if plugin else [])
     assert (f"export I_MPI_PMI_LIBRARY={tmp_path}/libpmi2.so" in done.stdout) == ("Intel" in library)
     assert ("cray-mpich-abi" in done.stderr) == (text == "mpi: cray")

@@ -134,7 +134,7 @@ def test_srun_with_the_wrong_plugin_is_refused(cluster, train, run, plugin):
     assert done.returncode == 2 and "srun --mpi=pmi2" in done.stderr and not run.exists()
 
 
-def test_mpich_starts_whatever_the_heap_holds(cluster, train, run, finished_run):
+def test_mpich_starts_with_garbage_in_uninitialised_memory(cluster, train, run, finished_run):
     dirty = "env", "MALLOC_PERTURB_=165"
     done = cluster.run("srun", "-K", "-N2", "--time=2", "--mpi=pmi2", *dirty, *command(*train))
     assert "mpi/pmi2" not in done.stderr
@@ -164,7 +164,7 @@ def test_the_script_asks_again_when_squeue_and_scontrol_fail(cluster, train, run
 
 
 @pytest.mark.parametrize("start", ["{} -n 2", "SLURM_OVERLAP=1 mpirun -n 2 {}", "{}"])
-def test_an_interactive_shell_is_no_rank(cluster, train, run, start):
+def test_an_interactive_shell_is_not_taken_for_a_rank(cluster, train, run, start):
     inner = start.format(shlex.join(command(*train)))
     shell = shlex.join(
         ["srun", "-N1", "-n2", "--time=2", "--mpi=pmi2", "--pty", "bash", "-c", f"[ $SLURM_PROCID != 0 ] || {inner}"]
