@@ -1,7 +1,7 @@
-"""Times an epoch of imagenette-64 on two ranks beside PyTorch's DistributedDataParallel, in turns.
+"""Times an epoch of imagenette-64 on two ranks in kilonet and under PyTorch's DistributedDataParallel, alternately.
 
-kilonet's time is its whole command's, with starting and the checkpoint. PyTorch's is of its loops alone, with the
-settings that were fastest in a short trial.
+kilonet is timed over its whole command, including start-up and the checkpoint. PyTorch is timed over its training and
+validation loops alone, with the settings that were fastest in a short trial.
 """
 
 import argparse
@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from torch_settings import CHANGES, find_fastest, run_with
+from torch_settings import SETTINGS, find_fastest, run_with
 from turns import HERE, KILONET, records, run, spread
 
 TRIAL_STEPS = 20
@@ -34,14 +34,16 @@ def main() -> None:
     if not (options.data / "train").is_dir():
         parser.error(f"{options.data} has no folder named train")
     pytorch = options.torch_python, HERE / "torch_epoch.py", options.data
-    kept, _ = find_fastest(CHANGES, *pytorch, "--steps", TRIAL_STEPS)
+    best_settings, _ = find_fastest(SETTINGS, *pytorch, "--steps", TRIAL_STEPS)
     kilonet_epoch(options.data, "--stop-after", 1)  # compiles, and indexes the data
-    rounds = [(kilonet_epoch(options.data), run_with(kept, *pytorch)) for _ in range(options.rounds)]
-    for name, results in zip(("kilonet", ", ".join(["PyTorch", *kept])), zip(*rounds, strict=True), strict=True):
-        print(
-            f"{name}: {spread((r['seconds'] for r in results), 1)} s, top-1 {spread((r['top1'] for r in results), 1)}"
-        )
-    print(f"kilonet's time over PyTorch's: {spread(one['seconds'] / other['seconds'] for one, other in rounds)}")
+    rounds = [(kilonet_epoch(options.data), run_with(best_settings, *pytorch)) for _ in range(options.rounds)]
+    for name, results in zip(
+        ("kilonet", ", ".join(["PyTorch", *best_settings])), zip(*rounds, strict=True), strict=True
+    ):
+        seconds = spread((result["seconds"] for result in results), 1)
+        top1 = spread((result["top1"] for result in results), 1)
+        print(f"{name}: {seconds} s, top-1 {top1}")
+    print(f"kilonet's time / PyTorch's: {spread(ours['seconds'] / theirs['seconds'] for ours, theirs in rounds)}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Two network namespaces joined by a link of a given speed, and ranks in them. Needs root, ip and tc."""
+"""Joins two network namespaces by a link of a given speed, and runs ranks in them. Needs root, ip and tc."""
 
 import os
 import subprocess
@@ -18,6 +18,7 @@ def _ip(*arguments: object) -> None:
 
 @contextmanager
 def linked_namespaces(bytes_per_s: float) -> Iterator[tuple[str, str]]:
+    """Creates the two namespaces, yields their names, and deletes them afterwards."""
     first, second = names = f"kilonet-{os.getpid()}-a", f"kilonet-{os.getpid()}-b"
     with ExitStack() as cleanup:
         for name in names:
@@ -30,13 +31,14 @@ def linked_namespaces(bytes_per_s: float) -> Iterator[tuple[str, str]]:
                 _ip("-n", name, "link", "set", "dev", device, "up")
             shaping = "rate", f"{8 * bytes_per_s:.0f}bit", "burst", "256kb", "latency", "50ms"
             subprocess.run(["tc", "-n", name, "qdisc", "add", "dev", "link", "root", "tbf", *shaping], check=True)
-        time.sleep(1.5)  # the kernel takes up to a second to call a link running, and until then UCX passes it over
+        time.sleep(1.5)  # the kernel takes up to a second to mark a link as running, and until then UCX ignores it
         yield names
 
 
 def in_namespaces(names: Sequence[str], *command: object) -> list[object]:
-    """An mpirun command with a rank in each, pinned to the cores in turn."""
-    cores, arguments = sorted(os.sched_getaffinity(0)), list[object]()
+    """An mpirun command with one rank for each of the namespaces in `names`, pinned to the cores round-robin."""
+    cores = sorted(os.sched_getaffinity(0))
+    arguments: list[object] = []
     for rank, name in enumerate(names):
         arguments += ":", "-n", 1, "ip", "netns", "exec", name, "taskset", "-c", cores[rank % len(cores)], *command
     return [MPIRUN, *arguments[1:]]

@@ -1,4 +1,4 @@
-"""Times `kilonet status` and `report` on a run of 500,000 records, beside one of 500."""
+"""Times `kilonet status` and `report` on a run of 500,000 records and on one of 500."""
 
 import argparse
 import json
@@ -20,26 +20,27 @@ VALIDATE_EVERY = 100
 
 
 def lengthened(run: Path, length: int) -> Path:
-    """The sample's records, repeated. Three checkpoints are at its end, and the best is in the middle."""
+    """Copies the sample run with its records repeated. It gets three checkpoints at the end and the best halfway."""
     shutil.copytree(SAMPLE, run)
     trained, validated = (next(records_of(run, kind)) for kind in ("train", "val"))
     last = length - length // (VALIDATE_EVERY + 1)
-    ends = range(VALIDATE_EVERY, last + 1, VALIDATE_EVERY)
+    validation_steps = range(VALIDATE_EVERY, last + 1, VALIDATE_EVERY)
+    best_step = validation_steps[len(validation_steps) // 2]
     with metrics_path(run).open("w") as file:
         for step in range(1, last + 1):
-            records = [trained, validated | {"top1": 90 if step == ends[len(ends) // 2] else 50}][: 1 + (step in ends)]
-            file.writelines(json.dumps(record | {"step": step}) + "\n" for record in records)
-    for step in {ends[len(ends) // 2], *ends[-3:]}:
+            file.write(json.dumps(trained | {"step": step}) + "\n")
+            if step in validation_steps:
+                file.write(json.dumps(validated | {"step": step, "top1": 90 if step == best_step else 50}) + "\n")
+    for step in {best_step, *validation_steps[-3:]}:
         shutil.copy(list_checkpoints(SAMPLE)[-1], checkpoint_path(run, step))
     return run
 
 
 def cost(*arguments: object) -> tuple[float, float]:
-    """Seconds, and the peak of resident megabytes."""
+    """Runs a kilonet command, and returns its time in seconds and its peak resident memory in MiB."""
+    command = [sys.executable, "-m", "kilonet_workers", *map(str, arguments)]
     began = time.perf_counter()
-    with subprocess.Popen(
-        [sys.executable, "-m", "kilonet_workers", *map(str, arguments)], stdout=subprocess.PIPE
-    ) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         _, status, usage = os.wait4(process.pid, 0)
         assert status == 0 and (arguments[0] != "status" or b"90.00%" in process.stdout.read())
     return time.perf_counter() - began, usage.ru_maxrss / 1024
@@ -53,8 +54,10 @@ def main() -> None:
         runs = [lengthened(Path(folder, str(length)), length) for length in LENGTHS]
         for name, *options in (["status"], ["report", "--out", Path(folder, "report.html")]):
             costs = [[cost(name, run, *options) for run in runs] for _ in rounds]
+            short_costs, long_costs = zip(*costs, strict=True)
             for index, unit in enumerate(("s", "MB")):
-                short, long = (statistics.median(own[which][index] for own in costs) for which in (0, 1))
+                short = statistics.median(measured[index] for measured in short_costs)
+                long = statistics.median(measured[index] for measured in long_costs)
                 print(f"{name}: {short:.2f} {unit} and {long:.2f} {unit}, a ratio of {long / short:.2f}")
 
 

@@ -23,6 +23,7 @@ def pause() -> bool:
 
 
 def one_rank(placement: str) -> None:
+    """Runs in each rank. `placement` has a letter for each rank's node, such as "aabb"."""
     comm, values, times = MpiCommunicator(), np.zeros(BUCKET_VALUES, np.int64), []
     for is_flat in (True, False):
         if not is_flat:
@@ -30,7 +31,7 @@ def one_rank(placement: str) -> None:
         seconds = []
         for _ in range(ROUNDS):
             values[:] = comm.rank
-            comm.allreduce_bucket(np.zeros(1, np.int64), pause)
+            comm.allreduce_bucket(np.zeros(1, np.int64), pause)  # a barrier
             start = time.perf_counter()
             comm.allreduce_bucket(values, pause)
             comm.allreduce_bucket(np.zeros(1, np.int64), pause)

@@ -1,4 +1,4 @@
-"""Times what a run's safety costs on one rank: exact sums beside fp32, and a checkpoint beside a step."""
+"""Measures on one rank what reduce=exact costs against reduce=fp32, and what a checkpoint costs against a step."""
 
 import argparse
 import statistics
@@ -20,7 +20,7 @@ from kilonet_workers.run.saving import Saver
 CLASSES = 1000
 
 
-def prepared(options: argparse.Namespace, reduce: str) -> Replica:
+def warmed_up_replica(options: argparse.Namespace, reduce: str) -> Replica:
     blueprint = load_blueprint(
         options.model, [f"batch={options.batch}", f"micro_batch={options.batch}", f"reduce={reduce}"]
     )
@@ -32,6 +32,7 @@ def prepared(options: argparse.Namespace, reduce: str) -> Replica:
 
 
 def step_s(replica: Replica) -> float:
+    """Makes one update on random images, and returns the seconds that it took."""
     batch, size, generator = replica.recipe.batch, replica.recipe.image_size, np.random.default_rng(0)
     images, labels = generator.integers(0, 256, (batch, size, size, 3), np.uint8), generator.integers(0, CLASSES, batch)
     start = time.perf_counter()
@@ -46,16 +47,16 @@ def summarised(ratios: list[float]) -> str:
     return f"{median:.3f} (quartiles {lower:.3f} to {upper:.3f})"
 
 
-def compare_sums(exact: Replica, real: Replica, rounds: int) -> None:
+def compare_reductions(exact: Replica, fp32: Replica, rounds: int) -> None:
     # Each goes first as often as the other, so a drift in the machine's speed favours neither.
-    times = [[step_s(replica) for replica in (exact, real, real, exact)] for _ in range(rounds)]
+    times = [[step_s(replica) for replica in (exact, fp32, fp32, exact)] for _ in range(rounds)]
     print(f"exact / fp32: {summarised([(a + d) / (b + c) for a, b, c, d in times])}")
-    print(f"a step takes {statistics.median(own[0] for own in times):.2f} s")
+    print(f"a step takes {statistics.median(round_times[0] for round_times in times):.2f} s")
 
 
 def compare_saving(replica: Replica, run: ClaimedRun, rounds: int) -> None:
     run.begin(replica.recipe, 0, Marker())
-    waits, delays, spares = [], [], []
+    waits, delays, intervals_s, percentages = [], [], [], []
     origin = Snapshot(replica.network, replica.recipe, index_names(CLASSES), {})
     with Saver(run, replica, origin, for_restarts=True) as saver:
         for step in range(1, rounds + 1):
@@ -68,12 +69,12 @@ def compare_saving(replica: Replica, run: ClaimedRun, rounds: int) -> None:
                 steps += 1
             delays.append((time.perf_counter() - start) / plain_s - steps)
             saver.finish()
-            spares.append((delays[-1] * plain_s, saver.spare_every_s))
+            intervals_s.append(saver.spare_every_s)
+            percentages.append(100 * delays[-1] * plain_s / intervals_s[-1])
     print(f"the wait for a checkpoint / a step: {summarised(waits)}")
-    print(f"the same, with the slowing of the steps beside the write: {summarised(delays)}")
-    shares = [100 * delay_s / every_s for delay_s, every_s in spares]
-    print(f"with --restarts, seconds between spares: {summarised([every_s for _, every_s in spares])}")
-    print(f"and the percentage of the time that they take: {summarised(shares)}")
+    print(f"the same, plus the slowdown of the steps during the write: {summarised(delays)}")
+    print(f"with --restarts, seconds between restart checkpoints: {summarised(intervals_s)}")
+    print(f"and the percentage of the time that they take: {summarised(percentages)}")
     print(f"a checkpoint is {run.checkpoints()[rounds].stat().st_size / 1e6:.0f} MB")
 
 
@@ -85,10 +86,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--folder", default=".", help="on the disk that checkpoints would go to")
     options = parser.parse_args()
-    exact = prepared(options, "exact")
+    exact = warmed_up_replica(options, "exact")
     gradients = f"{exact.layout.gradient_buffer_size:,} gradients"
     print(f"{options.model}, batch {options.batch}, on {exact.backend.description}; {gradients}")
-    compare_sums(exact, prepared(options, "fp32"), options.rounds)
+    compare_reductions(exact, warmed_up_replica(options, "fp32"), options.rounds)
     with tempfile.TemporaryDirectory(dir=options.folder) as folder, claim(Path(folder)) as run:
         compare_saving(exact, run, options.rounds)
 

@@ -1,4 +1,6 @@
-"""Trains ResNet-18 at 224 px on one rank and on two, with a core each, and on two across a slow link, in turns.
+"""Times ResNet-18 at 224 px on one rank, on two, and on two across a slow link. Each rank has one core.
+
+The cases alternate, so that a drift in the machine's speed affects them all.
 
 The link is slowed until the allreduce takes about half as long as backward. It needs root, so --no-link leaves it out.
 Two separate jobs with half the batch each, side by side, show what the machine allows with no communication at all.
@@ -34,7 +36,7 @@ def training(data: Path, out: Path, batch: int = BATCH) -> tuple[object, ...]:
 def timed(
     command: Sequence[object], out: Path, variables: Mapping[str, str] | None = None, batch: int = BATCH
 ) -> dict[str, float]:
-    """Medians of the logged times."""
+    """Runs the training command, and returns the medians of the times that it logged after warming up."""
     run(*command, variables=variables)
     warm = [record | {"step_ms": 1e3 * batch / record["images_per_s"]} for record in records(out, "train")]
     keys = "step_ms", "data_ms", "compute_ms", "communication_ms"
@@ -42,37 +44,39 @@ def timed(
 
 
 def timed_apart(data: Path, out: Path) -> dict[str, float]:
-    """The slower job's."""
+    """Runs two independent jobs at once, with half the batch each, and returns the slower one's times."""
 
     def job(rank: int) -> dict[str, float]:
-        own, batch = out / str(rank), BATCH // 2
-        return timed([*pinned(rank), *training(data, own, batch)], own, batch=batch)
+        job_out, batch = out / str(rank), BATCH // 2
+        return timed([*pinned(rank), *training(data, job_out, batch)], job_out, batch=batch)
 
     with ThreadPoolExecutor(2) as threads:
         return max(threads.map(job, (0, 1)), key=lambda times: times["step_ms"])
 
 
 def backward_ms() -> float:
-    kernels = run_json(*pinned(0), *KILONET, "bench", "step", MODEL, "--device", "cpu", "--profile", "--json")[
-        "kernels"
-    ]
+    """The time of one micro-batch's backward pass, from the kernels that follow the loss and its metrics."""
+    profile = run_json(*pinned(0), *KILONET, "bench", "step", MODEL, "--device", "cpu", "--profile", "--json")
+    kernels = profile["kernels"]
     first = [kernel["kernel"] for kernel in kernels].index("AccumulateMetrics") + 1
     return sum(kernel["ms"] for kernel in kernels[first:] if kernel["layer"] != "update")
 
 
 def report_link(names: Sequence[str], rounds: list[dict[str, dict[str, float]]], classes: int, scratch: Path) -> None:
+    """Prints how much of the allreduce overlapped with backward, and how well `summary` predicts the step's time."""
+    bench = in_namespaces(names, *KILONET, "bench", "allreduce", "--device", "cpu", "--json")
     measured = scratch / "allreduce.json"
-    measured.write_text(
-        run(*in_namespaces(names, *KILONET, "bench", "allreduce", "--device", "cpu", "--json"), variables=OVER_TCP)[0]
-    )
-    alone_ms = statistics.median(one["two"]["data_ms"] + one["two"]["compute_ms"] for one in rounds)
+    measured.write_text(run(*bench, variables=OVER_TCP)[0])
+    alone_ms = statistics.median(times["two"]["data_ms"] + times["two"]["compute_ms"] for times in rounds)
     summary = *KILONET, "summary", MODEL, "--device", "cpu", "--classes", classes, "--json"
     predicted = run_json(*summary, "--allreduce", measured, "--step-ms", alone_ms)["prediction"][0]
-    allreduce_ms, added = predicted["allreduce_ms"], [one["link"]["step_ms"] - one["two"]["step_ms"] for one in rounds]
+    allreduce_ms = predicted["allreduce_ms"]
+    added_ms = [times["link"]["step_ms"] - times["two"]["step_ms"] for times in rounds]
+    waited_ms = [times["link"]["communication_ms"] for times in rounds]
     print(f"the allreduce alone takes {allreduce_ms:,.0f} ms on the link")
-    print(f"hidden, by the step's growth: {spread(1 - ms / allreduce_ms for ms in added)}")
-    print(f"hidden, by the logged wait: {spread(1 - one['link']['communication_ms'] / allreduce_ms for one in rounds)}")
-    print(f"predicted step over measured: {spread(predicted['step_ms'] / one['link']['step_ms'] for one in rounds)}")
+    print(f"share that overlapped, from the step's time: {spread(1 - ms / allreduce_ms for ms in added_ms)}")
+    print(f"share that overlapped, from the logged wait: {spread(1 - ms / allreduce_ms for ms in waited_ms)}")
+    print(f"predicted step / measured: {spread(predicted['step_ms'] / times['link']['step_ms'] for times in rounds)}")
 
 
 def main() -> None:
@@ -100,11 +104,12 @@ def main() -> None:
                 times["link"] = timed(in_namespaces(names, *training(options.data, linked)), linked, OVER_TCP)
             rounds.append(times)
         for case in rounds[0]:
-            print(
-                f"{case}: " + ", ".join(f"{key} {spread((r[case][key] for r in rounds), 0)}" for key in rounds[0][case])
-            )
+            parts = (f"{key} {spread((r[case][key] for r in rounds), 0)}" for key in rounds[0][case])
+            print(f"{case}: {', '.join(parts)}")
         for case, name in ("two", "two ranks"), ("apart", "two separate jobs"):
-            print(f"{name} over one rank: {spread(r['one']['step_ms'] / r[case]['step_ms'] for r in rounds)}")
+            print(
+                f"speed-up of {name} over one rank: {spread(r['one']['step_ms'] / r[case]['step_ms'] for r in rounds)}"
+            )
         if names:
             report_link(names, rounds, classes, Path(scratch))
 

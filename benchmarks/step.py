@@ -1,12 +1,12 @@
-"""Times a training step in kilonet and in PyTorch, in turns, and prints their ratios with the spread.
+"""Times a training step in kilonet and in PyTorch, alternately, and prints the median and range of their ratios.
 
-PyTorch first tries its settings, one change at a time, and then keeps the fastest.
+PyTorch first tries its optional settings, one at a time, and keeps those that make it faster.
 """
 
 import argparse
 import sys
 
-from torch_settings import CHANGES, find_fastest, run_with
+from torch_settings import SETTINGS, find_fastest, run_with
 from turns import HERE, KILONET, run_json, spread
 
 
@@ -15,18 +15,18 @@ def compare(model: str, options: argparse.Namespace) -> None:
     pytorch = options.torch_python, HERE / "torch_step.py", *shape
     kilonet = *KILONET, "bench", "step", *shape, "--json"
     print(model)
-    changes = [change for change in CHANGES if not (options.eager and change == "compiled")]
-    kept, trials = find_fastest(changes, *pytorch)
-    rounds = [(run_json(*kilonet), run_with(kept, *pytorch)) for _ in range(options.rounds)]
+    candidates = [name for name in SETTINGS if not (options.eager and name == "compiled")]
+    best_settings, trials = find_fastest(candidates, *pytorch)
+    rounds = [(run_json(*kilonet), run_with(best_settings, *pytorch)) for _ in range(options.rounds)]
     ours, theirs = zip(*rounds, strict=True)
     least_mb = min(result["peak_mb"] for result in (*trials, *theirs))
     names = f"kilonet on {ours[0]['device']}, with no BLAS", "PyTorch {version} on {kernels}".format(**theirs[0])
     for name, results in zip(names, (ours, theirs), strict=True):
-        rates, peaks = ([result[key] for result in results] for key in ("images_per_s", "peak_mb"))
-        print(f"  {name}: {spread(rates, 1)} images/s, {max(peaks):,.0f} MB")
-    ratios = (one["images_per_s"] / other["images_per_s"] for one, other in rounds)
-    print(f"  speed, over PyTorch's best: {spread(ratios)}")
-    print(f"  peak memory, over PyTorch's least of {least_mb:,.0f} MB: {spread(r['peak_mb'] / least_mb for r in ours)}")
+        throughputs, peaks = ([result[key] for result in results] for key in ("images_per_s", "peak_mb"))
+        print(f"  {name}: {spread(throughputs, 1)} images/s, {max(peaks):,.0f} MB")
+    ratios = (our["images_per_s"] / their["images_per_s"] for our, their in rounds)
+    print(f"  throughput / PyTorch's best: {spread(ratios)}")
+    print(f"  peak memory / PyTorch's lowest of {least_mb:,.0f} MB: {spread(r['peak_mb'] / least_mb for r in ours)}")
 
 
 def main() -> None:

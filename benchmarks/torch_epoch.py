@@ -11,12 +11,12 @@ from torch import distributed
 from torch.utils.data import DataLoader, DistributedSampler, Subset
 from torchvision import transforms
 
-RANKS, MICRO_BATCH, SIZE, RATE = 2, 32, 64, 0.05
+RANKS, MICRO_BATCH, SIZE, LR = 2, 32, 64, 0.05
 
 
-def train(rank: int, options: argparse.Namespace, meeting_place: str) -> None:
+def train(rank: int, options: argparse.Namespace, rendezvous_folder: str) -> None:
     torch.set_num_threads(1)
-    distributed.init_process_group("gloo", f"file://{meeting_place}/store", rank=rank, world_size=RANKS)
+    distributed.init_process_group("gloo", f"file://{rendezvous_folder}/store", rank=rank, world_size=RANKS)
     layout = torch.contiguous_format if options.contiguous else torch.channels_last
     crops = {
         "train": [transforms.RandomResizedCrop(SIZE, (0.35, 1)), transforms.RandomHorizontalFlip()],
@@ -34,11 +34,11 @@ def train(rank: int, options: argparse.Namespace, meeting_place: str) -> None:
         network.to(memory_format=layout), gradient_as_bucket_view=True, static_graph=True, forward_sync_buffers=False
     )
     forward = torch.compile(model, mode=options.compile) if options.compile else model
-    sgd = torch.optim.SGD(model.parameters(), RATE, momentum=0.9, nesterov=True, weight_decay=5e-4, fused=True)
+    sgd = torch.optim.SGD(model.parameters(), LR, momentum=0.9, nesterov=True, weight_decay=5e-4, fused=True)
     batches = DataLoader(training, MICRO_BATCH, sampler=DistributedSampler(training, drop_last=True), drop_last=True)
 
-    def update(images: torch.Tensor, labels: torch.Tensor, rate: float) -> None:
-        sgd.param_groups[0]["lr"] = rate
+    def update(images: torch.Tensor, labels: torch.Tensor, lr: float) -> None:
+        sgd.param_groups[0]["lr"] = lr
         sgd.zero_grad()
         scores = forward(normalize(images.float()).contiguous(memory_format=layout))
         torch.nn.functional.cross_entropy(scores, labels, label_smoothing=0.1).backward()
@@ -48,7 +48,7 @@ def train(rank: int, options: argparse.Namespace, meeting_place: str) -> None:
         update(*next(iter(batches)), 0.0)
     start = time.perf_counter()
     for step, batch in enumerate(batches, start=1):
-        update(*batch, RATE * step / len(batches))
+        update(*batch, LR * step / len(batches))
         if step == options.steps:
             break
     hits = torch.zeros(())
@@ -69,6 +69,6 @@ if __name__ == "__main__":
     parser.add_argument("data")
     parser.add_argument("--contiguous", action="store_true")
     parser.add_argument("--compile", metavar="MODE")
-    parser.add_argument("--steps", type=int, help="only so many, and no validation")
+    parser.add_argument("--steps", type=int, help="stop after this many steps, without validating")
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(train, (parser.parse_args(), folder), RANKS)

@@ -1,4 +1,4 @@
-"""The peer of `kilonet bench loader`: torchvision's ImageFolder and DataLoader, with the same augmentation."""
+"""PyTorch's side of `kilonet bench loader`: torchvision's ImageFolder and DataLoader, with the same augmentation."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""Logistic regression on a timm model's frozen features. Prints the share of each class that it gets right."""
+"""Logistic regression on a timm model's frozen features. Prints its top-1 accuracy for each class."""
 
 import json
 import sys
@@ -28,7 +28,8 @@ def main() -> None:
         "tuned regression": GridSearchCV(balanced, {"C": np.logspace(-3, 2, 6)}, scoring="balanced_accuracy", cv=3),
     }
     hits = {name: regression.fit(*training).predict(x) == labels for name, regression in regressions.items()}
-    print(json.dumps({name: [100 * own[labels == c].mean() for c in np.unique(labels)] for name, own in hits.items()}))
+    top1 = {name: [100 * is_hit[labels == c].mean() for c in np.unique(labels)] for name, is_hit in hits.items()}
+    print(json.dumps(top1))
 
 
 if __name__ == "__main__":

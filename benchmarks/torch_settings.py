@@ -1,39 +1,48 @@
-"""The settings that PyTorch may try on the CPU, one after another, before it is compared."""
+"""Searches for PyTorch's fastest settings on the CPU, so that kilonet is compared with PyTorch at its best."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from turns import run_json
 
+
+class Setting(NamedTuple):
+    flags: tuple[str, ...]  # for the PyTorch script
+    variables: dict[str, str]  # for its environment
+
+
 # glibc then keeps what PyTorch frees, so that it need not fault in each activation afresh at every step.
-_KEEPING_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_TOP_PAD_": str(1 << 26)}
-# Flags of the script, and variables.
-CHANGES = {
-    "kept memory": ((), _KEEPING_MEMORY),
-    "huge pages": ((), {"THP_MEM_ALLOC_ENABLE": "1"}),
-    "N,C,H,W": (("--contiguous",), {}),
-    "compiled": (("--compile", "default"), {}),
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_TOP_PAD_": str(1 << 26)}
+SETTINGS = {
+    "kept memory": Setting((), _KEEP_FREED_MEMORY),
+    "huge pages": Setting((), {"THP_MEM_ALLOC_ENABLE": "1"}),
+    "N,C,H,W": Setting(("--contiguous",), {}),
+    "compiled": Setting(("--compile", "default"), {}),
 }
 
 
-def run_with(changes: Iterable[str], *command: object) -> dict[str, Any]:
-    flags = [flag for change in changes for flag in CHANGES[change][0]]
-    variables = {name: value for change in changes for name, value in CHANGES[change][1].items()}
+def run_with(names: Iterable[str], *command: object) -> dict[str, Any]:
+    """Runs a PyTorch script with the named settings, and returns its JSON."""
+    settings = [SETTINGS[name] for name in names]
+    flags = [flag for setting in settings for flag in setting.flags]
+    variables = {key: value for setting in settings for key, value in setting.variables.items()}
     return run_json(*command, *flags, variables=variables)
 
 
-def find_fastest(changes: Iterable[str], *command: object) -> tuple[list[str], list[dict[str, Any]]]:
-    """The changes that helped, and every trial's result."""
+def find_fastest(candidates: Iterable[str], *command: object) -> tuple[list[str], list[dict[str, Any]]]:
+    """Adds the settings one at a time, and keeps each that helps. Returns those kept, and every trial's result."""
 
-    def trial(tried: list[str]) -> dict[str, Any]:
-        result, name = run_with(tried, *command), ", ".join(tried) or "channels-last and eager"
-        print(f"  PyTorch, {name}: {result['images_per_s']:.1f} images/s, {result['peak_mb']:,.0f} MB", flush=True)
+    def trial(names: list[str]) -> dict[str, Any]:
+        result, label = run_with(names, *command), ", ".join(names) or "channels-last and eager"
+        print(f"  PyTorch, {label}: {result['images_per_s']:.1f} images/s, {result['peak_mb']:,.0f} MB", flush=True)
         return result
 
     kept: list[str] = []
-    trials = [best := trial(kept)]
-    for change in changes:
-        trials.append(result := trial([*kept, change]))
+    best = trial(kept)
+    trials = [best]
+    for name in candidates:
+        result = trial([*kept, name])
+        trials.append(result)
         if result["images_per_s"] > best["images_per_s"]:
-            best, kept = result, [*kept, change]
+            best, kept = result, [*kept, name]
     return kept, trials

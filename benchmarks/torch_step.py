@@ -20,22 +20,22 @@ def main() -> None:
     parser.add_argument("--compile", metavar="MODE", help="one of torch.compile's modes; eager without it")
     parser.add_argument("--contiguous", action="store_true", help="N,C,H,W, and not channels-last")
     options = parser.parse_args()
-    kind = torch.device(options.device).type
-    on_gpu = kind == "cuda"
+    device_type = torch.device(options.device).type
+    on_gpu = device_type == "cuda"
     if on_gpu and not torch.cuda.is_available():
         sys.exit(
             f"PyTorch {torch.__version__}, built for CUDA {torch.version.cuda}, cannot use this driver or finds no GPU"
         )
     torch.backends.cudnn.benchmark = True
     layout = torch.contiguous_format if options.contiguous else torch.channels_last
-    place = {"device": options.device, "memory_format": layout}
-    model = torchvision.models.get_model(options.model).to(**place)
+    placement = {"device": options.device, "memory_format": layout}
+    model = torchvision.models.get_model(options.model).to(**placement)
     sgd = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9, weight_decay=1e-4, fused=True)
-    images = torch.randn(options.batch, 3, options.image_size, options.image_size).to(**place)
+    images = torch.randn(options.batch, 3, options.image_size, options.image_size).to(**placement)
     labels = torch.randint(1000, (options.batch,), device=options.device)
 
     def loss_of(images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(kind, torch.bfloat16, enabled=on_gpu):
+        with torch.autocast(device_type, torch.bfloat16, enabled=on_gpu):
             return torch.nn.functional.cross_entropy(model(images), labels)
 
     forward = torch.compile(loss_of, mode=options.compile) if options.compile else loss_of
@@ -52,9 +52,10 @@ def main() -> None:
 
     seconds_for(4 if on_gpu else 2)
     steps = max(math.ceil(5 / seconds_for(1)), 3)
-    rate, blas = steps * options.batch / seconds_for(steps), re.search(r"BLAS_INFO=(\w+)", torch.__config__.show())
+    images_per_s = steps * options.batch / seconds_for(steps)
+    blas = re.search(r"BLAS_INFO=(\w+)", torch.__config__.show())
     kernels = "cuDNN" if on_gpu else f"oneDNN and {blas and blas[1]}, with {torch.backends.cpu.get_cpu_capability()}"
-    print(json.dumps({"images_per_s": rate, "version": torch.__version__, "kernels": kernels}))
+    print(json.dumps({"images_per_s": images_per_s, "version": torch.__version__, "kernels": kernels}))
 
 
 if __name__ == "__main__":
