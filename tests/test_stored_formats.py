@@ -43,13 +43,13 @@ def write_version_2_data(root, images_a_class=16):
         for name, colour in COLOURS.items():
             (root / split / name).mkdir(parents=True)
             for index in range(count):
-                pixels = bytes(colour[place % 3] + place * (index + 7) % 50 for place in range(20 * 20 * 3))
+                pixels = bytes(colour[offset % 3] + offset * (index + 7) % 50 for offset in range(20 * 20 * 3))
                 (root / split / name / f"{index:02d}.ppm").write_bytes(b"P6 20 20 255\n" + pixels)
     return root
 
 
 def write_zip_of(data, path):
-    """With class names whose order depends on how they are decoded."""
+    """Writes a zip with class names whose order depends on how they are decoded."""
     names, files = {"blue": "azur", "green": "émeraude", "red": "赤"}, {}
     for file in sorted(data.glob("*/*/*")):
         files[f"{file.parts[-3]}/{names[file.parts[-2]]}/{file.name}"] = file.read_bytes()
@@ -115,7 +115,7 @@ def test_a_version_3_run_resumes_with_lambs_state_and_its_average(tmp_path):
 
 @pytest.mark.parametrize("is_by_resume", [False, True], ids=["train", "resume"])
 @pytest.mark.parametrize(
-    ("stored", "began_with", "rates", "losses"),
+    ("stored", "began_with", "lrs", "losses"),
     [
         (
             RESNET50_V1,
@@ -133,19 +133,19 @@ def test_a_version_3_run_resumes_with_lambs_state_and_its_average(tmp_path):
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
-def test_a_run_goes_on_as_the_release_that_began_it_did(tmp_path, stored, began_with, rates, losses, is_by_resume):
+def test_a_run_goes_on_as_the_release_that_began_it_did(tmp_path, stored, began_with, lrs, losses, is_by_resume):
     run, data = shutil.copytree(stored, tmp_path / "run"), write_version_2_data(tmp_path / "data")
     command = ("resume", run) if is_by_resume else ("train", *began_with, *SMALL, "--out", run)
     commands.success(*command, "--data", data, *ON_CPU)
     later = commands.records(run, "train")[6:]
-    assert [record["lr"] for record in later] == pytest.approx(rates, abs=1e-5)
+    assert [record["lr"] for record in later] == pytest.approx(lrs, abs=1e-5)
     assert [record["loss"] for record in later] == pytest.approx(losses, abs=1e-3)
 
 
 @pytest.mark.parametrize(
     "stored", [RUN_V1, RUN_V2, RUN_V3, RESNET50_V1, FINETUNE, RUN_V4, RUN_V5], ids=lambda run: run.name
 )
-def test_a_stored_config_is_a_recipe_with_its_old_meaning_and_draws_no_message(stored):
+def test_a_stored_config_is_a_recipe_with_its_old_meaning_and_no_warning(stored):
     blueprint = load_blueprint(str(stored / "config.yaml"))
     blueprint.check(Use.RUN)
     recipe, written = blueprint.recipe, yaml.safe_load((stored / "config.yaml").read_text())
@@ -176,7 +176,7 @@ def scored_images(model, data, table):
 @pytest.mark.parametrize(
     ("stored", "held"),
     [(RUN_V4, "b02 b06 b14 g09 g12 g13 r06 r07 r14"), (RUN_V5, "b04 b05 b06 b10 g02 g03 g13 g14 r00 r07 r12 r15")],
-    ids=["by place", "by name"],
+    ids=["by position", "by name"],
 )
 def test_a_stored_run_and_its_branch_keep_its_holdout(tmp_path, stored, held):
     photos = write_version_2_data(tmp_path / "data") / "train"
@@ -194,12 +194,12 @@ def test_an_earlier_model_decodes_as_it_was_trained(stored):
 
 
 @pytest.mark.parametrize("stored", [RUN_V3, RUN_V4], ids=lambda run: run.name)
-def test_images_that_were_passed_over_change_a_runs_data_and_a_branch_goes_on(tmp_path, stored):
+def test_images_that_were_skipped_change_a_runs_data_and_a_branch_goes_on(tmp_path, stored):
     run, data = shutil.copytree(stored, tmp_path / "run"), write_version_2_data(tmp_path / "data")
     Image.new("RGB", (20, 20), "blue").save(data / "train/blue/00.avif")
     message = commands.refusal("resume", run, "--data", data, *ON_CPU)
     assert "blue" in message and "--from" in message
-    val = ("--val", data / "val") * (stored is RUN_V3)  # its images are copies of training's
+    val = ("--val", data / "val") if stored is RUN_V3 else ()  # its images are copies of training's
     commands.success("resume", run, "--out", tmp_path / "branch", "--data", data, *val, *ON_CPU)
     assert commands.records(tmp_path / "branch", "train")[0]["step"] == 7
 
@@ -211,7 +211,7 @@ def test_a_branch_takes_a_zips_names_as_they_are_now_read(tmp_path):
     commands.success(
         "resume", run, "optimizer.lr=1e-9", "--out", branch, "--data", data, "--val", data / "val", *ON_CPU
     )
-    before, after = (kilonet.load(own, device="cpu") for own in (run, branch))
+    before, after = (kilonet.load(folder, device="cpu") for folder in (run, branch))
     assert (before.class_names, after.class_names) == (["azur", "Φ╡ñ", "├⌐meraude"], ["azur", "émeraude", "赤"])
     assert commands.records(branch, "val")[-1]["top1"] == commands.records(run, "val")[-1]["top1"] == 100
 

@@ -76,7 +76,7 @@ def tiny_weights(seen=0, count=None):
 
 
 def write_project(root):
-    """With paths that start from `root`, in which Darknet would be run."""
+    """Writes a cfg, a .data file, lists and images, with paths that start from `root`, where Darknet would run."""
     write_folders(root / "images")
     (root / "cfg").mkdir()
     (root / "cfg/tiny.cfg").write_text(TINY_CFG)
@@ -90,5 +90,5 @@ def write_project(root):
     return root
 
 
-def darknet_rate(recipe, step, total_steps):
+def darknet_lr(recipe, step, total_steps):
     return recipe.schedule.lr(Course(recipe.peak_lr, 0, total_steps, recipe.seed), step)

@@ -107,7 +107,7 @@ def branching_layers(draw, width=4):
 
 
 def replica_of(layers, backend=None, *, size=8, classes=7, bind_allreduce=None, **recipe_keys):
-    """In float64 unless a backend is given. No tensor starts at zero or one, which would hide mistakes."""
+    """A replica, in float64 unless a backend is given. No tensor starts at zero or one, which would hide mistakes."""
     recipe = Recipe(model="test", image_size=size, **recipe_keys)
     network = Network("test", tuple(layers), classes, recipe.preprocessing)
     replica = Replica(network, recipe, backend or CpuBackend(np.float64), bind_allreduce)
@@ -118,10 +118,10 @@ def replica_of(layers, backend=None, *, size=8, classes=7, bind_allreduce=None, 
 
 
 def model_of(layers, *, size, classes=7):
-    """Of layers or of a model's name, on the CPU. Its biases, scales and statistics are not zeros and ones."""
+    """A CPU model of those layers or that name. Its biases, scales and statistics are not zeros and ones."""
     recipe, generator = Recipe(model="test", image_size=size), np.random.default_rng(1)
-    own = load_blueprint(layers).layers if isinstance(layers, str) else tuple(layers)
-    network = Network("test", own, classes, recipe.preprocessing)
+    layer_list = load_blueprint(layers).layers if isinstance(layers, str) else tuple(layers)
+    network = Network("test", layer_list, classes, recipe.preprocessing)
     weights = {n: w + generator.uniform(0, 0.3, w.shape) * (w.ndim == 1) for n, w in network.initial_weights(0).items()}
     return Model(Snapshot(network, recipe, index_names(classes), weights), "cpu")
 

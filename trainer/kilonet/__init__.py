@@ -1,4 +1,4 @@
-"""kilonet: what one process of the ImageNet trainer computes. `kilonet.load` opens a model."""
+"""kilonet's trainer: everything that one process computes. `kilonet.load` opens a model."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -1,11 +1,11 @@
-"""The error that a user can put right."""
+"""The error for bad input, the problems that a recipe can have, and spelling suggestions for messages."""
 
 import difflib
 from collections.abc import Iterable
 from enum import IntEnum
 from typing import NamedTuple
 
-# Other libraries' words, for which the nearest spelling here would mislead. None marks one that kilonet lacks.
+# Other libraries' names, for which the closest spelling here would mislead. None marks a feature that kilonet lacks.
 _OTHER_NAMES = {
     "silu": "swish",
     "sigmoid": "logistic",
@@ -18,38 +18,44 @@ _OTHER_NAMES = {
 
 
 class InputError(ValueError):
-    """Bad input. The message names the file, key or line; commands print it alone and exit with status 2.
+    """Bad input, which the user can correct. The message names the file, key or line at fault.
 
-    Its notes, if it has any, are the lines of a file that settles it.
+    Commands print it without a traceback and exit with status 2. Its notes (`add_note`), if it has any, are the lines
+    of a file that would fix the problem.
     """
 
     @property
     def lines(self) -> tuple[str, ...]:
+        """The message, followed by the notes."""
         return str(self), *getattr(self, "__notes__", ())
 
 
 class Use(IntEnum):
-    """What is done with a recipe. Each depends on more of its keys than the one before."""
+    """What a recipe is used for. Each use depends on more of its keys than the one before."""
 
     PREDICT = 0
-    STEP = 1  # updates on the caller's own arrays, or planning them
-    RUN = 2
+    STEP = 1  # training steps on the caller's own arrays, or planning such steps
+    RUN = 2  # a whole training run on a data set
 
 
 class Objection(NamedTuple):
-    """A fault in a recipe that rules out a use, and every later one."""
+    """A problem in a recipe that rules out one use and every later one.
+
+    Problems are collected instead of raised at once, so that a model that cannot be trained can still predict.
+    """
 
     message: str
     use: Use = Use.STEP
 
 
 def raise_objections(objections: Iterable[Objection], use: Use) -> None:
+    """Raises InputError for the most basic of the problems that rule out `use`, if there is any."""
     if found := [objection for objection in objections if objection.use <= use]:
         raise InputError(min(found, key=lambda objection: objection.use).message)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown word: the nearest known one, or else all of them."""
+    """A hint to end a message about an unknown word: the closest known word, or else a list of them all."""
     choices, word = sorted(known), word.lower()
     if (ours := _OTHER_NAMES.get(word)) in choices:
         return f"write {ours}"

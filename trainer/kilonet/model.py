@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from numbers import Integral, Real
 from pathlib import Path
@@ -44,24 +45,30 @@ def load(
     classes: int | None = None,
     which: str = "latest",
 ) -> "Model":
-    """Opens a run directory, a safetensors file, hf:timm/NAME, or a model, recipe or cfg with its `weights`.
+    """Opens a model for prediction, training steps or export.
 
-    Those last start untrained without weights, with `classes` classes: by default a cfg's own, or 1,000. Weights for
-    another number of classes get a new classifier. Of a run directory's checkpoints, `which` takes the `latest`, the
-    `best`, or the latest's `ema`.
-    `device` is auto, cpu, cuda-emu, cuda for the thread's current GPU, or one such as cuda:1.
+    `model` is a run directory, a safetensors file or hf:timm/NAME, or else a definition (a model, recipe or cfg) to go
+    with `weights`. A definition without weights starts untrained, with `classes` classes: by default a cfg's own
+    number, or 1,000. Weights for another number of classes get a new classifier.
+
+    `which` chooses among a run directory's checkpoints: the `latest`, the `best`, or the latest's `ema`. `device` is
+    auto, cpu, cuda-emu, cuda for the thread's current GPU, or one such as cuda:1.
     """
     if classes is not None and not (isinstance(classes, Integral) and 2 <= classes <= MAX_CLASSES):
         raise InputError(f"classes: should be a whole number from 2 to {MAX_CLASSES:,}, not {classes!r}")
     if precision is not None and precision not in get_args(Precision):
         raise InputError(f"precision: '{precision}' is not known; {suggestion(str(precision), get_args(Precision))}")
-    given, count = None if weights is None else Path(weights), classes and int(classes)
-    snapshot = open_snapshot(os.fspath(model), given, which=which, may_be_untrained=True, classes=count)
+    weights_path = None if weights is None else Path(weights)
+    class_count = None if classes is None else int(classes)
+    snapshot = open_snapshot(os.fspath(model), weights_path, which=which, may_be_untrained=True, classes=class_count)
     return Model(snapshot, device, precision, [Path(path).absolute() for path in (model, weights) if path])
 
 
 class Model:
-    """A network with its weights, on one device. Get one from `kilonet.load`. Threads may share it, and take turns."""
+    """A network with its weights, on one device. Get one from `kilonet.load`.
+
+    Threads may share it: a lock lets one of them use the device at a time.
+    """
 
     def __init__(
         self, snapshot: Snapshot, device: str = "auto", precision: Precision | None = None, inputs: Sequence[Path] = ()
@@ -74,10 +81,10 @@ class Model:
             self_test.pass_once(backend)
             self._replica = Replica(snapshot.network, snapshot.recipe, backend)
             self._replica.load(snapshot.weights, snapshot.state)
-        self._origin, self._inputs = replace(snapshot, weights={}, state={}), inputs
-        self._turn = threading.Lock()
-        # Adam corrects by the age of its state, and an export has none.
-        self._state_began = 0 if snapshot.state else snapshot.step
+        self._loaded, self._inputs = replace(snapshot, weights={}, state={}), inputs
+        self._lock = threading.Lock()
+        # Adam's bias correction counts the updates since its state was zero, and an export holds no state.
+        self._state_first_step = 0 if snapshot.state else snapshot.step
         self.class_names = list(snapshot.class_names)
         self.display_names = list(snapshot.shown_names)
         self.preprocessing = snapshot.network.preprocessing
@@ -85,26 +92,27 @@ class Model:
         self.step, self._images_counted = snapshot.step, snapshot.images_counted
 
     def __repr__(self) -> str:
-        source = self._origin.network.source
+        source = self._loaded.network.source
         return f"<kilonet.Model {source}, {len(self.class_names)} classes, step {self.step}, on {self.device}>"
 
     def predict(self, images: Iterable[ImageSource] | ImageSource) -> HostArray:
-        """(N, classes) probabilities for files or Pillow images, prepared as in validation."""
+        """Returns (N, classes) probabilities for files or Pillow images, which are preprocessed as in validation."""
         is_several = isinstance(images, Iterable) and not isinstance(images, str | bytes)
         crop = validation_crop(self.preprocessing)
         sources: Iterable[ImageSource] = images if is_several else [images]  # type: ignore[assignment, list-item]
         pictures = (open_image(source, self.preprocessing.decoding) for source in sources)
-        return self._scores(map(crop, pictures), self._replica.evaluate)
+        return self._batched_scores(map(crop, pictures), self._replica.evaluate)
 
     def forward(self, x: ArrayLike) -> HostArray:
-        """(N, classes) probabilities for preprocessed N,C,H,W images."""
-        return self._scores(iter(self._channels_last(x)), self._replica.infer)
+        """Returns (N, classes) probabilities for preprocessed N,C,H,W images."""
+        return self._batched_scores(iter(self._channels_last(x)), self._replica.infer)
 
     def train_step(self, x: ArrayLike, labels: ArrayLike, *, lr: float | None = None) -> float:
-        """One update on preprocessed N,C,H,W images, at the schedule's next rate or at `lr`. Returns the mean loss.
+        """Makes one update on preprocessed N,C,H,W images, and returns their mean loss.
 
-        The batch is cut into the recipe's micro-batches if those divide it, and is otherwise taken whole. A step that
-        is interrupted is made either whole or not at all, and `step` tells which.
+        The learning rate is `lr`, or else the schedule's next. The batch is split into the recipe's micro-batches if
+        those divide it, and is otherwise taken whole. An interrupted step is applied entirely or not at all, and `step`
+        tells which.
         """
         images, targets = self._channels_last(x), _as_array(labels, "labels")
         batch, classes = len(images), len(self.class_names)
@@ -114,39 +122,41 @@ class Model:
             raise InputError(f"labels: should lie between 0 and {classes - 1}")
         if lr is not None and not (isinstance(lr, Real) and 0 <= lr <= np.finfo(np.float32).max):
             raise InputError(f"lr: should be a finite number that is not negative, not {lr!r}")
-        raise_objections(self._origin.objections, Use.STEP)
-        self._origin.network.check_trainable()
-        # Signals interrupt only the main thread, so in another the step can end at a point of its own choosing.
-        is_abandoned, remarks = threading.Event(), list[str]()
+        raise_objections(self._loaded.objections, Use.STEP)
+        self._loaded.network.check_trainable()
+        # Signals interrupt only the main thread, so a step in another thread can stop between micro-batches.
+        interrupted, pending_warnings = threading.Event(), list[str]()
         with ThreadPoolExecutor(1, "kilonet-step") as thread:
             try:
-                totals = thread.submit(self._in_turn, self._step, images, targets, lr, is_abandoned, remarks).result()
+                step = partial(self._step, images, targets, lr, interrupted, pending_warnings)
+                totals = thread.submit(self._run_locked, step).result()
             finally:
-                is_abandoned.set()
+                interrupted.set()
         assert totals
-        for remark in remarks:
-            warnings.warn(remark, stacklevel=2)
+        for message in pending_warnings:
+            warnings.warn(message, stacklevel=2)
         return totals.loss
 
     def weights(self) -> dict[str, HostArray]:
         """Copies of the parameters and running statistics, by name, in PyTorch's layouts."""
-        return self._in_turn(self._replica.weights)
+        return self._run_locked(self._replica.weights)
 
     def save(self, path: str | os.PathLike[str], *, force: bool = False) -> None:
-        """Exports it as .safetensors, .onnx or .weights, by the suffix. The last comes with a .cfg.
+        """Exports the model as .safetensors, .onnx or .weights, by the suffix. A .weights file comes with a .cfg.
 
-        Without `force` it replaces only an earlier export, and not the one that the model was loaded from.
+        Without `force` it replaces only an earlier export, and never the file that the model was loaded from.
         """
-        export(Path(path), self._in_turn(self._snapshot), Outputs(self._inputs, force=force, switch="force=True"))
+        export(Path(path), self._run_locked(self._snapshot), Outputs(self._inputs, force=force, switch="force=True"))
 
-    def _in_turn(self, work: Callable[..., Result], *arguments: object) -> Result:
-        with self._turn, self._on_device():
+    def _run_locked(self, work: Callable[..., Result], *arguments: object) -> Result:
+        """Calls `work` with the lock held and the model's GPU current."""
+        with self._lock, self._on_device():
             return work(*arguments)
 
     def _snapshot(self) -> Snapshot:
-        score = self._origin.score if self.step == self._origin.step else None
+        score = self._loaded.score if self.step == self._loaded.step else None
         return replace(
-            self._origin,
+            self._loaded,
             weights=self._replica.weights(),
             step=self.step,
             images_counted=self._images_counted,
@@ -154,46 +164,62 @@ class Model:
         )
 
     def _step(
-        self, images: HostArray, targets: HostArray, lr: float | None, is_abandoned: threading.Event, remarks: list[str]
+        self,
+        images: HostArray,
+        targets: HostArray,
+        lr: float | None,
+        interrupted: threading.Event,
+        pending_warnings: list[str],
     ) -> Totals | None:
-        recipe, batch = self._origin.recipe, len(images)
+        """Accumulates the gradients and updates the weights. Returns None if it was interrupted before the update."""
+        recipe, batch = self._loaded.recipe, len(images)
         # A recipe with a batch of one is set up for inference, so its micro-batch says nothing about training.
-        micro_batches = batch // recipe.micro_batch if batch % recipe.micro_batch == 0 and recipe.batch > 1 else 1
-        epoch, step_in_epoch = divmod(self.step, self._origin.steps_per_epoch or 1)
+        is_split = batch % recipe.micro_batch == 0 and recipe.batch > 1
+        micro_batches = batch // recipe.micro_batch if is_split else 1
+        epoch, step_in_epoch = divmod(self.step, self._loaded.steps_per_epoch or 1)
         keys = sample_keys(recipe.seed, epoch, step_in_epoch * batch + np.arange(batch), Purpose.DROPOUT)
-        rate = self._next_rate(remarks) if lr is None else lr
+        if lr is None:
+            lr = self._scheduled_lr(pending_warnings)
         for part in np.split(np.arange(batch), micro_batches):
             self._replica.accumulate(images[part], targets[part], keys[part], batch)
-            if is_abandoned.is_set():
+            if interrupted.is_set():
                 self._replica.zero_gradients()
                 return None
-        self._replica.update(rate, micro_batches, self.step + 1 - self._state_began)
+        self._replica.update(lr, micro_batches, self.step + 1 - self._state_first_step)
         self.step += 1
         if self._images_counted is not None:
             self._images_counted += batch
         totals = self._replica.totals()
         if totals.updates_since_divergence:
             self._replica.forget_divergence()
-            remarks.append("the loss or a gradient was not finite, so the weights were left as they were")
+            pending_warnings.append("the loss or a gradient was not finite, so the weights were left as they were")
         return totals
 
-    def _next_rate(self, remarks: list[str]) -> float:
-        recipe, steps_per_epoch, step = self._origin.recipe, self._origin.steps_per_epoch, self.step + 1
+    def _scheduled_lr(self, pending_warnings: list[str]) -> float:
+        """The learning rate of the next update. Without a data set, a schedule in epochs gives its peak."""
+        recipe, steps_per_epoch, step = self._loaded.recipe, self._loaded.steps_per_epoch, self.step + 1
         total = recipe.total_steps(steps_per_epoch) if steps_per_epoch else recipe.max_batches or math.inf
-        if recipe.schedule.restarts_when_finished and self._origin.step >= total:
-            step -= self._origin.step
+        if recipe.schedule.restarts_when_finished and self._loaded.step >= total:
+            step -= self._loaded.step
             if step == 1:
-                remarks.append("the weights have finished their schedule, so it starts again")
+                pending_warnings.append("the weights have finished their schedule, so it starts again")
         elif not recipe.schedule.counts_in_updates and not steps_per_epoch:
             return recipe.peak_lr
-        rate = recipe.schedule.lr(Course(recipe.peak_lr, steps_per_epoch or 0, total, recipe.seed), step)
-        if step > total and not rate:
-            raise InputError("lr: the schedule has ended at a rate of 0, so nothing would be learned; give lr=")
+        lr = recipe.schedule.lr(Course(recipe.peak_lr, steps_per_epoch or 0, total, recipe.seed), step)
+        if step > total and not lr:
+            raise InputError(
+                "lr: the schedule has ended at a learning rate of 0, so nothing would be learned; give lr="
+            )
         if step == total + 1:
-            remarks.append(f"the schedule has ended, so the rate stays at {rate:.3g}; pass lr= for another")
-        return rate
+            pending_warnings.append(
+                f"the schedule has ended, so the learning rate stays at {lr:.3g}; pass lr= for another"
+            )
+        return lr
 
-    def _scores(self, images: Iterator[HostArray], score: Callable[[HostArray, HostArray], Predictions]) -> HostArray:
+    def _batched_scores(
+        self, images: Iterator[HostArray], score: Callable[[HostArray, HostArray], Predictions]
+    ) -> HostArray:
+        """Runs `score` on the images in batches of one size, the last of which is padded."""
         scores = [np.empty((0, len(self.class_names)), np.float32)]
         size = DEFAULT_MICRO_BATCH
         while chunk := list(islice(images, size)):
@@ -201,7 +227,7 @@ class Model:
                 # Each batch size needs a program of its own, so sizes are kept to powers of two.
                 size = 1 << (len(chunk) - 1).bit_length()
             padded = np.stack(chunk + chunk[-1:] * (size - len(chunk)))
-            scores.append(self._in_turn(score, padded, np.zeros(size, np.int32)).scores[: len(chunk)])
+            scores.append(self._run_locked(score, padded, np.zeros(size, np.int32)).scores[: len(chunk)])
         return np.concatenate(scores)
 
     def _channels_last(self, x: ArrayLike) -> HostArray:

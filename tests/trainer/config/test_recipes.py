@@ -125,6 +125,6 @@ def test_any_damage_loads_or_is_refused(tmp_path, start, length, inserted):
         ({"name": "cosine", "warmup_epochs": 3}, [1 / 6, 2 / 6, 3 / 6, 4 / 6, 5 / 6, 1]),
     ],
 )
-def test_rates_over_three_epochs_of_two_updates_and_past_them(schedule, expected):
+def test_learning_rates_over_three_epochs_of_two_updates_and_past_them(schedule, expected):
     recipe = Recipe(model="resnet18", epochs=3, optimizer={"lr": 1}, schedule=schedule)
     assert [recipe.learning_rate(2, step) for step in range(1, 8)] == pytest.approx([*expected, expected[-1]])

@@ -1,4 +1,4 @@
-"""How a recipe's sources merge, which keys are refused, and what follows a change of length, size or batch."""
+"""How a recipe's sources merge, which keys are refused, and how inherited keys scale with length, size or batch."""
 
 import math
 
@@ -55,7 +55,7 @@ def test_another_name_drops_only_the_keys_that_the_old_one_had(tmp_path):
         (["schedule.name=step", "schedule.milestones=[30]", "epochs=10"], "would never fall at 30"),
         (["start_size=64", "grow_epochs=[2, 20]", "epochs=10"], "last epoch is 9, and the growth ends at 20"),
         (["start_size=256"], r"start_size: is above image_size \(224\)"),
-        (["schedule.min_lr=0.2"], "schedule.min_lr: is above the rate"),
+        (["schedule.min_lr=0.2"], "schedule.min_lr: is above the peak learning rate"),
         (["mean=[123.675, 116.28, 103.53]"], r"mean: is for pixels from 0 to 1.*write \[0.485, 0.456, 0.406\]"),
         (["std=[58.395, 57.12, 57.375]"], r"std: is for pixels from 0 to 1.*write \[0.229, 0.224, 0.225\]"),
         (["mean=[0.1, 0.2]"], "mean: has 2 values for 3 channels"),
@@ -84,12 +84,12 @@ def test_a_key_that_is_off_or_asks_for_what_happens_anyway_is_accepted(override)
     ["cosine", "polynomial", "triangular", "step, milestones: [1, 2]", "darknet, policy: poly"],
 )
 def test_min_lr_is_the_floor_of_every_falling_schedule_and_is_zero_by_default(schedule):
-    def rates(*keys):
+    def lrs(*keys):
         recipe = checked("resnet18", "epochs=3", f"schedule={{name: {schedule}}}", *keys)
         return [recipe.learning_rate(100, step) for step in range(1, 301)]
 
-    floored = rates("schedule.min_lr=0.02")
-    assert min(floored) >= 0.02 and floored[-1] == pytest.approx(0.02, abs=3e-4) and rates()[-1] < 0.0011
+    floored = lrs("schedule.min_lr=0.02")
+    assert min(floored) >= 0.02 and floored[-1] == pytest.approx(0.02, abs=3e-4) and lrs()[-1] < 0.0011
 
 
 def test_a_shortened_recipe_still_decays_and_grows():
@@ -104,13 +104,13 @@ def test_a_shortened_recipe_still_decays_and_grows():
 @given(st.sampled_from(PUBLISHED), st.sampled_from(["epochs", "max_batches"]), st.integers(4, 40))
 def test_a_published_recipe_of_any_length_reaches_its_peak_falls_and_ends_at_full_size(name, key, epochs):
     recipe = checked(name, f"{key}={epochs * (100 if key == 'max_batches' else 1)}")
-    rates = [recipe.learning_rate(100, step) for step in range(1, 100 * epochs + 1, 7)]
+    lrs = [recipe.learning_rate(100, step) for step in range(1, 100 * epochs + 1, 7)]
     assert recipe.total_steps(100) == 100 * epochs and recipe.size_in(epochs - 1) == recipe.image_size
-    assert max(rates) > 0.05 * recipe.peak_lr and rates[-1] < 0.02 * max(rates)
+    assert max(lrs) > 0.05 * recipe.peak_lr and lrs[-1] < 0.02 * max(lrs)
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_a_published_rate_follows_the_batch_and_the_users_own_is_taken_as_it_is_meant(name):
+def test_a_published_learning_rate_scales_with_the_batch_and_the_users_is_taken_as_meant(name):
     whole = checked(name)
     rule = math.sqrt if whole.optimizer.name == "lamb" else float
     assert checked(name, f"batch={2 * whole.batch}").peak_lr == pytest.approx(whole.peak_lr * rule(2))

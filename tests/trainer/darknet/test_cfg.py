@@ -14,7 +14,7 @@ import kilonet
 from kilonet import InputError
 from kilonet.errors import Use
 from kilonet.models.lookup import load_blueprint
-from tests.support.darknet import TINY_CFG, darknet_rate
+from tests.support.darknet import TINY_CFG, darknet_lr
 
 NET = "[net]\nheight=8\nwidth=8\nchannels=3\n"
 
@@ -114,7 +114,7 @@ def test_a_line_that_would_not_act_stops_training_until_the_override_that_it_nam
         read(text, override).check(Use.RUN)
 
 
-def test_prediction_passes_over_trainings_keys_but_not_over_a_layers(read):
+def test_prediction_ignores_bad_training_keys_but_not_bad_layer_keys(read):
     read(NET + "batch=1\nmosaic=1\nclip=2\nlearning_rat=1\n[conv]\nstopbackward=800").check(Use.PREDICT)
     with pytest.raises(InputError, match="fliters"):
         read(NET + "[conv]\nfliters=4").check(Use.PREDICT)
@@ -127,7 +127,7 @@ def test_a_batch_of_one_is_refused_until_it_is_overridden(read):
     assert (blueprint.recipe.batch, blueprint.recipe.micro_batch, blueprint.objections) == (64, 16, [])
 
 
-def test_adam_moves_each_weight_by_the_rate_in_its_first_update(read):
+def test_adam_moves_each_weight_by_the_learning_rate_in_its_first_update(read):
     read(NET + "batch=2\nadam=1\nlearning_rate=.01\ndecay=0\n[conn]\noutput=3\nactivation=linear\n[soft]")
     model = kilonet.load(read.path, device="cpu")
     before = model.weights()["layers.0.weight"]
@@ -157,7 +157,7 @@ def test_label_smoothing_gives_darknets_targets(read):
     assert model.train_step(x, [0, 2]) == pytest.approx(expected, rel=1e-5)
 
 
-def test_rolling_statistics_move_by_a_hundredth_in_each_pass(read):
+def test_running_statistics_move_by_a_hundredth_in_each_micro_batch(read):
     read(NET + "batch=6\nsubdivisions=3\n[batchnorm]\n[avg]\n[soft]")
     model = kilonet.load(read.path, device="cpu")
     model.train_step(np.full((6, 3, 8, 8), 2.0), [0] * 6)
@@ -182,8 +182,8 @@ def test_a_feature_extractor_gives_its_features_and_does_not_train(read, tmp_pat
     model, x = kilonet.load(read.path, device="cpu"), np.random.default_rng(0).random((1, 3, 8, 8))
     planes = np.einsum("kc,chw->khw", model.weights()["layers.0.weight"][..., 0, 0], x[0])
     model.save(tmp_path / "net.safetensors")
-    for own in (model, kilonet.load(tmp_path / "net.safetensors", device="cpu")):
-        np.testing.assert_allclose(own.forward(x)[0], planes.reshape(2, 2, 4, 2, 4).max(axis=(2, 4)).ravel(), 1e-5)
+    for loaded in (model, kilonet.load(tmp_path / "net.safetensors", device="cpu")):
+        np.testing.assert_allclose(loaded.forward(x)[0], planes.reshape(2, 2, 4, 2, 4).max(axis=(2, 4)).ravel(), 1e-5)
     with pytest.raises(InputError, match="no loss to train on"):
         model.train_step(x, [0])
 
@@ -194,13 +194,13 @@ def test_sgdr_restarts(read, factor, starts):
     for start, end in pairwise(starts):
         for step in range(start + 1, end + 1):
             expected = 1e-5 + (1 - 1e-5) * math.cos(math.pi / 2 * (step - start) / (end - start)) ** 2
-            assert darknet_rate(recipe, step, 100) == pytest.approx(expected)
+            assert darknet_lr(recipe, step, 100) == pytest.approx(expected)
 
 
-def test_the_random_policy_draws_from_the_step(read):
+def test_the_random_policy_is_seeded_by_the_step(read):
     recipe = read(NET + "policy=random\npower=2\nlearning_rate=1\n[conv]").recipe
-    rates = [darknet_rate(recipe, step, math.inf) for step in range(1, 2001)]
-    assert np.mean(rates) == pytest.approx(1 / 3, abs=0.02) and rates[6] == darknet_rate(recipe, 7, math.inf)
+    lrs = [darknet_lr(recipe, step, math.inf) for step in range(1, 2001)]
+    assert np.mean(lrs) == pytest.approx(1 / 3, abs=0.02) and lrs[6] == darknet_lr(recipe, 7, math.inf)
 
 
 LINES = TINY_CFG.splitlines()
@@ -229,15 +229,15 @@ def test_any_edit_loads_or_is_refused(read):
     @given(st.lists(st.tuples(st.integers(0, len(LINES)), st.integers(0, 2), lines), min_size=1, max_size=4))
     def edit(edits):
         edited = list(LINES)
-        for place, removed, line in edits:
-            edited[place : place + removed] = [line]
+        for start, removed, line in edits:
+            edited[start : start + removed] = [line]
         try:
             recipe = read("\n".join(edited)).recipe
         except InputError as error:
             assert str(error).startswith(str(read.path)) and len(str(error)) < 500
             outcomes["refused"] += 1
         else:
-            assert darknet_rate(recipe, 5, recipe.max_batches or math.inf) >= 0
+            assert darknet_lr(recipe, 5, recipe.max_batches or math.inf) >= 0
             outcomes["loaded"] += 1
 
     edit()

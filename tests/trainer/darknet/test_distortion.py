@@ -17,7 +17,7 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (23, 37, 3), np.uint8)
 
 
 @given(st.integers(0, 2**63))
-def test_each_pixel_comes_from_darknets_place(key):
+def test_each_pixel_comes_from_darknets_coordinates(key):
     found = Distortion((12, 16, 3), 10, 30, angle=20, aspect=0.75)(Image.fromarray(PIXELS), key)
     mirror, _, _, _, stretch, side, turn, across, down = uniforms(key, 9)
     aspect = (1 - 0.25 * (2 * stretch % 1)) ** (1 if stretch < 0.5 else -1)

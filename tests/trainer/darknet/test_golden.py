@@ -13,7 +13,7 @@ from kilonet.darknet.files.weights import whole_bytes
 from kilonet.darknet.recipe.crops import CentreFrame, resized
 from kilonet.images.preprocessing import Preprocessing
 from kilonet.models.lookup import load_blueprint
-from tests.support.darknet import darknet_rate, header
+from tests.support.darknet import darknet_lr, header
 from tests.support.datasets import shared
 from tests.support.devices import open_or_skip
 
@@ -65,7 +65,7 @@ def test_an_export_reads_back_with_its_own_cfg_and_the_first(tmp_path, name):
     assert written.layers == read.layers and not written.objections
 
 
-def test_rates(tmp_path):
+def test_learning_rates(tmp_path):
     for case in json.loads(shared("darknet/golden/lr.json").read_text()):
         keys = "".join(f"{key}={value}\n" for key, value in case["options"].items())
         (tmp_path / "net.cfg").write_text(f"[net]\nheight=1\nwidth=1\nchannels=1\n{keys}[softmax]")
@@ -73,7 +73,7 @@ def test_rates(tmp_path):
         for step, expected in zip(case["t"], case["rate"], strict=True):
             if case["options"]["policy"] == "sigmoid" and step < 50:  # where Darknet's wraps round to zero
                 expected = 0.1 / (1 + np.exp(0.2 * (step - 50)))
-            assert darknet_rate(recipe, step, recipe.max_batches or math.inf) == pytest.approx(expected, rel=1e-5), (
+            assert darknet_lr(recipe, step, recipe.max_batches or math.inf) == pytest.approx(expected, rel=1e-5), (
                 case,
                 step,
             )
@@ -113,7 +113,7 @@ def test_alexeyabs_cfgs_load_and_say_what_is_not_applied():
         blueprint, lines = load_blueprint(str(path)), path.read_text().split()
         assert blueprint.network().parameter_count > 100_000
         for key in ("mosaic", "blur"):
-            assert (f"{key}=1" in lines) == any(f"give {key}=0" in own.message for own in blueprint.objections)
+            assert (f"{key}=1" in lines) == any(f"give {key}=0" in problem.message for problem in blueprint.objections)
 
 
 def test_efficientnet_learns():

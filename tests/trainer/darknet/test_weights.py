@@ -107,7 +107,7 @@ def test_any_file_loads_or_is_refused_with_both_sizes(load, start, size):
 
 def test_finished_weights_train_on_as_cleared_ones_do(load):
     x, labels = np.random.default_rng(0).random((12, 3, 14, 16)), np.arange(12) % 3
-    # Without the crop, whose draws follow the step.
+    # Without the crop, whose random numbers depend on the step.
     cfg = TINY_CFG.replace("[crop]\ncrop_height=12\ncrop_width=12\nflip=1", "")
     finished, cleared = load(tiny_weights(seen=18 * 12), cfg), load(tiny_weights(), cfg)
     with pytest.warns(UserWarning, match="it starts again"):
@@ -125,13 +125,13 @@ def test_weights_need_their_cfg(load):
 @pytest.mark.filterwarnings("ignore:Darknet resizes")
 @pytest.mark.parametrize("name", ["resnet18", "fusions", "norm", "blur"])
 def test_our_own_networks_export_with_their_normalisation(tmp_path, name):
-    own = [
+    norm_layers = [
         L.BatchNorm(activation="relu"),
         L.MaxPool(size=2, ceil=True),
         L.Connected(outputs=7, bias=False),
         L.Softmax(),
     ]
-    model = model_of({"fusions": EVERY_FUSION, "norm": own, "blur": RECIPE_LAYERS}.get(name, name), size=33)
+    model = model_of({"fusions": EVERY_FUSION, "norm": norm_layers, "blur": RECIPE_LAYERS}.get(name, name), size=33)
     model.save(tmp_path / "net.weights")
     x = np.random.default_rng(0).random((2, 3, 33, 33))
     expected = model.forward((x - np.reshape(IMAGENET_MEAN, (3, 1, 1))) / np.reshape(IMAGENET_STD, (3, 1, 1)))

@@ -1,4 +1,4 @@
-"""The one way in which a file that the user names is written."""
+"""Writing the files that a user names: atomically, and without replacing what they may want to keep."""
 
 import os
 import stat

@@ -59,7 +59,7 @@ def test_a_jpeg_that_is_decoded_in_part_gives_the_crop_of_the_upright_whole(orie
 
 
 @pytest.mark.parametrize(("mode", "form"), [("RGBA", "PNG"), ("LA", "PNG"), ("RGBA", "TIFF"), ("RGBA", "GIF")])
-def test_ink_on_a_clear_ground_is_black_on_white(mode, form):
+def test_transparent_pixels_become_white(mode, form):
     ink = Image.new(mode, (2, 1))
     ink.putpixel((0, 0), (0,) * (len(mode) - 1) + (255,))
     assert np.asarray(decode(saved(ink, form), ""))[0, :, 0].tolist() == [0, 255]
@@ -148,7 +148,8 @@ def test_a_new_model_predicts_upright_and_an_earlier_one_as_it_was_trained(tmp_p
         "old": (REPOSITORY / "tests/stored/run-v2", RAMPS, seen),
     }.items():
         kilonet.load(run, device="cpu").save(path := tmp_path / f"{name}{suffix}")
-        model = kilonet.load(*([path.with_suffix(".cfg")] * (suffix == ".weights")), path, device="cpu")
+        files = (path.with_suffix(".cfg"), path) if suffix == ".weights" else (path,)
+        model = kilonet.load(*files, device="cpu")
         by_path, by_object, wanted, unwanted = model.predict(
             [tmp_path / "phone.png", Image.open(tmp_path / "phone.png"), same, other]
         )

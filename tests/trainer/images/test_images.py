@@ -20,7 +20,7 @@ CROP = RandomCrop(8, (0.08, 1.0), (3 / 4, 4 / 3), flip=True)
 sides = st.integers(1, 600)
 
 
-def test_draws_are_splitmix64():
+def test_random_numbers_are_splitmix64():
     # The reference generator's first outputs from a state of zero.
     assert derive(0, np.arange(3)).tolist() == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4, 0x06C45D188009454F]
 
@@ -86,9 +86,9 @@ def test_a_damaged_jpeg_is_cropped_if_pillow_can_read_it_and_otherwise_refused()
     outcomes = Counter()
 
     @given(st.integers(0, 700), st.integers(0, 255), st.integers(0, 99))
-    def damage(place, byte, key):
+    def damage(offset, byte, key):
         damaged = bytearray(jpeg("red", 0))
-        damaged[place] = byte
+        damaged[offset] = byte
         try:
             assert CROP.of_file(bytes(damaged), "a.jpg", key).shape == (8, 8, 3)
             outcomes["cropped"] += 1

@@ -13,7 +13,7 @@ from tests.support.networks import random_batch, replica_of
 
 
 def apply(layer, x, keys=None):
-    """For layers of one op and no parameters."""
+    """Runs a layer that has one op and no parameters."""
     source = Tensor("x", x.shape)
     graph = Graph(source, classes=2, training=True, objective=Objective())
     y = layer.emit(graph, "y", source)

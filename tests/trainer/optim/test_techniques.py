@@ -1,4 +1,4 @@
-"""What the published recipes need, where no peer is called for. tests/peers has the rest."""
+"""The techniques of the published recipes that can be checked without PyTorch. tests/peers has the rest."""
 
 import numpy as np
 import pytest
@@ -20,7 +20,7 @@ from tests.support.datasets import shared
 from tests.support.networks import EVERY_LAYER, random_batch, replica_of
 
 
-def test_a_recipe_lays_its_keys_over_those_of_the_one_that_it_extends(tmp_path):
+def test_a_recipe_overrides_the_keys_of_the_one_that_it_extends(tmp_path):
     (tmp_path / "base").mkdir()
     (tmp_path / "base/net.yaml").write_text("[{type: connected, outputs: classes}]")
     (tmp_path / "base/first.yaml").write_text("extends: darknet-reference\nmodel: net.yaml\noptimizer: {lr: 3}")
@@ -83,12 +83,15 @@ def test_sizes_only_grow_and_end_at_the_image_size(start, last, step, epochs, ra
 
 def test_repeats_go_to_other_micro_batches_with_other_keys():
     recipe = Recipe(model="", batch=12, micro_batch=4, augment={"repeats": 3})
-    draws = list(sample_training_batches(recipe, np.zeros(50, int), range(1, 5), 0, 1))
-    assert set(np.unique([draw.indices for draw in draws], return_counts=True)[1]) == {3}
-    assert all(len(set(draw.indices)) == 4 for draw in draws) and len(np.unique([d.augment_keys for d in draws])) == 48
+    batches = list(sample_training_batches(recipe, np.zeros(50, int), range(1, 5), 0, 1))
+    assert set(np.unique([batch.indices for batch in batches], return_counts=True)[1]) == {3}
+    assert (
+        all(len(set(batch.indices)) == 4 for batch in batches)
+        and len(np.unique([d.augment_keys for d in batches])) == 48
+    )
 
 
-def test_darknets_cutmix_has_a_box_for_each_image_in_half_the_passes(tmp_path):
+def test_darknets_cutmix_has_a_box_for_each_image_in_half_the_micro_batches(tmp_path):
     (tmp_path / "net.cfg").write_text(TINY_CFG.replace("[net]", "[net]\ncutmix=1"))
     blueprint = load_blueprint(str(tmp_path / "net.cfg"))
     passes = np.array(

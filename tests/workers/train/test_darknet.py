@@ -17,7 +17,7 @@ TRAIN = "train", "cfg/tiny.cfg", "--data", "cfg/colours.data", "--device", "cpu"
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
-    """With a finished run, and its export."""
+    """A Darknet project with a finished run and its export."""
     root = write_project(tmp_path_factory.mktemp("darknet"))
     kilonet(*TRAIN, "--out", "run", cwd=root)
     kilonet("export", "run", "trained.weights", cwd=root)
@@ -25,14 +25,14 @@ def project(tmp_path_factory):
 
 
 def test_a_cfg_trains_by_its_own_schedule_and_ends_with_a_validation(project):
-    rates = [record["lr"] for record in records(project / "run", "train")]
-    assert rates == pytest.approx([0.05, *(0.1 * (1 - step / 18) for step in range(2, 19))])
+    lrs = [record["lr"] for record in records(project / "run", "train")]
+    assert lrs == pytest.approx([0.05, *(0.1 * (1 - step / 18) for step in range(2, 19))])
     validations = records(project / "run", "val")
     assert [record["step"] for record in validations] == [4, 8, 12, 16, 18] and validations[-1]["top1"] == 100
 
 
 @pytest.mark.slow
-def test_three_ranks_and_a_resume_from_the_resolved_recipe_give_the_same_bits(project, run):
+def test_three_ranks_and_a_resume_from_the_resolved_recipe_are_bitwise_identical(project, run):
     kilonet(*TRAIN, "--out", run, "--stop-after", 7, "-n", 3, cwd=project)
     kilonet("train", run / "config.yaml", "--data", project / "cfg/colours.data", "--out", run, "--device", "cpu")
     assert_same_run(run, project / "run")

@@ -10,8 +10,10 @@ IMAGENET_CLASS_LIST = _ROOT / "imagenet-classes.txt"
 
 
 def shipped_recipes() -> dict[str, Path]:
+    """The files of the recipes that come with kilonet, by name."""
     return {path.stem: path.resolve() for path in _ROOT.glob("*.yaml")}
 
 
 def shipped_models() -> dict[str, Path]:
+    """The files of the YAML models that come with kilonet, by name."""
     return {path.stem: path for path in (_ROOT / "models").glob("*.yaml")}

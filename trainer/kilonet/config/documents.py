@@ -1,4 +1,4 @@
-"""YAML as users write it: read with limits, and checked with messages that name the line and key."""
+"""Reads users' YAML within size limits, and validates it with messages that name the line and key."""
 
 import re
 from collections.abc import Hashable, Iterator, Sequence
@@ -22,13 +22,14 @@ Checked = TypeVar("Checked", bound=BaseModel)
 
 @dataclass
 class Document:
-    """Parsed values, and for each key path where it was written."""
+    """The values parsed from a YAML text, with the file and line of each key for error messages."""
 
     name: str
     content: Any
     origins: dict[KeyPath, str] = field(default_factory=dict)
 
     def error(self, path: Sequence[str | int], problem: str) -> InputError:
+        """An InputError about the key at `path`, which names its file and line."""
         known = (tuple(path[:length]) for length in range(len(path), 0, -1))
         origin = next((self.origins[prefix] for prefix in known if prefix in self.origins), self.name)
         key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")
@@ -37,23 +38,23 @@ class Document:
         return InputError(f"{origin}: {key}: {problem}" if key else f"{origin}: {problem}")
 
     def check(self, kind: type[Checked], values: Any, path: KeyPath = ()) -> Checked:
-        """`values`, which stand at `path` in this document, as a `kind`."""
+        """Validates `values`, which are at `path` in this document, as the pydantic model `kind`."""
         try:
             return kind.model_validate(values)
         except ValidationError as failure:
             # A misspelt key also leaves the right one missing, and the misspelling is the cause.
             first = min(failure.errors(), key=lambda error: error["type"] != "unknown_key")
-            place = _written_part(values, first["loc"], missing=first["type"] == "missing")
+            key_path = _written_part(values, first["loc"], missing=first["type"] == "missing")
             context = first.get("ctx", {})
             if first["type"] == "unknown_key":
-                place += (context["key"],)
+                key_path += (context["key"],)
             elif first["type"] == "union_tag_invalid":
-                place += ("name",)
-            raise self.error(path + place, _explain(first["type"], first["msg"], first["input"], context)) from None
+                key_path += ("name",)
+            raise self.error(path + key_path, _explain(first["type"], first["msg"], first["input"], context)) from None
 
 
 def _written_part(values: Any, location: KeyPath, missing: bool) -> KeyPath:
-    """pydantic's location without the names that it adds for the members of unions."""
+    """An error's key path as the user wrote it, without the names that pydantic adds for the members of unions."""
     path: list[str | int] = []
     for part in location:
         if (isinstance(values, dict) and part in values) or (isinstance(values, list) and part in range(len(values))):
@@ -63,6 +64,7 @@ def _written_part(values: Any, location: KeyPath, missing: bool) -> KeyPath:
 
 
 def _explain(kind: str, message: str, value: Any, context: dict[str, Any]) -> str:
+    """Rewords one of pydantic's errors for a user."""
     if kind == "missing":
         return "is required"
     if kind in ("model_type", "model_attributes_type", "union_tag_not_found"):
@@ -76,6 +78,8 @@ def _explain(kind: str, message: str, value: Any, context: dict[str, Any]) -> st
 
 
 class _Loader(yaml.SafeLoader):
+    """PyYAML's safe loader, with a limit on nesting and with YAML 1.1's surprising numbers corrected."""
+
     depth = 0
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
@@ -91,7 +95,7 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
-# It would also read 010 as eight and 1:30 as ninety.
+# YAML 1.1 would also read 010 as eight and 1:30 as ninety.
 _Loader.add_constructor(
     "tag:yaml.org,2002:int",
     lambda loader, node: int(node.value) if re.fullmatch(r"[-+]?\d+(_\d+)*", node.value) else node.value,
@@ -99,7 +103,7 @@ _Loader.add_constructor(
 
 
 class _TextLoader(_Loader):
-    """Every value is text, or null."""
+    """A loader that reads every scalar as text, or as null if it is empty."""
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
 
@@ -112,6 +116,7 @@ def read_document(path: Path, *, as_text: bool = False) -> Document:
 
 
 def parse_document(text: bytes | str, name: str, *, as_text: bool = False) -> Document:
+    """Parses YAML, or raises InputError. With `as_text`, numbers and booleans stay strings."""
     try:
         loader = (_TextLoader if as_text else _Loader)(text)
         root = loader.get_single_node()
@@ -124,8 +129,8 @@ def parse_document(text: bytes | str, name: str, *, as_text: bool = False) -> Do
             origins[path] = f"{name}, line {line}"
         return Document(name, loader.construct_document(root), origins)
     except yaml.MarkedYAMLError as error:
-        place = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{name}{place}: not valid YAML: {error.problem}") from None
+        location = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{name}{location}: not valid YAML: {error.problem}") from None
     except yaml.YAMLError as error:
         raise InputError(f"{name}: not UTF-8 text: {str(error).splitlines()[0]}") from None
     except InputError:
@@ -136,7 +141,7 @@ def parse_document(text: bytes | str, name: str, *, as_text: bool = False) -> Do
 
 
 def _walk(node: yaml.Node, path: KeyPath) -> Iterator[tuple[KeyPath, int]]:
-    """Every key path with its line. Follows aliases, and refuses a repeated key, which YAML would drop silently."""
+    """Yields every key path with its line. Follows aliases, and refuses a repeated key, which YAML would drop."""
     if len(path) > MAX_DEPTH:
         raise yaml.MarkedYAMLError(problem=f"nested more than {MAX_DEPTH} deep", problem_mark=node.start_mark)
     if isinstance(node, yaml.SequenceNode):

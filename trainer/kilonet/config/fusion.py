@@ -8,7 +8,7 @@ from kilonet.config.section import Section
 
 
 class Fusion(Section):
-    """The passes of graph/fusion. A bare flag sets them all."""
+    """A switch for each pass of graph/passes/fusion. `fusion: true` or `fusion: false` sets them all."""
 
     activations: bool = True
     masks: bool = True
@@ -21,8 +21,8 @@ class Fusion(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _one_flag_for_all(cls, given: Any) -> Any:
-        return dict.fromkeys(cls.model_fields, given) if isinstance(given, bool) else given
+    def _one_flag_for_all(cls, value: Any) -> Any:
+        return dict.fromkeys(cls.model_fields, value) if isinstance(value, bool) else value
 
     @property
     def enabled(self) -> frozenset[str]:

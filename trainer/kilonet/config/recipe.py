@@ -1,4 +1,4 @@
-"""A recipe's keys, and what follows from them."""
+"""The recipe: every key of a training run, with its type and default, and the values derived from the keys."""
 
 import math
 from bisect import bisect_right
@@ -56,7 +56,7 @@ AnySchedule = (
 )
 AnyAugment = ResizedCrop | DarknetAugment
 
-# The sections whose `name` chooses their class. The first of each is the default.
+# The sections whose `name` chooses their class. The first class of each is the default.
 KINDS: dict[str, dict[str, type[Section]]] = {
     section: {kind.model_fields["name"].default: kind for kind in get_args(union)}
     for section, union in (("optimizer", AnyOptimizer), ("schedule", AnySchedule), ("augment", AnyAugment))
@@ -66,13 +66,19 @@ SECTIONS = (*KINDS, "fusion")
 NAMED_STATISTICS_DECAYS = {"darknet": 0.99}
 
 
-def _for_each_colour(given: Any) -> Any:
-    """With fewer than three values, the last stands for the rest."""
-    values = list(given) if isinstance(given, list | tuple) else [given]
+def _for_each_colour(value: Any) -> Any:
+    """Expands a number or a short list to three values, by repeating the last."""
+    values = list(value) if isinstance(value, list | tuple) else [value]
     return values + values[-1:] * (3 - len(values))
 
 
 class Recipe(Section):
+    """The validated, immutable configuration of a training run: its model, images, optimiser and schedule.
+
+    Each field is a key of a recipe's YAML file and of a KEY=VALUE override. It holds no data path and no number of
+    ranks. `config.resolving` builds one from its sources, and every checkpoint stores one.
+    """
+
     model: str | list[Any]
     image_size: ImageSize = 224
     image_width: ImageSize | None = None
@@ -121,13 +127,14 @@ class Recipe(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_defaults(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        sections = (section for section in KINDS if isinstance(given.get(section), dict))
-        named = {section: {"name": next(iter(KINDS[section]))} | given[section] for section in sections}
-        is_small = given.get("batch") in range(1, DEFAULT_MICRO_BATCH)
-        return ({"micro_batch": given["batch"]} if is_small else {}) | given | named
+    def _with_defaults(cls, keys: Any) -> Any:
+        """Fills in each section's default `name`, and lowers the default micro-batch to a smaller batch."""
+        if not isinstance(keys, dict):
+            return keys
+        sections = (section for section in KINDS if isinstance(keys.get(section), dict))
+        named = {section: {"name": next(iter(KINDS[section]))} | keys[section] for section in sections}
+        is_small = keys.get("batch") in range(1, DEFAULT_MICRO_BATCH)
+        return ({"micro_batch": keys["batch"]} if is_small else {}) | keys | named
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -146,7 +153,7 @@ class Recipe(Section):
         return self
 
     def inactive_keys(self) -> Iterator[Inactive]:
-        """By their full paths."""
+        """Yields the keys that the values of other keys leave without effect, by their full paths."""
         if self.start_size is None:
             for key in ("grow_epochs", "grow_step"):
                 yield Inactive(key, ("start_size",), "a start_size to grow from")
@@ -165,22 +172,23 @@ class Recipe(Section):
             for key, neutral_values in self.augment.colour_keys.items():
                 yield Inactive(f"augment.{key}", ("channels",), "channels=3", neutral_values)
         for section in KINDS:
-            for own in getattr(self, section).inactive_keys():
-                causes = tuple(f"{section}.{cause}" for cause in own.causes)
-                yield own._replace(key=f"{section}.{own.key}", causes=causes)
+            for inactive in getattr(self, section).inactive_keys():
+                causes = tuple(f"{section}.{cause}" for cause in inactive.causes)
+                yield inactive._replace(key=f"{section}.{inactive.key}", causes=causes)
 
     def active_keys(self) -> dict[str, Any]:
         """The keys that have an effect, by their full paths, with plain values."""
         keys: dict[str, Any] = {}
         for key, value in self.model_dump(mode="json").items():
             if key in SECTIONS:
-                keys |= {f"{key}.{own}": inner for own, inner in value.items()}
+                keys |= {f"{key}.{name}": inner for name, inner in value.items()}
             else:
                 keys[key] = value[: self.channels] if key in ("mean", "std") else value
-        inactive = {own.key for own in self.inactive_keys()}
+        inactive = {entry.key for entry in self.inactive_keys()}
         return {key: value for key, value in keys.items() if key not in inactive}
 
     def as_stored(self) -> dict[str, Any]:
+        """The recipe as a checkpoint and a run's config.yaml hold it: its active keys, and a format version."""
         return {VERSION_KEY: RECIPE_VERSION} | nested(self.active_keys())
 
     @property
@@ -189,12 +197,13 @@ class Recipe(Section):
 
     @property
     def needs_weights(self) -> bool:
-        """Whether it makes no sense from a random start."""
+        """Whether the recipe makes sense only with pretrained weights."""
         return self.fit_classifier or self.freeze_statistics
 
     def steps_per_epoch(self, samples: int) -> int:
-        """The remainder under one batch is left out. Balanced sampling repeats images, so it fills one from any."""
-        return max(samples // self.batch, int(self.sampling == "balanced"))
+        """The whole batches in a data set. Balanced sampling repeats images, so it always fills at least one."""
+        steps = samples // self.batch
+        return max(steps, 1) if self.sampling == "balanced" else steps
 
     def total_steps(self, steps_per_epoch: int) -> int:
         return self.max_batches or self.epochs * steps_per_epoch
@@ -203,9 +212,9 @@ class Recipe(Section):
         return self.schedule.warmup_steps(steps_per_epoch)
 
     def learning_rate(self, steps_per_epoch: int, step: int) -> float:
-        """Of update `step`, counted from 1."""
-        course = schedules.Course(self.peak_lr, steps_per_epoch, self.total_steps(steps_per_epoch), self.seed)
-        return self.schedule.lr(course, step)
+        """The learning rate of update `step`, counted from 1."""
+        context = schedules.Course(self.peak_lr, steps_per_epoch, self.total_steps(steps_per_epoch), self.seed)
+        return self.schedule.lr(context, step)
 
     @property
     def peak_lr(self) -> float:
@@ -213,9 +222,11 @@ class Recipe(Section):
 
     @property
     def state_kinds(self) -> tuple[str, ...]:
+        """The kinds of training state that each parameter has: the optimiser's moments, and the EMA if any."""
         return (*self.optimizer.state_kinds, AVERAGE) if self.ema_decay else self.optimizer.state_kinds
 
     def update_ops(self, layout: FlatLayout) -> UpdateOps:
+        """Builds the ops of one optimiser step over flat buffers with that layout."""
         update = UpdateOps(
             layout,
             self.state_kinds,
@@ -230,17 +241,16 @@ class Recipe(Section):
         return update
 
     def size_in(self, epoch: int) -> int:
-        """Of training's images, in an epoch counted from 0."""
+        """The side of the training images in an epoch, counted from 0, under progressive resizing."""
         first, last = self.grow_epochs or (0, self.epochs - 1)
         if self.start_size is None or epoch >= last:
             return self.image_size
         growth = (self.image_size - self.start_size) * (epoch - first) / (last - first) if epoch > first else 0
-        return min(
-            self.start_size + self.grow_step * max(math.floor(growth / self.grow_step + 0.5), 0), self.image_size
-        )
+        increments = max(math.floor(growth / self.grow_step + 0.5), 0)
+        return min(self.start_size + self.grow_step * increments, self.image_size)
 
     def steps_by_size(self, steps: range, steps_per_epoch: int) -> dict[int, range]:
-        """Those updates, which count from 1, in runs of one image size."""
+        """Splits a range of updates, which count from 1, into one range for each image size."""
 
         def size_at(step: int) -> int:
             return self.size_in((step - 1) // steps_per_epoch)
@@ -257,7 +267,7 @@ class Recipe(Section):
 
     @property
     def momentum_of_statistics(self) -> float:
-        """Darknet moves them by 1% in each pass."""
+        """Batch norm's momentum, in PyTorch's sense, for a whole update."""
         if self.freeze_statistics:
             return 0.0
         if isinstance(self.statistics_momentum, str):
@@ -270,16 +280,18 @@ class Recipe(Section):
 
     @property
     def inference_precision(self) -> Precision:
-        """Weights trained in bf16 are float32 all the same, so a GPU without bf16 can use them."""
+        """The precision for prediction. Weights trained in bf16 are stored as float32, so any GPU can use them."""
         return "fp32" if self.precision == "fp32" else "auto"
 
     def training_shape(self, size: int | None = None) -> ImageShape:
-        """By default the last and largest."""
+        """The H,W,C shape of training images of that size, which by default is the final and largest."""
         height = size or self.image_size
-        return height, height if self.start_size else self.image_width or height, self.channels
+        width = height if self.start_size else self.image_width or height
+        return height, width, self.channels
 
     @property
     def training_sides(self) -> str:
+        """The training size for messages, such as "224 px" or "14 x 16 px"."""
         return " x ".join(map(str, dict.fromkeys(self.training_shape()[:2]))) + " px"
 
     @property
@@ -287,6 +299,7 @@ class Recipe(Section):
         return self.crop_at(self.image_size)
 
     def crop_at(self, size: int) -> TrainingCrop:
+        """The training crop for images of that size."""
         is_bicubic = self.interpolation == "bicubic"
         return self.augment.crop(self.training_shape(size), self.image_size, self.mean, is_bicubic, self.decoding)
 
@@ -310,17 +323,17 @@ class Recipe(Section):
 
     @property
     def image_bytes(self) -> int:
-        """The most that the loader gives for one image."""
+        """The most bytes that the loader gives for one image, in training or validation."""
         return max(math.prod(self.training_shape()), self.preprocessing.image_bytes)
 
 
 def nested(keys: dict[str, Any]) -> dict[str, Any]:
-    """Keys with full paths, as sections."""
+    """Turns dotted keys into sections: {"optimizer.lr": 1} becomes {"optimizer": {"lr": 1}}."""
     content: dict[str, Any] = {}
     for key, value in keys.items():
-        section, _, own = key.partition(".")
-        if own:
-            content.setdefault(section, {})[own] = value
+        section, _, inner_key = key.partition(".")
+        if inner_key:
+            content.setdefault(section, {})[inner_key] = value
         else:
             content[key] = value
     return content

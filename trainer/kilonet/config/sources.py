@@ -1,4 +1,4 @@
-"""Where a recipe's keys come from: a file and those that it extends, the command line, weights or a stored run."""
+"""The sources of a recipe's keys: a file and those that it extends, the command line, weights or a stored run."""
 
 import os
 import re
@@ -25,23 +25,25 @@ _NAMING_KEYS = ("model", "freeze")
 
 
 class Author(IntEnum):
-    """In the order in which their keys are laid over one another."""
+    """Who wrote a source. Sources are merged in this order, so a later author's keys override an earlier one's."""
 
-    FORMAT = 0  # what a Darknet cfg means by the keys that it leaves out
-    SHIPPED = 1
-    WEIGHTS = 2
-    RUN = 3
+    FORMAT = 0  # a file format's own defaults, such as what a cfg means by the keys that it leaves out
+    SHIPPED = 1  # a recipe that comes with kilonet
+    WEIGHTS = 2  # what pretrained weights were trained with
+    RUN = 3  # a run's stored recipe
     OLD_CONFIG = 4  # given by the user, but written by a release that listed keys without effect
-    USER = 5
+    USER = 5  # the user's files and command line
 
 
 @dataclass(frozen=True)
 class Source:
+    """The keys that one file, command line or checkpoint sets, before they are merged or validated."""
+
     name: str
     author: Author
-    keys: dict[str, Any]  # by their full paths
-    origins: dict[KeyPath, str] = field(default_factory=dict)
-    folder: Path = Path()  # from which the path of its model starts
+    keys: dict[str, Any]  # by full path, such as "optimizer.lr"
+    origins: dict[KeyPath, str] = field(default_factory=dict)  # for messages: the file and line of each key
+    folder: Path = Path()  # where a relative path in its `model` key starts
 
     @property
     def is_users(self) -> bool:
@@ -49,24 +51,32 @@ class Source:
 
 
 class Setting(NamedTuple):
+    """The winning value of one key, with the source that set it."""
+
     value: Any
-    rank: int  # of its source, among those that were merged
+    precedence: int  # the index of its source among those merged; the highest wins
     source: Source
 
 
 def merged(sources: Sequence[Source]) -> dict[str, Setting]:
+    """Merges the sources in order into one setting for each key. A later, smaller batch lowers the micro-batch."""
     settings: dict[str, Setting] = {}
-    for rank, source in enumerate(sources):
+    for precedence, source in enumerate(sources):
         for key, value in source.keys.items():
-            _make_way(settings, key, value)
-        settings |= {key: Setting(value, rank, source) for key, value in source.keys.items()}
+            _drop_displaced(settings, key, value)
+        settings |= {key: Setting(value, precedence, source) for key, value in source.keys.items()}
     batch, micro_batch = settings.get("batch"), settings.get("micro_batch")
-    if batch and micro_batch and batch.rank > micro_batch.rank and _is_under(batch.value, micro_batch.value):
+    if (
+        batch
+        and micro_batch
+        and batch.precedence > micro_batch.precedence
+        and _is_under(batch.value, micro_batch.value)
+    ):
         settings["micro_batch"] = batch
     return settings
 
 
-def _make_way(earlier: dict[str, Any], key: str, value: Any) -> None:
+def _drop_displaced(earlier: dict[str, Any], key: str, value: Any) -> None:
     if value is not None:
         earlier.pop(_DISPLACED.get(key, ""), None)
 
@@ -76,7 +86,7 @@ def _is_under(batch: Any, micro_batch: Any) -> bool:
 
 
 def from_file(document: Document, path: Path, chain: tuple[Path, ...] = ()) -> list[Source]:
-    """The recipes that it extends, and then itself."""
+    """The sources in a recipe file: those that it extends, and then itself. `chain` has the files that extend it."""
     content, chain = dict(document.content), (*chain, path.resolve())
     author = Author.SHIPPED if chain[-1] in shipped_recipes().values() else Author.USER
     if migrations.is_recipe_of_version_1(content):
@@ -88,11 +98,11 @@ def from_file(document: Document, path: Path, chain: tuple[Path, ...] = ()) -> l
             raise InputError(f"{path}: is not a run's config.yaml as an earlier release wrote it") from None
     name, keys = content.pop("extends", None), {}
     for key, value in content.items():
-        for full, own in _flattened(document, str(key), value):
-            if full in keys:
-                raise document.error((str(key),), f"sets {full} a second time")
-            keys[full] = own
-    origins = {(*str(place[0]).split("."), *place[1:]): origin for place, origin in document.origins.items()}
+        for full_key, inner_value in _flattened(document, str(key), value):
+            if full_key in keys:
+                raise document.error((str(key),), f"sets {full_key} a second time")
+            keys[full_key] = inner_value
+    origins = {(*str(key_path[0]).split("."), *key_path[1:]): origin for key_path, origin in document.origins.items()}
     source = Source(path.stem if author is Author.SHIPPED else document.name, author, keys, origins, path.parent)
     return [source] if name is None else [*_extended(document, name, path.parent, chain), source]
 
@@ -121,12 +131,12 @@ def split_override(override: str) -> tuple[str, str]:
 
 
 def from_command_line(overrides: Iterable[tuple[str, str]], first: dict[str, Any] | None = None) -> Source:
-    """Each key with the text of its value, after the keys in `first`. Of two that clash, the later wins."""
+    """A source of KEY=VALUE overrides, applied after the keys in `first`. Of two that clash, the later wins."""
     keys, document = dict(first or {}), Document(COMMAND_LINE, None)
     for key, text in overrides:
         for full, value in _flattened(document, key, parse_document(text, f"{COMMAND_LINE}: {key}").content):
             if full != "image_size":  # which does not clash with a width that is given beside it
-                _make_way(keys, full, value)
+                _drop_displaced(keys, full, value)
             if full == "batch" and _is_under(value, keys.get("micro_batch")):
                 keys["micro_batch"] = value
             keys[full] = value
@@ -134,22 +144,25 @@ def from_command_line(overrides: Iterable[tuple[str, str]], first: dict[str, Any
 
 
 def _flattened(document: Document, key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Yields a key or a whole section as dotted keys with their values."""
     first, *rest = path = tuple(key.split("."))
     if first == "fusion" and not rest and isinstance(value, bool):
         value = dict.fromkeys(Fusion.model_fields, value)
     if first in SECTIONS and not rest:
         if not isinstance(value, dict):
             raise document.error(path, "should be a mapping of keys to values, such as {name: ...}")
-        for inner, own in value.items():
-            yield from _flattened(document, f"{first}.{inner}", own)
-    elif first in Recipe.model_fields and len(rest) > (first in SECTIONS):
+        for inner_key, inner_value in value.items():
+            yield from _flattened(document, f"{first}.{inner_key}", inner_value)
+    elif first in Recipe.model_fields and len(rest) > (1 if first in SECTIONS else 0):
         raise document.error(path, f"'{path[-2]}' has no keys of its own")
     else:
-        yield key if first in SECTIONS else first, _as_meant(first, value) if isinstance(value, str) else value
+        if isinstance(value, str):
+            value = _canonical(first, value)
+        yield (key if first in SECTIONS else first), value
 
 
-def _as_meant(key: str, text: str) -> str | int | None:
-    """In one spelling, as sources are compared before their values are checked."""
+def _canonical(key: str, text: str) -> str | int | None:
+    """Gives a text value one spelling, because sources are compared before their values are validated."""
     if text.lower() == "none":
         return None
     if key in _NAMING_KEYS:

@@ -18,6 +18,8 @@ def is_data_file(path: Path) -> bool:
 
 @dataclass(frozen=True)
 class DataFile:
+    """A parsed .data file, which finds and reads the files that it names."""
+
     path: Path
     options: Options
 
@@ -25,19 +27,19 @@ class DataFile:
     def read(path: Path) -> "DataFile":
         options, *others = parse_sections(read_limited(path, MAX_BYTES, "a .data file"), str(path), "data")
         if others:
-            raise InputError(f"{others[0].place}: a .data file has keys such as train= and labels=, and no sections")
-        options.pass_over(("classes", "train", "valid", "labels", "names", *_WITHOUT_EFFECT))
+            raise InputError(f"{others[0].location}: a .data file has keys such as train= and labels=, and no sections")
+        options.ignore(("classes", "train", "valid", "labels", "names", *_WITHOUT_EFFECT))
         options.finish(unknown=Use.RUN)
         raise_objections(options.objections, Use.RUN)
         return DataFile(path, options)
 
     @property
     def folders(self) -> list[Path]:
-        """Where a relative path may start. Darknet knows only the first; a moved project has the others."""
+        """Where a relative path may start. Darknet tries only the first; the others find a project that was moved."""
         return list(dict.fromkeys([Path.cwd(), self.path.absolute().parent, self.path.resolve().parent.parent]))
 
     def file(self, key: str) -> Path | None:
-        """None if the key is not there."""
+        """The file that a key names, or None if the key is absent. Raises InputError if there is no such file."""
         if (written := self.options.text(key)) is None:
             return None
         for spelling in (written, written.partition(" #")[0].strip()):
@@ -53,7 +55,7 @@ class DataFile:
         return path
 
     def labels(self) -> tuple[str, ...]:
-        """What images' paths are matched against, in class order."""
+        """The strings that images' paths are matched against, in class order."""
         labels = self._names_in(path := self.labels_file())
         label, count = Counter(labels).most_common(1)[0]
         if count > 1:
@@ -61,13 +63,13 @@ class DataFile:
         return labels
 
     def display_names(self) -> tuple[str, ...]:
-        """Empty if they are the labels."""
+        """The names to show for the classes, or an empty tuple if they are the labels."""
         path, labels = self.file("names"), self.labels()
         names = self._names_in(path, len(labels)) if path else labels
         return () if names == labels else names
 
     def _names_in(self, path: Path, count: int | None = None) -> tuple[str, ...]:
-        """As in Darknet, lines past the number of classes are left out."""
+        """Reads a list of names. As in Darknet, lines past the number of classes are ignored."""
         names = read_class_names(path)
         count = count or self.options.integer("classes", max(len(names), 1))
         if not 0 < count <= MAX_CLASSES:

@@ -1,1 +1,1 @@
-"""Files that hold models: checkpoints, exports, and the run directories they lie in."""
+"""Files that hold models: checkpoints, exports and pretrained weights, and the run directories that they are in."""

@@ -10,7 +10,7 @@ from kilonet.formats.snapshot import Snapshot, encoded_export, is_export
 
 
 def export(path: Path, snapshot: Snapshot, outputs: Outputs) -> list[Path]:
-    """Returns the files that it wrote."""
+    """Writes the snapshot as .safetensors, .onnx or .weights, and returns the files that it wrote."""
     match path.suffix.lower():
         case ".safetensors":
             outputs.write({path: encoded_export(replace(snapshot, state={}, environment={}))}, is_export)

@@ -1,4 +1,4 @@
-"""Text files, and writes that are whole or absent."""
+"""Atomic writes of kilonet's own files, and lists of class names."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -19,50 +19,53 @@ Pieces = Sequence[bytes | memoryview]
 
 
 def publish(path: Path, *pieces: bytes | memoryview, private: bool = False) -> None:
+    """Writes bytes to a file atomically, as `publishing` does."""
     with publishing(path, private=private) as file:
         file.writelines(pieces)
 
 
 @contextmanager
 def publishing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
-    """For kilonet's own files, which have one writer at a time. Only its owner can read a `private` one.
+    """Opens a file that appears at `path` only when the block ends. Only its owner can read a `private` one.
 
-    Flushes to disk and then renames, so that a crash leaves either the old file or the new one.
+    It is flushed to disk and then renamed, so a crash leaves either the old file or the new one. This is for kilonet's
+    own files, which have one writer at a time. `Outputs` writes those that a user names.
     """
-    unfinished = path.parent / f".{path.name}.partial"
+    temporary = path.parent / f".{path.name}.partial"
     with writing(path):
-        unfinished.unlink(missing_ok=True)  # what a killed writer left may have another mode
-        with open(unfinished, "xb", opener=partial(os.open, mode=PRIVATE_MODE if private else 0o666)) as file:
+        temporary.unlink(missing_ok=True)  # what a killed writer left may have another mode
+        with open(temporary, "xb", opener=partial(os.open, mode=PRIVATE_MODE if private else 0o666)) as file:
 
-            def is_own() -> bool:
-                """A writer that was suspended for long may wake to find that another has taken its place."""
-                return unfinished.exists() and os.path.samestat(unfinished.stat(), os.fstat(file.fileno()))
+            def is_still_ours() -> bool:
+                """A writer that was suspended for long may wake to find that another has replaced its file."""
+                return temporary.exists() and os.path.samestat(temporary.stat(), os.fstat(file.fileno()))
 
             try:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-                if not is_own():
+                if not is_still_ours():
                     raise StorageError(f"{path}: was removed or begun again by another process while being written")
-                unfinished.replace(path)
+                temporary.replace(path)
             finally:
-                if is_own():
-                    unfinished.unlink()
+                if is_still_ours():
+                    temporary.unlink()
         flush_to_disk(path.parent)
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turns a system error in the block into an InputError that says that `path` cannot be written."""
     try:
         yield
     except OSError as error:
-        if error.errno is None:  # not the system's, so it came from whatever makes the content
+        if error.errno is None:  # not from a system call, so it came from the code that makes the content
             raise
         raise InputError(f"{path}: cannot be written: {error.strerror}") from None
 
 
 def is_stream(path: Path) -> bool:
-    """A pipe or a device, or the file that standard output was sent to. A rename would take those from their reader."""
+    """Whether the path is a pipe, a device or a link to standard output, whose reader would miss a renamed file."""
     if not path.exists() or path.is_dir():
         return False
     with suppress(OSError):
@@ -72,7 +75,7 @@ def is_stream(path: Path) -> bool:
 
 
 def flush_to_disk(path: Path) -> None:
-    """A file's content, or a folder's names."""
+    """Calls fsync on a file, or on a folder to make its renames durable."""
     # Some network file systems cannot flush a folder, and a folder that can be written need not be readable.
     with suppress(OSError) if path.is_dir() else nullcontext():
         descriptor = os.open(path, os.O_RDONLY)
@@ -83,13 +86,13 @@ def flush_to_disk(path: Path) -> None:
 
 
 def read_class_names(path: Path) -> tuple[str, ...]:
-    """One name a line, in class order. Blank lines count for nothing."""
+    """Reads a file with one name a line, in class order. Blank lines are ignored."""
     content = read_limited(path, _MAX_NAMES_BYTES, "a list of class names")
     return tuple(line for _, line in numbered_lines(content, str(path)))
 
 
 def encoded_class_names(names: Sequence[str], path: Path) -> bytes:
-    """For a list at `path`. Refuses a name that would not be read back as it is."""
+    """The content of a list of class names for `path`. Refuses a name that would not be read back unchanged."""
     for name in names:
         if name.strip().lstrip("\ufeff").encode(errors="replace").decode().splitlines() != [name]:
             raise InputError(
@@ -100,5 +103,5 @@ def encoded_class_names(names: Sequence[str], path: Path) -> bytes:
 
 
 def index_names(classes: int) -> tuple[str, ...]:
-    """The names of classes that have none."""
+    """The names "0", "1", ... that stand in for classes without names."""
     return tuple(str(index) for index in range(classes))

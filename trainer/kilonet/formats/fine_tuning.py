@@ -1,4 +1,4 @@
-"""Starts from another model's weights."""
+"""Starts a network from pretrained weights: takes over their preprocessing, and replaces a classifier that differs."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,22 +16,29 @@ from kilonet.models.lookup import model_names, with_source
 
 
 class Transfer(NamedTuple):
+    """A snapshot with transferred weights, and lines for the log that say what was loaded."""
+
     snapshot: Snapshot
     notes: list[str]
 
 
 def adopting(
-    blueprint: Blueprint, given: Pretrained, class_names: tuple[str, ...], is_branch: bool
+    blueprint: Blueprint, pretrained: Pretrained, class_names: tuple[str, ...], is_branch: bool
 ) -> tuple[Blueprint, list[str]]:
-    """With the keys that decide what the weights compute, unless the user set them, and a note on each difference."""
-    # New photographs should stand upright however the weights' own were decoded, but a branch goes on as it was.
+    """Adds to the blueprint the recipe keys that decide what the weights compute, unless the user set them.
+
+    Also returns a line for the log about each key that differs.
+    """
+    # Fine-tuning decodes photographs upright, however the weights' own data was decoded. A branch keeps its parent's.
     wanted = (*FUNCTION_KEYS, "decoding") if is_branch else FUNCTION_KEYS
-    keys = {key: given.recipe_keys[key] for key in wanted if key in given.recipe_keys}
-    if blueprint.recipe.needs_weights and (model := _model_of(given)):
+    keys = {key: pretrained.recipe_keys[key] for key in wanted if key in pretrained.recipe_keys}
+    if blueprint.recipe.needs_weights and (model := _model_of(pretrained)):
         keys["model"] = model
-    is_fitted = given.class_names != index_names(len(class_names)) and _are_the_same(given.class_names, class_names)
-    own = keys | {"fit_classifier": False} if is_fitted else keys
-    adopted = with_source(blueprint, weights_source(given.origin, own))
+    has_same_classes = pretrained.class_names != index_names(len(class_names)) and _same_names(
+        pretrained.class_names, class_names
+    )
+    source_keys = keys | {"fit_classifier": False} if has_same_classes else keys
+    adopted = with_source(blueprint, weights_source(pretrained.origin, source_keys))
     notes = []
     for key, value in keys.items():
         if value != getattr(blueprint.recipe, key) and not isinstance(value, list):
@@ -40,53 +47,62 @@ def adopting(
     return adopted, notes
 
 
-def transfer(given: Pretrained, new: Snapshot) -> Transfer:
-    """`new` has no weights yet. It gets a new classifier unless the classes are the same."""
+def transfer(pretrained: Pretrained, new: Snapshot) -> Transfer:
+    """Loads pretrained weights into `new`, which has none. The classifier starts afresh unless the classes match."""
     network, recipe = new.network, new.recipe
-    tensors, head = given.tensors_for(network), network.head
-    keeps_head = _has_same_classes(given, new)
+    tensors, head = pretrained.tensors_for(network), network.head
+    keeps_head = _has_same_classes(pretrained, new)
     if not keeps_head:
         layer = network.layer_of(head[0])
         body = network.parameters.keys() - head
-        tensors = {n: own for n, own in tensors.items() if n in body or not (n in head or is_of_head(n, layer))}
-    fresh = [name for name in network.parameters if name not in tensors and (given.may_omit_layers or name in head)]
+        tensors = {
+            name: values
+            for name, values in tensors.items()
+            if name in body or not (name in head or is_of_head(name, layer))
+        }
+    fresh = [
+        name for name in network.parameters if name not in tensors and (pretrained.may_omit_layers or name in head)
+    ]
     weights = tensors | {name: network.initial_tensor(name, recipe.seed) for name in fresh}
     try:
-        network.check_weights(weights, given.origin)
+        network.check_weights(weights, pretrained.origin)
     except InputError as error:
-        raise InputError(f"{error}{f'; give model={given.architecture}' if given.architecture else ''}") from None
-    notes = [f"init    loaded {len(tensors)} of {len(weights)} tensors from {given.origin}"]
+        hint = f"; give model={pretrained.architecture}" if pretrained.architecture else ""
+        raise InputError(f"{error}{hint}") from None
+    notes = [f"init    loaded {len(tensors)} of {len(weights)} tensors from {pretrained.origin}"]
     if left_out := [name for name in fresh if name not in head]:
-        notes.append(f"init    the file leaves out {_layers_of(network, left_out)}, which will start afresh")
+        notes.append(f"init    the file leaves out {_layer_range(network, left_out)}, which will start afresh")
     if not keeps_head:
-        notes.append(f"init    replaced the classifier, {_layers_of(network, head)}, for {network.classes} classes")
+        notes.append(f"init    replaced the classifier, {_layer_range(network, head)}, for {network.classes} classes")
     return Transfer(replace(new, weights=weights), notes)
 
 
-def _model_of(given: Pretrained) -> object:
-    """A name if it has one, and otherwise its layers, as their file may be gone."""
-    if not (stored := given.stored):
-        return given.architecture
+def _model_of(pretrained: Pretrained) -> object:
+    """The weights' model as a value for the `model` key: its name, or else its layers, as its file may be gone."""
+    if not (stored := pretrained.stored):
+        return pretrained.architecture
     if stored.recipe.model in model_names():
         return stored.recipe.model
     return dump_layers(with_outputs(stored.network.layers, "classes"))
 
 
-def _has_same_classes(given: Pretrained, new: Snapshot) -> bool:
-    """Where either has no names, the same number will do."""
+def _has_same_classes(pretrained: Pretrained, new: Snapshot) -> bool:
+    """Whether the classifier can be kept. If either side has no class names, the same number is enough."""
     network, unnamed = new.network, ((), index_names(new.network.classes))
-    shapes = {name: values.shape for name, values in given.tensors_for(network).items()}
+    shapes = {name: values.shape for name, values in pretrained.tensors_for(network).items()}
     if any(shapes.get(name) != network.parameters[name].file_shape for name in network.head):
         return False
     return (
-        given.class_names in unnamed or new.class_names in unnamed or _are_the_same(given.class_names, new.class_names)
+        pretrained.class_names in unnamed
+        or new.class_names in unnamed
+        or _same_names(pretrained.class_names, new.class_names)
     )
 
 
-def _are_the_same(first: tuple[str, ...], second: tuple[str, ...]) -> bool:
+def _same_names(first: tuple[str, ...], second: tuple[str, ...]) -> bool:
     return list(map(plain_name, first)) == list(map(plain_name, second))
 
 
-def _layers_of(network: Network, tensors: list[str]) -> str:
+def _layer_range(network: Network, tensors: list[str]) -> str:
     first, last = (network.layer_of(name) for name in (tensors[0], tensors[-1]))
     return first if first == last else f"{first} to {last}"

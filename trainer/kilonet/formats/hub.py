@@ -8,11 +8,12 @@ _PREFIXES = ("hf:", "hf-hub:", "hf_hub:")
 
 
 def repository_in(name: str | Path) -> str | None:
-    """OWNER/NAME[@REVISION], if it names a model on the hub."""
+    """The OWNER/NAME[@REVISION] of a name such as hf:timm/resnet18.a1_in1k, or None if it is not on the hub."""
     return str(name).partition(":")[2] if str(name).lower().startswith(_PREFIXES) else None
 
 
 def fetch(repository: str, file: str) -> Path:
+    """Downloads one file of a repository unless it is cached, and returns its path."""
     try:
         from huggingface_hub import errors, hf_hub_download
     except ImportError:
@@ -21,15 +22,15 @@ def fetch(repository: str, file: str) -> Path:
     try:
         return Path(hf_hub_download(name, file, revision=revision or None))
     except errors.LocalEntryNotFoundError as error:
-        problem = f"{file} is not in the cache, and the hub does not give it ({_gist(error.__cause__ or error)})"
+        problem = f"{file} is not in the cache, and the hub does not give it ({_first_line(error.__cause__ or error)})"
     except errors.EntryNotFoundError:
         problem = f"has no {file}, and kilonet reads timm's models only as safetensors"
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
         problem = "there is no such model on the hub, or it needs a login"
-    except Exception as error:  # the library passes on those of its HTTP client, which it has changed before
-        problem = f"cannot be fetched: {_gist(error)}"
+    except Exception as error:  # the library lets its HTTP client's errors through, and has changed client before
+        problem = f"cannot be fetched: {_first_line(error)}"
     raise InputError(f"hf:{repository}: {problem}")
 
 
-def _gist(error: BaseException) -> str:
+def _first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0][:200] or type(error).__name__

@@ -1,4 +1,7 @@
-"""ImageNet's classes, and when two names mean one class."""
+"""ImageNet's class names, and the rules for when two names mean the same class.
+
+A wnid is a class's WordNet ID, such as n01440764.
+"""
 
 import re
 import unicodedata
@@ -12,7 +15,7 @@ WNID = re.compile(r"n\d{8}(?!\S)")
 
 @cache
 def imagenet_names() -> tuple[str, ...]:
-    """Such as 'n01440764 tench, Tinca tinca', in PyTorch's order."""
+    """The 1,000 class names in PyTorch's order, such as 'n01440764 tench, Tinca tinca'."""
     return tuple(line for line in IMAGENET_CLASS_LIST.read_text("utf-8").splitlines() if not line.startswith("#"))
 
 
@@ -22,12 +25,12 @@ def _by_wnid() -> dict[str, str]:
 
 
 def described(name: str) -> str:
-    """With its words, if it is one of ImageNet's wnids alone."""
+    """Adds ImageNet's description to a bare wnid. Any other name is returned unchanged."""
     return _by_wnid().get(name, name)
 
 
 def briefly(name: str) -> str:
-    """One of ImageNet's as 'tench (n01440764)', which still says something when it is cut short."""
+    """Shortens an ImageNet class to the form 'tench (n01440764)', which is still readable when it is truncated."""
     if (words := _by_wnid().get(plain_name(name))) is None or described(name) != words:
         return name
     wnid, _, synonyms = words.partition(" ")
@@ -35,19 +38,24 @@ def briefly(name: str) -> str:
 
 
 def plain_name(name: str) -> str:
-    """Without the words after a wnid or the zeros before a number, in one letter case, and composed."""
+    """The form in which class names are compared: a bare wnid, a number without leading zeros, or casefolded NFC."""
     if wnid := WNID.match(name):
         return wnid[0]
-    return name.lstrip("0") or "0" if name.isdecimal() else composed(name).casefold()
+    if name.isdecimal():
+        return name.lstrip("0") or "0"
+    return composed(name).casefold()
 
 
 def composed(name: str) -> str:
-    """With accents as Linux spells them and macOS does not."""
+    """The name in Unicode's NFC form. Accents in file names are usually composed on Linux, and not on macOS."""
     return unicodedata.normalize("NFC", name)
 
 
 def wnid_meant(name: str, numbers_are_indices: bool) -> str:
-    """By ImageNet's own words for a class, or by its index in PyTorch's order. Any other name is only made plain."""
+    """The wnid of a class that is named by ImageNet's description, or by its index in PyTorch's order.
+
+    For any other name it returns `plain_name(name)`.
+    """
     plain, names = plain_name(name), imagenet_names()
     if numbers_are_indices and plain.isdecimal() and len(plain) < 4:
         return plain_name(names[int(plain)])
@@ -56,7 +64,7 @@ def wnid_meant(name: str, numbers_are_indices: bool) -> str:
 
 @cache
 def _by_words() -> dict[str, str]:
-    """Without the words that two classes share, as the cranes do."""
+    """The wnid of each description, except those that two classes share, as the two cranes do."""
     pairs = [(plain_name(name.partition(" ")[2]), plain_name(name)) for name in imagenet_names()]
     counts = Counter(words for words, _ in pairs)
     return {words: wnid for words, wnid in pairs if counts[words] == 1}

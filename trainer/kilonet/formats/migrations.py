@@ -1,7 +1,7 @@
-"""Brings what an earlier release stored up to today's format, one version at a time.
+"""Upgrades what an earlier release stored to the current format, one version at a time.
 
-Each step takes and gives plain values, and spells out all that it knows of its two versions. It never consults today's
-classes, so their defaults may change. A change to a default, a key or a meaning appends a step here.
+Each step takes and returns plain values, and spells out all that it knows of its two versions. It never uses the
+current classes, so their defaults may change. Any change to a default, a key or a meaning appends a step here.
 """
 
 import json
@@ -132,11 +132,11 @@ RECIPE_VERSION, CHECKPOINT_VERSION, RUN_VERSION, PACK_VERSION = (
 
 
 class NewerFormatError(InputError):
-    """Nothing is wrong with the file, so it must never be treated as damaged."""
+    """A file needs a newer kilonet. Nothing is wrong with it, so it must never be treated as damaged."""
 
 
 def is_recipe_of_version_1(keys: Stored) -> bool:
-    """Tells a run's config.yaml from a recipe that someone wrote, by its listing every key."""
+    """Whether the keys are a version 1 config.yaml, which unlike a hand-written recipe lists every key."""
     if keys.keys() & {VERSION_KEY, "extends"} or not keys.keys() >= _FIRST_RECIPE_KEYS:
         return False
     has_sections = all(isinstance(keys[section], dict) for section in _OWNERS_IN_RECIPE_1)
@@ -148,7 +148,7 @@ def current_recipe(stored: Stored, origin: str) -> Stored:
 
 
 def current_checkpoint(metadata: Stored, origin: str) -> Stored:
-    """Its recipe has a version of its own."""
+    """Upgrades a checkpoint's metadata, except for the recipe in it, which has its own version."""
     return _migrated(metadata, CHECKPOINT_VERSION_KEY, _CHECKPOINT_STEPS, origin)
 
 
@@ -161,13 +161,14 @@ def current_pack(plan: Stored, origin: str) -> Stored:
 
 
 def known_version(version: object, latest: int, origin: str) -> int:
+    """Parses a stored version number. Raises NewerFormatError if it is not from 1 to `latest`."""
     if str(version) not in map(str, range(1, latest + 1)):
         raise NewerFormatError(f"{origin}: has format version {str(version)[:20]}, so it needs a newer kilonet")
     return int(str(version))
 
 
 def _migrated(stored: Stored, version_key: str, steps: Sequence[Step], origin: str) -> Stored:
-    """Without its version."""
+    """Applies the steps that follow the stored version, and removes the version key."""
     for step in steps[known_version(stored[version_key], len(steps) + 1, origin) - 1 :]:
         stored = step(stored)
     return {key: value for key, value in stored.items() if key != version_key}

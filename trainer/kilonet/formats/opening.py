@@ -31,10 +31,10 @@ def open_snapshot(
     may_be_untrained: bool = False,
     classes: int | None = None,
 ) -> Snapshot:
-    """`model` holds its weights, or is a definition (a model, recipe or cfg) to go with `weights`.
+    """Opens a model that holds its weights, or a definition (a model, recipe or cfg) together with `weights`.
 
-    If it `may_be_untrained`, a definition takes its initial values wherever it is given none. Weights for another
-    number of `classes` get a new classifier.
+    With `may_be_untrained`, a definition is initialised wherever it is given no weights. Weights for another number of
+    `classes` get a new classifier.
     """
     path = Path(model)
     is_shipped = model in (*model_names(), *shipped_recipes()) and not list_checkpoints(path)
@@ -47,8 +47,8 @@ def open_snapshot(
     elif weights is not None:
         blueprint = load_blueprint(model)
         raise_objections(blueprint.file_objections, Use.PREDICT)
-        given = read_pretrained(weights, which, blueprint, classes)
-        snapshot = _with_weights(blueprint, given, classes, may_be_untrained)
+        pretrained = read_pretrained(weights, which, blueprint, classes)
+        snapshot = _with_weights(blueprint, pretrained, classes, may_be_untrained)
     elif may_be_untrained and which == Which.LATEST:
         snapshot = _untrained(load_blueprint(model), classes)
     else:
@@ -58,11 +58,14 @@ def open_snapshot(
 
 
 def with_labels(snapshot: Snapshot, path: Path, *, matches_data: bool = False) -> Snapshot:
-    """Names its classes by a file with one a line, or by a .data file."""
-    classes, shown = snapshot.network.classes, tuple[str, ...]()
+    """Names a snapshot's classes from a file with one name a line, or from a .data file.
+
+    With `matches_data` the names will be matched to a data set's classes, so they must differ from one another.
+    """
+    classes, display_names = snapshot.network.classes, tuple[str, ...]()
     if is_data_file(path):
         data = DataFile.read(path)
-        names, shown = data.labels(), data.display_names()
+        names, display_names = data.labels(), data.display_names()
     else:
         names = without_surplus_names(read_class_names(path), snapshot)
     if len(names) != classes:
@@ -70,7 +73,7 @@ def with_labels(snapshot: Snapshot, path: Path, *, matches_data: bool = False) -
     name, count = Counter(names).most_common(1)[0]
     if count > 1 and matches_data:
         raise InputError(f"{path}: names '{name}' {count} times, and classes are matched by name. Rename one")
-    return replace(snapshot, class_names=names, display_names=shown)
+    return replace(snapshot, class_names=names, display_names=display_names)
 
 
 def _refuse_single_output(snapshot: Snapshot, origin: str) -> None:
@@ -94,27 +97,28 @@ def _without_weights(blueprint: Blueprint, classes: int | None) -> Snapshot:
     return Snapshot(network, blueprint.recipe, index_names(network.classes), {}, objections=objections)
 
 
-def _whole_model(given: Pretrained, classes: int | None) -> Snapshot:
-    if stored := given.stored:
-        return stored if classes in (None, stored.network.classes) else _with_other_weights(stored, given, classes)
-    if not given.architecture:
+def _whole_model(pretrained: Pretrained, classes: int | None) -> Snapshot:
+    """The model of weights that were given without a definition: the stored one, or a known architecture."""
+    if stored := pretrained.stored:
+        return stored if classes in (None, stored.network.classes) else _with_other_weights(stored, pretrained, classes)
+    if not pretrained.architecture:
         raise InputError(
-            f"{given.origin}: holds tensors but no kilonet model, and they are not those of "
-            f"{', '.join(ARCHITECTURES)} (the first is '{next(iter(given.tensors), '')[:80]}'); "
+            f"{pretrained.origin}: holds tensors but no kilonet model, and they are not those of "
+            f"{', '.join(ARCHITECTURES)} (the first is '{next(iter(pretrained.tensors), '')[:80]}'); "
             "name the model and give this file as --weights"
         )
-    return _with_weights(load_blueprint(given.architecture), given, classes)
+    return _with_weights(load_blueprint(pretrained.architecture), pretrained, classes)
 
 
-def _with_other_weights(stored: Snapshot, given: Pretrained, classes: int | None) -> Snapshot:
+def _with_other_weights(stored: Snapshot, pretrained: Pretrained, classes: int | None) -> Snapshot:
     network = stored.network
     if classes in (None, network.classes):
-        tensors = given.tensors_for(network)
-        network.check_weights(tensors, given.origin)
+        tensors = pretrained.tensors_for(network)
+        network.check_weights(tensors, pretrained.origin)
         return Snapshot(network, stored.recipe, stored.class_names, tensors, stored.display_names)
     assert classes
     network = replace(network, layers=with_outputs(network.layers, "classes"), classes=classes)
-    return transfer(given, Snapshot(network, stored.recipe, index_names(classes), {})).snapshot
+    return transfer(pretrained, Snapshot(network, stored.recipe, index_names(classes), {})).snapshot
 
 
 def _with_weights(
@@ -131,11 +135,15 @@ def _with_weights(
     return pretrained.load_into(new)
 
 
-def _count_classes(blueprint: Blueprint, given: Pretrained) -> int:
-    """The rows of the last weight matrix. A cfg keeps its own count if that is the cfg's matrix."""
+def _count_classes(blueprint: Blueprint, pretrained: Pretrained) -> int:
+    """The number of classes of the weights: the rows of their classifier.
+
+    If that has the shape that the blueprint expects, the blueprint's own count is returned.
+    """
     network = blueprint.network()
-    tensors = given.tensors_for(network)
-    for name in network.head[:1]:
-        if name in tensors and tensors[name].ndim > 1 and tensors[name].shape != network.parameters[name].file_shape:
-            return len(tensors[name])
+    tensors = pretrained.tensors_for(network)
+    if network.head and network.head[0] in tensors:
+        weight, expected = tensors[network.head[0]], network.parameters[network.head[0]]
+        if weight.ndim > 1 and weight.shape != expected.file_shape:
+            return len(weight)
     return network.classes

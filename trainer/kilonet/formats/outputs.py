@@ -1,4 +1,4 @@
-"""The one way in which a file that the user names is written."""
+"""Writes every file that a user names: atomically, and without replacing anything that they may want to keep."""
 
 import fcntl
 import os
@@ -12,27 +12,33 @@ from kilonet.errors import InputError
 from kilonet.formats.files import Pieces, flush_to_disk, is_stream, writing
 from kilonet.formats.runs import is_file_of_run
 
-# Whether a file that is there is an earlier output of the kind that is being written.
+# Tells whether an existing file is an earlier output of the kind being written, which may then be replaced.
 IsEarlier = Callable[[Path], bool]
 
-_OPENING_BYTES = 4096
+_FIRST_BYTES = 4096
 
 
 def opening_of(path: Path) -> bytes:
+    """The first few kilobytes of a file, which are enough to recognise its kind."""
     with path.open("rb") as file:
-        return file.read(_OPENING_BYTES)
+        return file.read(_FIRST_BYTES)
 
 
 class Outputs:
+    """Writes the output files of one command.
+
+    Without `force` it refuses to replace one of the command's `inputs`, a run's file, a read-only file, or any file
+    that is not an earlier output of the same kind. `switch` is what messages tell the user to give for `force`.
+    """
+
     def __init__(self, inputs: Iterable[Path | None] = (), *, force: bool = False, switch: str = "--force") -> None:
-        """`switch` is how the user asks for `force`."""
         self._inputs, self.force, self._switch = list(filter(None, inputs)), force, switch
 
     def is_input(self, path: Path) -> bool:
-        return path.exists() and any(own.exists() and own.samefile(path) for own in self._inputs)
+        return path.exists() and any(source.exists() and source.samefile(path) for source in self._inputs)
 
     def check(self, path: Path, is_earlier: IsEarlier) -> None:
-        """Refuses what `write` would. For use before long work."""
+        """Raises InputError if `write` would refuse the path. Call it before long work, to fail early."""
         with writing(path):
             if is_stream(path):
                 return
@@ -41,11 +47,11 @@ class Outputs:
                 raise InputError(f"{path}: is a folder; name a file")
             if not os.access(target.parent, os.W_OK):
                 raise InputError(f"{path}: cannot be written; its folder must exist and be yours to write in")
-            if not self.force and (loss := self._loss(target, is_earlier)):
-                raise InputError(f"{path}: {loss}; choose another name, or give {self._switch} to replace it")
+            if not self.force and (reason := self._why_protected(target, is_earlier)):
+                raise InputError(f"{path}: {reason}; choose another name, or give {self._switch} to replace it")
 
     def write(self, files: Mapping[Path, Pieces | None], is_earlier: IsEarlier) -> None:
-        """All of the files, or none. One whose content is None is removed."""
+        """Writes all of the files or none of them. A file whose content is None is removed."""
         for path in files:
             self.check(path, is_earlier)
         with ExitStack() as cleanup:
@@ -59,12 +65,13 @@ class Outputs:
                 with writing(path), path.open("ab") as stream:
                     stream.writelines(pieces or ())
             if staged:
-                with _taking_turns(_target(next(iter(staged))).parent):
+                with _folder_lock(_target(next(iter(staged))).parent):
                     for path in staged:  # again, as another program may have been quicker
                         self.check(path, is_earlier)
                     _move_into_place(staged)
 
-    def _loss(self, target: Path, is_earlier: IsEarlier) -> str | None:
+    def _why_protected(self, target: Path, is_earlier: IsEarlier) -> str | None:
+        """Why a file must not be replaced without `force`, or None if it may be."""
         if self.is_input(target):
             return "is one of the inputs"
         if is_file_of_run(target):
@@ -80,17 +87,18 @@ def _target(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 
-def _beside(target: Path, purpose: str) -> Path:
-    """A name that no other writer has."""
+def _temporary_name(target: Path, purpose: str) -> Path:
+    """A hidden name beside the target that no other writer has."""
     return target.with_name(f".{target.name[:40]}.{secrets.token_hex(6)}.{purpose}")
 
 
 @contextmanager
 def _staged(path: Path, pieces: Pieces) -> Iterator[Path]:
+    """Writes the content to a temporary file with the target's owner and mode, and yields its path."""
     target = _target(path)
-    unfinished = _beside(target, "partial")
+    temporary = _temporary_name(target, "partial")
     try:
-        with writing(path), unfinished.open("xb") as file:
+        with writing(path), temporary.open("xb") as file:
             if target.exists():
                 earlier = target.stat()
                 with suppress(PermissionError):
@@ -99,37 +107,40 @@ def _staged(path: Path, pieces: Pieces) -> Iterator[Path]:
             file.writelines(pieces)
             file.flush()
             os.fsync(file.fileno())
-        yield unfinished
+        yield temporary
     finally:
-        unfinished.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 @contextmanager
-def _taking_turns(folder: Path) -> Iterator[None]:
+def _folder_lock(folder: Path) -> Iterator[None]:
     with ExitStack() as held:
-        with suppress(OSError):  # without locks, each single file is still one writer's
+        with suppress(OSError):  # without locks, each single file is still replaced atomically
             held.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
 
 
 def _move_into_place(staged: Mapping[Path, Path | None]) -> None:
-    """Of several files, all the old ones go first, so that not even a kill leaves old beside new."""
+    """Renames the temporary files to their targets, and rolls back on an error.
+
+    With several files, all the old ones are moved away first, so that not even a kill leaves old files beside new ones.
+    """
     targets = {path: _target(path) for path in staged}
     replaced: Sequence[Path] = [path for path in staged if len(staged) > 1 and targets[path].exists()]
-    aside = {path: _beside(targets[path], "old") for path in replaced}
-    with ExitStack() as undoing:
+    aside = {path: _temporary_name(targets[path], "old") for path in replaced}
+    with ExitStack() as rollback:
         for path, old in aside.items():
             with writing(path):
                 targets[path].rename(old)
-            undoing.callback(old.rename, targets[path])
-        for path, unfinished in staged.items():
-            if unfinished:
+            rollback.callback(old.rename, targets[path])
+        for path, temporary in staged.items():
+            if temporary:
                 with writing(path):
-                    unfinished.rename(targets[path])
+                    temporary.rename(targets[path])
                 if len(staged) > 1:
-                    undoing.callback(targets[path].unlink)
-        undoing.pop_all()
+                    rollback.callback(targets[path].unlink)
+        rollback.pop_all()
     for old in aside.values():
         old.unlink()
     for folder in {target.parent for target in targets.values()}:

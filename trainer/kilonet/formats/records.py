@@ -1,4 +1,4 @@
-"""Reads a run's metrics.jsonl, whose records are in the order of their steps, in little memory at any length."""
+"""Reads a run's metrics.jsonl in little memory at any length. Its records are in the order of their steps."""
 
 import json
 import math
@@ -20,7 +20,7 @@ def metrics_path(run: Path) -> Path:
 
 
 def read_records(run: Path, last_step: float = math.inf) -> Iterator[tuple[bytes, Record]]:
-    """Each whole line up to that step, with its record."""
+    """Yields each complete line up to `last_step`, with its parsed record."""
     path, reached, unreadable = metrics_path(run), 0, None
     if not path.exists():
         return
@@ -40,7 +40,10 @@ def records_of(run: Path, kind: str, last_step: float = math.inf) -> Iterator[Re
 
 
 def validations_at(run: Path, steps: Iterable[int]) -> dict[int, Record]:
-    """Found by bisection. Where a step was validated on two sets of images, the later."""
+    """The validation record of each of those steps that has one, found by binary search.
+
+    If a step was validated on two sets of images, the later record is returned.
+    """
     if not metrics_path(run).exists():
         return {}
     with metrics_path(run).open("rb") as file:
@@ -48,7 +51,7 @@ def validations_at(run: Path, steps: Iterable[int]) -> dict[int, Record]:
 
 
 def latest_record(run: Path, kind: str) -> Record | None:
-    """Found from the end."""
+    """The last record of that kind, found by reading from the end of the file."""
     if not metrics_path(run).exists():
         return None
     with metrics_path(run).open("rb") as file:
@@ -74,7 +77,7 @@ def _records_at(file: BinaryIO, step: int) -> Iterator[Record]:
 
 
 def _records_after(file: BinaryIO, offset: int) -> Iterator[Record]:
-    """Those whose lines begin there or later."""
+    """The records whose lines begin at or after a byte offset."""
     file.seek(max(offset - 1, 0))
     if offset:
         file.readline()

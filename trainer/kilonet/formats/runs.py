@@ -20,6 +20,8 @@ _FOLDERS_OF_A_RUN = ("checkpoints", "replay", "insights", "tensorboard")
 
 
 class Which(StrEnum):
+    """The weights of a run to open: its latest checkpoint, its best, or the latest's EMA."""
+
     LATEST = "latest"
     BEST = "best"
     EMA = "ema"
@@ -31,11 +33,12 @@ class Best(NamedTuple):
 
 
 def marker_path(run: Path) -> Path:
+    """The file that marks a folder as a run directory, and describes the run."""
     return run / "run.json"
 
 
 def is_file_of_run(path: Path) -> bool:
-    """Whether a run keeps a file there, or may come to."""
+    """Whether a run keeps a file at that path, or may write one there later."""
     if path.parent.name in _FOLDERS_OF_A_RUN:
         return marker_path(path.parent.parent).exists()
     return path.name in _FILES_OF_A_RUN and marker_path(path.parent).exists()
@@ -54,18 +57,21 @@ def checkpoint_path(run: Path, step: int) -> Path:
 
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:
-    """By step, oldest first."""
+    """The checkpoints in a folder by their steps, oldest first."""
     found = map(_CHECKPOINT_NAME.fullmatch, names_in(folder))
     return dict(sorted((int(match[1]), folder / match[0]) for match in found if match))
 
 
 def list_checkpoints(run: Path) -> list[Path]:
-    """Oldest first."""
+    """A run's checkpoints, oldest first."""
     return list(checkpoints_in(checkpoint_folder(run)).values())
 
 
 def first_intact(paths: Iterable[Path], report: Callable[[DamagedFileError], None]) -> tuple[Path, Snapshot]:
-    """Of one or more checkpoints. Those passed over are reported only if there is one to use."""
+    """Reads the first checkpoint that is not damaged, of one or more.
+
+    The damaged ones before it go to `report`. If all are damaged, it reports none and raises InputError.
+    """
     damage = []
     for path in paths:
         try:
@@ -73,21 +79,22 @@ def first_intact(paths: Iterable[Path], report: Callable[[DamagedFileError], Non
         except DamagedFileError as error:
             damage.append(error)
             continue
-        for passed_over in damage:
-            report(passed_over)
+        for skipped in damage:
+            report(skipped)
         return path, snapshot
     raise InputError(f"{damage[0]}, and no other checkpoint is whole. Restore one, or start again in another folder")
 
 
 def score_in(record: Record, of_ema: bool) -> Score | None:
+    """The score of the weights or of their EMA in a validation record, if it has one."""
     loss, top1, top5 = (f"ema_{key}" if of_ema else key for key in ("loss", "top1", "top5"))
     return Score(record["images"], record[loss], record[top1], record[top5], of_ema) if loss in record else None
 
 
 def best_of(steps: Container[int], validations: dict[int, Record]) -> Best | None:
-    """Among those steps' weights and their averages, by top-1 and then by loss.
+    """The best of those steps' weights and EMAs, by top-1 and then by loss.
 
-    Only the scores on the latest validation's images count, as those on others do not compare with them.
+    Only scores on the same images as the latest validation count, as others cannot be compared with them.
     """
 
     def images_of(record: Record) -> tuple[object, object]:

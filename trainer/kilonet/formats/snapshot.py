@@ -1,6 +1,6 @@
 """Checkpoints and exports: safetensors files that hold all that is needed to rebuild their model.
 
-docs/formats.md describes the layout. Any change to it takes a step in kilonet/migrations.py.
+docs/formats.md describes the layout. Any change to it takes a step in formats/migrations.py.
 """
 
 import json
@@ -40,6 +40,8 @@ _IGNORED_SUFFIX = ".num_batches_tracked"
 
 
 class DamagedFileError(InputError):
+    """A checkpoint or weights file is corrupt, or holds values that are not finite."""
+
     def __init__(self, path: Path, problem: str) -> None:
         super().__init__(f"{path}: {problem}")
         self.path = path
@@ -47,7 +49,7 @@ class DamagedFileError(InputError):
 
 @dataclass(frozen=True)
 class DataFingerprint:
-    """Tells one data set from another, wherever they lie. An empty field is not known."""
+    """Identifies a data set, whatever its path. An empty field is not known."""
 
     names_digest: str = ""  # of the training samples' names and labels
     content_digest: str = ""
@@ -57,7 +59,7 @@ class DataFingerprint:
 
 
 class Score(NamedTuple):
-    """What a run's validation gave."""
+    """The result of one validation. `top1` and `top5` are in percent."""
 
     images: int
     loss: float
@@ -68,28 +70,35 @@ class Score(NamedTuple):
 
 @dataclass(frozen=True)
 class Snapshot:
+    """A whole model at one step, in host memory: the content of a checkpoint or an export.
+
+    It is PyTorch's `state_dict` together with the network, recipe, class names and optimiser state, so nothing else is
+    needed to predict or to resume. Tensors are float32, under PyTorch's names and in its layouts.
+    """
+
     network: Network
     recipe: Recipe
     class_names: tuple[str, ...]
     weights: dict[str, HostArray]
-    display_names: tuple[str, ...] = ()  # none if they are the class names, by which data is matched
-    state: State = field(default_factory=dict)
-    step: int = 0
-    steps_per_epoch: int | None = None  # None if it never met a data set
+    display_names: tuple[str, ...] = ()  # for people; empty if they are the class names, by which data is matched
+    state: State = field(default_factory=dict)  # the optimiser's state and the EMA; empty in an export
+    step: int = 0  # updates made
+    steps_per_epoch: int | None = None  # None if it was never trained on a data set
     data: DataFingerprint = field(default_factory=DataFingerprint)
-    environment: dict[str, str] = field(default_factory=dict)  # what the bits depend on; empty if not known
+    environment: dict[str, str] = field(default_factory=dict)  # what bitwise identity depends on; empty if unknown
     # Images trained on, if imported weights brought that count: their batch may have differed. Stored as `seen`.
     images_counted: int | None = None
-    score: Score | None = None  # of these very weights
-    objections: tuple[Objection, ...] = ()  # to training by the recipe; never stored
+    score: Score | None = None  # the validation of exactly these weights
+    objections: tuple[Objection, ...] = ()  # what rules out training by its recipe; never stored
 
     @property
     def shown_names(self) -> tuple[str, ...]:
+        """The name to show for each class."""
         return self.display_names or self.class_names
 
     @property
     def standing(self) -> str:
-        """Which step and score it holds, in words."""
+        """The step and validation score, in words."""
         if not (score := self.score):
             return f"step {self.step}, with no validation score"
         whose = f"the EMA at step {self.step}" if score.is_ema else f"step {self.step}"
@@ -102,21 +111,23 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class TensorFile:
-    """Any safetensors file, as float32."""
+    """The content of any safetensors file as float32, with the weights apart from the training state."""
 
     path: Path
     weights: dict[str, HostArray]
     state: State
     metadata: dict[str, str]
-    is_verified: bool  # by its checksum
-    blurs: bool
+    is_verified: bool  # it has a checksum, which matched
+    blurs: bool  # it marks convolutions that blur their input; see BLUR_SUFFIX
 
     @property
     def has_model(self) -> bool:
+        """Whether kilonet wrote the file, so that its metadata describes a model."""
         return CHECKPOINT_VERSION_KEY in self.metadata
 
     @cached_property
     def snapshot(self) -> Snapshot:
+        """The model that the metadata describes. Raises DamagedFileError or NewerFormatError."""
         try:
             snapshot = self._decode()
             snapshot.network.check_weights(self.weights, str(self.path))
@@ -136,12 +147,12 @@ class TensorFile:
         stored = migrations.current_checkpoint(self.metadata, str(self.path))
 
         def parsed(key: str, kind: Any) -> Any:
-            """Not by pydantic's parser, which refuses the escapes that stand for a file name's bytes outside UTF-8."""
+            """Uses json, as pydantic's parser refuses the escapes that stand for a file name's non-UTF-8 bytes."""
             return TypeAdapter(kind).validate_python(json.loads(stored[key]))
 
         class_names, display_names = (parsed(key, tuple[str, ...]) for key in ("class_names", "display_names"))
-        for key in json.loads(stored["preprocessing"]).keys() - {own.name for own in fields(Preprocessing)}:
-            raise InputError(f"preprocessing: {key[:40]}: unknown key")
+        if unknown := json.loads(stored["preprocessing"]).keys() - {known.name for known in fields(Preprocessing)}:
+            raise InputError(f"preprocessing: {min(unknown)[:40]}: unknown key")
         preprocessing = parsed("preprocessing", Preprocessing)
         layers = parse_layers(Document(str(self.path), None), json.loads(stored["layers"]), ("layers",), as_stored=True)
         recipe = stored_recipe(stored, self.path)
@@ -164,13 +175,17 @@ class TensorFile:
 
 
 def stored_recipe(metadata: Mapping[str, str], path: Path) -> Recipe:
+    """The recipe in a checkpoint's metadata, upgraded to the current format."""
     keys = migrations.current_recipe(json.loads(metadata["recipe"]), str(path))
     return Document(str(path), None).check(Recipe, keys, ("recipe",))
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    """safetensors gives no errno, by which a passing fault is known, and takes only names in UTF-8."""
+    """Opens a safetensors file through a descriptor.
+
+    safetensors reports no errno, by which a transient fault is recognised, and takes only names in UTF-8.
+    """
     with path.open("rb") as file:
         file.read(1)
         with safetensors.safe_open(f"/proc/self/fd/{file.fileno()}", "numpy") as tensors:
@@ -178,21 +193,21 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def read_metadata(path: Path) -> dict[str, str]:
-    """From the header alone. Empty if that cannot be read."""
+    """Reads the metadata from a file's header alone. Returns an empty dict if that cannot be read."""
     with suppress(OSError, safetensors.SafetensorError), _opened(path) as file:
         return dict(file.metadata() or {})
     return {}
 
 
 def is_export(path: Path) -> bool:
-    """Of kilonet's. A checkpoint is not one, as it has the optimiser's state."""
+    """Whether a file is one of kilonet's exports. A checkpoint is not, as it holds the optimiser's state."""
     metadata = read_metadata(path)
     # The checkpoints of version 1 had no checksum either.
     return metadata.get(CHECKPOINT_VERSION_KEY, "1") != "1" and _CHECKSUM_KEY not in metadata
 
 
 def read_tensor_file(path: Path) -> TensorFile:
-    """Refuses one that fails its checksum, or holds values that are not finite."""
+    """Reads a safetensors file. Refuses one that fails its checksum, or holds values that are not finite."""
     if not path.is_file():
         raise InputError(f"{path}: no such file")
     try:
@@ -219,15 +234,15 @@ def read_tensor_file(path: Path) -> TensorFile:
             state.setdefault(kind, {})[name.removeprefix(f"{kind}.")] = values
         elif not name.endswith((_IGNORED_SUFFIX, BLUR_SUFFIX)):
             weights[name] = values
-    for own in (weights, state.get(AVERAGE, {})):
-        check_finite(own, path)
+    check_finite(weights, path)
+    check_finite(state.get(AVERAGE, {}), path)
     blurs = any(name.endswith(BLUR_SUFFIX) for name in tensors)
     return TensorFile(path, weights, state, metadata, expected is not None, blurs)
 
 
 def check_finite(weights: Mapping[str, HostArray], path: Path) -> None:
-    if unfit := next((name for name, values in weights.items() if not np.isfinite(values).all()), None):
-        raise DamagedFileError(path, f"'{unfit}' holds values that are not finite, as after a run that diverged")
+    if not_finite := next((name for name, values in weights.items() if not np.isfinite(values).all()), None):
+        raise DamagedFileError(path, f"'{not_finite}' holds values that are not finite, as after a run that diverged")
 
 
 def read_checkpoint(path: Path) -> Snapshot:
@@ -235,13 +250,14 @@ def read_checkpoint(path: Path) -> Snapshot:
 
 
 def write_checkpoint(path: Path, snapshot: Snapshot) -> None:
-    state = {f"{kind}.{name}": values for kind, own in snapshot.state.items() for name, values in own.items()}
+    """Writes the weights, training state and metadata atomically, with a checksum."""
+    state = {f"{kind}.{name}": values for kind, tensors in snapshot.state.items() for name, values in tensors.items()}
     tensors, metadata = _as_float32(snapshot.weights | state), _metadata(snapshot)
     publish(path, *encode(tensors, metadata | {_CHECKSUM_KEY: checksum(tensors, metadata)}))
 
 
 def check_storable(snapshot: Snapshot) -> None:
-    """Refuses one whose checkpoint could be written and not read."""
+    """Raises InputError if the snapshot's checkpoint could be written but not read back."""
     metadata = _metadata(snapshot)
     try:
         if len(json.dumps(metadata)) > _MAX_METADATA_BYTES:
@@ -256,7 +272,7 @@ def check_storable(snapshot: Snapshot) -> None:
 
 
 def encoded_export(snapshot: Snapshot) -> Pieces:
-    """It has no checksum, as other tools may edit it and would leave that stale."""
+    """The content of an exported safetensors file. It has no checksum, which other tools' edits would break."""
     layers = enumerate(snapshot.network.layers)
     blurring = (layer.name_at(index) for index, layer in layers if isinstance(layer, Convolution) and layer.blur)
     filters = {name + BLUR_SUFFIX: blur_weights(1) for name in blurring}
@@ -268,6 +284,7 @@ def _as_float32(tensors: Mapping[str, HostArray]) -> dict[str, HostArray]:
 
 
 def _metadata(snapshot: Snapshot) -> dict[str, str]:
+    """The keys of a checkpoint's or export's metadata, with their values."""
     return {
         CHECKPOINT_VERSION_KEY: str(CHECKPOINT_VERSION),
         "model": snapshot.network.source.encode(errors="replace").decode(),

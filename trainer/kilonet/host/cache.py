@@ -1,4 +1,4 @@
-"""Where kilonet keeps what it can make again."""
+"""The folders where kilonet keeps what it can rebuild, such as compiled code and data indexes."""
 
 import os
 import stat
@@ -22,7 +22,10 @@ def cache_folder() -> Path:
 
 
 def local_code_folder() -> Path:
-    """Code is loaded from here, so nobody else may be able to write to it."""
+    """Creates a private folder for compiled code on the local disk.
+
+    Code is loaded from it, so it is refused if anybody else can write to it.
+    """
     folder = Path(tempfile.gettempdir(), f"kilonet-kernels-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     found = folder.lstat()

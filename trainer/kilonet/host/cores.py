@@ -8,16 +8,17 @@ from pathlib import Path
 
 
 def usable_cores() -> frozenset[int]:
+    """The cores in this process's affinity mask."""
     return frozenset(os.sched_getaffinity(0))
 
 
 def core_count(root: Path = Path("/")) -> int:
-    """Containers often see all of a machine's cores, and may use only a quota of them."""
+    """The number of cores to plan for. A container often sees all of the machine's, but has a smaller quota."""
     return max(math.floor(min([len(usable_cores()), *_quotas(root)])), 1)
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """In cores."""
+    """Yields the CPU quota of each control group that has one, in cores."""
     for folder, is_version_1 in control_groups(root):
         files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if is_version_1 else ("cpu.max",)
         with suppress(OSError, ValueError):  # no such file, or no limit
@@ -27,7 +28,7 @@ def _quotas(root: Path) -> Iterator[float]:
 
 
 def control_groups(root: Path) -> Iterator[tuple[Path, bool]]:
-    """The folders of this process's and of those above them, and whether each is of cgroup version 1."""
+    """Yields the folder of each cgroup of this process and of its ancestors, and whether it is of version 1."""
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text("utf-8").splitlines():
             _, controllers, group = line.split(":", 2)

@@ -1,4 +1,4 @@
-"""Names the code that is running."""
+"""The version of the code that is running."""
 
 import hashlib
 from pathlib import Path
@@ -10,7 +10,7 @@ _SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".h", ".cpp")
 
 
 def release(*other_packages: ModuleType) -> str:
-    """The version, and a digest that tells apart the installations from git, and the edited ones, that share it."""
+    """The version with a digest of the source, which tells apart git checkouts and edited copies of one version."""
     digest = hashlib.sha256()
     for folder in (Path(__file__).parents[1], *(Path(package.__path__[0]) for package in other_packages)):
         for path in sorted(folder.rglob("*")):

@@ -1,4 +1,4 @@
-"""A file system's faults. Those that pass are failures to try again, and never bad input."""
+"""Tells a file system's transient faults, which are retried and never count as bad input, from other errors."""
 
 import errno
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 # What NFS, Lustre, GPFS and FUSE give while a server is away, or has forgotten this client.
-_PASSING = frozenset(
+_TRANSIENT_ERRNOS = frozenset(
     getattr(errno, name)
     for name in ("EIO", "ESTALE", "ETIMEDOUT", "ENOTCONN", "ESHUTDOWN", "EHOSTDOWN", "EHOSTUNREACH", "EREMOTEIO")
 )
@@ -19,26 +19,29 @@ Result = TypeVar("Result")
 
 
 class StorageError(OSError):
-    """A read or a write failed through no fault of the input, so the job is worth another try."""
+    """A read or a write failed through no fault of the input, so the job is worth restarting."""
 
 
 def is_passing(error: BaseException | None) -> bool:
-    """Whether it is such a fault, or was raised in answer to one. So a reader need only name its file."""
+    """Whether an error is a transient storage fault, or was raised while handling one.
+
+    So a reader may wrap an OSError in an InputError that names its file, and the fault is still recognised.
+    """
     while error is not None:
-        if isinstance(error, OSError) and error.errno in _PASSING:
+        if isinstance(error, OSError) and error.errno in _TRANSIENT_ERRNOS:
             return True
         error = error.__context__
     return False
 
 
 def raise_if_passing(error: OSError) -> None:
-    """For code that takes other errors to mean that a file is not there, and would build on that."""
+    """Raises a transient fault again. Call it wherever an OSError is taken to mean that a file is absent."""
     if is_passing(error):
         raise error
 
 
 def retrying(work: Callable[[], Result], pauses_s: Sequence[float] = _PAUSES_S) -> Result:
-    """Does `work` again after each pause, for as long as it meets a passing fault."""
+    """Calls `work`, and again after each pause for as long as it fails with a transient fault."""
     for pause_s in pauses_s:
         try:
             return work()
@@ -55,7 +58,7 @@ def is_full_disk(error: Exception) -> bool:
 
 @contextmanager
 def naming_full_disk(path: Path | str) -> Iterator[None]:
-    """A write that finds no room does not say where."""
+    """Adds the path to a full-disk error from the block, as a failed write does not name its file."""
     try:
         yield
     except OSError as error:
@@ -65,7 +68,7 @@ def naming_full_disk(path: Path | str) -> Iterator[None]:
 
 
 def names_in(folder: Path) -> list[str]:
-    """Empty if there is no such folder. `glob` would also take one that cannot be read for an empty one."""
+    """The names in a folder, or none if it does not exist. Unlike `glob`, it raises if the folder is unreadable."""
     try:
         return os.listdir(folder)  # noqa: PTH208
     except (FileNotFoundError, NotADirectoryError):

@@ -1,4 +1,4 @@
-"""Small text files, as lines."""
+"""Reads small files within a size limit, and splits text into numbered lines."""
 
 import io
 import os
@@ -9,6 +9,7 @@ from kilonet.errors import InputError
 
 
 def read_limited(path: Path, max_bytes: int, kind: str) -> bytes:
+    """Reads a file or pipe of at most `max_bytes`. `kind` describes it in the error message, as "a cfg" does."""
     try:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size  # 0 for a pipe
@@ -21,7 +22,7 @@ def read_limited(path: Path, max_bytes: int, kind: str) -> bytes:
 
 
 def numbered_lines(content: bytes, name: str, *, keep_tabs: bool = False) -> Iterator[tuple[int, str]]:
-    """Stripped, and without the blank ones."""
+    """Yields each line of UTF-8 text that is not blank, stripped, with its number from 1."""
     try:
         for number, line in enumerate(io.TextIOWrapper(io.BytesIO(content), "utf-8-sig"), start=1):
             if "\0" in line:

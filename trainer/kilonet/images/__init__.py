@@ -1,1 +1,1 @@
-"""Decoding, cropping and drawing images: the home of Pillow."""
+"""Decodes, crops, augments and draws images. This is the only package that imports Pillow."""

@@ -1,4 +1,4 @@
-"""Image files to RGB."""
+"""Decodes image files into 8-bit RGB Pillow images."""
 
 import io
 import os
@@ -39,10 +39,11 @@ PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugi
 
 
 class BadImageError(InputError):
-    """The fault lies in the file, so every process that reads it meets the same."""
+    """An image cannot be decoded. The fault is in the file, so every process that reads it gets this error."""
 
 
 def decode(encoded: bytes, name: str, decoding: Decoding = "viewer") -> Picture:
+    """Decodes a file's bytes into RGB. Raises BadImageError, with `name` in its message."""
     with opened(encoded, name) as picture:
         if decoding != "unscaled" and bit_depth.has_deep_colour(picture) and bit_depth.uses_part_of_its_range(picture):
             with opened(encoded, name) as again:
@@ -51,6 +52,7 @@ def decode(encoded: bytes, name: str, decoding: Decoding = "viewer") -> Picture:
 
 
 def open_image(source: ImageSource, decoding: Decoding = "viewer") -> Picture:
+    """Reads a path, or converts a Pillow image, into RGB."""
     if isinstance(source, str | os.PathLike):
         return decode(read_limited(Path(source), MAX_FILE_BYTES, "an image"), os.fspath(source), decoding)
     if not isinstance(source, Picture):
@@ -67,7 +69,7 @@ def open_image(source: ImageSource, decoding: Decoding = "viewer") -> Picture:
 
 @contextmanager
 def opened(encoded: bytes, name: str) -> Iterator[ImageFile.ImageFile]:
-    """The picture with only its header read. What goes wrong in decoding it within the block is reported by name."""
+    """Opens an image with only its header read. A decoding error within the block becomes a BadImageError."""
     try:
         # Pillow warns of broken EXIF and the like, without the file's name, and none of it touches the pixels.
         with _FILTERING, warnings.catch_warnings(action="ignore"):
@@ -86,7 +88,7 @@ def opened(encoded: bytes, name: str) -> Iterator[ImageFile.ImageFile]:
 
 
 def as_rgb(picture: Picture, decoding: Decoding = "viewer") -> Picture:
-    """Decodes. Colour profiles are not applied."""
+    """Loads an opened image and converts it to 8-bit RGB by the rules of `decoding`. Ignores colour profiles."""
     picture.load()
     orientation = orientation_of(picture) if decoding == "viewer" else AS_STORED
     if decoding == "unscaled" and picture.mode.startswith("I"):
@@ -104,6 +106,7 @@ def as_rgb(picture: Picture, decoding: Decoding = "viewer") -> Picture:
 
 @cache
 def reads_heic() -> bool:
+    """Registers pillow-heif's decoder if it is installed, and returns whether it is."""
     try:
         from pillow_heif import register_heif_opener
     except ImportError:
@@ -113,7 +116,7 @@ def reads_heic() -> bool:
 
 
 def _formats_for(encoded: bytes) -> tuple[str, ...]:
-    """HEIC's plugin is imported only once a file may need it."""
+    """The formats that Pillow may try for a file. The HEIC plugin is imported only once a file may need it."""
     return (*_FORMATS, "HEIF") if _may_be_heic(encoded) and reads_heic() else _FORMATS
 
 

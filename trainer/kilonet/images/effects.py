@@ -1,4 +1,4 @@
-"""What may follow the crop in training: RandAugment, TrivialAugment, colour jitter and random erasing."""
+"""The effects that may follow the crop in training: RandAugment, TrivialAugment, colour jitter and random erasing."""
 
 import math
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ _ERASED_AREA, _ERASED_RATIO, _ERASE_ATTEMPTS = (0.02, 0.33), (0.3, 3.3), 10
 
 
 def operate(picture: Picture, name: str, amount: float, method: Image.Resampling, fill: Colour) -> Picture:
-    """A shear or translation is that of the places that the output reads from."""
+    """Applies one named operation. A shear or translation moves the coordinates that the output reads from."""
     match name:
         case "shear_x" | "shear_y" | "translate_x" | "translate_y":
             matrix = [1.0, 0.0, 0.0, 0.0, 1.0, 0.0]
@@ -37,14 +37,15 @@ def operate(picture: Picture, name: str, amount: float, method: Image.Resampling
         case "rotate":
             return picture.rotate(amount, method, fillcolor=fill)
         case "posterize":
-            return picture.point([value >> 8 - int(amount) << 8 - int(amount) for value in range(256)] * 3)
+            dropped_bits = 8 - int(amount)
+            return picture.point([(value >> dropped_bits) << dropped_bits for value in range(256)] * 3)
         case "solarize":
             return picture.point([value if value < amount else 255 - value for value in range(256)] * 3)
         case "solarize_add":
-            return picture.point([value + int(amount) * (value < 128) for value in range(256)] * 3)
+            return picture.point([value + int(amount) if value < 128 else value for value in range(256)] * 3)
         case "hue":
-            turned = [(value + int(255 * amount)) % 256 for value in range(256)]
-            return picture.convert("HSV").point([*turned, *range(256), *range(256)]).convert("RGB")
+            shifted = [(value + int(255 * amount)) % 256 for value in range(256)]
+            return picture.convert("HSV").point([*shifted, *range(256), *range(256)]).convert("RGB")
         case "autocontrast":
             return ImageOps.autocontrast(picture)
         case "equalize":
@@ -57,7 +58,7 @@ def operate(picture: Picture, name: str, amount: float, method: Image.Resampling
 
 
 def rand_amount(name: str, magnitude: float, sign: int, size: tuple[int, int]) -> float:
-    """timm's increasing scales, for a magnitude from 0 to 10."""
+    """A RandAugment operation's argument for a magnitude from 0 to 10, on timm's increasing scales."""
     level = magnitude / 10
     amounts = {
         **dict.fromkeys(_ENHANCERS, max(1 + sign * 0.9 * level, 0.1)),
@@ -73,7 +74,7 @@ def rand_amount(name: str, magnitude: float, sign: int, size: tuple[int, int]) -
 
 
 def trivial_amount(name: str, step: int, sign: int) -> float:
-    """torchvision's wide scales, for a step from 0 to 30."""
+    """A TrivialAugment operation's argument for a step from 0 to 30, on torchvision's wide scales."""
     level = step / _TRIVIAL_LEVELS
     amounts = {
         **dict.fromkeys(_ENHANCERS, 1 + sign * 0.99 * level),
@@ -86,22 +87,27 @@ def trivial_amount(name: str, step: int, sign: int) -> float:
     return amounts.get(name, 0)
 
 
-def erased_box(height: int, width: int, draws: list[float]) -> tuple[slice, slice]:
-    """As torchvision's RandomErasing (Zhong et al. 2017). It is empty if no attempt fits."""
-    down, across, *attempts = draws
-    for area_draw, ratio_draw in zip(attempts[::2], attempts[1::2], strict=True):
-        area = height * width * (_ERASED_AREA[0] + area_draw * (_ERASED_AREA[1] - _ERASED_AREA[0]))
-        ratio = _ERASED_RATIO[0] * (_ERASED_RATIO[1] / _ERASED_RATIO[0]) ** ratio_draw
+def erased_box(height: int, width: int, randoms: list[float]) -> tuple[slice, slice]:
+    """The rows and columns to erase, as in torchvision's RandomErasing (Zhong et al. 2017).
+
+    They are empty if no attempt fits.
+    """
+    y_random, x_random, *attempts = randoms
+    for area_random, ratio_random in zip(attempts[::2], attempts[1::2], strict=True):
+        area = height * width * (_ERASED_AREA[0] + area_random * (_ERASED_AREA[1] - _ERASED_AREA[0]))
+        ratio = _ERASED_RATIO[0] * (_ERASED_RATIO[1] / _ERASED_RATIO[0]) ** ratio_random
         rows, columns = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
         if rows < height and columns < width:
-            top, left = int(down * (height - rows + 1)), int(across * (width - columns + 1))
+            top, left = int(y_random * (height - rows + 1)), int(x_random * (width - columns + 1))
             return slice(top, top + rows), slice(left, left + columns)
     return slice(0), slice(0)
 
 
 @dataclass(frozen=True)
 class Effects:
-    mean: Colour  # which normalisation takes to zero
+    """Applies the enabled effects to one cropped H,W,3 uint8 image. The rng key decides every random choice."""
+
+    mean: Colour  # the fill colour, which normalisation maps to zero
     bicubic: bool = False
     rand_magnitude: float = 0.0
     rand_operations: int = 2
@@ -111,7 +117,7 @@ class Effects:
     erase: float = 0.0
 
     def __call__(self, pixels: NDArray[np.uint8], key: int) -> NDArray[np.uint8]:
-        # The crop has used the key's own numbers.
+        # The crop has used the random numbers of `key` itself.
         *keys, erase_key = derive(derive(key, 2**32), np.arange(4)).tolist()
         if steps := list(self.steps(keys, pixels.shape[1], pixels.shape[0])):
             picture = Image.fromarray(pixels)
@@ -119,32 +125,36 @@ class Effects:
             for name, amount, fill in steps:
                 picture = operate(picture, name, amount, method, fill)
             pixels = np.asarray(picture)
-        if self.erase and (draws := uniforms(erase_key, 3 + 2 * _ERASE_ATTEMPTS))[0] < self.erase:
+        if self.erase and (randoms := uniforms(erase_key, 3 + 2 * _ERASE_ATTEMPTS))[0] < self.erase:
             pixels = pixels.copy()
-            pixels[erased_box(pixels.shape[0], pixels.shape[1], draws[1:])] = self.mean
+            pixels[erased_box(pixels.shape[0], pixels.shape[1], randoms[1:])] = self.mean
         return pixels
 
     def steps(self, keys: list[int], width: int, height: int) -> Iterator[tuple[str, float, Colour]]:
-        """Each operation with its amount, and the colour of what it uncovers."""
+        """Yields each sampled operation's name, its argument, and the fill colour for the pixels that it uncovers."""
         if self.rand_magnitude:
-            draws = iter(uniforms(keys[0], 4 * self.rand_operations))
-            for whether, which, noise, side in zip(draws, draws, draws, draws, strict=True):
-                if whether < 0.5:
+            randoms = iter(uniforms(keys[0], 4 * self.rand_operations))
+            for apply_random, op_random, noise, sign_random in zip(randoms, randoms, randoms, randoms, strict=True):
+                if apply_random < 0.5:
                     magnitude = self.rand_magnitude + self.rand_deviation * NormalDist().inv_cdf(max(noise, 1e-16))
-                    name = RAND_OPERATIONS[int(which * len(RAND_OPERATIONS))]
-                    yield name, rand_amount(name, min(max(magnitude, 0), 10), _sign(side), (width, height)), self.mean
+                    name = RAND_OPERATIONS[int(op_random * len(RAND_OPERATIONS))]
+                    yield (
+                        name,
+                        rand_amount(name, min(max(magnitude, 0), 10), _sign(sign_random), (width, height)),
+                        self.mean,
+                    )
         if self.trivial:
-            which, level, side = uniforms(keys[1], 3)
-            name = TRIVIAL_OPERATIONS[int(which * len(TRIVIAL_OPERATIONS))]
-            yield name, trivial_amount(name, int(level * (_TRIVIAL_LEVELS + 1)), _sign(side)), (0, 0, 0)
+            op_random, level, sign_random = uniforms(keys[1], 3)
+            name = TRIVIAL_OPERATIONS[int(op_random * len(TRIVIAL_OPERATIONS))]
+            yield name, trivial_amount(name, int(level * (_TRIVIAL_LEVELS + 1)), _sign(sign_random)), (0, 0, 0)
         if any(self.jitter):
-            draws = iter(uniforms(keys[2], 8))
+            randoms = iter(uniforms(keys[2], 8))
             names = "brightness", "contrast", "colour", "hue"
-            for _, draw, name, reach in sorted(zip(draws, draws, names, self.jitter, strict=True)):
-                low, high = (-reach, reach) if name == "hue" else (max(1 - reach, 0), 1 + reach)
-                if reach:
-                    yield name, low + draw * (high - low), self.mean
+            for _, random, name, strength in sorted(zip(randoms, randoms, names, self.jitter, strict=True)):
+                low, high = (-strength, strength) if name == "hue" else (max(1 - strength, 0), 1 + strength)
+                if strength:
+                    yield name, low + random * (high - low), self.mean
 
 
-def _sign(draw: float) -> int:
-    return 1 if draw < 0.5 else -1
+def _sign(random: float) -> int:
+    return 1 if random < 0.5 else -1

@@ -1,4 +1,4 @@
-"""What preparing a data set asks of an image file: its description, and a smaller copy."""
+"""Describes and shrinks image files, for `data check` and `data pack`."""
 
 import io
 from typing import NamedTuple
@@ -16,14 +16,14 @@ class Description(NamedTuple):
 
 
 def describe(encoded: bytes, name: str) -> Description:
-    """Decodes it all, to find its faults."""
+    """An image's size and kind. It decodes the whole image, so that any fault in it is found."""
     with opened(encoded, name) as picture:
         kind = f"{picture.format} {picture.mode}"
     return Description(*decode(encoded, name).size, kind)
 
 
 def shrink(encoded: bytes, name: str, shorter_side: int, quality: int, decoding: Decoding = "viewer") -> bytes:
-    """A JPEG, resized as validation resizes. An image that is no larger already is left as it is."""
+    """Resizes an image as validation does, and encodes it as a JPEG. One that is no larger is returned unchanged."""
     whole = decode(encoded, name, decoding)
     if (shorter := min(whole.size)) <= shorter_side:
         return encoded

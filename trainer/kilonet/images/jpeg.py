@@ -19,10 +19,12 @@ _BLOCK_ROWS = 16
 
 @dataclass(frozen=True)
 class Jpeg:
+    """A JPEG file with the size from its header, which can be decoded in part."""
+
     encoded: bytes
     width: int
     height: int
-    height_at: int  # the place of that field in the frame header
+    height_at: int  # the byte offset of the frame header's height field
     has_metadata: bool
 
     def orientation(self, name: str) -> Orientation:
@@ -32,7 +34,10 @@ class Jpeg:
             return orientation_of(picture)
 
     def decode(self, name: str, reduction: int, rows: int) -> Picture:
-        """At least that many stored rows, counted at full scale. They are what decoding all rows would give."""
+        """Decodes at 1/`reduction` scale at least the first `rows` stored rows, counted at full scale.
+
+        Their pixels are the same as if all rows were decoded.
+        """
         rows = min(rows + _BLOCK_ROWS, self.height)
         # libjpeg skips whatever lies beyond the height that the header states.
         shortened = self.encoded[: self.height_at] + rows.to_bytes(2) + self.encoded[self.height_at + 2 :]
@@ -42,18 +47,21 @@ class Jpeg:
 
 
 def as_jpeg(encoded: bytes) -> Jpeg | None:
-    """None for anything but an ordinary JPEG within the limit. The rest is decoded whole, which finds its faults."""
+    """Parses the header of an ordinary JPEG within the pixel limit.
+
+    Returns None for any other file. The caller then decodes it whole, which finds its faults.
+    """
     if not encoded.startswith(_START) or not encoded.endswith(_END):
         return None
-    place, has_metadata = len(_START), False
-    while place + _SEGMENT.size + 1 + _FRAME_SIZE.size < len(encoded):
-        prefix, marker, length = _SEGMENT.unpack_from(encoded, place)
+    offset, has_metadata = len(_START), False
+    while offset + _SEGMENT.size + 1 + _FRAME_SIZE.size < len(encoded):
+        prefix, marker, length = _SEGMENT.unpack_from(encoded, offset)
         if prefix != 0xFF or not 0xC0 <= marker < 0xFF or 0xD0 <= marker <= 0xDA:
             return None
         if marker in _FRAME_MARKERS:
-            height_at = place + _SEGMENT.size + 1
+            height_at = offset + _SEGMENT.size + 1
             height, width = _FRAME_SIZE.unpack_from(encoded, height_at)
             return Jpeg(encoded, width, height, height_at, has_metadata) if 0 < width * height <= MAX_PIXELS else None
         has_metadata |= marker == _METADATA_MARKER
-        place += 2 + length
+        offset += 2 + length
     return None

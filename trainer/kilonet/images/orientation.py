@@ -1,4 +1,4 @@
-"""EXIF's orientation: how a stored image is turned or mirrored to stand upright."""
+"""EXIF orientation: how a stored image must be rotated or mirrored to stand upright."""
 
 from contextlib import suppress
 from typing import NamedTuple
@@ -9,7 +9,7 @@ Box = tuple[int, int, int, int]  # left, top, right, bottom
 
 
 class Orientation(NamedTuple):
-    """The stored image is mirrored along its own axes, and then those are swapped."""
+    """One of the eight EXIF orientations: the stored image is mirrored along its axes, which are then swapped."""
 
     transposition: Image.Transpose | None = None
     mirrors_x: bool = False
@@ -45,7 +45,7 @@ _BY_TAG = {
 
 
 def orientation_of(picture: Image.Image) -> Orientation:
-    """Pillow turns a TIFF or a HEIC itself as it decodes, and then drops the tag."""
-    with suppress(Exception):  # broken EXIF raises many types, and a viewer passes over it
+    """The orientation in an image's EXIF. Pillow rotates a TIFF or a HEIC as it decodes, and drops the tag."""
+    with suppress(Exception):  # broken EXIF raises many types, and an image viewer ignores it
         return _BY_TAG[picture.getexif()[ExifTags.Base.Orientation]]
     return AS_STORED

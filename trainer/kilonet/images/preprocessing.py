@@ -9,7 +9,7 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 
 Interpolation = Literal["bilinear", "bicubic", "darknet"]
 # "viewer" applies EXIF's orientation and puts transparency on white. "unscaled" is "torchvision", except that it
-# takes deep images at their file's full range.
+# scales images of more than 8 bits a sample by their file's full range.
 Decoding = Literal["viewer", "torchvision", "unscaled"]
 ImageShape = tuple[int, int, int]  # H,W,C
 
@@ -31,9 +31,11 @@ RESIZING: dict[Interpolation, Resizing] = {
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Resize the shorter side to `resize`, cut the central square, and normalise values in [0, 1].
+    """How images are prepared for validation and prediction.
 
-    With `darknet` the largest central box of the same shape is cut first and then resized, to `image_size` by `width`.
+    The shorter side is resized to `resize`, the central square of `image_size` is cut, and values in [0, 1] are
+    normalised by `mean` and `std`. If the interpolation `crops_first`, the largest central box of the network's shape
+    is cut instead, and then resized to `image_size` by `width`.
     """
 
     image_size: int
@@ -43,8 +45,8 @@ class Preprocessing:
     interpolation: Interpolation = "bilinear"
     width: int | None = None  # if it is not image_size
     channels: int = 3
-    flip: bool = False  # whether the scores are the mean of the image's and its mirror's
-    stretch: bool = False  # whether that box is a square whatever the shape, as in Darknet
+    flip: bool = False  # whether scores are averaged over the image and its mirror image
+    stretch: bool = False  # whether the central box is a square that is stretched to the network's shape
     decoding: Decoding = "viewer"
 
     @property
@@ -66,10 +68,11 @@ class Preprocessing:
 
     @property
     def sides(self) -> str:
+        """The size for messages, such as "224 px" or "14 x 16 px"."""
         return f"{self.image_size} x {self.width} px" if self.width else f"{self.image_size} px"
 
     def scale_and_shift(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        """The normalisation as byte * scale + shift."""
+        """The normalisation of each channel as `byte * scale + shift`."""
         scale = tuple(1 / (255 * std) for std in self.std)
         shift = tuple(-mean / std for mean, std in zip(self.mean, self.std, strict=True))
         return scale, shift

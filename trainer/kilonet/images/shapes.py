@@ -46,6 +46,7 @@ SHAPES: dict[str, tuple[list[Outline], list[Outline]]] = {
 
 
 def draw_jpeg(shape: str, generator: np.random.Generator) -> bytes:
+    """Draws one of SHAPES, and returns it as a JPEG file."""
     side = SIDE * _OVERSAMPLING
     radius = generator.uniform(0.2, 0.36) * side
     margin = radius + 0.08 * side

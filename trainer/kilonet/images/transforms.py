@@ -1,4 +1,4 @@
-"""Crops for training and validation. Those here give H,W,3 bytes."""
+"""The base classes of crops, and torchvision's crops for training and validation, which give H,W,3 uint8."""
 
 import math
 from dataclasses import dataclass
@@ -16,8 +16,8 @@ from kilonet.images.orientation import AS_STORED, Box, Orientation
 from kilonet.images.preprocessing import Decoding, ImageShape, Preprocessing
 
 _ATTEMPTS = 10
-# Of a longer strip only the centre is resized, as the whole could take gigabytes. Some pixels then round otherwise.
-_MOST_ELONGATION = 8
+# Past this aspect ratio only the centre is resized, as the whole could take gigabytes. Some pixels round differently.
+_MAX_ELONGATION = 8
 
 
 class Crop:
@@ -60,7 +60,7 @@ class _SquareCrop(Crop):
 
 @dataclass(frozen=True)
 class RandomCrop(_SquareCrop, TrainingCrop):
-    """The random-resized crop of Szegedy et al. 2015, then a mirror half the time. The key decides everything."""
+    """A random resized crop (Szegedy et al. 2015), and a horizontal flip half the time if `flip` is set."""
 
     size: int
     scale: tuple[float, float]
@@ -71,34 +71,35 @@ class RandomCrop(_SquareCrop, TrainingCrop):
     decoding: Decoding = "viewer"
 
     def __call__(self, picture: Picture, key: int) -> NDArray[np.uint8]:
-        mirror, *draws = uniforms(key, 3 + 2 * _ATTEMPTS)
-        return self._cut(picture, self.box(picture.width, picture.height, draws), mirror)
+        mirror, *randoms = uniforms(key, 3 + 2 * _ATTEMPTS)
+        return self._resize_box(picture, self.box(picture.width, picture.height, randoms), mirror)
 
     def of_file(self, encoded: bytes, name: str, key: int) -> NDArray[np.uint8]:
-        """A JPEG is decoded at the smallest scale at which the box still has `size` pixels each way."""
+        """Decodes and crops a file. A JPEG is decoded at the smallest scale that leaves the box `size` pixels."""
         jpeg = as_jpeg(encoded)
         if jpeg is None:
             return self(decode(encoded, name, self.decoding), key)
-        mirror, *draws = uniforms(key, 3 + 2 * _ATTEMPTS)
+        mirror, *randoms = uniforms(key, 3 + 2 * _ATTEMPTS)
         # Only the crop is turned upright, which costs far less than turning the photograph.
         orientation = jpeg.orientation(name) if self.decoding == "viewer" else AS_STORED
-        box = self.box(*orientation.upright_size(jpeg.width, jpeg.height), draws)
+        box = self.box(*orientation.upright_size(jpeg.width, jpeg.height), randoms)
         left, top, right, bottom = orientation.stored_box(box, jpeg.width, jpeg.height)
-        spare = min(right - left, bottom - top) / self.size if self.reduced_decoding else 1
-        reduction = next(factor for factor in REDUCTIONS if factor <= max(spare, 1))
-        filter_reach = (1 + self.bicubic) * (math.ceil((bottom - top) / self.size) + reduction)
+        surplus = min(right - left, bottom - top) / self.size if self.reduced_decoding else 1
+        reduction = next(factor for factor in REDUCTIONS if factor <= max(surplus, 1))
+        filter_reach = (2 if self.bicubic else 1) * (math.ceil((bottom - top) / self.size) + reduction)
         picture = jpeg.decode(name, reduction, bottom + filter_reach)
         reduced = left / reduction, top / reduction, right / reduction, bottom / reduction
-        return self._cut(picture, reduced, mirror, orientation)
+        return self._resize_box(picture, reduced, mirror, orientation)
 
-    def box(self, width: int, height: int, draws: list[float]) -> Box:
-        across, down, *attempts = draws
-        for area_draw, ratio_draw in zip(attempts[::2], attempts[1::2], strict=True):
-            area = width * height * (self.scale[0] + area_draw * (self.scale[1] - self.scale[0]))
-            ratio = self.ratio[0] * (self.ratio[1] / self.ratio[0]) ** ratio_draw
+    def box(self, width: int, height: int, randoms: list[float]) -> Box:
+        """Samples the box to cut from an image of that size, from uniform random numbers."""
+        x_random, y_random, *attempts = randoms
+        for area_random, ratio_random in zip(attempts[::2], attempts[1::2], strict=True):
+            area = width * height * (self.scale[0] + area_random * (self.scale[1] - self.scale[0]))
+            ratio = self.ratio[0] * (self.ratio[1] / self.ratio[0]) ** ratio_random
             crop_width, crop_height = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
             if 0 < crop_width <= width and 0 < crop_height <= height:
-                left, top = int(across * (width - crop_width + 1)), int(down * (height - crop_height + 1))
+                left, top = int(x_random * (width - crop_width + 1)), int(y_random * (height - crop_height + 1))
                 return left, top, left + crop_width, top + crop_height
         # Nothing fitted: take the largest central box of an allowed shape.
         crop_width = max(1, min(width, round(height * self.ratio[1])))
@@ -106,7 +107,7 @@ class RandomCrop(_SquareCrop, TrainingCrop):
         left, top = (width - crop_width) // 2, (height - crop_height) // 2
         return left, top, left + crop_width, top + crop_height
 
-    def _cut(
+    def _resize_box(
         self,
         picture: Picture,
         box: tuple[float, float, float, float],
@@ -121,7 +122,7 @@ class RandomCrop(_SquareCrop, TrainingCrop):
 
 @dataclass(frozen=True)
 class CentreCrop(_SquareCrop, ValidationCrop):
-    """The central square after the shorter side is resized to `resize`, rounded as torchvision rounds."""
+    """Resizes the shorter side to `resize` and cuts the central square, with torchvision's rounding."""
 
     size: int
     resize: int
@@ -132,14 +133,14 @@ class CentreCrop(_SquareCrop, ValidationCrop):
         width, height = (self.resize * extent // min(picture.size) for extent in picture.size)
         left, top = (round((extent - self.size) / 2) for extent in (width, height))
         right, bottom = left + self.size, top + self.size
-        if max(width, height) <= _MOST_ELONGATION * self.resize:
+        if max(width, height) <= _MAX_ELONGATION * self.resize:
             return np.asarray(picture.resize((width, height), self._method))[top:bottom, left:right]
-        across, down = picture.width / width, picture.height / height
-        box = left * across, top * down, min(right * across, picture.width), min(bottom * down, picture.height)
+        x_scale, y_scale = picture.width / width, picture.height / height
+        box = left * x_scale, top * y_scale, min(right * x_scale, picture.width), min(bottom * y_scale, picture.height)
         return np.asarray(picture.resize((self.size, self.size), self._method, box))
 
     def of_file(self, encoded: bytes, name: str, key: int) -> NDArray[np.uint8]:
-        """Decodes in full, so that accuracies compare with other tools'."""
+        """Decodes at full scale and crops, so that accuracies can be compared with other tools'."""
         return self(decode(encoded, name, self.decoding))
 
 

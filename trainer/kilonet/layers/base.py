@@ -1,4 +1,4 @@
-"""What all layers share."""
+"""The base class of layers, and the helpers with which they emit ops and declare parameters."""
 
 from collections.abc import Callable
 from itertools import islice
@@ -39,15 +39,20 @@ Sampler = Callable[[np.random.Generator, tuple[int, ...]], HostArray]
 
 
 class Layer(Section):
+    """One entry of a model's layer list: an immutable description, whose fields are its YAML keys.
+
+    Unlike a PyTorch module it holds no weights and computes nothing. `emit` adds its ops and parameters to a graph.
+    """
+
     type: ClassVar[str]
     name: str | None = None
-    input: Reference | None = None
+    input: Reference | None = None  # the layer that it reads; by default the one before
     lr_scale: NonNegative = 1.0
-    drop_path: Share = 0.0  # in training, the chance that an image's whole output is zero
+    drop_path: Share = 0.0  # in training, the probability that an image's whole output is zeroed
     stop_backward: bool = False  # neither this layer nor any before it gets a gradient
 
     def name_at(self, index: int) -> str:
-        """What its tensors' names start with, when it is layer number `index`."""
+        """The layer's name, which prefixes its tensors' names, when it is layer number `index`."""
         return self.name or f"layers.{index}"
 
     def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
@@ -56,6 +61,7 @@ class Layer(Section):
 
 
 def earlier_output(graph: Graph, reference: Reference) -> Tensor:
+    """The output of the earlier layer that `reference` names."""
     outputs = graph.layer_outputs
     if isinstance(reference, str):
         if reference not in outputs:
@@ -69,6 +75,7 @@ def earlier_output(graph: Graph, reference: Reference) -> Tensor:
 
 
 def activate(graph: Graph, x: Tensor, activation: ActivationName) -> Tensor:
+    """Appends the op of an activation function, unless it is linear, and returns its output."""
     if activation == "linear":
         return x
     y, function = x.like(f"{activation}({x.name})"), FUNCTIONS[activation]
@@ -77,6 +84,7 @@ def activate(graph: Graph, x: Tensor, activation: ActivationName) -> Tensor:
 
 
 def declare(graph: Graph, parameter: Parameter) -> Tensor:
+    """Registers a parameter with the graph, and returns its tensor."""
     tensor = parameter.tensor
     if tensor.name in graph.parameters:
         raise InputError(f"two layers have a tensor named '{tensor.name}'")
@@ -85,13 +93,14 @@ def declare(graph: Graph, parameter: Parameter) -> Tensor:
 
 
 def declare_vector(graph: Graph, name: str, channels: int, role: Role, sample: Sampler) -> Tensor:
+    """Registers a float32 parameter with one value for each channel."""
     return declare(
         graph, Parameter(Tensor(name, (channels,), DType.REAL, MemorySpace.WEIGHTS), (channels,), role, sample)
     )
 
 
 def window_count(extent: int, size: int, stride: int, padding: int, extra_padding: int = 0) -> int:
-    """How many whole windows fit along one axis."""
+    """The output size of a convolution or pool along one axis: the number of whole windows that fit."""
     if extent + 2 * padding + extra_padding < size:
         raise InputError(
             f"a window of size {size} does not fit an input of side {extent} with padding {padding}; "
@@ -101,5 +110,6 @@ def window_count(extent: int, size: int, stride: int, padding: int, extra_paddin
 
 
 def describe_shape(x: Tensor) -> str:
+    """One image's shape as "C x H x W", for messages."""
     _, height, width, channels = x.shape
     return f"{channels} x {height} x {width}"

@@ -1,4 +1,4 @@
-"""Darknet's crop layer."""
+"""A layer that crops its input inside the network."""
 
 from typing import ClassVar
 
@@ -11,7 +11,7 @@ from kilonet.layers.base import Layer, describe_shape
 
 
 class Crop(Layer):
-    """A random window of each image in training, and otherwise the central one. `adjust` maps it to 2x - 1."""
+    """Cuts a random window from each image in training, and otherwise the central one. `adjust` maps x to 2x - 1."""
 
     type: ClassVar[str] = "crop"
     height: Count

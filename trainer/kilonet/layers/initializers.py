@@ -13,14 +13,14 @@ from kilonet.layers.base import Sampler
 
 
 class Fans(NamedTuple):
-    """The inputs that feed one output, and the outputs that one input feeds."""
+    """A weight's fan-in and fan-out: the inputs that feed one output, and the outputs that one input feeds."""
 
     fan_in: int
     fan_out: int
 
 
 class HeNormal(Section):
-    """Normal with deviation sqrt(2 / fan) (He et al. 2015)."""
+    """Kaiming normal initialisation, with a standard deviation of sqrt(2 / fan) (He et al. 2015)."""
 
     name: Literal["he_normal"] = "he_normal"
     fan: Literal["in", "out"] = "in"
@@ -38,7 +38,7 @@ class Normal(Section):
 
 
 class Uniform(Section):
-    """Uniform between -scale and scale. With no scale, gain / sqrt(fan in); PyTorch's layers have a gain of 1."""
+    """Uniform between -scale and scale. The default scale is gain / sqrt(fan_in), as in PyTorch with a gain of 1."""
 
     name: Literal["uniform"] = "uniform"
     scale: NonNegative | None = None
@@ -60,6 +60,7 @@ Initializer = Annotated[HeNormal | Normal | Uniform | Constant, Field(discrimina
 
 
 def filled(value: float) -> Sampler:
+    """A sampler that gives every element the same value."""
     return lambda generator, shape: np.full(shape, value, np.float32)
 
 

@@ -1,4 +1,4 @@
-"""Layers that read earlier ones. YAML calls such a layer `from`, and Python `source`."""
+"""Layers that combine their input with earlier layers' outputs. The YAML key `from` is `source` in Python."""
 
 from typing import Annotated, ClassVar, Self
 
@@ -16,9 +16,10 @@ MAX_ROUTED = 64
 
 
 class Shortcut(Layer):
-    """alpha * its input + beta * an earlier output.
+    """A residual addition: alpha * its input + beta * an earlier layer's output.
 
-    With `uneven` their shapes may differ, as in Darknet: the larger skips pixels, and only shared channels add.
+    With `uneven` their shapes may differ, as in Darknet: the larger is subsampled, and only the channels that both have
+    are added.
     """
 
     type: ClassVar[str] = "shortcut"
@@ -30,13 +31,13 @@ class Shortcut(Layer):
 
     def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
         other, y = earlier_output(graph, self.source), x.like(name)
-        rows, columns = (_sampled(other.shape[axis], x.shape[axis]) for axis in (1, 2))
-        is_even = other.shape == x.shape
-        if not (is_even or self.uneven) or (rows.x_step, rows.y_step) != (columns.x_step, columns.y_step):
+        rows, columns = (_strided_span(other.shape[axis], x.shape[axis]) for axis in (1, 2))
+        has_same_shape = other.shape == x.shape
+        if not (has_same_shape or self.uneven) or (rows.x_step, rows.y_step) != (columns.x_step, columns.y_step):
             raise InputError(
                 f"cannot add {describe_shape(other)} from {self.source!r} to its {describe_shape(x)} input"
             )
-        if is_even and self.alpha == self.beta == 1:
+        if has_same_shape and self.alpha == self.beta == 1:
             graph.ops.append(ops.Add(x, other, y))
         else:
             region = Region(rows, columns, Span(min(x.channels, other.channels)))
@@ -44,12 +45,12 @@ class Shortcut(Layer):
         return activate(graph, y, self.activation)
 
 
-def _sampled(source: int, target: int) -> Span:
+def _strided_span(source: int, target: int) -> Span:
     return Span(min(source, target), x_step=max(source // target, 1), y_step=max(target // source, 1))
 
 
 class Route(Layer):
-    """Earlier outputs, joined along their channels. Of each it takes part `group_id` of `groups`."""
+    """Concatenates earlier layers' outputs along the channels. With `groups`, it takes chunk `group_id` of each."""
 
     type: ClassVar[str] = "route"
     layers: Annotated[tuple[Reference, ...], Field(min_length=1, max_length=MAX_ROUTED)]
@@ -84,7 +85,7 @@ class Route(Layer):
 
 
 class ScaleChannels(Layer):
-    """An earlier output times its input, which has one value a channel: the end of a squeeze-and-excitation block."""
+    """Multiplies an earlier output by its input, one value for each channel, as squeeze-and-excitation does."""
 
     type: ClassVar[str] = "scale_channels"
     source: Reference = Field(alias="from")

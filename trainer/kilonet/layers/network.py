@@ -1,4 +1,4 @@
-"""A list of layers with its class count and image size: all that is needed to trace a graph."""
+"""The network: a list of layers with its class count and preprocessing, which can be traced into a graph of ops."""
 
 import math
 import zlib
@@ -23,26 +23,34 @@ from kilonet.layers.weighted import Connected, Convolution
 MAX_LAYERS = 5000
 # Kernels index a tensor with 32-bit integers, and may pad its channels to a multiple of 8.
 MAX_ELEMENTS = 2**31 - 2**24
-# Past the salts of the layers themselves, which are their indices.
-_PATH_SALT = 1 << 20
+# A salt gives each random op its own numbers. Layers use their indices, so drop path's salts start past those.
+_DROP_PATH_SALT = 1 << 20
 _PADDED = Storage(np.dtype(np.float32), np.dtype(np.float32), channel_multiple=8)
 
 
 def classifier_index(layers: Sequence[Layer]) -> int | None:
-    return next((i for i in reversed(range(len(layers))) if isinstance(layers[i], Convolution | Connected)), None)
+    """The index of the last convolutional or connected layer, if there is one."""
+    weighted = [index for index, layer in enumerate(layers) if isinstance(layer, Convolution | Connected)]
+    return weighted[-1] if weighted else None
 
 
 @dataclass(frozen=True)
 class Network:
+    """A model's architecture: its layers, class count and preprocessing. It holds no weights and has no device.
+
+    `trace` turns it into a graph of ops for one input shape, `parameters` describes the tensors that it needs, and
+    `initial_weights` samples them. A `Snapshot` pairs it with weights, and a `Replica` runs it.
+    """
+
     source: str  # what messages call it: a model's name or file
     layers: tuple[Layer, ...]  # without a loss at the end, its scores are its last features
     classes: int
     preprocessing: Preprocessing
-    freeze: Reference | None = None  # the last of the layers that training leaves as they are
+    freeze: Reference | None = None  # the last frozen layer; all before it are frozen too
     places: tuple[str, ...] = ()  # for messages: the file and line of each layer, if it is from a cfg
 
     def __getstate__(self) -> dict[str, object]:
-        """Without the cached graph, whose initialisers cannot be sent to other ranks."""
+        """Pickles the fields without the cached graph, whose initialisers cannot be sent to other ranks."""
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def trace(
@@ -54,7 +62,10 @@ class Network:
         size: tuple[int, int] | None = None,
         objective: Objective | None = None,
     ) -> Graph:
-        """The forward ops for `count` images, which are bytes if `raw` and otherwise already normalised."""
+        """Builds the forward graph for `count` images of (height, width) `size`, by default the validation size.
+
+        With `raw` the images are uint8 and the graph normalises them. Otherwise they are already normalised floats.
+        """
         shape = (count, *(size or self.preprocessing.shape[:2]), self.preprocessing.channels)
         images = Tensor("images", shape, DType.BYTE if raw else DType.REAL, channel_axes=())
         graph = Graph(images, self.classes, training, objective or Objective())
@@ -66,14 +77,14 @@ class Network:
         return graph
 
     def fitting(self, graph: Graph) -> Graph:
-        """Refuses one that was traced at a size for which a connected layer would need other weights."""
+        """Returns the graph, or raises InputError if at its image size a connected layer would need other weights."""
         if any(found.tensor.shape != self.parameters[name].tensor.shape for name, found in graph.parameters.items()):
             (rows, columns, _), (_, height, width, _) = self.preprocessing.shape, graph.images.shape
             raise InputError(f"{self.source} has weights for {rows} x {columns} images, not {height} x {width}")
         return graph
 
     def output_size(self) -> int:
-        """How many values an image has before the loss."""
+        """The number of values that the layers before the loss give for one image."""
         graph = Graph(
             Tensor("images", (1, *self.preprocessing.shape), channel_axes=()), self.classes, False, Objective()
         )
@@ -86,7 +97,8 @@ class Network:
         scale, shift = self.preprocessing.scale_and_shift() if is_raw else ((1.0,) * 3, (0.0,) * 3)
         images = graph.images
         if graph.mixup_params:
-            graph.ops.append(Mix(graph.images, graph.mixup_params, images := images.like("mixed")))
+            images = images.like("mixed")
+            graph.ops.append(Mix(graph.images, graph.mixup_params, images))
         graph.ops.append(ops.NormalizeImages(images, x, scale, shift))
         stopped = max([frozen, *(index + 1 for index, layer in enumerate(self.layers) if layer.stop_backward)])
         for index, layer in enumerate(self.layers[:end]):
@@ -95,23 +107,25 @@ class Network:
                 x = self._emit(graph, index, x)
             except InputError as error:
                 label = f"{layer.type} '{layer.name}'" if layer.name else layer.type
-                place = self.places[index] if self.places else self.source
-                raise InputError(f"{place}: layer {index} ({label}): {error}") from None
+                location = self.places[index] if self.places else self.source
+                raise InputError(f"{location}: layer {index} ({label}): {error}") from None
             if index + 1 == stopped:
                 graph.without_gradient.update(graph.parameters)
         return x
 
     def _emit(self, graph: Graph, index: int, x: Tensor) -> Tensor:
+        """Emits one layer with its drop path, checks its tensors' sizes, and records its ops and parameters."""
         layer, first_op, first_parameter = self.layers[index], len(graph.ops), len(graph.parameters)
         name = layer.name_at(index)
         if name in graph.layer_outputs:
             raise InputError("an earlier layer has the same name")
-        if isinstance(layer, LossLayer) and not all(isinstance(after, Cost) for after in self.layers[index + 1 :][:1]):
+        is_last = index + 1 == len(self.layers)
+        if isinstance(layer, LossLayer) and not (is_last or isinstance(self.layers[index + 1], Cost)):
             raise InputError("a loss must be the last layer")
         y = layer.emit(graph, name, x if layer.input is None else earlier_output(graph, layer.input))
         if graph.training and layer.drop_path and not isinstance(layer, LossLayer):
             whole, y = y, y.like(f"drop({y.name})")
-            graph.ops.append(ops.Dropout(whole, graph.keys, y, layer.drop_path, _PATH_SALT + index, by_image=True))
+            graph.ops.append(ops.Dropout(whole, graph.keys, y, layer.drop_path, _DROP_PATH_SALT + index, by_image=True))
         for op in graph.ops[first_op:]:
             graph.op_layers[op] = name
             for tensor in op.tensors().values():
@@ -124,14 +138,17 @@ class Network:
         declared = list(islice(reversed(graph.parameters.values()), len(graph.parameters) - first_parameter))[::-1]
         graph.layer_sizes[name] = sum(math.prod(new.file_shape) for new in declared if new.role is not Role.STATISTIC)
         for new in declared:
-            rate = 0 if graph.is_frozen else 1 if new.role is Role.STATISTIC else layer.lr_scale
-            graph.parameters[new.tensor.name] = replace(new, lr_scale=rate)
+            lr_scale = 1 if new.role is Role.STATISTIC else layer.lr_scale
+            graph.parameters[new.tensor.name] = replace(new, lr_scale=0 if graph.is_frozen else lr_scale)
             graph.parameter_layers[new.tensor.name] = index
         return y
 
     @cached_property
     def frozen_layers(self) -> int:
-        """How many. A name may also be what several layers' names begin with, as `layer2` is in a ResNet."""
+        """The number of layers, from the first, that `freeze` covers.
+
+        `freeze` may also be a prefix of several layers' names, as `layer2` is in a ResNet.
+        """
         if self.freeze is None:
             return 0
         if isinstance(self.freeze, int):
@@ -148,6 +165,7 @@ class Network:
         return found[-1] + 1
 
     def check_trainable(self) -> None:
+        """Raises InputError if the network has no loss, or no parameter that gets a gradient."""
         graph = self._one_image_graph
         if not isinstance(self.layers[-1], LossLayer):
             raise InputError(f"{self.source}: ends in neither [softmax] nor [cost], so it has no loss to train on")
@@ -161,19 +179,21 @@ class Network:
 
     @property
     def parameters(self) -> dict[str, Parameter]:
+        """Every parameter and running statistic by name, in the order of the layers."""
         return self._one_image_graph.parameters
 
     def layer_of(self, parameter: str) -> str:
+        """The name of the layer that a parameter belongs to."""
         index = self._one_image_graph.parameter_layers[parameter]
         return self.layers[index].name_at(index)
 
     def parameters_from(self, index: int) -> list[str]:
-        """Of that layer and all after it."""
+        """The names of the parameters of layer `index` and of all later layers."""
         return [name for name, layer in self._one_image_graph.parameter_layers.items() if layer >= index]
 
     @property
     def head(self) -> list[str]:
-        """The classifier's weight, its other tensors, and those of all that follows it."""
+        """The names of the classifier's tensors, with its weight first, and those of any later layers."""
         return self.parameters_from(classifier_index(self.layers) or 0)
 
     @property
@@ -184,12 +204,12 @@ class Network:
         return {name: self.initial_tensor(name, seed) for name in self.parameters}
 
     def initial_tensor(self, name: str, seed: int) -> HostArray:
-        """Each has its own generator, so adding a layer leaves the named others as they were."""
+        """Samples one tensor from a generator keyed on its name, so adding a layer leaves named others unchanged."""
         parameter = self.parameters[name]
         return parameter.sample(np.random.default_rng([seed, zlib.crc32(name.encode())]), parameter.file_shape)
 
     def check_weights(self, weights: Mapping[str, HostArray], origin: str) -> None:
-        """Refuses weights that are not exactly this network's tensors."""
+        """Raises InputError unless the weights have exactly this network's names and shapes."""
         for name, parameter in self.parameters.items():
             if name not in weights:
                 raise InputError(f"{origin}: has no tensor '{name}', which {self.source} needs")
@@ -200,4 +220,4 @@ class Network:
                 )
         for name in weights:
             if name not in self.parameters:
-                raise InputError(f"{origin}: has a tensor '{name}', for which {self.source} has no place")
+                raise InputError(f"{origin}: has a tensor '{name}', which {self.source} does not have")

@@ -17,7 +17,7 @@ EPSILON = 1e-5
 
 
 def normalize(graph: Graph, name: str, x: Tensor, initial_scale: float, sample_bias: Sampler) -> Tensor:
-    """Batch norm, with PyTorch's four tensor names under `name`."""
+    """Emits a batch norm, and declares its four tensors under `name` with PyTorch's names."""
     scale = declare_vector(graph, f"{name}.weight", x.channels, Role.UNDECAYED, filled(initial_scale))
     bias = declare_vector(graph, f"{name}.bias", x.channels, Role.UNDECAYED, sample_bias)
     mean = declare_vector(graph, f"{name}.running_mean", x.channels, Role.STATISTIC, filled(0))
@@ -44,7 +44,7 @@ class BatchNorm(Layer):
 
 
 class LocalResponseNorm(Layer):
-    """As in Krizhevsky et al. 2012 and Darknet: alpha is not divided by the size, as PyTorch's is."""
+    """Local response normalisation (Krizhevsky et al. 2012). Unlike PyTorch's, alpha is not divided by the size."""
 
     type: ClassVar[str] = "lrn"
     size: Annotated[Count, Field(le=255)] = 5

@@ -1,4 +1,4 @@
-"""Max and average pooling."""
+"""Max pooling, average pooling and upsampling."""
 
 from typing import Annotated, ClassVar, Self
 
@@ -10,7 +10,7 @@ from kilonet.graph.graph import Graph
 from kilonet.graph.tensor import DType, Tensor, ceil_div
 from kilonet.layers.base import Layer, window_count
 
-# The winner's place in its window is kept in one byte.
+# The argmax within a window is kept in one byte.
 MAX_POOL_SIZE = 16
 Padding = Annotated[Whole, Field(ge=0)]
 
@@ -21,7 +21,7 @@ def _check_padding(padding: int, size: int) -> None:
 
 
 class MaxPool(Layer):
-    """With `ceil`, a last window that hangs over the bottom or right edge counts too. `extra_padding` lies there."""
+    """Max pooling. `ceil` is PyTorch's ceil_mode, and `extra_padding` is added at the bottom and right only."""
 
     type: ClassVar[str] = "maxpool"
     size: Annotated[Count, Field(le=MAX_POOL_SIZE)] = 2
@@ -53,7 +53,7 @@ class MaxPool(Layer):
 
 
 class AvgPool(Layer):
-    """Over sliding windows if `size` is given. Otherwise to `output_size` a side, which by default is one value."""
+    """Average pooling over windows of `size`, or without one adaptive pooling to `output_size`, by default 1."""
 
     type: ClassVar[str] = "avgpool"
     size: Count | None = None
@@ -84,13 +84,12 @@ class AvgPool(Layer):
             outputs = self.output_size or 1
             return outputs, ops.Window.adaptive(extent, outputs)
         stride = self.stride or self.size
-        return window_count(extent, self.size, stride, self.padding), ops.Window.sliding(
-            self.size, stride, self.padding
-        )
+        window = ops.Window.sliding(self.size, stride, self.padding)
+        return window_count(extent, self.size, stride, self.padding), window
 
 
 class Upsample(Layer):
-    """Repeats each pixel `stride` times each way, and multiplies it by `scale`."""
+    """Nearest-neighbour upsampling by the factor `stride`, with the values multiplied by `scale`."""
 
     type: ClassVar[str] = "upsample"
     stride: Annotated[Count, Field(le=64)] = 2
@@ -99,7 +98,9 @@ class Upsample(Layer):
     def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
         count, height, width, channels = x.shape
         if self.scale != 1:
-            graph.ops.append(ops.Crop(x, None, x := x.like(f"scale({x.name})"), self.scale, 0.0, False, 0))
+            scaled = x.like(f"scale({x.name})")
+            graph.ops.append(ops.Crop(x, None, scaled, self.scale, 0.0, False, salt=0))
+            x = scaled
         y = Tensor(name, (count, height * self.stride, width * self.stride, channels))
         # Adaptive pooling to a multiple of the size has one pixel in each window.
         windows = (ops.Window.adaptive(extent, extent * self.stride) for extent in (height, width))

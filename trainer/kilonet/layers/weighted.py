@@ -1,4 +1,4 @@
-"""Convolutional and connected layers."""
+"""Convolutional and fully connected layers."""
 
 from typing import Annotated, ClassVar, Literal
 
@@ -21,7 +21,7 @@ MAX_STRIDE = 64
 
 
 class _Weighted(Layer):
-    """A product with the weights, then a bias or batch norm, then an activation."""
+    """A convolution or matrix multiplication, then a bias or a batch norm, then an activation."""
 
     activation: ActivationName = "linear"
     batch_norm: bool = False
@@ -31,7 +31,7 @@ class _Weighted(Layer):
     bias_init: Initializer = Constant()
     scale_init: Number = 1.0
 
-    def _product(
+    def _emit_weighted(
         self,
         graph: Graph,
         x: Tensor,
@@ -41,8 +41,8 @@ class _Weighted(Layer):
         shape: ops.ConvShape,
     ) -> Tensor:
         name, filters, channels = y.name, y.channels, x.channels // shape.groups
-        taps = kernel[0] * kernel[1]
-        fans = Fans(channels * taps, filters * taps if len(file_shape) == 4 else filters)
+        kernel_area = kernel[0] * kernel[1]
+        fans = Fans(channels * kernel_area, filters * kernel_area if len(file_shape) == 4 else filters)
         # Padding inside a grouped weight would shift the groups against their channels.
         channel_axes = (0, 3) if shape.groups == 1 else ()
         weight = Tensor(
@@ -59,13 +59,15 @@ class _Weighted(Layer):
 
 
 class Convolution(_Weighted):
+    """A 2-D convolution with a square kernel of side `size`, and `filters` output channels."""
+
     type: ClassVar[str] = "convolutional"
     filters: Width
     size: Count = 1
     stride: Annotated[Count, Field(le=MAX_STRIDE)] = 1
     padding: Annotated[Whole, Field(ge=0)] | Literal["same"] = 0
     groups: Count = 1
-    blur: bool = False  # its input, so that a stride does not alias (Zhang 2019)
+    blur: bool = False  # BlurPool: blur the input, so that the stride does not alias (Zhang 2019)
 
     def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
         count, height, width, channels = x.shape
@@ -76,14 +78,16 @@ class Convolution(_Weighted):
         rows, columns = (window_count(extent, self.size, self.stride, padding) for extent in (height, width))
         y = Tensor(name, (count, rows, columns, filters))
         if self.blur:
-            graph.ops.append(ops.Blur(x, x := x.like(f"blur({x.name})")))
+            blurred = x.like(f"blur({x.name})")
+            graph.ops.append(ops.Blur(x, blurred))
+            x = blurred
         kernel = (self.size, self.size)
         file_shape = (filters, channels // self.groups, *kernel)
-        return self._product(graph, x, y, file_shape, kernel, ops.ConvShape(self.stride, padding, self.groups))
+        return self._emit_weighted(graph, x, y, file_shape, kernel, ops.ConvShape(self.stride, padding, self.groups))
 
 
 class Connected(_Weighted):
-    """Files hold its weights for an input flattened in C,H,W order, as PyTorch and Darknet do."""
+    """A fully connected layer, as nn.Linear. Files hold its weights for an input flattened in C,H,W order."""
 
     type: ClassVar[str] = "connected"
     outputs: Width
@@ -93,4 +97,6 @@ class Connected(_Weighted):
         count, height, width, channels = x.shape
         outputs = graph.classes if self.outputs == "classes" else self.outputs
         y = Tensor(name, (count, 1, 1, outputs))
-        return self._product(graph, x, y, (outputs, channels * height * width), (height, width), ops.ConvShape(1, 0, 1))
+        return self._emit_weighted(
+            graph, x, y, (outputs, channels * height * width), (height, width), ops.ConvShape(1, 0, 1)
+        )

@@ -1,4 +1,4 @@
-"""A recipe with its model read: a network that lacks only the class count."""
+"""A recipe together with its model's layers."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,15 +18,21 @@ IMAGENET_CLASSES = 1000
 
 @dataclass(frozen=True)
 class Blueprint:
+    """A resolved recipe and its model's layers: all that is needed to build a network except the class count.
+
+    The class count comes from the data or the weights, which are opened later. `load_blueprint` makes one from the
+    RECIPE argument, and `network(classes)` then gives the `Network`.
+    """
+
     recipe: Recipe
     resolution: Resolution
     layers: tuple[Layer, ...]
-    source: str
-    cfg: Cfg | None = None
+    source: str  # what messages call the model
+    cfg: Cfg | None = None  # the parsed file, if the model is a cfg
 
     @cached_property
     def own_classes(self) -> int | None:
-        """A cfg's outputs."""
+        """The number of outputs that the model's file fixes, as a cfg does. None if it takes any."""
         return self._network(self.layers, 1).output_size() if self.cfg else None
 
     @property
@@ -36,30 +42,37 @@ class Blueprint:
 
     @property
     def objections(self) -> list[Objection]:
+        """The problems in the model's file, and the user's keys that have no effect."""
         return [*self.file_objections, *self.resolution.objections(self._inactive_keys())]
 
     def check(self, use: Use) -> None:
-        """Refuses what the user set, if it cannot act as they meant."""
+        """Raises InputError if something that the user set rules out that use, or cannot have its effect."""
         raise_objections([*self.objections, *self.resolution.overruns()], use)
 
     def network(self, classes: int | None = None) -> Network:
-        """By default with a cfg's own classes, or ImageNet's. For others, a cfg's classifier changes its width."""
-        classes, layers = classes or self.own_classes or IMAGENET_CLASSES, modified(self.layers, self.recipe)
-        return self._network(layers if self.own_classes in (None, classes) else with_outputs(layers, classes), classes)
+        """Builds the network for that many classes, which by default is `own_classes` or else ImageNet's 1,000.
+
+        If the file fixes another number, its classifier is resized.
+        """
+        classes = classes or self.own_classes or IMAGENET_CLASSES
+        layers = modified(self.layers, self.recipe)
+        if self.own_classes not in (None, classes):
+            layers = with_outputs(layers, classes)
+        return self._network(layers, classes)
 
     def _network(self, layers: tuple[Layer, ...], classes: int) -> Network:
-        places = self.cfg.places if self.cfg else ()
-        return Network(self.source, layers, classes, self.recipe.preprocessing, self.recipe.freeze, places)
+        locations = self.cfg.locations if self.cfg else ()
+        return Network(self.source, layers, classes, self.recipe.preprocessing, self.recipe.freeze, locations)
 
     def _inactive_keys(self) -> Iterator[Inactive]:
-        """Those that the layers make so."""
+        """Yields the recipe keys that have no effect on these layers."""
         if not any(isinstance(layer, BatchNorm) or getattr(layer, "batch_norm", False) for layer in self.layers):
             defaults = Recipe.model_fields["statistics_momentum"].default, *NAMED_STATISTICS_DECAYS
             yield Inactive("statistics_momentum", ("model",), "a model with batch norm", defaults)
 
 
 def with_outputs(layers: tuple[Layer, ...], outputs: int | str) -> tuple[Layer, ...]:
-    """With a classifier of that width, which may be "classes"."""
+    """The layers with the classifier resized to `outputs`, which is a number or "classes"."""
     if (index := classifier_index(layers)) is None:
         return layers
     classifier = layers[index]

@@ -1,4 +1,4 @@
-"""Layer lists from YAML, from Python files, and to and from the plain values that a checkpoint stores."""
+"""Reads layer lists from YAML and Python files, and converts them to and from the values that a checkpoint stores."""
 
 import bdb
 import runpy
@@ -18,7 +18,10 @@ from kilonet.layers.network import MAX_LAYERS
 
 
 def parse_layers(document: Document, entries: Any, path: KeyPath = (), *, as_stored: bool = False) -> tuple[Layer, ...]:
-    """`entries` stand at `path` in the document. A user's network that does not end in a loss gets a softmax."""
+    """Validates a list of layers that is at `path` in the document.
+
+    A list that does not end in a loss gets a softmax, unless it comes from a checkpoint (`as_stored`).
+    """
     if not isinstance(entries, list) or not entries:
         raise document.error(path, "should be a list of layers")
     if len(entries) > MAX_LAYERS:
@@ -41,12 +44,12 @@ def _parse_layer(document: Document, entry: Any, path: KeyPath) -> Layer:
 
 
 def dump_layers(layers: Sequence[Layer]) -> list[dict[str, Any]]:
-    """With every default written out, so that a stored network does not depend on a later release's defaults."""
+    """The layers as plain values with every default written out, so that a later release's cannot change them."""
     return [{"type": layer.type} | layer.model_dump(mode="json", by_alias=True) for layer in layers]
 
 
 def run_python_file(path: Path) -> tuple[Layer, ...]:
-    """Runs the file and calls its `layers()`. It may import the modules beside it."""
+    """Runs a model's Python file and calls its `layers()`. The file may import the modules beside it."""
     folder = str(path.resolve().parent)
     sys.path.append(folder)
     try:
@@ -56,8 +59,11 @@ def run_python_file(path: Path) -> tuple[Layer, ...]:
         raise
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        line = error.lineno if isinstance(error, SyntaxError) else lines[-1] if lines else None
-        raise InputError(f"{path}{f', line {line}' if line else ''}: {_describe(error)}") from None
+        line = lines[-1] if lines else None
+        if isinstance(error, SyntaxError):
+            line = error.lineno
+        location = f"{path}, line {line}" if line else path
+        raise InputError(f"{location}: {_describe(error)}") from None
     finally:
         sys.path.remove(folder)
     if entries is None:
@@ -70,4 +76,4 @@ def _describe(error: Exception) -> str:
         return f"{type(error).__name__}: {error}"
     first = error.errors()[0]
     key = first["loc"][0] if first["loc"] else first.get("ctx", {}).get("key")
-    return f"{error.title}: {f'{key}: ' if key else ''}{first['msg']}"
+    return f"{error.title}: {key}: {first['msg']}" if key else f"{error.title}: {first['msg']}"

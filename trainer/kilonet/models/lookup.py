@@ -23,23 +23,29 @@ def model_names() -> list[str]:
 
 
 def load_blueprint(name: str, overrides: Sequence[str] = ()) -> Blueprint:
-    """`name` is a shipped recipe, a recipe file or a cfg, or else a model alone, which gets the default recipe.
+    """Reads a shipped recipe, a recipe file, a cfg, or a model alone, which gets the default recipe.
 
-    Whoever uses the blueprint calls its `check`.
+    `overrides` are KEY=VALUE strings. The caller must call the blueprint's `check` with the use that it has in mind.
     """
-    settings = list(map(split_override, overrides))
-    of_layers = {key: text for key, text in settings if is_layer_override(key)}
-    settings = [(key, text) for key, text in settings if key not in of_layers]
+    pairs = list(map(split_override, overrides))
+    layer_overrides = {key: text for key, text in pairs if is_layer_override(key)}
+    pairs = [(key, text) for key, text in pairs if key not in layer_overrides]
     if is_cfg(name):
-        return _from_cfg(name, settings, of_layers)
-    blueprint = _with_model(Resolution(name, [*_recipe_sources(name), from_command_line(settings)]), of_layers)
-    if of_layers and not blueprint.cfg:
-        raise InputError(f"command line: {next(iter(of_layers))}: changes a section of a cfg, and {name} has none")
+        return _from_cfg(name, pairs, layer_overrides)
+    blueprint = _with_model(Resolution(name, [*_recipe_sources(name), from_command_line(pairs)]), layer_overrides)
+    if layer_overrides and not blueprint.cfg:
+        raise InputError(
+            f"command line: {next(iter(layer_overrides))}: changes a section of a cfg, and {name} has none"
+        )
     return blueprint
 
 
 def blueprint_of(resolution: Resolution, *known: Blueprint) -> Blueprint:
-    """Takes the layers of a `known` one whose model comes from the same source, so that no file is run twice."""
+    """The blueprint of a resolved recipe.
+
+    It reuses the layers of a `known` blueprint whose model comes from the same source, so that no Python file runs
+    twice.
+    """
     for other in known:
         if other.resolution.settings["model"].source is resolution.settings["model"].source:
             recipe = resolution.recipe.model_copy(update={"model": other.recipe.model})
@@ -48,7 +54,7 @@ def blueprint_of(resolution: Resolution, *known: Blueprint) -> Blueprint:
 
 
 def with_source(blueprint: Blueprint, *added: Source, steps_per_epoch: int | None = None) -> Blueprint:
-    """With more sources, each in its author's place."""
+    """Resolves the blueprint again with more sources, each inserted at its author's precedence."""
     sources = list(blueprint.resolution.sources)
     for source in added:
         sources.insert(sum(other.author <= source.author for other in sources), source)
@@ -69,7 +75,8 @@ def _from_cfg(name: str, overrides: list[tuple[str, str]], layer_overrides: Mapp
     return resolved()
 
 
-def _with_model(resolution: Resolution, of_layers: Mapping[str, str]) -> Blueprint:
+def _with_model(resolution: Resolution, layer_overrides: Mapping[str, str]) -> Blueprint:
+    """Reads the layers that the recipe's `model` key lists or names."""
     recipe, document = resolution.recipe, resolution.document
     if isinstance(recipe.model, list):
         return Blueprint(recipe, resolution, parse_layers(document, recipe.model, ("model",)), resolution.name)
@@ -78,11 +85,11 @@ def _with_model(resolution: Resolution, of_layers: Mapping[str, str]) -> Bluepri
         return Blueprint(recipe, resolution, tuple(resnet(model)), model)
     path = shipped_models().get(model)
     if path is None:
-        path = _own_model(document, model, resolution.settings["model"].source.folder)
+        path = _model_file(document, model, resolution.settings["model"].source.folder)
         # The resolved recipe must find the file from wherever it is saved.
         recipe = recipe.model_copy(update={"model": str(path.resolve())})
     if is_cfg(path):
-        cfg = read_cfg(path, of_layers)
+        cfg = read_cfg(path, layer_overrides)
         return Blueprint(recipe, resolution, cfg.layers, model, cfg)
     return Blueprint(recipe, resolution, _read_layers(path), model)
 
@@ -105,7 +112,7 @@ def _recipe_sources(name: str) -> list[Source]:
     return from_file(document, path)
 
 
-def _own_model(document: Document, model: str, folder: Path) -> Path:
+def _model_file(document: Document, model: str, folder: Path) -> Path:
     path = folder / os.path.expanduser(model)  # noqa: PTH111  (pathlib's raises on an unknown user)
     if os.path.isfile(path):  # noqa: PTH113  (pathlib's raises on a name that is too long)
         return path

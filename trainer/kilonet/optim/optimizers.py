@@ -1,4 +1,4 @@
-"""The optimisers: each one's recipe keys, and the ops that it puts into an update."""
+"""The optimisers: each one's recipe keys, and the ops that it adds to an update."""
 
 from collections.abc import Iterator
 from typing import ClassVar, Literal
@@ -8,6 +8,11 @@ from kilonet.optim.update import MOMENTUM, SQUARES, UpdateOps
 
 
 class Optimizer(Section):
+    """The base of a recipe's `optimizer` section.
+
+    To add one, subclass it with a new `name`, set `state_kinds`, implement `emit`, and list it in `AnyOptimizer`.
+    """
+
     state_kinds: ClassVar[tuple[str, ...]]
 
     name: str
@@ -19,6 +24,7 @@ class Optimizer(Section):
     clip_norm: Positive | None = None
 
     def peak_lr(self, batch: int) -> float:
+        """The learning rate after the warm-up: `lr`, scaled from `base_batch` to `batch` if that is set."""
         if not self.base_batch:
             return self.lr
         if self.lr_scaling == "sqrt":
@@ -30,11 +36,13 @@ class Optimizer(Section):
             yield Inactive("decay_all", ("weight_decay",), "optimizer.weight_decay above 0")
 
     def emit(self, update: UpdateOps) -> None:
-        """Adds the ops that come before the weights move, and says how they move."""
+        """Sets the update rule in `update`, and adds any ops that must run before the weights change."""
         raise NotImplementedError
 
 
 class SGD(Optimizer):
+    """SGD with momentum and L2 weight decay, as torch.optim.SGD."""
+
     state_kinds: ClassVar = (MOMENTUM,)
 
     name: Literal["sgd"] = "sgd"
@@ -47,11 +55,11 @@ class SGD(Optimizer):
             yield Inactive("nesterov", ("momentum",), "optimizer.momentum above 0")
 
     def emit(self, update: UpdateOps) -> None:
-        update.move_by_momentum(self.momentum, self.nesterov, self.weight_decay)
+        update.use_sgd(self.momentum, self.nesterov, self.weight_decay)
 
 
 class LARS(SGD):
-    """As in timm, only what is decayed gets a rate of its own."""
+    """SGD with a trust ratio for each tensor. As in timm, only tensors with weight decay get one."""
 
     name: Literal["lars"] = "lars"  # type: ignore[assignment]
     trust: Positive = 0.001
@@ -66,7 +74,7 @@ class LARS(SGD):
     def emit(self, update: UpdateOps) -> None:
         super().emit(update)
         if self.weight_decay:
-            update.trust_by_gradient(self.trust, self.weight_decay, self.epsilon or 1e-8)
+            update.add_lars_trust_ratio(self.trust, self.weight_decay, self.epsilon or 1e-8)
 
 
 class _AdamFamily(Optimizer):
@@ -77,28 +85,32 @@ class _AdamFamily(Optimizer):
 
 
 class Adam(_AdamFamily):
+    """Adam with the weight decay added to the gradient, as torch.optim.Adam."""
+
     name: Literal["adam"] = "adam"
 
     def emit(self, update: UpdateOps) -> None:
-        update.move_by_adam(self.betas, self.epsilon or 1e-8, l2=self.weight_decay)
+        update.use_adam(self.betas, self.epsilon or 1e-8, l2=self.weight_decay)
 
 
 class AdamW(_AdamFamily):
+    """Adam with decoupled weight decay, as torch.optim.AdamW."""
+
     name: Literal["adamw"] = "adamw"
 
     def emit(self, update: UpdateOps) -> None:
-        update.move_by_adam(self.betas, self.epsilon or 1e-8, weight_decay=self.weight_decay)
+        update.use_adam(self.betas, self.epsilon or 1e-8, weight_decay=self.weight_decay)
 
 
 class LAMB(_AdamFamily):
-    """As in timm, only what is decayed gets a rate of its own."""
+    """AdamW with a trust ratio for each tensor. As in timm, only tensors with weight decay get one."""
 
     name: Literal["lamb"] = "lamb"
 
     def emit(self, update: UpdateOps) -> None:
-        update.move_by_adam(self.betas, self.epsilon or 1e-6, weight_decay=self.weight_decay)
+        update.use_adam(self.betas, self.epsilon or 1e-6, weight_decay=self.weight_decay)
         if self.weight_decay:
-            update.trust_by_direction()
+            update.add_lamb_trust_ratio()
 
 
 AnyOptimizer = SGD | LARS | Adam | AdamW | LAMB

@@ -1,4 +1,4 @@
-"""The learning-rate schedules: each one's recipe keys, and its rate at each update."""
+"""The learning-rate schedules: each one's recipe keys, and its learning rate at each update."""
 
 import math
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from kilonet.config.section import Chance, Inactive, NonNegative, Positive, Sect
 
 
 class Course(NamedTuple):
-    """What a schedule knows of its run."""
+    """What a schedule needs to know about its run."""
 
     peak_lr: float
     steps_per_epoch: int
@@ -17,6 +17,11 @@ class Course(NamedTuple):
 
 
 class Schedule(Section):
+    """The base of a recipe's `schedule` section: a linear warm-up, followed by the subclass's `_after_warmup`.
+
+    A schedule has no state. To add one, subclass this with a new `name`, and list it in the recipe's `AnySchedule`.
+    """
+
     # Whether it is defined in updates rather than epochs, and so applies even without a data set.
     counts_in_updates: ClassVar[bool] = False
     # Whether `Model.train_step` starts it again for weights that had reached its end when they were loaded.
@@ -34,35 +39,37 @@ class Schedule(Section):
         return round(min(self.warmup_epochs, 2.0**62) * steps_per_epoch)
 
     def warmup_keys_in_updates(self) -> dict[str, int]:
-        """Its keys that give a warm-up as a number of updates, with their values."""
+        """The keys that give a warm-up as a number of updates, with their values."""
         return {}
 
     def last_drop_in_updates(self) -> tuple[str, int] | None:
         """The key that gives the last drop of the learning rate as an update's number, and that number, if any."""
         return None
 
-    def lr(self, course: Course, step: int) -> float:
-        """Of update `step`, counted from 1. Past the end of the run it stays at the last update's."""
-        peak, warmup = course.peak_lr, self.warmup_steps(course.steps_per_epoch)
-        done = int(min(step, course.total_steps)) - 1
+    def lr(self, context: Course, step: int) -> float:
+        """The learning rate of update `step`, counted from 1. Past the end of the run it stays at the last update's."""
+        peak, warmup = context.peak_lr, self.warmup_steps(context.steps_per_epoch)
+        done = int(min(step, context.total_steps)) - 1
         if 0 <= done < warmup:
             start = self.warmup_start
             return peak * (done + 1) / warmup if start is None else peak * (start + (1 - start) * done / warmup)
-        return self._after_warmup(course, done, (done - warmup) / (course.total_steps - warmup))
+        return self._after_warmup(context, done, (done - warmup) / (context.total_steps - warmup))
 
-    def _after_warmup(self, course: Course, done: int, progress: float) -> float:
-        """`done` updates have been made, which is the share `progress` of those that follow the warm-up."""
+    def _after_warmup(self, context: Course, done: int, progress: float) -> float:
+        """The learning rate after `done` updates, when `progress` from 0 to 1 of the rest of the run has passed."""
         raise NotImplementedError
 
 
 class ConstantSchedule(Schedule):
     name: Literal["constant"] = "constant"
 
-    def _after_warmup(self, course: Course, done: int, progress: float) -> float:
-        return course.peak_lr
+    def _after_warmup(self, context: Course, done: int, progress: float) -> float:
+        return context.peak_lr
 
 
 class StepSchedule(Schedule):
+    """Multiplies the learning rate by `factor` at each milestone, in epochs, as MultiStepLR does."""
+
     multiplier_keys: ClassVar = ("factor",)
 
     name: Literal["step"] = "step"
@@ -76,25 +83,28 @@ class StepSchedule(Schedule):
             yield Inactive("factor", ("milestones",), "schedule.milestones", (1,))
             yield Inactive("min_lr", ("milestones",), "schedule.milestones")
 
-    def _after_warmup(self, course: Course, done: int, progress: float) -> float:
-        passed = sum(done >= epoch * course.steps_per_epoch for epoch in self.milestones)
-        return max(course.peak_lr * self.factor**passed, self.min_lr)
+    def _after_warmup(self, context: Course, done: int, progress: float) -> float:
+        passed = sum(done >= epoch * context.steps_per_epoch for epoch in self.milestones)
+        return max(context.peak_lr * self.factor**passed, self.min_lr)
 
 
 class _Annealing(Schedule):
+    """A schedule that falls from the peak to `min_lr` at the end of the run."""
+
     min_lr: NonNegative = 0.0
 
-    def _after_warmup(self, course: Course, done: int, progress: float) -> float:
-        return self.min_lr + (course.peak_lr - self.min_lr) * self._share_left(progress)
+    def _after_warmup(self, context: Course, done: int, progress: float) -> float:
+        return self.min_lr + (context.peak_lr - self.min_lr) * self._decay_factor(progress)
 
-    def _share_left(self, progress: float) -> float:
+    def _decay_factor(self, progress: float) -> float:
+        """Falls from 1 to 0 as `progress` rises from 0 to 1."""
         raise NotImplementedError
 
 
 class CosineSchedule(_Annealing):
     name: Literal["cosine"] = "cosine"
 
-    def _share_left(self, progress: float) -> float:
+    def _decay_factor(self, progress: float) -> float:
         return (1 + math.cos(math.pi * progress)) / 2
 
 
@@ -102,12 +112,14 @@ class PolynomialSchedule(_Annealing):
     name: Literal["polynomial"] = "polynomial"
     power: NonNegative = 2.0
 
-    def _share_left(self, progress: float) -> float:
+    def _decay_factor(self, progress: float) -> float:
         return math.pow(1 - progress, self.power)
 
 
 class TriangularSchedule(_Annealing):
+    """A linear decay, which makes a triangle with the warm-up."""
+
     name: Literal["triangular"] = "triangular"
 
-    def _share_left(self, progress: float) -> float:
+    def _decay_factor(self, progress: float) -> float:
         return 1 - progress

@@ -1,4 +1,4 @@
-"""One update as a list of ops over the flat buffers, from the parts that an optimiser chooses."""
+"""Builds one optimiser step as a list of ops over the flat buffers, from the parts that an optimiser chooses."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,14 +11,20 @@ from kilonet.graph.ops import Op, Settings, flat_buffer
 from kilonet.graph.parameters import CHUNK, OVERFLOW, TOTALS, FlatLayout, Role
 from kilonet.graph.tensor import DType, HostArray, MemorySpace, Tensor
 
-# What each kind of state puts before a tensor's name in a checkpoint.
+# The kinds of training state: the first and second moments, and the EMA. In a checkpoint each prefixes tensors' names.
 MOMENTUM, SQUARES, AVERAGE = "optimizer.momentum", "optimizer.squares", "ema"
 
+# By kind, and then by tensor name.
 State = dict[str, dict[str, HostArray]]
 
 
 class UpdateOps:
-    """`tables` are the buffers that never change, with their values."""
+    """A builder for the ops of one optimiser step, and the buffers that they need.
+
+    An optimiser's `emit` calls `use_sgd` or `use_adam`, and perhaps adds a trust ratio. `ops` is then the finished
+    list. `state` has the flat buffer of each kind of training state, and `tables` the constant buffers with their
+    values.
+    """
 
     def __init__(
         self,
@@ -31,7 +37,7 @@ class UpdateOps:
         ema_decay: float,
     ) -> None:
         self._layout, self._ema_decay, self._betas = layout, ema_decay, (0.0, 0.0)
-        self._preparing: list[Op] = []
+        self._ops_before_update: list[Op] = []
         self.tables: dict[Tensor, HostArray] = {}
         self.state = {kind: flat_buffer(kind, layout.size) for kind in state_kinds}
         gradient_dtype, storage = DType.FIXED if exact else DType.REAL, layout.storage
@@ -61,67 +67,83 @@ class UpdateOps:
 
     @cached_property
     def ops(self) -> list[Op]:
-        update, found = self.update, [self.record, *self._preparing, self.update]
+        """The ops in order: record the metrics, compute norms and directions, update the weights, update the EMA."""
+        update, found = self.update, [self.record, *self._ops_before_update, self.update]
         if average := self.state.get(AVERAGE):
             found.append(ops.Average(update.weights, average, update.settings, update.counts))
         return found
 
     @property
     def swap(self) -> Op:
+        """The op that exchanges the weights with their EMA."""
         return ops.Swap(self.update.weights, self.update.operands, self.state[AVERAGE])
 
     @property
     def buffers(self) -> list[Tensor]:
+        """Every flat buffer that must be allocated for the ops."""
         tensors = (tensor for op in self.ops[1:] for tensor in op.tensors().values())
         return list(dict.fromkeys([self.record.latest, *tensors]))
 
     def settings(self, lr: float, micro_batches: int, step: int, warmup_steps: int) -> Settings:
-        """Until the warm-up has ended, the average is a copy of the weights."""
+        """The scalars that change from step to step. Until the warm-up has ended, the EMA copies the weights."""
         first, second = (1 / (1 - beta**step) for beta in self._betas)
-        return Settings(lr, 1 / micro_batches, first, second, 1 - self._ema_decay * (step > max(warmup_steps, 1)))
+        ema_decay = self._ema_decay if step > max(warmup_steps, 1) else 0.0
+        return Settings(lr, 1 / micro_batches, first, second, 1 - ema_decay)
 
     def clip(self, max_norm: float) -> None:
-        self.update = replace(self.update, clip=(clip := flat_buffer("clip", 1)))
-        self._preparing.append(ops.Clip(self._gradient_squares, clip, max_norm))
+        """Clips the gradient by its global norm. Call it before the optimiser's `emit`."""
+        clip = flat_buffer("clip", 1)
+        self.update = replace(self.update, clip=clip)
+        self._ops_before_update.append(ops.Clip(self._gradient_squared_norms, clip, max_norm))
 
-    def move_by_momentum(self, momentum: float, nesterov: bool, weight_decay: float) -> None:
+    def use_sgd(self, momentum: float, nesterov: bool, weight_decay: float) -> None:
         self.update = replace(self.update, momentum=momentum, nesterov=nesterov, weight_decay=weight_decay)
 
-    def move_by_adam(
+    def use_adam(
         self, betas: tuple[float, float], epsilon: float, *, weight_decay: float = 0.0, l2: float = 0.0
     ) -> None:
+        """Updates by Adam's direction. `weight_decay` is decoupled, and `l2` is added to the gradient."""
         self._betas, direction = betas, flat_buffer("direction", self._layout.size)
         update = self.update = replace(self.update, direction=direction)
         moments = update.weights, update.velocity, self.state[SQUARES], direction
         shared = update.gradients, update.roles, update.settings, update.counts
-        self._preparing.append(ops.AdamDirection(*moments, *shared, update.clip, betas, epsilon, weight_decay, l2))
+        self._ops_before_update.append(
+            ops.AdamDirection(*moments, *shared, update.clip, betas, epsilon, weight_decay, l2)
+        )
 
-    def trust_by_gradient(self, coefficient: float, weight_decay: float, epsilon: float) -> None:
-        self._trust(self._gradient_squares, self.update.clip, coefficient, weight_decay, epsilon)
+    def add_lars_trust_ratio(self, coefficient: float, weight_decay: float, epsilon: float) -> None:
+        """Scales each tensor's step by the ratio of its weights' norm to its gradient's."""
+        self._add_trust_ratio(self._gradient_squared_norms, self.update.clip, coefficient, weight_decay, epsilon)
 
-    def trust_by_direction(self) -> None:
+    def add_lamb_trust_ratio(self) -> None:
+        """Scales each tensor's step by the ratio of its weights' norm to that of Adam's direction."""
         assert self.update.direction
-        self._trust(self._squares(self.update.direction), None, 1.0, 0.0, 0.0)
+        self._add_trust_ratio(self._squared_norms(self.update.direction), None, 1.0, 0.0, 0.0)
 
-    def _trust(self, squares: Tensor, clip: Tensor | None, coefficient: float, decay: float, epsilon: float) -> None:
+    def _add_trust_ratio(
+        self, squares: Tensor, clip: Tensor | None, coefficient: float, decay: float, epsilon: float
+    ) -> None:
         trusts = flat_buffer("trusts", len(self._layout.parameters))
-        self._preparing.append(ops.Trust(squares, clip, trusts, coefficient, decay, epsilon))
+        self._ops_before_update.append(ops.Trust(squares, clip, trusts, coefficient, decay, epsilon))
         owners = self._table("owners", self._layout.owners(), DType.INDEX)
         self.update = replace(self.update, trusts=trusts, owners=owners)
 
     @cached_property
-    def _gradient_squares(self) -> Tensor:
-        return self._squares(self.update.gradients)
+    def _gradient_squared_norms(self) -> Tensor:
+        return self._squared_norms(self.update.gradients)
 
-    def _squares(self, x: Tensor) -> Tensor:
-        """Running statistics get no chunks, as their sums are no gradients."""
+    def _squared_norms(self, x: Tensor) -> Tensor:
+        """Adds ops for each tensor's squared norm in the weights and in `x`, and returns their buffer.
+
+        Running statistics are left out, as their part of the gradient buffer holds no gradients.
+        """
         owners, tensors = self._layout.owners(), len(self._layout.parameters)
         starts, ends = (np.searchsorted(owners, np.arange(tensors), side) for side in ("left", "right"))
         ends = np.where(self._layout.roles()[starts] == Role.STATISTIC, starts, ends)
         bounds = self._table("bounds", np.stack([starts, ends], axis=1).ravel(), DType.INDEX)
         by_chunk, by_tensor = (flat_buffer("squares", 2 * count) for count in (self._layout.size // CHUNK, tensors))
-        self._preparing.append(ops.ChunkSquares(self.update.weights, x, by_chunk))
-        self._preparing.append(ops.TensorSquares(by_chunk, bounds, by_tensor))
+        self._ops_before_update.append(ops.ChunkSquares(self.update.weights, x, by_chunk))
+        self._ops_before_update.append(ops.TensorSquares(by_chunk, bounds, by_tensor))
         return by_tensor
 
     def _table(self, name: str, values: HostArray, dtype: DType) -> Tensor:

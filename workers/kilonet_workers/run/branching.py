@@ -1,6 +1,8 @@
-"""Starts a new run from another's weights, optimiser state and place in its schedule."""
+"""Starts a new run from another's weights, optimiser state and position in its schedule, as `train --from` does."""
 
 from dataclasses import replace
+
+import numpy as np
 
 from kilonet.errors import InputError
 from kilonet.formats.imagenet import composed
@@ -12,13 +14,14 @@ from kilonet_workers.run import differences
 
 
 def stored_state(parent: Pretrained) -> Snapshot:
+    """The parent's snapshot. Raises InputError if it has no optimiser state to go on from."""
     if not parent.stored or not parent.stored.state:
         raise InputError(f"--from {parent.origin}: has no optimiser state; to start from its weights alone, use --init")
     return parent.stored
 
 
 def branched(new: Snapshot, parent: Pretrained) -> tuple[Snapshot, list[str]]:
-    """With lines that say what changes."""
+    """Gives `new` the parent's weights, state and step. Also returns lines for the log that say what changes."""
     if parent.images_seen is not None:
         return _from_image_count(new, parent, parent.images_seen)
     stored, origin, kinds = stored_state(parent), f"--from {parent.origin}", new.recipe.state_kinds
@@ -27,9 +30,9 @@ def branched(new: Snapshot, parent: Pretrained) -> tuple[Snapshot, list[str]]:
         raise InputError(f"{origin}: has the state of {names} cannot use; to start from its weights, use --init")
     stored, notes = _for_classes(parent, stored, new)
     new.network.check_weights(stored.weights, parent.origin)
-    state = {kind: own for kind, own in stored.state.items() if kind in kinds}
+    state = {kind: tensors for kind, tensors in stored.state.items() if kind in kinds}
     assert new.steps_per_epoch and stored.steps_per_epoch
-    # With another batch or data set, the branch keeps its place in epochs, which is what schedules go by.
+    # With another batch or data set, the branch keeps its position in epochs, which schedules count in.
     step = stored.step * new.steps_per_epoch // stored.steps_per_epoch
     if step >= new.recipe.total_steps(new.steps_per_epoch):
         epochs = f"{stored.step / stored.steps_per_epoch:g} epochs, so epochs"
@@ -37,35 +40,37 @@ def branched(new: Snapshot, parent: Pretrained) -> tuple[Snapshot, list[str]]:
         raise InputError(f"{origin}: has already trained for {done} must be more than that")
     changes = differences.over_time(differences.in_runs(stored, new)) or "nothing has changed"
     branch = replace(new, weights=stored.weights, state=state, step=step)
-    said = f"branching from {parent.origin} after step {step}: {changes}"
-    return branch, [said, *notes, _learning_rates(stored, branch)]
+    summary = f"branching from {parent.origin} after step {step}: {changes}"
+    return branch, [summary, *notes, _describe_learning_rates(stored, branch)]
 
 
 def _for_classes(parent: Pretrained, stored: Snapshot, new: Snapshot) -> tuple[Snapshot, list[str]]:
-    """The parent, with a classifier and its state for the classes as they are now read."""
+    """The parent with its classifier and that layer's state reordered or reset for the data's classes, and notes."""
     head, order = new.network.head, _class_order(stored, new)
     if order is not None:
 
         def in_order(tensors: dict[str, HostArray]) -> dict[str, HostArray]:
-            return {name: own[order] if order and name in head else own for name, own in tensors.items()}
+            return {name: values[order] if order and name in head else values for name, values in tensors.items()}
 
-        state = {kind: in_order(own) for kind, own in stored.state.items()}
+        state = {kind: in_order(tensors) for kind, tensors in stored.state.items()}
         return replace(stored, weights=in_order(stored.weights), state=state), []
     if stored.data.content_digest != new.data.content_digest:
         raise InputError(
             f"--from {parent.origin}: has other classes than the data; to start from its weights, use --init"
         )
     fresh = {name: new.network.initial_tensor(name, new.recipe.seed) for name in head}
-    state = {
-        kind: own | {name: fresh[name] * (kind == AVERAGE) for name in head if name in own}
-        for kind, own in stored.state.items()
-    }
+    zeros = {name: np.zeros_like(values) for name, values in fresh.items()}
+    state = {}
+    for kind, tensors in stored.state.items():
+        # The EMA starts at the new weights, and the optimiser's moments at zero.
+        initial = fresh if kind == AVERAGE else zeros
+        state[kind] = tensors | {name: initial[name] for name in head if name in tensors}
     note = "the same images now have other classes, so the classifier starts afresh"
     return replace(stored, weights=stored.weights | fresh, state=state), [note]
 
 
 def _class_order(stored: Snapshot, new: Snapshot) -> list[int] | None:
-    """The parent's index of each class; empty if they are the same, and None if they are other classes."""
+    """The parent's index of each class. Empty if the order is the same, and None if they are other classes."""
     is_renamed = stored.data.names_digest == new.data.names_digest and stored.network.classes == new.network.classes
     if stored.class_names == new.class_names or is_renamed:
         return []
@@ -76,7 +81,7 @@ def _class_order(stored: Snapshot, new: Snapshot) -> list[int] | None:
     return order if sorted(order) == list(range(len(stored.class_names))) else None
 
 
-def _learning_rates(parent: Snapshot, branch: Snapshot) -> str:
+def _describe_learning_rates(parent: Snapshot, branch: Snapshot) -> str:
     assert parent.steps_per_epoch and branch.steps_per_epoch
     recipe, steps_per_epoch = branch.recipe, branch.steps_per_epoch
     total, warmup = recipe.total_steps(steps_per_epoch), recipe.warmup_steps(steps_per_epoch)

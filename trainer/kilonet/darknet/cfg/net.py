@@ -1,4 +1,4 @@
-"""A cfg's [net] section as a recipe."""
+"""Converts a cfg's [net] section into recipe keys."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,7 +9,7 @@ from kilonet.darknet.cfg.parser import Cfg, read_cfg
 from kilonet.darknet.cfg.syntax import Options
 from kilonet.errors import InputError, Use
 
-# Darknet's key: (ours, Darknet's default). An int default marks a whole number.
+# Darknet's key: (the recipe's key, Darknet's default). An int default marks a whole number.
 NUMBERS: dict[str, tuple[str, int | float]] = {
     "learning_rate": ("optimizer.lr", 0.001),
     "momentum": ("optimizer.momentum", 0.9),
@@ -26,7 +26,7 @@ NUMBERS: dict[str, tuple[str, int | float]] = {
     "saturation": ("augment.saturation", 1.0),
     "exposure": ("augment.exposure", 1.0),
 }
-# Those for which 0 means none, or a default that other keys decide.
+# The keys for which 0 means none, or a default that other keys decide.
 COUNTS = {
     "max_batches": "max_batches",
     "sgdr_cycle": "schedule.cycle",
@@ -51,11 +51,11 @@ NET_KEYS = frozenset((*MIXES, *ADAM, *NUMBERS, *COUNTS, *_NOT_APPLIED, *_OTHERS)
 
 
 class NetRecipe:
-    """Each key is Darknet's default, the file's or the command line's, and remembers its line."""
+    """A [net] section as three sources of recipe keys: Darknet's defaults, the file and the command line."""
 
     def __init__(self, net: Options, name: str, recipe_overrides: Sequence[tuple[str, str]]) -> None:
         self._net, self._recipe_overrides = net, recipe_overrides
-        self._defaults, self._file, self._typed = (
+        self._defaults, self._file, self._command_line = (
             Source(name, author, {}) for author in (Author.FORMAT, Author.USER, Author.USER)
         )
         self._file.keys["model"] = str(Path(name).resolve())
@@ -77,14 +77,14 @@ class NetRecipe:
             self._set("augment.mix_probability", 0.5)
         for key in filter(net.is_set, _NOT_APPLIED):
             action, use = _NOT_APPLIED[key]
-            net.object(key, f"kilonet does not {action}", use, accepted=0)
+            net.add_problem(key, f"kilonet does not {action}", use, accepted=0)
         if net.is_set("time_steps", 1):
             raise net.error("time_steps", "recurrent networks are not supported")
-        net.pass_over((*NET_KEYS, *_UNUSED_BY_CLASSIFIERS))
+        net.ignore((*NET_KEYS, *_UNUSED_BY_CLASSIFIERS))
         net.finish(unknown=Use.STEP)
 
     def sources(self) -> list[Source]:
-        return [self._defaults, self._file, from_command_line(self._recipe_overrides, self._typed.keys)]
+        return [self._defaults, self._file, from_command_line(self._recipe_overrides, self._command_line.keys)]
 
     @property
     def needs_class_count(self) -> bool:
@@ -98,16 +98,22 @@ class NetRecipe:
         self._set("label_smoothing", smoothing, "label_smooth_eps")
 
     def _set(self, key: str, value: Any, *darknet_keys: str) -> None:
-        places = [self._net.given[own].place for own in darknet_keys if own in self._net.given]
-        source = self._typed if COMMAND_LINE in places else self._file if places else self._defaults
+        """Sets a recipe key in the source that the `darknet_keys` behind it came from, and records their line."""
+        locations = [self._net.given[name].location for name in darknet_keys if name in self._net.given]
+        if COMMAND_LINE in locations:
+            source = self._command_line
+        elif locations:
+            source = self._file
+        else:
+            source = self._defaults
         source.keys[key] = value
-        source.origins[tuple(key.split("."))] = places[0] if places else self._net.place
+        source.origins[tuple(key.split("."))] = locations[0] if locations else self._net.location
 
     def _set_image(self) -> None:
         net = self._net
         height, width, channels = sides = [net.integer(key, 0) for key in ("height", "width", "channels")]
         if not all(sides):
-            raise InputError(f"{net.place}: [net] needs a height, a width and channels, as it takes images")
+            raise InputError(f"{net.location}: [net] needs a height, a width and channels, as it takes images")
         self._set("image_size", height, "height", "width")
         self._set("image_width", None if width == height else width, "width", "height")
         self._set("channels", channels, "channels")
@@ -115,7 +121,7 @@ class NetRecipe:
         for bound in ("min", "max"):
             if ratio := net.number(f"{bound}_ratio", 0):
                 self._set(f"augment.{bound}_crop", int(ratio * width), f"{bound}_ratio")
-        # An export adds these, which Darknet passes over.
+        # kilonet's export adds these keys, which Darknet ignores.
         self._set("interpolation", net.word("interpolation", "darknet"), "interpolation")
         self._set("val_resize", net.integer("val_resize", 0) or None, "val_resize")
         self._set("decoding", net.word("decoding", "viewer"), "decoding")
@@ -126,15 +132,15 @@ class NetRecipe:
         batch, subdivisions = counts = [net.integer(key, 1) for key in ("batch", "subdivisions")]
         if min(counts) < 1:
             raise net.error("batch" if batch < 1 else "subdivisions", "should be at least 1")
-        if batch == 1 and net.place_of("batch") != COMMAND_LINE:
+        if batch == 1 and net.location_of("batch") != COMMAND_LINE:
             problem = "1 is for testing, as each update would see one image; give, say, batch=128 subdivisions=4"
-            net.object("batch", problem, Use.RUN)
-        passes = min(subdivisions, batch)
+            net.add_problem("batch", problem, Use.RUN)
+        micro_batches = min(subdivisions, batch)
         if batch % subdivisions:
             problem = f"{subdivisions} does not divide the batch of {batch}; give one that does, such as subdivisions=1"
-            net.object("subdivisions", problem, Use.RUN)
-        self._set("batch", batch // passes * passes, "batch", "subdivisions")
-        self._set("micro_batch", batch // passes, "batch", "subdivisions")
+            net.add_problem("subdivisions", problem, Use.RUN)
+        self._set("batch", batch // micro_batches * micro_batches, "batch", "subdivisions")
+        self._set("micro_batch", batch // micro_batches, "batch", "subdivisions")
 
     def _set_policy(self) -> None:
         net = self._net
@@ -146,17 +152,23 @@ class NetRecipe:
             if len(scales) < len(steps):
                 raise net.error("scales", f"has {len(scales)} values for {len(steps)} steps")
             if len(scales) > len(steps):
-                net.object("scales", f"has {len(scales)} values for {len(steps)} steps; give one for each", Use.RUN)
+                net.add_problem(
+                    "scales", f"has {len(scales)} values for {len(steps)} steps; give one for each", Use.RUN
+                )
             self._set("schedule.steps", steps, "steps")
             self._set("schedule.scales", scales[: len(steps)], "scales")
 
     def _set_adam(self) -> None:
-        """Darknet's decays every tensor, and adds `eps` to the batch's summed gradient. It has no use for momentum."""
+        """Converts adam=1 and its keys.
+
+        Darknet's Adam decays every tensor, adds `eps` to the batch's summed gradient, and ignores `momentum`.
+        """
         net = self._net
         first, second, epsilon = (net.number(key, default) for key, default in ADAM.items())
         if not net.is_set("adam"):
-            for key in (key for key, default in ADAM.items() if net.is_set(key, default)):
-                net.object(key, "has no effect without adam=1", Use.STEP, accepted=ADAM[key])
+            for key, default in ADAM.items():
+                if net.is_set(key, default):
+                    net.add_problem(key, "has no effect without adam=1", Use.STEP, accepted=default)
             return
         self._file.keys.pop("optimizer.momentum", None)
         self._set("optimizer.name", "adam", "adam")

@@ -1,4 +1,4 @@
-"""A whole cfg: a recipe and a model."""
+"""Parses a whole cfg, which holds both a recipe and a model."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,9 +16,11 @@ _MAX_ROUTED = 4 * MAX_LAYERS
 
 @dataclass(frozen=True)
 class Cfg:
+    """A parsed cfg: its sections, and one of kilonet's layers for each section after [net]."""
+
     sections: tuple[Options, ...]
     layers: tuple[Layer, ...]
-    places: tuple[str, ...]  # of each layer
+    locations: tuple[str, ...]  # the file and line of each layer
     file_keys: tuple[FileKeys, ...]
 
     @property
@@ -27,7 +29,7 @@ class Cfg:
 
     @property
     def objections(self) -> list[Objection]:
-        """Those of [net] only once it has been read as a recipe."""
+        """The problems in its sections. Those of [net] appear only once `NetRecipe` has read it."""
         return [objection for section in self.sections for objection in section.objections]
 
 
@@ -36,7 +38,7 @@ def is_cfg(path: str | Path) -> bool:
 
 
 def is_layer_override(key: str) -> bool:
-    """Such as crop.shift, which changes that key in every [crop] that has it."""
+    """Whether an override's key is one such as crop.shift, which changes that key in every [crop] that has it."""
     return "." in key and kind_of(key.partition(".")[0]) is not None
 
 
@@ -45,15 +47,18 @@ def read_cfg(path: Path, overrides: Mapping[str, str] | None = None) -> Cfg:
 
 
 def parse_cfg(content: bytes, name: str, overrides: Mapping[str, str] | None = None) -> Cfg:
+    """Parses a cfg's content. Each override is a key of [net], or SECTION.KEY, with its text."""
     sections = parse_sections(content, name)
     if not sections or sections[0].name not in ("net", "network"):
-        raise InputError(f"{sections[0].place if sections else name}: a cfg should begin with [net]")
+        raise InputError(f"{sections[0].location if sections else name}: a cfg should begin with [net]")
     net, *others = sections
     if not 0 < len(others) <= MAX_LAYERS:
         raise InputError(f"{name}: has {len(others)} layers, and should have from 1 to {MAX_LAYERS}")
     for path, text in (overrides or {}).items():
         kind, _, key = path.rpartition(".")
-        changed = [own for own in others if kind_of(own.name) == kind_of(kind) and key in own.given] if kind else [net]
+        changed = [net]
+        if kind:
+            changed = [other for other in others if kind_of(other.name) == kind_of(kind) and key in other.given]
         if not changed:
             raise InputError(f"command line: {path}: {name} has no [{kind}] that sets {key}")
         for section in changed:
@@ -61,4 +66,4 @@ def parse_cfg(content: bytes, name: str, overrides: Mapping[str, str] | None = N
     layers, file_keys = zip(*map(layer_of, others), strict=True)
     if sum(len(layer.layers) for layer in layers if isinstance(layer, Route)) > _MAX_ROUTED:
         raise InputError(f"{name}: its routes name more than {_MAX_ROUTED} layers in all, which is the limit")
-    return Cfg(tuple(sections), layers, tuple(section.place for section in others), file_keys)
+    return Cfg(tuple(sections), layers, tuple(section.location for section in others), file_keys)

@@ -1,4 +1,4 @@
-"""Each section of a cfg as one of kilonet's layers."""
+"""Converts each section of a cfg into one of kilonet's layers."""
 
 import math
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from kilonet import layers as L
 from kilonet.config.documents import Document, KeyPath
-from kilonet.darknet.cfg.syntax import Options, shown
+from kilonet.darknet.cfg.syntax import Options, quoted
 from kilonet.errors import InputError, Use, suggestion
 
 Keys = dict[str, Any]
@@ -33,7 +33,7 @@ _REFUSED_KEYS = {
     "spatial": "spatial softmaxes",
     "antialiasing": "antialiased layers",
     "maxpool_depth": "pools over the channels",
-    "scale_wh": "scales by place",
+    "scale_wh": "scales for each pixel",
     "coordconv": "coordinate convolutions",
     "share_index": "shared weights",
     "weights_type": "weighted shortcuts",
@@ -52,39 +52,44 @@ _NEUTRAL_WORDS = ("0", "none")
 
 
 class FileKeys(NamedTuple):
-    """How a layer lies in the weights file that goes with its cfg."""
+    """The keys of a section that say how its layer is stored in the .weights file."""
 
-    dontload: bool = False
-    dontloadscales: bool = False
-    flipped: bool = False
-    numload: int = 0
+    dontload: bool = False  # the file skips this layer
+    dontloadscales: bool = False  # the file skips its batch norm's scale and statistics
+    flipped: bool = False  # its weights are stored transposed
+    numload: int = 0  # the file holds only this many filters; 0 means all
 
 
 def kind_of(section: str) -> str | None:
-    """Its full name, if it is a layer that kilonet reads."""
+    """A section's full name, such as "convolutional" for "conv", or None if kilonet has no such layer."""
     return kind if (kind := _ALIASES.get(section, section)) in _READERS else None
 
 
 def layer_of(options: Options) -> tuple[L.Layer, FileKeys]:
+    """Converts one section. Raises InputError for a layer or key that kilonet cannot compute."""
     if (kind := kind_of(options.name)) is None:
-        raise InputError(f"{options.place}: {_refusal(options.name)}")
+        raise InputError(f"{options.location}: {_refusal(options.name)}")
     for key, what in _REFUSED_KEYS.items():
         if key in options.given and (options.word(key, "0") not in _NEUTRAL_WORDS or key == "share_index"):
             raise options.error(key, f"{what} are not supported")
     layer_type, read = _READERS[kind]
     keys = read(options) | {"lr_scale": options.number("learning_rate", 1)}
     keys["stop_backward"] = options.is_set("stopbackward")
-    flags = (options.is_set(key) for key in FileKeys._fields[:-1])
-    file_keys = FileKeys(*flags, numload=max(options.integer("numload", 0), 0))  # type: ignore[misc]
+    file_keys = FileKeys(
+        dontload=options.is_set("dontload"),
+        dontloadscales=options.is_set("dontloadscales"),
+        flipped=options.is_set("flipped"),
+        numload=max(options.integer("numload", 0), 0),
+    )
     if (updates := options.integer("stopbackward", 0)) > 1:
         problem = f"kilonet cannot stop the gradient for just {updates} updates"
-        options.object("stopbackward", f"{problem}, only for all with a value of 1", Use.STEP, accepted=0)
+        options.add_problem("stopbackward", f"{problem}, only for all with a value of 1", Use.STEP, accepted=0)
     for key in filter(options.is_set, _NOT_APPLIED):
         action, use = _NOT_APPLIED[key]
-        options.object(key, f"kilonet does not {action}", use, accepted=0)
+        options.add_problem(key, f"kilonet does not {action}", use, accepted=0)
     options.finish(unknown=Use.PREDICT)
-    origins: dict[KeyPath, str] = {(key,): options.place_of(_DARKNET_KEYS.get(key, key)) for key in keys}
-    return Document(options.place, None, origins).check(layer_type, keys), file_keys
+    origins: dict[KeyPath, str] = {(key,): options.location_of(_DARKNET_KEYS.get(key, key)) for key in keys}
+    return Document(options.location, None, origins).check(layer_type, keys), file_keys
 
 
 def _refusal(kind: str) -> str:
@@ -94,15 +99,15 @@ def _refusal(kind: str) -> str:
         return f"[{kind}] layers are not supported"
     if kind in ("net", "network"):
         return "[net] should be the first section, and no other"
-    return f"the section {shown(kind)} is not known; {suggestion(kind[:40], _READERS)}"
+    return f"the section {quoted(kind)} is not known; {suggestion(kind[:40], _READERS)}"
 
 
 def _stride(options: Options) -> int:
     stride = options.integer("stride", 1)
-    across, down = (options.integer(key, stride) for key in ("stride_x", "stride_y"))
-    if across != down:
+    stride_x, stride_y = (options.integer(key, stride) for key in ("stride_x", "stride_y"))
+    if stride_x != stride_y:
         raise options.error("stride_x", "strides that differ between the axes are not supported")
-    return across
+    return stride_x
 
 
 def _weighted(options: Options) -> Keys:
@@ -127,7 +132,7 @@ def _connected(options: Options) -> Keys:
 
 
 def _maxpool(options: Options) -> Keys:
-    """Darknet's padding is the total for an axis."""
+    """The keys of a [maxpool]. Darknet's padding is the total for an axis."""
     stride = _stride(options)
     size = options.integer("size", stride)
     padding, extra = divmod(options.integer("padding", size - 1), 2)
@@ -137,7 +142,7 @@ def _maxpool(options: Options) -> Keys:
 def _crop(options: Options) -> Keys:
     for key, neutral in (("angle", 0), ("saturation", 1), ("exposure", 1), ("shift", 0)):
         if options.is_set(key, neutral):
-            options.object(key, "kilonet's [crop] only cuts and mirrors", Use.RUN, accepted=neutral)
+            options.add_problem(key, "kilonet's [crop] only cuts and mirrors", Use.RUN, accepted=neutral)
     sides = {side: options.integer(f"crop_{side}", 1) for side in ("height", "width")}
     return sides | {"flip": options.is_set("flip"), "adjust": not options.is_set("noadjust")}
 
@@ -172,15 +177,15 @@ def _upsample(options: Options) -> Keys:
 
 
 def _softmax(options: Options) -> Keys:
-    options.pass_over(["noloss"])  # it only leaves the same gradient to a [cost]
+    options.ignore(["noloss"])  # it only hands the same gradient on to a [cost]
     return {"groups": options.integer("groups", 1), "temperature": options.number("temperature", 1)}
 
 
 def _cost(options: Options) -> Keys:
     if (kind := options.word("type", "sse")) not in ("sse", "masked"):
-        raise options.error("type", f"the cost {shown(kind)} is not supported; sse and masked are")
+        raise options.error("type", f"the cost {quoted(kind)} is not supported; sse and masked are")
     if options.is_set("scale", 1):
-        options.object("scale", "kilonet does not scale the cost", Use.STEP, accepted=1)
+        options.add_problem("scale", "kilonet does not scale the cost", Use.STEP, accepted=1)
     return {}
 
 

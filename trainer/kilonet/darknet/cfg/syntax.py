@@ -1,4 +1,4 @@
-"""Sections of `key=value` lines, as Darknet's .cfg and .data files have them."""
+"""Parses the sections of `key=value` lines in Darknet's .cfg and .data files."""
 
 import re
 from collections.abc import Collection
@@ -11,52 +11,52 @@ from kilonet.host.text import numbered_lines
 
 MAX_BYTES = 1 << 20
 _MAX_LINE_LENGTH = 4096
-_MOST_SHOWN = 40  # characters of a user's word
+_MAX_QUOTED = 40  # characters of a user's text in a message
 
 _NUMBER = re.compile(r"[-+]?(\d{1,30}\.?\d{0,60}|\.\d{1,60})(e[-+]?\d{1,3})?", re.ASCII)
-_REMARK = re.compile(r"[#;].*")
+_COMMENT = re.compile(r"[#;].*")
 
 
 class Option(NamedTuple):
     text: str
-    place: str  # the file and line
+    location: str  # the file and line
 
 
 @dataclass
 class Options:
-    """One section. It notes which keys were asked for, so that it can name the others."""
+    """The keys of one section, with typed getters. It records which keys were read, to report the others."""
 
     name: str
-    place: str
+    location: str
     given: dict[str, Option] = field(default_factory=dict)
     objections: list[Objection] = field(default_factory=list)
-    _unclear: dict[str, str] = field(default_factory=dict)  # by key, why its lines do not say one thing
-    _asked: set[str] = field(default_factory=set)
+    _ambiguous: dict[str, str] = field(default_factory=dict)  # by key, the message that says why it is ambiguous
+    _read_keys: set[str] = field(default_factory=set)
 
-    def take(self, line: str, place: str) -> None:
+    def add_line(self, line: str, location: str) -> None:
         key, equals, text = line.partition("=")
-        key, text = _squeezed(key), text.strip()
+        key, text = _normalized(key), text.strip()
         if not equals or not key:
-            raise InputError(f"{place}: should be key=value, not {shown(line)}")
-        if not _REMARK.sub("", text):
-            self._unclear[key] = f"{place}: {shown(key)} has no value; give it one, or remove the line"
-        elif _squeezed(self.given.setdefault(key, Option(text, place)).text) != _squeezed(text):
-            first = self._as_override(key[:_MOST_SHOWN], _squeezed(self.given[key].text)[:_MOST_SHOWN])
+            raise InputError(f"{location}: should be key=value, not {quoted(line)}")
+        if not _COMMENT.sub("", text):
+            self._ambiguous[key] = f"{location}: {quoted(key)} has no value; give it one, or remove the line"
+        elif _normalized(self.given.setdefault(key, Option(text, location)).text) != _normalized(text):
+            first = self._as_override(key[:_MAX_QUOTED], _normalized(self.given[key].text)[:_MAX_QUOTED])
             remedy = "remove one" if self.name == "data" else f"remove one, or give {first}, which Darknet would take"
-            self._unclear[key] = f"{place}: {shown(key)} is given again; {remedy}"
+            self._ambiguous[key] = f"{location}: {quoted(key)} is given again; {remedy}"
 
     def override(self, key: str, text: str) -> None:
         self.given[key] = Option(text, COMMAND_LINE)
-        self._unclear.pop(key, None)
+        self._ambiguous.pop(key, None)
 
-    def place_of(self, key: str) -> str:
-        return self.given[key].place if key in self.given else self.place
+    def location_of(self, key: str) -> str:
+        return self.given[key].location if key in self.given else self.location
 
     def error(self, key: str, problem: str) -> InputError:
-        return InputError(f"{self.place_of(key)}: {key}: {problem}")
+        return InputError(f"{self.location_of(key)}: {key}: {problem}")
 
-    def object(self, key: str, problem: str, use: Use, accepted: float | None = None) -> None:
-        """An override with the `accepted` value settles it."""
+    def add_problem(self, key: str, problem: str, use: Use, accepted: float | None = None) -> None:
+        """Records a problem that rules out `use`. The message suggests an override with the `accepted` value."""
         remedy = "" if accepted is None else f"; give {self._as_override(key, f'{accepted:g}')} to train without that"
         self.objections.append(Objection(str(self.error(key, problem + remedy)), use))
 
@@ -64,88 +64,95 @@ class Options:
         return f"{key}={text}" if self.name in ("net", "network") else f"{self.name}.{key}={text}"
 
     def text(self, key: str) -> str | None:
-        """As it was written, for a path."""
-        self._asked.add(key)
+        """A key's value exactly as it was written, as a path needs it."""
+        self._read_keys.add(key)
         return self.given[key].text if key in self.given else None
 
     def word(self, key: str, default: str) -> str:
-        return _squeezed(self.text(key) or default)
+        return _normalized(self.text(key) or default)
 
     def number(self, key: str, default: float) -> float:
-        return self._one(key, is_whole=False) if self.text(key) else default
+        return self._single_number(key, is_whole=False) if self.text(key) else default
 
     def integer(self, key: str, default: int) -> int:
-        return int(self._one(key, is_whole=True)) if self.text(key) else default
+        return int(self._single_number(key, is_whole=True)) if self.text(key) else default
 
     def numbers(self, key: str, *, is_whole: bool = False) -> list[float]:
-        """Of a key that is required."""
+        """The comma-separated numbers of a key that is required."""
         if not self.text(key):
-            raise InputError(f"{self.place}: [{self.name}] needs {key}=")
+            raise InputError(f"{self.location}: [{self.name}] needs {key}=")
         return [self._parse(key, item, is_whole) for item in self.word(key, "").rstrip(",").split(",")]
 
     def integers(self, key: str) -> list[int]:
         return list(map(int, self.numbers(key, is_whole=True)))
 
     def is_set(self, key: str, neutral: float = 0) -> bool:
+        """Whether a key has another value than `neutral`."""
         return self.number(key, neutral) != neutral
 
-    def pass_over(self, keys: Collection[str]) -> None:
-        self._asked.update(keys)
+    def ignore(self, keys: Collection[str]) -> None:
+        """Accepts those keys without reading them."""
+        self._read_keys.update(keys)
 
     def finish(self, unknown: Use) -> None:
-        """Objects to the lines that were not taken. An `unknown` key rules out that use."""
-        if (key := next((key for key in self.given if key not in self._asked), None)) is not None:
-            hint = suggestion(key[:_MOST_SHOWN], self._asked)
-            problem = f"{shown(key)} is not a key of [{self.name}]; {hint if hint.endswith('?') else 'remove it'}"
-            self.objections.append(Objection(f"{self.given[key].place}: {problem}", unknown))
-        self.objections += (Objection(message, Use.RUN) for message in self._unclear.values())
+        """Records problems for ambiguous lines, and for the first unread key, which rules out the use `unknown`."""
+        if (key := next((key for key in self.given if key not in self._read_keys), None)) is not None:
+            hint = suggestion(key[:_MAX_QUOTED], self._read_keys)
+            problem = f"{quoted(key)} is not a key of [{self.name}]; {hint if hint.endswith('?') else 'remove it'}"
+            self.objections.append(Objection(f"{self.given[key].location}: {problem}", unknown))
+        self.objections += (Objection(message, Use.RUN) for message in self._ambiguous.values())
 
-    def _one(self, key: str, is_whole: bool) -> float:
+    def _single_number(self, key: str, is_whole: bool) -> float:
         first, *others = self.numbers(key, is_whole=is_whole)
         if others:
             raise self.error(
-                key, f"should be one number, with a point for any decimals, not {shown(self.word(key, ''))}"
+                key, f"should be one number, with a point for any decimals, not {quoted(self.word(key, ''))}"
             )
         return first
 
     def _parse(self, key: str, item: str, is_whole: bool) -> float:
-        """Darknet reads as much of a number as it can. Where that is surely not what was meant, this refuses."""
+        """Parses a number as Darknet does, which reads as much as it can. Refuses what was surely not meant so."""
         number = _NUMBER.match(item)
         if not number or abs(value := float(number[0])) >= 2**63:
-            raise self.error(key, f"should be a number, not {shown(item)}")
+            raise self.error(key, f"should be a number, not {quoted(item)}")
         if is_whole and number[2]:
-            raise self.error(key, f"Darknet would not read the exponent of {shown(item)}; write the number out")
+            raise self.error(key, f"Darknet would not read the exponent of {quoted(item)}; write the number out")
         value = int(value) if is_whole else value
         if number[0] != item or value != float(number[0]):
-            problem = f"Darknet reads {shown(item)} as {value:g}; write the number alone"
-            self._unclear[key] = str(self.error(key, problem))
+            problem = f"Darknet reads {quoted(item)} as {value:g}; write the number alone"
+            self._ambiguous[key] = str(self.error(key, problem))
         return value
 
 
-def _squeezed(text: str) -> str:
-    return "".join(_REMARK.sub("", text).split()).lower()
+def _normalized(text: str) -> str:
+    """The text in lower case, without its comment or any white space."""
+    return "".join(_COMMENT.sub("", text).split()).lower()
 
 
-def shown(text: str) -> str:
-    return repr(text[:_MOST_SHOWN] + "..." * (len(text) > _MOST_SHOWN))
+def quoted(text: str) -> str:
+    """A user's text, quoted and cut short for a message."""
+    return repr(text[:_MAX_QUOTED] + "..." if len(text) > _MAX_QUOTED else text)
 
 
-def parse_sections(content: bytes, name: str, opening: str | None = None) -> list[Options]:
-    """`opening` names the section of any lines before the first heading. Without it they are refused."""
-    sections = [Options(opening, name)] if opening else []
+def parse_sections(content: bytes, name: str, first_section: str | None = None) -> list[Options]:
+    """Parses a file into sections.
+
+    Lines before the first heading go into a section named `first_section`. Without that name they are refused.
+    """
+    sections = [Options(first_section, name)] if first_section else []
     for number, line in numbered_lines(content, name):
-        place = f"{name}, line {number}"
+        location = f"{name}, line {number}"
         if line.startswith(("#", ";")):
             continue
         if len(line) > _MAX_LINE_LENGTH:
-            raise InputError(f"{place}: is longer than {_MAX_LINE_LENGTH} characters")
+            raise InputError(f"{location}: is longer than {_MAX_LINE_LENGTH} characters")
         if line.startswith("["):
-            heading = _squeezed(line)
+            heading = _normalized(line)
             if not heading.endswith("]"):
-                raise InputError(f"{place}: should be a section's name alone, such as [maxpool], not {shown(line)}")
-            sections.append(Options(heading[1:-1], place))
+                raise InputError(f"{location}: should be a section's name alone, such as [maxpool], not {quoted(line)}")
+            sections.append(Options(heading[1:-1], location))
         elif sections:
-            sections[-1].take(line, place)
+            sections[-1].add_line(line, location)
         else:
-            raise InputError(f"{place}: a cfg should begin with [net], not {shown(line)}")
+            raise InputError(f"{location}: a cfg should begin with [net], not {quoted(line)}")
     return sections

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterable
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
 
 from kilonet.darknet.cfg.net import COUNTS, MIXES, NUMBERS
@@ -21,7 +21,10 @@ _CHUNK_BYTES = 1 << 20
 
 
 def export_darknet(path: Path, snapshot: Snapshot, outputs: Outputs) -> list[Path]:
-    """A cfg or list of the user's own is left as it is if it says the same."""
+    """Writes the weights, the cfg and the lists of names, and returns the files that it wrote.
+
+    A cfg or list that the user wrote is left untouched if it is equivalent.
+    """
     _check_same_function(snapshot)
     translation, cfg_path = Translation(snapshot.network, snapshot.weights), path.with_suffix(".cfg")
     weights = encoded_weights(translation.arrays, snapshot.images_seen)
@@ -30,11 +33,11 @@ def export_darknet(path: Path, snapshot: Snapshot, outputs: Outputs) -> list[Pat
     files: dict[Path, Pieces | None] = {path: weights}
     is_earlier = partial(_is_earlier, cfg_path)
 
-    def add(own: Path, text: str) -> None:
-        is_replaceable = own.is_file() and is_earlier(own) and not outputs.is_input(own)
-        if is_replaceable or (text and not (own.is_file() and _says_the_same(own, text))):
+    def add(file: Path, text: str) -> None:
+        is_replaceable = file.is_file() and is_earlier(file) and not outputs.is_input(file)
+        if is_replaceable or (text and not (file.is_file() and _is_equivalent(file, text))):
             # An earlier export's list must go even if this has none, or it would name the wrong classes.
-            files[own] = [text.encode(errors="surrogateescape")] if text else None
+            files[file] = [text.encode(errors="surrogateescape")] if text else None
 
     for suffix, names in lists.items():
         add(path.with_suffix(suffix), encoded_class_names(names, path.with_suffix(suffix)).decode())
@@ -43,7 +46,7 @@ def export_darknet(path: Path, snapshot: Snapshot, outputs: Outputs) -> list[Pat
     sections = [Section("net", _net_keys(snapshot)), *translation.sections]
     add(cfg_path, _MARK + about + "".join(map(_as_text, sections)))
     outputs.write(files, is_earlier)
-    return [own for own, pieces in files.items() if pieces]
+    return [file for file, pieces in files.items() if pieces]
 
 
 def _check_same_function(snapshot: Snapshot) -> None:
@@ -60,20 +63,28 @@ def _check_same_function(snapshot: Snapshot) -> None:
 
 
 def _is_earlier(cfg: Path, path: Path) -> bool:
-    """The cfg vouches for its set. Darknet or the user may have written there since, so it has their checksums."""
-    if not cfg.is_file() or not (opening := opening_of(cfg).decode(errors="replace")).startswith(_MARK):
+    """Whether a file belongs to an earlier export: its cfg has kilonet's mark, and lists the file's checksum.
+
+    The checksum shows that neither Darknet nor the user has written the file since.
+    """
+    if not cfg.is_file() or not (header := opening_of(cfg).decode(errors="replace")).startswith(_MARK):
         return False
     if path.samefile(cfg):
         return True
     with path.open("rb") as file:
-        return _crc(iter(partial(file.read, _CHUNK_BYTES), b"")) in opening.partition(_CHECKSUMS)[2].partition("\n")[0]
+        return _crc(iter(partial(file.read, _CHUNK_BYTES), b"")) in header.partition(_CHECKSUMS)[2].partition("\n")[0]
 
 
 def _crc(pieces: Iterable[bytes | memoryview]) -> str:
-    return f"{reduce(lambda value, piece: zlib.crc32(piece, value), pieces, 0):08x}"
+    value = 0
+    for piece in pieces:
+        value = zlib.crc32(piece, value)
+    return f"{value:08x}"
 
 
-def _says_the_same(path: Path, text: str) -> bool:
+def _is_equivalent(path: Path, text: str) -> bool:
+    """Whether an existing cfg defines the same network as `text`, or an existing list has the same names."""
+
     def network(cfg: Cfg) -> object:
         return cfg.layers, cfg.file_keys, [cfg.net.integer(key, 0) for key in ("height", "width", "channels")]
 
@@ -86,6 +97,7 @@ def _says_the_same(path: Path, text: str) -> bool:
 
 
 def _net_keys(snapshot: Snapshot) -> Keys:
+    """The snapshot's recipe as the keys of a [net] section."""
     recipe, classes = snapshot.recipe, snapshot.network.classes
     keys: Keys = {"batch": recipe.batch, "subdivisions": recipe.micro_batches}
     keys |= zip(("height", "width", "channels"), snapshot.network.preprocessing.shape, strict=True)
@@ -96,9 +108,10 @@ def _net_keys(snapshot: Snapshot) -> Keys:
     # Darknet has none of kilonet's own schedules and crops.
     foreign = tuple(f"{name}." for name in ("schedule", "augment") if getattr(recipe, name).name != "darknet")
     active = {key: value for key, value in recipe.active_keys().items() if not key.startswith(foreign)}
-    others = COUNTS | {own: f"schedule.{own}" for own in ("policy", "steps", "scales")}
+    others = COUNTS | {name: f"schedule.{name}" for name in ("policy", "steps", "scales")}
     others["learning_rate_min"] = "schedule.min_lr"
-    for darknet_key, (key, default) in (NUMBERS | {own: (key, None) for own, key in others.items()}).items():
+    with_defaults = NUMBERS | {darknet_key: (key, None) for darknet_key, key in others.items()}
+    for darknet_key, (key, default) in with_defaults.items():
         keys[darknet_key] = None if active.get(key) == default else active.get(key)
     keys["learning_rate"] = recipe.peak_lr
     if (optimizer := recipe.optimizer).name == "adam":
@@ -112,12 +125,11 @@ def _net_keys(snapshot: Snapshot) -> Keys:
 
 
 def _as_text(section: Section) -> str:
-    def spelt(value: object) -> str:
-        return (
-            ",".join(map(spelt, value))
-            if isinstance(value, tuple | list)
-            else str(+value if isinstance(value, bool) else value)
-        )
-
-    lines = (f"{key}={spelt(value)}\n" for key, value in section.keys.items() if value is not None)
+    lines = (f"{key}={_value_as_text(value)}\n" for key, value in section.keys.items() if value is not None)
     return f"\n[{section.name}]\n{''.join(lines)}"
+
+
+def _value_as_text(value: object) -> str:
+    if isinstance(value, tuple | list):
+        return ",".join(map(_value_as_text, value))
+    return str(int(value) if isinstance(value, bool) else value)

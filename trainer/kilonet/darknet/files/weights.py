@@ -24,12 +24,16 @@ _NORM_PARTS = ("weight", "running_mean", "running_var")
 
 
 class Header(NamedTuple):
+    """What the start of a .weights file says."""
+
     nbytes: int
-    seen: int  # images
+    seen: int  # the images that the weights were trained on
     transposes_connected: bool
 
 
 class Weights(NamedTuple):
+    """The content of a .weights file, under kilonet's tensor names."""
+
     tensors: dict[str, HostArray]
     seen: int
     is_partial: bool  # it ends after a layer that is not the last
@@ -46,7 +50,7 @@ def is_named_as_weights(path: Path) -> bool:
 
 
 def stored_names(layer: Layer, name: str) -> list[str]:
-    """A layer's tensors, in the file's order."""
+    """The names of a layer's tensors, in the file's order."""
     if isinstance(layer, BatchNorm):
         return [f"{name}.{part}" for part in _NORM_PARTS]
     if not isinstance(layer, Convolution | Connected):
@@ -63,17 +67,17 @@ def encoded_weights(arrays: Iterable[HostArray], seen: int) -> Pieces:
 
 
 def read_weights(path: Path, networks: Sequence[Network], file_keys: Sequence[FileKeys], seed: int) -> Weights:
-    """For the first of the networks that the file's length fits. The format has nothing else to check."""
+    """Reads the file for the first of the networks that its length fits. The format has nothing else to check."""
     try:
         with path.open("rb") as file:
             header, size = _read_header(file, path), path.stat().st_size
             layouts = [list(_layout(network, file_keys, header)) for network in networks]
             ends = [list(accumulate(map(_nbytes, layout), initial=header.nbytes))[1:] for layout in layouts]
-            for network, layout, own_ends in zip(networks, layouts, ends, strict=True):
-                if size == own_ends[-1] or (size > header.nbytes and size in own_ends):
-                    held = layout if size == own_ends[-1] else layout[: own_ends.index(size) + 1]
+            for network, layout, layer_ends in zip(networks, layouts, ends, strict=True):
+                if size == layer_ends[-1] or (size > header.nbytes and size in layer_ends):
+                    held = layout if size == layer_ends[-1] else layout[: layer_ends.index(size) + 1]
                     tensors = {array.name: _read_array(file, array) for arrays in held for array in arrays}
-                    return Weights(_completed(tensors, network, seed), header.seen, size < own_ends[-1])
+                    return Weights(_completed(tensors, network, seed), header.seen, size < layer_ends[-1])
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     raise length_error(path, networks[0], ends[0][-1], "It is cut short, or belongs to another cfg")
@@ -92,14 +96,14 @@ def whole_bytes(path: Path, network: Network, file_keys: Sequence[FileKeys]) -> 
 
 def _read_header(file: BinaryIO, path: Path) -> Header:
     major, minor, _ = _VERSION.unpack(file.read(_VERSION.size).ljust(_VERSION.size, b"\x02"))
-    # The first files began with the rate, momentum and decay, whose bits are large as integers.
+    # The first files began with the learning rate, momentum and decay, whose bits are large as integers.
     is_oldest = major > 1000 or minor > 1000
     seen_bytes = 8 if major * 10 + minor >= 2 and major < 1000 and minor < 1000 else 4
     return Header(_VERSION.size + seen_bytes, int.from_bytes(file.read(seen_bytes), "little"), is_oldest)
 
 
 def _layout(network: Network, file_keys: Sequence[FileKeys], header: Header) -> Iterator[list[_Array]]:
-    """What the file holds of each layer."""
+    """Yields, for each layer, the arrays that the file holds."""
     for index, (layer, keys) in enumerate(zip(network.layers, file_keys, strict=True)):
         name, arrays = layer.name_at(index), []
         for tensor in [] if keys.dontload else stored_names(layer, name):
@@ -123,7 +127,7 @@ def _read_array(file: BinaryIO, array: _Array) -> HostArray:
 
 
 def _completed(tensors: dict[str, HostArray], network: Network, seed: int) -> dict[str, HostArray]:
-    """With what Darknet leaves at its initial value: filters past `numload`, and a [batchnorm]'s bias."""
+    """Adds what Darknet leaves at its initial value: the filters past `numload`, and a [batchnorm]'s bias."""
     for name, values in tensors.items():
         if len(values) < network.parameters[name].file_shape[0]:
             tensors[name] = np.concatenate([values, network.initial_tensor(name, seed)[len(values) :]])

@@ -1,4 +1,4 @@
-"""Darknet's augmentation, with the mixing of AlexeyAB's fork."""
+"""Darknet's augmentation, with the mixup and cutmix of AlexeyAB's fork."""
 
 from typing import Annotated, ClassVar, Literal
 
@@ -14,11 +14,13 @@ from kilonet.images.preprocessing import Decoding, ImageShape
 
 Factor = Annotated[Number, Field(ge=0.001, le=1000)]
 
-# Of cutmix's box, as shares of the image's.
-_LEAST_SIDE, _MOST_SIDE = 0.3, 0.8
+# The bounds on each side of cutmix's box, as fractions of the image's side.
+_MIN_SIDE, _MAX_SIDE = 0.3, 0.8
 
 
 class DarknetAugment(Augment):
+    """The augmentation keys of a cfg's [net] section. `Distortion` applies them."""
+
     supports_any_shape: ClassVar = True
     colour_keys: ClassVar = {"hue": (), "saturation": (1,)}
     multiplier_keys: ClassVar = ("aspect", "saturation", "exposure")
@@ -33,18 +35,32 @@ class DarknetAugment(Augment):
     exposure: Factor = 1.0
 
     def _plain_crop(self, shape: ImageShape, final_size: int, bicubic: bool, decoding: Decoding) -> Distortion:
-        least, most = (side and (side * shape[0] // final_size or 1) for side in (self.min_crop, self.max_crop))
-        colours = self.hue, self.saturation, self.exposure
-        return Distortion(shape, least, most, self.angle, self.aspect, *colours, self.flip, decoding)
+        def at_this_size(side: int | None) -> int | None:
+            return None if side is None else max(side * shape[0] // final_size, 1)
 
-    def _mixed(self, keys: list[int], cuts: bool, height: int, width: int) -> list[MixupParams]:
-        return [_box(uniforms(key, 6)[2:], height, width) for key in keys] if cuts else [MixupParams(0.5, 0.5)]
+        return Distortion(
+            shape,
+            min_crop=at_this_size(self.min_crop),
+            max_crop=at_this_size(self.max_crop),
+            angle=self.angle,
+            aspect=self.aspect,
+            hue=self.hue,
+            saturation=self.saturation,
+            exposure=self.exposure,
+            flip=self.flip,
+            decoding=decoding,
+        )
+
+    def _sample_mixup_params(self, keys: list[int], is_cutmix: bool, height: int, width: int) -> list[MixupParams]:
+        if is_cutmix:
+            return [_cutmix_box(uniforms(key, 6)[2:], height, width) for key in keys]
+        return [MixupParams(0.5, 0.5)]
 
 
-def _box(draws: list[float], height: int, width: int) -> MixupParams:
+def _cutmix_box(randoms: list[float], height: int, width: int) -> MixupParams:
     rows, columns = (
-        int(extent * (_LEAST_SIDE + (_MOST_SIDE - _LEAST_SIDE) * draw))
-        for extent, draw in zip((height, width), draws[:2], strict=True)
+        int(extent * (_MIN_SIDE + (_MAX_SIDE - _MIN_SIDE) * random))
+        for extent, random in zip((height, width), randoms[:2], strict=True)
     )
-    top, left = int(draws[2] * (height - rows)), int(draws[3] * (width - columns))
+    top, left = int(randoms[2] * (height - rows)), int(randoms[3] * (width - columns))
     return box(top, left, top + rows, left + columns, height * width)

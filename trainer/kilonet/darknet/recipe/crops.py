@@ -1,4 +1,7 @@
-"""Darknet's ways to prepare an image, for training and for validation. Neither smooths it before shrinking it."""
+"""Darknet's crops for training and validation. Neither antialiases an image before shrinking it.
+
+Loader processes import this module, so it must not import pydantic or the engine.
+"""
 
 import math
 from dataclasses import dataclass
@@ -21,20 +24,20 @@ def _with_channels(picture: Picture, channels: int) -> Picture:
 
 
 def resized(pixels: NDArray[np.uint8], height: int, width: int) -> NDArray[np.float64]:
-    """Bilinear, with the corner pixels kept in the corners. Takes and gives H,W,C."""
+    """Resizes an H,W,C image bilinearly, as PyTorch does with align_corners=True."""
 
     def along_rows(values: NDArray[np.uint8 | np.float64], count: int) -> NDArray[np.float64]:
-        places = np.linspace(0, len(values) - 1, count)
-        before = places.astype(np.intp)
-        share = (places - before)[:, None, None]
-        return np.asarray(values[before] * (1 - share) + values[np.minimum(before + 1, len(values) - 1)] * share)
+        positions = np.linspace(0, len(values) - 1, count)
+        before = positions.astype(np.intp)
+        weight = (positions - before)[:, None, None]
+        return np.asarray(values[before] * (1 - weight) + values[np.minimum(before + 1, len(values) - 1)] * weight)
 
     return along_rows(along_rows(pixels, height).swapaxes(0, 1), width).swapaxes(0, 1)
 
 
 @dataclass(frozen=True)
 class CentreFrame(ValidationCrop):
-    """The largest central box of the network's shape, resized as by Darknet. It gives normalised reals."""
+    """Darknet's validation crop: the largest central box of the network's shape, resized and normalised."""
 
     preprocessing: Preprocessing
     dtype: ClassVar = np.float32
@@ -59,17 +62,18 @@ class CentreFrame(ValidationCrop):
 
 @dataclass(frozen=True)
 class Distortion(TrainingCrop):
-    """As `darknet classifier train`. The shorter side is scaled to between the two crops. Outside is black.
+    """Darknet's training crop, as in `darknet classifier train`: a random zoom, rotation, shift and colour change.
 
-    By default those are the side at which the image just fills the frame, as it does in validation, and twice that.
+    The shorter side is scaled to between `min_crop` and `max_crop`. By default those are the side at which the image
+    just fills the output, as it does in validation, and twice that. Pixels outside the image are black.
     """
 
     output_shape: ImageShape
     min_crop: int | None
     max_crop: int | None
-    angle: float = 0.0  # in degrees, either way
+    angle: float = 0.0  # the largest rotation in each direction, in degrees
     aspect: float = 1.0
-    hue: float = 0.0  # in turns, either way
+    hue: float = 0.0  # the largest shift in each direction, as a fraction of the colour wheel
     saturation: float = 1.0
     exposure: float = 1.0
     flip: bool = True
@@ -80,11 +84,13 @@ class Distortion(TrainingCrop):
         return self.output_shape
 
     def __call__(self, picture: Picture, key: int) -> NDArray[np.uint8]:
-        mirror, hue, saturation, exposure, *placing = uniforms(key, 9)
+        mirror, hue, saturation, exposure, *geometry = uniforms(key, 9)
         height, width, channels = self.shape
-        matrix, whole = self.sampling(picture.width, picture.height, placing), _with_channels(picture, channels)
-        cut = warp_affine(whole, width, height, matrix)
-        pixels = np.atleast_3d(np.asarray(cut))[:, :: -1 if self.flip and mirror < 0.5 else 1]
+        matrix, whole = self.affine_matrix(picture.width, picture.height, geometry), _with_channels(picture, channels)
+        warped = warp_affine(whole, width, height, matrix)
+        pixels = np.atleast_3d(np.asarray(warped))
+        if self.flip and mirror < 0.5:
+            pixels = pixels[:, ::-1]
         if (self.hue, self.saturation, self.exposure) == (0, 1, 1):
             return pixels
         factors = _jitter(self.saturation, saturation), _jitter(self.exposure, exposure)
@@ -93,37 +99,42 @@ class Distortion(TrainingCrop):
     def of_file(self, encoded: bytes, name: str, key: int) -> NDArray[np.uint8]:
         return self(decode(encoded, name, self.decoding), key)
 
-    def sampling(self, image_width: int, image_height: int, draws: list[float]) -> tuple[float, ...]:
-        """The affine map from a place in the output to its source, as Pillow takes it."""
-        stretch, side, turn, across, down = draws
+    def affine_matrix(self, image_width: int, image_height: int, randoms: list[float]) -> tuple[float, ...]:
+        """The 2 x 3 matrix from output to input coordinates, for five uniform random numbers."""
+        stretch, side, rotation, x_offset, y_offset = randoms
         height, width, _ = self.shape
-        aspect, radians = _jitter(self.aspect, stretch), math.radians(self.angle) * (2 * turn - 1)
+        aspect, radians = _jitter(self.aspect, stretch), math.radians(self.angle) * (2 * rotation - 1)
         filling = round(min(image_width, image_height) * max(width / image_width, height / image_height))
-        least, most = sorted((self.min_crop or filling, self.max_crop or 2 * filling))
-        zoom = (least + int(side * (most - least + 1))) / min(image_height, image_width * aspect)
+        min_side, max_side = sorted((self.min_crop or filling, self.max_crop or 2 * filling))
+        zoom = (min_side + int(side * (max_side - min_side + 1))) / min(image_height, image_width * aspect)
         # Pillow counts from a pixel's corner, and Darknet from its centre.
-        left = (across - 0.5) * (image_width * zoom / aspect - width) - width / 2 - 0.5
-        top = (down - 0.5) * (image_height * zoom - height) - height / 2 - 0.5
+        left = (x_offset - 0.5) * (image_width * zoom / aspect - width) - width / 2 - 0.5
+        top = (y_offset - 0.5) * (image_height * zoom - height) - height / 2 - 0.5
         cos, sin = math.cos(radians) / zoom, math.sin(radians) / zoom
-        rows = (cos * aspect, -sin, image_width), (sin * aspect, cos, image_height)
-        return tuple(v for a, b, extent in rows for v in (a, b, a * left + b * top + extent / 2 + 0.5))
+        matrix: list[float] = []
+        for per_x, per_y, extent in (cos * aspect, -sin, image_width), (sin * aspect, cos, image_height):
+            matrix += per_x, per_y, per_x * left + per_y * top + extent / 2 + 0.5
+        return tuple(matrix)
 
 
-def _jitter(bound: float, draw: float) -> float:
-    """Uniform between 1 and the bound, and inverted half the time."""
-    factor = 1 + (bound - 1) * (2 * draw % 1)
-    return factor if draw < 0.5 else 1 / factor
+def _jitter(bound: float, random: float) -> float:
+    """A random factor: uniform between 1 and `bound`, and inverted half the time."""
+    factor = 1 + (bound - 1) * (2 * random % 1)
+    return factor if random < 0.5 else 1 / factor
 
 
-def recoloured(pixels: NDArray[np.uint8], turns: float, saturation: float, exposure: float) -> NDArray[np.uint8]:
-    """Shifts H and scales S and V. Only the resulting colours are clamped, which Pillow's HSV of bytes could not do."""
+def recoloured(pixels: NDArray[np.uint8], hue_shift: float, saturation: float, exposure: float) -> NDArray[np.uint8]:
+    """Shifts the hue, by a fraction of the colour wheel, and scales the saturation and value of H,W,C pixels.
+
+    Only the resulting colours are clamped, which Pillow's 8-bit HSV could not do.
+    """
     planes = np.ascontiguousarray(pixels.transpose(2, 0, 1), np.float32)
     value = planes.max(axis=0)
     if len(planes) == 3:
         (red, green, blue), chroma = planes, value - planes.min(axis=0)
         rise = np.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
-        sixths = np.where(value == red, green - blue, rise) / np.maximum(chroma, 1) + 6 * turns
-        # A colour is at its full value within a sixth of a turn of its own hue, and at its least from two sixths on.
+        sixths = np.where(value == red, green - blue, rise) / np.maximum(chroma, 1) + 6 * hue_shift
+        # A channel is at its maximum within a sixth of the wheel from its hue, and at its minimum past two sixths.
         away = sixths - np.array([0, 2, 4], np.float32)[:, None, None]
         distance = abs(away - 6 * np.rint(away / 6))
         planes = value - saturation * chroma * np.clip(distance - 1, 0, 1)

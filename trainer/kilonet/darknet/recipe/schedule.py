@@ -1,4 +1,4 @@
-"""Darknet's schedule, whose policies count in updates."""
+"""Darknet's learning-rate schedule, whose policies count in updates."""
 
 import math
 from collections.abc import Iterator
@@ -27,6 +27,8 @@ _POLICIES_OF_KEY = {
 
 
 class DarknetSchedule(Schedule):
+    """The policies of a cfg's [net] section. `burn_in` is Darknet's warm-up, in updates."""
+
     counts_in_updates: ClassVar = True
     restarts_when_finished: ClassVar = True  # most policies end at a learning rate of zero
     multiplier_keys: ClassVar = ("scale", "gamma")
@@ -55,8 +57,8 @@ class DarknetSchedule(Schedule):
         for key, policies in _POLICIES_OF_KEY.items():
             if self.policy not in policies and not (key == "power" and self.burn_in):
                 causes = ("policy", "burn_in") if key == "power" else ("policy",)
-                harmless = (1,) if key in self.multiplier_keys else ()
-                yield Inactive(key, causes, f"the policy {' or '.join(policies)}", harmless)
+                neutral_values = (1,) if key in self.multiplier_keys else ()
+                yield Inactive(key, causes, f"the policy {' or '.join(policies)}", neutral_values)
         if self.policy == "sgdr" and self.cycle is None:
             yield Inactive("cycle_factor", ("cycle",), "schedule.cycle")
 
@@ -70,18 +72,18 @@ class DarknetSchedule(Schedule):
             return "steps", max((0, *self.steps))
         return None
 
-    def _after_warmup(self, course: Course, done: int, progress: float) -> float:
-        step, peak = done + 1, course.peak_lr
+    def _after_warmup(self, context: Course, done: int, progress: float) -> float:
+        step, peak = done + 1, context.peak_lr
         if step < self.burn_in:
             return peak * _power(step / self.burn_in, self.power)
         if self.policy == "sgdr":
             floor = _SGDR_MIN_LR if self.min_lr is None else self.min_lr
-            fall = (1 + math.cos(math.pi * self._share_of_cycle(step, course.total_steps))) / 2
-            return floor + (peak - floor) * fall
-        return peak if self.policy == "constant" else max(self._falling(course, step), self.min_lr or 0.0)
+            cosine = (1 + math.cos(math.pi * self._fraction_of_cycle(step, context.total_steps))) / 2
+            return floor + (peak - floor) * cosine
+        return peak if self.policy == "constant" else max(self._decayed(context, step), self.min_lr or 0.0)
 
-    def _falling(self, course: Course, step: int) -> float:
-        peak = course.peak_lr
+    def _decayed(self, context: Course, step: int) -> float:
+        peak = context.peak_lr
         match self.policy:
             case "step":
                 return peak * _power(self.scale, step // self.step)
@@ -89,24 +91,25 @@ class DarknetSchedule(Schedule):
                 passed = takewhile(lambda pair: pair[0] <= step, zip(self.steps, self.scales, strict=True))
                 return peak * math.prod(scale for _, scale in passed)
             case "poly":
-                return peak * _power(max(1 - step / course.total_steps, 0), self.power)
+                return peak * _power(max(1 - step / context.total_steps, 0), self.power)
             case "exp":
                 return peak * _power(self.gamma, step)
             case "sigmoid":
                 return peak / (1 + _power(math.e, self.gamma * (step - self.step)))
-        (draw,) = uniforms(int(sample_keys(course.seed, 0, step, Purpose.LEARNING_RATE)), 1)
-        return peak * _power(draw, self.power)
+        (uniform,) = uniforms(int(sample_keys(context.seed, 0, step, Purpose.LEARNING_RATE)), 1)
+        return peak * _power(uniform, self.power)
 
-    def _share_of_cycle(self, step: int, total: float) -> float:
-        place, length = float(step), self.cycle or total
+    def _fraction_of_cycle(self, step: int, total: float) -> float:
+        """How far an update is through its cycle of SGDR (cosine annealing with warm restarts)."""
+        position, length = float(step), self.cycle or total
         if self.cycle_factor == 1:
-            return ((place - 1) % length + 1) / length
-        while place > length:
-            place, length = place - length, length * self.cycle_factor
-        return place / length
+            return ((position - 1) % length + 1) / length
+        while position > length:
+            position, length = position - length, length * self.cycle_factor
+        return position / length
 
 
 def _power(base: float, exponent: float) -> float:
-    """Overflows to infinity, where Python's raises."""
+    """Computes base ** exponent, which overflows to infinity where Python's operator would raise."""
     with np.errstate(over="ignore"):
         return float(np.power(float(base), float(exponent)))

@@ -1,4 +1,4 @@
-"""The file: the graph of inference, with a free batch dimension, and what a user of it must know as metadata."""
+"""Writes an ONNX file: the inference graph with a dynamic batch size, and class names and preprocessing as metadata."""
 
 import json
 from dataclasses import asdict
@@ -13,7 +13,7 @@ from kilonet.formats.outputs import Outputs, opening_of
 from kilonet.formats.snapshot import Snapshot
 from kilonet.host.release import VERSION
 
-# Old enough for most runtimes.
+# These versions are old enough for most runtimes.
 _OPSET, _IR_VERSION = 17, 8
 _PRODUCER = "kilonet"
 _MAX_BYTES = 2**31 - 2**26
@@ -59,5 +59,5 @@ def export_onnx(path: Path, snapshot: Snapshot, outputs: Outputs) -> None:
 
 
 def _is_export(path: Path) -> bool:
-    """The producer's name follows the IR version, which takes two bytes."""
+    """Whether kilonet wrote an ONNX file. The producer's name follows the IR version, which takes two bytes."""
     return opening_of(path)[2:].startswith(onnx.ModelProto(producer_name=_PRODUCER).SerializeToString())

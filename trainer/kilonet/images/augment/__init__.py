@@ -1,1 +1,1 @@
-"""The augmentations: each one's recipe keys, its crop, and how it mixes images."""
+"""The augmentations: each one's recipe keys, its crop, and its mixup and cutmix."""

@@ -1,4 +1,4 @@
-"""What every augmentation has: the effects that follow its crop, mixing and repeats."""
+"""The keys that every augmentation has: the effects that follow its crop, mixup, cutmix and repeated augmentation."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar
@@ -16,6 +16,8 @@ from kilonet.images.transforms import CropWithEffects, TrainingCrop
 
 
 class Augment(Section):
+    """The base of a recipe's `augment` section. A subclass adds its own crop, and samples mixup's parameters."""
+
     # Whether its crop can give images that are not square, or do not have three channels.
     supports_any_shape: ClassVar[bool] = False
     # Its keys that act on RGB images only, each with the values at which it changes nothing.
@@ -36,8 +38,8 @@ class Augment(Section):
 
     @field_validator("color_jitter", mode="before")
     @classmethod
-    def _one_number_for_all_but_hue(cls, given: Any) -> Any:
-        return (given, given, given, 0) if isinstance(given, int | float) else given
+    def _one_number_for_all_but_hue(cls, value: Any) -> Any:
+        return (value, value, value, 0) if isinstance(value, int | float) else value
 
     @property
     def has_effects(self) -> bool:
@@ -57,26 +59,40 @@ class Augment(Section):
     def crop(
         self, shape: ImageShape, final_size: int, mean: tuple[float, ...], bicubic: bool, decoding: Decoding
     ) -> TrainingCrop:
-        """For images of that shape, in a run whose images grow to `final_size`."""
+        """The whole training transform for images of that shape, in a run whose images grow to `final_size`."""
         crop = self._plain_crop(shape, final_size, bicubic, decoding)
         if not self.has_effects:
             return crop
-        colour = tuple(min(max(round(255 * share), 0), 255) for share in mean)
-        rand = self.rand_magnitude, self.rand_operations, self.rand_deviation
-        return CropWithEffects(crop, Effects(colour, bicubic, *rand, self.trivial, self.color_jitter, self.erase))
+        colour = tuple(min(max(round(255 * value), 0), 255) for value in mean)
+        effects = Effects(
+            mean=colour,
+            bicubic=bicubic,
+            rand_magnitude=self.rand_magnitude,
+            rand_operations=self.rand_operations,
+            rand_deviation=self.rand_deviation,
+            trivial=self.trivial,
+            jitter=self.color_jitter,
+            erase=self.erase,
+        )
+        return CropWithEffects(crop, effects)
 
     def mixup_params(self, keys: HostArray, height: int, width: int) -> HostArray:
-        """How a micro-batch is mixed, from its images' keys."""
-        own_keys = derive(~keys, Purpose.MIX).tolist()
-        whether, which = uniforms(own_keys[0], 2)
+        """Samples one row of MixupParams for each image of a micro-batch, from the images' rng keys."""
+        mixup_keys = derive(~keys, Purpose.MIX).tolist()
+        apply_random, kind_random = uniforms(mixup_keys[0], 2)
         mixup_params = [MixupParams()]
-        if self.mixes and whether < self.mix_probability:
-            mixup_params = self._mixed(own_keys, self.cutmix > 0 and (not self.mixup or which < 0.5), height, width)
+        if self.mixes and apply_random < self.mix_probability:
+            is_cutmix = self.cutmix > 0 and (not self.mixup or kind_random < 0.5)
+            mixup_params = self._sample_mixup_params(mixup_keys, is_cutmix, height, width)
         return np.broadcast_to(np.array(mixup_params, np.float32), (len(keys), len(MixupParams._fields)))
 
     def _plain_crop(self, shape: ImageShape, final_size: int, bicubic: bool, decoding: Decoding) -> TrainingCrop:
+        """The crop and flip, without the effects."""
         raise NotImplementedError
 
-    def _mixed(self, keys: list[int], cuts: bool, height: int, width: int) -> list[MixupParams]:
-        """One blend for all the images, or one for each. A key's first two numbers have been used."""
+    def _sample_mixup_params(self, keys: list[int], is_cutmix: bool, height: int, width: int) -> list[MixupParams]:
+        """Samples one MixupParams for all the images, or one for each.
+
+        The first two random numbers of a key have already been used.
+        """
         raise NotImplementedError

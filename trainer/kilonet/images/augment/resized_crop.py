@@ -14,6 +14,8 @@ from kilonet.images.transforms import RandomCrop
 
 
 class ResizedCrop(Augment):
+    """torchvision's RandomResizedCrop and horizontal flip, with one mixup or cutmix for a whole micro-batch."""
+
     name: Literal["resized_crop"] = "resized_crop"
     crop_scale: Annotated[tuple[UpToOne, UpToOne], AfterValidator(ascending)] = (0.08, 1.0)
     crop_ratio: Annotated[tuple[Positive, Positive], AfterValidator(ascending)] = (3 / 4, 4 / 3)
@@ -24,7 +26,7 @@ class ResizedCrop(Augment):
             shape[0], self.crop_scale, self.crop_ratio, self.flip, self.reduced_decoding, bicubic, decoding
         )
 
-    def _mixed(self, keys: list[int], cuts: bool, height: int, width: int) -> list[MixupParams]:
-        draw, down, across = uniforms(keys[0], 5)[2:]
-        share = beta(self.cutmix if cuts else self.mixup, draw)
-        return [centred_box(share, down, across, height, width) if cuts else MixupParams(share, share)]
+    def _sample_mixup_params(self, keys: list[int], is_cutmix: bool, height: int, width: int) -> list[MixupParams]:
+        random, centre_y, centre_x = uniforms(keys[0], 5)[2:]
+        lam = beta(self.cutmix if is_cutmix else self.mixup, random)
+        return [centred_box(lam, centre_y, centre_x, height, width) if is_cutmix else MixupParams(lam, lam)]
