@@ -12,8 +12,9 @@ from kilonet.config.recipe import Recipe
 from kilonet.config.sources import Author, Source, from_command_line, split_override
 from kilonet.errors import InputError, Use
 from kilonet.formats.fine_tuning import adopting, transfer
-from kilonet.formats.pretrained import Pretrained, read_pretrained
+from kilonet.formats.pretrained import read_pretrained
 from kilonet.formats.snapshot import Snapshot, check_storable
+from kilonet.formats.weights import Pretrained
 from kilonet.models.blueprint import Blueprint
 from kilonet.models.lookup import with_source
 from kilonet.runtime.costs import training_graph
