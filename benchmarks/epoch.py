@@ -10,8 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from harness import HERE, KILONET, records, run, spread
 from torch_settings import SETTINGS, find_fastest, run_with
-from turns import HERE, KILONET, records, run, spread
 
 TRIAL_STEPS = 20
 

@@ -13,8 +13,8 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
+from harness import HERE, KILONET, run
 from PIL import Image
-from turns import HERE, KILONET, run
 
 # For each task, the number of training images in each of its classes.
 PHOTOGRAPHS = {

@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 
 import checkout
 from checkout import REPOSITORY
-from turns import KILONET, records
+from harness import KILONET, records
 
 # In seconds, with a cold cache of kernels. The quick ones come first. Nothing limits the whole but their sum.
 LIMITS_S = {

@@ -7,8 +7,8 @@ import sys
 import time
 
 import numpy as np
+from harness import run
 from links import OVER_TCP, in_namespaces, linked_namespaces
-from turns import run
 
 from kilonet_workers.distributed.comm.mpi import MpiCommunicator
 

@@ -14,7 +14,7 @@ from kilonet.formats.snapshot import Snapshot
 from kilonet.models.lookup import load_blueprint
 from kilonet.runtime.replica import Replica
 from kilonet_workers.run.claim import ClaimedRun, claim
-from kilonet_workers.run.directory import Marker
+from kilonet_workers.run.directory import RunInfo
 from kilonet_workers.run.saving import Saver
 
 CLASSES = 1000
@@ -55,7 +55,7 @@ def compare_reductions(exact: Replica, fp32: Replica, rounds: int) -> None:
 
 
 def compare_saving(replica: Replica, run: ClaimedRun, rounds: int) -> None:
-    run.begin(replica.recipe, 0, Marker())
+    run.begin(replica.recipe, 0, RunInfo())
     waits, delays, intervals_s, percentages = [], [], [], []
     origin = Snapshot(replica.network, replica.recipe, index_names(CLASSES), {})
     with Saver(run, replica, origin, for_restarts=True) as saver:

@@ -16,8 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 
+from harness import KILONET, MPIRUN, records, run, run_json, spread
 from links import OVER_TCP, in_namespaces, linked_namespaces
-from turns import KILONET, MPIRUN, records, run, run_json, spread
 
 MODEL, BATCH, MICRO_BATCH = "resnet18", 64, 32
 STEPS, WARM_UP_STEPS = 6, 1

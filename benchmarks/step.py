@@ -6,8 +6,8 @@ PyTorch first tries its optional settings, one at a time, and keeps those that m
 import argparse
 import sys
 
+from harness import HERE, KILONET, run_json, spread
 from torch_settings import SETTINGS, find_fastest, run_with
-from turns import HERE, KILONET, run_json, spread
 
 
 def compare(model: str, options: argparse.Namespace) -> None:

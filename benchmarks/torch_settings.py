@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from turns import run_json
+from harness import run_json
 
 
 class Setting(NamedTuple):

@@ -20,7 +20,7 @@ from kilonet.host.cores import core_count
 from kilonet_workers.distributed.supervision.hostfile import placed, read_hostfile, with_slots_for
 from kilonet_workers.run import saving
 from kilonet_workers.run.claim import claim
-from kilonet_workers.run.directory import Marker
+from kilonet_workers.run.directory import RunInfo
 from kilonet_workers.train.loop import _STOP_REQUEST_POLL_S
 from tests.support.commands import (
     assert_same_run,
@@ -138,7 +138,7 @@ def test_spare_checkpoints_bound_the_loss_and_displace_no_other(train, run, tmp_
     model = hooked_model(tmp_path, slow, call=1)
     with (tmp_path / "net.py").open("a") as file:
         file.write(
-            "from kilonet_workers.run import saving\nsaving.SPARE_EVERY_S, saving._MOST_SHARE_OF_TIME = 0.1, 1\n"
+            "from kilonet_workers.run import saving\nsaving.RESTART_INTERVAL_S, saving._MAX_TIME_SHARE = 0.1, 1\n"
         )
     kilonet(*train, model, "--restarts", 1, "keep_checkpoints=4")
     (failure,) = map(json.loads, (run / "failures.jsonl").read_text().splitlines())
@@ -174,7 +174,7 @@ def test_spares_come_within_a_minute_unless_they_would_take_a_hundredth_of_the_t
 
         replica = SimpleNamespace(snapshot=snapshot, backend=SimpleNamespace(on_host=on_host))
         with claim(run) as own:
-            own.begin(stored.recipe, 0, Marker())
+            own.begin(stored.recipe, 0, RunInfo())
             with saving.Saver(own, replica, stored, for_restarts=for_restarts) as saver:
                 saver.save(1, checked_s=checked_s)
                 saver.finish()

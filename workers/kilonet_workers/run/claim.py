@@ -21,7 +21,7 @@ from kilonet.formats.runs import checkpoint_name
 from kilonet.formats.snapshot import Snapshot, write_checkpoint
 from kilonet.host.formatting import printable
 from kilonet.host.storage_faults import retrying
-from kilonet_workers.run.directory import LEASE_TIMEOUT_S, Failure, Marker, RunDirectory, State, in_use_error
+from kilonet_workers.run.directory import LEASE_TIMEOUT_S, Failure, RunDirectory, RunInfo, State, in_use_error
 
 
 class LostClaimError(InputError):
@@ -140,7 +140,7 @@ class ClaimedRun(RunDirectory):
                 os.close(self._step_descriptor)
         self.lease.release()
 
-    def begin(self, recipe: Recipe, step: int, info: Marker) -> None:
+    def begin(self, recipe: Recipe, step: int, info: RunInfo) -> None:
         """Prepares the files for training on from `step`. Later records are dropped, as their updates are redone."""
         for folder in (self.checkpoint_folder, self.replay_folder):
             with self.writing(folder):
@@ -207,7 +207,7 @@ class ClaimedRun(RunDirectory):
         with self.writing(path), path.open("a", encoding="utf-8") as file:
             file.write(line + "\n")
 
-    def _write_info(self, info: Marker) -> None:
+    def _write_info(self, info: RunInfo) -> None:
         stored = {migrations.VERSION_KEY: migrations.RUN_VERSION} | info._asdict()
         stored["began"] = info.began._asdict() if info.began else None
         publish(self._info_path, json.dumps(stored).encode() + b"\n")

@@ -39,7 +39,7 @@ class FirstCommand(NamedTuple):
     parent: str | None  # its --from: the run or checkpoint that this run branched from
 
 
-class Marker(NamedTuple):
+class RunInfo(NamedTuple):
     """The content of run.json, whose presence marks a folder as a run. The fields are its keys."""
 
     data: str | None = None  # the last job's --data; None in version 1
@@ -121,15 +121,15 @@ class RunDirectory:
         if holder := self.lease.wait(LEASE_TIMEOUT_S, log_wait):
             raise in_use_error(self.path, holder)
 
-    def marker(self) -> Marker:
+    def marker(self) -> RunInfo:
         """Reads run.json, of any format version. Returns the defaults if there is none."""
         if not self._info_path.exists():
-            return Marker()
+            return RunInfo()
         content = self._info_path.read_bytes()
         try:
             stored = migrations.current_run(json.loads(content), str(self._info_path))
             began = FirstCommand(**stored["began"]) if stored["began"] else None
-            return Marker(**stored)._replace(began=began)
+            return RunInfo(**stored)._replace(began=began)
         except migrations.NewerFormatError:
             raise
         except (ValueError, KeyError, TypeError, AttributeError):

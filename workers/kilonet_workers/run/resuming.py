@@ -90,7 +90,7 @@ class Resumption:
             self._check_same_initial_weights("--init" if init else "--from", weights)
         start = Start(
             snapshot=replace(new, weights=stored.weights, state=stored.state, step=stored.step),
-            marker=info._replace(validation_set=self._first_validation_set(new)),
+            info=info._replace(validation_set=self._first_validation_set(new)),
             found=self._checkpoints,
             damaged=tuple(error.path for error in self._damaged),
             notes=(*self._notes(new), f"resuming after step {stored.step}"),

@@ -28,9 +28,9 @@ from kilonet_workers.run.claim import ClaimedRun
 from kilonet_workers.run.directory import RunDirectory
 
 # The interval between restart checkpoints. With ten seconds for the write, a failure costs at most a minute.
-SPARE_EVERY_S = 50.0
+RESTART_INTERVAL_S = 50.0
 # The interval grows if they would otherwise take more than this share of the training time.
-_MOST_SHARE_OF_TIME = 0.008
+_MAX_TIME_SHARE = 0.008
 
 # What `Replica.snapshot` returns: a function that gives the copied weights and optimiser state, by name.
 _SnapshotReader = Callable[[], tuple[dict[str, HostArray], State]]
@@ -42,7 +42,7 @@ def checkpoint_bytes(start: Snapshot) -> int:
     return 4 * (1 + len(start.recipe.state_kinds)) * values
 
 
-def most_checkpoints(start: Snapshot, updates: int) -> int:
+def max_checkpoints(start: Snapshot, updates: int) -> int:
     """The most checkpoints that are on disk at once during that many updates.
 
     Besides the newest `keep_checkpoints`, there may be the best one and the one that is being written.
@@ -51,10 +51,10 @@ def most_checkpoints(start: Snapshot, updates: int) -> int:
     return min(saves, start.recipe.keep_checkpoints + 2)
 
 
-def check_room(run: RunDirectory, start: Snapshot, updates: int, *, for_restarts: bool = False) -> None:
+def check_disk_space(run: RunDirectory, start: Snapshot, updates: int, *, for_restarts: bool = False) -> None:
     """Refuses a disk that is not writable, or has no space for the checkpoints of that many more updates."""
     present = len(run.checkpoints())
-    needed = max(min(most_checkpoints(start, updates), start.recipe.keep_checkpoints + 2 - present), 1)
+    needed = max(min(max_checkpoints(start, updates), start.recipe.keep_checkpoints + 2 - present), 1)
     if not present:
         needed += 1  # the initial state, for replay
     if for_restarts:
@@ -89,7 +89,7 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, "kilonet-save")
         self._latest_write: Future[int | None] = self._thread.submit(lambda: None)
         self._last_save_at = self._last_regular_save_at = time.monotonic()
-        self._min_restart_interval_s = SPARE_EVERY_S if for_restarts else math.inf
+        self._min_restart_interval_s = RESTART_INTERVAL_S if for_restarts else math.inf
         self._cost_s = 0.0  # the training time that the latest save took away
         self._restart_checkpoint: Path | None = None
 
@@ -114,7 +114,7 @@ class Saver:
     @property
     def spare_every_s(self) -> float:
         """The current interval between restart checkpoints, which is infinite without --restarts."""
-        return max(self._min_restart_interval_s, self._cost_s / _MOST_SHARE_OF_TIME)
+        return max(self._min_restart_interval_s, self._cost_s / _MAX_TIME_SHARE)
 
     @property
     def is_spare_due(self) -> bool:

@@ -7,7 +7,7 @@ from kilonet.formats.runs import checkpoints_in
 from kilonet.formats.snapshot import Snapshot, read_checkpoint
 from kilonet.host.storage_faults import StorageError
 from kilonet_workers.run.claim import ClaimedRun
-from kilonet_workers.run.directory import Marker
+from kilonet_workers.run.directory import RunInfo
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Start:
     """What a job starts from, as `StartingPoint` chose it, with the notes and warnings to log about that choice."""
 
     snapshot: Snapshot
-    marker: Marker  # for run.json
+    info: RunInfo  # for run.json
     found: tuple[Path, ...] = ()  # the checkpoints that the run had when this was chosen; empty for a new run
     damaged: tuple[Path, ...] = ()  # those of them that were skipped
     needs_fitting: bool = False  # `fit_classifier` must fit the classifier before the first update
@@ -27,15 +27,15 @@ class Start:
     def validation_set(self) -> str | None:
         """The digest to put in this job's validation records; None if its images are those that run.json names."""
         digest = self.snapshot.data.validation_digest
-        return None if digest == self.marker.validation_set else digest
+        return None if digest == self.info.validation_set else digest
 
 
-def take_over(run: ClaimedRun, start: Start) -> None:
+def prepare_run_directory(run: ClaimedRun, start: Start) -> None:
     """Makes the run's files match the start: drops what is newer, and stores a new run's initial state."""
     snapshot = start.snapshot
     if [path.name for path in run.checkpoints().values()] != [path.name for path in start.found]:
         raise StorageError(f"{run.path}: another job wrote to it while this one was starting; run the command again")
-    run.begin(snapshot.recipe, snapshot.step if start.found else 0, start.marker)
+    run.begin(snapshot.recipe, snapshot.step if start.found else 0, start.info)
     with run.writing(run.checkpoint_folder):
         for damaged in start.damaged:
             path = run.checkpoint_folder / damaged.name

@@ -23,7 +23,7 @@ from kilonet_workers.data.discovery import DataSet, Splitting
 from kilonet_workers.data.holdout import Trained
 from kilonet_workers.run.branching import branched, stored_state
 from kilonet_workers.run.differences import environment_of
-from kilonet_workers.run.directory import FirstCommand, Marker, RunDirectory
+from kilonet_workers.run.directory import FirstCommand, RunDirectory, RunInfo
 from kilonet_workers.run.resuming import Resumption, absolute_name, stored_blueprint
 from kilonet_workers.run.start import Start
 
@@ -105,7 +105,7 @@ class StartingPoint:
         if needs_fitting := bool(self.init and new.recipe.fit_classifier):
             feature_network(new.network)  # refuses a network whose classifier cannot be fitted
         began = FirstCommand(blueprint.resolution.shipped_name, absolute_name(self.init), absolute_name(self.parent))
-        info = Marker(first_step=snapshot.step, began=began, validation_set=new.data.validation_digest)
+        info = RunInfo(first_step=snapshot.step, began=began, validation_set=new.data.validation_digest)
         all_notes = *_cfg_notes(blueprint, new), *notes, *weights_notes
         return Start(snapshot, info, needs_fitting=needs_fitting, notes=all_notes)
 

@@ -15,7 +15,7 @@ from kilonet_workers.data.forms.patterns import may_exist
 from kilonet_workers.data.staging import check_stageable
 from kilonet_workers.monitoring.tensorboard import check_tensorboard
 from kilonet_workers.run.directory import RunDirectory
-from kilonet_workers.run.saving import check_room
+from kilonet_workers.run.saving import check_disk_space
 from kilonet_workers.run.starting_point import StartingPoint
 from kilonet_workers.slurm.resources import Allocation
 from kilonet_workers.train.request import TrainingRequest, data_paths, steps_to_make
@@ -70,7 +70,7 @@ class Preflight:
         data = self._opened_data[1]
         start = point.start(data, None)
         if steps := steps_to_make(start.snapshot, request.stop_after):
-            check_room(point.run, start.snapshot, len(steps))
+            check_disk_space(point.run, start.snapshot, len(steps))
         if request.stage:
             check_stageable(data)
         self.warn(data.warnings)

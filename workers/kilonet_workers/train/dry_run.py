@@ -15,7 +15,7 @@ from kilonet_workers.data.loading.loader import Loader
 from kilonet_workers.data.sampling import own_micro_batches, sample_training_batches
 from kilonet_workers.distributed.job import Job, JobError
 from kilonet_workers.evaluation.metrics import validation_batches
-from kilonet_workers.run.saving import checkpoint_bytes, most_checkpoints
+from kilonet_workers.run.saving import checkpoint_bytes, max_checkpoints
 from kilonet_workers.train.loop import COMPILING_S
 
 # How long to time training, over all image sizes together, and validation.
@@ -57,7 +57,7 @@ class DryRun:
         yield f"val     {validation_s:,.1f} s, {validations:,} times"
         total_s += validations * validation_s
         yield f"time    expect {duration(total_s)} ({total_s:.0f} s) for {len(steps):,} updates"
-        files, each_bytes = most_checkpoints(start, len(steps)) + 1, checkpoint_bytes(start)
+        files, each_bytes = max_checkpoints(start, len(steps)) + 1, checkpoint_bytes(start)
         disk_bytes = files * each_bytes + _LOG_LINE_BYTES * len(steps) // recipe.log_every
         yield f"disk    expect up to {disk_bytes / 1e6:,.1f} MB, with {files} checkpoints of {each_bytes / 1e6:,.1f} MB"
 

@@ -33,8 +33,8 @@ from kilonet_workers.run import same_inputs
 from kilonet_workers.run.claim import ClaimedRun, claim
 from kilonet_workers.run.differences import environment_of
 from kilonet_workers.run.directory import RunDirectory, State
-from kilonet_workers.run.saving import Saver, check_room
-from kilonet_workers.run.start import Start, take_over
+from kilonet_workers.run.saving import Saver, check_disk_space
+from kilonet_workers.run.start import Start, prepare_run_directory
 from kilonet_workers.run.starting_point import StartingPoint
 from kilonet_workers.train.dry_run import DryRun
 from kilonet_workers.train.linear_probe import with_fitted_classifier
@@ -69,7 +69,7 @@ def train(job: Job, request: TrainingRequest, callbacks: Sequence[Callback] = ()
         if job.is_first:
             logger.info(_closing_line(run.path, untrained))
         return untrained
-    job.on_first(lambda: check_room(run, start.snapshot, len(steps), for_restarts=request.has_restarts))
+    job.on_first(lambda: check_disk_space(run, start.snapshot, len(steps), for_restarts=request.has_restarts))
     spot_check = job.on_all(lambda: SpotCheck((data.train, data.validation) if job.local_rank == 0 else ()))
 
     with ExitStack() as cleanup:
@@ -161,8 +161,8 @@ def _open_inputs(job: Job, request: TrainingRequest, run: RunDirectory) -> tuple
     start = job.on_first(lambda: point.start(data, backend))
     if is_restart() and (resuming := f"resuming after step {start.snapshot.step}") not in start.notes:
         start = replace(start, notes=(*start.notes, resuming))
-    marker = start.marker._replace(data=str(root.absolute()), val=str(val.absolute()) if val else None)
-    return replace(start, marker=marker), backend, data
+    info = start.info._replace(data=str(root.absolute()), val=str(val.absolute()) if val else None)
+    return replace(start, info=info), backend, data
 
 
 def _has_nothing_to_write(run: RunDirectory, start: Start) -> bool:
@@ -195,7 +195,7 @@ def _claim_run(job: Job, run: RunDirectory, start: Start, cleanup: ExitStack) ->
         nonlocal claimed
         claimed = cleanup.enter_context(claim(run.path, attempt_token()))
         with claimed.naming():
-            take_over(claimed, start)
+            prepare_run_directory(claimed, start)
         return run.path.absolute(), claimed.token
 
     job.stall_limit.report_to(*job.on_first(on_first))
