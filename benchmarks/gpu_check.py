@@ -135,7 +135,7 @@ class Check:
         run = self.scratch / "demo"
         self._run(*KILONET, "demo", "-n", 1, "--out", run, "--device", self.options.device)
         top1 = records(run, "val")[-1]["top1"]
-        return _judged(top1 >= DEMO_TOP1, f"the demo reaches {top1:.1f}% top-1, and must reach {DEMO_TOP1}%")
+        return _require(top1 >= DEMO_TOP1, f"the demo reaches {top1:.1f}% top-1, and must reach {DEMO_TOP1}%")
 
     def jpegs(self) -> str:
         options, run = self.options, self.scratch / "fed"
@@ -171,7 +171,7 @@ class Check:
         peer = json.loads(self._run(self.options.torch_python, script, self.options.model, *self._shape, *flags))
         ratio = ours["images_per_s"] / peer["images_per_s"]
         details = f"PyTorch {peer['version']}: {peer['images_per_s']:,.0f} images/s"
-        return _judged(ratio >= target, f"{details}; kilonet is {ratio:.2f} times as fast, and the target is {target}")
+        return _require(ratio >= target, f"{details}; kilonet is {ratio:.2f} times as fast, and the target is {target}")
 
     def _sanitize(self, tool: str) -> str:
         # CuPy makes calls that it expects to fail, and a real failure of one fails its test.
@@ -220,7 +220,7 @@ def _find_sanitizer(folder: Path) -> Path:
     raise AbsentError("compute-sanitizer is not installed; the nvidia-cuda-sanitizer-api wheels have it")
 
 
-def _judged(is_good: bool, details: str) -> str:
+def _require(is_good: bool, details: str) -> str:
     if not is_good:
         raise PartError(details)
     return details
@@ -228,7 +228,7 @@ def _judged(is_good: bool, details: str) -> str:
 
 def _passed_tests(output: str) -> str:
     passed = re.search(r"(\d+) passed", output)
-    return _judged(passed is not None, f"{passed[1]} tests" if passed else "every test was skipped")
+    return _require(passed is not None, f"{passed[1]} tests" if passed else "every test was skipped")
 
 
 def _write_stand_ins(root: Path, images: int) -> Path:

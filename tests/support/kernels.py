@@ -28,15 +28,15 @@ def on_tile(tile):
         yield
 
 
-def chip_of(card_name):
+def properties_of(card_name):
     card = CARDS[card_name]
-    return tiles.Chip(card.multiprocessors, card.shared_kib << 10, card.max_block_shared_bytes)
+    return tiles.DeviceProperties(card.multiprocessors, card.shared_kib << 10, card.max_block_shared_bytes)
 
 
-def default_launches(model, chip):
+def default_launches(model, properties):
     """Of a training step in bf16 at micro-batch 256, before any tuning."""
     blueprint, device = load_blueprint(model, ["micro_batch=256"]), EmulatedDevice()
-    device.chip = chip
+    device.properties = properties
     backend = CudaBackend(device, "bf16")
     budget = Budget(blueprint.network(1000), blueprint.recipe, backend.target)
     return [launch for op in budget.ops for launch in backend.launches(op.op)]

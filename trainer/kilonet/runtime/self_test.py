@@ -18,7 +18,7 @@ from kilonet.backends.base import Backend
 from kilonet.backends.cuda.backend import CudaBackend
 from kilonet.backends.cuda.gpu.discovery import cuda_versions
 from kilonet.backends.cuda.kernel_cache import cached
-from kilonet.backends.cuda.launchers import launches_for, same_bits_tiles
+from kilonet.backends.cuda.launchers import bitwise_identical_tiles, launches_for
 from kilonet.backends.cuda.launchers.tiles import TensorCoreTile, usable_tiles
 from kilonet.backends.isolated import run_op
 from kilonet.backends.selection import open_backend
@@ -124,8 +124,8 @@ class _SelfTest:
         self._check_update(expected)
 
     def _tiles(self, op: Op) -> list[TensorCoreTile] | list[None]:
-        chip = self._gpu.device.chip
-        return usable_tiles(chip) if same_bits_tiles(op, self._gpu.storage, chip) else [None]
+        properties = self._gpu.device.properties
+        return usable_tiles(properties) if bitwise_identical_tiles(op, self._gpu.storage, properties) else [None]
 
     def _cases(self, plan: Plan) -> Iterator[_Case]:
         """Reals are halves, whose products both sides compute exactly, so they agree on every sign and maximum."""

@@ -9,14 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kilonet import layers as L
-from kilonet.backends.cuda.launchers import launches_for, same_bits_tiles
+from kilonet.backends.cuda.launchers import bitwise_identical_tiles, launches_for
 from kilonet.backends.cuda.target import cuda_target
 from kilonet.backends.selection import open_backend
 from kilonet.graph import ops
 from kilonet.graph.tensor import DType, MemorySpace, Tensor
 from kilonet.host.memory import available_bytes
 from tests.simulated_gpu.machine import CARDS
-from tests.support.kernels import chip_of, conv_ops, default_launches
+from tests.support.kernels import conv_ops, default_launches, properties_of
 from tests.support.networks import random_batch, replica_of
 
 BF16_CARDS = [name for name, card in CARDS.items() if card.capability >= 80]
@@ -25,7 +25,9 @@ STORAGE = cuda_target("bf16").storage
 
 @pytest.mark.parametrize("card", ["H100", "A100", "L4"])
 def test_two_blocks_of_each_of_resnet_50s_products_share_a_multiprocessor(card):
-    products = [launch for launch in default_launches("resnet50", chip_of(card)) if launch.kernel.startswith("conv_")]
+    products = [
+        launch for launch in default_launches("resnet50", properties_of(card)) if launch.kernel.startswith("conv_")
+    ]
     largest = max(launch.shared_bytes for launch in products)
     assert len(products) == 161 and largest == {"H100": 96, "A100": 72, "L4": 48}[card] << 10
     assert 2 * (largest + 1024) <= CARDS[card].shared_kib << 10
@@ -34,7 +36,8 @@ def test_two_blocks_of_each_of_resnet_50s_products_share_a_multiprocessor(card):
 def test_a_card_with_fewer_multiprocessors_takes_a_larger_tile():
     op = conv_ops(8, 28, 28, 128, 128, 3, 1, 1)[0]  # 49 tiles of 128 x 128, 98 of 128 x 64, and 196 of 64 x 64
     chosen = [
-        same_bits_tiles(op, STORAGE, replace(chip_of("H100"), multiprocessors=count))[0] for count in (48, 58, 132)
+        bitwise_identical_tiles(op, STORAGE, replace(properties_of("H100"), multiprocessors=count))[0]
+        for count in (48, 58, 132)
     ]
     assert [(tile.rows, tile.columns) for tile in chosen] == [(128, 128), (128, 64), (64, 64)]
 
@@ -52,9 +55,9 @@ def test_the_parts_of_every_sum_depend_on_shape_alone(images, channels, window, 
     statistics = ops.BatchMoments(forward.y, Tensor("moments", (2, channels[1]), DType.REAL), *sums, 1e-5)
     for op in (replace(forward, statistics=statistics), weights):
         # All arguments but the last, which counts the tiles across.
-        expected = [launch.placed(STORAGE.shape).arguments[:-1] for launch in launches_for(op, STORAGE)]
-        for tile in same_bits_tiles(op, STORAGE, chip_of(card)):
-            found = [launch.placed(STORAGE.shape).arguments[:-1] for launch in launches_for(op, STORAGE, tile)]
+        expected = [launch.resolved(STORAGE.shape).arguments[:-1] for launch in launches_for(op, STORAGE)]
+        for tile in bitwise_identical_tiles(op, STORAGE, properties_of(card)):
+            found = [launch.resolved(STORAGE.shape).arguments[:-1] for launch in launches_for(op, STORAGE, tile)]
             assert found == expected
 
 

@@ -5,7 +5,7 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from kilonet.backends.cuda.launchers import tiles
-from kilonet.backends.cuda.launchers.base import Divisor
+from kilonet.backends.cuda.launchers.base import FastDivmod
 from kilonet.graph.passes.fixed_point import with_fixed_point
 from tests.support.kernels import assert_matches_cpu, conv_ops, on_tile, tile_name
 
@@ -64,7 +64,7 @@ def test_narrow_groups(backend, images, grouping, window, extras):
 @pytest.mark.parametrize("tile", DEFAULT_TILES, ids=tile_name)
 def test_every_pipeline_depth(backend, tile):
     for slabs in range(1, tile.stages + 3):
-        depth = slabs * tile.depth - 8
+        depth = slabs * tile.k - 8
         check(backend, tile, 1, depth // 8, 8, depth, depth, 1)
 
 
@@ -73,14 +73,14 @@ def test_every_pipeline_depth(backend, tile):
 @pytest.mark.parametrize("groups", [1, 2, 4])
 def test_a_weight_gradient_split_over_the_pixels(backend, groups, exact):
     tile, pixels = tiles.TENSOR_CORE_TILES[-1], 3 * 25 * 27
-    assert tiles.split_depth(tile, 3 * groups, pixels) < pixels / 2
+    assert tiles.k_per_split(tile, 3 * groups, pixels) < pixels / 2
     check(backend, tile, 3, 25, 27, 16, 16, 3, 1, 1, groups, exact=exact)
     check(backend, tile, 1, 5, 7, 16, 16, 3, 1, 1, groups, exact=exact)
 
 
 @given(st.integers(1, 2**31 - 1) | st.integers(1, 300), st.integers(0, 2**31 - 1))
 def test_a_divisor_is_exact(value, number):
-    divisor = Divisor.of(value)
+    divisor = FastDivmod.of(value)
     # The hardest numbers lie just below a multiple, at the top of the range.
     for dividend in (number, (2**31 - 1) // value * value - 1, 2**31 - 1):
         assert dividend * int(divisor.multiplier) >> divisor.shift == dividend // value
@@ -88,9 +88,9 @@ def test_a_divisor_is_exact(value, number):
 
 @given(st.integers(1, 10**7), st.integers(1, 10**4), st.integers(1, 10**7))
 def test_splits_are_whole_slabs_within_cudas_grid(rows, columns, depth):
-    tile = tiles.choose_tile(rows, columns, tiles.most_splits(depth))
-    split = tiles.split_depth(tile, tiles.tile_count(tile, rows, columns), depth)
-    assert split % tile.depth == 0 and 1 <= -(-depth // split) <= 264
+    tile = tiles.choose_tile(rows, columns, tiles.max_splits(depth))
+    split = tiles.k_per_split(tile, tiles.tile_count(tile, rows, columns), depth)
+    assert split % tile.k == 0 and 1 <= -(-depth // split) <= 264
 
 
 def test_large_products_get_large_tiles():

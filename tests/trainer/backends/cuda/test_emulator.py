@@ -12,7 +12,7 @@ from kilonet.backends.cuda.backend import CudaBackend
 from kilonet.backends.cuda.emulator.device import EmulatedDevice
 from kilonet.backends.cuda.emulator.errors import KernelError
 from kilonet.backends.cuda.launch import Launch, encode
-from kilonet.backends.cuda.launchers.base import Divisor
+from kilonet.backends.cuda.launchers.base import FastDivmod
 from tests.support.kernels import assert_matches_cpu, conv_ops, counting, plant
 
 GEMM, FORWARD = "gemm_tensor_core.cuh", "conv_forward.cu"
@@ -26,7 +26,7 @@ PLANTED = {
     "write out of bounds": (FORWARD, "run + i >= result.rows", "run + i > result.rows", "out of bounds: a write"),
     "missing barrier": (GEMM, "__syncthreads();  // all of this slab", "//", "race"),
     "early refill of a stage": (GEMM, "fetch(free_stage,", "fetch(stage,", "race"),
-    "wait off by one": (GEMM, "wait_for_copies<STAGES - 2>", "wait_for_copies<STAGES - 1>", "in flight"),
+    "wait off by one": (GEMM, "cp_async_wait<STAGES - 2>", "cp_async_wait<STAGES - 1>", "in flight"),
     "no barrier before shared memory is reused": (
         GEMM,
         "__syncthreads();  // the result overwrites",
@@ -36,7 +36,7 @@ PLANTED = {
     "no barrier after the result": (GEMM, "__syncthreads();  // threads now read", "//", "race"),
     "lost swizzle": (GEMM, "(chunk ^ (row % 8))", "chunk", "bank conflicts"),
     "lost gap in the result": ("result_tile.cuh", "TENSOR_CORES ? 4", "TENSOR_CORES ? 0", "bank conflicts"),
-    "wrong fragment order": (GEMM, "8 * n + slow, depth + fast", "8 * n + fast, depth + slow", "Not equal"),
+    "wrong fragment order": (GEMM, "8 * n + slow, k + fast", "8 * n + fast, k + slow", "Not equal"),
     "missed write": (FORWARD, "run + i >= result.rows", "run + i + 1 >= result.rows", "nan location"),
 }
 
@@ -64,12 +64,12 @@ def test_a_planted_bug_is_caught(kernels, bug):
 FAULTS = {
     "data[threadIdx.x + 64 * blockIdx.x] = 1.0f;": None,
     "data[threadIdx.x] = blockIdx.x;": "already written in this launch",
-    "if (threadIdx.x == 0) store(data + 1 + 8 * blockIdx.x, Pack{});": "misaligned",
+    "if (threadIdx.x == 0) store(data + 1 + 8 * blockIdx.x, Vec{});": "misaligned",
     "if (threadIdx.x < 32) __syncthreads();": "same __syncthreads",
     "if (threadIdx.x < 5) shuffle_xor(1.0f, 1);": "diverge",
     "data[threadIdx.x + 64 * blockIdx.x] = shared_memory<float>()[threadIdx.x];": "never written",
     "shared_memory<float>()[threadIdx.x + 1] = 1.0f;": "out of bounds: byte 256 of 256",
-    "copy_async(shared_memory<float>() + 4 * threadIdx.x, data, true);": "in flight|out of bounds",
+    "cp_async(shared_memory<float>() + 4 * threadIdx.x, data, true);": "in flight|out of bounds",
 }
 
 
@@ -112,11 +112,11 @@ def test_a_bad_launch_is_refused(launches):
 def test_a_struct_of_the_right_size_with_the_wrong_fields_is_refused(kernels):
     (kernels / "struct.cu").write_text(
         '#include "common.cuh"\n'
-        "struct Fields { const float* values; int count; Divisor divisor; Slopes slopes; };\n"
+        "struct Fields { const float* values; int count; FastDivmod divisor; Slopes slopes; };\n"
         "KERNEL(BLOCK) takes(Fields) {}"
     )
     device, module = EmulatedDevice(), sources.Module("struct.cu", (("OPERAND", "float"),))
-    floats, divisor = replace(device.allocate(4), shape=(1,), dtype=np.dtype(np.float32)), Divisor.of(3)
+    floats, divisor = replace(device.allocate(4), shape=(1,), dtype=np.dtype(np.float32)), FastDivmod.of(3)
 
     def bind(*fields):
         assert encode(fields).nbytes == 32
@@ -145,7 +145,7 @@ def test_copies_need_pinned_memory_and_happen_only_at_a_wait():
     event = device.event()
     event.record(Stream.COMPUTE)
     assert pinned.all()
-    event.wait()
+    event.synchronize()
     assert not pinned.any()
 
 
@@ -154,14 +154,14 @@ def test_work_on_two_streams_needs_an_event_between():
     block, pinned, event = device.allocate(16), device.allocate_pinned(16), device.event()
     event.record(Stream.COMPUTE)  # too early
     device.clear(block)
-    event.hold_back(Stream.COPY)
+    event.wait(Stream.COPY)
     with pytest.raises(KernelError, match="race: no event orders a download on COPY after a clear"):
         device.download(pinned, block, Stream.COPY)
     event.record(Stream.COMPUTE)
-    event.hold_back(Stream.COPY)
+    event.wait(Stream.COPY)
     device.download(pinned, block, Stream.COPY)
     event.record(Stream.COPY)
-    event.wait()
+    event.synchronize()
     assert not pinned.any()
 
 
@@ -174,8 +174,8 @@ def test_a_graph_runs_only_when_it_is_launched_and_refuses_what_cuda_would(launc
         lambda: device.allocate(16),
         lambda: device.allocate_pinned(16),
         device.synchronize,
-        event.wait,
-        lambda: event.hold_back(Stream.COMPUTE),
+        event.synchronize,
+        lambda: event.wait(Stream.COMPUTE),
         lambda: event.record(Stream.COMPUTE),
         lambda: backend.read(data),
         lambda: device.upload(data, pageable),

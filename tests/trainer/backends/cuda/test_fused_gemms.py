@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from kilonet.backends import isolated
 from kilonet.backends.cuda.emulator.device import EmulatedDevice
-from kilonet.backends.cuda.launchers import same_bits_tiles, tiles
+from kilonet.backends.cuda.launchers import bitwise_identical_tiles, tiles
 from kilonet.backends.cuda.launchers.tiles import ALL_TILES
 from kilonet.backends.cuda.target import cuda_target
 from kilonet.graph import ops
@@ -82,7 +82,7 @@ def assert_part_matches_cpu(part, values, found, stored):
 
 
 def need_shared_memory(backend, tile):
-    assume(backend.device.chip.blocks_that_fit(tile))
+    assume(backend.device.properties.blocks_that_fit(tile))
 
 
 @pytest.mark.slow
@@ -174,7 +174,7 @@ def test_no_convolution_meets_a_bank_conflict(precision, tile):
 @pytest.mark.slow
 def test_the_tiles_that_any_chip_may_choose_give_the_same_bits(bf16_backend):
     backend, tried = bf16_backend, set()
-    runnable = [tile for tile in ALL_TILES if backend.device.chip.blocks_that_fit(tile)]
+    runnable = [tile for tile in ALL_TILES if backend.device.properties.blocks_that_fit(tile)]
     with (
         on_tile(ALL_TILES[0]),
         patch.object(tiles, "fits", return_value=True),
@@ -182,7 +182,7 @@ def test_the_tiles_that_any_chip_may_choose_give_the_same_bits(bf16_backend):
     ):
         for op in every_variant(2, 23, 25, 40, 72, 3, 1, 1):
             values, results = values_for(op, backend), []
-            for tile in same_bits_tiles(op, backend.storage, backend.device.chip):
+            for tile in bitwise_identical_tiles(op, backend.storage, backend.device.properties):
                 tried.add(tile)
                 backend.tuned[op] = tile
                 results.append(b"".join(array.tobytes() for array in isolated.run_op(op, backend, values).values()))
@@ -191,7 +191,7 @@ def test_the_tiles_that_any_chip_may_choose_give_the_same_bits(bf16_backend):
 
 
 def test_float32_has_no_tile_to_choose():
-    chip = EmulatedDevice.chip
+    properties = EmulatedDevice.properties
     for op in every_variant(2, 23, 25, 40, 72, 3, 1, 1):
-        assert same_bits_tiles(op, cuda_target("bf16").storage, chip)
-        assert not same_bits_tiles(op, cuda_target("fp32").storage, chip)
+        assert bitwise_identical_tiles(op, cuda_target("bf16").storage, properties)
+        assert not bitwise_identical_tiles(op, cuda_target("fp32").storage, properties)

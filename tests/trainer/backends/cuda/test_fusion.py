@@ -16,7 +16,7 @@ from tests.support.kernels import counting, is_emulator
 from tests.support.networks import EVERY_FUSION, EVERY_LAYER, branching_layers, random_batch, relative_error, replica_of
 
 # The others change an order of summation.
-BIT_FOR_BIT = ("masks", "pooling", "prologues", "shortcuts")
+BITWISE_IDENTICAL = ("masks", "pooling", "prologues", "shortcuts")
 # In bf16 they then move some roundings, which may flip a ReLU. The emulator gives 0.1, 0.006, 0.0003 and 0.
 BF16_TOLERANCES = {"activations": 0.15, "backward_sums": 0.02, "statistics": 0.01, "stem": 0.01}
 # At 32 px, Darknet19's last batch norms would see four values, and magnify a rounding until it flips a ReLU.
@@ -73,7 +73,7 @@ def test_each_pass_saves_bytes_and_can_be_left_out(backend, name):
     if backend.storage.operand.itemsize == 4:
         assert_agree(found, expected, 1e-4)
     else:
-        assert_agree(found, expected, 0 if name in BIT_FOR_BIT else BF16_TOLERANCES[name])
+        assert_agree(found, expected, 0 if name in BITWISE_IDENTICAL else BF16_TOLERANCES[name])
 
 
 @pytest.mark.slow
@@ -95,7 +95,7 @@ def test_published_models_agree_fused_and_unfused(backend, model):
         layers = narrowed(layers)
     is_bf16 = backend.storage.operand.itemsize == 2
     # A deep untrained network amplifies one changed bf16 rounding beyond any useful tolerance.
-    fusions = True, without(*BIT_FOR_BIT) if is_bf16 else False
+    fusions = True, without(*BITWISE_IDENTICAL) if is_bf16 else False
     fused, unfused = (after_a_pass(layers, backend, fusion, MODELS[model], validate=False) for fusion in fusions)
     assert_agree(fused, unfused, 0 if is_bf16 else 1e-3)
 

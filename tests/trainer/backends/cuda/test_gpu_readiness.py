@@ -27,7 +27,7 @@ from kilonet.graph.tensor import DType
 from kilonet.layers.network import Network
 from kilonet.models.lookup import load_blueprint
 from kilonet.runtime.costs import plan_of, training_graph
-from tests.support.kernels import chip_of, default_launches, on_tile
+from tests.support.kernels import default_launches, on_tile, properties_of
 from tests.support.networks import DARKNET_LAYERS, EVERY_FUSION, EVERY_LAYER, RECIPE_LAYERS
 
 TARGETS = [("bf16", 80), ("bf16", 90), ("fp32", 80), ("fp32", 90)]
@@ -53,7 +53,7 @@ def all_launches(precision):
     found += *plan_of(training_graph(network, recipe), recipe, target, 4).ops, *optimizer.ops, optimizer.swap
     wide, narrow = flat_buffer("wide", 64), flat_buffer("narrow", 64, DType.BF16)
     found += Convert(wide, narrow), Convert(narrow, wide)
-    launches = [limits.multiplying_launch(target.storage, None, 1, 1)]
+    launches = [limits.peak_flops_launch(target.storage, None, 1, 1)]
     for tile in tiles.ALL_TILES:
         with on_tile(tile):
             launches += [launch for op in found for launch in launches_for(op, target.storage)]
@@ -115,7 +115,7 @@ def test_the_main_loops_of_resnet_50_use_tensor_cores_and_never_divide(tmp_path)
     """On the tile that most of each kernel's launches take on an H100, whichever that is."""
     nvdisasm = next(file.locate() for file in files("nvidia-cuda-nvdisasm") if file.name == "nvdisasm")
     by_variant = defaultdict(Counter)
-    for launch in default_launches("resnet50", chip_of("H100")):
+    for launch in default_launches("resnet50", properties_of("H100")):
         if launch.kernel.startswith("conv_"):
             by_variant[launch.kernel, dict(launch.module.defines).get("PROLOGUE")][launch.module] += 1
     assert len(by_variant) == 5
@@ -148,12 +148,12 @@ def test_an_older_gpu_gets_float32_and_refuses_bf16():
 @pytest.mark.parametrize("model", ["resnet50", "alexnet", "vgg16", "darknet19"])
 def test_full_size_launches_are_within_cudas_limits(model):
     device, storage = EmulatedDevice(), cuda_target("bf16").storage
-    device.chip = chip_of("L4")  # the least shared memory of any GPU with bf16
-    launches = default_launches(model, device.chip)
+    device.properties = properties_of("L4")  # the least shared memory of any GPU with bf16
+    launches = default_launches(model, device.properties)
     for launch in launches:
-        device.bind(launch.placed(lambda tensor: DeviceArray(0, tensor.shape, storage.dtype(tensor), None)))
+        device.bind(launch.resolved(lambda tensor: DeviceArray(0, tensor.shape, storage.dtype(tensor), None)))
     assert len(launches) > 2 * len(load_blueprint(model).layers)
 
 
 def test_float32_fits_the_shared_memory_of_sm_75():
-    assert max(launch.shared_bytes for launch in all_launches("fp32")) <= chip_of("T4").max_block_shared_bytes
+    assert max(launch.shared_bytes for launch in all_launches("fp32")) <= properties_of("T4").max_block_shared_bytes

@@ -66,7 +66,7 @@ def test_no_gradient_reaches_the_padding(backend):
 def test_a_step_is_two_graphs_with_no_allocation_and_no_wait_for_itself(backend, monkeypatch):
     device, launched, recorded, awaited_too_soon = backend.device, [], set(), []
     capture, event_class = device.capture, type(device.event())
-    record, wait = event_class.record, event_class.wait
+    record, wait = event_class.record, event_class.synchronize
     monkeypatch.setattr(device, "capture", lambda calls: in_turn([capture(calls), lambda: launched.append(calls)]))
     monkeypatch.setattr(event_class, "record", lambda event, stream: (recorded.add(event), record(event, stream)))
     monkeypatch.setattr(event_class, "wait", lambda event: (awaited_too_soon.append(event in recorded), wait(event)))

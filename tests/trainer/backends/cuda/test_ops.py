@@ -94,7 +94,7 @@ def test_uneven_shortcut(backend, shape, filters, stride, enlarges, alpha):
 @pytest.mark.slow
 @few
 @given(shapes, st.integers(1, 12), st.integers(0, 1))
-@example((2, 3, 3, 16), 4, 0)  # whole Packs
+@example((2, 3, 3, 16), 4, 0)  # whole Vecs
 def test_route(backend, shape, half, group_id):
     layers = [L.Convolution(filters=2 * half), L.Route(layers=(1,), groups=2, group_id=group_id)]
     check(backend, ops.CopySlice, [*layers, L.Route(layers=(0, 2, 1))], shape)

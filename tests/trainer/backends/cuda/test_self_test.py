@@ -14,7 +14,7 @@ from tests.support.kernels import plant
 
 pytestmark = pytest.mark.slow
 
-WRONG_PRODUCT = "gemm_tensor_core.cuh", "b[n][1] = two[1]", "b[n][1] = two[3]"
+WRONG_FRAGMENT = "gemm_tensor_core.cuh", "b[n][1] = two[1]", "b[n][1] = two[3]"
 
 
 @pytest.fixture
@@ -43,12 +43,12 @@ def test_other_cards_pass(new_gpu, card):
 @pytest.mark.parametrize(
     ("file", "right", "wrong", "named"),
     [
-        (*WRONG_PRODUCT, "Conv of layer stem, on the 128 x 128 tile with 3 stages, differs from the CPU"),
-        ("conv_backward_input.cu", "g += own.addend.values();", "", "ConvBackwardInput of layer narrow"),
+        (*WRONG_FRAGMENT, "Conv of layer stem, on the 128 x 128 tile with 3 stages, differs from the CPU"),
+        ("conv_backward_input.cu", "g += inputs.addend.unpack();", "", "ConvBackwardInput of layer narrow"),
         ("conv_backward_weights.cu", "* split_pixels;", "* split_pixels + (TILE_ROWS == 256);", "256 x 128 tile"),
         ("conv_forward.cu", "run + i >= result.rows", "run + i > result.rows", "Conv of .* illegal address"),
         (
-            "folding.cuh",
+            "space_to_depth.cuh",
             "row * side.value - pad",
             "row * side.value",
             "a whole update through CUDA graphs",
@@ -68,7 +68,7 @@ def test_a_planted_bug_stops_the_run_and_is_named(kernels, new_gpu, train, run, 
 
 def test_the_variable_skips_it(kernels, new_gpu, monkeypatch):
     machine = new_gpu()
-    plant(kernels / WRONG_PRODUCT[0], *WRONG_PRODUCT[1:])
+    plant(kernels / WRONG_FRAGMENT[0], *WRONG_FRAGMENT[1:])
     monkeypatch.setenv("KILONET_SELF_TEST", "0")
     kilonet.load("demo", device="cuda")
     assert not machine.events("kernel")
@@ -89,7 +89,7 @@ def test_doctor_fails_with_the_gpu(kernels, new_gpu, capsys):
     from kilonet_workers.cli.doctor import doctor
 
     new_gpu()
-    plant(kernels / WRONG_PRODUCT[0], *WRONG_PRODUCT[1:])
+    plant(kernels / WRONG_FRAGMENT[0], *WRONG_FRAGMENT[1:])
     with pytest.raises(Exit) as ending:
         doctor()
     assert ending.value.exit_code == 1 and "self-test of GPU 0: FAILED" in capsys.readouterr().out

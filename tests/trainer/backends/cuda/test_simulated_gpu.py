@@ -57,12 +57,12 @@ PLANTED = {
     "shuffle_xor": ("value, lane_mask);", "value, lane_mask / 2);", check_label_ranks, "not equal"),
     "raise_flag": ("(flag) = 1;", "(flag) = 0;", check_overflow, "assert"),
     "pack_bf16": ('"f"(high), "f"(low)', '"f"(low), "f"(high)', check_activation, "Not equal"),
-    "copy_async": ("inside ? 16 : 0", "16", check_forward, "Not equal"),
-    "commit_copies": ('"cp.async.commit_group;"', '""', check_forward, "nan location"),
-    "wait_for_copies": ('"n"(PENDING)', '"n"(PENDING + 1)', check_forward, "nan location"),
-    "load_matrices": ("x4.shared.b16 {%0, %1, %2, %3}", "x4.shared.b16 {%0, %2, %1, %3}", check_forward, "Not equal"),
-    "load_matrices, transposed": ("x4.trans.shared", "x4.shared", check_weight_gradient, "Not equal"),
-    "multiply_fragments": ("{%4, %5, %6, %7}", "{%4, %6, %5, %7}", check_forward, "Not equal"),
+    "cp_async": ("inside ? 16 : 0", "16", check_forward, "Not equal"),
+    "cp_async_commit": ('"cp.async.commit_group;"', '""', check_forward, "nan location"),
+    "cp_async_wait": ('"n"(PENDING)', '"n"(PENDING + 1)', check_forward, "nan location"),
+    "ldmatrix": ("x4.shared.b16 {%0, %1, %2, %3}", "x4.shared.b16 {%0, %2, %1, %3}", check_forward, "Not equal"),
+    "ldmatrix, transposed": ("x4.trans.shared", "x4.shared", check_weight_gradient, "Not equal"),
+    "mma_sync": ("{%4, %5, %6, %7}", "{%4, %6, %5, %7}", check_forward, "Not equal"),
 }
 
 
@@ -97,7 +97,7 @@ def launch_of(gpu, kernels, body, values=()):
     [
         ("data[threadIdx.x + 65] = 1.0f;", "illegal address in global memory, at `st.global"),
         ("data[threadIdx.x] = shared_memory<float>()[threadIdx.x + 1];", "illegal address in shared memory"),
-        ("store(data + 1, Pack{});", "misaligned"),
+        ("store(data + 1, Vec{});", "misaligned"),
         ("if (threadIdx.x < 5) data[0] = shuffle_xor(data[1], 1);", "diverges"),
         ("atomicAdd(data, 1.0f);", "does not know the opcode atom.global.add"),
         ("data[0] = threadIdx.z;", "does not know the operand %tid.z"),

@@ -13,7 +13,7 @@ from kilonet.backends.cuda import tuner
 from kilonet.backends.cuda.backend import CudaBackend
 from kilonet.backends.cuda.emulator.device import EmulatedDevice
 from kilonet.backends.cuda.emulator.errors import KernelError
-from kilonet.backends.cuda.launchers import same_bits_tiles, tiles
+from kilonet.backends.cuda.launchers import bitwise_identical_tiles, tiles
 from kilonet.graph.passes import buckets
 from kilonet.models.lookup import load_blueprint
 from kilonet.runtime.costs import Budget, check_memory
@@ -131,7 +131,7 @@ def test_the_tuner_times_a_shape_once_and_keeps_the_fastest(emulated, monkeypatc
     for ops, races in (([first, twin], 1), ([twin], 1), ([other], 2)):
         chosen = tuner.tune(emulated.device, emulated.storage, ops)
         assert (
-            chosen == {op: same_bits_tiles(op, emulated.storage, emulated.device.chip)[1] for op in ops}
+            chosen == {op: bitwise_identical_tiles(op, emulated.storage, emulated.device.properties)[1] for op in ops}
             and len(timed) == races
         )
 
@@ -141,9 +141,9 @@ def test_tuning_changes_no_bit(bf16_backend, monkeypatch):
     backend, (default, other) = bf16_backend, tiles.TENSOR_CORE_TILES[:2]
     monkeypatch.setattr(tuner, "MIN_FLOPS", 0)
     monkeypatch.setattr(tiles, "fits", lambda tile, rows, columns: tile in (default, other))
-    race = tuner._winner
+    race = tuner._fastest
     # The race is run, but the default must not win it.
-    monkeypatch.setattr(tuner, "_winner", lambda *arguments: max(race(*arguments), 1))
+    monkeypatch.setattr(tuner, "_fastest", lambda *arguments: max(race(*arguments), 1))
     results = []
     for tunes in (False, True):
         monkeypatch.setattr(backend, "tunes", tunes)

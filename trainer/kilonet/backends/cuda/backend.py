@@ -11,7 +11,7 @@ from kilonet.backends.base import Backend, Call, Edit, Feed, Handover, Limits, R
 from kilonet.backends.cuda.device import Device
 from kilonet.backends.cuda.feeder import Feeder, shaped_like
 from kilonet.backends.cuda.launch import DeviceArray, Launch
-from kilonet.backends.cuda.launchers import launches_for, same_bits_tiles
+from kilonet.backends.cuda.launchers import bitwise_identical_tiles, launches_for
 from kilonet.backends.cuda.launchers.tiles import TensorCoreTile
 from kilonet.backends.cuda.limits import measure_limits
 from kilonet.backends.cuda.stopwatch import DeviceStopwatch
@@ -77,7 +77,7 @@ class CudaBackend(Backend[DeviceArray]):
         pinned, arrived = shaped_like(source, self.device.allocate_pinned(source.nbytes)), self.device.event()
 
         def result() -> HostArray:
-            arrived.wait()
+            arrived.synchronize()
             return pinned
 
         download = partial(self.device.download, pinned, source)
@@ -89,7 +89,7 @@ class CudaBackend(Backend[DeviceArray]):
             [
                 partial(self.device.download, pinned, array, Stream.NETWORK),
                 partial(arrived.record, Stream.NETWORK),
-                arrived.wait,
+                arrived.synchronize,
                 partial(edit, pinned, lambda: False),
                 partial(self.device.upload, array, pinned, Stream.NETWORK),
             ]
@@ -97,7 +97,7 @@ class CudaBackend(Backend[DeviceArray]):
 
     def handover(self, giver: Stream, taker: Stream) -> Handover:
         event = self.device.event()
-        return Handover(partial(event.record, giver), partial(event.hold_back, taker))
+        return Handover(partial(event.record, giver), partial(event.wait, taker))
 
     def stopwatch(self) -> DeviceStopwatch:
         return DeviceStopwatch(self.device)
@@ -118,11 +118,11 @@ class CudaBackend(Backend[DeviceArray]):
         def place(tensor: Tensor) -> DeviceArray:
             return self._take_scratch(tensor) if tensor.space is MemorySpace.SCRATCH else array_of(tensor)
 
-        return [self.device.bind(launch.placed(place), stream) for launch in self.launches(op)]
+        return [self.device.bind(launch.resolved(place), stream) for launch in self.launches(op)]
 
     def launches(self, op: Op) -> list[Launch]:
         """On the tile that the tuner chose, or else on this device's default."""
-        tile = self.tuned.get(op) or next(iter(same_bits_tiles(op, self.storage, self.device.chip)), None)
+        tile = self.tuned.get(op) or next(iter(bitwise_identical_tiles(op, self.storage, self.device.properties)), None)
         return launches_for(op, self.storage, tile)
 
     def replayable(self, calls: Sequence[Call]) -> Call:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kilonet.backends.base import Call, Stream
 from kilonet.backends.cuda.launch import DeviceArray, Launch
-from kilonet.backends.cuda.launchers.tiles import Chip
+from kilonet.backends.cuda.launchers.tiles import DeviceProperties
 from kilonet.backends.cuda.sources import Module
 from kilonet.graph.tensor import HostArray
 from kilonet.host.cores import core_count
@@ -22,11 +22,11 @@ class Event(ABC):
     def record(self, stream: Stream) -> None: ...
 
     @abstractmethod
-    def hold_back(self, stream: Stream) -> None:
+    def wait(self, stream: Stream) -> None:
         """The stream's later work waits. The host does not."""
 
     @abstractmethod
-    def wait(self) -> None: ...
+    def synchronize(self) -> None: ...
 
     @abstractmethod
     def seconds_since(self, earlier: "Event") -> float:
@@ -38,7 +38,7 @@ class Device(ABC):
 
     name: str
     capability: int  # 80 for sm_80
-    chip: Chip
+    properties: DeviceProperties
     is_emulated = False
 
     @abstractmethod
@@ -99,5 +99,5 @@ class Device(ABC):
         for call, event in zip(calls, events[1:], strict=True):
             call()
             event.record(Stream.COMPUTE)
-        events[-1].wait()
+        events[-1].synchronize()
         return [end.seconds_since(start) for start, end in pairwise(events)]

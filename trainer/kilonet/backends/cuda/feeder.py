@@ -29,13 +29,13 @@ class Feeder:
     def __call__(self, values: Sequence[HostArray]) -> None:
         self._slots.rotate()
         pinned, has_landed = self._slots[0]
-        has_landed.wait()
+        has_landed.synchronize()
         for (target, offset), own in zip(self._places, values, strict=True):
             shaped_like(target, pinned[offset:])[...] = own
-        self._landing_is_free.hold_back(Stream.COPY)
+        self._landing_is_free.wait(Stream.COPY)
         self._device.upload(self._landing, pinned, Stream.COPY)
         has_landed.record(Stream.COPY)
-        has_landed.hold_back(Stream.COMPUTE)
+        has_landed.wait(Stream.COMPUTE)
         for target, offset in self._places:
             self._device.copy(target, self._landing.view(offset, target.shape, target.dtype))
         self._landing_is_free.record(Stream.COMPUTE)

@@ -52,14 +52,14 @@ class Launch:
     def arrays(self) -> list[DeviceArray]:
         return [field for field in fields_of(self.arguments) if isinstance(field, DeviceArray)]
 
-    def placed(self, array_of: Callable[[Tensor], Argument]) -> "Launch":
-        return replace(self, arguments=tuple(_placed(argument, array_of) for argument in self.arguments))
+    def resolved(self, array_of: Callable[[Tensor], Argument]) -> "Launch":
+        return replace(self, arguments=tuple(_resolved(argument, array_of) for argument in self.arguments))
 
 
-def _placed(argument: Argument, array_of: Callable[[Tensor], Argument]) -> Argument:
+def _resolved(argument: Argument, array_of: Callable[[Tensor], Argument]) -> Argument:
     """Not a closure: one that calls itself is a reference cycle, which would keep `array_of` and its arena alive."""
     if isinstance(argument, tuple):
-        return tuple(_placed(field, array_of) for field in argument)
+        return tuple(_resolved(field, array_of) for field in argument)
     return array_of(argument) if isinstance(argument, Tensor) else argument
 
 

@@ -33,6 +33,6 @@ class DeviceStopwatch(Stopwatch):
 
     def _read_oldest(self) -> None:
         start, end = lap = self._unread.popleft()
-        end.wait()
+        end.synchronize()
         self._seconds += end.seconds_since(start)
         self._free.append(lap)

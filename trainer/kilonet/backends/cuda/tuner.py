@@ -8,7 +8,7 @@ from kilonet.backends.convolution import product_flops
 from kilonet.backends.cuda.device import Device
 from kilonet.backends.cuda.kernel_cache import cached
 from kilonet.backends.cuda.launch import DeviceArray, Launch
-from kilonet.backends.cuda.launchers import launches_for, same_bits_tiles
+from kilonet.backends.cuda.launchers import bitwise_identical_tiles, launches_for
 from kilonet.backends.cuda.launchers.tiles import TensorCoreTile
 from kilonet.graph.ops import Op
 from kilonet.graph.tensor import Storage, Tensor
@@ -22,16 +22,16 @@ def tune(device: Device, storage: Storage, ops: Sequence[Op]) -> dict[Op, Tensor
     contests = {
         op: {tile: launches_for(op, storage, tile)[0] for tile in tiles}
         for op in ops
-        if product_flops(op) >= MIN_FLOPS * device.chip.multiprocessors
-        and len(tiles := same_bits_tiles(op, storage, device.chip)) > 1
+        if product_flops(op) >= MIN_FLOPS * device.properties.multiprocessors
+        and len(tiles := bitwise_identical_tiles(op, storage, device.properties)) > 1
     }
     device.compile_all(launch.module for launches in contests.values() for launch in launches.values())
-    return {op: list(launches)[_winner(device, storage, list(launches.values()))] for op, launches in contests.items()}
+    return {op: list(launches)[_fastest(device, storage, list(launches.values()))] for op, launches in contests.items()}
 
 
-def _winner(device: Device, storage: Storage, launches: list[Launch]) -> int:
+def _fastest(device: Device, storage: Storage, launches: list[Launch]) -> int:
     # A compiled file's name stands for its source and compiler.
-    shapes = [(device.compile(launch.module).name, launch.placed(storage.shape)) for launch in launches]
+    shapes = [(device.compile(launch.module).name, launch.resolved(storage.shape)) for launch in launches]
     return int(cached("tile", (device.environment(), shapes), partial(_race, device, storage, launches)).read_text())
 
 
@@ -44,6 +44,6 @@ def _race(device: Device, storage: Storage, launches: list[Launch], result: Path
         device.clear(block)
         return block.view(0, storage.shape(tensor), storage.dtype(tensor))
 
-    calls = [device.bind(launch.placed(zeros)) for launch in launches]
+    calls = [device.bind(launch.resolved(zeros)) for launch in launches]
     seconds = device.seconds_for_each(calls * _ROUNDS)
     result.write_text(str(min(range(len(calls)), key=lambda index: min(seconds[index :: len(calls)]))))

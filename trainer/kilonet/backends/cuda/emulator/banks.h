@@ -31,22 +31,24 @@ struct BankCounter {
 
     // `offsets` are of accesses that are served together. Each is aligned to its size, so its first word stands for it.
     void count(const int* offsets, int count) {
-        int words[BANKS] = {}, turns = 1;
+        int words[BANKS] = {}, passes = 1;
         for (int i = 0; i < count; ++i) {
             const auto is_same_word = [&](int other) { return other / 4 == offsets[i] / 4; };
-            if (std::none_of(offsets, offsets + i, is_same_word)) turns = std::max(turns, ++words[offsets[i] / 4 % BANKS]);
+            if (std::none_of(offsets, offsets + i, is_same_word)) {
+                passes = std::max(passes, ++words[offsets[i] / 4 % BANKS]);
+            }
         }
-        conflicts += turns - 1;
+        conflicts += passes - 1;
     }
 
-    void warp_meets() {
+    void warp_converges() {
         for (auto& [code, site] : sites) {
             const int together = 4 * BANKS / site.bytes;
             for (int first = 0; first < LANES; first += together) {
-                for (size_t turn = 0;; ++turn) {
+                for (size_t nth = 0;; ++nth) {
                     int offsets[LANES], active = 0;
                     for (int lane = first; lane < first + together; ++lane) {
-                        if (turn < site.offsets[lane].size()) offsets[active++] = site.offsets[lane][turn];
+                        if (nth < site.offsets[lane].size()) offsets[active++] = site.offsets[lane][nth];
                     }
                     if (!active) break;
                     count(offsets, active);

@@ -18,7 +18,7 @@ from kilonet.backends.cuda.emulator.errors import KernelError
 from kilonet.backends.cuda.emulator.kernels import BoundKernel, Counts
 from kilonet.backends.cuda.emulator.streams import Clock, Streams, Work
 from kilonet.backends.cuda.launch import DeviceArray, Launch
-from kilonet.backends.cuda.launchers.tiles import Chip
+from kilonet.backends.cuda.launchers.tiles import DeviceProperties
 from kilonet.backends.cuda.sources import Module
 from kilonet.errors import InputError
 from kilonet.graph.tensor import HostArray
@@ -31,7 +31,7 @@ _POISON = 0xFF
 class EmulatedDevice(Device):
     name = "cuda-emu"
     capability = 80
-    chip = Chip(108, 164 * 1024, 163 * 1024)  # an A100's
+    properties = DeviceProperties(108, 164 * 1024, 163 * 1024)  # an A100's
     is_emulated = True
 
     def __init__(self) -> None:
@@ -88,7 +88,7 @@ class EmulatedDevice(Device):
 
     def bind(self, launch: Launch, stream: Stream = Stream.COMPUTE) -> Call:
         self.refuse_in_capture("loading a kernel")
-        if launch.shared_bytes > self.chip.max_block_shared_bytes:
+        if launch.shared_bytes > self.properties.max_block_shared_bytes:
             raise KernelError(f"{launch.kernel}: {launch.shared_bytes} bytes of shared memory are more than there are")
         kernel = BoundKernel(self._load(launch.module), launch)
         return partial(self._submit, stream, Work(launch.kernel, partial(self._run, kernel), kernel.arrays))
@@ -149,11 +149,11 @@ class _EmulatedEvent(Event):
             self._device.streams.submit(stream, Work("an event", self._reach))
         self._clock = self._device.streams.now(stream)
 
-    def hold_back(self, stream: Stream) -> None:
+    def wait(self, stream: Stream) -> None:
         self._device.refuse_in_capture("an event")
         self._device.streams.follow(stream, self._clock)
 
-    def wait(self) -> None:
+    def synchronize(self) -> None:
         self._device.refuse_in_capture("a wait by the host")
         self._device.streams.run_until(self._clock)
 

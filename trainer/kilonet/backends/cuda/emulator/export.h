@@ -75,13 +75,16 @@ struct Exported<KERNEL_FUNCTION> {
 
     // Reading the arguments is not one of the kernel's own accesses.
     template <std::size_t... INDEX>
-    __attribute__((no_sanitize("thread"), noinline)) static void unpack(void* const* arguments, std::index_sequence<INDEX...>) {
+    __attribute__((no_sanitize("thread"), noinline)) static void unpack(void* const* arguments,
+                                                                        std::index_sequence<INDEX...>) {
         KERNEL_FUNCTION(*static_cast<const Parameters*>(arguments[INDEX])...);
     }
 
     static void call(void* const* arguments) { unpack(arguments, std::index_sequence_for<Parameters...>()); }
 
-    static constexpr Kernel describe_kernel(int max_threads) { return {call, max_threads, sizeof...(Parameters), parameters}; }
+    static constexpr Kernel describe_kernel(int max_threads) {
+        return {call, max_threads, sizeof...(Parameters), parameters};
+    }
 };
 
 }  // namespace emulator

@@ -41,7 +41,9 @@ inline void read_shared(const void* address, size_t bytes, short reader) {
     for (size_t index = offset / 4; 4 * index < offset + bytes; ++index) {
         SharedWord& word = shared_words[index];
         if (word.write_epoch < block_start_epoch) fail("reads shared byte %zu, which was never written", 4 * index);
-        if (word.writer == COPY_IN_FLIGHT) fail("race: reads shared byte %zu while a cp.async to it is in flight", 4 * index);
+        if (word.writer == COPY_IN_FLIGHT) {
+            fail("race: reads shared byte %zu while a cp.async to it is in flight", 4 * index);
+        }
         if (word.write_epoch == epoch && word.writer != reader) {
             fail("race: reads shared byte %zu with no barrier since thread %d wrote it", 4 * index, word.writer);
         }
@@ -64,7 +66,8 @@ inline void write_shared(const void* address, size_t bytes, short writer) {
         if (word.write_epoch >= block_start_epoch && word.writer == COPY_IN_FLIGHT) {
             fail("race: writes shared byte %zu while a cp.async to it is in flight", 4 * index);
         }
-        if ((word.read_epoch == epoch && word.reader != current) || (word.write_epoch == epoch && word.writer != current)) {
+        if ((word.read_epoch == epoch && word.reader != current) ||
+            (word.write_epoch == epoch && word.writer != current)) {
             fail("race: writes shared byte %zu with no barrier since another thread used it", 4 * index);
         }
     }
@@ -93,7 +96,8 @@ inline void access_global(const void* pointer, size_t bytes, bool is_write) {
 }
 
 inline bool is_on_own_stack(const void* address) {
-    return reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(stacks + current * STACK_BYTES) < STACK_BYTES;
+    return reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(stacks + current * STACK_BYTES) <
+           STACK_BYTES;
 }
 
 inline void note_banks(const void* code, const void* address, size_t bytes) {

@@ -42,23 +42,23 @@ DEVICE unsigned round_to_bf16(float value) {
 
 DEVICE unsigned pack_bf16(float low, float high) { return round_to_bf16(low) | round_to_bf16(high) << 16; }
 
-using emulator::commit_copies;
-using emulator::copy_async;
+using emulator::cp_async_commit;
+using emulator::cp_async;
 using emulator::raise_flag;
 using emulator::shuffle_xor;
 
 template <int PENDING>
-DEVICE void wait_for_copies() {
-    emulator::wait_for_copies(PENDING);
+DEVICE void cp_async_wait() {
+    emulator::cp_async_wait(PENDING);
 }
 
 template <bool TRANSPOSE>
-DEVICE void load_matrices(unsigned (&fragment)[4], const void* row) {
-    emulator::load_matrices(fragment, row, TRANSPOSE);
+DEVICE void ldmatrix(unsigned (&fragment)[4], const void* row) {
+    emulator::ldmatrix(fragment, row, TRANSPOSE);
 }
 
 template <int M, int N>
-DEVICE void multiply_fragments(float (&sums)[M][N][4], const unsigned (&a)[M][4], const unsigned (&b)[N][2]) {
+DEVICE void mma_sync(float (&acc)[M][N][4], const unsigned (&a)[M][4], const unsigned (&b)[N][2]) {
     static_assert(M <= emulator::MAX_FRAGMENTS && N <= emulator::MAX_FRAGMENTS);
-    emulator::multiply_fragments(&sums[0][0][0], &a[0][0], &b[0][0], M, N);
+    emulator::mma_sync(&acc[0][0][0], &a[0][0], &b[0][0], M, N);
 }

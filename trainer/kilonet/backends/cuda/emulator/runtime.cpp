@@ -41,7 +41,7 @@ float shuffle_xor(float value, int lane_mask) {
 }
 
 // A copy lands at the last moment that the hardware allows: the wait that covers it.
-void copy_async(void* target, const void* source, bool inside) {
+void cp_async(void* target, const void* source, bool inside) {
     PendingCopy copy{target, {}, threads[current].open_group};
     if (inside) {
         access_global(source, sizeof copy.bytes, false);
@@ -52,9 +52,9 @@ void copy_async(void* target, const void* source, bool inside) {
     threads[current].copies.push_back(copy);
 }
 
-void commit_copies() { ++threads[current].open_group; }
+void cp_async_commit() { ++threads[current].open_group; }
 
-void wait_for_copies(int pending) {
+void cp_async_wait(int pending) {
     std::vector<PendingCopy>& copies = threads[current].copies;
     auto copy = copies.begin();
     for (; copy != copies.end() && copy->group < threads[current].open_group - pending; ++copy) {
@@ -70,7 +70,7 @@ struct MatrixLoad {
 };
 
 template <bool TRANSPOSE>
-static void load_matrices_warp(Thread* lanes) {
+static void ldmatrix_warp(Thread* lanes) {
     for (int matrix = 0; matrix < 4; ++matrix) {
         const uint16_t* rows[8];
         int offsets[8];
@@ -82,19 +82,20 @@ static void load_matrices_warp(Thread* lanes) {
         if (counting) banks.count(offsets, 8);
         for (int lane = 0; lane < WARP; ++lane) {
             const int g = lane / 4, c = 2 * (lane % 4);
-            const unsigned low = TRANSPOSE ? rows[c][g] : rows[g][c], high = TRANSPOSE ? rows[c + 1][g] : rows[g][c + 1];
+            const unsigned low = TRANSPOSE ? rows[c][g] : rows[g][c],
+                           high = TRANSPOSE ? rows[c + 1][g] : rows[g][c + 1];
             static_cast<MatrixLoad*>(lanes[lane].operands)->fragment[matrix] = low | high << 16;
         }
     }
 }
 
-void load_matrices(unsigned* fragment, const void* row, bool transpose) {
+void ldmatrix(unsigned* fragment, const void* row, bool transpose) {
     MatrixLoad operands{fragment, static_cast<const uint16_t*>(row)};
-    join_collective(transpose ? load_matrices_warp<true> : load_matrices_warp<false>, &operands);
+    join_collective(transpose ? ldmatrix_warp<true> : ldmatrix_warp<false>, &operands);
 }
 
 struct Multiplication {
-    float* sums;
+    float* acc;
     const unsigned *a, *b;
     int down, across;
 };
@@ -106,42 +107,42 @@ static float half_of(unsigned pair, int half) { return __builtin_bit_cast(float,
 
 // Register i of A holds row g + 8 (i % 2), depths c + 8 (i / 2) and the next.
 // Register i of B holds column g, depths c + 8 i and the next.
-static void multiply_warp(Thread* lanes) {
+static void mma_sync_warp(Thread* lanes) {
     const auto of = [&](int lane) { return static_cast<Multiplication*>(lanes[lane].operands); };
     const int down = of(0)->down, across = of(0)->across;
     static Quad left[MAX_FRAGMENTS][8][16], right[MAX_FRAGMENTS][4][16];
-    for (int depth = 0; depth < 16; ++depth) {
-        const int holder = depth % 8 / 2, far = depth / 8, half = depth % 2;
+    for (int k = 0; k < 16; ++k) {
+        const int holder = k % 8 / 2, far = k / 8, half = k % 2;
         for (int m = 0; m < down; ++m) {
             for (int g = 0; g < 8; ++g) {
                 const unsigned* a = of(4 * g + holder)->a + 4 * m + 2 * far;
                 const float upper = half_of(a[0], half), lower = half_of(a[1], half);
-                left[m][g][depth] = Quad{upper, upper, lower, lower};
+                left[m][g][k] = Quad{upper, upper, lower, lower};
             }
         }
         for (int n = 0; n < across; ++n) {
             for (int c = 0; c < 8; c += 2) {
                 const float even = half_of(of(4 * c + holder)->b[2 * n + far], half);
                 const float odd = half_of(of(4 * (c + 1) + holder)->b[2 * n + far], half);
-                right[n][c / 2][depth] = Quad{even, odd, even, odd};
+                right[n][c / 2][k] = Quad{even, odd, even, odd};
             }
         }
     }
     for (int lane = 0; lane < WARP; ++lane) {
-        Quad* sums = reinterpret_cast<Quad*>(of(lane)->sums);
+        Quad* acc = reinterpret_cast<Quad*>(of(lane)->acc);
         for (int m = 0; m < down; ++m) {
             for (int n = 0; n < across; ++n) {
                 Quad sum = {};
-                for (int depth = 0; depth < 16; ++depth) sum += left[m][lane / 4][depth] * right[n][lane % 4][depth];
-                sums[m * across + n] += sum;
+                for (int k = 0; k < 16; ++k) sum += left[m][lane / 4][k] * right[n][lane % 4][k];
+                acc[m * across + n] += sum;
             }
         }
     }
 }
 
-void multiply_fragments(float* sums, const unsigned* a, const unsigned* b, int down, int across) {
-    Multiplication operands{sums, a, b, down, across};
-    join_collective(multiply_warp, &operands);
+void mma_sync(float* acc, const unsigned* a, const unsigned* b, int down, int across) {
+    Multiplication operands{acc, a, b, down, across};
+    join_collective(mma_sync_warp, &operands);
 }
 
 struct Launch {
@@ -168,8 +169,8 @@ static int64_t bits_set(const std::vector<std::vector<uint16_t>>& maps) {
 __attribute__((noinline)) static void run_grid(const Launch& launch) {
     for (int index = 0; index < launch.threads; ++index) start_fiber(index);
     const uint64_t blocks = uint64_t{grid.x} * grid.y * grid.z;
-    for (uint64_t turn = 0; turn < blocks; ++turn) {
-        const uint64_t index = launch.reverse ? blocks - 1 - turn : turn;
+    for (uint64_t step = 0; step < blocks; ++step) {
+        const uint64_t index = launch.reverse ? blocks - 1 - step : step;
         block = {unsigned(index % grid.x), unsigned(index / grid.x % grid.y), unsigned(index / grid.x / grid.y)};
         run_block(launch.threads, launch.reverse);
     }

@@ -16,11 +16,11 @@ __attribute__((const)) void* shared_base();
 void barrier(int line);
 void raise_flag(long long* flag);
 float shuffle_xor(float value, int lane_mask);
-void copy_async(void* shared, const void* global, bool inside);
-void commit_copies();
-void wait_for_copies(int pending);
-void load_matrices(unsigned* fragment, const void* row, bool transpose);
-void multiply_fragments(float* sums, const unsigned* a, const unsigned* b, int down, int across);
+void cp_async(void* shared, const void* global, bool inside);
+void cp_async_commit();
+void cp_async_wait(int pending);
+void ldmatrix(unsigned* fragment, const void* row, bool transpose);
+void mma_sync(float* acc, const unsigned* a, const unsigned* b, int down, int across);
 
 constexpr int MAX_FRAGMENTS = 8;
 

@@ -43,8 +43,8 @@ struct Thread {
     int open_group;
 };
 
-inline char* const stacks = static_cast<char*>(
-    mmap(nullptr, MAX_THREADS * STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+inline char* const stacks = static_cast<char*>(mmap(nullptr, MAX_THREADS* STACK_BYTES, PROT_READ | PROT_WRITE,
+                                                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
 inline Thread threads[MAX_THREADS];
 inline int current;
 inline uint3 block, grid;
@@ -62,7 +62,8 @@ __attribute__((noinline)) inline void switch_context(Context from, Context to) {
 
 // Ends the launch. The fibers are abandoned, and own nothing.
 [[noreturn]] __attribute__((format(printf, 1, 2))) inline void fail(const char* format, ...) {
-    const int used = snprintf(failure, sizeof failure, "block (%u, %u, %u), thread %d: ", block.x, block.y, block.z, current);
+    const int used =
+        snprintf(failure, sizeof failure, "block (%u, %u, %u), thread %d: ", block.x, block.y, block.z, current);
     va_list values;
     va_start(values, format);
     vsnprintf(failure + used, sizeof failure - used, format, values);
@@ -108,12 +109,12 @@ inline void run_warp(int first, bool reverse) {
     Thread* lanes = threads + first;
     for (;;) {
         int joined = 0;
-        for (int turn = 0; turn < WARP; ++turn) {
-            current = first + (reverse ? WARP - 1 - turn : turn);
+        for (int step = 0; step < WARP; ++step) {
+            current = first + (reverse ? WARP - 1 - step : step);
             if (threads[current].state == State::READY) switch_context(scheduler_context, threads[current].context);
             joined += threads[current].state == State::AT_COLLECTIVE;
         }
-        if (counting) banks.warp_meets();
+        if (counting) banks.warp_converges();
         if (joined == 0) return;
         for (int lane = 0; lane < WARP; ++lane) {
             current = first + lane;
@@ -131,7 +132,9 @@ inline void run_block(int thread_count, bool reverse) {
     block_start_epoch = ++epoch;
     do {
         for (int index = 0; index < thread_count; ++index) threads[index].state = State::READY;
-        for (int first = 0; first < thread_count; first += WARP) run_warp(reverse ? thread_count - WARP - first : first, reverse);
+        for (int first = 0; first < thread_count; first += WARP) {
+            run_warp(reverse ? thread_count - WARP - first : first, reverse);
+        }
         for (current = 0; current < thread_count; ++current) {
             const Thread& thread = threads[current];
             if (thread.state != threads[0].state ||

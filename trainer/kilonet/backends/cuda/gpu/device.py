@@ -15,7 +15,7 @@ from kilonet.backends.cuda.device import Device, Event
 from kilonet.backends.cuda.gpu.compiler import cubin_file
 from kilonet.backends.cuda.gpu.discovery import Gpu, cuda_versions
 from kilonet.backends.cuda.launch import DeviceArray, Launch, encode
-from kilonet.backends.cuda.launchers.tiles import Chip
+from kilonet.backends.cuda.launchers.tiles import DeviceProperties
 from kilonet.backends.cuda.sources import Module
 from kilonet.errors import InputError
 from kilonet.graph.tensor import HostArray
@@ -30,10 +30,10 @@ class CupyEvent(Event):
     def record(self, stream: Stream) -> None:
         self._event.record(self._streams[stream])
 
-    def hold_back(self, stream: Stream) -> None:
+    def wait(self, stream: Stream) -> None:
         self._streams[stream].wait_event(self._event)
 
-    def wait(self) -> None:
+    def synchronize(self) -> None:
         self._event.synchronize()
 
     def seconds_since(self, earlier: Event) -> float:
@@ -48,7 +48,7 @@ class CupyDevice(Device):
         self.name = f"cuda:{gpu.index}, {gpu.name}"
         self.capability = gpu.capability
         sizes = runtime.getDeviceProperties(gpu.index)
-        self.chip = Chip(
+        self.properties = DeviceProperties(
             sizes["multiProcessorCount"], sizes["sharedMemPerMultiprocessor"], sizes["sharedMemPerBlockOptin"]
         )
         self._is_integrated = bool(sizes["integrated"])
@@ -126,7 +126,7 @@ class CupyDevice(Device):
     def synchronize(self) -> None:
         for stream in Stream:
             self._idle.record(stream)
-            self._idle.wait()
+            self._idle.synchronize()
 
     def _copy(self, target: int, source: int, nbytes: int, kind: int, stream: Stream) -> None:
         runtime.memcpyAsync(target, source, nbytes, kind, self.streams[stream].ptr)

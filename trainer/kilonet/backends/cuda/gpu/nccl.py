@@ -58,7 +58,7 @@ class NcclGroup:
             self.bind_allreduce(array)()
             device.download(values, array, Stream.NETWORK)
             done.record(Stream.NETWORK)
-            done.wait()
+            done.synchronize()
             if not np.array_equal(values, self._size * pattern + sum(range(self._size))):
                 raise RuntimeError(f"an allreduce of {nbytes:,} bytes gave a wrong sum")
 

@@ -1,7 +1,7 @@
 // Number formats and small parts that all kernels share.
 //
 // Activations are N,H,W,C of type Operand (bf16 or float, set by -DOPERAND), and all arithmetic is float32.
-// C is stored padded to a multiple of 8 with zeros, so a thread moves a Pack of 8 channels in aligned 16-byte
+// C is stored padded to a multiple of 8 with zeros, so a thread moves a Vec of 8 channels in aligned 16-byte
 // accesses. Every kernel writes the padding too.
 // Structs that come from the host hold pointers and 4-byte fields.
 #include "ptx.cuh"
@@ -13,7 +13,7 @@ struct bf16 {
 using Operand = OPERAND;
 
 constexpr int WARP = 32;
-constexpr int PACK = 8;
+constexpr int VEC_SIZE = 8;
 constexpr int BLOCK = 256;
 
 template <int N>
@@ -30,21 +30,21 @@ struct Floats {
     }
 };
 
-using Pack = Floats<PACK>;
+using Vec = Floats<VEC_SIZE>;
 
-#define FOR_EACH_IN_PACK(i) _Pragma("unroll") for (int i = 0; i < PACK; ++i)
+#define FOR_EACH_IN_VEC(i) _Pragma("unroll") for (int i = 0; i < VEC_SIZE; ++i)
 
-DEVICE Pack load_halves(const float* low_half, const float* high_half) {
+DEVICE Vec load_halves(const float* low_half, const float* high_half) {
     const float4 low = *reinterpret_cast<const float4*>(low_half), high = *reinterpret_cast<const float4*>(high_half);
     return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
 }
 
-DEVICE void store_halves(float* low_half, float* high_half, const Pack& v) {
+DEVICE void store_halves(float* low_half, float* high_half, const Vec& v) {
     *reinterpret_cast<float4*>(low_half) = float4{v[0], v[1], v[2], v[3]};
     *reinterpret_cast<float4*>(high_half) = float4{v[4], v[5], v[6], v[7]};
 }
 
-template <int N = PACK>
+template <int N = VEC_SIZE>
 DEVICE Floats<N> load(const float* source) {
     if constexpr (N == 1) {
         return {{*source}};
@@ -56,7 +56,7 @@ DEVICE Floats<N> load(const float* source) {
 DEVICE float low_bf16(unsigned pair) { return __uint_as_float(pair << 16); }
 DEVICE float high_bf16(unsigned pair) { return __uint_as_float(pair & 0xffff0000u); }
 
-template <int N = PACK>
+template <int N = VEC_SIZE>
 DEVICE Floats<N> load(const bf16* source) {
     if constexpr (N == 1) {
         return {{low_bf16(source->bits)}};
@@ -86,41 +86,42 @@ DEVICE void store(bf16* target, const Floats<N>& v) {
     }
 }
 
-DEVICE float load_one(const Operand* source) { return load<1>(source)[0]; }
-DEVICE void store_one(Operand* target, float value) { store(target, Floats<1>{{value}}); }
+DEVICE float load_scalar(const Operand* source) { return load<1>(source)[0]; }
+DEVICE void store_scalar(Operand* target, float value) { store(target, Floats<1>{{value}}); }
 
 constexpr bool IS_BF16 = sizeof(Operand) == sizeof(bf16);
 
-// A Pack as memory has it. A warp stalls where it first uses a load, so this lets it start several before it unpacks one.
-struct Held {
-    static constexpr int WORDS = PACK * sizeof(Operand) / 4;
+// A Vec as memory has it. A warp stalls where it first uses a load, so this lets it start several before it unpacks
+// one.
+struct RawVec {
+    static constexpr int WORDS = VEC_SIZE * sizeof(Operand) / 4;
     unsigned words[WORDS];
 
-    DEVICE Pack values() const {
-        Pack v;
-        FOR_EACH_IN_PACK(i) {
-            const unsigned word = words[i * WORDS / PACK];
+    DEVICE Vec unpack() const {
+        Vec v;
+        FOR_EACH_IN_VEC(i) {
+            const unsigned word = words[i * WORDS / VEC_SIZE];
             v[i] = !IS_BF16 ? __uint_as_float(word) : i % 2 ? high_bf16(word) : low_bf16(word);
         }
         return v;
     }
 };
 
-DEVICE Held hold(const Operand* source) {
-    Held held;
+DEVICE RawVec load_raw(const Operand* source) {
+    RawVec raw;
 #pragma unroll
-    for (int i = 0; i < Held::WORDS; i += 4) {
+    for (int i = 0; i < RawVec::WORDS; i += 4) {
         const uint4 four = reinterpret_cast<const uint4*>(source)[i / 4];
-        held.words[i] = four.x, held.words[i + 1] = four.y, held.words[i + 2] = four.z, held.words[i + 3] = four.w;
+        raw.words[i] = four.x, raw.words[i + 1] = four.y, raw.words[i + 2] = four.z, raw.words[i + 3] = four.w;
     }
-    return held;
+    return raw;
 }
 
 // What storing as Operands and loading again would give. A fused kernel rounds where the separate ones would have.
-DEVICE Pack as_stored(Pack v) {
+DEVICE Vec round_to_operand(Vec v) {
     if constexpr (IS_BF16) {
 #pragma unroll
-        for (int i = 0; i < PACK; i += 2) {
+        for (int i = 0; i < VEC_SIZE; i += 2) {
             const unsigned pair = pack_bf16(v[i], v[i + 1]);
             v[i] = low_bf16(pair), v[i + 1] = high_bf16(pair);
         }
@@ -135,14 +136,14 @@ struct Slopes {
     DEVICE float at(float value) const { return value > 0.0f ? above : below; }
     DEVICE float apply(float value) const { return value * at(value); }
 
-    DEVICE Pack apply(Pack values) const {
-        FOR_EACH_IN_PACK(i) values[i] = apply(values[i]);
+    DEVICE Vec apply(Vec values) const {
+        FOR_EACH_IN_VEC(i) values[i] = apply(values[i]);
         return values;
     }
 };
 
 // Items are dealt to the threads of a one-dimensional grid in turn.
-#define FOR_EACH_ITEM(item, count) \
+#define GRID_STRIDE_LOOP(item, count) \
     for (int item = blockIdx.x * BLOCK + threadIdx.x; item < (count); item += gridDim.x * BLOCK)
 
 DEVICE int lane_index() { return threadIdx.x % WARP; }
@@ -165,7 +166,7 @@ DEVICE float negative_infinity() { return __uint_as_float(0xff800000u); }
 DEVICE float not_a_number() { return __uint_as_float(0x7fc00000u); }
 
 // Division of 0 <= n < 2^31 by a constant, as a multiplication (Granlund and Montgomery 1994).
-struct Divisor {
+struct FastDivmod {
     int value;
     unsigned multiplier;
     int shift;
@@ -174,7 +175,7 @@ struct Divisor {
         int quotient, remainder;
     };
 
-    DEVICE Result divide(int n) const {
+    DEVICE Result divmod(int n) const {
         const unsigned long long product = static_cast<unsigned long long>(static_cast<unsigned>(n)) * multiplier;
         const int quotient = static_cast<int>(product >> shift);
         return {quotient, n - quotient * value};

@@ -3,13 +3,13 @@
 // The input pixels at (top + i * stride, left + j * stride) are one phase. The same taps reach all of them, and a tile
 // lies within one phase, so no zeros are multiplied and each dx is gathered once. Neighbouring tiles take the phases
 // of the same pixels, and so share dy in L2.
-#include "channel_sums.cuh"
+#include "channel_reduce.cuh"
 #include "gemm.cuh"
 
 struct Phases {
-    Divisor count, across, stride;
+    FastDivmod count, across, stride;
     int pad, kernel_rows, kernel_columns;
-    Divisor more_taps_across, fewer_taps_across;  // a phase has one or the other
+    FastDivmod more_taps_across, fewer_taps_across;  // a phase has one or the other
 };
 
 // Along one axis, for the inputs from `first` on.
@@ -18,9 +18,9 @@ struct PhaseAxis {
     int origin;  // the output from which the first tap reaches the first input; later taps come from earlier outputs
 
     DEVICE PhaseAxis(const Phases& phases, int first, int kernel) : first(first) {
-        const auto [output, tap] = phases.stride.divide(first + phases.pad);
+        const auto [output, tap] = phases.stride.divmod(first + phases.pad);
         origin = output, first_tap = tap;
-        taps = phases.stride.divide(kernel - tap + phases.stride.value - 1).quotient;
+        taps = phases.stride.divmod(kernel - tap + phases.stride.value - 1).quotient;
     }
 };
 
@@ -31,15 +31,15 @@ struct NormInput {
     const Operand* x;
     const float* moments;
 
-    DEVICE Pack mean(int channel) const { return x ? load(moments + channel) : Pack{}; }
-    DEVICE Held fetch(int offset) const { return x ? hold(x + offset) : Held{}; }
+    DEVICE Vec mean(int channel) const { return x ? load(moments + channel) : Vec{}; }
+    DEVICE RawVec fetch(int offset) const { return x ? load_raw(x + offset) : RawVec{}; }
 };
 
 struct Output {
     Operand* dx;
     const Operand* addend;  // may be null
     int height, width;
-    Divisor addend_stride;
+    FastDivmod addend_stride;
     int addend_height, addend_width;
     Channels channels;
     Gate gate;
@@ -57,35 +57,37 @@ struct Epilogue {
 
     // All phases have the grid of the largest, so a smaller one's last row or column lies NOWHERE.
     DEVICE Offsets locate(int row, int column) const {
-        const auto [line, j] = windows.columns.divide(row);
-        const auto [image, i] = windows.rows.divide(line);
+        const auto [line, j] = windows.columns.divmod(row);
+        const auto [image, i] = windows.rows.divmod(line);
         const int y = top + i * stride, x = left + j * stride;
         if (row >= windows.count || y >= output.height || x >= output.width) return {NOWHERE, NOWHERE};
-        const auto offset = [&](int pixel) { return pixel * output.channels.stored + output.channels.first() + column; };
-        const auto [addend_y, y_between] = output.addend_stride.divide(y);
-        const auto [addend_x, x_between] = output.addend_stride.divide(x);
+        const auto offset = [&](int pixel) {
+            return pixel * output.channels.stored + output.channels.first() + column;
+        };
+        const auto [addend_y, y_between] = output.addend_stride.divmod(y);
+        const auto [addend_x, x_between] = output.addend_stride.divmod(x);
         const bool adds = output.addend && y_between == 0 && x_between == 0;
         return {offset((image * output.height + y) * output.width + x),
                 adds ? offset((image * output.addend_height + addend_y) * output.addend_width + addend_x) : NOWHERE};
     }
 
-    DEVICE void write_values(const Result& result) const {
-        result.for_each_value([&](int row, int column, float sum) {
+    DEVICE void write_scalars(const ResultTile& result) const {
+        result.for_each_scalar([&](int row, int column, float sum) {
             const Offsets at = locate(row, column);
-            if (at.addend != NOWHERE) sum += load_one(output.addend + at.addend);
-            if (at.dx != NOWHERE) store_one(output.dx + at.dx, sum);
+            if (at.addend != NOWHERE) sum += load_scalar(output.addend + at.addend);
+            if (at.dx != NOWHERE) store_scalar(output.dx + at.dx, sum);
         });
     }
 
     struct Fetched {
         int offset;
-        Held addend, mask, x, shortcut_x;
+        RawVec addend, mask, x, shortcut_x;
     };
 
     DEVICE Fetched fetch(int row, int column) const {
         const Offsets at = locate(row, column);
         Fetched found = {at.dx};
-        if (at.addend != NOWHERE) found.addend = hold(output.addend + at.addend);
+        if (at.addend != NOWHERE) found.addend = load_raw(output.addend + at.addend);
         if (at.dx != NOWHERE) {
             found.mask = output.gate.fetch(at.dx);
             found.x = output.norm.fetch(at.dx);
@@ -95,35 +97,37 @@ struct Epilogue {
     }
 
     // The sums are of g as stored, and of g (x - mean) for each batch norm.
-    DEVICE void write_packs(const Result& result) const {
+    DEVICE void write_vecs(const ResultTile& result) const {
         // As many rows' loads are in flight together as the registers hold.
-        constexpr int AHEAD = TENSOR_CORES ? RUN_ROWS : 1;
+        constexpr int PREFETCH = TENSOR_CORES ? RUN_ROWS : 1;
         const int channel = result.column();
         const Affine affine = output.gate.norm.at(channel);
-        const Pack mean = output.norm.mean(channel), shortcut_mean = output.shortcut.mean(channel);
+        const Vec mean = output.norm.mean(channel), shortcut_mean = output.shortcut.mean(channel);
         result.for_each_run([&](int run) {
-            Pack plain = {}, weighted = {}, shortcut_weighted = {};
-            Fetched fetched[AHEAD];
+            Vec plain = {}, weighted = {}, shortcut_weighted = {};
+            Fetched fetched[PREFETCH];
             FOR_EACH_IN_RUN(i) {
-                if (i % AHEAD == 0) {
+                if (i % PREFETCH == 0) {
 #pragma unroll
-                    for (int next = 0; next < AHEAD; ++next) fetched[next] = fetch(result.first_row + run + i + next, channel);
+                    for (int next = 0; next < PREFETCH; ++next) {
+                        fetched[next] = fetch(result.first_row + run + i + next, channel);
+                    }
                 }
-                const Fetched& own = fetched[i % AHEAD];
-                if (own.offset == NOWHERE) continue;
-                const Pack x = own.x.values(), shortcut_x = own.shortcut_x.values();
-                Pack g = result.pack(run + i);
-                g += own.addend.values();
-                g = as_stored(output.gate.apply(g, own.mask, affine, x));
-                store(output.dx + own.offset, g);
+                const Fetched& inputs = fetched[i % PREFETCH];
+                if (inputs.offset == NOWHERE) continue;
+                const Vec x = inputs.x.unpack(), shortcut_x = inputs.shortcut_x.unpack();
+                Vec g = result.vec(run + i);
+                g += inputs.addend.unpack();
+                g = round_to_operand(output.gate.apply(g, inputs.mask, affine, x));
+                store(output.dx + inputs.offset, g);
                 plain += g;
-                FOR_EACH_IN_PACK(c) {
+                FOR_EACH_IN_VEC(c) {
                     weighted[c] = fmaf(g[c], x[c] - mean[c], weighted[c]);
                     shortcut_weighted[c] = fmaf(g[c], shortcut_x[c] - shortcut_mean[c], shortcut_weighted[c]);
                 }
             }
-            if (output.norm.x) result.keep_sum(run, 0, plain), result.keep_sum(run, 1, weighted);
-            if (output.shortcut.x) result.keep_sum(run, 2, shortcut_weighted);
+            if (output.norm.x) result.save_sum(run, 0, plain), result.save_sum(run, 1, weighted);
+            if (output.shortcut.x) result.save_sum(run, 2, shortcut_weighted);
         });
     }
 };
@@ -131,13 +135,14 @@ struct Epilogue {
 // Overwrites dx and, if there is a batch norm, `sums`, with one part for each row of tiles. `windows` runs backward
 // over dy; where it starts and which taps it has are left to the phase. A phase with no taps still writes its pixels.
 KERNEL(THREADS) conv_backward_input(const Operand* dy, const Operand* weight, Output output, Partials sums,
-                                    Windows windows, Phases phases, Divisor tiles_across) {
-    const auto [part, across] = tiles_across.divide(blockIdx.x);
-    const auto [down, phase] = phases.count.divide(part);
-    const auto [top, left] = phases.across.divide(phase);
+                                    Windows windows, Phases phases, FastDivmod tiles_across) {
+    const auto [part, across] = tiles_across.divmod(blockIdx.x);
+    const auto [down, phase] = phases.count.divmod(part);
+    const auto [top, left] = phases.across.divmod(phase);
     const PhaseAxis rows(phases, top, phases.kernel_rows), columns(phases, left, phases.kernel_columns);
     windows.top = rows.origin, windows.left = columns.origin;
-    windows.taps_across = columns.taps == phases.more_taps_across.value ? phases.more_taps_across : phases.fewer_taps_across;
+    windows.taps_across =
+        columns.taps == phases.more_taps_across.value ? phases.more_taps_across : phases.fewer_taps_across;
     windows.size = rows.taps * columns.taps * windows.channels.value;
 
     const int stride = phases.stride.value, column_step = output.channels.per_group;
@@ -146,13 +151,13 @@ KERNEL(THREADS) conv_backward_input(const Operand* dy, const Operand* weight, Ou
                          stride * column_step, filter_step};
     const Operand* group_weight = weight + blockIdx.y * windows.channels.value * filter_step;
     const PhaseWeights weights{{group_weight, windows.size, column_step}, windows.taps_across, windows.channels, taps};
-    const Work work{down * TILE_ROWS, across * TILE_COLUMNS, 0, windows.size};
-    multiply_tile<Depth::COLUMNS, Depth::ROWS>(PatchMatrix<false>(dy, windows, blockIdx.y, {}), weights, work);
+    const BlockWork work{down * TILE_ROWS, across * TILE_COLUMNS, 0, windows.size};
+    gemm_mainloop<KAxis::COLUMNS, KAxis::ROWS>(Im2colMatrix<false>(dy, windows, blockIdx.y, {}), weights, work);
 
-    const Result result(work, windows.count, output.channels.to_write());
+    const ResultTile result(work, windows.count, output.channels.to_write());
     const Epilogue epilogue{output, windows, stride, top, left};
-    if (goes_by_value()) return epilogue.write_values(result);
-    if (result.has_column()) epilogue.write_packs(result);
+    if (uses_scalar_epilogue()) return epilogue.write_scalars(result);
+    if (result.has_column()) epilogue.write_vecs(result);
     if (output.norm.x && result.finish_runs()) {
         for (int which = 0; which < (output.shortcut.x ? 3 : 2); ++which) {
             *sums.at(which, part, work.first_column + result.summed_column()) = result.total(which);

@@ -1,4 +1,4 @@
-// The activations of graph/curves.py, and their gradients. An item is one Pack. All outputs are overwritten.
+// The activations of graph/curves.py, and their gradients. An item is one Vec. All outputs are overwritten.
 #include "common.cuh"
 
 enum Curve : int { BENDS, LOGISTIC, TANH, LOGGY, ELU, SELU, STAIR, SWISH, MISH };
@@ -65,21 +65,21 @@ struct Function {
     }
 };
 
-KERNEL(BLOCK) bend(const Operand* x, Operand* y, int packs, Divisor packs_a_pixel, int channels, Function function) {
-    FOR_EACH_ITEM(pack, packs) {
-        const int first_channel = packs_a_pixel.divide(pack).remainder * PACK;
-        Pack value = load(x + pack * PACK);
+KERNEL(BLOCK) bend(const Operand* x, Operand* y, int vecs, FastDivmod vecs_per_pixel, int channels, Function function) {
+    GRID_STRIDE_LOOP(vec, vecs) {
+        const int first_channel = vecs_per_pixel.divmod(vec).remainder * VEC_SIZE;
+        Vec value = load(x + vec * VEC_SIZE);
         // Some curves miss the origin, and would fill the padding.
-        FOR_EACH_IN_PACK(i) value[i] = first_channel + i < channels ? function.at(value[i]).value : 0.0f;
-        store(y + pack * PACK, value);
+        FOR_EACH_IN_VEC(i) value[i] = first_channel + i < channels ? function.at(value[i]).value : 0.0f;
+        store(y + vec * VEC_SIZE, value);
     }
 }
 
-KERNEL(BLOCK) bend_backward(const Operand* x, const Operand* dy, Operand* dx, int packs, Function function) {
-    FOR_EACH_ITEM(pack, packs) {
-        const Pack input = load(x + pack * PACK);
-        Pack gradient = load(dy + pack * PACK);
-        FOR_EACH_IN_PACK(i) gradient[i] *= function.at(input[i]).slope;
-        store(dx + pack * PACK, gradient);
+KERNEL(BLOCK) bend_backward(const Operand* x, const Operand* dy, Operand* dx, int vecs, Function function) {
+    GRID_STRIDE_LOOP(vec, vecs) {
+        const Vec input = load(x + vec * VEC_SIZE);
+        Vec gradient = load(dy + vec * VEC_SIZE);
+        FOR_EACH_IN_VEC(i) gradient[i] *= function.at(input[i]).slope;
+        store(dx + vec * VEC_SIZE, gradient);
     }
 }

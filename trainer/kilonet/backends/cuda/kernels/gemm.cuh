@@ -12,11 +12,11 @@
 #if TENSOR_CORES
 #include "gemm_tensor_core.cuh"
 #else
-#include "gemm_plain.cuh"
+#include "gemm_simt.cuh"
 #endif
 
-// Only the plain tile is given groups that are not whole Packs wide. No fusion applies to groups.
-DEVICE bool goes_by_value() { return !TENSOR_CORES && gridDim.y > 1; }
+// Only the plain tile is given groups that are not whole Vecs wide. No fusion applies to groups.
+DEVICE bool uses_scalar_epilogue() { return !TENSOR_CORES && gridDim.y > 1; }
 
 // The channels of an activation, shared between the groups.
 struct Channels {

@@ -9,7 +9,7 @@ struct ResponseNorm {
     DEVICE float base(const Operand* pixel, int channel, int channels) const {
         float sum = 0.0f;
         for (int c = max(channel - before, 0); c <= min(channel + after, channels - 1); ++c) {
-            const float value = load_one(pixel + c);
+            const float value = load_scalar(pixel + c);
             sum += value * value;
         }
         return kappa + alpha * sum;
@@ -18,25 +18,25 @@ struct ResponseNorm {
 
 // The padding needs no special case: its zeros add nothing to a sum, and give zeros.
 KERNEL(BLOCK) local_response_forward(const Operand* x, Operand* y, int elements, int channels, ResponseNorm norm) {
-    FOR_EACH_ITEM(element, elements) {
+    GRID_STRIDE_LOOP(element, elements) {
         const int channel = element % channels;
         const float base = norm.base(x + element - channel, channel, channels);
-        store_one(y + element, load_one(x + element) * powf(base, -norm.beta));
+        store_scalar(y + element, load_scalar(x + element) * powf(base, -norm.beta));
     }
 }
 
 KERNEL(BLOCK) local_response_backward(const Operand* x, const Operand* dy, Operand* dx, int elements, int channels,
                                       ResponseNorm norm) {
-    FOR_EACH_ITEM(element, elements) {
+    GRID_STRIDE_LOOP(element, elements) {
         const int channel = element % channels, pixel = element - channel;
         float direct = 0.0f, through_sums = 0.0f;
         // This channel lies in the windows of channels c - after to c + before.
         for (int c = max(channel - norm.after, 0); c <= min(channel + norm.before, channels - 1); ++c) {
             const float base = norm.base(x + pixel, c, channels);
-            const float scaled = load_one(dy + pixel + c) * powf(base, -norm.beta);
+            const float scaled = load_scalar(dy + pixel + c) * powf(base, -norm.beta);
             if (c == channel) direct = scaled;
-            through_sums += scaled * load_one(x + pixel + c) / base;
+            through_sums += scaled * load_scalar(x + pixel + c) / base;
         }
-        store_one(dx + element, direct - 2.0f * norm.alpha * norm.beta * load_one(x + element) * through_sums);
+        store_scalar(dx + element, direct - 2.0f * norm.alpha * norm.beta * load_scalar(x + element) * through_sums);
     }
 }

@@ -1,7 +1,7 @@
 // Losses and top-k. A warp takes one image, and its lanes take the classes in turn.
 // x and dx have padded rows, and `scores` does not. `totals` is added to; every other output is overwritten.
 #include "mixup.cuh"
-#include "sums.cuh"
+#include "gradient_buffer.cuh"
 
 constexpr int TOP_K = 5;
 
@@ -11,9 +11,9 @@ struct Logits {
 
 DEVICE float log_sum_exp(const Operand* row, int classes, float scale) {
     float largest = negative_infinity(), sum = 0.0f;
-    for (int c = lane_index(); c < classes; c += WARP) largest = fmaxf(largest, scale * load_one(row + c));
+    for (int c = lane_index(); c < classes; c += WARP) largest = fmaxf(largest, scale * load_scalar(row + c));
     largest = warp_max(largest);
-    for (int c = lane_index(); c < classes; c += WARP) sum += expf(scale * load_one(row + c) - largest);
+    for (int c = lane_index(); c < classes; c += WARP) sum += expf(scale * load_scalar(row + c) - largest);
     return largest + logf(warp_sum(sum));
 }
 
@@ -43,12 +43,12 @@ struct ImageLoss {
 
     DEVICE void write(int c, float score, float gradient) const {
         scores[c] = score;
-        if (dx) store_one(dx + c, gradient * gradient_scale);
+        if (dx) store_scalar(dx + c, gradient * gradient_scale);
     }
 
     // Zeroes the padding of dx, and stores the sum of the lanes' terms as the image's loss.
     DEVICE void finish(float sum) const {
-        if (const int c = logits.classes + lane_index(); dx && c < logits.stored_classes) store_one(dx + c, 0.0f);
+        if (const int c = logits.classes + lane_index(); dx && c < logits.stored_classes) store_scalar(dx + c, 0.0f);
         sum = warp_sum(sum);
         if (lane_index() == 0) *loss = sum;
     }
@@ -58,7 +58,7 @@ struct ImageLoss {
 DEVICE ImageLoss image_loss(const Operand* x, const int* labels, const float* mixup_params, float* scores,
                             float* losses, Operand* dx, Logits logits, float smoothing, float gradient_scale) {
     const int image = warp_in_grid(), first = image * logits.stored_classes;
-    const float share = mixup_params ? mixup_params[image * BLEND_FLOATS + LABEL_SHARE] : 1.0f;
+    const float share = mixup_params ? mixup_params[image * MIXUP_FLOATS + LABEL_SHARE] : 1.0f;
     const Targets targets = {labels[image], labels[partner_of(image, logits.images)], share, smoothing};
     Operand* dx_row = dx ? dx + first : nullptr;
     return {x + first, scores + image * logits.classes, losses + image, dx_row, logits, targets, gradient_scale};
@@ -75,7 +75,7 @@ KERNEL(BLOCK) softmax_cross_entropy(const Operand* x, const int* labels, const f
         const float normalizer = log_sum_exp(image.x + start, width, inverse_temperature);
         const float group_target = image.targets.of(start, width, logits.classes);
         for (int c = start + lane_index(); c < start + width; c += WARP) {
-            const float log_score = inverse_temperature * load_one(image.x + c) - normalizer;
+            const float log_score = inverse_temperature * load_scalar(image.x + c) - normalizer;
             const float score = expf(log_score), target = image.target(c);
             image.write(c, score, inverse_temperature * (score * group_target - target));
             sum -= target * log_score;
@@ -92,7 +92,7 @@ KERNEL(BLOCK) binary_cross_entropy(const Operand* x, const int* labels, const fl
     const ImageLoss image = image_loss(x, labels, mixup_params, scores, losses, dx, logits, smoothing, gradient_scale);
     float sum = 0.0f;
     for (int c = lane_index(); c < logits.classes; c += WARP) {
-        const float value = load_one(image.x + c), score = 1.0f / (1.0f + expf(-value));
+        const float value = load_scalar(image.x + c), score = 1.0f / (1.0f + expf(-value));
         float target = image.target(c);
         if (threshold >= 0.0f) target = target > threshold ? 1.0f : 0.0f;
         image.write(c, score, (score - target) / logits.classes);
@@ -107,7 +107,7 @@ KERNEL(BLOCK) squared_error(const Operand* x, const int* labels, const float* mi
     const ImageLoss image = image_loss(x, labels, mixup_params, scores, losses, dx, logits, smoothing, gradient_scale);
     float sum = 0.0f;
     for (int c = lane_index(); c < logits.classes; c += WARP) {
-        const float value = load_one(image.x + c), error = value - image.target(c);
+        const float value = load_scalar(image.x + c), error = value - image.target(c);
         image.write(c, value, 2.0f * error);
         sum += error * error;
     }
@@ -121,14 +121,16 @@ DEVICE void find_label_ranks(const Score* x, const int* labels, int* label_ranks
     if (image >= logits.images) return;
     const Score* row = x + image * logits.stored_classes;
     const int label = labels[image];
-    const float own = load<1>(row + label)[0];
+    const float label_score = load<1>(row + label)[0];
     float ahead = 0.0f;  // exact: there are fewer than 2^24 classes
     for (int c = lane_index(); c < logits.classes; c += WARP) {
         const float value = load<1>(row + c)[0];
-        if (value > own || (value == own && c < label)) ahead += 1.0f;
+        if (value > label_score || (value == label_score && c < label)) ahead += 1.0f;
     }
     ahead = warp_sum(ahead);
-    if (lane_index() == 0) label_ranks[image] = own == own ? static_cast<int>(ahead) : max(logits.classes, TOP_K);
+    if (lane_index() == 0) {
+        label_ranks[image] = label_score == label_score ? static_cast<int>(ahead) : max(logits.classes, TOP_K);
+    }
 }
 
 KERNEL(BLOCK) label_rank(const Operand* x, const int* labels, int* label_ranks, Logits logits) {
@@ -140,7 +142,8 @@ KERNEL(BLOCK) label_rank_by_scores(const float* x, const int* labels, int* label
 }
 
 // One warp in all.
-KERNEL(WARP) accumulate_metrics(const float* losses, const int* label_ranks, Sum* totals, int images, float scale, Adder add_to_sums) {
+KERNEL(WARP) accumulate_metrics(const float* losses, const int* label_ranks, GradValue* totals, int images, float scale,
+                                GradAccumulator accumulate) {
     float sums[3] = {};
     for (int image = lane_index(); image < images; image += WARP) {
         sums[0] += losses[image];
@@ -150,6 +153,6 @@ KERNEL(WARP) accumulate_metrics(const float* losses, const int* label_ranks, Sum
 #pragma unroll
     for (int which = 0; which < 3; ++which) {
         const float total = warp_sum(sums[which]);
-        if (lane_index() == 0) add_to_sums(totals + which, total * scale);
+        if (lane_index() == 0) accumulate(totals + which, total * scale);
     }
 }

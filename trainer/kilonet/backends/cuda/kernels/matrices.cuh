@@ -1,8 +1,8 @@
 // The matrices that an implicit GEMM multiplies. None is stored as such: each maps a row and a column to an address.
 //
 // A row and a column each resolve to a Coordinate, once, and an element lies at their sum. It is zero where the summed
-// y or x falls outside the matrix's bounds, which covers padding and partial tiles alike. Columns run along memory in
-// runs of a group's channels, so 8 columns are one aligned load wherever that count is a multiple of 8.
+// y or x falls outside the matrix's bounds, which covers padding and partial tiles alike. ChannelTiling run along
+// memory in runs of a group's channels, so 8 columns are one aligned load wherever that count is a multiple of 8.
 #include "normalization.cuh"
 
 struct Coordinate {
@@ -12,7 +12,7 @@ struct Coordinate {
 
 constexpr int FAR_OUTSIDE = -(1 << 29);
 
-struct Bounded {
+struct MatrixView {
     const Operand* data;
     int height, width;
 
@@ -28,7 +28,7 @@ struct Bounded {
     }
 };
 
-struct DenseMatrix : Bounded {
+struct DenseMatrix : MatrixView {
     unsigned row_stride;
 
     DEVICE Coordinate row(int i) const { return {i * row_stride, i, 0}; }
@@ -39,38 +39,40 @@ struct DenseMatrix : Bounded {
 // (top + i * stride + r * direction, left + j * stride + s * direction).
 struct Windows {
     int height, width, stored_channels;  // of the image
-    Divisor rows, columns;               // of the grid
+    FastDivmod rows, columns;               // of the grid
     int count;                           // in all images
     int stride, top, left, direction;
-    Divisor taps_across, channels;  // channels of one group
+    FastDivmod taps_across, channels;  // channels of one group
     int size;                       // taps * channels
 };
 
 // One row for each window, and one column for each tap and channel. With a prologue, what lies inside goes through
 // `norm` on its way into the product, and the padding stays zero.
 template <bool HAS_PROLOGUE>
-struct PatchMatrix : Bounded {
+struct Im2colMatrix : MatrixView {
     Windows windows;
     Normalization norm;
 
     static constexpr bool NORMALIZES = HAS_PROLOGUE;
 
-    DEVICE PatchMatrix(const Operand* images, const Windows& windows, int group, const Normalization& norm)
-        : Bounded{images + group * windows.channels.value, windows.height, windows.width}, windows(windows), norm(norm) {}
+    DEVICE Im2colMatrix(const Operand* images, const Windows& windows, int group, const Normalization& norm)
+        : MatrixView{images + group * windows.channels.value, windows.height, windows.width},
+          windows(windows),
+          norm(norm) {}
 
-    DEVICE int channel(int entry) const { return windows.channels.divide(entry).remainder; }
+    DEVICE int channel(int entry) const { return windows.channels.divmod(entry).remainder; }
 
     DEVICE Coordinate row(int window) const {
-        const auto [line, j] = windows.columns.divide(window);
-        const auto [image, i] = windows.rows.divide(line);
+        const auto [line, j] = windows.columns.divmod(window);
+        const auto [image, i] = windows.rows.divmod(line);
         const int y = windows.top + i * windows.stride, x = windows.left + j * windows.stride;
         const unsigned pixel = (static_cast<unsigned>(image) * height + y) * width + x;
         return {pixel * windows.stored_channels, window < windows.count ? y : FAR_OUTSIDE, x};
     }
 
     DEVICE Coordinate column(int entry) const {
-        const auto [tap, channel] = windows.channels.divide(entry);
-        const auto [r, s] = windows.taps_across.divide(tap);
+        const auto [tap, channel] = windows.channels.divmod(entry);
+        const auto [r, s] = windows.taps_across.divmod(tap);
         const int y = r * windows.direction, x = s * windows.direction;
         const unsigned pixel = static_cast<unsigned>(y) * width + x;
         return {pixel * windows.stored_channels + channel, entry < windows.size ? y : FAR_OUTSIDE, x};
@@ -82,14 +84,14 @@ struct PhaseTaps {
     int first, row_step, column_step, filter_step;
 };
 
-// Those weights with one row for each tap and filter, in the order of the columns of dy's PatchMatrix.
-struct PhaseWeights : Bounded {
-    Divisor taps_across, filters;
+// Those weights with one row for each tap and filter, in the order of the columns of dy's Im2colMatrix.
+struct PhaseWeights : MatrixView {
+    FastDivmod taps_across, filters;
     PhaseTaps taps;
 
     DEVICE Coordinate row(int entry) const {
-        const auto [tap, filter] = filters.divide(entry);
-        const auto [r, s] = taps_across.divide(tap);
+        const auto [tap, filter] = filters.divmod(entry);
+        const auto [r, s] = taps_across.divmod(tap);
         const unsigned within_filter = taps.first + static_cast<unsigned>(r) * taps.row_step + s * taps.column_step;
         return {filter * taps.filter_step + within_filter, entry, 0};
     }
@@ -98,4 +100,4 @@ struct PhaseWeights : Bounded {
 };
 
 // Which of a matrix's two indices the product sums over.
-enum class Depth { ROWS, COLUMNS };
+enum class KAxis { ROWS, COLUMNS };

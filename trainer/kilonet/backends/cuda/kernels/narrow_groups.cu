@@ -1,22 +1,22 @@
 // Convolution in groups of GROUP_WIDTH (1, 2 or 4) channels and as many filters, which would leave a product's tile
-// nearly empty. A Pack holds whole groups, so a thread computes a Pack of outputs from the same Pack of each tap's pixel.
+// nearly empty. A Vec holds whole groups, so a thread computes a Vec of outputs from the same Vec of each tap's pixel.
 //
-// Threads map to pixels and channels as Columns do. Weights are K,R,S,GROUP_WIDTH with no padding.
-#include "channel_sums.cuh"
+// Threads map to pixels and channels as ChannelTiling do. Weights are K,R,S,GROUP_WIDTH with no padding.
+#include "channel_reduce.cuh"
 
-static_assert(PACK % GROUP_WIDTH == 0, "a Pack must hold whole groups");
+static_assert(VEC_SIZE % GROUP_WIDTH == 0, "a Vec must hold whole groups");
 
 // The pixels of one tensor.
 struct Image {
-    Divisor height, width;
+    FastDivmod height, width;
 
-    struct CopySlice {
+    struct Position {
         int image, y, x;
     };
 
-    DEVICE CopySlice locate(int pixel) const {
-        const auto [line, x] = width.divide(pixel);
-        const auto [image, y] = height.divide(line);
+    DEVICE Position locate(int pixel) const {
+        const auto [line, x] = width.divmod(pixel);
+        const auto [image, y] = height.divmod(line);
         return {image, y, x};
     }
 
@@ -27,57 +27,61 @@ struct Image {
 struct Geometry {
     Image input, output;
     int filters, kernel_rows, kernel_columns, pad;
-    Divisor stride;
+    FastDivmod stride;
 
     DEVICE int taps() const { return kernel_rows * kernel_columns; }
 };
 
-// For each channel of a Pack, the value of member j of its group.
-DEVICE float of_member(const Pack& values, int channel, int j) { return values[channel / GROUP_WIDTH * GROUP_WIDTH + j]; }
+// For each channel of a Vec, the value of member j of its group.
+DEVICE float of_member(const Vec& values, int channel, int j) {
+    return values[channel / GROUP_WIDTH * GROUP_WIDTH + j];
+}
 
-// The block's weights in shared memory, as [tap][member][half of a Pack][lane][4], so that lanes read other banks.
+// The block's weights in shared memory, as [tap][member][half of a Vec][lane][4], so that lanes read other banks.
 struct StagedWeights {
     int lanes, lane;
 
     // Going forward a channel is a filter, and the member its input. Going back, it is the other way round.
-    DEVICE StagedWeights(const Operand* weight, const Geometry& geometry, const Columns& columns, bool forward)
-        : lanes(columns.lanes), lane(columns.lane()) {
-        const int width = lanes * PACK;
-        for (int place = threadIdx.x; place < geometry.taps() * GROUP_WIDTH * width; place += BLOCK) {
-            const int tap = place / width / GROUP_WIDTH, member = place / width % GROUP_WIDTH;
-            const int channel = blockIdx.y * width + place / 4 % lanes * PACK + place / (4 * lanes) % 2 * 4 + place % 4;
+    DEVICE StagedWeights(const Operand* weight, const Geometry& geometry, const ChannelTiling& tiling, bool forward)
+        : lanes(tiling.lanes), lane(tiling.lane()) {
+        const int width = lanes * VEC_SIZE;
+        for (int index = threadIdx.x; index < geometry.taps() * GROUP_WIDTH * width; index += BLOCK) {
+            const int tap = index / width / GROUP_WIDTH, member = index / width % GROUP_WIDTH;
+            const int channel =
+                blockIdx.y * width + index / 4 % lanes * VEC_SIZE + index / (4 * lanes) % 2 * 4 + index % 4;
             const int own = channel % GROUP_WIDTH, filter = forward ? channel : channel - own + member;
             const int offset = (filter * geometry.taps() + tap) * GROUP_WIDTH + (forward ? member : own);
-            shared_memory<float>()[place] = filter < geometry.filters ? load_one(weight + offset) : 0.0f;
+            shared_memory<float>()[index] = filter < geometry.filters ? load_scalar(weight + offset) : 0.0f;
         }
         __syncthreads();
     }
 
-    DEVICE void accumulate(Pack& sums, int tap, const Pack& values) const {
+    DEVICE void accumulate(Vec& sums, int tap, const Vec& values) const {
 #pragma unroll
         for (int j = 0; j < GROUP_WIDTH; ++j) {
-            const float* low = shared_memory<float>() + (tap * GROUP_WIDTH + j) * lanes * PACK + 4 * lane;
-            const Pack weights = load_halves(low, low + 4 * lanes);
-            FOR_EACH_IN_PACK(i) sums[i] += weights[i] * of_member(values, i, j);
+            const float* low = shared_memory<float>() + (tap * GROUP_WIDTH + j) * lanes * VEC_SIZE + 4 * lane;
+            const Vec weights = load_halves(low, low + 4 * lanes);
+            FOR_EACH_IN_VEC(i) sums[i] += weights[i] * of_member(values, i, j);
         }
     }
 };
 
 // Overwrites y. `bias` may be null.
 KERNEL(BLOCK) narrow_conv_forward(const Operand* x, const Operand* weight, const float* bias, Operand* y,
-                                  Geometry geometry, Columns columns, Slopes slopes) {
-    const StagedWeights weights(weight, geometry, columns, true);
-    if (!columns.has_channel()) return;
-    const int channel = columns.channel();
-    const Pack own_bias = bias ? load(bias + channel) : Pack{};
-    columns.for_each_pack([&](int pixel, int offset) {
+                                  Geometry geometry, ChannelTiling tiling, Slopes slopes) {
+    const StagedWeights weights(weight, geometry, tiling, true);
+    if (!tiling.has_channel()) return;
+    const int channel = tiling.channel();
+    const Vec thread_bias = bias ? load(bias + channel) : Vec{};
+    tiling.for_each_vec([&](int pixel, int offset) {
         const auto [image, row, column] = geometry.output.locate(pixel);
-        const int top = row * geometry.stride.value - geometry.pad, left = column * geometry.stride.value - geometry.pad;
-        Pack sums = own_bias;
+        const int top = row * geometry.stride.value - geometry.pad,
+                  left = column * geometry.stride.value - geometry.pad;
+        Vec sums = thread_bias;
         for (int r = max(-top, 0); r < min(geometry.kernel_rows, geometry.input.height.value - top); ++r) {
 #pragma unroll 3
             for (int s = max(-left, 0); s < min(geometry.kernel_columns, geometry.input.width.value - left); ++s) {
-                const int source = geometry.input.pixel(image, top + r, left + s) * columns.channels + channel;
+                const int source = geometry.input.pixel(image, top + r, left + s) * tiling.channels + channel;
                 weights.accumulate(sums, r * geometry.kernel_columns + s, load(x + source));
             }
         }
@@ -87,20 +91,20 @@ KERNEL(BLOCK) narrow_conv_forward(const Operand* x, const Operand* weight, const
 
 // Overwrites dx, and visits only the taps that reach a pixel. `addend` may be null.
 KERNEL(BLOCK) narrow_conv_backward_input(const Operand* dy, const Operand* weight, const Operand* addend, Operand* dx,
-                                         Geometry geometry, Columns columns) {
-    const StagedWeights weights(weight, geometry, columns, false);
-    if (!columns.has_channel()) return;
-    const int channel = columns.channel(), stride = geometry.stride.value;
-    columns.for_each_pack([&](int pixel, int offset) {
+                                         Geometry geometry, ChannelTiling tiling) {
+    const StagedWeights weights(weight, geometry, tiling, false);
+    if (!tiling.has_channel()) return;
+    const int channel = tiling.channel(), stride = geometry.stride.value;
+    tiling.for_each_vec([&](int pixel, int offset) {
         const auto [image, y, x] = geometry.input.locate(pixel);
-        const auto [last_row, first_r] = geometry.stride.divide(y + geometry.pad);
-        const auto [last_column, first_s] = geometry.stride.divide(x + geometry.pad);
-        Pack sums = addend ? load(addend + offset) : Pack{};
+        const auto [last_row, first_r] = geometry.stride.divmod(y + geometry.pad);
+        const auto [last_column, first_s] = geometry.stride.divmod(x + geometry.pad);
+        Vec sums = addend ? load(addend + offset) : Vec{};
         for (int r = first_r, row = last_row; r < geometry.kernel_rows; r += stride, --row) {
 #pragma unroll 1
             for (int s = first_s, column = last_column; s < geometry.kernel_columns; s += stride, --column) {
                 if (!geometry.output.contains(row, column)) continue;
-                const int source = geometry.output.pixel(image, row, column) * columns.channels + channel;
+                const int source = geometry.output.pixel(image, row, column) * tiling.channels + channel;
                 weights.accumulate(sums, r * geometry.kernel_columns + s, load(dy + source));
             }
         }
@@ -110,24 +114,24 @@ KERNEL(BLOCK) narrow_conv_backward_input(const Operand* dy, const Operand* weigh
 
 // blockIdx.z is the tap. Overwrites `partials`, with a sum for each tap and member, for add_channel_totals.
 KERNEL(BLOCK) narrow_conv_backward_weights(const Operand* x, const Operand* dy, Partials partials, Geometry geometry,
-                                           Columns columns) {
+                                           ChannelTiling tiling) {
     const int r = blockIdx.z / geometry.kernel_columns, s = blockIdx.z % geometry.kernel_columns;
-    const int channel = columns.channel();
-    Pack sums[GROUP_WIDTH] = {};
-    if (columns.has_channel()) {
-        columns.for_each_pack([&](int pixel, int offset) {
+    const int channel = tiling.channel();
+    Vec sums[GROUP_WIDTH] = {};
+    if (tiling.has_channel()) {
+        tiling.for_each_vec([&](int pixel, int offset) {
             const auto [image, row, column] = geometry.output.locate(pixel);
             const int input_y = row * geometry.stride.value - geometry.pad + r;
             const int input_x = column * geometry.stride.value - geometry.pad + s;
             if (!geometry.input.contains(input_y, input_x)) return;
-            const Pack gradient = load(dy + offset);
-            const Pack values = load(x + geometry.input.pixel(image, input_y, input_x) * columns.channels + channel);
+            const Vec gradient = load(dy + offset);
+            const Vec values = load(x + geometry.input.pixel(image, input_y, input_x) * tiling.channels + channel);
 #pragma unroll
             for (int j = 0; j < GROUP_WIDTH; ++j) {
-                FOR_EACH_IN_PACK(i) sums[j][i] += gradient[i] * of_member(values, i, j);
+                FOR_EACH_IN_VEC(i) sums[j][i] += gradient[i] * of_member(values, i, j);
             }
         });
     }
 #pragma unroll
-    for (int j = 0; j < GROUP_WIDTH; ++j) columns.put_total(partials, blockIdx.z * GROUP_WIDTH + j, j, sums[j]);
+    for (int j = 0; j < GROUP_WIDTH; ++j) tiling.put_total(partials, blockIdx.z * GROUP_WIDTH + j, j, sums[j]);
 }

@@ -4,17 +4,17 @@
 // for a stored output. So the arithmetic is here alone, and leaves the compiler no product that it could contract.
 #include "common.cuh"
 
-// For one Pack of channels.
+// For one Vec of channels.
 struct Affine {
-    Pack gain, shift;
+    Vec gain, shift;
     Slopes slopes;
 
-    DEVICE Pack before_slopes(Pack x) const {
-        FOR_EACH_IN_PACK(i) x[i] = fmaf(x[i], gain[i], shift[i]);
+    DEVICE Vec before_slopes(Vec x) const {
+        FOR_EACH_IN_VEC(i) x[i] = fmaf(x[i], gain[i], shift[i]);
         return x;
     }
 
-    DEVICE Pack operator()(const Pack& x) const { return slopes.apply(before_slopes(x)); }
+    DEVICE Vec operator()(const Vec& x) const { return slopes.apply(before_slopes(x)); }
 };
 
 // `moments` is a row of means and then one of 1 / deviation. It is null where there is no batch norm.
@@ -27,9 +27,9 @@ struct Normalization {
 
     DEVICE Affine at(int channel) const {
         if (!moments) return {};
-        const Pack mean = load(moments + channel), inverse_std = load(moments + channels + channel);
+        const Vec mean = load(moments + channel), inverse_std = load(moments + channels + channel);
         Affine affine{load(scale + channel), load(bias + channel), slopes};
-        FOR_EACH_IN_PACK(i) {
+        FOR_EACH_IN_VEC(i) {
             affine.gain[i] *= inverse_std[i];
             affine.shift[i] = fmaf(-mean[i], affine.gain[i], affine.shift[i]);
         }
@@ -43,9 +43,9 @@ struct Normalization {
     }
 };
 
-DEVICE unsigned positive_bits(const Pack& values) {
+DEVICE unsigned positive_bits(const Vec& values) {
     unsigned bits = 0;
-    FOR_EACH_IN_PACK(i) bits |= (values[i] > 0.0f) << i;
+    FOR_EACH_IN_VEC(i) bits |= (values[i] > 0.0f) << i;
     return bits;
 }
 
@@ -53,22 +53,22 @@ DEVICE unsigned positive_bits(const Pack& values) {
 struct Gate {
     Slopes slopes;
     const Operand* y;
-    const unsigned char* signs;  // a byte for each Pack
+    const unsigned char* signs;  // a byte for each Vec
     Normalization norm;
 
-    DEVICE Held fetch(int offset) const {
-        Held found = {};
-        if (y) found = hold(y + offset);
-        if (signs) found.words[0] = signs[offset / PACK];
+    DEVICE RawVec fetch(int offset) const {
+        RawVec found = {};
+        if (y) found = load_raw(y + offset);
+        if (signs) found.words[0] = signs[offset / VEC_SIZE];
         return found;
     }
 
     // `affine` is `norm` at these channels, and x its input.
-    DEVICE Pack apply(Pack gradient, const Held& fetched, const Affine& affine, const Pack& x) const {
+    DEVICE Vec apply(Vec gradient, const RawVec& fetched, const Affine& affine, const Vec& x) const {
         unsigned bits = fetched.words[0];
-        if (y) bits = positive_bits(fetched.values());
+        if (y) bits = positive_bits(fetched.unpack());
         if (norm) bits = positive_bits(affine.before_slopes(x));
-        FOR_EACH_IN_PACK(i) gradient[i] *= bits >> i & 1 ? slopes.above : slopes.below;
+        FOR_EACH_IN_VEC(i) gradient[i] *= bits >> i & 1 ? slopes.above : slopes.below;
         return gradient;
     }
 };

@@ -1,4 +1,4 @@
-// The windows of max and average pooling. An item is one Pack of the input or of the output.
+// The windows of max and average pooling. An item is one Vec of the input or of the output.
 #include "common.cuh"
 
 struct Range {
@@ -7,15 +7,15 @@ struct Range {
 
 // Pooling along one axis, as ops.Window defines it.
 struct Axis {
-    Divisor step;
+    FastDivmod step;
     int span;
-    Divisor divisor;
+    FastDivmod divisor;
     int pad;
-    Divisor inputs, outputs;
+    FastDivmod inputs, outputs;
 
     DEVICE Range window(int output) const {
         const int start = output * step.value;
-        return {divisor.divide(start).quotient - pad, divisor.divide(start + span).quotient - pad};
+        return {divisor.divmod(start).quotient - pad, divisor.divmod(start + span).quotient - pad};
     }
 
     DEVICE Range inside(Range window) const { return {max(window.first, 0), min(window.end, inputs.value)}; }
@@ -23,44 +23,46 @@ struct Axis {
     // The outputs whose windows hold this input.
     DEVICE Range covering(int input) const {
         const int bound = (input + pad + 1) * divisor.value;
-        return {step.divide(max(bound - span, 0) + step.value - 1).quotient,
-                min(step.divide(bound - 1).quotient + 1, outputs.value)};
+        return {step.divmod(max(bound - span, 0) + step.value - 1).quotient,
+                min(step.divmod(bound - 1).quotient + 1, outputs.value)};
     }
 
     // Max pooling's windows all have one size and a divisor of 1.
-    DEVICE int place_in_window(int output, int input) const { return input + pad - output * step.value; }
+    DEVICE int position_in_window(int output, int input) const { return input + pad - output * step.value; }
 };
 
-// A Pack's argmax are the 8 bytes of one word.
+// A Vec's argmax are the 8 bytes of one word.
 using Argmax = unsigned long long;
 
-struct CopySlice {
-    int image, row, column, pack;
+struct Position {
+    int image, row, column, vec;
 };
 
 struct Pooling {
     Axis rows, columns;
-    Divisor packs;
+    FastDivmod vecs;
     int input_items, output_items;
 
-    DEVICE CopySlice locate(int item, Divisor height, Divisor width) const {
-        const auto [pixel, pack] = packs.divide(item);
-        const auto [line, column] = width.divide(pixel);
-        const auto [image, row] = height.divide(line);
-        return {image, row, column, pack};
+    DEVICE Position locate(int item, FastDivmod height, FastDivmod width) const {
+        const auto [pixel, vec] = vecs.divmod(item);
+        const auto [line, column] = width.divmod(pixel);
+        const auto [image, row] = height.divmod(line);
+        return {image, row, column, vec};
     }
 
-    DEVICE int input_offset(const CopySlice& at, int row, int column) const {
-        return (((at.image * rows.inputs.value + row) * columns.inputs.value + column) * packs.value + at.pack) * PACK;
+    DEVICE int input_offset(const Position& at, int row, int column) const {
+        return (((at.image * rows.inputs.value + row) * columns.inputs.value + column) * vecs.value + at.vec) *
+               VEC_SIZE;
     }
 
-    DEVICE int output_offset(const CopySlice& at, int row, int column) const {
-        return (((at.image * rows.outputs.value + row) * columns.outputs.value + column) * packs.value + at.pack) * PACK;
+    DEVICE int output_offset(const Position& at, int row, int column) const {
+        return (((at.image * rows.outputs.value + row) * columns.outputs.value + column) * vecs.value + at.vec) *
+               VEC_SIZE;
     }
 
     // Calls visit(row, column) for each input in the window of an output.
     template <typename Visit>
-    DEVICE void for_each_input(const CopySlice& output, Visit visit) const {
+    DEVICE void for_each_input(const Position& output, Visit visit) const {
         const Range down = rows.inside(rows.window(output.row)), across = columns.inside(columns.window(output.column));
         for (int row = down.first; row < down.end; ++row) {
             for (int column = across.first; column < across.end; ++column) visit(row, column);
@@ -69,32 +71,33 @@ struct Pooling {
 
     // Calls visit(row, column) for each output whose window holds an input.
     template <typename Visit>
-    DEVICE void for_each_output(const CopySlice& input, Visit visit) const {
+    DEVICE void for_each_output(const Position& input, Visit visit) const {
         const Range down = rows.covering(input.row), across = columns.covering(input.column);
         for (int row = down.first; row < down.end; ++row) {
             for (int column = across.first; column < across.end; ++column) visit(row, column);
         }
     }
 
-    DEVICE unsigned place_in_window(int output_row, int output_column, int row, int column) const {
-        return rows.place_in_window(output_row, row) * columns.span + columns.place_in_window(output_column, column);
+    DEVICE unsigned position_in_window(int output_row, int output_column, int row, int column) const {
+        return rows.position_in_window(output_row, row) * columns.span +
+               columns.position_in_window(output_column, column);
     }
 
-    DEVICE float share(int output_row, int output_column) const {
+    DEVICE float weight(int output_row, int output_column) const {
         const Range down = rows.window(output_row), across = columns.window(output_column);
         return 1.0f / ((down.end - down.first) * (across.end - across.first));
     }
 
     // Max pooling's gradient at one item of its input.
-    DEVICE Pack unpool(const Operand* dy, const unsigned char* argmax, int item) const {
-        const CopySlice at = locate(item, rows.inputs, columns.inputs);
-        Pack sum = {};
+    DEVICE Vec unpool(const Operand* dy, const unsigned char* argmax, int item) const {
+        const Position at = locate(item, rows.inputs, columns.inputs);
+        Vec sum = {};
         for_each_output(at, [&](int row, int column) {
             const int offset = output_offset(at, row, column);
-            const Pack gradient = load(dy + offset);
+            const Vec gradient = load(dy + offset);
             const Argmax word = *reinterpret_cast<const Argmax*>(argmax + offset);
-            const unsigned place = place_in_window(row, column, at.row, at.column);
-            FOR_EACH_IN_PACK(i) sum[i] += (word >> 8 * i & 0xff) == place ? gradient[i] : 0.0f;
+            const unsigned position = position_in_window(row, column, at.row, at.column);
+            FOR_EACH_IN_VEC(i) sum[i] += (word >> 8 * i & 0xff) == position ? gradient[i] : 0.0f;
         });
         return sum;
     }

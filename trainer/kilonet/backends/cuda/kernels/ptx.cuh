@@ -35,27 +35,27 @@ DEVICE unsigned pack_bf16(float low, float high) {
 }
 
 // Starts copying 16 bytes from global to shared memory, or zeros if `inside` is false.
-DEVICE void copy_async(void* shared, const void* global, bool inside) {
+DEVICE void cp_async(void* shared, const void* global, bool inside) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                  :
                  : "r"(shared_address(shared)), "l"(__cvta_generic_to_global(global)), "r"(inside ? 16 : 0)
                  : "memory");
 }
 
-DEVICE void commit_copies() {
+DEVICE void cp_async_commit() {
     asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
 // Waits until at most PENDING of this thread's committed groups are still in flight.
 template <int PENDING>
-DEVICE void wait_for_copies() {
+DEVICE void cp_async_wait() {
     asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
 }
 
 // Loads four 8x8 matrices of 16-bit values. Lanes 8m to 8m + 7 give the rows of matrix m. Register m of lane l gets
 // row l / 4, columns 2 (l % 4) and the next, of that matrix or of its transpose.
 template <bool TRANSPOSE>
-DEVICE void load_matrices(unsigned (&fragment)[4], const void* row) {
+DEVICE void ldmatrix(unsigned (&fragment)[4], const void* row) {
     if constexpr (TRANSPOSE) {
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                      : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
@@ -71,7 +71,7 @@ DEVICE void load_matrices(unsigned (&fragment)[4], const void* row) {
 
 // sums[m][n] += a[m] b[n] over a warp: a[m] is 16x16, b[n] is 16x8, both bf16, and the sums are float32.
 template <int M, int N>
-DEVICE void multiply_fragments(float (&sums)[M][N][4], const unsigned (&a)[M][4], const unsigned (&b)[N][2]) {
+DEVICE void mma_sync(float (&acc)[M][N][4], const unsigned (&a)[M][4], const unsigned (&b)[N][2]) {
 #pragma unroll
     for (int m = 0; m < M; ++m) {
 #pragma unroll
@@ -79,7 +79,7 @@ DEVICE void multiply_fragments(float (&sums)[M][N][4], const unsigned (&a)[M][4]
             asm volatile(
                 "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-                : "+f"(sums[m][n][0]), "+f"(sums[m][n][1]), "+f"(sums[m][n][2]), "+f"(sums[m][n][3])
+                : "+f"(acc[m][n][0]), "+f"(acc[m][n][1]), "+f"(acc[m][n][2]), "+f"(acc[m][n][3])
                 : "r"(a[m][0]), "r"(a[m][1]), "r"(a[m][2]), "r"(a[m][3]), "r"(b[n][0]), "r"(b[n][1]));
         }
     }

@@ -1,5 +1,5 @@
-// The update of the flat buffers, in place. An item is one Pack, and each CHUNK of elements has one role.
-#include "sums.cuh"
+// The update of the flat buffers, in place. An item is one Vec, and each CHUNK of elements has one role.
+#include "gradient_buffer.cuh"
 
 enum Role : unsigned char { UNDECAYED, DECAYED, STATISTIC };
 
@@ -17,39 +17,39 @@ struct Sgd {
 
 // Each may be null, as graph/update.py describes.
 struct Extras {
-    const float *rates, *clip, *direction, *trusts;
+    const float *lr_scales, *clip, *direction, *trusts;
     const int* owners;
 };
 
 // `operands` gets the new weights as Operands, and is null where those are float.
-KERNEL(BLOCK) update(float* weights, Operand* operands, float* velocity, Sum* sums, const Role* roles,
-                     const float* settings, const int* counts, int packs, Sgd sgd, Extras extras) {
+KERNEL(BLOCK) update(float* weights, Operand* operands, float* velocity, GradValue* gradients, const Role* roles,
+                     const float* settings, const int* counts, int vecs, Sgd sgd, Extras extras) {
     const float scheduled_lr = settings[LR], mean_scale = settings[MEAN_SCALE];
     const float unit = sgd.gradient_unit * (extras.clip ? *extras.clip : 1.0f);
     const bool is_idle = has_diverged(counts);
-    FOR_EACH_ITEM(pack, packs) {
-        const int offset = pack * PACK, chunk = offset / CHUNK;
-        const Pack sum = take(sums + offset);
+    GRID_STRIDE_LOOP(vec, vecs) {
+        const int offset = vec * VEC_SIZE, chunk = offset / CHUNK;
+        const Vec accumulated = read_and_clear(gradients + offset);
         if (is_idle) continue;
         const Role role = roles[chunk];
-        const float rate = extras.rates ? extras.rates[chunk] : 1.0f, lr = scheduled_lr * rate;
+        const float lr_scale = extras.lr_scales ? extras.lr_scales[chunk] : 1.0f, lr = scheduled_lr * lr_scale;
         const float trust = extras.trusts && role == DECAYED ? extras.trusts[extras.owners[chunk]] : 1.0f;
-        Pack weight = load(weights + offset);
+        Vec weight = load(weights + offset);
         if (role == STATISTIC) {
-            const float share = sgd.statistics_momentum * rate;
-            FOR_EACH_IN_PACK(i) weight[i] += share * (sum[i] * sgd.statistic_unit * mean_scale - weight[i]);
+            const float share = sgd.statistics_momentum * lr_scale;
+            FOR_EACH_IN_VEC(i) weight[i] += share * (accumulated[i] * sgd.statistic_unit * mean_scale - weight[i]);
         } else if (extras.direction) {
-            const Pack direction = load(extras.direction + offset);
-            FOR_EACH_IN_PACK(i) weight[i] -= lr * trust * direction[i];
+            const Vec direction = load(extras.direction + offset);
+            FOR_EACH_IN_VEC(i) weight[i] -= lr * trust * direction[i];
         } else {
             const float decay = role == DECAYED ? sgd.weight_decay : 0.0f;
-            Pack moving = load(velocity + offset);
-            FOR_EACH_IN_PACK(i) {
-                const float gradient = trust * (sum[i] * unit + decay * weight[i]);
-                moving[i] = sgd.momentum * moving[i] + gradient;
-                weight[i] -= lr * (sgd.nesterov ? gradient + sgd.momentum * moving[i] : moving[i]);
+            Vec new_velocity = load(velocity + offset);
+            FOR_EACH_IN_VEC(i) {
+                const float gradient = trust * (accumulated[i] * unit + decay * weight[i]);
+                new_velocity[i] = sgd.momentum * new_velocity[i] + gradient;
+                weight[i] -= lr * (sgd.nesterov ? gradient + sgd.momentum * new_velocity[i] : new_velocity[i]);
             }
-            store(velocity + offset, moving);
+            store(velocity + offset, new_velocity);
         }
         store(weights + offset, weight);
         if (operands) store(operands + offset, weight);
@@ -61,16 +61,16 @@ struct Adam {
 };
 
 // Here an item is one element. `clip` may be null.
-KERNEL(BLOCK) adam_direction(const float* weights, float* first, float* second, float* direction, const Sum* sums,
-                             const Role* roles, const float* settings, const int* counts, const float* clip, int size,
-                             Adam adam) {
+KERNEL(BLOCK) adam_direction(const float* weights, float* first, float* second, float* direction,
+                             const GradValue* gradients, const Role* roles, const float* settings, const int* counts,
+                             const float* clip, int size, Adam adam) {
     if (has_diverged(counts)) return;
     const float unit = adam.gradient_unit * (clip ? *clip : 1.0f);
     const float first_correction = settings[FIRST_CORRECTION], second_correction = settings[SECOND_CORRECTION];
-    FOR_EACH_ITEM(i, size) {
+    GRID_STRIDE_LOOP(i, size) {
         const Role role = roles[i / CHUNK];
         if (role == STATISTIC) continue;
-        float gradient = static_cast<float>(sums[i]) * unit;
+        float gradient = static_cast<float>(gradients[i]) * unit;
         if (adam.l2 != 0.0f && role == DECAYED) gradient += adam.l2 * weights[i];
         const float mean = first[i] + adam.first_share * (gradient - first[i]);
         const float square = second[i] + adam.second_share * (gradient * gradient - second[i]);
@@ -80,28 +80,28 @@ KERNEL(BLOCK) adam_direction(const float* weights, float* first, float* second, 
     }
 }
 
-KERNEL(BLOCK) move_average(const float* weights, float* average, const float* settings, const int* counts, int packs) {
+KERNEL(BLOCK) update_average(const float* weights, float* average, const float* settings, const int* counts, int vecs) {
     if (has_diverged(counts)) return;
     const float share = settings[AVERAGE_SHARE];
-    FOR_EACH_ITEM(pack, packs) {
-        const Pack weight = load(weights + pack * PACK);
-        Pack mean = load(average + pack * PACK);
-        FOR_EACH_IN_PACK(i) mean[i] = share == 1.0f ? weight[i] : mean[i] + share * (weight[i] - mean[i]);
-        store(average + pack * PACK, mean);
+    GRID_STRIDE_LOOP(vec, vecs) {
+        const Vec weight = load(weights + vec * VEC_SIZE);
+        Vec mean = load(average + vec * VEC_SIZE);
+        FOR_EACH_IN_VEC(i) mean[i] = share == 1.0f ? weight[i] : mean[i] + share * (weight[i] - mean[i]);
+        store(average + vec * VEC_SIZE, mean);
     }
 }
 
-KERNEL(BLOCK) swap_average(float* weights, Operand* operands, float* average, int packs) {
-    FOR_EACH_ITEM(pack, packs) {
-        const Pack weight = load(weights + pack * PACK), mean = load(average + pack * PACK);
-        store(weights + pack * PACK, mean);
-        store(average + pack * PACK, weight);
-        if (operands) store(operands + pack * PACK, mean);
+KERNEL(BLOCK) swap_average(float* weights, Operand* operands, float* average, int vecs) {
+    GRID_STRIDE_LOOP(vec, vecs) {
+        const Vec weight = load(weights + vec * VEC_SIZE), mean = load(average + vec * VEC_SIZE);
+        store(weights + vec * VEC_SIZE, mean);
+        store(average + vec * VEC_SIZE, weight);
+        if (operands) store(operands + vec * VEC_SIZE, mean);
     }
 }
 
 // One thread's work. `counts` is the updates so far, and those before the first that diverged. `overflow` may be null.
-KERNEL(WARP) record_totals(Sum* totals, Fixed* overflow, float* latest, int* counts, float unit) {
+KERNEL(WARP) record_totals(GradValue* totals, Fixed* overflow, float* latest, int* counts, float unit) {
     if (threadIdx.x != 0) return;
     const float loss = overflow && *overflow ? not_a_number() : totals[0] * unit;
     const int updates = counts[0];
@@ -121,14 +121,14 @@ DEVICE unsigned bf16_bits(float value) {
 }
 
 // These two overwrite y.
-KERNEL(BLOCK) narrow_to_bf16(const float* x, bf16* y, int packs) {
-    FOR_EACH_ITEM(pack, packs) {
-        const Pack v = load(x + pack * PACK);
+KERNEL(BLOCK) narrow_to_bf16(const float* x, bf16* y, int vecs) {
+    GRID_STRIDE_LOOP(vec, vecs) {
+        const Vec v = load(x + vec * VEC_SIZE);
         const auto pair = [&](int i) { return bf16_bits(v[i]) | bf16_bits(v[i + 1]) << 16; };
-        *reinterpret_cast<uint4*>(y + pack * PACK) = uint4{pair(0), pair(2), pair(4), pair(6)};
+        *reinterpret_cast<uint4*>(y + vec * VEC_SIZE) = uint4{pair(0), pair(2), pair(4), pair(6)};
     }
 }
 
-KERNEL(BLOCK) widen_from_bf16(const bf16* x, float* y, int packs) {
-    FOR_EACH_ITEM(pack, packs) store(y + pack * PACK, load(x + pack * PACK));
+KERNEL(BLOCK) widen_from_bf16(const bf16* x, float* y, int vecs) {
+    GRID_STRIDE_LOOP(vec, vecs) store(y + vec * VEC_SIZE, load(x + vec * VEC_SIZE));
 }

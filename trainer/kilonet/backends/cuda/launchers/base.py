@@ -17,28 +17,28 @@ from kilonet.graph.tensor import DType, MemorySpace, Storage, Tensor, ceil_div
 
 # As in common.cuh.
 WARP = 32
-PACK = 8
+VEC_SIZE = 8
 BLOCK = 256
 
 # Enough blocks to fill the largest GPU several times. Grids never follow the GPU at hand, so neither do the bits.
 MAX_BLOCKS = 4096
 
 
-class Divisor(NamedTuple):
+class FastDivmod(NamedTuple):
     value: int
     multiplier: np.uint32
     shift: int
 
     @staticmethod
-    def of(value: int) -> "Divisor":
+    def of(value: int) -> "FastDivmod":
         shift = 31 + (value - 1).bit_length()
-        return Divisor(value, np.uint32(ceil_div(1 << shift, value)), shift)
+        return FastDivmod(value, np.uint32(ceil_div(1 << shift, value)), shift)
 
 
 @dataclass(frozen=True)
 class Launcher:
     storage: Storage
-    has_real_sums: bool = False
+    has_float_gradients: bool = False
     tile: TensorCoreTile | None = None  # in place of the one that shape alone chooses
 
     @property
@@ -46,7 +46,10 @@ class Launcher:
         return self.storage.operand != self.storage.real
 
     def module(self, file: str, **defines: int) -> Module:
-        types = {"OPERAND": "bf16" if self.is_bf16 else "float", "SUM": "float" if self.has_real_sums else "Fixed"}
+        types = {
+            "OPERAND": "bf16" if self.is_bf16 else "float",
+            "GRAD_TYPE": "float" if self.has_float_gradients else "Fixed",
+        }
         return Module.of(file, types | defines)
 
     def launch(
@@ -66,8 +69,8 @@ class Launcher:
         total = sum({**bytes_moved(self.storage, tensors), **(moved or {})}.values())
         return Launch(compiled, kernel, (x, y, z), threads, shared_bytes, arguments, total)
 
-    def packs(self, tensor: Tensor) -> int:
-        return self.storage.size(tensor) // PACK
+    def vecs(self, tensor: Tensor) -> int:
+        return self.storage.size(tensor) // VEC_SIZE
 
     def stored_channels(self, tensor: Tensor) -> int:
         return self.storage.shape(tensor)[-1]
@@ -86,12 +89,12 @@ def scratch(floats: int) -> Tensor:
     return Tensor("scratch", (floats,), DType.REAL, MemorySpace.SCRATCH, channel_axes=())
 
 
-def adder(op: AccumulatingOp) -> Argument:
+def grad_accumulator(op: AccumulatingOp) -> Argument:
     return op.overflow, op.fixed_scale, op.limit
 
 
 def item_grid(items: int) -> tuple[int]:
-    """For a kernel that loops with FOR_EACH_ITEM."""
+    """For a kernel that loops with GRID_STRIDE_LOOP."""
     return (min(ceil_div(items, BLOCK), MAX_BLOCKS),)
 
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from kilonet.backends.convolution import ConvGeometry
 from kilonet.backends.cuda.launch import Argument, Launch
 from kilonet.backends.cuda.launchers import narrow_groups, tiles
-from kilonet.backends.cuda.launchers.base import Divisor, Launcher, adder, item_grid, launches, scratch
-from kilonet.backends.cuda.launchers.channel_sums import Partials, finish_backward_sums, finish_moments
-from kilonet.backends.cuda.launchers.folding import folding
-from kilonet.backends.cuda.launchers.products import Product, folded_weight_shape
+from kilonet.backends.cuda.launchers.base import FastDivmod, Launcher, grad_accumulator, item_grid, launches, scratch
+from kilonet.backends.cuda.launchers.gemm import Gemm, folded_weight_shape
+from kilonet.backends.cuda.launchers.input import space_to_depth
+from kilonet.backends.cuda.launchers.reductions import Partials, finish_backward_sums, finish_moments
 from kilonet.graph import ops
 from kilonet.graph.tensor import Tensor, ceil_div
 
@@ -18,21 +18,21 @@ class Windows(NamedTuple):
     height: int
     width: int
     stored_channels: int
-    rows: Divisor
-    columns: Divisor
+    rows: FastDivmod
+    columns: FastDivmod
     total: int
     stride: int
     top: int
     left: int
     direction: int
-    taps_across: Divisor
-    channels: Divisor
+    taps_across: FastDivmod
+    channels: FastDivmod
     size: int
 
 
 def _input_windows(g: ConvGeometry) -> Windows:
-    grid = Divisor.of(g.rows), Divisor.of(g.columns), g.pixels
-    taps = Divisor.of(g.kernel_columns), Divisor.of(g.group_channels), g.patch_size
+    grid = FastDivmod.of(g.rows), FastDivmod.of(g.columns), g.pixels
+    taps = FastDivmod.of(g.kernel_columns), FastDivmod.of(g.group_channels), g.patch_size
     return Windows(g.height, g.width, g.channels, *grid, g.stride, -g.pad, -g.pad, 1, *taps)
 
 
@@ -53,102 +53,110 @@ def _reached(extent: int, outputs: int, kernel: int, stride: int, pad: int) -> i
 def _launch(
     launcher: Launcher,
     kernel: str,
-    product: Product,
+    gemm: Gemm,
     *arguments: Argument,
     prologue: ops.Normalization | None = None,
     splits: int = 1,
     moved: Mapping[Tensor, int] | None = None,
 ) -> Launch:
-    tile = launcher.tile or product.tile
-    shape = {"TILE_ROWS": tile.rows, "TILE_COLUMNS": tile.columns, "TILE_DEPTH": tile.depth, "THREADS": tile.threads}
+    tile = launcher.tile or gemm.tile
+    shape = {"TILE_ROWS": tile.rows, "TILE_COLUMNS": tile.columns, "TILE_K": tile.k, "THREADS": tile.threads}
     module = launcher.module(f"{kernel}.cu", **shape, **tile.defines, PROLOGUE=int(prologue is not None))
-    grid = (tiles.tile_count(tile, product.rows, product.columns) * product.phases, product.geometry.groups, splits)
-    across = Divisor.of(ceil_div(product.columns, tile.columns))
+    grid = (tiles.tile_count(tile, gemm.rows, gemm.columns) * gemm.phases, gemm.geometry.groups, splits)
+    across = FastDivmod.of(ceil_div(gemm.columns, tile.columns))
     return launcher.launch(
         module, kernel, grid, *arguments, across, threads=tile.threads, shared_bytes=tile.shared_bytes, moved=moved
     )
 
 
-def _partials(launcher: Launcher, product: Product, sums: int) -> Partials:
-    tile_rows = (launcher.tile or product.tile).rows
-    return Partials.of(sums, ceil_div(product.rows, tile_rows) * product.phases, product.columns, tile_rows)
+def _partials(launcher: Launcher, gemm: Gemm, sums: int) -> Partials:
+    tile_rows = (launcher.tile or gemm.tile).rows
+    return Partials.of(sums, ceil_div(gemm.rows, tile_rows) * gemm.phases, gemm.columns, tile_rows)
 
 
 @launches.register
 def _forward(op: ops.Conv, launcher: Launcher) -> list[Launch]:
-    product = Product.of(op, launcher.storage)
-    g = product.geometry
+    gemm = Gemm.of(op, launcher.storage)
+    g = gemm.geometry
     if narrow_groups.fits(g):
         return narrow_groups.forward(op, g, launcher)
     output = op.y, op.bias, (g.group_filters, g.filters), op.slopes
-    partials = _partials(launcher, product, 2 if op.statistics else 0)
+    partials = _partials(launcher, gemm, 2 if op.statistics else 0)
     arguments = op.x, launcher.normalization(op.prologue), op.weight, output, partials, _input_windows(g)
     moved = _input_moved(launcher, op.x, g)
-    first = _launch(launcher, "conv_forward", product, *arguments, prologue=op.prologue, moved=moved)
+    first = _launch(launcher, "conv_forward", gemm, *arguments, prologue=op.prologue, moved=moved)
     return [first, finish_moments(launcher, op.statistics, partials)] if op.statistics else [first]
 
 
 @launches.register
 def _backward_input(op: ops.ConvBackwardInput, launcher: Launcher) -> list[Launch]:
-    product = Product.of(op, launcher.storage)
-    g = product.geometry
+    gemm = Gemm.of(op, launcher.storage)
+    g = gemm.geometry
     if narrow_groups.fits(g):
         return narrow_groups.backward_input(op, g, launcher)
-    addend = Divisor.of(op.addend_stride), ceil_div(g.height, op.addend_stride), ceil_div(g.width, op.addend_stride)
+    addend = FastDivmod.of(op.addend_stride), ceil_div(g.height, op.addend_stride), ceil_div(g.width, op.addend_stride)
     norms = [(sums.x, sums.moments) if sums else (None, None) for sums in (op.sums, op.shortcut_sums)]
     channels = g.group_channels, g.channels
     output = op.dx, op.addend, g.height, g.width, *addend, channels, launcher.gate(op.gate), *norms
     summing = [sums for sums in (op.sums, op.shortcut_sums) if sums]
-    partials = _partials(launcher, product, len(summing) + 1 if summing else 0)
-    arguments = op.dy, op.weight, output, partials, _phase_windows(product), _phases(product)
+    partials = _partials(launcher, gemm, len(summing) + 1 if summing else 0)
+    arguments = op.dy, op.weight, output, partials, _phase_windows(gemm), _phases(gemm)
     return [
-        _launch(launcher, "conv_backward_input", product, *arguments),
+        _launch(launcher, "conv_backward_input", gemm, *arguments),
         *(finish_backward_sums(launcher, sums, partials, which) for which, sums in enumerate(summing, start=1)),
     ]
 
 
-def _phase_windows(product: Product) -> Windows:
+def _phase_windows(gemm: Gemm) -> Windows:
     """The kernel fills in where they start and which taps they have."""
-    g = product.geometry
-    grid = Divisor.of(ceil_div(g.height, g.stride)), Divisor.of(ceil_div(g.width, g.stride)), product.rows
-    return Windows(g.rows, g.columns, g.filters, *grid, 1, 0, 0, -1, Divisor.of(1), Divisor.of(g.group_filters), 0)
+    g = gemm.geometry
+    grid = FastDivmod.of(ceil_div(g.height, g.stride)), FastDivmod.of(ceil_div(g.width, g.stride)), gemm.rows
+    return Windows(
+        g.rows, g.columns, g.filters, *grid, 1, 0, 0, -1, FastDivmod.of(1), FastDivmod.of(g.group_filters), 0
+    )
 
 
-def _phases(product: Product) -> Argument:
-    g = product.geometry
-    counts = product.phases, min(g.stride, g.width), g.stride
+def _phases(gemm: Gemm) -> Argument:
+    g = gemm.geometry
+    counts = gemm.phases, min(g.stride, g.width), g.stride
     taps_across = ceil_div(g.kernel_columns, g.stride), max(g.kernel_columns // g.stride, 1)
-    return *map(Divisor.of, counts), g.pad, g.kernel_rows, g.kernel_columns, *map(Divisor.of, taps_across)
+    return *map(FastDivmod.of, counts), g.pad, g.kernel_rows, g.kernel_columns, *map(FastDivmod.of, taps_across)
 
 
 @launches.register
 def _backward_weights(op: ops.ConvBackwardWeights, launcher: Launcher) -> list[Launch]:
-    product = Product.of(op, launcher.storage)
-    g = product.geometry
+    gemm = Gemm.of(op, launcher.storage)
+    g = gemm.geometry
     if narrow_groups.fits(g):
         return narrow_groups.backward_weights(op, g, launcher)
-    split_pixels = product.split_pixels
-    splits, size = ceil_div(g.pixels, split_pixels), g.groups * product.rows * product.columns
+    split_pixels = gemm.split_pixels
+    splits, size = ceil_div(g.pixels, split_pixels), g.groups * gemm.rows * gemm.columns
     partial = scratch(splits * size) if splits > 1 or op.fold > 1 else None
     inputs = op.x, launcher.normalization(op.prologue), op.dy
-    outputs = None if partial else op.dweight, partial, adder(op)
+    outputs = None if partial else op.dweight, partial, grad_accumulator(op)
     first = _launch(
-        *(launcher, "conv_backward_weights", product, *inputs, *outputs),
+        *(launcher, "conv_backward_weights", gemm, *inputs, *outputs),
         *(_input_windows(g), (g.group_filters, g.filters), split_pixels),
         prologue=op.prologue,
         splits=splits,
         moved=_input_moved(launcher, op.x, g),
     )
-    return [first, _add_splits(launcher, op, partial, size, splits)] if partial else [first]
+    return [first, _reduce_split_k(launcher, op, partial, size, splits)] if partial else [first]
 
 
-def _add_splits(launcher: Launcher, op: ops.ConvBackwardWeights, partial: Tensor, size: int, splits: int) -> Launch:
+def _reduce_split_k(launcher: Launcher, op: ops.ConvBackwardWeights, partial: Tensor, size: int, splits: int) -> Launch:
     storage, arguments = launcher.storage, (partial, op.dweight, size, splits)
     if op.fold == 1:
-        return launcher.launch("reductions.cu", "add_splits", item_grid(size), *arguments, adder(op))
-    squares = folding(storage.shape(op.dweight), folded_weight_shape(op, storage), op.fold)
+        return launcher.launch("reductions.cu", "reduce_split_k", item_grid(size), *arguments, grad_accumulator(op))
+    squares = space_to_depth(storage.shape(op.dweight), folded_weight_shape(op, storage), op.fold)
     weights = storage.size(op.dweight) * op.dweight.channels // launcher.stored_channels(op.dweight)
     moved = {partial: 4 * splits * weights, op.dweight: 2 * storage.dtype(op.dweight).itemsize * weights}
     return launcher.launch(
-        "reductions.cu", "add_folded_splits", item_grid(size), *arguments, squares, adder(op), moved=moved
+        "reductions.cu",
+        "reduce_folded_split_k",
+        item_grid(size),
+        *arguments,
+        squares,
+        grad_accumulator(op),
+        moved=moved,
     )

@@ -2,8 +2,8 @@
 
 from kilonet.backends.convolution import ConvGeometry
 from kilonet.backends.cuda.launch import Argument, Launch
-from kilonet.backends.cuda.launchers.base import MAX_BLOCKS, PACK, Divisor, Launcher, adder
-from kilonet.backends.cuda.launchers.channel_sums import SLOT_BYTES, SUMMING_BLOCKS, Columns, add_channel_totals
+from kilonet.backends.cuda.launchers.base import MAX_BLOCKS, VEC_SIZE, FastDivmod, Launcher, grad_accumulator
+from kilonet.backends.cuda.launchers.reductions import SLOT_BYTES, STAGE_ONE_BLOCKS, ChannelTiling, add_channel_totals
 from kilonet.backends.cuda.sources import Module
 from kilonet.graph import ops
 from kilonet.graph.tensor import Tensor, ceil_div
@@ -27,23 +27,23 @@ def backward_input(op: ops.ConvBackwardInput, g: ConvGeometry, launcher: Launche
 
 
 def backward_weights(op: ops.ConvBackwardWeights, g: ConvGeometry, launcher: Launcher) -> list[Launch]:
-    columns = Columns.of(launcher, op.dy, ceil_div(SUMMING_BLOCKS, _taps(g)), _MAX_LANES)
-    partials = columns.partials(g.patch_size)
+    tiling = ChannelTiling.of(launcher, op.dy, ceil_div(STAGE_ONE_BLOCKS, _taps(g)), _MAX_LANES)
+    partials = tiling.partials(g.patch_size)
     first = launcher.launch(
-        *(_module(launcher, g), "narrow_conv_backward_weights", (*columns.grid, _taps(g))),
-        *(op.x, op.dy, partials, _geometry(g), columns),
+        *(_module(launcher, g), "narrow_conv_backward_weights", (*tiling.grid, _taps(g))),
+        *(op.x, op.dy, partials, _geometry(g), tiling),
         shared_bytes=g.group_channels * SLOT_BYTES,
     )
-    return [first, add_channel_totals(launcher, partials, op.dweight, adder(op))]
+    return [first, add_channel_totals(launcher, partials, op.dweight, grad_accumulator(op))]
 
 
 def _with_weights(
     launcher: Launcher, kernel: str, g: ConvGeometry, inputs: tuple[Argument, ...], output: Tensor, *rest: Argument
 ) -> list[Launch]:
-    columns = Columns.of(launcher, output, MAX_BLOCKS, _MAX_LANES)
-    arguments = *inputs, output, _geometry(g), columns, *rest
-    shared_bytes = 4 * g.patch_size * columns.lanes * PACK
-    return [launcher.launch(_module(launcher, g), kernel, columns.grid, *arguments, shared_bytes=shared_bytes)]
+    tiling = ChannelTiling.of(launcher, output, MAX_BLOCKS, _MAX_LANES)
+    arguments = *inputs, output, _geometry(g), tiling, *rest
+    shared_bytes = 4 * g.patch_size * tiling.lanes * VEC_SIZE
+    return [launcher.launch(_module(launcher, g), kernel, tiling.grid, *arguments, shared_bytes=shared_bytes)]
 
 
 def _module(launcher: Launcher, g: ConvGeometry) -> Module:
@@ -51,8 +51,8 @@ def _module(launcher: Launcher, g: ConvGeometry) -> Module:
 
 
 def _geometry(g: ConvGeometry) -> Argument:
-    images = (Divisor.of(g.height), Divisor.of(g.width)), (Divisor.of(g.rows), Divisor.of(g.columns))
-    return *images, g.groups * g.group_filters, g.kernel_rows, g.kernel_columns, g.pad, Divisor.of(g.stride)
+    images = (FastDivmod.of(g.height), FastDivmod.of(g.width)), (FastDivmod.of(g.rows), FastDivmod.of(g.columns))
+    return *images, g.groups * g.group_filters, g.kernel_rows, g.kernel_columns, g.pad, FastDivmod.of(g.stride)
 
 
 def _taps(g: ConvGeometry) -> int:

@@ -12,7 +12,7 @@ from kilonet.graph.tensor import ceil_div, round_up
 # An H100's. Changing this changes the bits on every GPU.
 _REFERENCE_MULTIPROCESSORS = 132
 # A shallower split spends more on its partial sums than it gains.
-_MIN_SPLIT_DEPTH = 512
+_MIN_SPLIT_K = 512
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class TensorCoreTile:
     columns: int
     warp_rows: int
     warp_columns: int
-    depth: int = 64
+    k: int = 64
     stages: int = 3
     resident_blocks: int = 3  # as many as an H100's shared memory holds, up to three
 
@@ -32,7 +32,7 @@ class TensorCoreTile:
     @property
     def shared_bytes(self) -> int:
         """The finished tile, in float32 with a gap in each row, takes the place of the stages."""
-        return max(2 * self.stages * (self.rows + self.columns) * self.depth, 4 * self.rows * (self.columns + 8))
+        return max(2 * self.stages * (self.rows + self.columns) * self.k, 4 * self.rows * (self.columns + 8))
 
     @property
     def defines(self) -> dict[str, int]:
@@ -47,10 +47,10 @@ class TensorCoreTile:
 
 
 @dataclass(frozen=True)
-class PlainTile:
+class SimtTile:
     rows: int = 64
     columns: int = 64
-    depth: int = 16
+    k: int = 16
     threads: int = 256
 
     @property
@@ -62,11 +62,11 @@ class PlainTile:
         return {"TENSOR_CORES": 0}
 
 
-Tile = TensorCoreTile | PlainTile
+Tile = TensorCoreTile | SimtTile
 
 
 @dataclass(frozen=True)
-class Chip:
+class DeviceProperties:
     """The sizes of a GPU that bear on the choice of tiles."""
 
     multiprocessors: int
@@ -108,19 +108,19 @@ def fits(tile: Tile, rows: int, columns: int) -> bool:
     return covered(tile) <= 1.15 * covered(TENSOR_CORE_TILES[-1])
 
 
-def default_tiles(chip: Chip) -> list[TensorCoreTile]:
+def default_tiles(properties: DeviceProperties) -> list[TensorCoreTile]:
     """Largest first, each with the most stages that let two blocks share a multiprocessor."""
     by_shape: dict[tuple[int, int], TensorCoreTile] = {}
     for tile in (*TENSOR_CORE_TILES, *TWO_STAGE_TILES):
-        if chip.blocks_that_fit(tile) >= 2:
+        if properties.blocks_that_fit(tile) >= 2:
             by_shape.setdefault((tile.rows, tile.columns), tile)
     return sorted(by_shape.values(), key=lambda tile: (tile.rows * tile.columns, tile.rows), reverse=True)
 
 
-def usable_tiles(chip: Chip) -> list[TensorCoreTile]:
+def usable_tiles(properties: DeviceProperties) -> list[TensorCoreTile]:
     """The defaults, and then those that only timing can show to be better."""
-    others = [tile for tile in (*TENSOR_CORE_TILES, *WIDE_TILES) if chip.blocks_that_fit(tile)]
-    return list(dict.fromkeys([*default_tiles(chip), *others]))
+    others = [tile for tile in (*TENSOR_CORE_TILES, *WIDE_TILES) if properties.blocks_that_fit(tile)]
+    return list(dict.fromkeys([*default_tiles(properties), *others]))
 
 
 def choose_tile(
@@ -140,11 +140,11 @@ def choose_tile(
     return among[-1]
 
 
-def most_splits(depth: int) -> int:
-    return max(depth // _MIN_SPLIT_DEPTH, 1)
+def max_splits(k: int) -> int:
+    return max(k // _MIN_SPLIT_K, 1)
 
 
-def split_depth(tile: Tile, blocks: int, depth: int) -> int:
+def k_per_split(tile: Tile, blocks: int, k: int) -> int:
     """The depth that one block takes, so that `blocks` tiles make about one full wave."""
-    splits = min(max(2 * _REFERENCE_MULTIPROCESSORS // blocks, 1), most_splits(depth))
-    return round_up(ceil_div(depth, splits), tile.depth)
+    splits = min(max(2 * _REFERENCE_MULTIPROCESSORS // blocks, 1), max_splits(k))
+    return round_up(ceil_div(k, splits), tile.k)

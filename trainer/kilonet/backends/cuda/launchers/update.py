@@ -1,4 +1,4 @@
-"""Launches of update.cu and norms.cu."""
+"""Launches of update.cu and tensor_norms.cu."""
 
 from dataclasses import replace
 
@@ -18,14 +18,14 @@ def _module(launcher: Launcher) -> Module:
 
 @launches.register
 def _update(op: ops.Update, launcher: Launcher) -> list[Launch]:
-    packs = launcher.packs(op.weights)
+    vecs = launcher.vecs(op.weights)
     arrays = op.weights, op.operands, op.velocity, op.gradients, op.roles, op.settings, op.counts
     units = accumulator_unit(op.gradients, GRADIENT_SCALE), accumulator_unit(op.gradients, STATISTIC_SCALE)
     sgd = op.momentum, op.weight_decay, op.statistics_momentum, int(op.nesterov), *units
     extras = op.lr_scales, op.clip, op.direction, op.trusts, op.owners
     moved = bytes_moved(launcher.storage, (op.weights, op.velocity), in_place=(op.weights, op.velocity))
     moved |= {op.velocity: 0} if op.direction else {}
-    return [launcher.launch(_module(launcher), "update", item_grid(packs), *arrays, packs, sgd, extras, moved=moved)]
+    return [launcher.launch(_module(launcher), "update", item_grid(vecs), *arrays, vecs, sgd, extras, moved=moved)]
 
 
 @launches.register
@@ -47,21 +47,21 @@ def _adam(op: ops.AdamDirection, launcher: Launcher) -> list[Launch]:
 
 @launches.register
 def _average(op: ops.Average, launcher: Launcher) -> list[Launch]:
-    packs, moved = launcher.packs(op.weights), bytes_moved(launcher.storage, [op.average], in_place=[op.average])
-    arguments = op.weights, op.average, op.settings, op.counts, packs
-    return [launcher.launch(_module(launcher), "move_average", item_grid(packs), *arguments, moved=moved)]
+    vecs, moved = launcher.vecs(op.weights), bytes_moved(launcher.storage, [op.average], in_place=[op.average])
+    arguments = op.weights, op.average, op.settings, op.counts, vecs
+    return [launcher.launch(_module(launcher), "update_average", item_grid(vecs), *arguments, moved=moved)]
 
 
 @launches.register
 def _swap(op: ops.Swap, launcher: Launcher) -> list[Launch]:
-    packs = launcher.packs(op.weights)
-    arguments = op.weights, op.operands, op.average, packs
-    return [launcher.launch(_module(launcher), "swap_average", item_grid(packs), *arguments)]
+    vecs = launcher.vecs(op.weights)
+    arguments = op.weights, op.operands, op.average, vecs
+    return [launcher.launch(_module(launcher), "swap_average", item_grid(vecs), *arguments)]
 
 
 @launches.register
 def _chunk_squares(op: ops.ChunkSquares, launcher: Launcher) -> list[Launch]:
-    module = replace(launcher, has_real_sums=op.x.dtype is DType.REAL).module("norms.cu", CHUNK=CHUNK)
+    module = replace(launcher, has_float_gradients=op.x.dtype is DType.REAL).module("tensor_norms.cu", CHUNK=CHUNK)
     chunks, moved = op.weights.shape[0] // CHUNK, {op.x: launcher.storage.nbytes(op.x)}
     arguments = op.weights, op.x, op.y, chunks, accumulator_unit(op.x, GRADIENT_SCALE)
     return [launcher.launch(module, "chunk_squares", warp_grid(chunks), *arguments, moved=moved)]
@@ -69,19 +69,21 @@ def _chunk_squares(op: ops.ChunkSquares, launcher: Launcher) -> list[Launch]:
 
 @launches.register
 def _tensor_squares(op: ops.TensorSquares, launcher: Launcher) -> list[Launch]:
-    module, grid = launcher.module("norms.cu", CHUNK=CHUNK), (op.y.shape[0] // 2,)
+    module, grid = launcher.module("tensor_norms.cu", CHUNK=CHUNK), (op.y.shape[0] // 2,)
     return [launcher.launch(module, "tensor_squares", grid, op.x, op.bounds, op.y, shared_bytes=8 * BLOCK // WARP)]
 
 
 @launches.register
 def _clip(op: ops.Clip, launcher: Launcher) -> list[Launch]:
     arguments = op.squares, op.y, op.squares.shape[0] // 2, op.max_norm
-    return [launcher.launch(launcher.module("norms.cu", CHUNK=CHUNK), "clip_factor", (1,), *arguments, threads=WARP)]
+    return [
+        launcher.launch(launcher.module("tensor_norms.cu", CHUNK=CHUNK), "clip_factor", (1,), *arguments, threads=WARP)
+    ]
 
 
 @launches.register
 def _trust(op: ops.Trust, launcher: Launcher) -> list[Launch]:
-    tensors, module = op.y.shape[0], launcher.module("norms.cu", CHUNK=CHUNK)
+    tensors, module = op.y.shape[0], launcher.module("tensor_norms.cu", CHUNK=CHUNK)
     arguments = op.squares, op.clip, op.y, tensors, op.coefficient, op.weight_decay, op.epsilon
     return [launcher.launch(module, "trust_ratios", item_grid(tensors), *arguments)]
 
@@ -94,5 +96,5 @@ def _record(op: ops.RecordTotals, launcher: Launcher) -> list[Launch]:
 
 @launches.register
 def _convert(op: ops.Convert, launcher: Launcher) -> list[Launch]:
-    kernel, packs = "narrow_to_bf16" if op.y.dtype is DType.BF16 else "widen_from_bf16", launcher.packs(op.x)
-    return [launcher.launch(_module(launcher), kernel, item_grid(packs), op.x, op.y, packs)]
+    kernel, vecs = "narrow_to_bf16" if op.y.dtype is DType.BF16 else "widen_from_bf16", launcher.vecs(op.x)
+    return [launcher.launch(_module(launcher), kernel, item_grid(vecs), op.x, op.y, vecs)]

@@ -1,50 +1,50 @@
 """Launches of pooling.cu and local_response.cu."""
 
 from kilonet.backends.cuda.launch import Argument, Launch
-from kilonet.backends.cuda.launchers.base import PACK, Divisor, Launcher, item_grid, launches
+from kilonet.backends.cuda.launchers.base import VEC_SIZE, FastDivmod, Launcher, item_grid, launches
 from kilonet.graph import ops
 from kilonet.graph.tensor import Tensor
 
 
 def pooling(launcher: Launcher, wide: Tensor, pooled: Tensor, rows: ops.Window, columns: ops.Window) -> Argument:
     def axis(window: ops.Window, index: int) -> Argument:
-        extents = Divisor.of(wide.shape[index]), Divisor.of(pooled.shape[index])
-        return Divisor.of(window.step), window.span, Divisor.of(window.divisor), window.pad, *extents
+        extents = FastDivmod.of(wide.shape[index]), FastDivmod.of(pooled.shape[index])
+        return FastDivmod.of(window.step), window.span, FastDivmod.of(window.divisor), window.pad, *extents
 
-    packs = Divisor.of(launcher.stored_channels(wide) // PACK)
-    return axis(rows, 1), axis(columns, 2), packs, launcher.packs(wide), launcher.packs(pooled)
+    vecs = FastDivmod.of(launcher.stored_channels(wide) // VEC_SIZE)
+    return axis(rows, 1), axis(columns, 2), vecs, launcher.vecs(wide), launcher.vecs(pooled)
 
 
 @launches.register
 def _max_forward(op: ops.MaxPool, launcher: Launcher) -> list[Launch]:
     windows = pooling(launcher, op.x, op.y, op.window, op.window)
     arguments = op.x, launcher.normalization(op.prologue), op.y, op.argmax, windows
-    return [launcher.launch("pooling.cu", "max_pool_forward", item_grid(launcher.packs(op.y)), *arguments)]
+    return [launcher.launch("pooling.cu", "max_pool_forward", item_grid(launcher.vecs(op.y)), *arguments)]
 
 
 @launches.register
 def _max_backward(op: ops.MaxPoolBackward, launcher: Launcher) -> list[Launch]:
     arguments = op.dy, op.argmax, op.dx, pooling(launcher, op.dx, op.dy, op.window, op.window)
-    return [launcher.launch("pooling.cu", "max_pool_backward", item_grid(launcher.packs(op.dx)), *arguments)]
+    return [launcher.launch("pooling.cu", "max_pool_backward", item_grid(launcher.vecs(op.dx)), *arguments)]
 
 
 @launches.register
 def _average_forward(op: ops.AvgPool, launcher: Launcher) -> list[Launch]:
     arguments = op.x, op.y, pooling(launcher, op.x, op.y, op.rows, op.columns)
-    return [launcher.launch("pooling.cu", "average_pool_forward", item_grid(launcher.packs(op.y)), *arguments)]
+    return [launcher.launch("pooling.cu", "average_pool_forward", item_grid(launcher.vecs(op.y)), *arguments)]
 
 
 @launches.register
 def _average_backward(op: ops.AvgPoolBackward, launcher: Launcher) -> list[Launch]:
     arguments = op.dy, op.dx, pooling(launcher, op.dx, op.dy, op.rows, op.columns)
-    return [launcher.launch("pooling.cu", "average_pool_backward", item_grid(launcher.packs(op.dx)), *arguments)]
+    return [launcher.launch("pooling.cu", "average_pool_backward", item_grid(launcher.vecs(op.dx)), *arguments)]
 
 
 @launches.register
 def _blur(op: ops.Blur, launcher: Launcher) -> list[Launch]:
     window = ops.Window.sliding(3, 1, 1)
     arguments = op.x, op.y, pooling(launcher, op.x, op.y, window, window)
-    return [launcher.launch("pooling.cu", "blur", item_grid(launcher.packs(op.y)), *arguments)]
+    return [launcher.launch("pooling.cu", "blur", item_grid(launcher.vecs(op.y)), *arguments)]
 
 
 def _local_response(

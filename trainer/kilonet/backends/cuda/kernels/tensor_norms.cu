@@ -1,9 +1,9 @@
 // The norms behind clipping, LARS and LAMB, as graph/update.py defines them. Squares come in pairs: the weights', and
 // the gradient's or direction's. All outputs are overwritten, and every sum has a fixed order.
-#include "sums.cuh"
+#include "gradient_buffer.cuh"
 
 // A warp takes one CHUNK. x is the sums, or a direction in float.
-KERNEL(BLOCK) chunk_squares(const float* weights, const Sum* x, float* y, int chunks, float unit) {
+KERNEL(BLOCK) chunk_squares(const float* weights, const GradValue* x, float* y, int chunks, float unit) {
     const int chunk = warp_in_grid();
     if (chunk >= chunks) return;
     float first = 0.0f, second = 0.0f;
@@ -20,7 +20,9 @@ KERNEL(BLOCK) tensor_squares(const float* x, const int* bounds, float* y) {
     const int tensor = blockIdx.x, thread = threadIdx.x, end = bounds[2 * tensor + 1];
     float* by_warp = shared_memory<float>();
     float first = 0.0f, second = 0.0f;
-    for (int chunk = bounds[2 * tensor] + thread; chunk < end; chunk += BLOCK) first += x[2 * chunk], second += x[2 * chunk + 1];
+    for (int chunk = bounds[2 * tensor] + thread; chunk < end; chunk += BLOCK) {
+        first += x[2 * chunk], second += x[2 * chunk + 1];
+    }
     first = warp_sum(first), second = warp_sum(second);
     if (lane_index() == 0) by_warp[2 * (thread / WARP)] = first, by_warp[2 * (thread / WARP) + 1] = second;
     __syncthreads();
@@ -41,7 +43,7 @@ KERNEL(WARP) clip_factor(const float* squares, float* y, int tensors, float max_
 // An item is one tensor. `clip` may be null.
 KERNEL(BLOCK) trust_ratios(const float* squares, const float* clip, float* y, int tensors, float coefficient,
                            float weight_decay, float epsilon) {
-    FOR_EACH_ITEM(tensor, tensors) {
+    GRID_STRIDE_LOOP(tensor, tensors) {
         const float weights = sqrtf(squares[2 * tensor]), x = (clip ? *clip : 1.0f) * sqrtf(squares[2 * tensor + 1]);
         y[tensor] = weights > 0.0f && x > 0.0f ? coefficient * weights / (x + weight_decay * weights + epsilon) : 1.0f;
     }

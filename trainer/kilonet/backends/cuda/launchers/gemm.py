@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kilonet.backends.convolution import ConvGeometry
 from kilonet.backends.cuda.launchers import narrow_groups, tiles
-from kilonet.backends.cuda.launchers.base import PACK
+from kilonet.backends.cuda.launchers.base import VEC_SIZE
 from kilonet.graph import ops
 from kilonet.graph.ops import Op
 from kilonet.graph.tensor import Storage, ceil_div
@@ -13,7 +13,7 @@ Convolution = ops.Conv | ops.ConvBackwardInput | ops.ConvBackwardWeights
 
 
 @dataclass(frozen=True)
-class Product:
+class Gemm:
     """There is one of rows x columns for each group, and for each stride phase of an input gradient."""
 
     geometry: ConvGeometry
@@ -23,7 +23,7 @@ class Product:
     tile: tiles.Tile  # as shape alone chooses it
 
     @staticmethod
-    def of(op: Convolution, storage: Storage) -> "Product":
+    def of(op: Convolution, storage: Storage) -> "Gemm":
         g, phases, splits = _geometry(op, storage), 1, 1
         # The last group also writes the padding.
         if isinstance(op, ops.Conv):
@@ -33,35 +33,35 @@ class Product:
             columns = g.channels - (g.groups - 1) * g.group_channels
             phases = min(g.stride, g.height) * min(g.stride, g.width)
         else:
-            rows, columns, splits = g.group_filters, g.patch_size, tiles.most_splits(g.pixels)
+            rows, columns, splits = g.group_filters, g.patch_size, tiles.max_splits(g.pixels)
         # cp.async copies 8 channels, so a group that is not a multiple of 8 wide cannot use it.
-        if storage.operand != storage.real and g.group_channels % PACK == 0 and g.group_filters % PACK == 0:
-            return Product(g, rows, columns, phases, tiles.choose_tile(rows, columns, g.groups * phases * splits))
-        return Product(g, rows, columns, phases, tiles.PlainTile())
+        if storage.operand != storage.real and g.group_channels % VEC_SIZE == 0 and g.group_filters % VEC_SIZE == 0:
+            return Gemm(g, rows, columns, phases, tiles.choose_tile(rows, columns, g.groups * phases * splits))
+        return Gemm(g, rows, columns, phases, tiles.SimtTile())
 
     @property
     def split_pixels(self) -> int:
         """Of a weight gradient. By the tile that shape chooses, whichever runs: the splits fix the order of the sum."""
         blocks = self.geometry.groups * tiles.tile_count(self.tile, self.rows, self.columns)
-        return tiles.split_depth(self.tile, blocks, self.geometry.pixels)
+        return tiles.k_per_split(self.tile, blocks, self.geometry.pixels)
 
 
-def same_bits_tiles(op: Op, storage: Storage, chip: tiles.Chip) -> list[tiles.TensorCoreTile]:
+def bitwise_identical_tiles(op: Op, storage: Storage, properties: tiles.DeviceProperties) -> list[tiles.TensorCoreTile]:
     """Those that the chip may run the op on, with its default first. None if it does not use tensor cores.
 
     Every tile adds along the depth in one order, but sums by channel follow its height.
     """
     if not isinstance(op, Convolution):
         return []
-    product = Product.of(op, storage)
-    g, rows, columns = product.geometry, product.rows, product.columns
-    if isinstance(product.tile, tiles.PlainTile) or narrow_groups.fits(g):
+    gemm = Gemm.of(op, storage)
+    g, rows, columns = gemm.geometry, gemm.rows, gemm.columns
+    if isinstance(gemm.tile, tiles.SimtTile) or narrow_groups.fits(g):
         return []
     has_sums = any(isinstance(part, ops.BatchMoments | ops.BatchNormBackwardSums) for part in op.parts().values())
-    same_bits = [tile for tile in tiles.usable_tiles(chip) if tile.rows == product.tile.rows or not has_sums]
-    splits = ceil_div(g.pixels, product.split_pixels) if isinstance(op, ops.ConvBackwardWeights) else 1
-    defaults = [tile for tile in tiles.default_tiles(chip) if tile in same_bits]
-    first = tiles.choose_tile(rows, columns, g.groups * product.phases * splits, defaults, chip.multiprocessors)
+    same_bits = [tile for tile in tiles.usable_tiles(properties) if tile.rows == gemm.tile.rows or not has_sums]
+    splits = ceil_div(g.pixels, gemm.split_pixels) if isinstance(op, ops.ConvBackwardWeights) else 1
+    defaults = [tile for tile in tiles.default_tiles(properties) if tile in same_bits]
+    first = tiles.choose_tile(rows, columns, g.groups * gemm.phases * splits, defaults, properties.multiprocessors)
     return [first, *(tile for tile in same_bits if tile != first and tiles.fits(tile, rows, columns))]
 
 

@@ -1,31 +1,31 @@
 // Space-to-depth, for images and for the first convolution's weights: each square of pixels becomes one pixel,
-// in row, column, colour order. With a side of 1 it only pads the colours to a Pack, and there may be fewer than three.
+// in row, column, colour order. With a side of 1 it only pads the colours to a Vec, and there may be fewer than three.
 #include "common.cuh"
 
 constexpr int COLOURS = 3;
 
-struct Folding {
+struct SpaceToDepth {
     int height, width, stored_colours;  // of the source
-    Divisor rows, columns, channels;    // folded, and as stored
-    Divisor side;
+    FastDivmod rows, columns, channels;    // folded, and as stored
+    FastDivmod side;
     int pad;
 
     static constexpr int OUTSIDE = -1;
 
-    struct CopySlice {
+    struct Position {
         int image, top, left, channel;
     };
 
-    DEVICE CopySlice locate(int element) const {
-        const auto [pixel, channel] = channels.divide(element);
-        const auto [line, column] = columns.divide(pixel);
-        const auto [image, row] = rows.divide(line);
+    DEVICE Position locate(int element) const {
+        const auto [pixel, channel] = channels.divmod(element);
+        const auto [line, column] = columns.divmod(pixel);
+        const auto [image, row] = rows.divmod(line);
         return {image, row * side.value - pad, column * side.value - pad, channel};
     }
 
     // The source's element that goes to that channel of a folded pixel.
-    DEVICE int source_at(const CopySlice& at, int channel) const {
-        const auto [down, across] = side.divide(channel / COLOURS);
+    DEVICE int source_at(const Position& at, int channel) const {
+        const auto [down, across] = side.divmod(channel / COLOURS);
         const int y = at.top + down, x = at.left + across;
         if (channel % COLOURS >= stored_colours) return OUTSIDE;
         if (down >= side.value || y < 0 || y >= height || x < 0 || x >= width) return OUTSIDE;
@@ -33,7 +33,7 @@ struct Folding {
     }
 
     DEVICE int source_of(int element) const {
-        const CopySlice at = locate(element);
+        const Position at = locate(element);
         return source_at(at, at.channel);
     }
 };

@@ -1,14 +1,14 @@
-// The buffer that is allreduced. Its type, set by -DSUM, is float or 64-bit fixed point.
+// The buffer that is allreduced. Its type, set by -DGRAD_TYPE, is float or 64-bit fixed point.
 //
-// Every addition to it goes through an Adder. One thread owns each address, so there are no atomics.
+// Every addition to it goes through an GradAccumulator. One thread owns each address, so there are no atomics.
 // In fixed point, an addend is scaled by a power of two and rounded to the nearest integer, ties to even. One that is
 // not finite or reaches the limit counts as zero and raises `overflow`. With floats, `overflow` is null.
 #include "common.cuh"
 
 using Fixed = long long;
-using Sum = SUM;
+using GradValue = GRAD_TYPE;
 
-struct Adder {
+struct GradAccumulator {
     Fixed* overflow;
     float scale, limit;
 
@@ -32,7 +32,7 @@ struct Adder {
         }
     }
 
-    DEVICE void operator()(Sum* target, float addend) const { (*this)(target, Floats<1>{{addend}}); }
+    DEVICE void operator()(GradValue* target, float addend) const { (*this)(target, Floats<1>{{addend}}); }
 
     DEVICE Fixed to_fixed(float value) const {
         const float scaled = value * scale;
@@ -42,18 +42,18 @@ struct Adder {
     }
 };
 
-// Reads a Pack of sums, still scaled, and leaves zeros.
-DEVICE Pack take(float* sums) {
-    const Pack values = load(sums);
-    store(sums, Pack{});
+// Reads a Vec of sums, still scaled, and leaves zeros.
+DEVICE Vec read_and_clear(float* gradients) {
+    const Vec values = load(gradients);
+    store(gradients, Vec{});
     return values;
 }
 
-DEVICE Pack take(Fixed* sums) {
-    longlong2* pairs = reinterpret_cast<longlong2*>(sums);
-    Pack values;
+DEVICE Vec read_and_clear(Fixed* gradients) {
+    longlong2* pairs = reinterpret_cast<longlong2*>(gradients);
+    Vec values;
 #pragma unroll
-    for (int i = 0; i < PACK / 2; ++i) {
+    for (int i = 0; i < VEC_SIZE / 2; ++i) {
         const longlong2 pair = pairs[i];
         values[2 * i] = static_cast<float>(pair.x);
         values[2 * i + 1] = static_cast<float>(pair.y);

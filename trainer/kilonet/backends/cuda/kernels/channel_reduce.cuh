@@ -1,0 +1,131 @@
+// Work by channel over a matrix of pixels by stored channels, and sums over its pixels in two stages.
+//
+// Stage one cuts the pixels into parts, and leaves each part's sums in Partials. It is a convolution's epilogue, or a
+// kernel over ChannelTiling. Stage two gives each Vec of channels a block. Shape alone fixes the order of both.
+#include "common.cuh"
+
+// Sums of the distances from an origin, and of their squares.
+struct ShiftedSums {
+    Vec sum, square_sum;
+
+    DEVICE void add(const Vec& value, const Vec& origin) {
+        FOR_EACH_IN_VEC(i) {
+            const float distance = value[i] - origin[i];
+            sum[i] += distance;
+            square_sum[i] = fmaf(distance, distance, square_sum[i]);
+        }
+    }
+};
+
+// Puts a thread's Vec where any thread can read it. Slot number `slot` is BLOCK Vecs of shared memory.
+DEVICE const float* stage_in_shared(int slot, const Vec& value) {
+    float* staged = shared_memory<float>() + slot * BLOCK * VEC_SIZE;
+    store(staged + threadIdx.x * VEC_SIZE, value);
+    __syncthreads();
+    return staged;
+}
+
+struct Partials {
+    float* values;  // [which sum][part][channel]
+    int parts, channels;
+    int part_pixels;  // the last part may have fewer
+    int threads;      // of stage two
+
+    DEVICE float* at(int which, int part, int channel) const {
+        return values + (static_cast<long long>(which) * parts + part) * channels + channel;
+    }
+
+    // A part's mean, and its sum of squares about that mean, from a ShiftedSums's sums.
+    DEVICE void put_moments(int part, int channel, int pixels, float origin, float sum, float square_sum) const {
+        const float distance = sum / pixels;
+        *at(0, part, channel) = origin + distance;
+        *at(1, part, channel) = fmaf(-distance, sum, square_sum);
+    }
+
+    // The rest is stage two's.
+    DEVICE Vec vec(int which, int part) const { return load(at(which, part, blockIdx.x * VEC_SIZE)); }
+    static DEVICE bool has_total() { return threadIdx.x < VEC_SIZE; }
+    static DEVICE int channel() { return blockIdx.x * VEC_SIZE + threadIdx.x; }
+
+    template <typename Visit>
+    DEVICE void for_each_part(Visit visit) const {
+#pragma unroll 4
+        for (int part = threadIdx.x; part < parts; part += threads) visit(part);
+    }
+
+    // All threads call this, with their own sums over their parts.
+    DEVICE float total(int slot, const Vec& value) const {
+        const float* staged = stage_in_shared(slot, value);
+        float sum = 0.0f;
+        if (has_total()) {
+#pragma unroll 8
+            for (int thread = 0; thread < threads; ++thread) sum += staged[thread * VEC_SIZE + threadIdx.x];
+        }
+        return sum;
+    }
+
+    DEVICE float total_of(int slot, int which) const {
+        Vec value = {};
+        for_each_part([&](int part) { value += vec(which, part); });
+        return total(slot, value);
+    }
+};
+
+// A block is `lanes` threads across, each on one Vec of channels, and BLOCK / lanes down. blockIdx.y picks the
+// channels, and blockIdx.x the part. So a thread keeps its channels' constants in registers.
+struct ChannelTiling {
+    int pixels, channels, lanes, part_pixels;
+
+    DEVICE int lane() const { return threadIdx.x % lanes; }
+    DEVICE int channel() const { return (blockIdx.y * lanes + lane()) * VEC_SIZE; }
+    DEVICE bool has_channel() const { return channel() < channels; }
+    DEVICE int first_pixel() const { return blockIdx.x * part_pixels; }
+    DEVICE int block_pixels() const { return min(part_pixels, pixels - first_pixel()); }
+
+    // Calls visit(pixel, offset) for each of this thread's Vecs.
+    template <typename Visit>
+    DEVICE void for_each_vec(Visit visit) const {
+        const int thread_rows = BLOCK / lanes, thread_channel = channel(), end = first_pixel() + block_pixels();
+        for (int pixel = first_pixel() + threadIdx.x / lanes; pixel < end; pixel += thread_rows) {
+            visit(pixel, pixel * channels + thread_channel);
+        }
+    }
+
+    // Calls use(offset, fetch(offset)) for each of this thread's Vecs. The compiler may not move a load above a store,
+    // so this fetches PREFETCH of them first: with fewer in flight, a multiprocessor would wait on memory's latency.
+    template <int PREFETCH, typename Fetch, typename Use>
+    DEVICE void for_each_vec_prefetched(Fetch fetch, Use use) const {
+        const int thread_rows = BLOCK / lanes, thread_channel = channel(), end = first_pixel() + block_pixels();
+#pragma unroll 1
+        for (int first = first_pixel() + threadIdx.x / lanes; first < end; first += PREFETCH * thread_rows) {
+            const auto offset = [&](int i) {
+                return min(first + i * thread_rows, end - 1) * channels + thread_channel;
+            };
+            decltype(fetch(0)) fetched[PREFETCH];
+#pragma unroll
+            for (int i = 0; i < PREFETCH; ++i) fetched[i] = fetch(offset(i));
+#pragma unroll
+            for (int i = 0; i < PREFETCH; ++i) {
+                if (first + i * thread_rows < end) use(offset(i), fetched[i]);
+            }
+        }
+    }
+
+    DEVICE int summed_channel() const { return blockIdx.y * lanes * VEC_SIZE + threadIdx.x; }
+    DEVICE bool has_total() const { return threadIdx.x < lanes * VEC_SIZE && summed_channel() < channels; }
+
+    // All threads call this, with their own sums over their pixels.
+    DEVICE float total(int slot, const Vec& value) const {
+        const float* staged = stage_in_shared(slot, value);
+        float sum = 0.0f;
+        if (has_total()) {
+            for (int index = threadIdx.x; index < BLOCK * VEC_SIZE; index += lanes * VEC_SIZE) sum += staged[index];
+        }
+        return sum;
+    }
+
+    DEVICE void put_total(const Partials& partials, int which, int slot, const Vec& value) const {
+        const float sum = total(slot, value);
+        if (has_total()) *partials.at(which, blockIdx.x, summed_channel()) = sum;
+    }
+};

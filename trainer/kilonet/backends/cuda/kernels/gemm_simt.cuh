@@ -1,0 +1,65 @@
+// One output tile of a product in plain float32 arithmetic, for any GPU, either Operand and any alignment.
+//
+// The block converts a TILE_K-deep slab of each operand to float in shared memory, depth first.
+// Each thread then sums a 4x4 part of the tile.
+#include "matrices.cuh"
+#include "result_tile.cuh"
+
+constexpr int PART = 4;
+constexpr int PARTS_ACROSS = TILE_COLUMNS / PART;
+// 4 spare floats keep rows on 16 bytes and spread a column over the banks.
+constexpr int OPERAND_STRIDE = TILE_ROWS + 4;
+
+static_assert(TILE_ROWS == TILE_COLUMNS, "both slabs have one stride");
+static_assert(THREADS == TILE_ROWS / PART * PARTS_ACROSS, "the threads must cover the tile");
+
+// Neighbouring threads read neighbouring columns of the matrix, whichever way its depth runs, and write to other banks.
+template <KAxis K_AXIS, typename Matrix>
+DEVICE void copy_operand_tile(float* smem, const Matrix& matrix, int first_index, int k_begin) {
+    for (int item = threadIdx.x; item < TILE_ROWS * TILE_K; item += THREADS) {
+        const int index = K_AXIS == KAxis::ROWS ? item % TILE_ROWS : item / 8 % TILE_ROWS;
+        const int k = K_AXIS == KAxis::ROWS ? item / TILE_ROWS : item / (8 * TILE_ROWS) * 8 + item % 8;
+        const int entry = K_AXIS == KAxis::ROWS ? first_index + index : k_begin + k;
+        const Coordinate row = matrix.row(K_AXIS == KAxis::ROWS ? k_begin + k : first_index + index);
+        const Coordinate column = matrix.column(entry);
+        float value = 0.0f;
+        if (matrix.contains(row, column)) {
+            value = load_scalar(matrix.address(row, column));
+            if constexpr (Matrix::NORMALIZES) value = matrix.norm.apply(value, matrix.channel(entry));
+        }
+        smem[k * OPERAND_STRIDE + index] = value;
+    }
+}
+
+DEVICE Floats<PART> load_part(const float* source) {
+    const float4 part = *reinterpret_cast<const float4*>(source);
+    return {{part.x, part.y, part.z, part.w}};
+}
+
+// Leaves the tile in shared memory.
+template <KAxis A_K_AXIS, KAxis B_K_AXIS, typename A, typename B>
+DEVICE void gemm_mainloop(const A& a, const B& b, const BlockWork& work) {
+    float* a_smem = shared_memory<float>();
+    float* b_smem = a_smem + TILE_K * OPERAND_STRIDE;
+    const int thread_row = threadIdx.x / PARTS_ACROSS * PART, thread_column = threadIdx.x % PARTS_ACROSS * PART;
+    float acc[PART][PART] = {};
+    for (int k_begin = work.k_begin; k_begin < work.k_end; k_begin += TILE_K) {
+        copy_operand_tile<A_K_AXIS>(a_smem, a, work.first_row, k_begin);
+        copy_operand_tile<B_K_AXIS>(b_smem, b, work.first_column, k_begin);
+        __syncthreads();  // the slabs are complete
+#pragma unroll
+        for (int k = 0; k < TILE_K; ++k) {
+            const Floats<PART> left = load_part(a_smem + k * OPERAND_STRIDE + thread_row);
+            const Floats<PART> right = load_part(b_smem + k * OPERAND_STRIDE + thread_column);
+#pragma unroll
+            for (int i = 0; i < PART * PART; ++i) acc[i / PART][i % PART] += left[i / PART] * right[i % PART];
+        }
+        __syncthreads();  // the next slabs, or the result, overwrite these
+    }
+#pragma unroll
+    for (int i = 0; i < PART; ++i) {
+        *reinterpret_cast<float4*>(result_at(thread_row + i, thread_column)) =
+            float4{acc[i][0], acc[i][1], acc[i][2], acc[i][3]};
+    }
+    __syncthreads();  // threads now read what others wrote
+}
