@@ -1,5 +1,7 @@
 """The cache of compiled code, as the ranks of a node use it."""
 
+import errno
+import fcntl
 import os
 import subprocess
 import sys
@@ -11,6 +13,7 @@ from kilonet import InputError
 from kilonet.backends.cuda.gpu.compiler import cubin_file
 from kilonet.backends.cuda.kernel_cache import cached
 from kilonet.backends.cuda.sources import Module
+from tests.support.commands import HANG_S
 
 RANK = """
 import sys, time
@@ -23,6 +26,13 @@ def build(path):
     path.write_text("code")
 
 assert cached("kernel", 1, build).read_text() == "code"
+"""
+
+KILLED_RANK = """
+import os, signal
+from kilonet.backends.cuda.kernel_cache import cached
+
+cached("kernel", 1, lambda path: os.kill(os.getpid(), signal.SIGKILL))
 """
 
 
@@ -43,6 +53,23 @@ def test_the_ranks_of_a_node_build_once(tmp_path, home_is_usable):
     assert [rank.returncode for rank in ranks] == [0] * 4
     (kept,) = (path for path in tmp_path.rglob("*") if path.is_file() and path.name != "home")
     assert kept.is_relative_to(tmp_path / ("home" if home_is_usable else "node"))
+
+
+def test_a_rank_that_is_killed_while_building_blocks_no_other(tmp_path):
+    assert subprocess.run([sys.executable, "-c", KILLED_RANK], check=False).returncode == -9
+    assert list(tmp_path.rglob("*.lock"))
+    assert subprocess.check_output([sys.executable, "-c", RANK], text=True, timeout=HANG_S) == "built\n"
+    assert not list(tmp_path.rglob("*.lock"))
+
+
+@pytest.mark.parametrize("error", [errno.ENOSYS, errno.ENOLCK], ids=errno.errorcode.get)
+def test_a_file_system_without_locks_still_builds(monkeypatch, tmp_path, error):
+    def refuse(descriptor, operation):
+        raise OSError(error, os.strerror(error))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    assert cached("kernel", 1, lambda path: path.write_text("code")).read_text() == "code"
+    assert not list(tmp_path.rglob("*.lock"))
 
 
 def test_a_failed_build_leaves_nothing():
