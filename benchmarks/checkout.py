@@ -16,17 +16,20 @@ SOURCE_ROOTS = [str(REPOSITORY / root) for root in ("trainer", "workers")]
 
 
 class MissingPackagesError(Exception):
-    """With the command that fetches them."""
+    """Some requirements are not installed. The message has the command that downloads them."""
 
 
 def requirements(*extras: str) -> list[str]:
-    """kilonet's own, and those of its extras. CuPy is left to the environment, whose CUDA it must match."""
+    """Returns kilonet's requirements with those extras. CuPy is left to the environment, whose CUDA it must match."""
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text("utf-8"))["project"]
-    return [*project["dependencies"], *(own for extra in extras for own in project["optional-dependencies"][extra])]
+    return [*project["dependencies"], *(name for extra in extras for name in project["optional-dependencies"][extra])]
 
 
 def environment(needed: list[str], wheels: Path | None, prefix: Path) -> dict[str, str]:
-    """The variables for a child. What this environment lacks goes from `wheels` into `prefix`, and nowhere else."""
+    """Returns the environment variables for a child process that imports kilonet from this checkout.
+
+    Requirements that this environment lacks are installed from `wheels` into `prefix`, and nowhere else.
+    """
     paths = sysconfig.get_paths(vars={"base": prefix, "platbase": prefix})
     if wheels:
         _install_what_is_lacking(needed, wheels, prefix)
@@ -45,8 +48,22 @@ def environment(needed: list[str], wheels: Path | None, prefix: Path) -> dict[st
 
 
 def _not_installed(needed: list[str]) -> list[str]:
-    installed = {_project_name(distribution.name or "") for distribution in distributions()}
-    return [requirement for requirement in needed if _project_name(requirement) not in installed]
+    """Returns the requirements that are absent, or older than their `>=` bound."""
+    installed: dict[str, str] = {}
+    for distribution in distributions():
+        installed.setdefault(_project_name(distribution.name or ""), distribution.version)
+    lacking = []
+    for requirement in needed:
+        version, oldest = installed.get(_project_name(requirement)), requirement.partition(">=")[2]
+        if version is None or _release_numbers(version) < _release_numbers(oldest):
+            lacking.append(requirement)
+    return lacking
+
+
+def _release_numbers(version: str) -> tuple[int, ...]:
+    """Returns a version's first three numbers, padded with zeros: (4, 7, 0) for "4.7"."""
+    numbers = [int(number) for number in re.findall(r"\d+", re.split(r"[^\d.]", version)[0])]
+    return tuple([*numbers, 0, 0, 0][:3])
 
 
 def _project_name(requirement: str) -> str:
@@ -54,7 +71,7 @@ def _project_name(requirement: str) -> str:
 
 
 def _install_what_is_lacking(needed: list[str], wheels: Path, prefix: Path) -> None:
-    """In two steps, as pip would otherwise uninstall a package of the environment's that it replaces."""
+    """Resolves first and installs second, as pip would otherwise uninstall the environment's older versions."""
     report = _pip_install("--dry-run", "--report", "-", "--find-links", str(wheels), *needed)
     if files := [package["download_info"]["url"] for package in json.loads(report)["install"]]:
         _pip_install("--prefix", str(prefix), "--ignore-installed", "--no-deps", *files)

@@ -1,4 +1,4 @@
-"""All that needs a GPU: tests, compute-sanitizer, training, and the step beside PyTorch's.
+"""Runs everything that needs a GPU: tests, compute-sanitizer, training, and a timing against PyTorch.
 
 Each part has a time limit, and one that fails does not stop the others. The table and each part's log go to --out. A
 later run replaces the rows of the parts that it repeats, and results.jsonl keeps them all.
@@ -26,7 +26,7 @@ import checkout
 from checkout import REPOSITORY
 from harness import KILONET, records
 
-# In seconds, with a cold cache of kernels. The quick ones come first. Nothing limits the whole but their sum.
+# Each part's time limit in seconds, allowing for a cold kernel cache. The quick parts come first.
 LIMITS_S = {
     "doctor": 120,
     "step": 180,
@@ -62,11 +62,11 @@ DEMO_TOP1 = 90
 
 
 class PartError(Exception):
-    """With what the table should say."""
+    """A part failed. The message goes into the table."""
 
 
 class AbsentError(Exception):
-    """The part's tool is not installed, which is no failure."""
+    """A part's tool is not installed, which does not count as a failure."""
 
 
 class Row(NamedTuple):
@@ -78,7 +78,7 @@ class Row(NamedTuple):
 
 
 class Check:
-    """Has a method for each part, which returns what the table should say."""
+    """Runs the parts. Each is the method of the same name, which returns the text for its row of the table."""
 
     def __init__(self, options: argparse.Namespace, scratch: Path, environment: dict[str, str]) -> None:
         self.options, self.scratch, self._environment = options, scratch, environment
@@ -147,9 +147,10 @@ class Check:
             *("--stop-after", FED_STEPS, *recipe, "log_every=10", "optimizer.lr=0.01"),
         )
         warm = records(run, "train")[1:]
-        rate, waiting = (statistics.median(record[key] for record in warm) for key in ("images_per_s", "data_wait"))
+        throughput = statistics.median(record["images_per_s"] for record in warm)
+        waiting = statistics.median(record["data_wait"] for record in warm)
         source = "the JPEGs of --data" if options.data else "generated 500 x 375 JPEGs"
-        return f"{rate:,.0f} images/s from {source} on {self._cores} cores, waiting {waiting:.0%} of the time"
+        return f"{throughput:,.0f} images/s from {source} on {self._cores} cores, waiting {waiting:.0%} of the time"
 
     def tests(self) -> str:
         return _passed_tests(self._run(*PYTEST, *GPU_TESTS, "-n", min(self._cores, 8)))
@@ -185,10 +186,16 @@ class Check:
         return self._step
 
     def _run(self, *command: object) -> str:
-        """Returns the standard output."""
+        """Runs a command within the current part's time limit, and returns its standard output."""
         with self._log.open("a") as log, tempfile.TemporaryFile("w+") as output:
-            places = {"stdout": output, "stderr": log, "cwd": REPOSITORY, "env": self._environment}
-            process = subprocess.Popen(list(map(str, command)), start_new_session=True, **places)
+            process = subprocess.Popen(
+                list(map(str, command)),
+                stdout=output,
+                stderr=log,
+                cwd=REPOSITORY,
+                env=self._environment,
+                start_new_session=True,
+            )
             try:
                 status = process.wait(self._deadline - time.monotonic())
             except subprocess.TimeoutExpired:
@@ -205,19 +212,20 @@ class Check:
 
 
 def _find_sanitizer(folder: Path) -> Path:
-    """The toolkit's, or else a copy of the wheel's: for CUDA 12 that is not executable, and its libraries lie apart."""
+    """Returns the toolkit's compute-sanitizer, or else a copy of the wheel's in `folder`.
+
+    The CUDA 12 wheel's cannot run in place: it is not executable, and its libraries are in another folder.
+    """
     if found := shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}:/usr/local/cuda/bin"):
         return Path(found)
-    for wheel in (
-        *distributions(name="nvidia-cuda-sanitizer-api"),
-        *distributions(name="nvidia-cuda-sanitizer-api-cu12"),
-    ):
-        folder.mkdir(exist_ok=True)
-        for file in wheel.files or ():
-            if file.parent.name in ("bin", "lib", "compute-sanitizer") and file.read_binary().startswith(b"\x7fELF"):
-                Path(shutil.copy(file.locate(), folder)).chmod(0o755)
-        return folder / "compute-sanitizer"
-    raise AbsentError("compute-sanitizer is not installed; the nvidia-cuda-sanitizer-api wheels have it")
+    wheels = [*distributions(name="nvidia-cuda-sanitizer-api"), *distributions(name="nvidia-cuda-sanitizer-api-cu12")]
+    if not wheels:
+        raise AbsentError("compute-sanitizer is not installed; the nvidia-cuda-sanitizer-api wheels have it")
+    folder.mkdir(exist_ok=True)
+    for file in wheels[0].files or ():
+        if file.parent.name in ("bin", "lib", "compute-sanitizer") and file.read_binary().startswith(b"\x7fELF"):
+            Path(shutil.copy(file.locate(), folder)).chmod(0o755)
+    return folder / "compute-sanitizer"
 
 
 def _require(is_good: bool, details: str) -> str:
@@ -232,7 +240,7 @@ def _passed_tests(output: str) -> str:
 
 
 def _write_stand_ins(root: Path, images: int) -> Path:
-    """Class folders of links to a few textures, of about the size in pixels and in bytes of ImageNet's files."""
+    """Writes class folders of links to a few random JPEGs, each about the size of an ImageNet file."""
     import numpy as np
     from PIL import Image
 
@@ -250,7 +258,7 @@ def _write_stand_ins(root: Path, images: int) -> Path:
 
 
 def _table(results: Path) -> str:
-    """Each part's latest row."""
+    """Returns a Markdown table with each part's latest result."""
     latest = {row.part: row for row in (Row(**json.loads(line)) for line in results.read_text("utf-8").splitlines())}
     rows = [[name.title() for name in Row._fields], ["---"] * len(Row._fields)]
     rows += [latest[name] for name in LIMITS_S if name in latest]
@@ -265,7 +273,7 @@ def _parts(only: list[str] | None) -> list[str]:
 
 
 def _file_or_name(text: str) -> str:
-    """Parts run in the checkout, wherever this was started."""
+    """Makes a file's path absolute, because the parts run in the checkout's root and not the current folder."""
     return str(Path(text).absolute()) if Path(text).is_file() else text
 
 
@@ -298,7 +306,7 @@ def main() -> None:
         check = Check(options, Path(scratch), environment)
         for row in map(check.attempt, parts):
             verdicts.append(row.verdict)
-            # After each part, so that a machine that is taken away has lost only one.
+            # Written after each part, so that losing the machine loses at most one result.
             with results.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(row._asdict()) + "\n")
             (options.out / "table.md").write_text(_table(results), "utf-8")

@@ -54,9 +54,9 @@ def test_the_parts_run_and_only_repeats_some_without_losing_the_rest(simulate, g
 
 
 def test_failing_parts_are_named_and_stop_no_other(gpu_check):
-    """With no GPU, the tests must not pass for a GPU's by running on the simulated one."""
+    """Without a GPU, the `tests` part must fail, and not pass by running on the simulated one."""
     options = "--torch-python", "false", "--device", "cpu"
-    variables = {"CUDA_VISIBLE_DEVICES": "", "PYTEST_ADDOPTS": "-k test_exact_sums"}
+    variables = {"CUDA_VISIBLE_DEVICES": "", "PYTEST_ADDOPTS": "-k test_fixed_point"}
     rows = gpu_check("doctor", "eager", "tests", "jpegs", "profile", status=1, options=options, **variables)
     assert [part for part, (verdict, _) in rows.items() if verdict == "FAILED"] == ["doctor", "eager", "tests"], rows
     assert [part for part, (verdict, _) in rows.items() if verdict == "passed"] == ["step", "profile", "jpegs"]
@@ -74,6 +74,16 @@ def test_it_collects_every_test_that_is_marked_gpu(monkeypatch):
         }
 
     assert collected(*SANITIZED_TESTS) < collected(*GPU_TESTS) == collected()
+
+
+def test_a_package_that_is_too_old_counts_as_lacking(monkeypatch, tmp_path):
+    """PyTorch depends on filelock and Jinja2, so a GPU's machine often has old ones."""
+    monkeypatch.syspath_prepend(REPOSITORY / "benchmarks")
+    import checkout
+
+    assert checkout.environment(checkout.requirements(), None, tmp_path)
+    with pytest.raises(checkout.MissingPackagesError, match=r"lacks filelock>=1000\. "):
+        checkout.environment(["filelock>=1000", "jinja2>=3.1"], None, tmp_path)
 
 
 def test_it_runs_from_a_bare_checkout_with_wheels_for_what_is_lacking(simulate, gpu_check, tmp_path):
