@@ -1,4 +1,4 @@
-"""What can be known of the GPU path with no GPU: what NVRTC makes of it, and that its launches are legal."""
+"""Checks of the GPU path that need no GPU: the code that NVRTC generates, and that every launch is legal."""
 
 import re
 import subprocess
@@ -37,16 +37,16 @@ if cuda_versions()["NVRTC"].startswith("12"):  # CUDA 13 has dropped sm_70
 
 @cache
 def all_launches(precision):
-    """Of training and inference, fused and not, on every tile."""
+    """Returns the launches of training and inference, fused and unfused, on every tile."""
     target, found = cuda_target(precision), []
     grouped = [L.Convolution(filters=8, groups=groups) for groups in (1, 2, 4, 8)]
-    networks = EVERY_LAYER, EVERY_FUSION, DARKNET_LAYERS, (*grouped, *EVERY_LAYER[-2:])
+    networks = EVERY_LAYER, EVERY_FUSION, DARKNET_LAYERS, (*grouped, EVERY_LAYER[-2], L.SquaredError())
     for layers, fusion, training, raw in product(networks, *[(True, False)] * 3):
         recipe = Recipe(model="test", image_size=32, fusion=fusion, reduce="exact" if raw else "fp32")
         network = Network("test", layers, 14, recipe.preprocessing)
         found += plan_of(network.trace(4, training=training, raw=raw), recipe, target, 4).ops
         found += recipe.update_ops(FlatLayout(network.parameters.values(), target.storage)).ops
-    keys = {"optimizer": {"name": "lamb", "clip_norm": 1}, "augment": {"mixup": 1}, "ema_decay": 0.9}
+    keys = {"optimizer": {"name": "lamb", "clip_norm": 1}, "augment": {"mixup": 1}, "ema_decay": 0.9, "loss": "bce"}
     recipe = Recipe(model="test", image_size=32, batch=4, **keys)
     network = Network("test", RECIPE_LAYERS, 7, recipe.preprocessing)
     optimizer = recipe.update_ops(FlatLayout(network.parameters.values(), target.storage))
@@ -66,12 +66,12 @@ def test_the_networks_used_here_launch_every_kernel():
 
 
 def main_loop(code):
-    """The instructions from the target of the first backward branch after the last product, up to that branch."""
-    last_product = code.rindex("HMMA")
-    for branch in re.finditer(r"BRA.*`\((\.L_x_\d+)\)", code[last_product:]):
+    """Returns the SASS of the loop around the HMMA instructions: from a backward branch's target up to the branch."""
+    last_mma = code.rindex("HMMA")
+    for branch in re.finditer(r"BRA.*`\((\.L_x_\d+)\)", code[last_mma:]):
         if (start := code.find(f"{branch[1]}:")) < code.index("HMMA"):
-            return code[start : last_product + branch.end()]
-    raise AssertionError("the products lie in no loop")
+            return code[start : last_mma + branch.end()]
+    raise AssertionError("the HMMA instructions are in no loop")
 
 
 @cache
@@ -96,7 +96,7 @@ def test_every_kernel_compiles_without_spills(precision, capability):
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [75, 86, 89, 100, 120])
 def test_one_of_each_template_compiles_for_other_cards(capability):
-    # Those with 100 KB of shared memory take two stages.
+    # GPUs with 100 KB of shared memory use two stages.
     tile = tiles.TENSOR_CORE_TILES[0] if capability == 100 else tiles.TWO_STAGE_TILES[1]
     modules = {}
     for module in modules_of("bf16" if capability >= 80 else "fp32"):
@@ -112,7 +112,7 @@ def test_one_of_each_template_compiles_for_other_cards(capability):
 
 @pytest.mark.slow
 def test_the_main_loops_of_resnet_50_use_tensor_cores_and_never_divide(tmp_path):
-    """On the tile that most of each kernel's launches take on an H100, whichever that is."""
+    """Checks each kernel variant on the tile that most of its launches use on an H100."""
     nvdisasm = next(file.locate() for file in files("nvidia-cuda-nvdisasm") if file.name == "nvdisasm")
     by_variant = defaultdict(Counter)
     for launch in default_launches("resnet50", properties_of("H100")):
