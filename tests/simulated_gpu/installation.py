@@ -25,7 +25,7 @@ _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_void_p, c_void_p)
 
 
 def _immortal(value):
-    """C holds only its address, and may use that while the interpreter shuts down."""
+    """Keeps an object alive for ever. C code holds only its address, and may use that during shutdown."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     return value
 
@@ -36,7 +36,7 @@ def _c_string(text):
 
 
 class Library:
-    """Makes C functions of an object's methods. They return a status, whose description is the latest error's."""
+    """Exposes an object's methods as C functions that return a status, and remembers the latest error's message."""
 
     def __init__(self, implementation, fallback_status):
         self._implementation, self._fallback_status = implementation, fallback_status
@@ -101,7 +101,7 @@ def install():
 
     from cupy_backends.cuda.libs import nvrtc
 
-    # NVRTC is the real one. The simulator runs the PTX from which it made the cubin, so that rides along.
+    # NVRTC is the real one. The simulator runs the PTX from which the cubin was made, so that is appended to it.
     cubin_of = nvrtc.getCUBIN
 
     def cubin_with_ptx(program):

@@ -34,7 +34,7 @@ class Kernel:
         return ptx.decode(self.entry)
 
     def pack(self, argument_addresses):
-        """The parameter space, from a pointer to each argument, as cuLaunchKernel takes them."""
+        """Returns the kernel's parameter space as bytes, given cuLaunchKernel's array of pointers to the arguments."""
         packed = b""
         for index, parameter in enumerate(self.entry.parameters):
             packed = packed.ljust(parameter.offset, b"\0") + ctypes.string_at(
@@ -43,7 +43,7 @@ class Kernel:
         return packed
 
     def run(self, parameters, grid, threads, shared_bytes, allocations):
-        """`allocations` has a row of start and end for each block of memory that it may touch, in order."""
+        """Runs the grid. `allocations` has a sorted row of (start, end) for each block of memory that it may touch."""
         code, failed = self._code, ctypes.c_int()
         arrays = (array.ctypes.data for array in (code.instructions, code.constants, allocations))
         counts = code.register_count, len(code.constants), len(allocations), len(parameters)

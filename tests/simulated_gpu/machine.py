@@ -1,4 +1,4 @@
-"""Which GPUs are simulated, and how they behave. It travels in a variable, so that a command's ranks inherit it."""
+"""Which GPUs are simulated, and how they behave. An environment variable passes this on to a command's ranks."""
 
 import json
 import os
@@ -23,7 +23,7 @@ class Card(NamedTuple):
         return (self.shared_kib << 10) - (1024 if self.capability >= 80 else 0)
 
 
-# The sizes of real cards, and one so small that the tests' products fill it and are worth tuning.
+# The properties of real cards, and of one so small that the tests' GEMMs fill it and are worth tuning.
 CARDS = {
     "small": Card(90, 2, 228, 8),
     "H100": Card(90, 132, 228, 80),
@@ -58,14 +58,14 @@ class Machine:
                 file.write(json.dumps({"event": event, "process": os.getpid(), **facts}) + "\n")
 
     def events(self, *names):
-        """What the journal has of those events, from all processes."""
+        """Returns the journal's entries for those events, from all processes."""
         Path(self.journal).touch()
         lines = Path(self.journal).read_text().splitlines()
         return [entry for entry in map(json.loads, lines) if entry["event"] in names]
 
 
 def current_machine():
-    """Without the variable there is no GPU, so that tests of the CPU may share a process with those of the GPU."""
+    """Returns the machine that the variable describes. Without it there is no GPU, as the CPU's tests expect."""
     return _parse(os.environ.get(VARIABLE, '{"gpus": 0}'))
 
 

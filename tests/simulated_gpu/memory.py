@@ -1,4 +1,4 @@
-"""Device memory and pinned memory. Both are pages of the host's, which cost nothing until they are touched."""
+"""Simulated device memory and pinned memory. Both are host pages, which cost nothing until they are touched."""
 
 import ctypes
 import mmap
@@ -39,7 +39,7 @@ class Memory:
         pages.close()
 
     def ranges(self):
-        """A row of start and end for each allocation, in order."""
+        """Returns a sorted row of (start, end) for each allocation."""
         if (ranges := self._ranges) is None:
             rows = sorted((start, start + nbytes) for start, (_, nbytes) in self._pages.copy().items())
             ranges = self._ranges = np.array(rows, np.uint64).reshape(-1, 2)

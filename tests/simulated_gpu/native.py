@@ -33,5 +33,5 @@ def interpreter():
 
 
 def nccl_library():
-    """Once it is loaded under NCCL's name, the loader gives it to CuPy in place of the real one."""
+    """Loads the stub under NCCL's soname, so that the dynamic loader gives it to CuPy in place of the real one."""
     return ctypes.CDLL(_library(HERE / "libnccl.cpp", "-Wl,-soname,libnccl.so.2"), ctypes.RTLD_GLOBAL)

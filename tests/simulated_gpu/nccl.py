@@ -124,7 +124,7 @@ def _connect(communicator, address):
 
 
 def _sum(communicator, values):
-    """In the order of the ranks."""
+    """Returns the sum of the values over all ranks, added in rank order."""
     if communicator.rank:
         with suppress(OSError):
             communicator.peers[0].send_bytes(values.view(np.uint8))

@@ -136,7 +136,10 @@ def decode(entry):
 
 
 def _split(body):
-    """Each statement as its text, its guard's "!" and register, its opcode and its operands; and the labels' places."""
+    """Parses a kernel's body into its statements, and a map from each label to its statement's index.
+
+    A statement is its text, its guard's "!" and register, its opcode and its operands.
+    """
     statements, labels = [], {}
     for text in map(str.strip, re.sub(r"(\$\w+:)", r"\1;", body).split(";")):
         if text.endswith(":"):
@@ -164,7 +167,7 @@ def _simplified(name, operands):
 
 
 def _value_of(word, entry):
-    """The bits of an immediate or a symbol's address; None for a special register."""
+    """Returns the bits of an immediate or of a symbol's address, or None for a special register."""
     if word in SPECIAL_REGISTERS:
         return None
     if word in entry.symbols:

@@ -76,7 +76,7 @@ def _card():
 
 
 def visible_gpus():
-    """Their numbers in the machine."""
+    """Returns the machine's indices of the GPUs that CUDA_VISIBLE_DEVICES leaves visible."""
     gpus = range(current_machine().gpus)
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return list(gpus)
@@ -92,7 +92,7 @@ class Runtime:
 
     @property
     def device(self):
-        """The calling thread's."""
+        """The calling thread's current GPU."""
         return getattr(self._thread, "device", 0)
 
     @device.setter
@@ -132,7 +132,7 @@ class Runtime:
         version[0] = runtime.CUDART_VERSION
 
     def cudaGetLastError(self):
-        """Each call has returned its own."""
+        """Reports no error, as each call has already returned its own."""
 
     def cudaGetDeviceCount(self, count: POINTER(c_int)):
         _require(visible_gpus(), "no CUDA-capable device is detected", Status.cudaErrorNoDevice)

@@ -13,7 +13,7 @@ from kilonet.backends.selection import open_backend
 
 @cache
 def has_real_gpu():
-    """Asks the driver, as CuPy must not be imported before the simulator is in place."""
+    """Asks the driver directly, because CuPy must not be imported before the simulator is installed."""
     try:
         return ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
     except OSError:
@@ -22,7 +22,7 @@ def has_real_gpu():
 
 @cache
 def can_simulate():
-    versions = [own.version for name in ("cupy-cuda12x", "cupy-cuda13x") for own in distributions(name=name)]
+    versions = [found.version for name in ("cupy-cuda12x", "cupy-cuda13x") for found in distributions(name=name)]
     return any(version.startswith("14.3.") for version in versions) and shutil.which("g++") is not None
 
 
@@ -41,7 +41,7 @@ def open_or_skip(device, precision):
 
 
 def on_emulator_and_gpu(*precisions):
-    """A fixture's parameters, as arguments for `open_or_skip`."""
+    """Returns fixture parameters for each device and precision, each a tuple of `open_or_skip`'s arguments."""
     return [
         pytest.param((device, precision), id=f"{device}-{precision}", marks=marks)
         for device, marks in (("cuda-emu", []), ("cuda", [pytest.mark.gpu]))

@@ -1,4 +1,4 @@
-"""The one comparison of a CUDA op with the CPU backend."""
+"""Helpers that run one op on a CUDA backend and compare it with the CPU backend."""
 
 from contextlib import contextmanager
 from dataclasses import replace
@@ -23,7 +23,7 @@ REFERENCE = CpuBackend(np.float64)
 
 @contextmanager
 def on_tile(tile):
-    """Small shapes would always get the smallest tile, so the test chooses."""
+    """Forces every GEMM onto this tile. Small test shapes would otherwise always get the smallest."""
     with patch.object(tiles, "choose_tile", return_value=tile):
         yield
 
@@ -34,7 +34,7 @@ def properties_of(card_name):
 
 
 def default_launches(model, properties):
-    """Of a training step in bf16 at micro-batch 256, before any tuning."""
+    """Returns the launches of a bf16 training step at micro-batch 256, before any tuning."""
     blueprint, device = load_blueprint(model, ["micro_batch=256"]), EmulatedDevice()
     device.properties = properties
     backend = CudaBackend(device, "bf16")
@@ -43,6 +43,7 @@ def default_launches(model, properties):
 
 
 def plant(file, right, wrong):
+    """Plants a bug in a kernel source, by replacing the one occurrence of `right` with `wrong`."""
     text = file.read_text()
     assert text.count(right) == 1
     file.write_text(text.replace(right, wrong))
@@ -58,7 +59,7 @@ def is_emulator(backend):
 
 @contextmanager
 def last_to_first(backend):
-    """Meanwhile the emulator runs blocks, warps and lanes in reverse. A GPU has an order of its own."""
+    """Makes the emulator run blocks, warps and lanes in reverse order. It has no effect on a GPU."""
     backend.synchronize()
     with patch.object(backend.device, "reverse", True, create=True):
         yield
@@ -67,7 +68,7 @@ def last_to_first(backend):
 
 @contextmanager
 def counting(backend):
-    """Gives a list that the emulator fills with each launch's counts."""
+    """Yields a list that the emulator fills with each launch's `Counts`."""
     assert is_emulator(backend)
     backend.synchronize()
     backend.device.counts = counts = []
@@ -79,7 +80,10 @@ def counting(backend):
 
 
 def conv_ops(images, height, width, channels, filters, size, stride=1, pad=0, groups=1, extras=True):
-    """Forward, input gradient and weight gradient. `extras` adds a bias, an activation and an addend."""
+    """Returns a convolution's forward, input-gradient and weight-gradient ops.
+
+    `extras` adds a bias and an activation to the first, and an addend to the second.
+    """
     rows, columns = ((extent + 2 * pad - size) // stride + 1 for extent in (height, width))
     x, y = Tensor("x", (images, height, width, channels)), Tensor("y", (images, rows, columns, filters))
     padded_axes = (0, 3) if groups == 1 else ()
@@ -95,7 +99,7 @@ def conv_ops(images, height, width, channels, filters, size, stride=1, pad=0, gr
 
 
 def random_values(op, storage, seed=0):
-    """For the inputs and the sums, rounded to what the device can hold."""
+    """Returns random values for the op's inputs and gradient buffer, rounded to the device's dtypes."""
     generator, values = np.random.default_rng(seed), {}
     for role, tensor in op.tensors().items():
         if tensor in op.outputs() and tensor.space is MemorySpace.ARENA:
@@ -116,7 +120,7 @@ def random_values(op, storage, seed=0):
 
 
 def run_op(op, backend, values):
-    """The emulator runs it first to last and last to first, which must give the same bytes."""
+    """Runs one op. The emulator runs it in both thread orders, which must give bitwise identical results."""
     found = isolated.run_op(op, backend, values)
     if is_emulator(backend):
         with last_to_first(backend):
@@ -131,7 +135,7 @@ def assert_matches_cpu(op, backend, values=None):
 
 
 def assert_close(found, expected, what):
-    """Of the tensors that are expected, which have no padding."""
+    """Compares each tensor in `expected`, which is unpadded, with `found`, and checks the padding there."""
     for tensor, wanted in expected.items():
         label, stored = f"{what}: {tensor.name}", found[tensor]
         if tensor.dtype in (DType.BYTE, DType.INDEX):
@@ -143,5 +147,8 @@ def assert_close(found, expected, what):
         tolerance = 2e-5 * np.nanmax(abs(wanted), initial=0.1)
         np.testing.assert_allclose(unpadded(stored, tensor), wanted, rounding, tolerance, err_msg=label)
         unpadded(stored, tensor)[...] = 0
-        # Nothing but zeros is ever multiplied by the padding's inverse deviation.
-        assert np.isfinite(stored).all() if tensor.name.endswith("moments") else not stored.any(), f"{label}: padding"
+        # The padding's inverse std is not zero, but only ever multiplies zeros.
+        if tensor.name.endswith("moments"):
+            assert np.isfinite(stored).all(), f"{label}: padding"
+        else:
+            assert not stored.any(), f"{label}: padding"

@@ -1,4 +1,4 @@
-"""Each test has a backend of its own, so that nothing that one sets on it reaches another."""
+"""Each test gets its own backend, so that nothing that one test sets on it reaches another."""
 
 import shutil
 
@@ -25,6 +25,6 @@ def float32_backend(request):
 
 @pytest.fixture
 def kernels(tmp_path, monkeypatch):
-    """A copy of the kernels to damage."""
+    """A temporary copy of the kernel sources, in which a test may plant bugs."""
     monkeypatch.setattr(sources, "KERNELS", shutil.copytree(sources.KERNELS, tmp_path / "kernels"))
     return sources.KERNELS

@@ -1,4 +1,4 @@
-"""Cards differ in shared memory, multiprocessors and where their memory is. Only the tiles may follow, not the bits."""
+"""GPUs differ in shared memory, SM count and where their memory is. That may change the tiles, but no result."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -24,12 +24,12 @@ STORAGE = cuda_target("bf16").storage
 
 
 @pytest.mark.parametrize("card", ["H100", "A100", "L4"])
-def test_two_blocks_of_each_of_resnet_50s_products_share_a_multiprocessor(card):
-    products = [
+def test_two_blocks_of_each_resnet_50_gemm_share_a_multiprocessor(card):
+    gemms = [
         launch for launch in default_launches("resnet50", properties_of(card)) if launch.kernel.startswith("conv_")
     ]
-    largest = max(launch.shared_bytes for launch in products)
-    assert len(products) == 161 and largest == {"H100": 96, "A100": 72, "L4": 48}[card] << 10
+    largest = max(launch.shared_bytes for launch in gemms)
+    assert len(gemms) == 161 and largest == {"H100": 96, "A100": 72, "L4": 48}[card] << 10
     assert 2 * (largest + 1024) <= CARDS[card].shared_kib << 10
 
 
@@ -49,12 +49,12 @@ def test_a_card_with_fewer_multiprocessors_takes_a_larger_tile():
     st.tuples(st.sampled_from([1, 3]), st.integers(1, 2)),
     st.sampled_from(BF16_CARDS),
 )
-def test_the_parts_of_every_sum_depend_on_shape_alone(images, channels, window, card):
+def test_the_order_of_every_reduction_depends_on_shape_alone(images, channels, window, card):
     forward, _, weights = conv_ops(*images, images[1], *channels, *window)
-    sums = (Tensor(name, (channels[1],), DType.REAL, MemorySpace.GRADIENTS) for name in ("mean", "variance"))
-    statistics = ops.BatchMoments(forward.y, Tensor("moments", (2, channels[1]), DType.REAL), *sums, 1e-5)
+    running = (Tensor(name, (channels[1],), DType.REAL, MemorySpace.GRADIENTS) for name in ("mean", "variance"))
+    statistics = ops.BatchMoments(forward.y, Tensor("moments", (2, channels[1]), DType.REAL), *running, 1e-5)
     for op in (replace(forward, statistics=statistics), weights):
-        # All arguments but the last, which counts the tiles across.
+        # All arguments but the last, which is the number of tiles along N.
         expected = [launch.resolved(STORAGE.shape).arguments[:-1] for launch in launches_for(op, STORAGE)]
         for tile in bitwise_identical_tiles(op, STORAGE, properties_of(card)):
             found = [launch.resolved(STORAGE.shape).arguments[:-1] for launch in launches_for(op, STORAGE, tile)]
@@ -62,7 +62,7 @@ def test_the_parts_of_every_sum_depend_on_shape_alone(images, channels, window, 
 
 
 @pytest.mark.slow
-def test_cards_with_different_tiles_give_the_same_bytes(simulate, simulated_runtime):
+def test_cards_with_different_tiles_give_bitwise_identical_gradients(simulate, simulated_runtime):
     wide = L.Convolution(filters=128, batch_norm=True, activation="relu")
     layers = [wide, wide, L.AvgPool(), L.Connected(outputs="classes"), L.Softmax()]
     results, tiles_used = set(), set()

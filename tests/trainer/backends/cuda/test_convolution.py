@@ -63,15 +63,15 @@ def test_narrow_groups(backend, images, grouping, window, extras):
 @pytest.mark.slow
 @pytest.mark.parametrize("tile", DEFAULT_TILES, ids=tile_name)
 def test_every_pipeline_depth(backend, tile):
-    for slabs in range(1, tile.stages + 3):
-        depth = slabs * tile.k - 8
-        check(backend, tile, 1, depth // 8, 8, depth, depth, 1)
+    for k_tiles in range(1, tile.stages + 3):
+        k = k_tiles * tile.k - 8
+        check(backend, tile, 1, k // 8, 8, k, k, 1)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("exact", [False, True])
 @pytest.mark.parametrize("groups", [1, 2, 4])
-def test_a_weight_gradient_split_over_the_pixels(backend, groups, exact):
+def test_a_weight_gradient_with_split_k(backend, groups, exact):
     tile, pixels = tiles.TENSOR_CORE_TILES[-1], 3 * 25 * 27
     assert tiles.k_per_split(tile, 3 * groups, pixels) < pixels / 2
     check(backend, tile, 3, 25, 27, 16, 16, 3, 1, 1, groups, exact=exact)
@@ -79,7 +79,7 @@ def test_a_weight_gradient_split_over_the_pixels(backend, groups, exact):
 
 
 @given(st.integers(1, 2**31 - 1) | st.integers(1, 300), st.integers(0, 2**31 - 1))
-def test_a_divisor_is_exact(value, number):
+def test_fast_divmod_is_exact(value, number):
     divisor = FastDivmod.of(value)
     # The hardest numbers lie just below a multiple, at the top of the range.
     for dividend in (number, (2**31 - 1) // value * value - 1, 2**31 - 1):
@@ -87,12 +87,12 @@ def test_a_divisor_is_exact(value, number):
 
 
 @given(st.integers(1, 10**7), st.integers(1, 10**4), st.integers(1, 10**7))
-def test_splits_are_whole_slabs_within_cudas_grid(rows, columns, depth):
-    tile = tiles.choose_tile(rows, columns, tiles.max_splits(depth))
-    split = tiles.k_per_split(tile, tiles.tile_count(tile, rows, columns), depth)
-    assert split % tile.k == 0 and 1 <= -(-depth // split) <= 264
+def test_splits_are_whole_k_tiles_within_cudas_grid(rows, columns, k):
+    tile = tiles.choose_tile(rows, columns, tiles.max_splits(k))
+    split = tiles.k_per_split(tile, tiles.tile_count(tile, rows, columns), k)
+    assert split % tile.k == 0 and 1 <= -(-k // split) <= 264
 
 
-def test_large_products_get_large_tiles():
+def test_large_gemms_get_large_tiles():
     chosen = [tiles.choose_tile(*shape) for shape in [(50176, 256, 1), (802816, 64, 1), (64, 1152, 200), (32, 1000, 1)]]
     assert chosen == list(tiles.TENSOR_CORE_TILES)

@@ -24,7 +24,7 @@ PLANTED = {
         "out of bounds: a read",
     ),
     "write out of bounds": (FORWARD, "run + i >= result.rows", "run + i > result.rows", "out of bounds: a write"),
-    "missing barrier": (GEMM, "__syncthreads();  // all of this slab", "//", "race"),
+    "missing barrier": (GEMM, "__syncthreads();  // all of this stage", "//", "race"),
     "early refill of a stage": (GEMM, "fetch(free_stage,", "fetch(stage,", "race"),
     "wait off by one": (GEMM, "cp_async_wait<STAGES - 2>", "cp_async_wait<STAGES - 1>", "in flight"),
     "no barrier before shared memory is reused": (
@@ -44,8 +44,8 @@ PLANTED = {
 def sweep_pipeline_depths():
     backend = CudaBackend(EmulatedDevice(), "bf16")
     with counting(backend) as counts:
-        for slabs in range(1, 5):
-            assert_matches_cpu(conv_ops(1, 7, 9, 64 * slabs, 24, 1)[0], backend)
+        for k_tiles in range(1, 5):
+            assert_matches_cpu(conv_ops(1, 7, 9, 64 * k_tiles, 24, 1)[0], backend)
     assert not any(count.bank_conflicts for count in counts), "bank conflicts"
 
 
@@ -83,7 +83,7 @@ def launches(kernels):
     return device, [Launch(module, f"fault{index}", (2, 1, 1), 64, 256, (data, 0)) for index in range(len(FAULTS))]
 
 
-def test_undefined_behaviour_is_refused_and_the_device_goes_on(launches):
+def test_undefined_behaviour_is_refused_and_the_device_stays_usable(launches):
     device, (good, *faulty) = launches
     for launch, symptom in zip(faulty, list(FAULTS.values())[1:], strict=True):
         device.bind(launch)()

@@ -1,4 +1,4 @@
-"""No arena waits for the garbage collector, on any device."""
+"""On every device, an arena is freed as soon as it is dropped, without the garbage collector."""
 
 import gc
 import weakref
@@ -19,7 +19,7 @@ def no_collector():
 
 
 def watching_allocations(backend):
-    """Gives a dict whose values are the sizes of the blocks that are alive."""
+    """Wraps the backend's allocator, and returns a dict whose values are the sizes of the live blocks."""
     owner, name = (backend.device, "allocate") if backend.queues_work else (backend, "zeros")
     allocate, alive = getattr(owner, name), {}
 
@@ -43,7 +43,7 @@ def watching_allocations(backend):
     ("layers", "classes"),
     [
         (EVERY_FUSION, 7),
-        *(pytest.param(*own, marks=pytest.mark.slow) for own in [(EVERY_LAYER, 7), (DARKNET_LAYERS, 14)]),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(EVERY_LAYER, 7), (DARKNET_LAYERS, 14)]),
     ],
     ids=["every fusion", "every layer", "darknet's"],
 )
@@ -62,4 +62,5 @@ def test_outgrown_arenas_and_a_dropped_replica_are_freed_at_once(device, layers,
     backend.synchronize()
     assert [arena in alive.values() for arena in arenas] == [False, False, True]
     del replica
-    assert len(alive) <= backend.queues_work, "only the backend's scratch may be left"
+    scratch_blocks = 1 if backend.queues_work else 0
+    assert len(alive) <= scratch_blocks, "only the backend's scratch may be left"

@@ -1,4 +1,4 @@
-"""A convolution's prologue and epilogues on every tile, against the separate ops that they stand for."""
+"""A convolution's fused prologue and epilogues on every tile, against the separate ops that they replace."""
 
 from dataclasses import replace
 from unittest.mock import patch
@@ -41,8 +41,9 @@ def norm_of(x, name="norm"):
 
 
 def with_statistics(conv):
-    sums = (vector(name, conv.y.channels, MemorySpace.GRADIENTS) for name in ("mean", "variance"))
-    return replace(conv, statistics=with_fixed_point(ops.BatchMoments(conv.y, norm_of(conv.y).moments, *sums, 1e-5), 1))
+    running = (vector(name, conv.y.channels, MemorySpace.GRADIENTS) for name in ("mean", "variance"))
+    moments = ops.BatchMoments(conv.y, norm_of(conv.y).moments, *running, 1e-5)
+    return replace(conv, statistics=with_fixed_point(moments, 1))
 
 
 def backward_sums(dx, name):
@@ -69,10 +70,10 @@ def with_epilogue(gradient, mask, addend_stride=1):
 
 
 def values_for(op, backend):
-    """Each part's sums are drawn at its own scale."""
+    """Random values for a fused op. Each fused part's gradient buffer is filled at that part's fixed-point scale."""
     values = random_values(op, backend.storage)
     for part in op.parts().values():
-        values |= {tensor: own for tensor, own in random_values(part, backend.storage).items() if tensor in values}
+        values |= {tensor: array for tensor, array in random_values(part, backend.storage).items() if tensor in values}
     return values
 
 
@@ -88,8 +89,8 @@ def need_shared_memory(backend, tile):
 @pytest.mark.slow
 @few
 @given(st.sampled_from(ALL_TILES), shapes())
-@example(ALL_TILES[0], (2, 9, 9, 72, 16, 3, 1, 1))  # more slabs than stages, with padding in each
-def test_a_prologue_gives_the_bits_of_a_stored_batch_norm(backend, tile, shape):
+@example(ALL_TILES[0], (2, 9, 9, 72, 16, 3, 1, 1))  # more K tiles than stages, with padding in each
+def test_a_prologue_is_bitwise_identical_to_a_stored_batch_norm(backend, tile, shape):
     need_shared_memory(backend, tile)
     forward, _, weights = conv_ops(*shape)
     prologue, raw = norm_of(forward.x), forward.x.like("raw")
@@ -99,7 +100,7 @@ def test_a_prologue_gives_the_bits_of_a_stored_batch_norm(backend, tile, shape):
     with on_tile(tile):
         for op in (forward, with_fixed_point(weights, 1)):
             given = random_values(op, backend.storage) | values
-            fused, plain = (run_op(own, backend, given) for own in (replace(op, x=raw, prologue=prologue), op))
+            fused, plain = (run_op(variant, backend, given) for variant in (replace(op, x=raw, prologue=prologue), op))
             assert all(fused[tensor].tobytes() == plain[tensor].tobytes() for tensor in plain)
 
 
@@ -139,7 +140,7 @@ def positive(op, values):
 @few
 @given(st.sampled_from(ALL_TILES), shapes(), st.sampled_from(["y", "signs", "norm"]), st.integers(1, 3))
 @example(ALL_TILES[0], (3, 15, 13, 136, 8, 3, 2, 1), "signs", 2)  # phases of unequal size, in several tiles
-def test_an_input_gradient_adds_masks_and_sums(backend, tile, shape, mask, addend_stride):
+def test_the_input_gradients_epilogue_adds_masks_and_reduces(backend, tile, shape, mask, addend_stride):
     need_shared_memory(backend, tile)
     plain = conv_ops(*shape, extras=False)[1]
     op = with_epilogue(plain, mask, addend_stride)
@@ -163,7 +164,7 @@ def every_variant(*shape):
 @pytest.mark.parametrize(
     ("precision", "tile"), [*(pytest.param("bf16", tile, id=tile_name(tile)) for tile in ALL_TILES), ("fp32", None)]
 )
-def test_no_convolution_meets_a_bank_conflict(precision, tile):
+def test_no_convolution_has_a_bank_conflict(precision, tile):
     backend = open_or_skip("cuda-emu", precision)
     with on_tile(tile), counting(backend) as counts:
         for op in every_variant(2, 13, 11, 72, 40, 3, 1, 1):
@@ -172,7 +173,7 @@ def test_no_convolution_meets_a_bank_conflict(precision, tile):
 
 
 @pytest.mark.slow
-def test_the_tiles_that_any_chip_may_choose_give_the_same_bits(bf16_backend):
+def test_the_tiles_that_any_gpu_may_choose_give_bitwise_identical_results(bf16_backend):
     backend, tried = bf16_backend, set()
     runnable = [tile for tile in ALL_TILES if backend.device.properties.blocks_that_fit(tile)]
     with (

@@ -15,9 +15,9 @@ from tests.support.devices import has_real_gpu, open_or_skip
 from tests.support.kernels import counting, is_emulator
 from tests.support.networks import EVERY_FUSION, EVERY_LAYER, branching_layers, random_batch, relative_error, replica_of
 
-# The others change an order of summation.
+# The other passes change an order of summation.
 BITWISE_IDENTICAL = ("masks", "pooling", "prologues", "shortcuts")
-# In bf16 they then move some roundings, which may flip a ReLU. The emulator gives 0.1, 0.006, 0.0003 and 0.
+# In bf16 those change some roundings, which may flip a ReLU. The emulator's errors are 0.1, 0.006, 0.0003 and 0.
 BF16_TOLERANCES = {"activations": 0.15, "backward_sums": 0.02, "statistics": 0.01, "stem": 0.01}
 # At 32 px, Darknet19's last batch norms would see four values, and magnify a rounding until it flips a ReLU.
 MODELS = {"resnet18": 32, "resnet50": 32, "alexnet": 64, "darknet19": 64}
@@ -28,7 +28,7 @@ def without(*names):
 
 
 def narrowed(layers):
-    """The wide layers would take minutes without a GPU. Their widths stay distinct, and the widest fill a tile."""
+    """Shrinks wide layers, which would take minutes without a GPU. Widths stay distinct, and the widest fill a tile."""
 
     def narrow(layer):
         widths = {key: value for key, value in layer if key in ("filters", "outputs") and value != "classes"}
@@ -38,19 +38,19 @@ def narrowed(layers):
 
 
 def after_a_pass(layers, backend, fusion, size, count=4, validate=True):
-    """The sums by name, which include the batch's statistics, and the scores in validation."""
+    """Returns the gradient buffer by tensor name, including the batch statistics, and the validation scores."""
     replica = replica_of(layers, backend, size=size, fusion=fusion)
     images, labels, keys = random_batch(count, size)
     replica.accumulate(images, labels, keys, count)
-    sums = replica.layout.unflatten(replica.buffers.read(replica.buffers.update.gradients).astype(np.float64))
-    return sums | {"scores": replica.infer(images, labels).scores} if validate else sums
+    gradients = replica.layout.unflatten(replica.buffers.read(replica.buffers.update.gradients).astype(np.float64))
+    return gradients | {"scores": replica.infer(images, labels).scores} if validate else gradients
 
 
 def assert_agree(found, expected, tolerance):
-    # Some gradients, such as a bias's in front of a batch norm, are only rounding.
+    # Some gradients, such as that of a bias before a batch norm, are nothing but rounding error.
     floor = 1e-2 * max(np.linalg.norm(values) for name, values in expected.items() if name.endswith(".weight"))
     for name, values in expected.items():
-        scale = max(np.linalg.norm(values), floor * name.endswith(("weight", "bias")))
+        scale = max(np.linalg.norm(values), floor if name.endswith(("weight", "bias")) else 0)
         assert np.linalg.norm(found[name] - values) <= tolerance * scale, name
 
 
@@ -84,7 +84,10 @@ def test_fusion_brings_bf16_no_further_from_float64(backend):
         found = after_a_pass(EVERY_FUSION, backend, fusion, 40, count=16)
         return np.mean([relative_error(found[name], exact[name]) for name in exact])
 
-    assert error(True) < 1.2 * error(False) < 0.2 if backend.storage.operand.itemsize == 2 else error(True) < 1e-4
+    if backend.storage.operand.itemsize == 2:
+        assert error(True) < 1.2 * error(False) < 0.2
+    else:
+        assert error(True) < 1e-4
 
 
 @pytest.mark.slow
@@ -104,7 +107,7 @@ def test_resnet_50_meets_its_budget():
     blueprint = load_blueprint("resnet50", ["micro_batch=256"])
     budget = Budget(blueprint.network(1000), blueprint.recipe, cuda_target("bf16"))
     assert budget.bytes_moved_per_image <= 280e6 and budget.plan.arena_bytes <= 12e9
-    # Three products for each of torchvision's 4.09 G multiply-adds, less the stem's input gradient.
+    # Three GEMMs for each of torchvision's 4.09 G multiply-adds, less the stem's input gradient.
     assert budget.flops_per_image == pytest.approx(2 * (3 * 4.089e9 - 0.118e9), rel=0.005)
 
 
@@ -123,11 +126,11 @@ def test_the_plan_counts_the_bytes_that_each_kernel_touches(model, fusion):
         replica.update(0.1, 1)
     costs = [cost for op in Budget(replica.network, replica.recipe, backend.target).ops for cost in op.kernels]
     assert [cost.kernel for cost in costs] == [count.kernel for count in counts]
-    # The plan counts both rows of a batch norm's moments where one is read, and a running statistic's idle momentum.
+    # The plan counts both rows of a batch norm's moments where one is read, and a running statistic's unused momentum.
     slack = 8 * max(parameter.tensor.shape[0] for parameter in replica.network.parameters.values()) + 128
     for cost, count in zip(costs, counts, strict=True):
-        share = 0.025 if cost.kernel == "update" else 0
-        assert cost.bytes_moved == pytest.approx(count.bytes_moved, rel=share, abs=slack), cost
+        tolerance = 0.025 if cost.kernel == "update" else 0
+        assert cost.bytes_moved == pytest.approx(count.bytes_moved, rel=tolerance, abs=slack), cost
     assert sum(cost.bytes_moved for cost in costs) == pytest.approx(sum(count.bytes_moved for count in counts), 0.005)
 
 

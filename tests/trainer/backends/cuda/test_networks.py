@@ -36,8 +36,8 @@ def test_three_updates_follow_the_cpu(backend):
 
 def test_an_update_of_darknets_layers_follows_the_cpu(backend):
     changes = []
-    for own in (backend, CpuBackend(np.float64)):
-        replica = replica_of(DARKNET_LAYERS, own, size=10, classes=14)
+    for either in (backend, CpuBackend(np.float64)):
+        replica = replica_of(DARKNET_LAYERS, either, size=10, classes=14)
         start = replica.weights()
         replica.accumulate(*random_batch(6, 10, classes=14), 6)
         replica.update(0.5, 1)
@@ -46,7 +46,7 @@ def test_an_update_of_darknets_layers_follows_the_cpu(backend):
         assert relative_error(change, changes[1][name]) < (0.1 if backend.storage.operand.itemsize == 2 else 1e-3), name
 
 
-def test_the_same_updates_give_the_same_bits(backend):
+def test_repeating_the_updates_gives_bitwise_identical_weights(backend):
     _, first = train(backend)
     with last_to_first(backend):
         _, second = train(backend)
@@ -56,9 +56,9 @@ def test_the_same_updates_give_the_same_bits(backend):
 def test_no_gradient_reaches_the_padding(backend):
     replica, _ = train(backend)
     replica.accumulate(*random_batch(5, 13), 5)
-    sums, storage = replica.buffers.read(replica.buffers.update.gradients), backend.storage
+    gradients, storage = replica.buffers.read(replica.buffers.update.gradients), backend.storage
     for name, parameter in replica.layout.parameters.items():
-        stored = sums[replica.layout.offsets[name] :][: storage.size(parameter.tensor)]
+        stored = gradients[replica.layout.offsets[name] :][: storage.size(parameter.tensor)]
         real = unpadded(stored.reshape(storage.shape(parameter.tensor)), parameter.tensor)
         assert np.count_nonzero(stored) == np.count_nonzero(real) > 0, name
 
@@ -66,10 +66,12 @@ def test_no_gradient_reaches_the_padding(backend):
 def test_a_step_is_two_graphs_with_no_allocation_and_no_wait_for_itself(backend, monkeypatch):
     device, launched, recorded, awaited_too_soon = backend.device, [], set(), []
     capture, event_class = device.capture, type(device.event())
-    record, wait = event_class.record, event_class.synchronize
+    record, synchronize = event_class.record, event_class.synchronize
     monkeypatch.setattr(device, "capture", lambda calls: in_turn([capture(calls), lambda: launched.append(calls)]))
     monkeypatch.setattr(event_class, "record", lambda event, stream: (recorded.add(event), record(event, stream)))
-    monkeypatch.setattr(event_class, "wait", lambda event: (awaited_too_soon.append(event in recorded), wait(event)))
+    monkeypatch.setattr(
+        event_class, "synchronize", lambda event: (awaited_too_soon.append(event in recorded), synchronize(event))
+    )
     replica, _ = train(backend)
     with monkeypatch.context() as forbidding:
         for method in ("allocate", "allocate_pinned", "bind", "event", "capture", "synchronize"):

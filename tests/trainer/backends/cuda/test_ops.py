@@ -1,4 +1,4 @@
-"""The other kernels against the CPU backend."""
+"""Every kernel but the convolutions, against the CPU backend."""
 
 from dataclasses import replace
 
@@ -31,7 +31,7 @@ few = settings(max_examples=25)
 
 
 def ops_of(backend, layers, shape, *, training=True, raw=True, classes=3, loss=None):
-    """All but the convolutions of a network that gives the layers an input of that shape."""
+    """Returns the ops, except convolutions, of a network that gives these layers an input of that shape."""
     count, height, width, channels = shape
     body = (L.Convolution(filters=channels), *layers, L.Connected(outputs="classes"), loss or L.Softmax())
     network = Network("test", body, classes, PREPROCESSING)
@@ -68,12 +68,12 @@ def test_batch_norm_keeps_a_small_variance_beside_a_large_mean(backend):
 
 @few
 @given(shapes, activations, st.booleans())
-def test_activations_sums_and_input(backend, shape, activation, raw):
+def test_activations_additions_and_input(backend, shape, activation, raw):
     layers = [L.Activation(activation=activation), L.Shortcut(source=0, activation=activation)]
     check(backend, ops.Add, layers, shape, raw=raw)
 
 
-@pytest.mark.parametrize("name", [name for name, own in FUNCTIONS.items() if not isinstance(own, ops.Slopes)])
+@pytest.mark.parametrize("name", [name for name, kind in FUNCTIONS.items() if not isinstance(kind, ops.Slopes)])
 def test_curves_far_from_zero_too(backend, name):
     for op in ops_of(backend, [L.Activation(activation=name)], (2, 3, 7, 11)):
         if isinstance(op, ops.Bend | ops.BendBackward):
@@ -94,7 +94,7 @@ def test_uneven_shortcut(backend, shape, filters, stride, enlarges, alpha):
 @pytest.mark.slow
 @few
 @given(shapes, st.integers(1, 12), st.integers(0, 1))
-@example((2, 3, 3, 16), 4, 0)  # whole Vecs
+@example((2, 3, 3, 16), 4, 0)  # whole vectors
 def test_route(backend, shape, half, group_id):
     layers = [L.Convolution(filters=2 * half), L.Route(layers=(1,), groups=2, group_id=group_id)]
     check(backend, ops.CopySlice, [*layers, L.Route(layers=(0, 2, 1))], shape)
@@ -128,7 +128,7 @@ def test_dropout(backend, shape, probability):
 
 @few
 @given(shapes, st.integers(1, 5), st.integers(1, 4), st.integers(0, 2), st.booleans())
-@example((2, 17, 18, 9), 16, 1, 0, False)  # the largest place that a byte holds
+@example((2, 17, 18, 9), 16, 1, 0, False)  # the largest argmax that a byte holds
 def test_max_pool(backend, shape, size, stride, padding, ceil):
     layer = L.MaxPool(size=size, stride=stride, padding=min(padding, size // 2), ceil=ceil)
     check(backend, ops.MaxPoolBackward, [layer], shape)
@@ -156,9 +156,9 @@ def test_losses_and_top_k(backend, count, classes, loss, training):
 
 
 def test_ties_huge_logits_and_nan(backend):
-    loss, place = ops_of(backend, [], (4, 1, 1, 4), training=False)[-2:]
+    loss, label_rank = ops_of(backend, [], (4, 1, 1, 4), training=False)[-2:]
     x = np.array([[1, 1, 1], [1, 1, 1], [-512, 512, 0], [np.nan, 0, 0]]).reshape(4, 1, 1, 3)
-    for op in (loss, place):
+    for op in (loss, label_rank):
         assert_matches_cpu(op, backend, {op.x: x, op.labels: [0, 2, 0, 0]})
 
 
@@ -170,14 +170,9 @@ def test_max_pool_takes_the_first_of_equals_and_lets_nan_through(backend):
 
 
 def flat(name, size=37 * CHUNK, dtype=DType.REAL):
-    """Has values before the op that writes it."""
-    return Tensor(
-        name,
-        (size,),
-        dtype,
-        MemorySpace.GRADIENTS if name in ("gradients", "totals", "overflow") else MemorySpace.WEIGHTS,
-        (),
-    )
+    """Returns a flat tensor outside the arena, so that it has values before the op that writes it runs."""
+    space = MemorySpace.GRADIENTS if name in ("gradients", "totals", "overflow") else MemorySpace.WEIGHTS
+    return Tensor(name, (size,), dtype, space, channel_axes=())
 
 
 @pytest.mark.parametrize("dtype", [DType.REAL, DType.FIXED])
@@ -187,10 +182,10 @@ def test_update(backend, nesterov, counts, dtype):
     tensors = flat("velocity"), flat("gradients", dtype=dtype), flat("roles", 37, DType.BYTE), flat("settings", 2)
     op = Update(weights, None, *tensors, flat("counts", 2, DType.INDEX), 0.9, nesterov, 0.05, 0.1)
     roles = np.arange(37) % 3
-    sums = np.random.default_rng(1).standard_normal(37 * CHUNK)
+    gradients = np.random.default_rng(1).standard_normal(37 * CHUNK)
     if dtype is DType.FIXED:
-        sums *= np.where(roles == Role.STATISTIC, 2**24, 2**40).repeat(CHUNK)
-    given = {op.roles: roles, op.counts: counts, op.gradients: sums.astype(backend.storage.dtype(op.gradients))}
+        gradients *= np.where(roles == Role.STATISTIC, 2**24, 2**40).repeat(CHUNK)
+    given = {op.roles: roles, op.counts: counts, op.gradients: gradients.astype(backend.storage.dtype(op.gradients))}
     assert_matches_cpu(op, backend, given)
     assert_matches_cpu(replace(op, lr_scales=flat("lr_scales", 37)), backend, given)
     op = replace(op, operands=operands)
@@ -208,7 +203,8 @@ def test_record_totals(backend, loss, counts):
     op = RecordTotals(flat("totals", 3), None, flat("latest", 3), flat("counts", 2, DType.INDEX))
     assert_matches_cpu(op, backend, {op.totals: [loss, 0.25, 0.5], op.counts: counts})
     op = replace(op, totals=flat("totals", 3, DType.FIXED), overflow=flat("overflow", 1, DType.FIXED))
-    given = {op.totals: [3 << 23, 1 << 22, 1 << 23], op.overflow: [2 * np.isnan(loss)], op.counts: counts}
+    overflow = 2 if np.isnan(loss) else 0
+    given = {op.totals: [3 << 23, 1 << 22, 1 << 23], op.overflow: [overflow], op.counts: counts}
     assert_matches_cpu(op, backend, given)
     np.testing.assert_array_equal(run_op(op, backend, given)[op.latest], [loss, 0.25, 0.5])
 

@@ -54,7 +54,7 @@ def test_other_cards_pass(new_gpu, card):
             "a whole update through CUDA graphs",
         ),
     ],
-    ids=["a product", "an epilogue", "one tile", "a crash", "the folded stem"],
+    ids=["the main loop", "an epilogue", "one tile", "a crash", "the folded stem"],
 )
 def test_a_planted_bug_stops_the_run_and_is_named(kernels, new_gpu, train, run, file, right, wrong, named):
     new_gpu()

@@ -1,4 +1,4 @@
-"""The simulated GPU must catch what it claims to: above all, a bug in the one header that the emulator replaces."""
+"""The simulated GPU must catch what it claims to, above all bugs in ptx.cuh, which the emulator replaces."""
 
 import re
 import subprocess
@@ -49,7 +49,7 @@ def check_overflow(gpu):
     assert run_op(op, gpu, {op.x: 1, op.dy: np.inf, op.dweight: 0, op.overflow: 0})[op.overflow].tolist() == [1]
 
 
-# For each wrapper: what is right, what is planted, the check that it must fail, and how.
+# For each wrapper: the correct text, the bug that replaces it, the check that must then fail, and the error.
 PLANTED = {
     "KERNEL": ("__launch_bounds__(max_threads,", "__launch_bounds__(max_threads / 2,", check_forward, "launch bounds"),
     "shared_memory": ("<T*>(shared_bytes)", "<T*>(shared_bytes + 16)", check_forward, "illegal address in shared"),
@@ -85,7 +85,7 @@ def test_a_bug_planted_in_ptx_cuh_is_caught(kernels, gpu, wrapper):
 
 
 def launch_of(gpu, kernels, body, values=()):
-    """One block of 64 threads, on 128 floats."""
+    """Returns a launch of a kernel with that body, as one block of 64 threads on an array of 128 floats."""
     (kernels / "probe.cu").write_text(f'#include "common.cuh"\nKERNEL(BLOCK) probe(float* data) {{ {body} }}')
     data = gpu.view(gpu.zeros(512), 0, (128,), np.dtype(np.float32))
     gpu.write(data, np.resize(np.float32(values), 128))

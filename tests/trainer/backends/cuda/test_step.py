@@ -1,4 +1,4 @@
-"""What surrounds the kernels in a step: feeding, buckets beside backward, tuning and the memory that it all takes."""
+"""The rest of a training step: input prefetching, allreduce overlapped with backward, tuning, and memory use."""
 
 import re
 from collections import Counter
@@ -32,21 +32,21 @@ def emulated():
     return CudaBackend(EmulatedDevice(), "bf16")
 
 
-def test_each_feed_arrives_in_its_turn_however_far_ahead_the_host_is(backend):
+def test_feeds_arrive_in_order_however_far_ahead_the_host_is(backend):
     def vector():
         return backend.view(backend.zeros(12), 0, (3,), np.dtype(np.int32))
 
     target, values = vector(), np.zeros(3)
     feed, seen = backend.feeder([target]), [vector() for _ in range(7)]
-    for turn, copy in enumerate(seen):
-        values[:] = turn
+    for step, copy in enumerate(seen):
+        values[:] = step
         feed([values])
         backend.device.copy(copy, target)
-    assert [backend.read(copy).tolist() for copy in seen] == [[turn] * 3 for turn in range(7)]
+    assert [backend.read(copy).tolist() for copy in seen] == [[step] * 3 for step in range(7)]
 
 
 def twin_rank(backend, on_bucket=lambda: None):
-    """The allreduce of two ranks with the same sums."""
+    """Returns an allreduce that acts as if a second rank had the same gradients."""
 
     def double(values, pause):
         on_bucket()
@@ -58,7 +58,7 @@ def twin_rank(backend, on_bucket=lambda: None):
 def trained(replica, copies):
     for step in range(3):
         # In the second step this rank has no micro-batch.
-        for _ in range(copies * (step != 1)):
+        for _ in range(0 if step == 1 else copies):
             replica.accumulate(*random_batch(4, 16, seed=step), 8)
         replica.update(0.05, 2)
     return np.concatenate([*map(np.ravel, replica.weights().values()), replica.totals()])
@@ -96,8 +96,8 @@ def test_a_bucket_released_too_early_is_a_race(emulated):
 @pytest.mark.parametrize(
     ("reduce", "data_type"), [("exact", "NCCL_INT64"), ("fp32", "NCCL_FLOAT32"), ("bf16", "NCCL_BFLOAT16")]
 )
-def test_all_the_sums_go_through_nccl_in_every_format(reduce, data_type):
-    """One rank's sum changes nothing, so the calls are counted. test_same_bits.py has several ranks."""
+def test_the_whole_gradient_buffer_goes_through_nccl_in_every_format(reduce, data_type):
+    """An allreduce on one rank changes nothing, so this counts the calls. test_bitwise_identical.py uses several."""
     backend = open_or_skip("cuda", "fp32")
     from cupy.cuda import nccl as cupy_nccl
 
@@ -108,7 +108,7 @@ def test_all_the_sums_go_through_nccl_in_every_format(reduce, data_type):
     group._communicator = spy = Mock(wraps=group._communicator)
     make = partial(replica_of, EVERY_FUSION, backend, size=16, reduce=reduce)
     replica = make(bind_allreduce=group.bind_allreduce)
-    assert relative_error(trained(replica, 2), trained(make(), 2)) <= 0.02 * (reduce == "bf16")
+    assert relative_error(trained(replica, 2), trained(make(), 2)) <= (0.02 if reduce == "bf16" else 0)
     group.destroy()
     counts = Counter()
     for _, _, count, kind, *_ in (call.args for call in spy.allReduce.call_args_list):
@@ -128,22 +128,22 @@ def test_the_tuner_times_a_shape_once_and_keeps_the_fastest(emulated, monkeypatc
     monkeypatch.setattr(emulated.device, "seconds_for_each", second_is_fastest)
     monkeypatch.setattr(emulated.device, "environment", lambda: {"GPU": str(tmp_path)})
     first, twin, other = (conv_ops(2, 8, 8, channels, 128, 1)[0] for channels in (8, 8, 16))
-    for ops, races in (([first, twin], 1), ([twin], 1), ([other], 2)):
+    for ops, timings in (([first, twin], 1), ([twin], 1), ([other], 2)):
         chosen = tuner.tune(emulated.device, emulated.storage, ops)
-        assert (
-            chosen == {op: bitwise_identical_tiles(op, emulated.storage, emulated.device.properties)[1] for op in ops}
-            and len(timed) == races
-        )
+        assert chosen == {
+            op: bitwise_identical_tiles(op, emulated.storage, emulated.device.properties)[1] for op in ops
+        }
+        assert len(timed) == timings
 
 
 @pytest.mark.slow
-def test_tuning_changes_no_bit(bf16_backend, monkeypatch):
+def test_tuning_leaves_the_results_bitwise_identical(bf16_backend, monkeypatch):
     backend, (default, other) = bf16_backend, tiles.TENSOR_CORE_TILES[:2]
     monkeypatch.setattr(tuner, "MIN_FLOPS", 0)
     monkeypatch.setattr(tiles, "fits", lambda tile, rows, columns: tile in (default, other))
-    race = tuner._fastest
-    # The race is run, but the default must not win it.
-    monkeypatch.setattr(tuner, "_fastest", lambda *arguments: max(race(*arguments), 1))
+    fastest = tuner._fastest
+    # The tiles are really timed, but the default is never chosen.
+    monkeypatch.setattr(tuner, "_fastest", lambda *arguments: max(fastest(*arguments), 1))
     results = []
     for tunes in (False, True):
         monkeypatch.setattr(backend, "tunes", tunes)

@@ -1,4 +1,4 @@
-"""The optimisers, mixing, binary cross-entropy, blurring and stochastic depth, against the CPU backend."""
+"""The optimisers, mixup, binary cross-entropy, blurring and stochastic depth, against the CPU backend."""
 
 from copy import deepcopy
 
@@ -36,31 +36,30 @@ def train(backend, keys):
     with replica.averaged():
         assert all((values == state[AVERAGE][name]).all() for name, values in replica.weights().items())
         scores = replica.infer(images, np.zeros(6, int)).scores
-    changes = [own[name] - start[name] for own in (weights, state[AVERAGE]) for name in start]
+    changes = [values[name] - start[name] for values in (weights, state[AVERAGE]) for name in start]
     return replica, changes, scores
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_three_updates_follow_the_cpu(backend, case):
-    (replica, changes, scores), (reference, expected, wanted) = (
-        train(own, CASES[case]) for own in (backend, CpuBackend(np.float64))
-    )
+    replica, changes, scores = train(backend, CASES[case])
+    reference, expected, wanted = train(CpuBackend(np.float64), CASES[case])
     is_bf16 = backend.storage.operand.itemsize == 2
-    for change, own in zip(changes, expected, strict=True):
-        if reference.recipe.freeze_statistics and not own.any():
+    for change, cpu_change in zip(changes, expected, strict=True):
+        if reference.recipe.freeze_statistics and not cpu_change.any():
             assert not change.any()
         elif is_bf16:
-            assert cosine(change, own) > 0.95
+            assert cosine(change, cpu_change) > 0.95
         else:  # some changes are not far above the rounding of a float32 weight
-            np.testing.assert_allclose(change, own, 0, 1e-3 * abs(own).max() + 5e-7)
+            np.testing.assert_allclose(change, cpu_change, 0, 1e-3 * abs(cpu_change).max() + 5e-7)
     assert replica.totals().loss == pytest.approx(reference.totals().loss, rel=2e-2 if is_bf16 else 1e-4)
     assert relative_error(scores, wanted) < (5e-2 if is_bf16 else 1e-4)
 
 
 def test_an_update_that_diverges_leaves_all_state_as_it_was(backend):
-    for own in (backend, CpuBackend()):
-        replica, _, _ = train(own, CASES["lamb"])
+    for either in (backend, CpuBackend()):
+        replica, _, _ = train(either, CASES["lamb"])
         before = deepcopy(replica.snapshot()())
         images, labels, keys = random_batch(6, 13)
         replica.accumulate(images * np.inf, labels, keys, 6)
@@ -68,7 +67,7 @@ def test_an_update_that_diverges_leaves_all_state_as_it_was(backend):
         np.testing.assert_equal(replica.snapshot()(), before)
 
 
-def test_mixing(backend):
+def test_mixup_and_cutmix(backend):
     x, y = (Tensor(name, (3, 5, 7, 3), DType.BYTE, channel_axes=()) for name in "xy")
     op = Mix(x, Tensor("mixup_params", (3, 6), DType.REAL, channel_axes=()), y)
     assert_matches_cpu(

@@ -1,4 +1,4 @@
-"""The engine's view of a CUDA device: memory, copies through pinned host memory, and ops bound to launches."""
+"""Implements `Backend` on a CUDA device: memory, copies through pinned host memory, and ops bound to launches."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -26,6 +26,8 @@ TENSOR_CORE_CAPABILITY = 80
 
 
 class CudaBackend(Backend[DeviceArray]):
+    """Runs ops as CUDA kernels on a GPU or the emulator. Precision `auto` is bf16 from sm_80, and otherwise fp32."""
+
     queues_work = True
 
     def __init__(self, device: Device, precision: Precision = "auto") -> None:
@@ -74,22 +76,22 @@ class CudaBackend(Backend[DeviceArray]):
         return pinned.copy()
 
     def reader(self, source: DeviceArray) -> Reader:
-        pinned, arrived = shaped_like(source, self.device.allocate_pinned(source.nbytes)), self.device.event()
+        pinned, copied = shaped_like(source, self.device.allocate_pinned(source.nbytes)), self.device.event()
 
         def result() -> HostArray:
-            arrived.synchronize()
+            copied.synchronize()
             return pinned
 
         download = partial(self.device.download, pinned, source)
-        return Reader(in_turn([download, partial(arrived.record, Stream.COMPUTE)]), result)
+        return Reader(in_turn([download, partial(copied.record, Stream.COMPUTE)]), result)
 
     def host_editor(self, array: DeviceArray, edit: Edit) -> Call:
-        pinned, arrived = shaped_like(array, self.device.allocate_pinned(array.nbytes)), self.device.event()
+        pinned, copied = shaped_like(array, self.device.allocate_pinned(array.nbytes)), self.device.event()
         return in_turn(
             [
                 partial(self.device.download, pinned, array, Stream.NETWORK),
-                partial(arrived.record, Stream.NETWORK),
-                arrived.synchronize,
+                partial(copied.record, Stream.NETWORK),
+                copied.synchronize,
                 partial(edit, pinned, lambda: False),
                 partial(self.device.upload, array, pinned, Stream.NETWORK),
             ]
@@ -115,13 +117,13 @@ class CudaBackend(Backend[DeviceArray]):
             self._take_scratch(max(scratch, key=self.storage.nbytes))
 
     def bind(self, op: Op, array_of: Callable[[Tensor], DeviceArray], stream: Stream = Stream.COMPUTE) -> list[Call]:
-        def place(tensor: Tensor) -> DeviceArray:
+        def resolve(tensor: Tensor) -> DeviceArray:
             return self._take_scratch(tensor) if tensor.space is MemorySpace.SCRATCH else array_of(tensor)
 
-        return [self.device.bind(launch.resolved(place), stream) for launch in self.launches(op)]
+        return [self.device.bind(launch.resolved(resolve), stream) for launch in self.launches(op)]
 
     def launches(self, op: Op) -> list[Launch]:
-        """On the tile that the tuner chose, or else on this device's default."""
+        """Returns the op's launches. A GEMM uses the tile that the tuner chose, or else this device's default."""
         tile = self.tuned.get(op) or next(iter(bitwise_identical_tiles(op, self.storage, self.device.properties)), None)
         return launches_for(op, self.storage, tile)
 
@@ -135,12 +137,14 @@ class CudaBackend(Backend[DeviceArray]):
         return measure_limits(self.device, self.storage)
 
     def _take_scratch(self, tensor: Tensor) -> DeviceArray:
+        """Returns a view of the scratch block that all ops share, growing the block if it is too small."""
         if self._scratch.nbytes < self.storage.nbytes(tensor):
             self.synchronize()
             self._scratch = self.device.allocate(self.storage.nbytes(tensor))  # earlier launches keep the old block
         return self._scratch.view(0, tensor.shape, self.storage.dtype(tensor))
 
     def _staged(self, like: DeviceArray) -> HostArray:
+        """Returns a pinned host array with the shape and dtype of `like`, valid until the next call."""
         if self._staging.nbytes < like.nbytes:
             self._staging = self.device.allocate_pinned(like.nbytes)
         return shaped_like(like, self._staging)

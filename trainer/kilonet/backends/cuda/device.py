@@ -1,4 +1,4 @@
-"""The thin interface between the launch code and what runs the kernels."""
+"""The interface that a GPU and the emulator both implement: memory, streams, events, launches and CUDA graphs."""
 
 import random
 from abc import ABC, abstractmethod
@@ -16,25 +16,33 @@ from kilonet.host.cores import core_count
 
 
 class Event(ABC):
-    """A point in a stream. Waits are for the latest recording before them, and for nothing if there was none."""
+    """A CUDA event, with the methods of `torch.cuda.Event`.
+
+    A wait is for the latest `record` before it, and returns at once if the event was never recorded.
+    """
 
     @abstractmethod
     def record(self, stream: Stream) -> None: ...
 
     @abstractmethod
     def wait(self, stream: Stream) -> None:
-        """The stream's later work waits. The host does not."""
+        """Makes the stream's later work wait for this event, without blocking the host (cudaStreamWaitEvent)."""
 
     @abstractmethod
-    def synchronize(self) -> None: ...
+    def synchronize(self) -> None:
+        """Blocks the host until the work before this event has finished (cudaEventSynchronize)."""
 
     @abstractmethod
     def seconds_since(self, earlier: "Event") -> float:
-        """Both must be timed, and have been waited for."""
+        """Returns the device time between two events. Both must be timed events that have completed."""
 
 
 class Device(ABC):
-    """Everything but allocation is queued, on COMPUTE unless said otherwise, and has happened only after a wait."""
+    """Something that compiles and runs kernels: one GPU, or the emulator.
+
+    Allocation is immediate. Copies and launches are asynchronous: they are queued on a stream (COMPUTE by default), and
+    their results are visible to the host only after it synchronises.
+    """
 
     name: str
     capability: int  # 80 for sm_80
@@ -49,11 +57,11 @@ class Device(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int) -> DeviceArray:
-        """Bytes with any content."""
+        """Allocates uninitialised device memory, as a flat uint8 array."""
 
     @abstractmethod
     def allocate_pinned(self, nbytes: int) -> HostArray:
-        """Host bytes that copies may use while the host goes on."""
+        """Allocates page-locked host memory, which asynchronous copies need, as a flat uint8 array."""
 
     @abstractmethod
     def clear(self, target: DeviceArray) -> None: ...
@@ -69,7 +77,7 @@ class Device(ABC):
 
     @abstractmethod
     def compile(self, module: Module) -> Path:
-        """The file of its code, from the cache if it is there. Any thread may call this."""
+        """Returns the path of the module's compiled code, compiling it unless it is cached. Thread-safe."""
 
     @abstractmethod
     def bind(self, launch: Launch, stream: Stream = Stream.COMPUTE) -> Call:
@@ -77,7 +85,7 @@ class Device(ABC):
 
     @abstractmethod
     def capture(self, calls: Sequence[Call]) -> Call:
-        """Makes a graph of what the calls queue on COMPUTE, without running it. The result queues the graph."""
+        """Captures what the calls queue on COMPUTE as a CUDA graph, and returns a call that launches the graph."""
 
     @abstractmethod
     def event(self, *, timed: bool = False) -> Event: ...
@@ -87,13 +95,14 @@ class Device(ABC):
         """Waits for all streams."""
 
     def compile_all(self, modules: Iterable[Module]) -> None:
-        # Each rank of a node has an order of its own, so that they share the work and do not queue for one lock.
+        # Each rank of a node compiles in a different order, so that they share the work instead of waiting on one lock.
         shuffled = list(set(modules))
         random.Random().shuffle(shuffled)
         with ThreadPoolExecutor(core_count()) as pool:
             list(pool.map(self.compile, shuffled))
 
     def seconds_for_each(self, calls: Sequence[Call]) -> list[float]:
+        """Runs the calls in order, and returns the device time of each."""
         events = [self.event(timed=True) for _ in range(len(calls) + 1)]
         events[0].record(Stream.COMPUTE)
         for call, event in zip(calls, events[1:], strict=True):

@@ -1,4 +1,4 @@
-"""Brings the next inputs to the device while it works on the last."""
+"""Prefetches the next inputs to the device while it computes on the previous ones."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -15,31 +15,34 @@ _PINNED_SLOTS = 2
 
 
 class Feeder:
-    """Values go from pinned memory to a landing buffer on COPY, and from there to their places on COMPUTE.
+    """Copies host arrays into fixed device arrays without blocking the host.
 
-    So a graph's addresses never change. The host waits only once it is two feeds ahead of the device.
+    Values go from pinned memory to a device staging buffer on the COPY stream, and from there to the targets on
+    COMPUTE, so the addresses captured in a CUDA graph never change. The host blocks only when it is two calls ahead of
+    the device.
     """
 
     def __init__(self, device: Device, targets: Sequence[DeviceArray]) -> None:
         *offsets, size = accumulate((round_up(target.nbytes, ALIGNMENT_BYTES) for target in targets), initial=0)
-        self._device, self._places = device, list(zip(targets, offsets, strict=True))
-        self._landing, self._landing_is_free = device.allocate(size), device.event()
+        self._device, self._targets = device, list(zip(targets, offsets, strict=True))
+        self._staging, self._staging_is_free = device.allocate(size), device.event()
         self._slots = deque((device.allocate_pinned(size), device.event()) for _ in range(_PINNED_SLOTS))
 
     def __call__(self, values: Sequence[HostArray]) -> None:
         self._slots.rotate()
-        pinned, has_landed = self._slots[0]
-        has_landed.synchronize()
-        for (target, offset), own in zip(self._places, values, strict=True):
-            shaped_like(target, pinned[offset:])[...] = own
-        self._landing_is_free.wait(Stream.COPY)
-        self._device.upload(self._landing, pinned, Stream.COPY)
-        has_landed.record(Stream.COPY)
-        has_landed.wait(Stream.COMPUTE)
-        for target, offset in self._places:
-            self._device.copy(target, self._landing.view(offset, target.shape, target.dtype))
-        self._landing_is_free.record(Stream.COMPUTE)
+        pinned, uploaded = self._slots[0]
+        uploaded.synchronize()
+        for (target, offset), value in zip(self._targets, values, strict=True):
+            shaped_like(target, pinned[offset:])[...] = value
+        self._staging_is_free.wait(Stream.COPY)
+        self._device.upload(self._staging, pinned, Stream.COPY)
+        uploaded.record(Stream.COPY)
+        uploaded.wait(Stream.COMPUTE)
+        for target, offset in self._targets:
+            self._device.copy(target, self._staging.view(offset, target.shape, target.dtype))
+        self._staging_is_free.record(Stream.COMPUTE)
 
 
 def shaped_like(array: DeviceArray, host_bytes: HostArray) -> HostArray:
+    """Views the start of a flat uint8 host array with the shape and dtype of a device array."""
     return host_bytes[: array.nbytes].view(array.dtype).reshape(array.shape)

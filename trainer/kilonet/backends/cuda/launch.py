@@ -1,4 +1,4 @@
-"""One launch of a kernel, and its arguments as bytes."""
+"""Describes one kernel launch, and encodes its arguments as the bytes of kernel parameters."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -13,6 +13,8 @@ from kilonet.graph.tensor import HostArray, Tensor
 
 @dataclass(frozen=True)
 class DeviceArray:
+    """A contiguous array in device memory."""
+
     address: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -32,19 +34,22 @@ class DeviceArray:
         return view
 
 
-# An int is an int32, a float a float32, and a tuple a struct. The rest are pointers: a Tensor until it is placed.
+# A kernel argument. An int is passed as int32, a float as float32, and a tuple as a struct. The rest are pointers: None
+# is null, and a Tensor stands for a DeviceArray until `Launch.resolved` replaces it.
 Argument = Tensor | DeviceArray | None | int | float | np.uint32 | tuple[Any, ...]
 
 
 @dataclass(frozen=True)
 class Launch:
+    """A kernel, its launch configuration and its arguments: kernel<<<grid, threads, shared_bytes>>>(*arguments)."""
+
     module: Module
     kernel: str
     grid: tuple[int, int, int]
     threads: int
     shared_bytes: int
     arguments: tuple[Argument, ...]
-    bytes_moved: int = 0
+    bytes_moved: int = 0  # global memory traffic, for the cost accounting
 
     def tensors(self) -> list[Tensor]:
         return [field for field in fields_of(self.arguments) if isinstance(field, Tensor)]
@@ -53,23 +58,25 @@ class Launch:
         return [field for field in fields_of(self.arguments) if isinstance(field, DeviceArray)]
 
     def resolved(self, array_of: Callable[[Tensor], Argument]) -> "Launch":
+        """Returns this launch with each Tensor among its arguments replaced by `array_of(tensor)`."""
         return replace(self, arguments=tuple(_resolved(argument, array_of) for argument in self.arguments))
 
 
 def _resolved(argument: Argument, array_of: Callable[[Tensor], Argument]) -> Argument:
-    """Not a closure: one that calls itself is a reference cycle, which would keep `array_of` and its arena alive."""
+    # Not a nested function: a recursive closure is a reference cycle, which would keep `array_of` and its arena alive.
     if isinstance(argument, tuple):
         return tuple(_resolved(field, array_of) for field in argument)
     return array_of(argument) if isinstance(argument, Tensor) else argument
 
 
 def fields_of(struct: tuple[Argument, ...]) -> Iterator[Argument]:
+    """Yields the scalars and pointers of a struct, flattening nested structs."""
     for field in struct:
         yield from fields_of(field) if isinstance(field, tuple) else (field,)
 
 
 def encode(argument: Argument) -> HostArray:
-    """An array of size one that holds the bytes of a kernel parameter."""
+    """Returns an array of size one that holds the argument in the C layout of a kernel parameter."""
     value, dtype = _typed(argument)
     return np.array([value], dtype)
 

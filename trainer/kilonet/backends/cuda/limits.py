@@ -1,4 +1,4 @@
-"""Measures the most that the device's memory and the convolutions' instructions can give."""
+"""Measures the device's peak FLOP/s and memory bandwidth, the two limits of a roofline."""
 
 from functools import partial
 
@@ -13,7 +13,7 @@ _FRAGMENTS = 16
 _TENSOR_CORE_FLOPS_PER_ITERATION = BLOCK // WARP * _FRAGMENTS * 2 * 16 * 16 * 8
 _SIMT_FLOPS_PER_ITERATION = BLOCK * _FRAGMENTS * 4 * 2
 _ROUNDS = 5
-# The turns grow until starting the kernel is a negligible part of its time.
+# The iteration count grows until the launch overhead is a negligible part of the kernel's time.
 _ITERATIONS, _LONG_ENOUGH_S = (4, 16, 64, 256, 1024, 4096), 0.01
 
 
@@ -24,7 +24,7 @@ def peak_flops_launch(storage: Storage, totals: Argument, blocks: int, iteration
 
 
 def measure_limits(device: Device, storage: Storage) -> Limits:
-    # On a GPU, whole waves of blocks and many times its L2 cache.
+    # On a GPU: a whole number of waves of blocks, and a copy many times larger than the L2 cache.
     blocks, copy_bytes = (2, 1 << 20) if device.is_emulated else (64 * device.properties.multiprocessors, 512 << 20)
     totals = device.allocate(4 * blocks * BLOCK).view(0, (blocks * BLOCK,), storage.real)
 
@@ -36,9 +36,5 @@ def measure_limits(device: Device, storage: Storage) -> Limits:
         if multiply_s >= _LONG_ENOUGH_S:
             break
     copy_s = seconds_for(partial(device.copy, device.allocate(copy_bytes), device.allocate(copy_bytes)))
-    flops = (
-        blocks
-        * iterations
-        * (_TENSOR_CORE_FLOPS_PER_ITERATION if Launcher(storage).is_bf16 else _SIMT_FLOPS_PER_ITERATION)
-    )
-    return Limits(flops / multiply_s, 2 * copy_bytes / copy_s)
+    per_iteration = _TENSOR_CORE_FLOPS_PER_ITERATION if Launcher(storage).is_bf16 else _SIMT_FLOPS_PER_ITERATION
+    return Limits(blocks * iterations * per_iteration / multiply_s, 2 * copy_bytes / copy_s)

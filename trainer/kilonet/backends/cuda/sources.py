@@ -1,4 +1,4 @@
-"""Kernel source files, put together into the one text that a compiler gets and a cache is keyed on."""
+"""Expands a `.cu` file and its includes into one text, which the compiler gets and the cache is keyed on."""
 
 import re
 from collections.abc import Mapping
@@ -14,25 +14,25 @@ _KERNEL = re.compile(r"^KERNEL\((\w+)\) (\w+)\(", re.MULTILINE)
 
 @dataclass(frozen=True)
 class Module:
-    """One `.cu` file with one set of defines."""
+    """A unit of compilation: one `.cu` file with one set of preprocessor defines."""
 
     file: str
     defines: tuple[tuple[str, int | str], ...]
 
     @staticmethod
     def of(file: str, defines: Mapping[str, int | str]) -> "Module":
-        """Leaves out the defines that the source does not name, so that they cause no second compilation."""
+        """Builds a module without the defines that its source never uses, so they cause no extra compilation."""
         return Module(file, tuple(item for item in defines.items() if item[0] in _words_in(file)))
 
     def text(self, ptx_header: Path | None = None) -> str:
-        """`ptx_header` stands in for ptx.cuh. Each header is included once, where it is first named."""
+        """Returns the source with each header pasted at its first #include. `ptx_header` replaces ptx.cuh."""
         lines = [f"#define {name} {value}" for name, value in self.defines]
         _expand(self.file, {"ptx.cuh": ptx_header} if ptx_header else {}, set(), lines)
         return "\n".join(lines) + "\n"
 
 
 def kernels_in(text: str) -> dict[str, str]:
-    """Each kernel's name, and the constant that gives its most threads a block."""
+    """Maps the name of each kernel in the source to the constant that gives its maximum threads per block."""
     return {name: max_threads for max_threads, name in _KERNEL.findall(text)}
 
 

@@ -1,4 +1,4 @@
-"""A stopwatch of device events."""
+"""Times intervals on the device with CUDA events, without blocking the host until the total is read."""
 
 from collections import deque
 
@@ -6,7 +6,7 @@ from kilonet.backends.base import Stream
 from kilonet.backends.cuda.device import Device, Event
 from kilonet.backends.stopwatches import Stopwatch
 
-# The host is never this far ahead, so the oldest lap has ended by the time its events are needed again.
+# The host is never this many intervals ahead, so the oldest has ended by the time its events are reused.
 _LAPS = 32
 
 

@@ -1,4 +1,4 @@
-"""The CUDA backend's number formats, and what its launches cost."""
+"""Describes the CUDA backend to the planner: its dtypes, channel padding, fusions and the cost of each op."""
 
 from functools import partial
 
@@ -20,16 +20,10 @@ def cuda_target(precision: Precision) -> Target:
 
 
 def _costs(storage: Storage, op: Op) -> list[Cost]:
-    """An op's product is its first launch."""
-    return [
-        Cost(
-            launch.kernel,
-            0 if index else product_flops(op),
-            launch.bytes_moved,
-            max(
-                (storage.nbytes(tensor) for tensor in launch.tensors() if tensor.space is MemorySpace.SCRATCH),
-                default=0,
-            ),
-        )
-        for index, launch in enumerate(launches_for(op, storage))
-    ]
+    """Returns the cost of each of the op's launches. An op's GEMM, and so all of its FLOPs, is in its first launch."""
+    costs = []
+    for index, launch in enumerate(launches_for(op, storage)):
+        flops = product_flops(op) if index == 0 else 0
+        scratch_sizes = [storage.nbytes(tensor) for tensor in launch.tensors() if tensor.space is MemorySpace.SCRATCH]
+        costs.append(Cost(launch.kernel, flops, launch.bytes_moved, max(scratch_sizes, default=0)))
+    return costs

@@ -1,4 +1,4 @@
-"""Times a product on each tile that gives it the same bits, once for each GPU model, and remembers the fastest."""
+"""The autotuner: times each large GEMM on all tiles that give bitwise identical results, and caches the fastest."""
 
 from collections.abc import Sequence
 from functools import cache, partial
@@ -13,30 +13,34 @@ from kilonet.backends.cuda.launchers.tiles import TensorCoreTile
 from kilonet.graph.ops import Op
 from kilonet.graph.tensor import Storage, Tensor
 
-# For each multiprocessor, which makes 1 GFLOP on an H100. A smaller product takes a few microseconds on any tile.
+# Per SM, so 1 GFLOP on an H100. A smaller GEMM takes a few microseconds on any tile, and is not tuned.
 MIN_FLOPS = 7_500_000
 _ROUNDS = 5
 
 
 def tune(device: Device, storage: Storage, ops: Sequence[Op]) -> dict[Op, TensorCoreTile]:
-    contests = {
-        op: {tile: launches_for(op, storage, tile)[0] for tile in tiles}
-        for op in ops
-        if product_flops(op) >= MIN_FLOPS * device.properties.multiprocessors
-        and len(tiles := bitwise_identical_tiles(op, storage, device.properties)) > 1
-    }
-    device.compile_all(launch.module for launches in contests.values() for launch in launches.values())
-    return {op: list(launches)[_fastest(device, storage, list(launches.values()))] for op, launches in contests.items()}
+    """Returns the fastest tile for each op that is worth tuning. Each shape is timed once for each GPU model."""
+    candidates: dict[Op, dict[TensorCoreTile, Launch]] = {}
+    for op in ops:
+        if product_flops(op) < MIN_FLOPS * device.properties.multiprocessors:
+            continue
+        tiles = bitwise_identical_tiles(op, storage, device.properties)
+        if len(tiles) > 1:
+            candidates[op] = {tile: launches_for(op, storage, tile)[0] for tile in tiles}
+    device.compile_all(launch.module for by_tile in candidates.values() for launch in by_tile.values())
+    return {op: list(by_tile)[_fastest(device, storage, list(by_tile.values()))] for op, by_tile in candidates.items()}
 
 
 def _fastest(device: Device, storage: Storage, launches: list[Launch]) -> int:
-    # A compiled file's name stands for its source and compiler.
+    """Returns the index of the fastest launch, from the cache if these launches have been timed before."""
+    # A compiled file's name is a hash of its source and compiler, so a changed kernel is timed again.
     shapes = [(device.compile(launch.module).name, launch.resolved(storage.shape)) for launch in launches]
-    return int(cached("tile", (device.environment(), shapes), partial(_race, device, storage, launches)).read_text())
+    result = cached("tile", (device.environment(), shapes), partial(_time_launches, device, storage, launches))
+    return int(result.read_text())
 
 
-def _race(device: Device, storage: Storage, launches: list[Launch], result: Path) -> None:
-    """On memory of its own, so that no sum or weight of the run is touched."""
+def _time_launches(device: Device, storage: Storage, launches: list[Launch], result: Path) -> None:
+    """Writes the fastest launch's index to `result`. Uses fresh memory, so no weight or gradient is touched."""
 
     @cache
     def zeros(tensor: Tensor) -> DeviceArray:
@@ -46,4 +50,5 @@ def _race(device: Device, storage: Storage, launches: list[Launch], result: Path
 
     calls = [device.bind(launch.resolved(zeros)) for launch in launches]
     seconds = device.seconds_for_each(calls * _ROUNDS)
-    result.write_text(str(min(range(len(calls)), key=lambda index: min(seconds[index :: len(calls)]))))
+    best_seconds = [min(seconds[index :: len(calls)]) for index in range(len(calls))]
+    result.write_text(str(best_seconds.index(min(best_seconds))))

@@ -1,1 +1,1 @@
-"""Runs the unchanged `.cu` files on the host, and refuses what a GPU would get wrong only sometimes."""
+"""Runs the unchanged `.cu` files on the CPU, and raises on races and other faults that a GPU shows only sometimes."""

@@ -1,8 +1,8 @@
-// Counts the extra turns that shared memory would take for a warp's accesses.
+// Counts shared-memory bank conflicts: the extra passes that a warp's accesses would need.
 //
-// Lanes run one after another here. So between two points where the warp meets, the n'th access that each lane makes
-// from one place in the code is taken to be one instruction. It is served 128 bytes' worth of lanes at a time, and
-// takes as many turns as any of the 32 banks has different words to give.
+// Lanes run one after another in the emulator. So between two points where the warp converges, the n'th access that
+// each lane makes from one code address is taken to be one instruction. An instruction is served 128 bytes' worth of
+// lanes at a time, and needs as many passes as the most distinct words that it asks of any of the 32 banks.
 #pragma once
 #include <algorithm>
 #include <array>
@@ -29,7 +29,8 @@ struct BankCounter {
         site.offsets[lane].push_back(offset);
     }
 
-    // `offsets` are of accesses that are served together. Each is aligned to its size, so its first word stands for it.
+    // Counts the conflicts among accesses that are served together. Each is aligned to its size, so only its first word
+    // need be compared.
     void count(const int* offsets, int count) {
         int words[BANKS] = {}, passes = 1;
         for (int i = 0; i < count; ++i) {

@@ -19,7 +19,7 @@ _FLAGS = (
     "-fcf-protection=none",
     "-U_FORTIFY_SOURCE",
 )
-# A loop turned into memset would escape the checks.
+# -fsanitize=thread inserts the calls that memory_checks.h implements. A loop turned into memset would escape them.
 _KERNEL_FLAGS = ("-O2", "-fsanitize=thread", "-fno-tree-loop-distribute-patterns", "-fno-exceptions", "-fwrapv")
 
 INSTALL_HINT = "Install it, for example with apt install g++"
@@ -33,6 +33,7 @@ def compiler_version() -> str | None:
 
 
 def library_file(module: Module) -> Path:
+    """Returns the path of the shared library that holds the module's kernels, compiling it if need be."""
     text = module.text(ptx_header=_HERE / "ptx.cuh")
     exports = "".join(f"EXPORT_KERNEL({name}, {max_threads})\n" for name, max_threads in kernels_in(text).items())
     source = f'#include "export.h"\n{text}{exports}'
@@ -51,6 +52,7 @@ def _runtime_object() -> Path:
 
 @cache
 def _toolchain() -> object:
+    """Returns everything besides a kernel's source that its compiled code depends on, as part of the cache key."""
     support = [path.read_text("utf-8") for path in sorted([*_HERE.glob("*.h"), *_HERE.glob("*.cpp")])]
     return support, _FLAGS, _KERNEL_FLAGS, compiler_version(), platform.machine()
 

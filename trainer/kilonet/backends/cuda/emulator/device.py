@@ -1,4 +1,4 @@
-"""The emulated device. Queued work runs only when the host waits, so a missing wait shows as stale data."""
+"""Implements `Device` on the CPU. Queued work runs only when the host waits, so a missing wait gives stale data."""
 
 import ctypes
 import os
@@ -24,7 +24,7 @@ from kilonet.errors import InputError
 from kilonet.graph.tensor import HostArray
 
 _ALIGNMENT_BYTES = 256
-# All ones are NaN in both float formats.
+# New memory is filled with this byte, which makes NaN in both bf16 and float32.
 _POISON = 0xFF
 
 
@@ -37,8 +37,8 @@ class EmulatedDevice(Device):
     def __init__(self) -> None:
         if build.compiler_version() is None:
             raise InputError(f"--device cuda-emu needs g++. {build.INSTALL_HINT}")
-        self.reverse = False  # runs blocks, warps and lanes last to first
-        self.counts: list[Counts] | None = None  # a list gets each launch's, which takes time
+        self.reverse = False  # if set, blocks, warps and lanes run from last to first
+        self.counts: list[Counts] | None = None  # if a list, it gets each launch's Counts, which slows launches down
         self.memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         self.streams = Streams()
         self._load = cache(lambda module: ctypes.CDLL(str(build.library_file(module))))
@@ -111,7 +111,7 @@ class EmulatedDevice(Device):
             self.streams.run_until(self.streams.now(stream))
 
     def refuse_in_capture(self, what: str) -> None:
-        """For what CUDA refuses there, and for what it would do once and leave out of the graph."""
+        """Raises during a graph capture, for a call that CUDA would reject or would run once and not record."""
         if self._captured is not None:
             raise KernelError(f"graph capture does not allow {what}")
 

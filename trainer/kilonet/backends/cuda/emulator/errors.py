@@ -1,4 +1,4 @@
-"""What the emulator raises."""
+"""The emulator's exception."""
 
 
 class KernelError(RuntimeError):

@@ -7,8 +7,8 @@
 
 namespace emulator {
 
-// A parameter's type as text, for kernels.py. p4 points to 4-byte values, f4, i4 and u4 are numbers, and braces hold
-// a struct's fields.
+// A parameter's type as text, for kernels.py. p4 is a pointer to 4-byte values; f4, i4 and u4 are float, int and
+// unsigned; and braces enclose a struct's fields.
 struct TypeText {
     char letters[256] = {};
     int length = 0;

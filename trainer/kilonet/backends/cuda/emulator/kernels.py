@@ -15,9 +15,11 @@ _ONE_LAUNCH = threading.Lock()
 
 
 class Counts(NamedTuple):
+    """What the emulator measured in one launch."""
+
     kernel: str
-    bytes_moved: int  # the distinct bytes read, and those written
-    bank_conflicts: int  # extra turns that shared memory would take
+    bytes_moved: int  # distinct bytes read plus distinct bytes written, in global memory
+    bank_conflicts: int  # extra passes that shared-memory accesses would need
 
 
 class _Kernel(ctypes.Structure):
@@ -44,6 +46,8 @@ class _Launch(ctypes.Structure):
 
 
 class BoundKernel:
+    """A compiled kernel with the arguments of one launch. Creating it checks the launch."""
+
     def __init__(self, library: ctypes.CDLL, launch: Launch) -> None:
         self._launch, self._run_launch = launch, library.run_launch
         self._run_launch.restype = ctypes.c_char_p
@@ -56,10 +60,15 @@ class BoundKernel:
         launch, values = self._launch, self._values
         extents = [number for array in self.arrays for number in (array.address, array.nbytes)]
         description = _Launch(
-            ctypes.pointer(self._kernel),
-            (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values)),
-            (ctypes.c_size_t * len(extents))(*extents),
-            *(len(self.arrays), launch.grid, launch.threads, launch.shared_bytes, reverse, counting),
+            kernel=ctypes.pointer(self._kernel),
+            arguments=(ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values)),
+            arrays=(ctypes.c_size_t * len(extents))(*extents),
+            array_count=len(self.arrays),
+            grid=launch.grid,
+            threads=launch.threads,
+            shared_bytes=launch.shared_bytes,
+            reverse=reverse,
+            counting=counting,
         )
         counts = (ctypes.c_int64 * 2)()
         with _ONE_LAUNCH:
@@ -82,7 +91,7 @@ def _check(launch: Launch, kernel: _Kernel) -> None:
 
 
 def _type_text(argument: Argument) -> str:
-    """As export.h spells a type. A null pointer may point to anything."""
+    """Returns the argument's type in export.h's notation, as a glob: a null pointer matches any pointer."""
     if isinstance(argument, tuple):
         return "{" + "".join(map(_type_text, argument)) + "}"
     if argument is None:

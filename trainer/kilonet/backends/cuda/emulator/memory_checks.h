@@ -96,8 +96,8 @@ inline void access_global(const void* pointer, size_t bytes, bool is_write) {
 }
 
 inline bool is_on_own_stack(const void* address) {
-    return reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(stacks + current * STACK_BYTES) <
-           STACK_BYTES;
+    const uintptr_t stack = reinterpret_cast<uintptr_t>(stacks + current * STACK_BYTES);
+    return reinterpret_cast<uintptr_t>(address) - stack < STACK_BYTES;
 }
 
 inline void note_banks(const void* code, const void* address, size_t bytes) {

@@ -1,4 +1,4 @@
-// The host's stand-in for kernels/ptx.cuh, and for the little of CUDA C++ that the kernels use.
+// The emulator's replacement for kernels/ptx.cuh, and for the few CUDA built-ins that the kernels use.
 // It leaves out atomics and static shared memory on purpose: a kernel that used them would not compile.
 #include <math.h>
 

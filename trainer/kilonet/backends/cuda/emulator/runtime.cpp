@@ -1,4 +1,4 @@
-// The instructions that the kernels' PTX wrappers stand for, and the entry point of a launch.
+// Implements the instructions behind the kernels' PTX wrappers, and the entry point of a launch.
 // In fragment layouts, lane l has g = l / 4 and c = 2 (l % 4).
 #include <cstring>
 
@@ -16,7 +16,7 @@ void barrier(int line) {
     park(State::AT_BARRIER);
 }
 
-// Checked as a read is, because this is the one write that a launch may repeat.
+// Checked as a read, because this is the one write that a launch may repeat.
 void raise_flag(long long* flag) {
     access_global(flag, sizeof *flag, false);
     *flag = 1;
@@ -40,7 +40,7 @@ float shuffle_xor(float value, int lane_mask) {
     return operands.result;
 }
 
-// A copy lands at the last moment that the hardware allows: the wait that covers it.
+// A copy completes as late as the hardware allows: at the wait that covers it.
 void cp_async(void* target, const void* source, bool inside) {
     PendingCopy copy{target, {}, threads[current].open_group};
     if (inside) {
@@ -82,8 +82,8 @@ static void ldmatrix_warp(Thread* lanes) {
         if (counting) banks.count(offsets, 8);
         for (int lane = 0; lane < WARP; ++lane) {
             const int g = lane / 4, c = 2 * (lane % 4);
-            const unsigned low = TRANSPOSE ? rows[c][g] : rows[g][c],
-                           high = TRANSPOSE ? rows[c + 1][g] : rows[g][c + 1];
+            const unsigned low = TRANSPOSE ? rows[c][g] : rows[g][c];
+            const unsigned high = TRANSPOSE ? rows[c + 1][g] : rows[g][c + 1];
             static_cast<MatrixLoad*>(lanes[lane].operands)->fragment[matrix] = low | high << 16;
         }
     }
@@ -100,13 +100,13 @@ struct Multiplication {
     int down, across;
 };
 
-// A lane's four sums: rows g, g, g + 8, g + 8 and columns c, c + 1, c, c + 1.
+// A lane's four accumulators: rows g, g, g + 8, g + 8 and columns c, c + 1, c, c + 1.
 typedef float Quad __attribute__((vector_size(16), aligned(4)));
 
 static float half_of(unsigned pair, int half) { return __builtin_bit_cast(float, pair >> 16 * half << 16); }
 
-// Register i of A holds row g + 8 (i % 2), depths c + 8 (i / 2) and the next.
-// Register i of B holds column g, depths c + 8 i and the next.
+// Register i of A holds row g + 8 (i % 2), at k = c + 8 (i / 2) and the next.
+// Register i of B holds column g, at k = c + 8 i and the next.
 static void mma_sync_warp(Thread* lanes) {
     const auto of = [&](int lane) { return static_cast<Multiplication*>(lanes[lane].operands); };
     const int down = of(0)->down, across = of(0)->across;
@@ -176,7 +176,7 @@ __attribute__((noinline)) static void run_grid(const Launch& launch) {
     }
 }
 
-// Returns what went wrong, or null. One launch at a time.
+// Runs one launch, and returns an error message or null. Not reentrant.
 extern "C" __attribute__((visibility("default"))) const char* run_launch(const Launch* launch, Counts* counts) {
     kernel = launch->kernel;
     kernel_arguments = launch->arguments;

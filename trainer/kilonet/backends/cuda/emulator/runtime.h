@@ -1,4 +1,4 @@
-// What an emulated kernel calls, and what it exports.
+// The runtime functions that an emulated kernel calls, and the description that it exports.
 #pragma once
 
 struct uint3 {

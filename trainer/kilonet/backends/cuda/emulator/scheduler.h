@@ -1,7 +1,7 @@
-// One fiber for each CUDA thread, and one block at a time.
+// Runs a grid one block at a time, with one fiber for each CUDA thread.
 //
-// A fiber runs until it ends or parks: at a barrier, or at a warp collective, which the scheduler then computes once
-// for all 32 lanes. Each warp goes as far as it can before the next starts.
+// A fiber runs until it ends or parks: at a barrier, or at a warp collective (shuffle, ldmatrix or mma), which the
+// scheduler then computes once for all 32 lanes. Each warp runs as far as it can before the next starts.
 #pragma once
 #include <sys/mman.h>
 #include <ucontext.h>

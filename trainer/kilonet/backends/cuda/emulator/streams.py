@@ -1,7 +1,8 @@
-"""Streams whose work runs as late as it may, and a check that events order all work on the same memory.
+"""Emulated CUDA streams, which run work as late as possible and detect races between streams.
 
-A clock counts, for each stream, the work that is known to have ended at some point. Work may touch memory only if its
-stream's clock covers all other streams' work on that memory. Reading counts too, which is stricter than CUDA.
+Ordering is tracked with vector clocks. A clock counts, for each stream, the work that is known to have finished. Work
+may touch memory only if its stream's clock covers all other streams' work on that memory. Two reads also count as a
+race, which is stricter than CUDA.
 """
 
 from collections import Counter, deque
@@ -17,6 +18,8 @@ Clock = Counter[Stream]
 
 
 class Work(NamedTuple):
+    """One queued launch, copy or event, and the device arrays that it touches."""
+
     name: str
     run: Call
     arrays: Sequence[DeviceArray] = ()
@@ -38,12 +41,15 @@ class Streams:
         clock[stream] += 1
 
     def now(self, stream: Stream) -> Clock:
+        """Returns the clock that an event recorded on the stream now would have."""
         return self._clocks[stream].copy()
 
     def follow(self, stream: Stream, clock: Clock) -> None:
+        """Orders the stream's later work after everything that the clock covers."""
         self._clocks[stream] |= clock
 
     def run_until(self, clock: Clock) -> None:
+        """Runs all queued work that the clock covers, each piece after the work that it waits for."""
         for stream, count in clock.items():
             while self._ended[stream] < count:
                 work, after = self._waiting[stream][0]

@@ -1,1 +1,1 @@
-"""Real GPUs: the home of CuPy, which is imported only when one is looked for."""
+"""Real GPUs. This is the only package that imports CuPy, and only once a GPU is looked for."""

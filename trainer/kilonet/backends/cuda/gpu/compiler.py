@@ -1,4 +1,4 @@
-"""NVRTC, through CuPy. Needs no GPU."""
+"""Compiles modules to cubins with NVRTC, through CuPy. Needs no GPU."""
 
 from pathlib import Path
 
@@ -12,13 +12,14 @@ _OPTIONS = ("--std=c++17", "-ftz=true", "--device-as-default-execution-space", "
 
 
 def cubin_file(module: Module, capability: int) -> Path:
+    """Returns the path of the module's cubin for a compute capability (90 for sm_90), compiling it if need be."""
     key = module.text(), _OPTIONS, capability, nvrtc.getVersion()
     name = f"{Path(module.file).stem}.cubin"
     return cached(name, key, lambda path: path.write_bytes(compile_cubin(module, capability)[0]))
 
 
 def compile_cubin(module: Module, capability: int) -> tuple[bytes, str]:
-    """The code, and ptxas's report of registers and spills."""
+    """Returns the cubin, and the compiler's log with ptxas's report of registers and spills."""
     if capability not in nvrtc.getSupportedArchs():
         version = "{}.{}".format(*nvrtc.getVersion())
         raise InputError(f"NVRTC {version} cannot compile for sm_{capability}; try the other of cuda12 and cuda13")

@@ -1,4 +1,4 @@
-"""A GPU. CuPy gives memory, streams, graphs and launches; its arrays are never used."""
+"""Implements `Device` on a GPU with CuPy's memory, streams, graphs and launches. CuPy's arrays are never used."""
 
 import gc
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,8 @@ from kilonet.host.memory import available_bytes
 class CupyEvent(Event):
     def __init__(self, streams: Mapping[Stream, Any], timed: bool) -> None:
         self._streams = streams
-        self._event = cupy.cuda.Event(block=True, disable_timing=not timed)  # sleeping leaves the core to the loader
+        # A blocking event sleeps instead of spinning, which leaves the core to the data loader.
+        self._event = cupy.cuda.Event(block=True, disable_timing=not timed)
 
     def record(self, stream: Stream) -> None:
         self._event.record(self._streams[stream])
@@ -43,7 +44,7 @@ class CupyEvent(Event):
 
 class CupyDevice(Device):
     def __init__(self, gpu: Gpu) -> None:
-        """Makes the GPU this thread's current one, which it must be whenever the device is used."""
+        """Opens the GPU and makes it this thread's current device, which it must be whenever this is used."""
         self.gpu = gpu
         self.name = f"cuda:{gpu.index}, {gpu.name}"
         self.capability = gpu.capability
@@ -53,7 +54,7 @@ class CupyDevice(Device):
         )
         self._is_integrated = bool(sizes["integrated"])
         self.make_current()
-        # The lower number goes first. NCCL's blocks would otherwise queue behind a whole kernel of backward.
+        # A lower number is a higher priority. NCCL's blocks would otherwise queue behind a whole backward kernel.
         self.streams = {
             stream: cupy.cuda.Stream(non_blocking=True, priority=-1 if stream is Stream.NETWORK else 0)
             for stream in Stream
@@ -73,7 +74,7 @@ class CupyDevice(Device):
 
     def allocate(self, nbytes: int) -> DeviceArray:
         try:
-            # Not CuPy's pool: these blocks are few and last, and freed ones should go back to the driver.
+            # Not CuPy's pool: these blocks are few and long-lived, and freed ones should go back to the driver.
             memory = cupy.cuda.Memory(nbytes)
         except runtime.CUDARuntimeError as error:
             if "cudaErrorMemoryAllocation" not in str(error):

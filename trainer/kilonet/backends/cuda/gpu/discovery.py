@@ -14,6 +14,8 @@ INSTALL_HINT = "Install kilonet with the extra for your driver: pip install '.[c
 
 @dataclass(frozen=True)
 class Gpu:
+    """One visible GPU, as the CUDA runtime describes it."""
+
     index: int  # among those that CUDA_VISIBLE_DEVICES leaves
     name: str
     capability: int
@@ -22,7 +24,7 @@ class Gpu:
 
     @contextmanager
     def as_current(self) -> Iterator[None]:
-        """The current GPU belongs to the thread, and other libraries such as PyTorch share it, so it is put back."""
+        """Makes this the thread's current GPU, and then restores the previous one, which PyTorch may be using."""
         runtime, before = _import_cupy().cuda.runtime, current_gpu_index()
         runtime.setDevice(self.index)
         try:
@@ -33,12 +35,14 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Discovery:
+    """The GPUs that were found or, if there are none, the reason and what the user can do about it."""
+
     gpus: tuple[Gpu, ...] = ()
     problem: str = ""
     remedy: str = ""
 
     def for_local_rank(self, local_rank: int) -> Gpu:
-        """Wraps round, which also serves launchers that show each rank its own GPU alone."""
+        """Returns GPU `local_rank` modulo the GPU count, which also suits launchers that show each rank one GPU."""
         return self.gpus[local_rank % len(self.gpus)]
 
 
@@ -71,7 +75,7 @@ def find_gpus() -> Discovery:
 
 
 def cuda_versions() -> dict[str, str]:
-    """Of the parts that are present: CuPy, the CUDA runtime, the driver's CUDA and NVRTC."""
+    """Returns the versions of CuPy, the CUDA runtime, the driver's CUDA and NVRTC, omitting those that are absent."""
     if not has_cupy():
         return {}
     try:

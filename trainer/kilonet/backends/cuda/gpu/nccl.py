@@ -1,4 +1,4 @@
-"""Allreduce between GPUs. The caller carries the group's id from one rank to the rest."""
+"""Allreduce between GPUs with NCCL. The caller broadcasts the group's unique id from one rank to the others."""
 
 import warnings
 from contextlib import suppress
@@ -31,7 +31,11 @@ def nccl_version() -> str | None:
 
 
 class NcclGroup:
-    """`join` and `check_allreduce` wait for the other ranks. Meanwhile, another thread may look for errors or abort."""
+    """One rank's NCCL communicator.
+
+    `join` and `check_allreduce` block until the other ranks call them. Meanwhile, another thread may call
+    `raise_any_error` or `abort`.
+    """
 
     def __init__(self, device: CupyDevice, rank: int, size: int) -> None:
         self._nccl, self._device, self._rank, self._size = _library(), device, rank, size
@@ -46,7 +50,7 @@ class NcclGroup:
         self._communicator = self._nccl.NcclCommunicator(self._size, group_id, self._rank)
 
     def check_allreduce(self) -> None:
-        """Makes the first allreduces, of values whose sum is known."""
+        """Warms NCCL up with allreduces whose results are known, and raises RuntimeError if one is wrong."""
         device = self._device
         device.make_current()
         done = device.event()
@@ -63,22 +67,22 @@ class NcclGroup:
                 raise RuntimeError(f"an allreduce of {nbytes:,} bytes gave a wrong sum")
 
     def raise_any_error(self) -> None:
-        """A failed transfer leaves its kernel waiting, and shows only here."""
+        """Raises NCCL's asynchronous error, if any. A failed transfer just hangs its kernel, and shows only here."""
         self._communicator.check_async_error()
 
     def bind_allreduce(self, array: DeviceArray) -> Call:
-        """A call that queues a sum in place on NETWORK. The host does not wait."""
+        """Returns a call that queues an in-place sum of the array over all ranks on NETWORK, without blocking."""
         buffers, kind = (array.address, array.address, array.size), _DATA_TYPES[array.dtype.name]
         stream = self._device.streams[Stream.NETWORK]
         return partial(self._communicator.allReduce, *buffers, kind, self._nccl.NCCL_SUM, stream.ptr)
 
     def destroy(self) -> None:
-        """All ranks call this, as it may wait for them."""
+        """Destroys the communicator. All ranks must call this, as it may wait for them."""
         self._device.synchronize()
         self._communicator.destroy()
 
     def abort(self) -> None:
-        """Waits for no other rank, and ends the kernels that do."""
+        """Aborts the communicator without waiting for other ranks, which also ends kernels that wait for them."""
         if self._communicator is not None:
             with suppress(RuntimeError):  # the failure that led here is the one to report
                 self._communicator.abort()

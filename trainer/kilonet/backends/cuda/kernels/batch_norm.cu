@@ -1,14 +1,17 @@
-// Batch norm's passes over the pixels: y = slopes(xhat * scale + bias + residual), where xhat = (x - mean) *
-// inverse_std.
+// Batch norm, forward and backward: y = activation(xhat * scale + bias + residual), xhat = (x - mean) * inverse_std.
 //
-// `means` holds the means of g and of g * xhat, each a row of stored channels, where g is dy taken back through the
-// slopes. Threads map to pixels and channels as ChannelTiling do. All outputs are overwritten. reductions.cu finishes
-// the sums.
+// Tensors are N,H,W,C Operands, and per-channel arrays are float32. g is the gradient before the activation: dy times
+// the activation's slope. `moments` has two rows of stored channels, the mean and inverse_std, and `means` has the
+// means of g and of g * xhat.
+//
+// Threads map to pixels and channels by ChannelTiling (channel_reduce.cuh), one 16-byte-aligned Vec at a time. The
+// *_partial kernels are stage one of a reduction that reductions.cu finishes. All outputs are overwritten.
 #include "channel_reduce.cuh"
 #include "normalization.cuh"
 #include "pooling.cuh"
 
-// Sums are taken about the part's first pixel: about zero, a large mean would cancel the variance away in float32.
+// Stage one of the batch's mean and variance. Values are shifted by the part's first pixel before they are summed:
+// without that, a large mean would cancel the variance in float32.
 KERNEL(BLOCK) moments_partial(const Operand* x, Partials partials, ChannelTiling tiling) {
     const Operand* first = x + tiling.first_pixel() * tiling.channels;
     ShiftedSums shifted = {};
@@ -23,6 +26,7 @@ KERNEL(BLOCK) moments_partial(const Operand* x, Partials partials, ChannelTiling
     }
 }
 
+// Fills `moments` from the running statistics, for inference and frozen batch norms.
 KERNEL(BLOCK) running_moments(const float* mean, const float* variance, float* moments, int channels, float epsilon) {
     GRID_STRIDE_LOOP(channel, channels) {
         moments[channel] = mean[channel];
@@ -30,7 +34,7 @@ KERNEL(BLOCK) running_moments(const float* mean, const float* variance, float* m
     }
 }
 
-// `residual` and `signs` may be null.
+// `residual` may be null, and may go through a batch norm of its own. `signs`, unless null, gets the activation mask.
 KERNEL(BLOCK) batch_norm_forward(const Operand* x, Normalization norm, const Operand* residual,
                                  Normalization residual_norm, Operand* y, unsigned char* signs, ChannelTiling tiling) {
     if (!tiling.has_channel()) return;
@@ -50,7 +54,7 @@ KERNEL(BLOCK) batch_norm_forward(const Operand* x, Normalization norm, const Ope
     });
 }
 
-// Where g comes from. If there are `argmax`, dy is a max pooling's.
+// Computes g from dy. If `argmax` is not null, dy is the gradient of a max pooling's output, and is unpooled first.
 struct Upstream {
     const Operand* dy;
     Gate gate;
@@ -69,21 +73,21 @@ struct Upstream {
     }
 };
 
-// Sums g, and g (x - mean).
+// Stage one of the backward reduction: sums g and g (x - mean) over each part's pixels.
 KERNEL(BLOCK) batch_norm_backward_partial(const Operand* x, Upstream upstream, const float* moments, Partials partials,
                                           ChannelTiling tiling) {
-    Vec plain = {}, weighted = {};
+    Vec sum_g = {}, sum_gx = {};
     if (tiling.has_channel()) {
         const Affine affine = upstream.gate.norm.at(tiling.channel());
         const Vec mean = load(moments + tiling.channel());
         tiling.for_each_vec([&](int, int offset) {
             const auto [input, g] = upstream.at(x, offset, affine);
-            plain += g;
-            FOR_EACH_IN_VEC(i) weighted[i] += g[i] * (input[i] - mean[i]);
+            sum_g += g;
+            FOR_EACH_IN_VEC(i) sum_gx[i] += g[i] * (input[i] - mean[i]);
         });
     }
-    tiling.put_total(partials, 0, 0, plain);
-    tiling.put_total(partials, 1, 1, weighted);
+    tiling.put_total(partials, 0, 0, sum_g);
+    tiling.put_total(partials, 1, 1, sum_gx);
 }
 
 struct InputGradient {
@@ -92,19 +96,19 @@ struct InputGradient {
     Operand* dx;
 };
 
-// For one Vec of channels, dx = of_g * g + of_x * x + constant.
+// The input gradient of one Vec of channels as an affine function: dx = of_g * g + of_x * x + constant.
 struct Coefficients {
     Vec of_g, of_x, constant;
 
     DEVICE Coefficients(const InputGradient& norm, const ChannelTiling& tiling) {
         const int channel = tiling.channel(), second_row = tiling.channels + channel;
         const Vec mean = load(norm.moments + channel), inverse_std = load(norm.moments + second_row);
-        const Vec plain = load(norm.means + channel), weighted = load(norm.means + second_row);
+        const Vec mean_g = load(norm.means + channel), mean_g_xhat = load(norm.means + second_row);
         of_g = load(norm.scale + channel);
         FOR_EACH_IN_VEC(i) {
             of_g[i] *= inverse_std[i];
-            of_x[i] = -of_g[i] * inverse_std[i] * weighted[i];
-            constant[i] = fmaf(-of_x[i], mean[i], -of_g[i] * plain[i]);
+            of_x[i] = -of_g[i] * inverse_std[i] * mean_g_xhat[i];
+            constant[i] = fmaf(-of_x[i], mean[i], -of_g[i] * mean_g[i]);
         }
     }
 
@@ -114,7 +118,7 @@ struct Coefficients {
     }
 };
 
-// `dresidual` may be null.
+// Computes dx. `dresidual`, unless null, gets g.
 KERNEL(BLOCK) batch_norm_backward_input(InputGradient norm, Upstream upstream, Operand* dresidual,
                                         ChannelTiling tiling) {
     if (!tiling.has_channel()) return;
@@ -127,7 +131,8 @@ KERNEL(BLOCK) batch_norm_backward_input(InputGradient norm, Upstream upstream, O
     });
 }
 
-// The common case, in fewer registers: g is stored as it is. A `shortcut` whose x is not null shares it.
+// Computes dx in the common case where g is already in memory, which needs fewer registers. If `shortcut.x` is not
+// null, a second batch norm's dx is computed from the same read of g.
 KERNEL(BLOCK) batch_norm_backward_from_stored(InputGradient norm, InputGradient shortcut, const Operand* g,
                                               ChannelTiling tiling) {
     if (!tiling.has_channel()) return;

@@ -1,10 +1,11 @@
-// Work by channel over a matrix of pixels by stored channels, and sums over its pixels in two stages.
+// Per-channel work on a matrix of pixels by stored channels, and deterministic two-stage reductions over the pixels.
 //
-// Stage one cuts the pixels into parts, and leaves each part's sums in Partials. It is a convolution's epilogue, or a
-// kernel over ChannelTiling. Stage two gives each Vec of channels a block. Shape alone fixes the order of both.
+// Stage one divides the pixels into parts, and writes each part's float32 sums to Partials. It is either a
+// convolution's epilogue or a kernel that uses ChannelTiling. Stage two (reductions.cu) adds the parts, with one block
+// for each Vec of channels. There are no atomics, and the order of both stages depends only on the shape.
 #include "common.cuh"
 
-// Sums of the distances from an origin, and of their squares.
+// The sums of (value - origin) and of its square, from which a variance can be computed stably.
 struct ShiftedSums {
     Vec sum, square_sum;
 
@@ -17,7 +18,7 @@ struct ShiftedSums {
     }
 };
 
-// Puts a thread's Vec where any thread can read it. Slot number `slot` is BLOCK Vecs of shared memory.
+// Writes each thread's Vec to shared memory and synchronises the block. A slot holds BLOCK Vecs.
 DEVICE const float* stage_in_shared(int slot, const Vec& value) {
     float* staged = shared_memory<float>() + slot * BLOCK * VEC_SIZE;
     store(staged + threadIdx.x * VEC_SIZE, value);
@@ -25,24 +26,26 @@ DEVICE const float* stage_in_shared(int slot, const Vec& value) {
     return staged;
 }
 
+// The partial sums between the two stages, and stage two's view of them.
 struct Partials {
     float* values;  // [which sum][part][channel]
     int parts, channels;
     int part_pixels;  // the last part may have fewer
-    int threads;      // of stage two
+    int threads;      // per block of stage two
 
     DEVICE float* at(int which, int part, int channel) const {
         return values + (static_cast<long long>(which) * parts + part) * channels + channel;
     }
 
-    // A part's mean, and its sum of squares about that mean, from a ShiftedSums's sums.
+    // Stores a part's mean, and its sum of squares about that mean, given its ShiftedSums.
     DEVICE void put_moments(int part, int channel, int pixels, float origin, float sum, float square_sum) const {
         const float distance = sum / pixels;
         *at(0, part, channel) = origin + distance;
         *at(1, part, channel) = fmaf(-distance, sum, square_sum);
     }
 
-    // The rest is stage two's.
+    // The remaining methods are for stage two, where blockIdx.x selects the Vec and thread t < VEC_SIZE gets channel
+    // t's total.
     DEVICE Vec vec(int which, int part) const { return load(at(which, part, blockIdx.x * VEC_SIZE)); }
     static DEVICE bool has_total() { return threadIdx.x < VEC_SIZE; }
     static DEVICE int channel() { return blockIdx.x * VEC_SIZE + threadIdx.x; }
@@ -53,7 +56,7 @@ struct Partials {
         for (int part = threadIdx.x; part < parts; part += threads) visit(part);
     }
 
-    // All threads call this, with their own sums over their parts.
+    // A block-wide sum. All threads must call it, each with the sum over its own parts.
     DEVICE float total(int slot, const Vec& value) const {
         const float* staged = stage_in_shared(slot, value);
         float sum = 0.0f;
@@ -71,8 +74,9 @@ struct Partials {
     }
 };
 
-// A block is `lanes` threads across, each on one Vec of channels, and BLOCK / lanes down. blockIdx.y picks the
-// channels, and blockIdx.x the part. So a thread keeps its channels' constants in registers.
+// Maps threads to a matrix of pixels by channels. A block is `lanes` threads wide, each on one Vec of channels, and
+// BLOCK / lanes threads tall. blockIdx.y selects the channels, and blockIdx.x the part of the pixels. A thread stays on
+// the same channels, so it keeps their constants in registers.
 struct ChannelTiling {
     int pixels, channels, lanes, part_pixels;
 
@@ -91,8 +95,8 @@ struct ChannelTiling {
         }
     }
 
-    // Calls use(offset, fetch(offset)) for each of this thread's Vecs. The compiler may not move a load above a store,
-    // so this fetches PREFETCH of them first: with fewer in flight, a multiprocessor would wait on memory's latency.
+    // Calls use(offset, fetch(offset)) for each of this thread's Vecs, fetching PREFETCH of them at a time. The
+    // compiler cannot move a load above a store, and with fewer loads in flight the kernel would be latency-bound.
     template <int PREFETCH, typename Fetch, typename Use>
     DEVICE void for_each_vec_prefetched(Fetch fetch, Use use) const {
         const int thread_rows = BLOCK / lanes, thread_channel = channel(), end = first_pixel() + block_pixels();
@@ -111,10 +115,11 @@ struct ChannelTiling {
         }
     }
 
+    // The channel whose total this thread gets from `total`, if has_total().
     DEVICE int summed_channel() const { return blockIdx.y * lanes * VEC_SIZE + threadIdx.x; }
     DEVICE bool has_total() const { return threadIdx.x < lanes * VEC_SIZE && summed_channel() < channels; }
 
-    // All threads call this, with their own sums over their pixels.
+    // A block-wide sum for each channel. All threads must call it, each with the sum over its own pixels.
     DEVICE float total(int slot, const Vec& value) const {
         const float* staged = stage_in_shared(slot, value);
         float sum = 0.0f;

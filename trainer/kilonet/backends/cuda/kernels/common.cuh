@@ -1,9 +1,10 @@
-// Number formats and small parts that all kernels share.
+// The dtypes, vectorised loads and stores, and warp helpers that all kernels share.
 //
-// Activations are N,H,W,C of type Operand (bf16 or float, set by -DOPERAND), and all arithmetic is float32.
-// C is stored padded to a multiple of 8 with zeros, so a thread moves a Vec of 8 channels in aligned 16-byte
-// accesses. Every kernel writes the padding too.
-// Structs that come from the host hold pointers and 4-byte fields.
+// Activations are N,H,W,C arrays of Operand (bf16 or float, set by -DOPERAND), and all arithmetic is float32. C is
+// padded with zeros to a multiple of 8 (the "stored" channels), so a thread can load or store a Vec of 8 channels in
+// aligned 16-byte accesses. Every kernel must write the padding too.
+//
+// Structs that are kernel parameters hold only pointers and 4-byte fields, and match a tuple in launchers/.
 #include "ptx.cuh"
 
 struct bf16 {
@@ -30,6 +31,7 @@ struct Floats {
     }
 };
 
+// Eight consecutive channels, as float32 in registers.
 using Vec = Floats<VEC_SIZE>;
 
 #define FOR_EACH_IN_VEC(i) _Pragma("unroll") for (int i = 0; i < VEC_SIZE; ++i)
@@ -91,8 +93,8 @@ DEVICE void store_scalar(Operand* target, float value) { store(target, Floats<1>
 
 constexpr bool IS_BF16 = sizeof(Operand) == sizeof(bf16);
 
-// A Vec as memory has it. A warp stalls where it first uses a load, so this lets it start several before it unpacks
-// one.
+// A Vec that is loaded but not yet converted to float. A warp stalls at the first use of a load, so converting later
+// lets several loads be in flight at once.
 struct RawVec {
     static constexpr int WORDS = VEC_SIZE * sizeof(Operand) / 4;
     unsigned words[WORDS];
@@ -117,7 +119,7 @@ DEVICE RawVec load_raw(const Operand* source) {
     return raw;
 }
 
-// What storing as Operands and loading again would give. A fused kernel rounds where the separate ones would have.
+// Rounds as a store and a load of Operands would. A fused kernel calls this wherever the unfused kernels would store.
 DEVICE Vec round_to_operand(Vec v) {
     if constexpr (IS_BF16) {
 #pragma unroll
@@ -129,7 +131,8 @@ DEVICE Vec round_to_operand(Vec v) {
     return v;
 }
 
-// A piecewise-linear activation. Its input and output have the same sign, so either selects the slope.
+// A leaky ReLU with a slope for each side of zero. Its input and output have the same sign, so either selects the
+// slope.
 struct Slopes {
     float above, below;
 
@@ -142,14 +145,14 @@ struct Slopes {
     }
 };
 
-// Items are dealt to the threads of a one-dimensional grid in turn.
+// Loops over `count` items with a one-dimensional grid of BLOCK-thread blocks.
 #define GRID_STRIDE_LOOP(item, count) \
     for (int item = blockIdx.x * BLOCK + threadIdx.x; item < (count); item += gridDim.x * BLOCK)
 
 DEVICE int lane_index() { return threadIdx.x % WARP; }
 DEVICE int warp_in_grid() { return (blockIdx.x * BLOCK + threadIdx.x) / WARP; }
 
-// Every lane gets the same result, added in a fixed order.
+// A butterfly reduction: every lane gets the same result, added in a fixed order.
 DEVICE float warp_sum(float value) {
 #pragma unroll
     for (int mask = WARP / 2; mask > 0; mask /= 2) value += shuffle_xor(value, mask);
@@ -165,7 +168,7 @@ DEVICE float warp_max(float value) {
 DEVICE float negative_infinity() { return __uint_as_float(0xff800000u); }
 DEVICE float not_a_number() { return __uint_as_float(0x7fc00000u); }
 
-// Division of 0 <= n < 2^31 by a constant, as a multiplication (Granlund and Montgomery 1994).
+// Divides 0 <= n < 2^31 by a run-time constant, with a multiplication and a shift (Granlund and Montgomery 1994).
 struct FastDivmod {
     int value;
     unsigned multiplier;

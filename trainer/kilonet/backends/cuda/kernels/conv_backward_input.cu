@@ -1,18 +1,19 @@
-// dx = gate(P(dy) W + addend), and batch norm's backward sums over each tile of dx. gemm.cuh has the layout.
+// The input gradient (dgrad) of a convolution: dx = mask(im2col(dy) W + addend). The epilogue can also compute batch
+// norm's backward sums over each tile of dx. gemm.cuh describes the layout, dtypes and thread mapping.
 //
-// The input pixels at (top + i * stride, left + j * stride) are one phase. The same taps reach all of them, and a tile
-// lies within one phase, so no zeros are multiplied and each dx is gathered once. Neighbouring tiles take the phases
-// of the same pixels, and so share dy in L2.
+// With a stride, the input pixels at (top + i * stride, left + j * stride) form one phase for each (top, left). The
+// same filter taps reach all pixels of a phase, and a tile lies within one phase. So no zeros are multiplied, and each
+// dx is written once. Consecutive blocks take the phases of the same pixels, and so share dy in L2.
 #include "channel_reduce.cuh"
 #include "gemm.cuh"
 
 struct Phases {
     FastDivmod count, across, stride;
     int pad, kernel_rows, kernel_columns;
-    FastDivmod more_taps_across, fewer_taps_across;  // a phase has one or the other
+    FastDivmod more_taps_across, fewer_taps_across;  // each phase has one of these two numbers of taps per row
 };
 
-// Along one axis, for the inputs from `first` on.
+// One phase along one axis: the inputs first, first + stride, ..., and the taps that reach them.
 struct PhaseAxis {
     int first, first_tap, taps;
     int origin;  // the output from which the first tap reaches the first input; later taps come from earlier outputs
@@ -26,7 +27,7 @@ struct PhaseAxis {
 
 constexpr int NOWHERE = -1;
 
-// The input of a batch norm whose backward sums are taken. x is null where there is none.
+// The input of a batch norm whose backward sums the epilogue computes. x is null if there is no such batch norm.
 struct NormInput {
     const Operand* x;
     const float* moments;
@@ -46,6 +47,7 @@ struct Output {
     NormInput norm, shortcut;
 };
 
+// Adds the addend, applies the activation mask, stores dx and takes the batch-norm sums.
 struct Epilogue {
     const Output& output;
     const Windows& windows;
@@ -55,7 +57,8 @@ struct Epilogue {
         int dx, addend;
     };
 
-    // All phases have the grid of the largest, so a smaller one's last row or column lies NOWHERE.
+    // Maps an element of the GEMM's output to offsets in dx and the addend. All phases use the largest phase's grid, so
+    // the last row or column of a smaller phase maps to NOWHERE.
     DEVICE Offsets locate(int row, int column) const {
         const auto [line, j] = windows.columns.divmod(row);
         const auto [image, i] = windows.rows.divmod(line);
@@ -96,15 +99,15 @@ struct Epilogue {
         return found;
     }
 
-    // The sums are of g as stored, and of g (x - mean) for each batch norm.
+    // With g the rounded value stored in dx, this also sums g, and g (x - mean) for each batch norm.
     DEVICE void write_vecs(const ResultTile& result) const {
-        // As many rows' loads are in flight together as the registers hold.
+        // Prefetch as many rows as the registers can hold.
         constexpr int PREFETCH = TENSOR_CORES ? RUN_ROWS : 1;
         const int channel = result.column();
         const Affine affine = output.gate.norm.at(channel);
         const Vec mean = output.norm.mean(channel), shortcut_mean = output.shortcut.mean(channel);
         result.for_each_run([&](int run) {
-            Vec plain = {}, weighted = {}, shortcut_weighted = {};
+            Vec sum_g = {}, sum_gx = {}, shortcut_sum_gx = {};
             Fetched fetched[PREFETCH];
             FOR_EACH_IN_RUN(i) {
                 if (i % PREFETCH == 0) {
@@ -120,20 +123,20 @@ struct Epilogue {
                 g += inputs.addend.unpack();
                 g = round_to_operand(output.gate.apply(g, inputs.mask, affine, x));
                 store(output.dx + inputs.offset, g);
-                plain += g;
+                sum_g += g;
                 FOR_EACH_IN_VEC(c) {
-                    weighted[c] = fmaf(g[c], x[c] - mean[c], weighted[c]);
-                    shortcut_weighted[c] = fmaf(g[c], shortcut_x[c] - shortcut_mean[c], shortcut_weighted[c]);
+                    sum_gx[c] = fmaf(g[c], x[c] - mean[c], sum_gx[c]);
+                    shortcut_sum_gx[c] = fmaf(g[c], shortcut_x[c] - shortcut_mean[c], shortcut_sum_gx[c]);
                 }
             }
-            if (output.norm.x) result.save_sum(run, 0, plain), result.save_sum(run, 1, weighted);
-            if (output.shortcut.x) result.save_sum(run, 2, shortcut_weighted);
+            if (output.norm.x) result.save_sum(run, 0, sum_g), result.save_sum(run, 1, sum_gx);
+            if (output.shortcut.x) result.save_sum(run, 2, shortcut_sum_gx);
         });
     }
 };
 
 // Overwrites dx and, if there is a batch norm, `sums`, with one part for each row of tiles. `windows` runs backward
-// over dy; where it starts and which taps it has are left to the phase. A phase with no taps still writes its pixels.
+// over dy, and the kernel sets its origin and taps for the block's phase. A phase with no taps still writes its pixels.
 KERNEL(THREADS) conv_backward_input(const Operand* dy, const Operand* weight, Output output, Partials sums,
                                     Windows windows, Phases phases, FastDivmod tiles_across) {
     const auto [part, across] = tiles_across.divmod(blockIdx.x);

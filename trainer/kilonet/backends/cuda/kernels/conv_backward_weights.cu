@@ -1,9 +1,11 @@
-// dW = dy^T P(prologue(x)). gemm.cuh has the layout.
+// The weight gradient (wgrad) of a convolution: dW = dy^T im2col(prologue(x)), with split-K over the pixels. gemm.cuh
+// describes the layout, dtypes and thread mapping.
 #include "gemm.cuh"
 #include "gradient_buffer.cuh"
 
-// blockIdx.z takes `split_pixels` of the pixels. If `partial` is null, there is one split and `dweight` is added to.
-// Otherwise `partial` holds a dW for each split, which is overwritten and left for a second kernel to add.
+// blockIdx.z selects the split, of `split_pixels` pixels. If `partial` is null, there is one split, which is
+// accumulated into `dweight`. Otherwise each split overwrites its own float32 dW in `partial`, and reductions.cu adds
+// those.
 KERNEL(THREADS) conv_backward_weights(const Operand* x, Normalization norm, const Operand* dy, GradValue* dweight,
                                       float* partial, GradAccumulator accumulate, Windows windows, Channels filters,
                                       int split_pixels, FastDivmod tiles_across) {
@@ -15,12 +17,12 @@ KERNEL(THREADS) conv_backward_weights(const Operand* x, Normalization norm, cons
                                 static_cast<unsigned>(filters.stored)};
     gemm_mainloop<KAxis::ROWS, KAxis::ROWS>(gradients, Im2colMatrix<PROLOGUE>(x, windows, blockIdx.y, norm), work);
 
-    const auto put = [&](int filter, int entry, const auto& sums) {
+    const auto put = [&](int filter, int entry, const auto& acc) {
         const int offset = ((blockIdx.z * gridDim.y + blockIdx.y) * filters.per_group + filter) * windows.size + entry;
         if (partial) {
-            store(partial + offset, sums);
+            store(partial + offset, acc);
         } else {
-            accumulate(dweight + offset, sums);
+            accumulate(dweight + offset, acc);
         }
     };
     const ResultTile result(work, filters.per_group, windows.size);

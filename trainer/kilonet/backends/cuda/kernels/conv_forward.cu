@@ -1,4 +1,5 @@
-// y = slopes(P(prologue(x)) W^T + bias), and batch norm's moments of each tile of y. gemm.cuh has the layout.
+// The forward pass (fprop) of a convolution: y = activation(im2col(prologue(x)) W^T + bias). The epilogue can also
+// compute batch norm's moments over each tile of y. gemm.cuh describes the layout, dtypes and thread mapping.
 #include "channel_reduce.cuh"
 #include "gemm.cuh"
 
@@ -16,13 +17,14 @@ struct Output {
         });
     }
 
-    DEVICE Vec finished(Vec sums, const Vec& thread_bias) const {
-        sums += thread_bias;
-        return round_to_operand(slopes.apply(sums));
+    DEVICE Vec finished(Vec acc, const Vec& thread_bias) const {
+        acc += thread_bias;
+        return round_to_operand(slopes.apply(acc));
     }
 
-    // The sums are of y as stored, about the tile's first row: about zero, a large mean would cancel the variance.
-    DEVICE void write_vecs(const ResultTile& result, bool sums) const {
+    // The statistics are of y after rounding, shifted by the tile's first row so that a large mean cannot cancel the
+    // variance.
+    DEVICE void write_vecs(const ResultTile& result, bool with_moments) const {
         const Vec thread_bias = bias ? load(bias + filters.first() + result.column()) : Vec{};
         const Vec origin = finished(result.vec(0), thread_bias);
         result.for_each_run([&](int run) {
@@ -33,12 +35,12 @@ struct Output {
                 store(at(result.first_row + run + i, result.column()), value);
                 shifted.add(value, origin);
             }
-            if (sums) result.save_sum(run, 0, shifted.sum), result.save_sum(run, 1, shifted.square_sum);
+            if (with_moments) result.save_sum(run, 0, shifted.sum), result.save_sum(run, 1, shifted.square_sum);
         });
     }
 };
 
-// Overwrites y and, unless its values are null, `moments`, with one part for each row of tiles.
+// Overwrites y and, unless `moments.values` is null, `moments`, with one part for each row of tiles.
 KERNEL(THREADS) conv_forward(const Operand* x, Normalization norm, const Operand* weight, Output output,
                              Partials moments, Windows windows, FastDivmod tiles_across) {
     const Channels filters = output.filters;

@@ -1,4 +1,5 @@
-// The activations of graph/curves.py, and their gradients. An item is one Vec. All outputs are overwritten.
+// The activations of graph/ops/activation.py, and their gradients, on N,H,W,C Operands. Each kernel is a grid-stride
+// loop over Vecs. All outputs are overwritten.
 #include "common.cuh"
 
 enum Curve : int { BENDS, LOGISTIC, TANH, LOGGY, ELU, SELU, STAIR, SWISH, MISH };

@@ -1,4 +1,6 @@
-// Ops in which each output depends on the inputs at its own place. An item is one Vec. All outputs are overwritten.
+// Elementwise ops on N,H,W,C Operands: add, leaky ReLU, per-channel scaling and dropout.
+//
+// Unless it says otherwise, each kernel is a grid-stride loop over the Vecs of its output, which it overwrites.
 #include "rng.cuh"
 
 KERNEL(BLOCK) add(const Operand* x, const Operand* other, Operand* y, int vecs, Slopes slopes) {
@@ -34,7 +36,8 @@ KERNEL(BLOCK) scale_channels(const Operand* x, const Operand* factors, Operand* 
     }
 }
 
-// The gradient of those factors. Here a warp takes one Vec of y, and its lanes take the image's pixels in turn.
+// The gradient of scale_channels's factors: y = the sum of x * other over each image's pixels. One warp computes one
+// Vec of y, with its lanes striding over the pixels.
 KERNEL(BLOCK) channel_products(const Operand* x, const Operand* other, Operand* y, int vecs, FastDivmod vecs_per_pixel,
                                int pixels_per_image) {
     if (warp_in_grid() >= vecs) return;
@@ -49,7 +52,7 @@ KERNEL(BLOCK) channel_products(const Operand* x, const Operand* other, Operand* 
     if (lane_index() == 0) store(y + warp_in_grid() * VEC_SIZE, sum);
 }
 
-// Elements are counted without the padding, so that the mask is the CPU's.
+// The random counter numbers the elements without the channel padding, so that the mask matches the CPU's.
 KERNEL(BLOCK) dropout(const Operand* x, const unsigned long long* keys, Operand* y, int vecs, FastDivmod vecs_per_pixel,
                       FastDivmod pixels_per_image, int channels, int salt, unsigned threshold, float kept_scale,
                       int by_image) {

@@ -1,12 +1,19 @@
-// Convolution as three implicit GEMMs. With P(t) the patch matrix of a tensor t:
+// Convolution as three implicit GEMMs, which never store the im2col matrix:
 //
-//   conv_forward.cu           y  = P(x) W^T     pixels  x filters,  summed over taps and channels
-//   conv_backward_input.cu    dx = P(dy) W      pixels  x channels, summed over taps and filters
-//   conv_backward_weights.cu  dW = dy^T P(x)    filters x taps and channels, summed over pixels
+//   conv_forward.cu           y  = im2col(x) W^T     M = pixels,  N = filters,          K = taps * channels
+//   conv_backward_input.cu    dx = im2col(dy) W      M = pixels,  N = channels,         K = taps * filters
+//   conv_backward_weights.cu  dW = dy^T im2col(x)    M = filters, N = taps * channels,  K = pixels
 //
-// Weights are K,R,S,C. blockIdx.x is the output tile, columns first so that neighbours share rows in L2;
-// blockIdx.y is the group. The launcher sets the tile's shape, and whether it runs on tensor cores, by defines.
-// A header is pasted where it is first named, whatever the #if says, so those that both tiles need come first.
+// A tap is one position (r, s) of the filter. Activations are N,H,W,C and weights are [filter][r][s][channel] (KRSC),
+// both of Operands, and the accumulators are float32. A prologue is a batch norm and activation applied to x as it is
+// loaded.
+//
+// A block computes one TILE_ROWS x TILE_COLUMNS tile of the M x N output. blockIdx.x selects the tile, with N varying
+// fastest so that consecutive blocks share rows in L2, and blockIdx.y selects the group. The launcher's defines set the
+// tile's shape and select the main loop: gemm_tensor_core.cuh, which needs each group's channels and filters to be
+// multiples of 8, or gemm_simt.cuh. Both leave the tile in shared memory for the epilogue (result_tile.cuh).
+//
+// sources.py pastes a header at its first #include, ignoring #if, so the headers that both main loops need come first.
 #include "matrices.cuh"
 #include "result_tile.cuh"
 #if TENSOR_CORES
@@ -15,15 +22,16 @@
 #include "gemm_simt.cuh"
 #endif
 
-// Only the plain tile is given groups that are not whole Vecs wide. No fusion applies to groups.
+// Grouped convolutions on the SIMT tile may not be a whole number of Vecs wide, so their epilogue stores one value at
+// a time. No fusion applies to grouped convolutions.
 DEVICE bool uses_scalar_epilogue() { return !TENSOR_CORES && gridDim.y > 1; }
 
-// The channels of an activation, shared between the groups.
+// The channels of an activation, and this block's group of them.
 struct Channels {
     int per_group, stored;
 
     DEVICE int first() const { return blockIdx.y * per_group; }
 
-    // The last group also writes the padding. Its sums there are zero, as they lie outside the weights.
+    // The last group also writes the padding channels. The GEMM gives zeros there, as they lie outside the weights.
     DEVICE int to_write() const { return blockIdx.y + 1 == gridDim.y ? stored - first() : per_group; }
 };

@@ -1,19 +1,20 @@
-// One output tile of a product in plain float32 arithmetic, for any GPU, either Operand and any alignment.
+// The GEMM main loop on CUDA cores (SIMT), in float32. It runs on any GPU, with either Operand and any alignment.
 //
-// The block converts a TILE_K-deep slab of each operand to float in shared memory, depth first.
-// Each thread then sums a 4x4 part of the tile.
+// For each step of TILE_K along K, the block converts a tile of each operand to float in shared memory, laid out as
+// [k][row or column]. Each thread then accumulates a 4x4 part of the output tile.
 #include "matrices.cuh"
 #include "result_tile.cuh"
 
 constexpr int PART = 4;
 constexpr int PARTS_ACROSS = TILE_COLUMNS / PART;
-// 4 spare floats keep rows on 16 bytes and spread a column over the banks.
+// 4 floats of padding keep rows 16-byte aligned and spread a column over the banks.
 constexpr int OPERAND_STRIDE = TILE_ROWS + 4;
 
-static_assert(TILE_ROWS == TILE_COLUMNS, "both slabs have one stride");
+static_assert(TILE_ROWS == TILE_COLUMNS, "both operand tiles have one stride");
 static_assert(THREADS == TILE_ROWS / PART * PARTS_ACROSS, "the threads must cover the tile");
 
-// Neighbouring threads read neighbouring columns of the matrix, whichever way its depth runs, and write to other banks.
+// Copies an operand's tile to shared memory. Whichever axis is K, consecutive threads read consecutive columns of the
+// matrix and write to different banks.
 template <KAxis K_AXIS, typename Matrix>
 DEVICE void copy_operand_tile(float* smem, const Matrix& matrix, int first_index, int k_begin) {
     for (int item = threadIdx.x; item < TILE_ROWS * TILE_K; item += THREADS) {
@@ -36,7 +37,7 @@ DEVICE Floats<PART> load_part(const float* source) {
     return {{part.x, part.y, part.z, part.w}};
 }
 
-// Leaves the tile in shared memory.
+// Computes the block's tile of A B, and leaves it in shared memory.
 template <KAxis A_K_AXIS, KAxis B_K_AXIS, typename A, typename B>
 DEVICE void gemm_mainloop(const A& a, const B& b, const BlockWork& work) {
     float* a_smem = shared_memory<float>();
@@ -46,7 +47,7 @@ DEVICE void gemm_mainloop(const A& a, const B& b, const BlockWork& work) {
     for (int k_begin = work.k_begin; k_begin < work.k_end; k_begin += TILE_K) {
         copy_operand_tile<A_K_AXIS>(a_smem, a, work.first_row, k_begin);
         copy_operand_tile<B_K_AXIS>(b_smem, b, work.first_column, k_begin);
-        __syncthreads();  // the slabs are complete
+        __syncthreads();  // both operand tiles are complete
 #pragma unroll
         for (int k = 0; k < TILE_K; ++k) {
             const Floats<PART> left = load_part(a_smem + k * OPERAND_STRIDE + thread_row);
@@ -54,7 +55,7 @@ DEVICE void gemm_mainloop(const A& a, const B& b, const BlockWork& work) {
 #pragma unroll
             for (int i = 0; i < PART * PART; ++i) acc[i / PART][i % PART] += left[i / PART] * right[i % PART];
         }
-        __syncthreads();  // the next slabs, or the result, overwrite these
+        __syncthreads();  // the next operand tiles, or the result, overwrite these
     }
 #pragma unroll
     for (int i = 0; i < PART; ++i) {

@@ -1,9 +1,11 @@
-// One output tile of a bf16 product on tensor cores, accumulated in float32. Needs sm_80.
+// The GEMM main loop on tensor cores: bf16 operands and float32 accumulators. Needs sm_80.
 //
-// The block copies TILE_K-deep slabs of both operands into a ring of STAGES buffers with cp.async, so that copies
-// run STAGES - 1 slabs ahead of the arithmetic. Each warp owns a WARP_ROWS x WARP_COLUMNS part of the tile, and feeds
-// mma.sync through ldmatrix. A prologue is applied in shared memory, by each thread to the chunks that it copied.
-// Every run of columns must start on 16 bytes and be a multiple of 8 long.
+// This is a multistage pipeline. The block copies tiles of both operands, TILE_K long in K, into a ring of STAGES
+// shared-memory buffers with cp.async, STAGES - 1 tiles ahead of the arithmetic. Each warp owns a WARP_ROWS x
+// WARP_COLUMNS part of the output tile, and feeds mma.sync through ldmatrix. A prologue is applied in shared memory, by
+// each thread to the 16-byte chunks that it copied.
+//
+// Every contiguous run of a matrix's columns must be 16-byte aligned and a multiple of 8 long.
 #include "matrices.cuh"
 #include "result_tile.cuh"
 
@@ -15,9 +17,10 @@ constexpr int STAGE_ELEMENTS = (TILE_ROWS + TILE_COLUMNS) * TILE_K;
 static_assert(THREADS == TILE_ROWS / WARP_ROWS * WARPS_ACROSS * WARP, "the warps must cover the tile");
 static_assert(WARP_ROWS % 16 == 0 && WARP_COLUMNS % 16 == 0 && TILE_K % 16 == 0, "ldmatrix loads 16x16");
 static_assert(STAGES >= 2 && STAGES * STAGE_ELEMENTS * sizeof(bf16) <= SHARED_BYTES, "the stages must fit");
-static_assert(TILE_ROWS * RESULT_STRIDE * sizeof(float) <= SHARED_BYTES, "the finished tile must fit in their place");
+static_assert(TILE_ROWS * RESULT_STRIDE * sizeof(float) <= SHARED_BYTES, "the result must fit in the stages' memory");
 
-// An operand's slab in shared memory: EXTENT by TILE_K, laid out as the matrix is.
+// Moves one operand's tiles from global to shared memory, and from there to mma fragments. A tile is EXTENT (in M or N)
+// by TILE_K, and has the same orientation as the matrix.
 template <typename Matrix, KAxis K_AXIS, int EXTENT>
 struct TileLoader {
     static constexpr int ROWS = K_AXIS == KAxis::ROWS ? TILE_K : EXTENT;
@@ -26,12 +29,12 @@ struct TileLoader {
     static constexpr int ROWS_PER_PASS = THREADS / CHUNKS;
     static constexpr int PASSES = ROWS / ROWS_PER_PASS;
     static_assert(CHUNKS % 8 == 0, "the swizzle permutes 8 chunks");
-    static_assert(THREADS % CHUNKS == 0 && ROWS % ROWS_PER_PASS == 0, "the threads must cover the slab");
-    static_assert(PASSES * (STAGES - 1) <= 32, "`inside` must hold all slabs in flight");
+    static_assert(THREADS % CHUNKS == 0 && ROWS % ROWS_PER_PASS == 0, "the threads must cover the tile");
+    static_assert(PASSES * (STAGES - 1) <= 32, "`inside` must hold all tiles in flight");
 
     const Matrix& matrix;
     const int first, thread_row = threadIdx.x / CHUNKS, thread_chunk = threadIdx.x % CHUNKS;
-    // The coordinates that do not change with depth.
+    // The coordinates that do not change along K.
     Coordinate fixed[K_AXIS == KAxis::ROWS ? 1 : PASSES];
     // For a prologue: a bit for each chunk in flight, oldest first, which is set unless it is padding.
     unsigned inside = 0;
@@ -50,7 +53,7 @@ struct TileLoader {
     // ldmatrix reads one 16-byte chunk of 8 consecutive rows. The XOR spreads those over all the banks.
     static DEVICE int swizzled_offset(int row, int chunk) { return row * COLUMNS + (chunk ^ (row % 8)) * VEC_SIZE; }
 
-    // `ahead` slabs are in flight before this one.
+    // Starts the cp.async copies of the tile at `k`. `ahead` tiles are already in flight.
     DEVICE void start_copy(bf16* smem, int k, int ahead) {
         const Coordinate column = K_AXIS == KAxis::ROWS ? fixed[0] : matrix.column(k + thread_chunk * VEC_SIZE);
 #pragma unroll
@@ -77,7 +80,7 @@ struct TileLoader {
         }
     }
 
-    // For the oldest slab in flight, once this thread's copies have landed.
+    // Applies the prologue to the oldest tile in flight, once this thread's copies have completed.
     DEVICE void normalize(bf16* smem, const Affine& affine) {
         if constexpr (Matrix::NORMALIZES) {
 #pragma unroll
@@ -89,7 +92,7 @@ struct TileLoader {
         }
     }
 
-    // Each group of 8 lanes names an 8x8 block by its first index along the extent and along the depth.
+    // Loads four 8x8 blocks with ldmatrix. Each group of 8 lanes gives one block's corner: `index` in M or N, and `k`.
     static DEVICE void load_blocks(unsigned (&fragment)[4], const bf16* smem, int index, int k) {
         const int row = (K_AXIS == KAxis::ROWS ? k : index) + threadIdx.x % 8;
         const int chunk = (K_AXIS == KAxis::ROWS ? index : k) / VEC_SIZE;
@@ -97,6 +100,7 @@ struct TileLoader {
     }
 };
 
+// One warp's accumulators.
 struct WarpTile {
     const int first_row = threadIdx.x / WARP / WARPS_ACROSS * WARP_ROWS;
     const int first_column = threadIdx.x / WARP % WARPS_ACROSS * WARP_COLUMNS;
@@ -104,7 +108,7 @@ struct WarpTile {
 
     template <typename LoaderA, typename LoaderB>
     DEVICE void accumulate(const bf16* a_smem, const bf16* b_smem) {
-        // mma wants A's four blocks with the rows changing first, and B's with the depth changing first.
+        // mma wants A's four 8x8 blocks with M varying fastest, and B's with K varying fastest.
         const int fast = threadIdx.x / 8 % 2 * 8, slow = threadIdx.x / 16 % 2 * 8;
 #pragma unroll
         for (int k = 0; k < TILE_K; k += 16) {
@@ -138,7 +142,7 @@ struct WarpTile {
     }
 };
 
-// Leaves the tile in shared memory.
+// Computes the block's tile of A B, and leaves it in shared memory.
 template <KAxis A_K_AXIS, KAxis B_K_AXIS, typename A, typename B>
 DEVICE void gemm_mainloop(const A& a, const B& b, const BlockWork& work) {
     using LoaderA = TileLoader<A, A_K_AXIS, TILE_ROWS>;
@@ -152,7 +156,7 @@ DEVICE void gemm_mainloop(const A& a, const B& b, const BlockWork& work) {
             a_loader.start_copy(a_stage(stage), k, ahead);
             b_loader.start_copy(b_stage(stage), k, ahead);
         }
-        // An empty group keeps the count of groups in flight the same up to the last slab.
+        // Committing an empty group keeps the number of groups in flight constant up to the last tile.
         cp_async_commit();
     };
 
@@ -166,7 +170,7 @@ DEVICE void gemm_mainloop(const A& a, const B& b, const BlockWork& work) {
         cp_async_wait<STAGES - 2>();
         a_loader.normalize(a_stage(stage), a_prologue);
         b_loader.normalize(b_stage(stage), b_prologue);
-        __syncthreads();  // all of this slab has landed, and nobody still reads the one before it
+        __syncthreads();  // all of this stage has arrived, and nobody still reads the one before it
         fetch(free_stage, k + (STAGES - 1) * TILE_K, STAGES - 2);
         tile.accumulate<LoaderA, LoaderB>(a_stage(stage), b_stage(stage));
         free_stage = stage;

@@ -1,8 +1,9 @@
-// The buffer that is allreduced. Its type, set by -DGRAD_TYPE, is float or 64-bit fixed point.
+// Accumulation into the gradient buffer, which is what the ranks allreduce. Its dtype, set by -DGRAD_TYPE, is float or
+// 64-bit fixed point.
 //
-// Every addition to it goes through an GradAccumulator. One thread owns each address, so there are no atomics.
-// In fixed point, an addend is scaled by a power of two and rounded to the nearest integer, ties to even. One that is
-// not finite or reaches the limit counts as zero and raises `overflow`. With floats, `overflow` is null.
+// Every addition goes through GradAccumulator. One thread owns each address, so there are no atomics. In fixed point, a
+// value is scaled by a power of two and rounded to the nearest integer, ties to even. A value that is not finite or
+// reaches `limit` counts as zero and sets `overflow`. With floats, `overflow` is null.
 #include "common.cuh"
 
 using Fixed = long long;
@@ -42,7 +43,7 @@ struct GradAccumulator {
     }
 };
 
-// Reads a Vec of sums, still scaled, and leaves zeros.
+// Reads a Vec from the gradient buffer, still scaled, and zeroes it.
 DEVICE Vec read_and_clear(float* gradients) {
     const Vec values = load(gradients);
     store(gradients, Vec{});

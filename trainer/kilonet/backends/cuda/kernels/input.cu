@@ -1,15 +1,19 @@
-// Makes the first layer's operands: the images mixed, normalised and folded, and its weights folded. Overwrites y.
+// Prepares the first layer's operands: mixup and cutmix, normalisation of the images, and space-to-depth of both the
+// images and the weights (space_to_depth.cuh).
+//
+// Images come as N,H,W,C bytes or floats with no padding, and are read one value at a time. Each kernel is a
+// grid-stride loop over its output y, which it overwrites.
 #include "mixup.cuh"
 #include "space_to_depth.cuh"
 
-// x * scale + shift. Selected and not indexed, which would move the array out of registers.
+// A value for each colour. The lookup is a select, because dynamic indexing would move an array out of registers.
 struct ByColour {
     float red, green, blue;
 
     DEVICE float operator[](int colour) const { return colour == 0 ? red : colour == 1 ? green : blue; }
 };
 
-// An item is one Vec of y.
+// y = x * scale + shift, folded. Each iteration writes one Vec of y.
 template <typename Input>
 DEVICE void normalize_images(const Input* x, Operand* y, int vecs, const SpaceToDepth& space_to_depth, ByColour scale,
                              ByColour shift) {
@@ -41,7 +45,7 @@ KERNEL(BLOCK) fold_weights(const Operand* x, Operand* y, int size, SpaceToDepth 
     }
 }
 
-// An item is one pixel.
+// Mixup and cutmix of uint8 images, rounded to the nearest byte. Each iteration writes one pixel.
 KERNEL(BLOCK) mix_images(const unsigned char* x, const float* mixup_params, unsigned char* y, int images,
                          FastDivmod height, FastDivmod width, int colours) {
     const int area = height.value * width.value;
@@ -51,6 +55,7 @@ KERNEL(BLOCK) mix_images(const unsigned char* x, const float* mixup_params, unsi
         const float* params = mixup_params + image * MIXUP_FLOATS;
         const bool is_in_box = row >= params[BOX_TOP] && row < params[BOX_BOTTOM] && column >= params[BOX_LEFT] &&
                                column < params[BOX_RIGHT];
+        // The image's own weight. Inside the cutmix box, the pixel is all its partner's.
         const float share = is_in_box ? 0.0f : params[PIXEL_SHARE];
         const int partner = pixel + (partner_of(image, images) - image) * area;
         for (int c = 0; c < colours; ++c) {

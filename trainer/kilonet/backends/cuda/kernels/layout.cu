@@ -1,4 +1,7 @@
-// The ops of graph/moves.py. An item is one Vec of y, which gathers its values and is overwritten.
+// The layout ops of graph/ops/layout.py, on N,H,W,C Operands: copy a slice, crop and flatten.
+//
+// Each kernel is a grid-stride loop over the Vecs of y, which it overwrites. A thread gathers its values from x, with
+// one aligned load where the channels line up, and otherwise one value at a time.
 #include "rng.cuh"
 
 struct Position {
@@ -23,6 +26,7 @@ struct Shape {
 
 constexpr int OUTSIDE = -1;
 
+// One axis of a copied slice: x[x_start + i * x_step] goes to y[y_start + i * y_step], for i < length.
 struct Span {
     int length, x_start, y_start, x_step;
     FastDivmod y_step;
@@ -38,7 +42,7 @@ struct Region {
     Span rows, columns, channels;
 };
 
-// `base` may be null.
+// y = base_scale * base + scale * x inside the region, and base outside it. A null `base` counts as zeros.
 KERNEL(BLOCK) copy_slice(const Operand* x, const Operand* base, Operand* y, int vecs, Shape x_shape, Shape base_shape,
                          Shape y_shape, Region region, float scale, float base_scale) {
     const int shift = region.channels.x_start - region.channels.y_start;
@@ -68,12 +72,13 @@ struct Cropping {
     int flip, salt, reverse;
 };
 
-// One of `choices`, by the top 32 bits of a draw.
+// A random integer in [0, choices), from the top 32 bits of the generator's output.
 DEVICE int choose(unsigned long long key, int counter, int choices) {
     return (derive(key, counter) >> 32) * choices >> 32;
 }
 
-// `keys` may be null.
+// Crops each image at a random position, with a random flip, or in the centre if `keys` is null. With `reverse`, this
+// is the backward pass, which scatters the gradient back into the larger image.
 KERNEL(BLOCK) crop(const Operand* x, const unsigned long long* keys, Operand* y, int vecs, Shape x_shape, Shape y_shape,
                    Cropping cropping) {
     const int direction = cropping.reverse ? -1 : 1, width = min(x_shape.width.value, y_shape.width.value);
@@ -101,6 +106,7 @@ KERNEL(BLOCK) crop(const Operand* x, const unsigned long long* keys, Operand* y,
     }
 }
 
+// Flattens each image in C,H,W order, as PyTorch does, or with `reverse` restores it.
 KERNEL(BLOCK) flatten(const Operand* x, Operand* y, int vecs, Shape x_shape, Shape y_shape, int reverse) {
     GRID_STRIDE_LOOP(item, vecs) {
         const Position at = y_shape.locate(item);

@@ -1,10 +1,10 @@
-// Arithmetic that touches no memory, to measure the most that a convolution's instructions can give.
+// A kernel of pure arithmetic, with no memory traffic, that measures the peak FLOP/s of the GEMMs' instructions.
 #include "common.cuh"
 
 constexpr int DOWN = 4, ACROSS = 4;
 
-// Each turn is DOWN * ACROSS products of 16x16 by 16x8 in each warp on tensor cores, and otherwise DOWN * ACROSS * 4
-// multiply-adds in each thread. Overwrites `totals`, which keeps the compiler from dropping the work.
+// With tensor cores, each warp does DOWN * ACROSS m16n8k16 mma instructions per iteration. Without, each thread does
+// DOWN * ACROSS * 4 FMAs. Each thread overwrites one float of `totals`, so that the compiler cannot drop the work.
 KERNEL(BLOCK) peak_flops(float* totals, int iterations, float factor) {
     float acc[DOWN][ACROSS][4];
     unsigned a[DOWN][4], b[ACROSS][2];

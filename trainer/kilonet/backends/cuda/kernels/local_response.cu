@@ -1,5 +1,8 @@
 // Local response normalisation: y[c] = x[c] * base[c]^-beta, where base[c] = kappa + alpha * (sum of x^2 over channels
-// c - before to c + after). An item is one element, and its neighbours come from the cache. Outputs are overwritten.
+// c - before to c + after).
+//
+// Tensors are N,H,W,C Operands. Each kernel is a grid-stride loop over single elements, and relies on the cache for the
+// neighbouring channels. Outputs are overwritten.
 #include "common.cuh"
 
 struct ResponseNorm {

@@ -1,5 +1,8 @@
-// Losses and top-k. A warp takes one image, and its lanes take the classes in turn.
-// x and dx have padded rows, and `scores` does not. `totals` is added to; every other output is overwritten.
+// The losses with their gradients, and the top-1 and top-5 metrics.
+//
+// One warp takes one image, with its lanes striding over the classes, and sums in float32. The logits x and their
+// gradient dx are rows of Operands with channel padding; `scores` is float32 without padding. `totals` is accumulated
+// into, and every other output is overwritten.
 #include "mixup.cuh"
 #include "gradient_buffer.cuh"
 
@@ -17,12 +20,12 @@ DEVICE float log_sum_exp(const Operand* row, int classes, float scale) {
     return largest + logf(warp_sum(sum));
 }
 
-// One image's smoothed labels.
+// One image's target probabilities, after mixup and label smoothing.
 struct Targets {
     int label, partner;
     float share, smoothing;
 
-    // The target of `width` classes together, of which the first is `start`.
+    // Returns the total target of the `width` classes from `start` on.
     DEVICE float of(int start, int width, int classes) const {
         const auto is_among = [&](int c) { return c >= start && c < start + width; };
         const float labelled = (is_among(label) ? share : 0.0f) + (is_among(partner) ? 1.0f - share : 0.0f);
@@ -54,7 +57,7 @@ struct ImageLoss {
     }
 };
 
-// For this warp's image. `mixup_params` and `dx` may be null.
+// Returns the ImageLoss of this warp's image. `mixup_params` and `dx` may be null.
 DEVICE ImageLoss image_loss(const Operand* x, const int* labels, const float* mixup_params, float* scores,
                             float* losses, Operand* dx, Logits logits, float smoothing, float gradient_scale) {
     const int image = warp_in_grid(), first = image * logits.stored_classes;
@@ -114,7 +117,7 @@ KERNEL(BLOCK) squared_error(const Operand* x, const int* labels, const float* mi
     image.finish(sum);
 }
 
-// How many classes beat the label. Ties go to the lower index, and NaN comes last.
+// A label's rank is the number of classes that score higher. Ties go to the lower index, and NaN comes last.
 template <typename Score>
 DEVICE void find_label_ranks(const Score* x, const int* labels, int* label_ranks, Logits logits) {
     const int image = warp_in_grid();
@@ -141,7 +144,7 @@ KERNEL(BLOCK) label_rank_by_scores(const float* x, const int* labels, int* label
     find_label_ranks(x, labels, label_ranks, logits);
 }
 
-// One warp in all.
+// Accumulates the micro-batch's loss, top-1 hits and top-5 hits into `totals`. Launched as a single warp.
 KERNEL(WARP) accumulate_metrics(const float* losses, const int* label_ranks, GradValue* totals, int images, float scale,
                                 GradAccumulator accumulate) {
     float sums[3] = {};

@@ -1,15 +1,16 @@
-// The matrices that an implicit GEMM multiplies. None is stored as such: each maps a row and a column to an address.
+// The operands of an implicit GEMM. Each is a view that maps a row and a column to an address in a tensor.
 //
-// A row and a column each resolve to a Coordinate, once, and an element lies at their sum. It is zero where the summed
-// y or x falls outside the matrix's bounds, which covers padding and partial tiles alike. ChannelTiling run along
-// memory in runs of a group's channels, so 8 columns are one aligned load wherever that count is a multiple of 8.
+// A row and a column each resolve to a Coordinate, once, and an element lies at the sum of the two. The element is zero
+// if the summed y or x is out of bounds, which handles both the convolution's padding and partial tiles. ChannelTiling
+// are contiguous in runs of one group's channels, so 8 columns are one aligned load if that count is a multiple of 8.
 #include "normalization.cuh"
 
 struct Coordinate {
-    unsigned offset;  // may wrap for elements outside
+    unsigned offset;  // in elements; may wrap around for those out of bounds
     int y, x;
 };
 
+// A y that stays out of bounds when any tap's offset is added to it.
 constexpr int FAR_OUTSIDE = -(1 << 29);
 
 struct MatrixView {
@@ -28,6 +29,7 @@ struct MatrixView {
     }
 };
 
+// A row-major matrix.
 struct DenseMatrix : MatrixView {
     unsigned row_stride;
 
@@ -35,7 +37,7 @@ struct DenseMatrix : MatrixView {
     DEVICE Coordinate column(int j) const { return {static_cast<unsigned>(j), 0, j}; }
 };
 
-// A grid of windows over an image. Tap (r, s) of window (i, j) reads the pixel at
+// A convolution's grid of sliding windows over an image. Tap (r, s) of window (i, j) reads the pixel at
 // (top + i * stride + r * direction, left + j * stride + s * direction).
 struct Windows {
     int height, width, stored_channels;  // of the image
@@ -46,8 +48,8 @@ struct Windows {
     int size;                       // taps * channels
 };
 
-// One row for each window, and one column for each tap and channel. With a prologue, what lies inside goes through
-// `norm` on its way into the product, and the padding stays zero.
+// The im2col matrix: one row for each window, and one column for each tap and channel. With a prologue, elements inside
+// the image go through `norm` on their way into the GEMM, and the padding stays zero.
 template <bool HAS_PROLOGUE>
 struct Im2colMatrix : MatrixView {
     Windows windows;
@@ -79,12 +81,12 @@ struct Im2colMatrix : MatrixView {
     }
 };
 
-// Where one stride phase's taps lie in weights stored as K,R,S,C. All in elements.
+// The offset and strides, in elements, of one stride phase's taps within KRSC weights.
 struct PhaseTaps {
     int first, row_step, column_step, filter_step;
 };
 
-// Those weights with one row for each tap and filter, in the order of the columns of dy's Im2colMatrix.
+// One phase's weights as a matrix, with one row for each tap and filter, in the order of dy's im2col columns.
 struct PhaseWeights : MatrixView {
     FastDivmod taps_across, filters;
     PhaseTaps taps;
@@ -99,5 +101,5 @@ struct PhaseWeights : MatrixView {
     DEVICE Coordinate column(int channel) const { return {static_cast<unsigned>(channel), 0, channel}; }
 };
 
-// Which of a matrix's two indices the product sums over.
+// Which axis of an operand is the GEMM's K dimension.
 enum class KAxis { ROWS, COLUMNS };

@@ -1,12 +1,14 @@
-// Convolution in groups of GROUP_WIDTH (1, 2 or 4) channels and as many filters, which would leave a product's tile
-// nearly empty. A Vec holds whole groups, so a thread computes a Vec of outputs from the same Vec of each tap's pixel.
+// Direct convolution for groups of GROUP_WIDTH (1, 2 or 4) channels and as many filters, including depthwise. Such
+// groups would leave a GEMM tile nearly empty.
 //
-// Threads map to pixels and channels as ChannelTiling do. Weights are K,R,S,GROUP_WIDTH with no padding.
+// A Vec holds whole groups, so a thread computes a Vec of outputs from the same Vec of each tap's input pixel. Threads
+// map to pixels and channels by ChannelTiling (channel_reduce.cuh). Activations are N,H,W,C Operands, weights are
+// [filter][r][s][GROUP_WIDTH] with no padding, and sums are float32. A member is a channel's index in its group.
 #include "channel_reduce.cuh"
 
 static_assert(VEC_SIZE % GROUP_WIDTH == 0, "a Vec must hold whole groups");
 
-// The pixels of one tensor.
+// Converts between a tensor's flat pixel indices and (image, y, x).
 struct Image {
     FastDivmod height, width;
 
@@ -32,16 +34,16 @@ struct Geometry {
     DEVICE int taps() const { return kernel_rows * kernel_columns; }
 };
 
-// For each channel of a Vec, the value of member j of its group.
+// Returns the value of member j of the group that `channel` belongs to.
 DEVICE float of_member(const Vec& values, int channel, int j) {
     return values[channel / GROUP_WIDTH * GROUP_WIDTH + j];
 }
 
-// The block's weights in shared memory, as [tap][member][half of a Vec][lane][4], so that lanes read other banks.
+// The block's weights in shared memory, as [tap][member][half of a Vec][lane][4], which avoids bank conflicts.
 struct StagedWeights {
     int lanes, lane;
 
-    // Going forward a channel is a filter, and the member its input. Going back, it is the other way round.
+    // In the forward pass, a thread's channel is a filter and the member is its input channel. In backward they swap.
     DEVICE StagedWeights(const Operand* weight, const Geometry& geometry, const ChannelTiling& tiling, bool forward)
         : lanes(tiling.lanes), lane(tiling.lane()) {
         const int width = lanes * VEC_SIZE;
@@ -49,8 +51,8 @@ struct StagedWeights {
             const int tap = index / width / GROUP_WIDTH, member = index / width % GROUP_WIDTH;
             const int channel =
                 blockIdx.y * width + index / 4 % lanes * VEC_SIZE + index / (4 * lanes) % 2 * 4 + index % 4;
-            const int own = channel % GROUP_WIDTH, filter = forward ? channel : channel - own + member;
-            const int offset = (filter * geometry.taps() + tap) * GROUP_WIDTH + (forward ? member : own);
+            const int own_member = channel % GROUP_WIDTH, filter = forward ? channel : channel - own_member + member;
+            const int offset = (filter * geometry.taps() + tap) * GROUP_WIDTH + (forward ? member : own_member);
             shared_memory<float>()[index] = filter < geometry.filters ? load_scalar(weight + offset) : 0.0f;
         }
         __syncthreads();
@@ -75,8 +77,8 @@ KERNEL(BLOCK) narrow_conv_forward(const Operand* x, const Operand* weight, const
     const Vec thread_bias = bias ? load(bias + channel) : Vec{};
     tiling.for_each_vec([&](int pixel, int offset) {
         const auto [image, row, column] = geometry.output.locate(pixel);
-        const int top = row * geometry.stride.value - geometry.pad,
-                  left = column * geometry.stride.value - geometry.pad;
+        const int top = row * geometry.stride.value - geometry.pad;
+        const int left = column * geometry.stride.value - geometry.pad;
         Vec sums = thread_bias;
         for (int r = max(-top, 0); r < min(geometry.kernel_rows, geometry.input.height.value - top); ++r) {
 #pragma unroll 3
@@ -112,7 +114,8 @@ KERNEL(BLOCK) narrow_conv_backward_input(const Operand* dy, const Operand* weigh
     });
 }
 
-// blockIdx.z is the tap. Overwrites `partials`, with a sum for each tap and member, for add_channel_totals.
+// Stage one of the weight gradient. blockIdx.z is the tap. Overwrites `partials` with a sum for each tap and member,
+// which add_channel_totals finishes.
 KERNEL(BLOCK) narrow_conv_backward_weights(const Operand* x, const Operand* dy, Partials partials, Geometry geometry,
                                            ChannelTiling tiling) {
     const int r = blockIdx.z / geometry.kernel_columns, s = blockIdx.z % geometry.kernel_columns;

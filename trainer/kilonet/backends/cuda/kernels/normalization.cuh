@@ -1,10 +1,11 @@
-// A batch norm as any kernel applies it, and its activation's mask.
+// Applies a batch norm and its activation, and the activation's mask in backward. Many kernels fuse these.
 //
-// Several kernels must get the very same bits from one x: a mask is found again in backward, and a prologue stands in
-// for a stored output. So the arithmetic is here alone, and leaves the compiler no product that it could contract.
+// They must all get bitwise identical results from the same x, because backward recomputes the mask and a prologue
+// replaces a stored output. So the arithmetic is written only here, with explicit fmaf calls that leave the compiler no
+// multiplication to contract differently.
 #include "common.cuh"
 
-// For one Vec of channels.
+// A batch norm for one Vec of channels, reduced to activation(x * gain + shift).
 struct Affine {
     Vec gain, shift;
     Slopes slopes;
@@ -17,7 +18,7 @@ struct Affine {
     DEVICE Vec operator()(const Vec& x) const { return slopes.apply(before_slopes(x)); }
 };
 
-// `moments` is a row of means and then one of 1 / deviation. It is null where there is no batch norm.
+// A batch norm's parameters. `moments` is a row of means and then a row of 1 / std, or null if there is no batch norm.
 struct Normalization {
     const float *moments, *scale, *bias;
     int channels;
@@ -36,7 +37,7 @@ struct Normalization {
         return affine;
     }
 
-    // The same for one float32 value.
+    // Applies the batch norm and activation to one value.
     DEVICE float apply(float x, int channel) const {
         const float gain = scale[channel] * moments[channels + channel];
         return slopes.apply(fmaf(x, gain, fmaf(-moments[channel], gain, bias[channel])));
@@ -49,11 +50,12 @@ DEVICE unsigned positive_bits(const Vec& values) {
     return bits;
 }
 
-// Takes a gradient back through the slopes. At most one of `y`, `signs` and `norm` is given; with none it is open.
+// The activation mask: multiplies a gradient by the activation's slope. The sign comes from the output `y`, from stored
+// `signs`, or from recomputing `norm`. At most one of them is given. With none, the slopes are both 1.
 struct Gate {
     Slopes slopes;
     const Operand* y;
-    const unsigned char* signs;  // a byte for each Vec
+    const unsigned char* signs;  // one bit for each value, so a byte for each Vec
     Normalization norm;
 
     DEVICE RawVec fetch(int offset) const {
@@ -63,7 +65,7 @@ struct Gate {
         return found;
     }
 
-    // `affine` is `norm` at these channels, and x its input.
+    // `affine` is `norm` at these channels, and x is the batch norm's input.
     DEVICE Vec apply(Vec gradient, const RawVec& fetched, const Affine& affine, const Vec& x) const {
         unsigned bits = fetched.words[0];
         if (y) bits = positive_bits(fetched.unpack());

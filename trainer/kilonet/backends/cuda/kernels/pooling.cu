@@ -1,5 +1,7 @@
-// Max and average pooling, and blurring. An item is one Vec of the tensor being overwritten, so the backward kernels
-// gather.
+// Max pooling, average pooling and blurring, on N,H,W,C Operands.
+//
+// Each kernel is a grid-stride loop over the Vecs of the tensor that it overwrites, so the backward kernels gather and
+// need no atomics. `argmax` has one byte for each output: the position of the maximum within its window.
 #include "normalization.cuh"
 #include "pooling.cuh"
 
@@ -16,7 +18,7 @@ KERNEL(BLOCK) max_pool_forward(const Operand* x, Normalization norm, Operand* y,
             if (norm) value = round_to_operand(prologue(value));
             const unsigned position = pooling.position_in_window(at.row, at.column, row, column);
             FOR_EACH_IN_VEC(i) {
-                // NaN wins, so that it reaches the loss.
+                // NaN counts as the maximum, so that it reaches the loss.
                 if (first || value[i] > best[i] || value[i] != value[i]) {
                     best[i] = value[i], best_position[i] = position;
                 }
@@ -38,8 +40,9 @@ KERNEL(BLOCK) average_pool_forward(const Operand* x, Operand* y, Pooling pooling
     GRID_STRIDE_LOOP(item, pooling.output_items) {
         const Position at = pooling.locate(item, pooling.rows.outputs, pooling.columns.outputs);
         Vec sum = {};
-        pooling.for_each_input(at,
-                               [&](int row, int column) { sum += load(x + pooling.input_offset(at, row, column)); });
+        pooling.for_each_input(at, [&](int row, int column) {
+            sum += load(x + pooling.input_offset(at, row, column));
+        });
         const float weight = pooling.weight(at.row, at.column);
         FOR_EACH_IN_VEC(i) sum[i] *= weight;
         store(y + item * VEC_SIZE, sum);
@@ -59,7 +62,7 @@ KERNEL(BLOCK) average_pool_backward(const Operand* dy, Operand* dx, Pooling pool
     }
 }
 
-// `pooling` has windows of 3 with a stride of 1.
+// A 3x3 binomial filter. `pooling` must have windows of 3 with a stride of 1.
 KERNEL(BLOCK) blur(const Operand* x, Operand* y, Pooling pooling) {
     GRID_STRIDE_LOOP(item, pooling.output_items) {
         const Position at = pooling.locate(item, pooling.rows.outputs, pooling.columns.outputs);

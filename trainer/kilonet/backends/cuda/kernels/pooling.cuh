@@ -1,4 +1,4 @@
-// The windows of max and average pooling. An item is one Vec of the input or of the output.
+// The index arithmetic of pooling windows. An item is the index of one Vec of the input or of the output.
 #include "common.cuh"
 
 struct Range {
@@ -20,7 +20,7 @@ struct Axis {
 
     DEVICE Range inside(Range window) const { return {max(window.first, 0), min(window.end, inputs.value)}; }
 
-    // The outputs whose windows hold this input.
+    // Returns the outputs whose windows contain this input.
     DEVICE Range covering(int input) const {
         const int bound = (input + pad + 1) * divisor.value;
         return {step.divmod(max(bound - span, 0) + step.value - 1).quotient,
@@ -31,7 +31,7 @@ struct Axis {
     DEVICE int position_in_window(int output, int input) const { return input + pad - output * step.value; }
 };
 
-// A Vec's argmax are the 8 bytes of one word.
+// The argmax bytes of one Vec, as one 64-bit word.
 using Argmax = unsigned long long;
 
 struct Position {
@@ -51,13 +51,13 @@ struct Pooling {
     }
 
     DEVICE int input_offset(const Position& at, int row, int column) const {
-        return (((at.image * rows.inputs.value + row) * columns.inputs.value + column) * vecs.value + at.vec) *
-               VEC_SIZE;
+        const int pixel = (at.image * rows.inputs.value + row) * columns.inputs.value + column;
+        return (pixel * vecs.value + at.vec) * VEC_SIZE;
     }
 
     DEVICE int output_offset(const Position& at, int row, int column) const {
-        return (((at.image * rows.outputs.value + row) * columns.outputs.value + column) * vecs.value + at.vec) *
-               VEC_SIZE;
+        const int pixel = (at.image * rows.outputs.value + row) * columns.outputs.value + column;
+        return (pixel * vecs.value + at.vec) * VEC_SIZE;
     }
 
     // Calls visit(row, column) for each input in the window of an output.
@@ -83,6 +83,7 @@ struct Pooling {
                columns.position_in_window(output_column, column);
     }
 
+    // Returns 1 / the area of an output's window, including any padding.
     DEVICE float weight(int output_row, int output_column) const {
         const Range down = rows.window(output_row), across = columns.window(output_column);
         return 1.0f / ((down.end - down.first) * (across.end - across.first));

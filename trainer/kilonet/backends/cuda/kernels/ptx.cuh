@@ -1,7 +1,8 @@
-// Everything that only a GPU can run. The emulator supplies the same functions in its own ptx.cuh,
-// so these wrappers are the one part of the kernels that it cannot check. Keep them this thin.
+// Thin wrappers around all inline PTX and GPU-only intrinsics.
+//
+// The emulator replaces this file with its own ptx.cuh, so it cannot check these wrappers. Keep them thin.
 
-// The blocks that must fit a multiprocessor's registers together, so that one computes while another waits.
+// The minimum blocks per SM for __launch_bounds__, so that one block computes while another waits for memory.
 #ifndef RESIDENT_BLOCKS
 #define RESIDENT_BLOCKS 2
 #endif
@@ -69,7 +70,7 @@ DEVICE void ldmatrix(unsigned (&fragment)[4], const void* row) {
     }
 }
 
-// sums[m][n] += a[m] b[n] over a warp: a[m] is 16x16, b[n] is 16x8, both bf16, and the sums are float32.
+// acc[m][n] += a[m] b[n] over a warp: a[m] is a 16x16 bf16 fragment, b[n] is 16x8, and the accumulators are float32.
 template <int M, int N>
 DEVICE void mma_sync(float (&acc)[M][N][4], const unsigned (&a)[M][4], const unsigned (&b)[N][2]) {
 #pragma unroll

@@ -1,10 +1,14 @@
-// The kernels that finish a sum and add it to the buffer of sums, in a fixed order. Other outputs are overwritten.
-// Those that take Partials are channel_reduce.cuh's stage two.
+// The kernels that finish a reduction and accumulate the result into the gradient buffer (gradient_buffer.cuh).
+//
+// Those that take Partials are stage two of channel_reduce.cuh, with one block for each Vec of channels. The split-K
+// reductions are grid-stride loops over single weights. All sums are float32, in a fixed order. Outputs outside the
+// gradient buffer are overwritten.
 #include "channel_reduce.cuh"
 #include "space_to_depth.cuh"
 #include "gradient_buffer.cuh"
 
-// Merges the parts' moments (Chan et al. 1979), about the first part's mean.
+// Merges the parts' means and variances (Chan et al. 1979), shifted by the first part's mean. Writes `moments`, and
+// accumulates the mean and the unbiased variance for the running statistics.
 KERNEL(BLOCK) moments_finish(Partials partials, float* moments, GradValue* mean_sum, GradValue* variance_sum,
                              int pixels, float epsilon, GradAccumulator accumulate) {
     const Vec origin = partials.vec(0, 0);
@@ -29,30 +33,33 @@ KERNEL(BLOCK) moments_finish(Partials partials, float* moments, GradValue* mean_
     accumulate(variance_sum + channel, variance * pixels / (pixels - 1.0f));
 }
 
-// Sum 0 is of g, and sum `which` of g (x - mean).
+// Finishes batch norm's backward sums: writes `means`, and accumulates dscale and dbias. In `partials`, sum 0 is of g,
+// and sum `which` is of g (x - mean).
 KERNEL(BLOCK) batch_norm_backward_finish(Partials partials, int which, const float* moments, float* means,
                                          GradValue* dscale, GradValue* dbias, float pixels,
                                          GradAccumulator accumulate) {
-    Vec own_plain = {}, own_centred = {};
-    partials.for_each_part(
-        [&](int part) { own_plain += partials.vec(0, part), own_centred += partials.vec(which, part); });
-    const float plain = partials.total(0, own_plain), centred = partials.total(1, own_centred);
+    Vec thread_g = {}, thread_gx = {};
+    partials.for_each_part([&](int part) {
+        thread_g += partials.vec(0, part), thread_gx += partials.vec(which, part);
+    });
+    const float sum_g = partials.total(0, thread_g), sum_gx = partials.total(1, thread_gx);
     if (!partials.has_total()) return;
     const int channel = partials.channel();
-    const float weighted = centred * moments[partials.channels + channel];
-    means[channel] = plain / pixels;
-    means[partials.channels + channel] = weighted / pixels;
-    accumulate(dbias + channel, plain);
-    accumulate(dscale + channel, weighted);
+    const float sum_g_xhat = sum_gx * moments[partials.channels + channel];
+    means[channel] = sum_g / pixels;
+    means[partials.channels + channel] = sum_g_xhat / pixels;
+    accumulate(dbias + channel, sum_g);
+    accumulate(dscale + channel, sum_g_xhat);
 }
 
+// Stage one of the bias gradient: sums dy over each part's pixels.
 KERNEL(BLOCK) bias_backward_partial(const Operand* dy, Partials partials, ChannelTiling tiling) {
     Vec sum = {};
     if (tiling.has_channel()) tiling.for_each_vec([&](int, int offset) { sum += load(dy + offset); });
     tiling.put_total(partials, 0, 0, sum);
 }
 
-// target[channel][which] += sum number `which`, which is blockIdx.y.
+// target[channel][blockIdx.y] += the total of sum number blockIdx.y.
 KERNEL(BLOCK) add_channel_totals(Partials partials, GradValue* target, int channels, GradAccumulator accumulate) {
     const float total = partials.total_of(0, blockIdx.y);
     if (partials.has_total() && partials.channel() < channels) {
@@ -67,13 +74,13 @@ DEVICE float sum_of_splits(const float* partial, int element, int size, int spli
     return sum;
 }
 
-// dweight += the sum of `splits` arrays of its size. One thread for each element.
+// dweight += the sum of the `splits` arrays in `partial`, each of dweight's size.
 KERNEL(BLOCK) reduce_split_k(const float* partial, GradValue* dweight, int size, int splits,
                              GradAccumulator accumulate) {
     GRID_STRIDE_LOOP(element, size) accumulate(dweight + element, sum_of_splits(partial, element, size, splits));
 }
 
-// The same where the arrays are folded and dweight is not.
+// The same for splits in the space-to-depth layout, which are unfolded into dweight.
 KERNEL(BLOCK) reduce_folded_split_k(const float* partial, GradValue* dweight, int size, int splits,
                                     SpaceToDepth space_to_depth, GradAccumulator accumulate) {
     GRID_STRIDE_LOOP(element, size) {

@@ -1,24 +1,24 @@
-// A product's finished tile, as float32 in shared memory, and the epilogue's walk over it.
+// A GEMM's output tile, as float32 in shared memory, and the epilogue's iteration over it.
 //
-// A thread takes one Vec of columns, in runs of RUN_ROWS rows. Sums down a column are taken within each run and then
-// over the runs in order, so they depend on TILE_ROWS and on nothing else in the tile's shape.
+// A thread takes one Vec of columns, in runs of RUN_ROWS consecutive rows. A column is summed within each run and then
+// over the runs in order, so the sum depends on TILE_ROWS and on nothing else about the tile's shape.
 #include "common.cuh"
 
-// One block's part of a product: a tile of the output, summed from k_begin up to k_end.
-// k_begin is a multiple of TILE_K, and so is k_end unless the matrices end there.
+// One block's share of a GEMM: an output tile, summed over K from k_begin up to k_end. Both are multiples of
+// TILE_K, except that k_end may be the end of the matrices.
 struct BlockWork {
     int first_row, first_column, k_begin, k_end;
 };
 
 constexpr int RUN_ROWS = 4;
 constexpr int VECS_PER_ROW = TILE_COLUMNS / VEC_SIZE;
-// A row holds each Vec's first half, a gap, and then each second half. The gaps put the lanes that write or read
-// together on different banks.
+// A row holds the first half of each Vec, padding, and then the second halves. The padding puts lanes that write or
+// read together on different banks.
 constexpr int HALF_GAP = TENSOR_CORES ? 4 : 16;
 constexpr int HALF_ROW = TILE_COLUMNS / 2 + HALF_GAP;
 constexpr int RESULT_STRIDE = 2 * HALF_ROW;
 
-static_assert(THREADS % VECS_PER_ROW == 0 && THREADS >= TILE_COLUMNS, "a thread keeps to its columns");
+static_assert(THREADS % VECS_PER_ROW == 0 && THREADS >= TILE_COLUMNS, "each thread must stay on the same columns");
 
 DEVICE float* result_at(int row, int column) {
     return shared_memory<float>() + row * RESULT_STRIDE + column / 4 % 2 * HALF_ROW + column / VEC_SIZE * 4 +
@@ -28,7 +28,7 @@ DEVICE float* result_at(int row, int column) {
 struct ResultTile {
     int first_row, first_column, rows, columns;
 
-    // Of a matrix of that size.
+    // Clips the tile to an output matrix of all_rows x all_columns.
     DEVICE ResultTile(const BlockWork& work, int all_rows, int all_columns)
         : first_row(work.first_row), first_column(work.first_column),
           rows(min(all_rows - first_row, TILE_ROWS)), columns(min(all_columns - first_column, TILE_COLUMNS)) {}
@@ -51,7 +51,7 @@ struct ResultTile {
         }
     }
 
-    // For groups that are not whole Vecs wide. Calls visit(row, column, value), counting in the whole matrix.
+    // The scalar epilogue's loop. Calls visit(row, column, value), with indices into the whole output matrix.
     template <typename Visit>
     DEVICE void for_each_scalar(Visit visit) const {
         if (threadIdx.x >= TILE_COLUMNS || summed_column() >= columns) return;
@@ -60,21 +60,21 @@ struct ResultTile {
         }
     }
 
-    // Up to RUN_ROWS - 1 sums take the place of the rows that they came from. The run's first row stays.
+    // Saves one of a run's sums over its row 1 + which. So a run has room for RUN_ROWS - 1, and its first row survives.
     static DEVICE void save_sum(int run, int which, const Vec& sum) {
         float* low = result_at(run + 1 + which, thread_column());
         store_halves(low, low + HALF_ROW, sum);
     }
 
-    // Thread t gets the column that lies t'th in a row.
+    // The column that this thread totals. Thread t gets the one that is stored t'th in a row, to avoid bank conflicts.
     static DEVICE int summed_column() {
         const int position = threadIdx.x % (TILE_COLUMNS / 2);
         return position / 4 * VEC_SIZE + threadIdx.x / (TILE_COLUMNS / 2) * 4 + position % 4;
     }
 
-    // All threads call this once they have kept their sums. Those for which it holds may then call `total`.
+    // All threads must call this after saving their sums. Returns whether this thread has a column to `total`.
     DEVICE bool finish_runs() const {
-        __syncthreads();  // totals read what other threads kept
+        __syncthreads();  // `total` reads what other threads saved
         return threadIdx.x < TILE_COLUMNS && summed_column() < columns;
     }
 

@@ -1,4 +1,4 @@
-// Counter-based random numbers: SplitMix64, as in draws.py.
+// Counter-based random numbers: SplitMix64, bitwise identical to graph/rng.py.
 #include "common.cuh"
 
 DEVICE unsigned long long derive(unsigned long long key, unsigned long long counter) {

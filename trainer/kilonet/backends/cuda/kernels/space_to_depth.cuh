@@ -1,12 +1,14 @@
-// Space-to-depth, for images and for the first convolution's weights: each square of pixels becomes one pixel,
-// in row, column, colour order. With a side of 1 it only pads the colours to a Vec, and there may be fewer than three.
+// Space-to-depth ("folding") of the input images and of the first convolution's weights.
+//
+// Each square of side x side pixels becomes one pixel, with its channels in row, column, colour order. With a side of
+// 1, this only pads the colours to a Vec, and the source may have fewer than three.
 #include "common.cuh"
 
 constexpr int COLOURS = 3;
 
 struct SpaceToDepth {
     int height, width, stored_colours;  // of the source
-    FastDivmod rows, columns, channels;    // folded, and as stored
+    FastDivmod rows, columns, channels;    // of the folded tensor, with its padding channels
     FastDivmod side;
     int pad;
 
@@ -23,7 +25,7 @@ struct SpaceToDepth {
         return {image, row * side.value - pad, column * side.value - pad, channel};
     }
 
-    // The source's element that goes to that channel of a folded pixel.
+    // Returns the offset in the source of one channel of a folded pixel, or OUTSIDE if that is padding.
     DEVICE int source_at(const Position& at, int channel) const {
         const auto [down, across] = side.divmod(channel / COLOURS);
         const int y = at.top + down, x = at.left + across;

@@ -1,8 +1,11 @@
-// The norms behind clipping, LARS and LAMB, as graph/update.py defines them. Squares come in pairs: the weights', and
-// the gradient's or direction's. All outputs are overwritten, and every sum has a fixed order.
+// The L2 norms for gradient clipping, LARS and LAMB, as graph/ops/update.py defines them.
+//
+// The inputs are the flat buffers, in chunks of CHUNK elements that each belong to one tensor. Sums of squares are
+// float32 pairs: the weights', and the gradient's or update direction's. Every sum has a fixed order, and all outputs
+// are overwritten.
 #include "gradient_buffer.cuh"
 
-// A warp takes one CHUNK. x is the sums, or a direction in float.
+// One warp sums one chunk. x is the gradient buffer, or a float update direction, and `unit` is its scale.
 KERNEL(BLOCK) chunk_squares(const float* weights, const GradValue* x, float* y, int chunks, float unit) {
     const int chunk = warp_in_grid();
     if (chunk >= chunks) return;
@@ -15,7 +18,7 @@ KERNEL(BLOCK) chunk_squares(const float* weights, const GradValue* x, float* y, 
     if (lane_index() == 0) y[2 * chunk] = first, y[2 * chunk + 1] = second;
 }
 
-// A block takes one tensor, and needs a pair of floats in shared memory for each of its warps.
+// One block sums one tensor's chunks. It needs two floats of shared memory for each warp.
 KERNEL(BLOCK) tensor_squares(const float* x, const int* bounds, float* y) {
     const int tensor = blockIdx.x, thread = threadIdx.x, end = bounds[2 * tensor + 1];
     float* by_warp = shared_memory<float>();
@@ -32,7 +35,7 @@ KERNEL(BLOCK) tensor_squares(const float* x, const int* bounds, float* y) {
     y[2 * tensor + thread] = total;
 }
 
-// One warp in all.
+// Computes the factor that clips the global gradient norm to `max_norm`. Launched as a single warp.
 KERNEL(WARP) clip_factor(const float* squares, float* y, int tensors, float max_norm) {
     float total = 0.0f;
     for (int tensor = lane_index(); tensor < tensors; tensor += WARP) total += squares[2 * tensor + 1];
@@ -40,7 +43,7 @@ KERNEL(WARP) clip_factor(const float* squares, float* y, int tensors, float max_
     if (lane_index() == 0) *y = fminf(max_norm / (sqrtf(total) + 1e-6f), 1.0f);
 }
 
-// An item is one tensor. `clip` may be null.
+// Computes each tensor's LARS or LAMB trust ratio, with one thread for each tensor. `clip` may be null.
 KERNEL(BLOCK) trust_ratios(const float* squares, const float* clip, float* y, int tensors, float coefficient,
                            float weight_decay, float epsilon) {
     GRID_STRIDE_LOOP(tensor, tensors) {

@@ -1,27 +1,32 @@
-// The update of the flat buffers, in place. An item is one Vec, and each CHUNK of elements has one role.
+// The optimiser step, the weights' EMA and the bf16 conversions of the allreduce, all on the flat buffers.
+//
+// Weights and optimiser state are float32, and are updated in place. Each CHUNK of elements belongs to one tensor, and
+// has one Role. Unless it says otherwise, each kernel is a grid-stride loop over Vecs.
 #include "gradient_buffer.cuh"
 
 enum Role : unsigned char { UNDECAYED, DECAYED, STATISTIC };
 
-// These change between updates, so they come in device memory and the launches stay the same.
+// Indices into `settings`. These values change at every update, so they are in device memory and the CUDA graph stays
+// the same.
 enum Setting : int { LR, MEAN_SCALE, FIRST_CORRECTION, SECOND_CORRECTION, AVERAGE_SHARE };
 
-// `counts` is record_totals's. From the update that diverged on, the sums are cleared and nothing else changes.
+// `counts` comes from record_totals. From the update that diverged on, gradients are cleared and nothing else changes.
 DEVICE bool has_diverged(const int* counts) { return counts[0] != counts[1]; }
 
 struct Sgd {
     float momentum, weight_decay, statistics_momentum;
     int nesterov;
-    float gradient_unit, statistic_unit;  // what a sum of 1 stands for
+    float gradient_unit, statistic_unit;  // the value of a 1 in the gradient buffer
 };
 
-// Each may be null, as graph/update.py describes.
+// The optional inputs of ops.Update in graph/ops/update.py. Each may be null.
 struct Extras {
     const float *lr_scales, *clip, *direction, *trusts;
     const int* owners;
 };
 
-// `operands` gets the new weights as Operands, and is null where those are float.
+// Applies SGD, or a step along `extras.direction`, updates the running statistics, and zeroes the gradient buffer.
+// `operands` gets a bf16 copy of the new weights, and is null in fp32.
 KERNEL(BLOCK) update(float* weights, Operand* operands, float* velocity, GradValue* gradients, const Role* roles,
                      const float* settings, const int* counts, int vecs, Sgd sgd, Extras extras) {
     const float scheduled_lr = settings[LR], mean_scale = settings[MEAN_SCALE];
@@ -60,7 +65,7 @@ struct Adam {
     float first_share, second_share, epsilon, weight_decay, l2, gradient_unit;  // a share is 1 - beta
 };
 
-// Here an item is one element. `clip` may be null.
+// Updates Adam's two moments, and overwrites `direction`. Each iteration takes one element. `clip` may be null.
 KERNEL(BLOCK) adam_direction(const float* weights, float* first, float* second, float* direction,
                              const GradValue* gradients, const Role* roles, const float* settings, const int* counts,
                              const float* clip, int size, Adam adam) {
@@ -100,7 +105,8 @@ KERNEL(BLOCK) swap_average(float* weights, Operand* operands, float* average, in
     }
 }
 
-// One thread's work. `counts` is the updates so far, and those before the first that diverged. `overflow` may be null.
+// Moves the loss and hit counts from `totals` to `latest`, on one thread. `counts` holds the number of updates so far,
+// and the number before the first that diverged. `overflow` may be null.
 KERNEL(WARP) record_totals(GradValue* totals, Fixed* overflow, float* latest, int* counts, float unit) {
     if (threadIdx.x != 0) return;
     const float loss = overflow && *overflow ? not_a_number() : totals[0] * unit;
@@ -114,7 +120,7 @@ KERNEL(WARP) record_totals(GradValue* totals, Fixed* overflow, float* latest, in
     if (overflow) *overflow = 0;
 }
 
-// To the nearest bf16, ties to even. Not by pack_bf16, which GPUs before sm_80 lack.
+// Rounds to the nearest bf16, ties to even. pack_bf16 would need sm_80.
 DEVICE unsigned bf16_bits(float value) {
     const unsigned bits = __float_as_uint(value);
     return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;

@@ -1,4 +1,8 @@
-"""For each op, the launches that run it. Tuples of arguments follow the structs in the `.cu` files, field by field."""
+"""Turns each op into the kernel launches that run it.
+
+Each module here registers launchers for the kernels of one or two `.cu` files. A tuple among a launch's arguments is a
+struct in that file, field by field. The emulator checks every field's type against the kernel's.
+"""
 
 from kilonet.backends.cuda.launch import Launch
 from kilonet.backends.cuda.launchers import (  # noqa: F401  (each module registers its ops)
@@ -9,6 +13,7 @@ from kilonet.backends.cuda.launchers import (  # noqa: F401  (each module regist
     layout,
     loss,
     pooling,
+    reductions,
     update,
 )
 from kilonet.backends.cuda.launchers.base import Launcher, launches
@@ -21,7 +26,12 @@ __all__ = ["bitwise_identical_tiles", "launches_for"]
 
 
 def launches_for(op: Op, storage: Storage, tile: TensorCoreTile | None = None) -> list[Launch]:
-    """A `tile` keeps the op's bits only if it is one of its `bitwise_identical_tiles`."""
-    # An op without sums shares its modules with those that add exactly, which is the default.
-    has_float_gradients = any(t.space is MemorySpace.GRADIENTS and t.dtype is DType.REAL for t in op.tensors().values())
+    """Returns the launches that run an op, in order.
+
+    `tile` overrides a GEMM's default tile. The results are unchanged only if `bitwise_identical_tiles` lists it.
+    """
+    # An op that never touches the gradient buffer is compiled for fixed point, the default, so that modules are shared.
+    has_float_gradients = any(
+        tensor.space is MemorySpace.GRADIENTS and tensor.dtype is DType.REAL for tensor in op.tensors().values()
+    )
     return launches(op, Launcher(storage, has_float_gradients, tile))

@@ -1,4 +1,4 @@
-"""What all launchers share."""
+"""The registry of launchers, and their helpers for modules, grids and common kernel arguments."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,11 +20,13 @@ WARP = 32
 VEC_SIZE = 8
 BLOCK = 256
 
-# Enough blocks to fill the largest GPU several times. Grids never follow the GPU at hand, so neither do the bits.
+# Enough blocks to fill the largest GPU several times. A grid never depends on the GPU, so results do not either.
 MAX_BLOCKS = 4096
 
 
 class FastDivmod(NamedTuple):
+    """The struct of common.cuh that divides by a constant with a multiplication and a shift."""
+
     value: int
     multiplier: np.uint32
     shift: int
@@ -37,9 +39,11 @@ class FastDivmod(NamedTuple):
 
 @dataclass(frozen=True)
 class Launcher:
+    """Builds launches for one choice of dtypes, and optionally one GEMM tile."""
+
     storage: Storage
-    has_float_gradients: bool = False
-    tile: TensorCoreTile | None = None  # in place of the one that shape alone chooses
+    has_float_gradients: bool = False  # whether the gradient buffer is float32 and not fixed point
+    tile: TensorCoreTile | None = None  # overrides the tile that a GEMM's shape selects
 
     @property
     def is_bf16(self) -> bool:
@@ -62,7 +66,10 @@ class Launcher:
         shared_bytes: int = 0,
         moved: Mapping[Tensor, int] | None = None,
     ) -> Launch:
-        """`moved` gives the bytes for any tensor that is not read whole or written whole, once."""
+        """Builds a launch, and counts its memory traffic.
+
+        Each tensor among the arguments counts as read or written once, in full, unless `moved` gives its bytes.
+        """
         x, y, z = (*grid, 1, 1)[:3]
         compiled = self.module(module) if isinstance(module, str) else module
         tensors = (field for field in fields_of(arguments) if isinstance(field, Tensor))
@@ -76,32 +83,37 @@ class Launcher:
         return self.storage.shape(tensor)[-1]
 
     def normalization(self, norm: ops.Normalization | None) -> Argument:
+        """Returns the Normalization struct of normalization.cuh, with null pointers if there is no batch norm."""
         if norm is None:
             return None, None, None, 0, ops.LINEAR
         return norm.moments, norm.scale, norm.bias, self.stored_channels(norm.scale), norm.slopes
 
     def gate(self, gate: ops.Gate) -> Argument:
+        """Returns the Gate struct of normalization.cuh."""
         return gate.slopes, gate.y, gate.signs, self.normalization(gate.norm)
 
 
 def scratch(floats: int) -> Tensor:
-    """All scratch tensors share their memory, so an op may have one."""
+    """Returns a float32 workspace tensor. All of them alias the same memory, so an op may use only one."""
     return Tensor("scratch", (floats,), DType.REAL, MemorySpace.SCRATCH, channel_axes=())
 
 
 def grad_accumulator(op: AccumulatingOp) -> Argument:
+    """Returns the GradAccumulator struct of gradient_buffer.cuh."""
     return op.overflow, op.fixed_scale, op.limit
 
 
 def item_grid(items: int) -> tuple[int]:
-    """For a kernel that loops with GRID_STRIDE_LOOP."""
+    """Returns the grid for a kernel that covers `items` with GRID_STRIDE_LOOP."""
     return (min(ceil_div(items, BLOCK), MAX_BLOCKS),)
 
 
 def warp_grid(warps: int) -> tuple[int]:
+    """Returns a grid with at least that many warps, for a kernel that gives each warp one task."""
     return (ceil_div(warps * WARP, BLOCK),)
 
 
 @singledispatch
 def launches(op: Op, launcher: Launcher) -> list[Launch]:
+    """Returns an op's launches. Each op type registers its own function with `@launches.register`."""
     raise TypeError(f"the CUDA backend has no {type(op).__name__}")

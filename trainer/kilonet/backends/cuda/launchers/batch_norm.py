@@ -1,24 +1,14 @@
-"""Launches of the kernels that work channel by channel: batch norm and the bias gradient."""
+"""Launchers for batch_norm.cu."""
 
 from kilonet.backends.cuda.launch import Argument, Launch
-from kilonet.backends.cuda.launchers import reductions
-from kilonet.backends.cuda.launchers.base import Launcher, grad_accumulator, item_grid, launches
+from kilonet.backends.cuda.launchers.base import Launcher, item_grid, launches
 from kilonet.backends.cuda.launchers.pooling import pooling
-from kilonet.backends.cuda.launchers.reductions import SLOT_BYTES, STAGE_ONE_BLOCKS, ChannelTiling, Partials
+from kilonet.backends.cuda.launchers.reductions import ChannelTiling, finish_backward_sums, finish_moments, stage_one
 from kilonet.graph import ops
 from kilonet.graph.tensor import Tensor
 
 _BATCH_NORM = "batch_norm.cu"
 _UNUSED_WINDOW = ops.Window.sliding(1, 1, 0)
-
-
-def _stage_one(
-    launcher: Launcher, file: str, kernel: str, sums: int, summed: Tensor, *rest: Argument
-) -> tuple[Launch, Partials]:
-    tiling = ChannelTiling.of(launcher, summed, STAGE_ONE_BLOCKS)
-    partials = tiling.partials(sums)
-    arguments = summed, *rest, partials, tiling
-    return launcher.launch(file, kernel, tiling.grid, *arguments, shared_bytes=sums * SLOT_BYTES), partials
 
 
 def _over_channels(launcher: Launcher, kernel: str, like: Tensor, *arguments: Argument) -> list[Launch]:
@@ -27,24 +17,22 @@ def _over_channels(launcher: Launcher, kernel: str, like: Tensor, *arguments: Ar
 
 
 def _upstream(launcher: Launcher, op: ops.NormBackward) -> Argument:
+    """Returns the Upstream struct of batch_norm.cu."""
     argmax, window = (op.unpooling.argmax, op.unpooling.window) if op.unpooling else (None, _UNUSED_WINDOW)
     return op.dy, launcher.gate(op.gate), argmax, pooling(launcher, op.x, op.dy, window, window)
 
 
 def _input_gradient(op: ops.BatchNormBackwardInput | None) -> Argument:
-    return (op.x, op.moments, op.means, op.scale, op.dx) if op else (None,) * 5
-
-
-@launches.register
-def _bias_backward(op: ops.BiasBackward, launcher: Launcher) -> list[Launch]:
-    first, partials = _stage_one(launcher, "reductions.cu", "bias_backward_partial", 1, op.dy)
-    return [first, reductions.add_channel_totals(launcher, partials, op.dbias, grad_accumulator(op))]
+    """Returns the InputGradient struct of batch_norm.cu, with null pointers if there is no op."""
+    if op is None:
+        return None, None, None, None, None
+    return op.x, op.moments, op.means, op.scale, op.dx
 
 
 @launches.register
 def _batch_moments(op: ops.BatchMoments, launcher: Launcher) -> list[Launch]:
-    first, partials = _stage_one(launcher, _BATCH_NORM, "moments_partial", 2, op.x)
-    return [first, reductions.finish_moments(launcher, op, partials)]
+    first, partials = stage_one(launcher, _BATCH_NORM, "moments_partial", 2, op.x)
+    return [first, finish_moments(launcher, op, partials)]
 
 
 @launches.register
@@ -63,14 +51,14 @@ def _forward(op: ops.BatchNorm, launcher: Launcher) -> list[Launch]:
 @launches.register
 def _backward_sums(op: ops.BatchNormBackwardSums, launcher: Launcher) -> list[Launch]:
     arguments = op.x, _upstream(launcher, op), op.moments
-    first, partials = _stage_one(launcher, _BATCH_NORM, "batch_norm_backward_partial", 2, *arguments)
-    return [first, reductions.finish_backward_sums(launcher, op, partials, which=1)]
+    first, partials = stage_one(launcher, _BATCH_NORM, "batch_norm_backward_partial", 2, *arguments)
+    return [first, finish_backward_sums(launcher, op, partials, which=1)]
 
 
 @launches.register
 def _backward_input(op: ops.BatchNormBackwardInput, launcher: Launcher) -> list[Launch]:
-    own = _input_gradient(op)
+    gradient = _input_gradient(op)
     if op.gate is ops.OPEN and not (op.unpooling or op.dresidual):
         shortcut = _input_gradient(op.shortcut)
-        return _over_channels(launcher, "batch_norm_backward_from_stored", op.x, own, shortcut, op.dy)
-    return _over_channels(launcher, "batch_norm_backward_input", op.x, own, _upstream(launcher, op), op.dresidual)
+        return _over_channels(launcher, "batch_norm_backward_from_stored", op.x, gradient, shortcut, op.dy)
+    return _over_channels(launcher, "batch_norm_backward_input", op.x, gradient, _upstream(launcher, op), op.dresidual)

@@ -1,4 +1,4 @@
-"""Launches of the three conv_*.cu files."""
+"""Launchers for the implicit GEMMs in conv_forward.cu, conv_backward_input.cu and conv_backward_weights.cu."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -15,6 +15,8 @@ from kilonet.graph.tensor import Tensor, ceil_div
 
 
 class Windows(NamedTuple):
+    """The struct of matrices.cuh that describes a convolution's sliding windows, and so its im2col matrix."""
+
     height: int
     width: int
     stored_channels: int
@@ -31,21 +33,35 @@ class Windows(NamedTuple):
 
 
 def _input_windows(g: ConvGeometry) -> Windows:
-    grid = FastDivmod.of(g.rows), FastDivmod.of(g.columns), g.pixels
-    taps = FastDivmod.of(g.kernel_columns), FastDivmod.of(g.group_channels), g.patch_size
-    return Windows(g.height, g.width, g.channels, *grid, g.stride, -g.pad, -g.pad, 1, *taps)
+    return Windows(
+        height=g.height,
+        width=g.width,
+        stored_channels=g.channels,
+        rows=FastDivmod.of(g.rows),
+        columns=FastDivmod.of(g.columns),
+        total=g.pixels,
+        stride=g.stride,
+        top=-g.pad,
+        left=-g.pad,
+        direction=1,
+        taps_across=FastDivmod.of(g.kernel_columns),
+        channels=FastDivmod.of(g.group_channels),
+        size=g.patch_size,
+    )
 
 
 def _input_moved(launcher: Launcher, x: Tensor, g: ConvGeometry) -> dict[Tensor, int]:
-    """A stride may step over pixels."""
+    """Returns the bytes of x that a convolution reads. A stride larger than the kernel skips pixels."""
     down = _reached(g.height, g.rows, g.kernel_rows, g.stride, g.pad)
     across = _reached(g.width, g.columns, g.kernel_columns, g.stride, g.pad)
     return {x: launcher.storage.nbytes(x) * down * across // (g.height * g.width)}
 
 
 def _reached(extent: int, outputs: int, kernel: int, stride: int, pad: int) -> int:
-    def covered_before(place: int) -> int:
-        return place // stride * min(kernel, stride) + min(place % stride, kernel)
+    """Counts the input positions along one axis that lie in at least one window."""
+
+    def covered_before(position: int) -> int:
+        return position // stride * min(kernel, stride) + min(position % stride, kernel)
 
     return covered_before(max(min(pad + extent, (outputs - 1) * stride + kernel), pad)) - covered_before(pad)
 
@@ -98,25 +114,38 @@ def _backward_input(op: ops.ConvBackwardInput, launcher: Launcher) -> list[Launc
     norms = [(sums.x, sums.moments) if sums else (None, None) for sums in (op.sums, op.shortcut_sums)]
     channels = g.group_channels, g.channels
     output = op.dx, op.addend, g.height, g.width, *addend, channels, launcher.gate(op.gate), *norms
-    summing = [sums for sums in (op.sums, op.shortcut_sums) if sums]
-    partials = _partials(launcher, gemm, len(summing) + 1 if summing else 0)
+    reductions = [sums for sums in (op.sums, op.shortcut_sums) if sums]
+    # The batch norms share one sum of g, and each has its own sum of g (x - mean).
+    partials = _partials(launcher, gemm, len(reductions) + 1 if reductions else 0)
     arguments = op.dy, op.weight, output, partials, _phase_windows(gemm), _phases(gemm)
     return [
         _launch(launcher, "conv_backward_input", gemm, *arguments),
-        *(finish_backward_sums(launcher, sums, partials, which) for which, sums in enumerate(summing, start=1)),
+        *(finish_backward_sums(launcher, sums, partials, which) for which, sums in enumerate(reductions, start=1)),
     ]
 
 
 def _phase_windows(gemm: Gemm) -> Windows:
-    """The kernel fills in where they start and which taps they have."""
+    """Returns the windows over dy for the input gradient. The kernel sets their origin and taps for each phase."""
     g = gemm.geometry
-    grid = FastDivmod.of(ceil_div(g.height, g.stride)), FastDivmod.of(ceil_div(g.width, g.stride)), gemm.rows
     return Windows(
-        g.rows, g.columns, g.filters, *grid, 1, 0, 0, -1, FastDivmod.of(1), FastDivmod.of(g.group_filters), 0
+        height=g.rows,
+        width=g.columns,
+        stored_channels=g.filters,
+        rows=FastDivmod.of(ceil_div(g.height, g.stride)),
+        columns=FastDivmod.of(ceil_div(g.width, g.stride)),
+        total=gemm.rows,
+        stride=1,
+        top=0,
+        left=0,
+        direction=-1,
+        taps_across=FastDivmod.of(1),
+        channels=FastDivmod.of(g.group_filters),
+        size=0,
     )
 
 
 def _phases(gemm: Gemm) -> Argument:
+    """Returns the Phases struct of conv_backward_input.cu."""
     g = gemm.geometry
     counts = gemm.phases, min(g.stride, g.width), g.stride
     taps_across = ceil_div(g.kernel_columns, g.stride), max(g.kernel_columns // g.stride, 1)
@@ -134,17 +163,16 @@ def _backward_weights(op: ops.ConvBackwardWeights, launcher: Launcher) -> list[L
     partial = scratch(splits * size) if splits > 1 or op.fold > 1 else None
     inputs = op.x, launcher.normalization(op.prologue), op.dy
     outputs = None if partial else op.dweight, partial, grad_accumulator(op)
+    arguments = *inputs, *outputs, _input_windows(g), (g.group_filters, g.filters), split_pixels
+    moved = _input_moved(launcher, op.x, g)
     first = _launch(
-        *(launcher, "conv_backward_weights", gemm, *inputs, *outputs),
-        *(_input_windows(g), (g.group_filters, g.filters), split_pixels),
-        prologue=op.prologue,
-        splits=splits,
-        moved=_input_moved(launcher, op.x, g),
+        launcher, "conv_backward_weights", gemm, *arguments, prologue=op.prologue, splits=splits, moved=moved
     )
     return [first, _reduce_split_k(launcher, op, partial, size, splits)] if partial else [first]
 
 
 def _reduce_split_k(launcher: Launcher, op: ops.ConvBackwardWeights, partial: Tensor, size: int, splits: int) -> Launch:
+    """Returns the split-K reduction, which also undoes the space-to-depth of a folded first convolution."""
     storage, arguments = launcher.storage, (partial, op.dweight, size, splits)
     if op.fold == 1:
         return launcher.launch("reductions.cu", "reduce_split_k", item_grid(size), *arguments, grad_accumulator(op))

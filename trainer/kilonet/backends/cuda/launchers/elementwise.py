@@ -1,4 +1,4 @@
-"""Launches of elementwise.cu and curves.cu."""
+"""Launchers for elementwise.cu and curves.cu."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from kilonet.graph.tensor import Tensor
 def _over_vecs(
     launcher: Launcher, kernel: str, arrays: tuple[Tensor, ...], *rest: Argument, file: str = "elementwise.cu"
 ) -> list[Launch]:
-    """One item for each Vec of the last array, which is the output."""
+    """Launches a grid-stride loop over the vectors of the last array, which is the output."""
     vecs = launcher.vecs(arrays[-1])
     return [launcher.launch(file, kernel, item_grid(vecs), *arrays, vecs, *rest)]
 

@@ -1,4 +1,4 @@
-"""A convolution's op as a matrix product: its sizes, its tile, and the other tiles that give the same bits."""
+"""Views a convolution op as an implicit GEMM: its sizes, its default tile, and the tiles that may replace that."""
 
 from dataclasses import dataclass
 
@@ -14,18 +14,21 @@ Convolution = ops.Conv | ops.ConvBackwardInput | ops.ConvBackwardWeights
 
 @dataclass(frozen=True)
 class Gemm:
-    """There is one of rows x columns for each group, and for each stride phase of an input gradient."""
+    """The GEMM of one convolution op, with an output of `rows` x `columns` (M x N).
+
+    It runs once for each group and, in an input gradient, for each stride phase (see conv_backward_input.cu).
+    """
 
     geometry: ConvGeometry
     rows: int
     columns: int
     phases: int
-    tile: tiles.Tile  # as shape alone chooses it
+    tile: tiles.Tile  # selected by the shape alone, whatever the GPU
 
     @staticmethod
     def of(op: Convolution, storage: Storage) -> "Gemm":
         g, phases, splits = _geometry(op, storage), 1, 1
-        # The last group also writes the padding.
+        # The last group also writes the padding channels.
         if isinstance(op, ops.Conv):
             rows, columns = g.pixels, g.filters - (g.groups - 1) * g.group_filters
         elif isinstance(op, ops.ConvBackwardInput):
@@ -41,15 +44,19 @@ class Gemm:
 
     @property
     def split_pixels(self) -> int:
-        """Of a weight gradient. By the tile that shape chooses, whichever runs: the splits fix the order of the sum."""
+        """The K extent of each split of a weight gradient, whose K runs over the pixels.
+
+        It comes from the default tile whichever tile runs, because the splits fix the order of summation.
+        """
         blocks = self.geometry.groups * tiles.tile_count(self.tile, self.rows, self.columns)
         return tiles.k_per_split(self.tile, blocks, self.geometry.pixels)
 
 
 def bitwise_identical_tiles(op: Op, storage: Storage, properties: tiles.DeviceProperties) -> list[tiles.TensorCoreTile]:
-    """Those that the chip may run the op on, with its default first. None if it does not use tensor cores.
+    """Returns the tiles on which the op gives bitwise identical results and which the GPU can run, its default first.
 
-    Every tile adds along the depth in one order, but sums by channel follow its height.
+    The list is empty for an op that does not use tensor cores. Every tile sums along K in the same order, but the
+    per-channel sums of a fused batch norm depend on the tile's height, so such an op keeps that height.
     """
     if not isinstance(op, Convolution):
         return []
@@ -57,15 +64,18 @@ def bitwise_identical_tiles(op: Op, storage: Storage, properties: tiles.DevicePr
     g, rows, columns = gemm.geometry, gemm.rows, gemm.columns
     if isinstance(gemm.tile, tiles.SimtTile) or narrow_groups.fits(g):
         return []
-    has_sums = any(isinstance(part, ops.BatchMoments | ops.BatchNormBackwardSums) for part in op.parts().values())
-    same_bits = [tile for tile in tiles.usable_tiles(properties) if tile.rows == gemm.tile.rows or not has_sums]
+    has_channel_sums = any(
+        isinstance(part, ops.BatchMoments | ops.BatchNormBackwardSums) for part in op.parts().values()
+    )
+    allowed = [tile for tile in tiles.usable_tiles(properties) if tile.rows == gemm.tile.rows or not has_channel_sums]
     splits = ceil_div(g.pixels, gemm.split_pixels) if isinstance(op, ops.ConvBackwardWeights) else 1
-    defaults = [tile for tile in tiles.default_tiles(properties) if tile in same_bits]
+    defaults = [tile for tile in tiles.default_tiles(properties) if tile in allowed]
     first = tiles.choose_tile(rows, columns, g.groups * gemm.phases * splits, defaults, properties.multiprocessors)
-    return [first, *(tile for tile in same_bits if tile != first and tiles.fits(tile, rows, columns))]
+    return [first, *(tile for tile in allowed if tile != first and tiles.fits(tile, rows, columns))]
 
 
 def folded_weight_shape(op: ops.ConvBackwardWeights, storage: Storage) -> tuple[int, ...]:
+    """Returns the shape of the weights after space-to-depth, which makes a convolution unpadded with a stride of 1."""
     (_, height, width, channels), (_, rows, columns, filters) = storage.shape(op.x), storage.shape(op.dy)
     return filters, height - rows + 1, width - columns + 1, channels
 

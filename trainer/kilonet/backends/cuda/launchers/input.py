@@ -1,4 +1,4 @@
-"""Launches of input.cu, and the struct of space_to_depth.cuh."""
+"""Launchers for input.cu, and the struct of space_to_depth.cuh."""
 
 from kilonet.backends.cuda.launch import Argument, Launch
 from kilonet.backends.cuda.launchers.base import FastDivmod, Launcher, item_grid, launches
@@ -8,13 +8,14 @@ from kilonet.graph.tensor import DType
 
 
 def space_to_depth(source: tuple[int, ...], folded: tuple[int, ...], side: int, pad: int = 0) -> Argument:
-    """From the stored shapes."""
+    """Returns the SpaceToDepth struct that maps `source` to `folded`. Both are stored (padded) N,H,W,C shapes."""
     return *source[1:], *map(FastDivmod.of, (*folded[1:], side)), pad
 
 
 @launches.register
 def _normalize_images(op: ops.NormalizeImages, launcher: Launcher) -> list[Launch]:
-    kernel, vecs = "normalize_bytes" if op.x.dtype is DType.BYTE else "normalize_reals", launcher.vecs(op.y)
+    kernel = "normalize_bytes" if op.x.dtype is DType.BYTE else "normalize_reals"
+    vecs = launcher.vecs(op.y)
     mapping = space_to_depth(op.x.shape, launcher.storage.shape(op.y), op.fold, op.pad)
     return [launcher.launch("input.cu", kernel, item_grid(vecs), op.x, op.y, vecs, mapping, op.scale, op.shift)]
 

@@ -1,4 +1,4 @@
-"""Launches of layout.cu."""
+"""Launchers for layout.cu."""
 
 import math
 
@@ -9,18 +9,20 @@ from kilonet.graph.tensor import Tensor
 
 
 def _shape(launcher: Launcher, tensor: Tensor) -> Argument:
+    """Returns the Shape struct of layout.cu."""
     _, height, width, stored_channels = launcher.storage.shape(tensor)
     return *map(FastDivmod.of, (height, width, stored_channels // VEC_SIZE)), tensor.channels
 
 
 def _read_bytes(launcher: Launcher, x: Tensor, *extents: int) -> dict[Tensor, int]:
-    """Where only that much of each image is read."""
+    """Returns the bytes of x that a kernel reads, when it reads only `extents` of each image."""
     return {x: x.shape[0] * math.prod(extents) * launcher.storage.operand.itemsize}
 
 
 @launches.register
-def _place(op: ops.CopySlice, launcher: Launcher) -> list[Launch]:
-    vecs, shapes = launcher.vecs(op.y), (_shape(launcher, tensor) for tensor in (op.x, op.base or op.y, op.y))
+def _copy_slice(op: ops.CopySlice, launcher: Launcher) -> list[Launch]:
+    vecs = launcher.vecs(op.y)
+    shapes = [_shape(launcher, tensor) for tensor in (op.x, op.base or op.y, op.y)]
     region = tuple((*span[:-1], FastDivmod.of(span.y_step)) for span in op.region)
     arguments = op.x, op.base, op.y, vecs, *shapes, region, float(op.scale), float(op.base_scale)
     moved = None if op.x is op.base else _read_bytes(launcher, op.x, *(span.length for span in op.region))

@@ -1,4 +1,4 @@
-"""Launches of loss.cu."""
+"""Launchers for loss.cu."""
 
 from kilonet.backends.cuda.launch import Launch
 from kilonet.backends.cuda.launchers.base import WARP, Launcher, grad_accumulator, launches, warp_grid
@@ -10,11 +10,11 @@ def _logits(launcher: Launcher, x: Tensor) -> tuple[int, int, int]:
     return x.pixels, x.channels, launcher.stored_channels(x)
 
 
-def _loss(op: ops.Loss, launcher: Launcher, kernel: str, *own: int | float) -> list[Launch]:
-    """Launches a loss kernel with the arguments that all of them take, and then its `own`."""
+def _loss(op: ops.Loss, launcher: Launcher, kernel: str, *rest: int | float) -> list[Launch]:
+    """Launches a loss kernel with the arguments that all of them take, and then `rest`."""
     arrays = op.x, op.labels, op.mixup_params, op.scores, op.losses, op.dx
     shared = _logits(launcher, op.x), float(op.smoothing), float(op.gradient_scale)
-    return [launcher.launch("loss.cu", kernel, warp_grid(op.x.pixels), *arrays, *shared, *own)]
+    return [launcher.launch("loss.cu", kernel, warp_grid(op.x.pixels), *arrays, *shared, *rest)]
 
 
 @launches.register

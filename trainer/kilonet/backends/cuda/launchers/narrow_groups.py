@@ -1,4 +1,4 @@
-"""Launches of narrow_groups.cu."""
+"""Launchers for narrow_groups.cu: direct convolution for depthwise and other very narrow groups."""
 
 from kilonet.backends.convolution import ConvGeometry
 from kilonet.backends.cuda.launch import Argument, Launch
@@ -14,6 +14,7 @@ _MAX_TAPS = 49
 
 
 def fits(g: ConvGeometry) -> bool:
+    """Returns whether these kernels handle the convolution, in place of the implicit GEMMs."""
     is_narrow = g.groups > 1 and g.group_channels == g.group_filters and g.group_channels in (1, 2, 4)
     return is_narrow and _taps(g) <= _MAX_TAPS
 
@@ -29,10 +30,10 @@ def backward_input(op: ops.ConvBackwardInput, g: ConvGeometry, launcher: Launche
 def backward_weights(op: ops.ConvBackwardWeights, g: ConvGeometry, launcher: Launcher) -> list[Launch]:
     tiling = ChannelTiling.of(launcher, op.dy, ceil_div(STAGE_ONE_BLOCKS, _taps(g)), _MAX_LANES)
     partials = tiling.partials(g.patch_size)
+    grid, arguments = (*tiling.grid, _taps(g)), (op.x, op.dy, partials, _geometry(g), tiling)
+    shared_bytes = g.group_channels * SLOT_BYTES
     first = launcher.launch(
-        *(_module(launcher, g), "narrow_conv_backward_weights", (*tiling.grid, _taps(g))),
-        *(op.x, op.dy, partials, _geometry(g), tiling),
-        shared_bytes=g.group_channels * SLOT_BYTES,
+        _module(launcher, g), "narrow_conv_backward_weights", grid, *arguments, shared_bytes=shared_bytes
     )
     return [first, add_channel_totals(launcher, partials, op.dweight, grad_accumulator(op))]
 
@@ -40,6 +41,7 @@ def backward_weights(op: ops.ConvBackwardWeights, g: ConvGeometry, launcher: Lau
 def _with_weights(
     launcher: Launcher, kernel: str, g: ConvGeometry, inputs: tuple[Argument, ...], output: Tensor, *rest: Argument
 ) -> list[Launch]:
+    """Launches a kernel that stages its block's weights in shared memory."""
     tiling = ChannelTiling.of(launcher, output, MAX_BLOCKS, _MAX_LANES)
     arguments = *inputs, output, _geometry(g), tiling, *rest
     shared_bytes = 4 * g.patch_size * tiling.lanes * VEC_SIZE
@@ -51,6 +53,7 @@ def _module(launcher: Launcher, g: ConvGeometry) -> Module:
 
 
 def _geometry(g: ConvGeometry) -> Argument:
+    """Returns the Geometry struct of narrow_groups.cu."""
     images = (FastDivmod.of(g.height), FastDivmod.of(g.width)), (FastDivmod.of(g.rows), FastDivmod.of(g.columns))
     return *images, g.groups * g.group_filters, g.kernel_rows, g.kernel_columns, g.pad, FastDivmod.of(g.stride)
 

@@ -1,4 +1,4 @@
-"""Launches of pooling.cu and local_response.cu."""
+"""Launchers for pooling.cu and local_response.cu."""
 
 from kilonet.backends.cuda.launch import Argument, Launch
 from kilonet.backends.cuda.launchers.base import VEC_SIZE, FastDivmod, Launcher, item_grid, launches
@@ -6,13 +6,15 @@ from kilonet.graph import ops
 from kilonet.graph.tensor import Tensor
 
 
-def pooling(launcher: Launcher, wide: Tensor, pooled: Tensor, rows: ops.Window, columns: ops.Window) -> Argument:
+def pooling(launcher: Launcher, x: Tensor, y: Tensor, rows: ops.Window, columns: ops.Window) -> Argument:
+    """Returns the Pooling struct of pooling.cuh, for a pooling whose input has x's shape and whose output has y's."""
+
     def axis(window: ops.Window, index: int) -> Argument:
-        extents = FastDivmod.of(wide.shape[index]), FastDivmod.of(pooled.shape[index])
+        extents = FastDivmod.of(x.shape[index]), FastDivmod.of(y.shape[index])
         return FastDivmod.of(window.step), window.span, FastDivmod.of(window.divisor), window.pad, *extents
 
-    vecs = FastDivmod.of(launcher.stored_channels(wide) // VEC_SIZE)
-    return axis(rows, 1), axis(columns, 2), vecs, launcher.vecs(wide), launcher.vecs(pooled)
+    vecs = FastDivmod.of(launcher.stored_channels(x) // VEC_SIZE)
+    return axis(rows, 1), axis(columns, 2), vecs, launcher.vecs(x), launcher.vecs(y)
 
 
 @launches.register

@@ -1,20 +1,32 @@
-"""The structs of channel_reduce.cuh, and the launches of reductions.cu that finish its sums."""
+"""Two-stage reductions over pixels: the structs of channel_reduce.cuh, and launchers for reductions.cu."""
 
 from typing import NamedTuple
 
 from kilonet.backends.cuda.launch import Argument, Launch
-from kilonet.backends.cuda.launchers.base import BLOCK, MAX_BLOCKS, VEC_SIZE, WARP, Launcher, grad_accumulator, scratch
+from kilonet.backends.cuda.launchers.base import (
+    BLOCK,
+    MAX_BLOCKS,
+    VEC_SIZE,
+    WARP,
+    Launcher,
+    grad_accumulator,
+    launches,
+    scratch,
+)
 from kilonet.graph import ops
 from kilonet.graph.tensor import Tensor, ceil_div, round_up
 
+# The shared memory that a block needs for each sum that it reduces.
 SLOT_BYTES = 4 * BLOCK * VEC_SIZE
-# Fewer blocks leave stage two fewer parts to add. These fill an H100 twice over.
+# Stage one's grid. Fewer blocks leave stage two fewer partial sums to add, and these fill an H100 twice over.
 STAGE_ONE_BLOCKS = 1056
-# A thread fetches this many together.
-_PIXELS_AHEAD = 4
+# A thread prefetches this many pixels together.
+_PREFETCHED_PIXELS = 4
 
 
 class Partials(NamedTuple):
+    """The workspace of partial sums between the two stages, laid out as [sum][part][channel]."""
+
     values: Tensor | None
     parts: int
     channels: int
@@ -28,6 +40,8 @@ class Partials(NamedTuple):
 
 
 class ChannelTiling(NamedTuple):
+    """How a kernel's blocks and threads cover a matrix of pixels by channels. See channel_reduce.cuh."""
+
     pixels: int
     channels: int
     lanes: int
@@ -37,9 +51,10 @@ class ChannelTiling(NamedTuple):
     def of(launcher: Launcher, tensor: Tensor, max_blocks: int = MAX_BLOCKS, max_lanes: int = WARP) -> "ChannelTiling":
         channels = launcher.stored_channels(tensor)
         lanes = min(1 << (channels // VEC_SIZE - 1).bit_length(), max_lanes)
-        down, most_parts = BLOCK // lanes, ceil_div(max_blocks, ceil_div(channels, lanes * VEC_SIZE))
-        pixels_a_thread = round_up(ceil_div(tensor.pixels, most_parts * down), _PIXELS_AHEAD)
-        return ChannelTiling(tensor.pixels, channels, lanes, down * pixels_a_thread)
+        thread_rows = BLOCK // lanes
+        max_parts = ceil_div(max_blocks, ceil_div(channels, lanes * VEC_SIZE))
+        pixels_per_thread = round_up(ceil_div(tensor.pixels, max_parts * thread_rows), _PREFETCHED_PIXELS)
+        return ChannelTiling(tensor.pixels, channels, lanes, thread_rows * pixels_per_thread)
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -49,18 +64,35 @@ class ChannelTiling(NamedTuple):
         return Partials.of(sums, self.grid[0], self.channels, self.part_pixels)
 
 
+@launches.register
+def _bias_backward(op: ops.BiasBackward, launcher: Launcher) -> list[Launch]:
+    first, partials = stage_one(launcher, "reductions.cu", "bias_backward_partial", 1, op.dy)
+    return [first, add_channel_totals(launcher, partials, op.dbias, grad_accumulator(op))]
+
+
+def stage_one(
+    launcher: Launcher, file: str, kernel: str, sums: int, summed: Tensor, *rest: Argument
+) -> tuple[Launch, Partials]:
+    """Returns the launch that takes `sums` partial sums per channel over `summed`, and where it leaves them."""
+    tiling = ChannelTiling.of(launcher, summed, STAGE_ONE_BLOCKS)
+    partials = tiling.partials(sums)
+    arguments = summed, *rest, partials, tiling
+    return launcher.launch(file, kernel, tiling.grid, *arguments, shared_bytes=sums * SLOT_BYTES), partials
+
+
 def finish_moments(launcher: Launcher, op: ops.BatchMoments, partials: Partials) -> Launch:
     arguments = op.moments, op.mean_sum, op.variance_sum, op.x.pixels, op.epsilon, grad_accumulator(op)
     return _stage_two(launcher, "moments_finish", partials, arguments, sums=2)
 
 
 def finish_backward_sums(launcher: Launcher, op: ops.BatchNormBackwardSums, partials: Partials, which: int) -> Launch:
+    """Returns stage two of batch norm's backward. `which` is the index of its sum of g (x - mean) in `partials`."""
     arguments = which, op.moments, op.means, op.dscale, op.dbias, op.divisor, grad_accumulator(op)
     return _stage_two(launcher, "batch_norm_backward_finish", partials, arguments, sums=2)
 
 
 def add_channel_totals(launcher: Launcher, partials: Partials, target: Tensor, accumulate: Argument) -> Launch:
-    """`target` has a row for each channel, and in it a place for each sum."""
+    """Returns the stage two that accumulates each channel's totals into `target`, of shape [channel][sum]."""
     channels = launcher.storage.shape(target)[0]
     sums = launcher.storage.size(target) // channels
     return _stage_two(launcher, "add_channel_totals", partials, (target, channels, accumulate), sums=1, copies=sums)
@@ -71,7 +103,10 @@ def _stage_two(
 ) -> Launch:
     assert partials.values
     return launcher.launch(
-        *("reductions.cu", kernel, (partials.channels // VEC_SIZE, copies), partials),
+        "reductions.cu",
+        kernel,
+        (partials.channels // VEC_SIZE, copies),
+        partials,
         *rest,
         threads=partials.threads,
         shared_bytes=sums * SLOT_BYTES,

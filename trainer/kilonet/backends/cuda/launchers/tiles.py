@@ -1,7 +1,7 @@
-"""Chooses a product's tile and its split along the depth.
+"""Heuristics that choose a GEMM's thread-block tile and its split-K.
 
-The order of a sum follows the split, and the height of the tile that shape alone chooses. A chip's own size only picks
-among the tiles that keep that order.
+The order of a floating-point sum depends on the split and on the height of the default tile, so both are functions of
+the shape alone. The GPU's properties only select among the tiles that keep that order.
 """
 
 from collections.abc import Sequence
@@ -9,14 +9,16 @@ from dataclasses import dataclass, replace
 
 from kilonet.graph.tensor import ceil_div, round_up
 
-# An H100's. Changing this changes the bits on every GPU.
+# An H100's SM count. Changing this changes the results on every GPU.
 _REFERENCE_MULTIPROCESSORS = 132
-# A shallower split spends more on its partial sums than it gains.
+# A split with a shorter K costs more in partial sums than it gains in parallelism.
 _MIN_SPLIT_K = 512
 
 
 @dataclass(frozen=True)
 class TensorCoreTile:
+    """A configuration of gemm_tensor_core.cuh: a block tile of `rows` x `columns` x `k`, and its warp tile."""
+
     rows: int
     columns: int
     warp_rows: int
@@ -31,7 +33,7 @@ class TensorCoreTile:
 
     @property
     def shared_bytes(self) -> int:
-        """The finished tile, in float32 with a gap in each row, takes the place of the stages."""
+        """The dynamic shared memory of a block. The float32 result, with padded rows, reuses the stages' memory."""
         return max(2 * self.stages * (self.rows + self.columns) * self.k, 4 * self.rows * (self.columns + 8))
 
     @property
@@ -48,6 +50,8 @@ class TensorCoreTile:
 
 @dataclass(frozen=True)
 class SimtTile:
+    """The one configuration of gemm_simt.cuh, which runs on CUDA cores."""
+
     rows: int = 64
     columns: int = 64
     k: int = 16
@@ -55,7 +59,7 @@ class SimtTile:
 
     @property
     def shared_bytes(self) -> int:
-        return 4 * self.rows * (self.columns + 32)  # the finished tile, which is larger than the slabs
+        return 4 * self.rows * (self.columns + 32)  # the result tile, which is larger than the operand tiles
 
     @property
     def defines(self) -> dict[str, int]:
@@ -67,14 +71,14 @@ Tile = TensorCoreTile | SimtTile
 
 @dataclass(frozen=True)
 class DeviceProperties:
-    """The sizes of a GPU that bear on the choice of tiles."""
+    """The properties of a GPU that affect the choice of tiles."""
 
     multiprocessors: int
-    shared_bytes: int  # of each
-    max_block_shared_bytes: int  # less by what the driver keeps for each block
+    shared_bytes: int  # per SM
+    max_block_shared_bytes: int  # shared_bytes less what the driver reserves for each block
 
     def blocks_that_fit(self, tile: Tile) -> int:
-        """In one multiprocessor's shared memory."""
+        """Returns how many blocks of this tile fit in one SM's shared memory."""
         return self.shared_bytes // (tile.shared_bytes + self.shared_bytes - self.max_block_shared_bytes)
 
 
@@ -85,9 +89,9 @@ TENSOR_CORE_TILES = (
     TensorCoreTile(64, 128, 64, 32),
     TensorCoreTile(64, 64, 32, 32),
 )
-# For chips that have no room for two blocks of the same shape with three stages.
+# For GPUs whose shared memory cannot hold two three-stage blocks of these shapes.
 TWO_STAGE_TILES = tuple(replace(tile, stages=2, resident_blocks=2) for tile in TENSOR_CORE_TILES[:3])
-# These take 144 KB, so they are only the tuner's to choose.
+# These take 144 KB of shared memory, so they are never a default, and only the tuner picks them.
 WIDE_TILES = (
     TensorCoreTile(128, 256, 64, 64, resident_blocks=1),
     TensorCoreTile(256, 128, 64, 64, resident_blocks=1),
@@ -100,7 +104,7 @@ def tile_count(tile: Tile, rows: int, columns: int) -> int:
 
 
 def fits(tile: Tile, rows: int, columns: int) -> bool:
-    """Whether it wastes little more on the edges than the smallest does."""
+    """Returns whether the tile's partial edge tiles make it cover at most 15% more than the smallest tile does."""
 
     def covered(tile: Tile) -> int:
         return tile_count(tile, rows, columns) * tile.rows * tile.columns
@@ -109,7 +113,7 @@ def fits(tile: Tile, rows: int, columns: int) -> bool:
 
 
 def default_tiles(properties: DeviceProperties) -> list[TensorCoreTile]:
-    """Largest first, each with the most stages that let two blocks share a multiprocessor."""
+    """Returns one tile per shape, largest first, with the most stages that still let two blocks share an SM."""
     by_shape: dict[tuple[int, int], TensorCoreTile] = {}
     for tile in (*TENSOR_CORE_TILES, *TWO_STAGE_TILES):
         if properties.blocks_that_fit(tile) >= 2:
@@ -118,7 +122,7 @@ def default_tiles(properties: DeviceProperties) -> list[TensorCoreTile]:
 
 
 def usable_tiles(properties: DeviceProperties) -> list[TensorCoreTile]:
-    """The defaults, and then those that only timing can show to be better."""
+    """Returns every tile that the GPU can run: the defaults, and then those that only the tuner may pick."""
     others = [tile for tile in (*TENSOR_CORE_TILES, *WIDE_TILES) if properties.blocks_that_fit(tile)]
     return list(dict.fromkeys([*default_tiles(properties), *others]))
 
@@ -130,9 +134,9 @@ def choose_tile(
     among: Sequence[TensorCoreTile] = TENSOR_CORE_TILES,
     multiprocessors: int = _REFERENCE_MULTIPROCESSORS,
 ) -> TensorCoreTile:
-    """The largest tile that fits and still gives each multiprocessor a block, or else the smallest.
+    """Returns the largest tile that `fits` and still gives each SM a block, or else the smallest tile.
 
-    `copies` is how many blocks each tile may be given to: the groups, times any phases or splits of the depth.
+    `copies` is the number of blocks for each output tile: the groups, times any stride phases or K splits.
     """
     for tile in among:
         if fits(tile, rows, columns) and tile_count(tile, rows, columns) * copies >= multiprocessors:
@@ -145,6 +149,6 @@ def max_splits(k: int) -> int:
 
 
 def k_per_split(tile: Tile, blocks: int, k: int) -> int:
-    """The depth that one block takes, so that `blocks` tiles make about one full wave."""
+    """Returns the K extent of each split, such that `blocks` output tiles times the splits make about one wave."""
     splits = min(max(2 * _REFERENCE_MULTIPROCESSORS // blocks, 1), max_splits(k))
     return round_up(ceil_div(k, splits), tile.k)

@@ -1,4 +1,4 @@
-"""Launches of update.cu and tensor_norms.cu."""
+"""Launchers for the optimiser step: update.cu and tensor_norms.cu."""
 
 from dataclasses import replace
 
@@ -24,7 +24,8 @@ def _update(op: ops.Update, launcher: Launcher) -> list[Launch]:
     sgd = op.momentum, op.weight_decay, op.statistics_momentum, int(op.nesterov), *units
     extras = op.lr_scales, op.clip, op.direction, op.trusts, op.owners
     moved = bytes_moved(launcher.storage, (op.weights, op.velocity), in_place=(op.weights, op.velocity))
-    moved |= {op.velocity: 0} if op.direction else {}
+    if op.direction:
+        moved[op.velocity] = 0  # the kernel does not touch it
     return [launcher.launch(_module(launcher), "update", item_grid(vecs), *arrays, vecs, sgd, extras, moved=moved)]
 
 
@@ -39,9 +40,8 @@ def _adam(op: ops.AdamDirection, launcher: Launcher) -> list[Launch]:
         op.l2,
         accumulator_unit(op.gradients, GRADIENT_SCALE),
     )
-    moved = bytes_moved(launcher.storage, moments, in_place=moments) | {
-        op.gradients: launcher.storage.nbytes(op.gradients)
-    }
+    moved = bytes_moved(launcher.storage, moments, in_place=moments)
+    moved[op.gradients] = launcher.storage.nbytes(op.gradients)
     return [launcher.launch(_module(launcher), "adam_direction", item_grid(size), *arrays, size, adam, moved=moved)]
 
 
