@@ -49,7 +49,7 @@ class LossLayer(Layer):
 
 
 class Softmax(LossLayer):
-    """Class probabilities of x / temperature, within each of `groups` runs of classes, trained by cross-entropy."""
+    """A softmax of x / temperature, within each of `groups` equal groups of classes, trained by cross-entropy."""
 
     type: ClassVar[str] = "softmax"
     groups: Count = 1
@@ -66,13 +66,13 @@ class Softmax(LossLayer):
 
 
 class SquaredError(LossLayer):
-    """The input itself as scores, trained by the sum of its squared distances from the one-hot label."""
+    """Takes its input as the scores, and trains on the sum of their squared differences from the one-hot label."""
 
     type: ClassVar[str] = "squared_error"
 
 
 class Cost(LossLayer):
-    """Darknet's: a squared error, but after a softmax only another way to ask for its cross-entropy."""
+    """Darknet's [cost]: a squared error, except after a softmax, whose cross-entropy it leaves as the loss."""
 
     type: ClassVar[str] = "cost"
 

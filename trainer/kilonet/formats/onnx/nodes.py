@@ -1,4 +1,4 @@
-"""Each forward op as ONNX nodes, on N,C,H,W tensors."""
+"""Translates each forward op into ONNX nodes, on N,C,H,W tensors."""
 
 from dataclasses import dataclass, field
 from functools import singledispatch
@@ -18,6 +18,8 @@ Operand = Tensor | str | float | HostArray
 
 @dataclass
 class Builder:
+    """Collects the nodes and constants of an ONNX graph. `values` has the ONNX name of each translated tensor."""
+
     weights: dict[str, HostArray]
     values: dict[Tensor, str]
     nodes: list[onnx.NodeProto] = field(default_factory=list)
@@ -34,7 +36,7 @@ class Builder:
         return self._constant(np.array(values, np.int64))
 
     def reshape(self, x: Operand, *shape: int) -> str:
-        """Each image to that shape."""
+        """Reshapes each image to `shape`, and keeps the batch dimension."""
         return self("Reshape", x, self.integers([-1, *shape]))
 
     def scaled(self, x: Operand, factor: float) -> str:
@@ -61,6 +63,7 @@ class Builder:
 
 @singledispatch
 def translate(op: Op, node: Builder) -> None:
+    """Adds the nodes that compute an op's output. Each type of op registers its own function."""
     raise TypeError(f"the ONNX export has no {type(op).__name__}")
 
 
@@ -73,8 +76,8 @@ def _input(op: ops.NormalizeImages, node: Builder) -> None:
 def _conv(op: ops.Conv, node: Builder) -> None:
     bias, (stride, pad, groups) = [op.bias] if op.bias else [], op.shape
     if node.weights[op.weight.name].ndim == 2:
-        product = node("Gemm", node("Flatten", op.x), op.weight, *bias, transB=1)
-        node.values[op.y] = node.reshape(product, op.y.channels, 1, 1)
+        output = node("Gemm", node("Flatten", op.x), op.weight, *bias, transB=1)
+        node.values[op.y] = node.reshape(output, op.y.channels, 1, 1)
     else:
         window = {"kernel_shape": op.weight.shape[1:3], "strides": [stride] * 2, "pads": [pad] * 4}
         node.values[op.y] = node("Conv", op.x, op.weight, *bias, group=groups, **window)
@@ -92,8 +95,10 @@ def _moments(op: ops.RunningMoments, node: Builder) -> None:
 
 @translate.register
 def _batch_norm(op: ops.BatchNorm, node: Builder) -> None:
-    own = node.statistics[op.moments]
-    node.values[op.y] = node("BatchNormalization", op.x, op.scale, op.bias, own.mean, own.variance, epsilon=own.epsilon)
+    running = node.statistics[op.moments]
+    node.values[op.y] = node(
+        "BatchNormalization", op.x, op.scale, op.bias, running.mean, running.variance, epsilon=running.epsilon
+    )
 
 
 @translate.register
@@ -160,20 +165,24 @@ def _average_pool(op: ops.AvgPool, node: Builder) -> None:
     elif (op.rows.span, op.columns.span) == op.x.shape[1:3] and op.y.pixels == 1:
         node.values[op.y] = node("GlobalAveragePool", op.x)
     else:
-        # ONNX has no adaptive pooling, but along each axis it is a product with a matrix of shares.
-        down, across = (_shares(own, op.x.shape[i], op.y.shape[i]) for i, own in ((1, op.rows), (2, op.columns)))
-        node.values[op.y] = node("MatMul", node("MatMul", down, op.x), across.T)
+        # ONNX has no adaptive pooling, but along each axis it is a multiplication by a matrix of weights.
+        row_weights, column_weights = (
+            _averaging_matrix(axis_window, op.x.shape[i], op.y.shape[i])
+            for i, axis_window in ((1, op.rows), (2, op.columns))
+        )
+        node.values[op.y] = node("MatMul", node("MatMul", row_weights, op.x), column_weights.T)
 
 
-def _shares(window: ops.Window, inputs: int, outputs: int) -> HostArray:
-    starts, places = np.arange(outputs)[:, None] * window.step, np.arange(inputs)
+def _averaging_matrix(window: ops.Window, inputs: int, outputs: int) -> HostArray:
+    """The (outputs, inputs) matrix that averages each window along one axis."""
+    starts, positions = np.arange(outputs)[:, None] * window.step, np.arange(inputs)
     first, end = starts // window.divisor, (starts + window.span) // window.divisor
-    return np.asarray(((places >= first) & (places < end)) / (end - first))
+    return np.asarray(((positions >= first) & (positions < end)) / (end - first))
 
 
 @translate.register
 def _local_response(op: ops.LocalResponse, node: Builder) -> None:
-    """Not by LRN, which onnxruntime takes only with an odd size."""
+    """Builds the norm from a pool, because onnxruntime takes ONNX's LRN only with an odd size."""
     (before, after, alpha, beta, kappa), (_, height, width, channels) = op.norm, op.x.shape
     squares = node.padded(node.reshape(node("Mul", op.x, op.x), 1, channels, height * width), 2, before, after)
     size = before + 1 + after
@@ -182,21 +191,21 @@ def _local_response(op: ops.LocalResponse, node: Builder) -> None:
 
 
 @translate.register
-def _place(op: ops.CopySlice, node: Builder) -> None:
+def _copy_slice(op: ops.CopySlice, node: Builder) -> None:
     channels = op.region.channels
     if op.base is None or op.base.channels < op.y.channels:  # a route
         part = node.values[op.x] if channels.length == op.x.channels else node.sliced(op.x, 1, channels.in_x)
         node.values[op.y] = node("Concat", op.base, part, axis=1) if op.base else part
         return
-    y = node("Add", op.base, node.scaled(_moved(op.x, op.y, op.region, node), op.scale))
+    y = node("Add", op.base, node.scaled(_copied_region(op.x, op.y, op.region, node), op.scale))
     if op.base_scale != 1:
         region = ops.Region(*(span.within_y() for span in op.region))
-        y = node("Add", y, node.scaled(_moved(op.base, op.y, region, node), op.base_scale - 1))
+        y = node("Add", y, node.scaled(_copied_region(op.base, op.y, region, node), op.base_scale - 1))
     node.values[op.y] = y
 
 
-def _moved(x: Tensor, y: Tensor, region: ops.Region, node: Builder) -> str:
-    """With zeros outside the region."""
+def _copied_region(x: Tensor, y: Tensor, region: ops.Region, node: Builder) -> str:
+    """The region of x at its position in a tensor of y's shape, with zeros elsewhere."""
     value = node.values[x]
     for axis, span, x_extent, y_extent in zip((2, 3, 1), region, x.shape[1:], y.shape[1:], strict=True):
         if span.length < x_extent:
@@ -237,4 +246,4 @@ def _raw_scores(op: ops.SquaredError, node: Builder) -> None:
 
 @translate.register
 def _label_rank(op: ops.LabelRank, node: Builder) -> None:
-    """There are no labels."""
+    """Adds nothing, as an exported graph has no labels."""
