@@ -1,4 +1,4 @@
-"""Each augmentation against torchvision's or timm's: the same pixels for the same amounts, and like draws."""
+"""Each augmentation against torchvision's or timm's: equal pixels for equal amounts, and equal distributions."""
 
 import random
 from collections import Counter

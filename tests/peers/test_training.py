@@ -55,7 +55,7 @@ def assert_same(found, peer):
         ({"name": "lamb"}, lambda groups: timm.optim.Lamb(groups, max_grad_norm=None)),
     ],
 )
-def test_optimisers_with_clipping_and_the_average(keys, theirs, clip_norm, decay_all, reduce):
+def test_optimisers_with_clipping_and_ema(keys, theirs, clip_norm, decay_all, reduce):
     keys = keys | {"weight_decay": 0.05, "clip_norm": clip_norm, "decay_all": decay_all}
     replica = replica_of(LAYERS, optimizer=keys, ema_decay=0.7, reduce=reduce)
     peer = peer_of(replica)
@@ -143,7 +143,7 @@ def test_losses_on_mixed_images(loss, mixing):
         ("step", lambda sgd: lr_scheduler.MultiStepLR(sgd, [10, 25])),
     ],
 )
-def test_schedules_after_a_warm_up_at_a_rate_that_follows_the_batch(name, after):
+def test_schedules_after_a_warm_up_at_a_learning_rate_that_follows_the_batch(name, after):
     schedule = {"name": name, "warmup_epochs": 2, "warmup_start": 0.01}
     if name == "step":
         schedule["milestones"] = [4, 7]

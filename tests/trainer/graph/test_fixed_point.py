@@ -1,4 +1,4 @@
-"""Fixed-point sums, on the CPU and through the CUDA kernels."""
+"""Fixed-point accumulation, on the CPU and through the CUDA kernels."""
 
 from fractions import Fraction
 
@@ -27,27 +27,27 @@ def float32_backend(request):
 @example([2**-41, 3 * 2**-41, -(2**-41), -5 * 2**-41, 0, 0, 0, 0], 1)  # ties
 @example([2**16, 0, 0, 0, 0, 0, 0, 1], 64)  # the limit
 @example([2**16 - 2**-8, 2**-8 - 2**16, 0, 0, 0, 0, 0, 0], 64)  # the last float32 under it
-def test_an_addend_is_rounded_once_or_raises_the_flag(float32_backend, addends, micro_batches):
+def test_an_addend_is_rounded_once_or_sets_the_overflow_flag(float32_backend, addends, micro_batches):
     # One pixel of dy against an input of 1, so the gradients are the addends themselves.
-    real = conv_ops(1, 1, 1, 1, 8, 1)[2]
-    bias = ops.BiasBackward(real.dy, conv_ops(1, 1, 1, 1, 8, 1)[0].bias.gradient())
+    floating = conv_ops(1, 1, 1, 1, 8, 1)[2]
+    bias = ops.BiasBackward(floating.dy, conv_ops(1, 1, 1, 1, 8, 1)[0].bias.gradient())
     scaled = [Fraction(value) * 2**40 if np.isfinite(value) else 2**99 for value in addends]
     fits = [abs(value) < 2**62 // micro_batches for value in scaled]
     expected = [2**60 + 1 + round(value) * fit for value, fit in zip(scaled, fits, strict=True)]
-    for op in (with_fixed_point(op, micro_batches) for op in (real, bias)):
-        sums, overflow = op.outputs()
-        given = {real.x: 1, op.dy: addends, sums: 2**60 + 1, overflow: 0}
+    for op in (with_fixed_point(op, micro_batches) for op in (floating, bias)):
+        gradients, overflow = op.outputs()
+        given = {floating.x: 1, op.dy: addends, gradients: 2**60 + 1, overflow: 0}
         found = run_op(op, float32_backend, given)
-        assert found[sums].reshape(8, -1)[:, 0].tolist() == expected
+        assert found[gradients].reshape(8, -1)[:, 0].tolist() == expected
         assert found[overflow].tolist() == [not all(fits)]
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 3, 70, 600, 3), (2, 3, 3, 600, 70, 3), (5, 30, 21, 6, 8, 3)])
-def test_every_cpu_path_gives_the_real_gradient_in_fixed_point(shape):
+def test_every_cpu_path_gives_the_float_gradient_in_fixed_point(shape):
     backend = CpuBackend(np.float64, threads=2)
-    real = conv_ops(*shape, groups=2)[2]
-    exact, values = with_fixed_point(real, 1), random_values(real, backend.storage)
-    expected = run_op(real, backend, values | {real.dweight: 0})[real.dweight]
+    floating = conv_ops(*shape, groups=2)[2]
+    exact, values = with_fixed_point(floating, 1), random_values(floating, backend.storage)
+    expected = run_op(floating, backend, values | {floating.dweight: 0})[floating.dweight]
     found = run_op(exact, backend, values | {exact.dweight: 0, exact.overflow: 0})[exact.dweight]
     np.testing.assert_array_equal(found, np.rint(expected * 2**40))
 
@@ -60,13 +60,13 @@ def state_after(backend, order, reduce):
     return np.concatenate([*map(np.ravel, replica.weights().values()), replica.totals()])
 
 
-def test_only_exact_sums_are_the_same_in_any_order(float32_backend):
-    exact, real = (
+def test_only_fixed_point_is_bitwise_identical_in_any_order(float32_backend):
+    exact, floating = (
         [state_after(float32_backend, order, reduce) for order in ([0, 1, 2, 3, 4], [3, 1, 4, 2, 0])]
         for reduce in ("exact", "fp32")
     )
-    assert exact[0].tobytes() == exact[1].tobytes() and real[0].tobytes() != real[1].tobytes()
-    assert relative_error(exact[0], real[0]) < 1e-6
+    assert exact[0].tobytes() == exact[1].tobytes() and floating[0].tobytes() != floating[1].tobytes()
+    assert relative_error(exact[0], floating[0]) < 1e-6
 
 
 @pytest.mark.parametrize(("reduce", "pixel"), [("exact", np.nan), ("exact", 1e9), ("fp32", np.nan)])

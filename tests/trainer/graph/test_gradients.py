@@ -52,7 +52,7 @@ CASES = {
 
 
 def smooth_replica(layers, **options):
-    """Exact sums round the loss to 2^-24, which is too coarse for differences."""
+    """Accumulates in floats: fixed point rounds the loss to 2^-24, which is too coarse for finite differences."""
     return replica_of(layers, reduce="fp32", **options)
 
 

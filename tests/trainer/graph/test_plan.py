@@ -90,7 +90,7 @@ def test_no_op_adds_to_a_bucket_after_its_stage(layers, fusions, last_bucket):
         assert all(layout.offsets[tensor.name] >= bucket.stop for tensor in later)
 
 
-def test_nearly_all_of_resnet_50s_sums_leave_before_the_last_stage():
+def test_nearly_all_of_resnet_50s_gradients_are_allreduced_before_the_last_stage():
     network = load_blueprint("resnet50").network(1000)
     layout, graph = FlatLayout(network.parameters.values(), STORAGE), network.trace(2, training=True)
     plan, cut = make_plan(graph, STORAGE, 2, ALL_FUSIONS), buckets.cut_buckets(layout)

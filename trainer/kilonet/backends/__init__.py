@@ -1,1 +1,1 @@
-"""Backends bind the graph's ops to code that runs them."""
+"""Backends, which bind the graph's ops to code that runs them on a device."""

@@ -1,4 +1,4 @@
-"""What the engine asks of a backend."""
+"""The interface that the runtime needs from a backend."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -14,23 +14,29 @@ from kilonet.graph.ops import Op
 from kilonet.graph.tensor import HostArray, Storage, Tensor
 
 Array = TypeVar("Array")
+# Work that is bound to its arguments.
 Call = Callable[[], object]
+# Copies one host array into each of a fixed list of device arrays.
 Feed = Callable[[Sequence[HostArray]], None]
 # Sleeps for a moment and returns True, or returns False if no other work could use the core.
 Pause = Callable[[], bool]
+# Host code that changes an array in place, and calls the Pause whenever it has to wait.
 Edit = Callable[[HostArray, Pause], None]
 
 
 class Stream(Enum):
-    """Work on one stream runs in the order given, and beside that of the others."""
+    """A queue of work, as a CUDA stream is. Work on one stream runs in order, and concurrently with the others."""
 
     COMPUTE = auto()
-    COPY = auto()
-    NETWORK = auto()
+    COPY = auto()  # transfers between the host and the device
+    NETWORK = auto()  # allreduces
 
 
 class Handover(NamedTuple):
-    """What one stream does after `acquire` follows what another did before the latest `release`."""
+    """Orders two streams, as a CUDA event does.
+
+    Work that the waiting stream queues after `wait` runs after all that the other queued before the latest `record`.
+    """
 
     release: Call
     acquire: Call
@@ -47,11 +53,14 @@ class Reader(NamedTuple):
 
 
 class Limits(NamedTuple):
+    """A device's measured peak arithmetic throughput and memory bandwidth."""
+
     flops_per_s: float
     bytes_per_s: float
 
 
 def in_turn(calls: Iterable[Call]) -> Call:
+    """Returns one call that makes the given calls in order."""
     return partial(_call_each, tuple(calls))
 
 
@@ -61,7 +70,7 @@ def _call_each(calls: Iterable[Call]) -> None:
 
 
 class Backend(ABC, Generic[Array]):
-    """Memory and ops on one device. Work goes to COMPUTE unless said otherwise, and may end after the call returns."""
+    """Memory and ops on one device. Work goes to COMPUTE by default, and may finish after the call returns."""
 
     target: Target
     description: str
@@ -75,7 +84,7 @@ class Backend(ABC, Generic[Array]):
 
     @abstractmethod
     def environment(self) -> dict[str, str]:
-        """The device's name as `--device` takes it, and the hardware and libraries on which its bits depend."""
+        """The device's name as `--device` takes it, and the hardware and libraries that its exact results depend on."""
 
     @abstractmethod
     def free_bytes(self) -> int: ...
@@ -88,15 +97,15 @@ class Backend(ABC, Generic[Array]):
 
     @abstractmethod
     def write(self, target: Array, values: HostArray) -> None:
-        """Waits for all earlier work."""
+        """Copies host values to the device, after waiting for all earlier work."""
 
     @abstractmethod
     def feeder(self, targets: Sequence[Array]) -> Feed:
-        """A call that writes the arrays without waiting. The caller may change the values as soon as it returns."""
+        """Returns a function that writes the arrays without waiting. The values may be reused as soon as it returns."""
 
     @abstractmethod
     def read(self, source: Array) -> HostArray:
-        """A copy, after all earlier work."""
+        """Returns a copy on the host, after waiting for all earlier work."""
 
     @abstractmethod
     def reader(self, source: Array) -> Reader:
@@ -104,10 +113,11 @@ class Backend(ABC, Generic[Array]):
 
     @abstractmethod
     def host_editor(self, array: Array, edit: Edit) -> Call:
-        """A call that lets host code, such as MPI, change the array in place as part of NETWORK."""
+        """Returns a call that queues host code on NETWORK, such as an MPI allreduce, to change the array in place."""
 
     @abstractmethod
-    def handover(self, giver: Stream, taker: Stream) -> Handover: ...
+    def handover(self, giver: Stream, taker: Stream) -> Handover:
+        """Returns an event that the first stream records and the second waits for."""
 
     @abstractmethod
     def stopwatch(self) -> Stopwatch: ...
@@ -118,20 +128,23 @@ class Backend(ABC, Generic[Array]):
 
     @abstractmethod
     def prepare(self, ops: Sequence[Op]) -> None:
-        """Does for many ops at once what makes binding them quick and their calls fast."""
+        """Compiles and tunes the kernels of many ops at once, ahead of binding them."""
 
     @abstractmethod
     def bind(self, op: Op, array_of: Callable[[Tensor], Array], stream: Stream = Stream.COMPUTE) -> list[Call]:
-        """A call for each of the op's costs. All choosing and allocating happens here, and none in the calls."""
+        """Returns the calls that run an op, one for each entry of `target.costs(op)`.
+
+        All choosing and allocating happens here, and none in the calls.
+        """
 
     @abstractmethod
     def replayable(self, calls: Sequence[Call]) -> Call:
-        """One call that does what those bound ones do, at less cost to the host."""
+        """Returns one call that does what those bound calls do with less host overhead: on a GPU, a CUDA graph."""
 
     @abstractmethod
     def seconds_for_each(self, calls: Sequence[Call]) -> list[float]:
-        """Runs bound calls in turn, and gives the device's time for each."""
+        """Runs bound calls in order, and returns the device time of each."""
 
     @abstractmethod
     def measure_limits(self) -> Limits:
-        """The rates of arithmetic alone and of copying alone. A copy's bytes count as read and as written."""
+        """Measures the throughput of arithmetic alone and of copying alone. Copied bytes count as read and written."""

@@ -7,11 +7,13 @@ from kilonet.graph.ops import Conv, ConvBackwardInput, ConvBackwardWeights, Conv
 
 
 class ConvGeometry(NamedTuple):
+    """All the sizes of a convolution. `height` and `width` are the input's, and `rows` and `columns` the output's."""
+
     images: int
     height: int
     width: int
     channels: int
-    rows: int  # of the output
+    rows: int
     columns: int
     filters: int
     kernel_rows: int
@@ -24,33 +26,45 @@ class ConvGeometry(NamedTuple):
 
     @staticmethod
     def of(x: tuple[int, ...], weight: tuple[int, ...], y: tuple[int, ...], shape: ConvShape) -> "ConvGeometry":
-        """From the stored shapes of the input, weight and output."""
+        """Derives the geometry from the stored shapes of the input, weight and output."""
         images, height, width, channels = x
         weight_filters, kernel_rows, kernel_columns, group_channels = weight
         _, rows, columns, filters = y
         stride, pad, groups = shape
         if (kernel_rows, kernel_columns, pad, groups) == (height, width, 0, 1):
-            # One window covers the input, as in a connected layer: the same memory is a 1x1 convolution's.
+            # One window covers the input, as in a fully connected layer: the same memory is a 1x1 convolution's.
             channels = group_channels = height * width * channels
             height = width = kernel_rows = kernel_columns = stride = 1
         return ConvGeometry(
-            *(images, height, width, channels, rows, columns, filters),
-            *(kernel_rows, kernel_columns, stride, pad, groups, group_channels, weight_filters // groups),
+            images=images,
+            height=height,
+            width=width,
+            channels=channels,
+            rows=rows,
+            columns=columns,
+            filters=filters,
+            kernel_rows=kernel_rows,
+            kernel_columns=kernel_columns,
+            stride=stride,
+            pad=pad,
+            groups=groups,
+            group_channels=group_channels,
+            group_filters=weight_filters // groups,
         )
 
     @property
     def pixels(self) -> int:
-        """Output pixels in all images."""
+        """The number of output pixels in all images: the M of the forward GEMM."""
         return self.images * self.rows * self.columns
 
     @property
     def patch_size(self) -> int:
-        """The inputs that feed one output."""
+        """The number of inputs of one output: the K of the forward GEMM."""
         return self.kernel_rows * self.kernel_columns * self.group_channels
 
 
 def product_flops(op: Op) -> int:
-    """Two for each multiply-add, without the padding of channels and tiles. Other ops count as none."""
+    """The FLOPs of an op's GEMM: two for each multiply-add, without padding. Ops other than convolutions have none."""
     match op:
         case (
             Conv(y=y, weight=weight)

@@ -11,7 +11,7 @@ from kilonet.graph.tensor import HostArray, Tensor, unpadded
 
 
 def run_op(op: Op, backend: Backend[Any], values: Mapping[Tensor, HostArray]) -> dict[Tensor, HostArray]:
-    """Gives the outputs as they are stored, padding included.
+    """Runs the op and returns its outputs as they are stored, padding included.
 
     Each tensor gets an allocation of its own. One without values starts as NaN, so that a missed write shows.
     """

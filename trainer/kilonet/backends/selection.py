@@ -19,7 +19,7 @@ class DeviceName(StrEnum):
 
 
 def device_name(device: str) -> str:
-    """A DeviceName, or cuda:N for one GPU, from any letter case."""
+    """Validates a device name and returns it in lower case: a DeviceName, or cuda:N for one GPU."""
     name = str(device).lower()
     if name not in list(DeviceName) and not re.fullmatch(r"cuda:\d{1,9}", name):
         raise InputError(f"device '{device}' is not known; {suggestion(name, [*DeviceName, 'cuda:0'])}")
@@ -27,7 +27,10 @@ def device_name(device: str) -> str:
 
 
 def gpu_for(device: str, local_rank: int | None = None) -> Gpu | None:
-    """The GPU that the name asks for, if any. Without a number it goes by the rank, or else is the current one."""
+    """Returns the GPU that the name asks for, if any.
+
+    Without a number it is the local rank's, or else the current one.
+    """
     name, _, number = device_name(device).partition(":")
     if name in (DeviceName.CPU, DeviceName.EMULATOR):
         return None
@@ -47,9 +50,9 @@ def gpu_for(device: str, local_rank: int | None = None) -> Gpu | None:
 def open_backend(
     device: str, precision: Precision = "auto", *, local_rank: int | None = None, threads: int | None = None
 ) -> Backend[Any]:
-    """Only `auto` may end up on the CPU for want of a GPU, and then the backend's description says why.
+    """Opens the backend for a device name. A GPU becomes the thread's current device.
 
-    A GPU becomes the thread's current one.
+    Only `auto` falls back to the CPU when there is no GPU, and then the backend's description says why.
     """
     name = device_name(device)
     if name == DeviceName.CPU:
@@ -71,7 +74,7 @@ def open_backend(
 
 
 def check_precision(precision: Precision, *, on_cpu: bool) -> None:
-    """Refuses one that the user asked for and the backend lacks."""
+    """Raises InputError if the user asked for a precision that the backend lacks."""
     if precision == "bf16" and on_cpu:
         raise InputError(
             "precision: bf16 needs a GPU, as the CPU computes in float32; give precision=auto or use a GPU"

@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 
 
 class Stopwatch(ABC):
+    """Accumulates device time, as pairs of CUDA events would."""
+
     @abstractmethod
     def start(self) -> None: ...
 
@@ -13,10 +15,12 @@ class Stopwatch(ABC):
 
     @abstractmethod
     def take_seconds(self) -> float:
-        """Since they were last taken. Only this waits for the device."""
+        """Returns the time accumulated since the last call. Only this method waits for the device."""
 
 
 class HostStopwatch(Stopwatch):
+    """A stopwatch for a backend whose calls finish their work before they return."""
+
     def __init__(self) -> None:
         self._seconds = self._started = 0.0
 

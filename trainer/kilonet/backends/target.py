@@ -1,4 +1,4 @@
-"""What planning must know of a backend. None of it needs the device."""
+"""What planning needs to know about a backend. None of it needs the device to be present."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -15,23 +15,28 @@ from kilonet.graph.tensor import MemorySpace, Storage, Tensor, host_storage
 
 
 class Cost(NamedTuple):
-    """Of one kernel. A byte counts once if it is read, however often, and once more if it is written."""
+    """The work of one kernel. A byte counts once if it is read, however often, and once more if it is written."""
 
     kernel: str
-    flops: int  # of matrix products alone
+    flops: int  # of GEMMs only
     bytes_moved: int
     scratch_bytes: int = 0
 
 
 @dataclass(frozen=True)
 class Target:
+    """A backend's storage, the fusion passes that it has kernels for, and the cost of each op's kernels."""
+
     storage: Storage
-    fusions: frozenset[str]  # those that it has kernels for
+    fusions: frozenset[str]
     costs: Callable[[Op], list[Cost]]
 
 
 def bytes_moved(storage: Storage, tensors: Iterable[Tensor], in_place: Iterable[Tensor] = ()) -> dict[Tensor, int]:
-    """Where all of each is touched. Sums are always changed in place, and their flag only in a run that diverges."""
+    """The memory traffic of each tensor, if a kernel touches all of it.
+
+    The gradient buffer always counts as read and written. Its overflow flag is written only when a run diverges.
+    """
     twice = set(in_place)
     return {
         tensor: storage.nbytes(tensor) * (2 if tensor.space is MemorySpace.GRADIENTS or tensor in twice else 1)
@@ -48,5 +53,5 @@ def cpu_target(dtype: DTypeLike = np.float32) -> Target:
         moved = bytes_moved(storage, op.tensors().values(), in_place)
         return [Cost(type(op).__name__, product_flops(op), sum(moved.values()))]
 
-    # Channels are not padded here, so the stem multiplies no zeros as it is.
+    # Channels are not padded here, so space-to-depth would save nothing.
     return Target(storage, ALL_FUSIONS - {"stem"}, costs)

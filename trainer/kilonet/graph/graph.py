@@ -1,4 +1,4 @@
-"""A network traced at one input shape."""
+"""The graph of a network, traced at one input shape."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,16 +9,18 @@ from kilonet.graph.tensor import DType, Tensor
 
 
 class Objective(NamedTuple):
+    """The recipe's settings that change how a training graph is traced."""
+
     label_smoothing: float = 0.0
-    mixes: bool = False
-    binary: bool = False
-    threshold: float | None = None
+    mixes: bool = False  # whether it uses mixup or cutmix
+    binary: bool = False  # whether binary cross-entropy replaces the model's loss
+    threshold: float | None = None  # for the targets of binary cross-entropy
     freezes_statistics: bool = False
 
 
 @dataclass
 class Graph:
-    """Layers append ops and parameters; passes then rewrite the ops."""
+    """The forward ops and the parameters of a network. Layers append to it, and passes then rewrite its ops."""
 
     images: Tensor
     classes: int
@@ -28,10 +30,10 @@ class Graph:
     parameters: dict[str, Parameter] = field(default_factory=dict)
     layer_outputs: dict[str, Tensor] = field(default_factory=dict)
     op_layers: dict[Op, str] = field(default_factory=dict)  # the layer that emitted each op
-    layer_sizes: dict[str, int] = field(default_factory=dict)  # learned values, so not the running statistics
-    parameter_layers: dict[str, int] = field(default_factory=dict)  # the index of the layer that has each
-    is_frozen: bool = False  # whether the layer being traced is
-    without_gradient: set[str] = field(default_factory=set)  # parameters, all of which come before any that has one
+    layer_sizes: dict[str, int] = field(default_factory=dict)  # parameter counts, without running statistics
+    parameter_layers: dict[str, int] = field(default_factory=dict)  # the index of each parameter's layer
+    is_frozen: bool = False  # whether the layer being traced is frozen
+    without_gradient: set[str] = field(default_factory=set)  # frozen parameters that precede all trainable ones
 
     def __post_init__(self) -> None:
         count = self.images.shape[0]
@@ -49,7 +51,8 @@ class Graph:
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        return self.images, self.labels, self.keys, *filter(None, [self.mixup_params])
+        always = self.images, self.labels, self.keys
+        return always if self.mixup_params is None else (*always, self.mixup_params)
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:

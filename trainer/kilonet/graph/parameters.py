@@ -1,4 +1,4 @@
-"""Parameters, and their places in the flat buffers."""
+"""Parameters, and their layout in the flat weight, gradient and optimiser buffers."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -13,13 +13,15 @@ from kilonet.graph.tensor import DType, HostArray, MemorySpace, Storage, Tensor,
 # Parameters start on multiples of this many elements, so that the update looks up one role for each chunk.
 CHUNK = 64
 
-# Mean loss, top-1 and top-5 travel behind the gradients, in the same allreduce.
+# Mean loss, top-1 and top-5 follow the gradients in their buffer, so that one allreduce sums both.
 TOTALS = Tensor("totals", (3,), DType.REAL, MemorySpace.GRADIENTS, ())
-# So does the flag of exact sums, which is thus reduced before any update.
+# So does the fixed-point overflow flag, which every rank thus sees before it updates.
 OVERFLOW = Tensor("overflow", (1,), DType.FIXED, MemorySpace.GRADIENTS, ())
 
 
 class Role(IntEnum):
+    """How an update treats a parameter: without weight decay, with it, or as a running statistic."""
+
     UNDECAYED = 0
     DECAYED = 1
     STATISTIC = 2
@@ -36,7 +38,7 @@ class Parameter:
     lr_scale: float = 1.0  # multiplies the learning rate, or a statistic's momentum
 
     def as_stored(self, values: HostArray) -> HostArray:
-        """Values in PyTorch's layout, seen in the tensor's. Of a contiguous array this is a view."""
+        """Transposes values from PyTorch's layout to the tensor's. For a contiguous array this is a view."""
         if len(self.tensor.shape) == 1:
             return values
         filters, height, width, channels = self.tensor.shape
@@ -44,7 +46,10 @@ class Parameter:
 
 
 class FlatLayout:
-    """One order for weights, momentum and sums: the order in which backward finishes them."""
+    """Each parameter's offset in the flat buffers.
+
+    Weights, gradients and optimiser state share one order, in which backward finishes the gradients.
+    """
 
     def __init__(self, parameters: Iterable[Parameter], storage: Storage) -> None:
         self.parameters = {parameter.tensor.name: parameter for parameter in parameters}
@@ -59,25 +64,30 @@ class FlatLayout:
         self.gradient_buffer_size = self.size + CHUNK
 
     def roles(self) -> HostArray:
+        """The `Role` of each chunk."""
         return self._by_chunk(lambda parameter: parameter.role, np.uint8)
 
     def lr_scales(self) -> HostArray:
+        """The learning-rate multiplier of each chunk."""
         return self._by_chunk(lambda parameter: parameter.lr_scale, np.float64)
 
     def owners(self) -> HostArray:
-        """The tensor that each chunk belongs to, counted from the start of the buffer."""
-        places = {name: place for place, name in enumerate(reversed(self.parameters))}
-        return self._by_chunk(lambda parameter: places[parameter.tensor.name], np.int32)
+        """The index of the tensor that each chunk belongs to, counted from the start of the buffer."""
+        indices = {name: index for index, name in enumerate(reversed(self.parameters))}
+        return self._by_chunk(lambda parameter: indices[parameter.tensor.name], np.int32)
 
     def flatten(self, tensors: Mapping[str, HostArray]) -> HostArray:
-        """Named tensors in PyTorch's layouts to a flat buffer, which is zero elsewhere."""
+        """Copies named tensors in PyTorch's layouts into a new flat buffer, which is zero elsewhere."""
         flat = np.zeros(self.size, self.storage.real)
         for name, values in tensors.items():
             self._view(flat, name)[...] = self.parameters[name].as_stored(values)
         return flat
 
     def unflatten(self, flat: HostArray) -> dict[str, HostArray]:
-        """Rearranges `flat` in place and returns views of it, as the page faults of a new block would slow a save."""
+        """Returns the tensors of a flat buffer by name, in PyTorch's layouts.
+
+        It rearranges `flat` in place and returns views of it, as the page faults of new memory would slow a save.
+        """
         tensors = {}
         for name, parameter in self.parameters.items():
             tensors[name] = flat[self.offsets[name] :][: math.prod(parameter.file_shape)].reshape(parameter.file_shape)

@@ -9,6 +9,8 @@ GOLDEN_GAMMA = 0x9E3779B97F4A7C15
 
 
 class Purpose(IntEnum):
+    """What random numbers are used for. Each purpose gets an independent stream from the same seed."""
+
     SHUFFLE = 1
     AUGMENT = 2
     DROPOUT = 3
@@ -28,11 +30,11 @@ def derive(key: ArrayLike, counter: ArrayLike) -> NDArray[np.uint64]:
 
 
 def sample_keys(seed: int, epoch: int, positions: ArrayLike, purpose: Purpose) -> NDArray[np.uint64]:
-    """One key for each position in an epoch."""
+    """Returns one RNG key for each of those positions in an epoch."""
     return derive(derive(derive(seed, int(purpose)), epoch), positions)
 
 
 def uniforms(key: int, count: int) -> list[float]:
-    """The first `count` numbers in [0, 1) that a key gives."""
+    """Returns the first `count` uniform numbers in [0, 1) of a key's stream."""
     numbers: list[float] = ((derive(key, np.arange(count)) >> np.uint64(11)) * 2.0**-53).tolist()
     return numbers

@@ -12,7 +12,10 @@ HostArray = NDArray[Any]
 
 
 def bfloat16() -> np.dtype[Any]:
-    """Also teaches NumPy the type's name. The import can take most of a second, and few processes need it."""
+    """Returns the bfloat16 dtype, and registers its name with NumPy.
+
+    The import is lazy because it can take most of a second, and few processes need it.
+    """
     import ml_dtypes
 
     dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
@@ -20,25 +23,29 @@ def bfloat16() -> np.dtype[Any]:
 
 
 class DType(Enum):
+    """A tensor's logical dtype. A backend's `Storage` maps it to a NumPy dtype."""
+
     OPERAND = auto()  # activations, their gradients and convolution weights: bf16 on tensor cores
-    REAL = auto()  # whatever is accumulated or updated
-    FIXED = auto()  # exact sums
-    BF16 = auto()  # sums on their way between ranks, where fewer bytes matter more
-    BYTE = auto()
-    INDEX = auto()
-    KEY = auto()
+    REAL = auto()  # whatever is accumulated or updated: float32, or float64 in the reference
+    FIXED = auto()  # the int64 gradient buffer of `reduce=exact`
+    BF16 = auto()  # gradients during the allreduce of `reduce=bf16`
+    BYTE = auto()  # uint8
+    INDEX = auto()  # int32
+    KEY = auto()  # a uint64 RNG key
 
 
 class MemorySpace(Enum):
+    """Which allocation holds a tensor."""
+
     ARENA = auto()  # alive for part of one pass; ops overwrite it
     WEIGHTS = auto()  # a named slice of the flat buffer of weights and running statistics
     GRADIENTS = auto()  # a named slice of the flat buffer that is allreduced; ops add to it
-    SCRATCH = auto()  # a backend's own, alive for one op
+    SCRATCH = auto()  # a backend's workspace, alive for one op
 
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """A value with no memory yet. Activations are N,H,W,C and convolution weights K,R,S,C."""
+    """A tensor's description, without memory. Activations are N,H,W,C and convolution weights K,R,S,C."""
 
     name: str
     shape: tuple[int, ...]
@@ -47,10 +54,13 @@ class Tensor:
     channel_axes: tuple[int, ...] = field(default=(-1,))  # the axes that a backend may pad with zeros
 
     def like(self, name: str) -> "Tensor":
+        """A new arena tensor with the same shape and dtype."""
         return Tensor(name, self.shape, self.dtype, MemorySpace.ARENA, self.channel_axes)
 
     def gradient(self) -> "Tensor":
-        """Where a parameter's gradient, or a running statistic's batch value, is summed."""
+        """The slice of the gradient buffer that accumulates this parameter's gradient, or this statistic's batch
+        values.
+        """
         return Tensor(self.name, self.shape, DType.REAL, MemorySpace.GRADIENTS, self.channel_axes)
 
     @property
@@ -64,7 +74,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Storage:
-    """A backend's number formats. Channels are padded to a multiple, and every op keeps the padding at zero."""
+    """A backend's dtypes and padding. Channels are padded to a multiple, and every op keeps the padding at zero."""
 
     operand: np.dtype[Any]
     real: np.dtype[Any]
@@ -95,6 +105,7 @@ class Storage:
 
 
 def host_storage(dtype: DTypeLike) -> Storage:
+    """The CPU's storage: one floating-point dtype for everything, and no padding."""
     return Storage(np.dtype(dtype), np.dtype(dtype), channel_multiple=1)
 
 

@@ -9,7 +9,7 @@ from kilonet.graph.tensor import DType, HostArray, MemorySpace, Tensor
 
 
 class Buffers:
-    """Those that the optimiser's ops name."""
+    """Allocates the flat weight, gradient and optimiser buffers of one replica, and finds tensors in them."""
 
     def __init__(self, layout: FlatLayout, recipe: Recipe, backend: Backend[Any]) -> None:
         self.layout, self.backend, self.optimizer = layout, backend, recipe.update_ops(layout)
@@ -26,12 +26,13 @@ class Buffers:
         return buffer
 
     def part(self, buffer: Tensor, elements: range) -> Tensor:
+        """Returns a tensor that is a view of those elements of a buffer."""
         part = Tensor(buffer.name, (len(elements),), buffer.dtype, buffer.space, channel_axes=())
         self._arrays[part] = self._view(self._arrays[buffer], elements.start, part)
         return part
 
     def array(self, tensor: Tensor) -> Any:
-        """A buffer, a part of one, or a slice that the layout names."""
+        """Returns the device array of a buffer, of a `part` of one, or of a parameter's weights or gradient."""
         if tensor in self._arrays:
             return self._arrays[tensor]
         buffer = self.update.gradients if tensor.space is MemorySpace.GRADIENTS else self.update.weights

@@ -1,4 +1,4 @@
-"""What a recipe's step will compute, move and hold, counted from its plans. Needs no device."""
+"""The FLOPs, memory traffic and memory of a recipe's training step, counted from its plans without a device."""
 
 import math
 from bisect import bisect_left
@@ -16,17 +16,19 @@ from kilonet.graph.parameters import FlatLayout
 from kilonet.graph.passes.plan import Plan, make_plan
 from kilonet.layers.network import Network
 
-# For compiled code, graphs and the driver's rounding.
+# Memory kept free for compiled code, graphs and the driver's rounding.
 _RESERVE_BYTES = 512 << 20
 _HOST_RESERVE_BYTES = 128 << 20
 
 
 class OpBudget(NamedTuple):
+    """The costs of one op of a training step."""
+
     layer: str
     op: Op
     kernels: list[Cost]
     live_bytes: int  # of the arena
-    runs: int  # by all ranks together, in one update
+    runs: int  # how often it runs in one step, on all ranks together
 
     @property
     def flops(self) -> int:
@@ -38,21 +40,32 @@ class OpBudget(NamedTuple):
 
 
 def training_graph(network: Network, recipe: Recipe, shape: tuple[int, ...] | None = None, raw: bool = True) -> Graph:
-    """By default for the recipe's largest micro-batch. Only the loader's bytes are mixed."""
+    """Traces the training graph for N,H,W,C images of that shape, by default the recipe's largest micro-batch.
+
+    `raw` images are the loader's uint8 ones, and only they get mixup.
+    """
     count, height, width, _ = shape or (recipe.micro_batch, *recipe.training_shape())
-    mixes, is_binary = raw and recipe.augment.mixes, recipe.loss == "bce"
-    objective = Objective(recipe.label_smoothing, mixes, is_binary, recipe.bce_threshold, recipe.freeze_statistics)
+    objective = Objective(
+        label_smoothing=recipe.label_smoothing,
+        mixes=raw and recipe.augment.mixes,
+        binary=recipe.loss == "bce",
+        threshold=recipe.bce_threshold,
+        freezes_statistics=recipe.freeze_statistics,
+    )
     return network.fitting(network.trace(count, training=True, raw=raw, size=(height, width), objective=objective))
 
 
 def plan_of(graph: Graph, recipe: Recipe, target: Target, batch: int) -> Plan:
+    """Plans a graph with the fusion passes that the recipe enables and the backend supports."""
     fusions = recipe.fusion.enabled & target.fusions
     return make_plan(graph, target.storage, batch, fusions, exact=recipe.reduce == "exact")
 
 
 class Budget:
+    """The costs of a recipe's training step on one kind of backend."""
+
     def __init__(self, network: Network, recipe: Recipe, target: Target, ranks: int | None = None) -> None:
-        """Each of the `ranks` makes the whole update. By default each has one micro-batch."""
+        """Each of the `ranks` runs the whole optimiser step. By default there is one rank for each micro-batch."""
         self._network, self._recipe, self._target = network, recipe, target
         self.ranks = ranks or recipe.micro_batches
         self.layout = FlatLayout(network.parameters.values(), target.storage)
@@ -61,12 +74,13 @@ class Budget:
 
     @cached_property
     def ops(self) -> list[OpBudget]:
-        """Those of a training pass, and then those of the update."""
+        """The costs of each op of a forward and backward pass, and then of the optimiser step."""
         plan, costs = self.plan, self._target.costs
-        return [
+        in_pass = [
             OpBudget(plan.graph.op_layers.get(origin, "input"), op, costs(op), live, self._recipe.micro_batches)
             for op, origin, live in zip(plan.ops, plan.origins, plan.live_bytes, strict=True)
-        ] + [OpBudget("update", op, costs(op), 0, self.ranks) for op in self._optimizer.ops]
+        ]
+        return in_pass + [OpBudget("update", op, costs(op), 0, self.ranks) for op in self._optimizer.ops]
 
     @property
     def flops_per_image(self) -> int:
@@ -79,18 +93,21 @@ class Budget:
 
     @cached_property
     def memory_bytes(self) -> int:
-        """What one rank allocates to train and to validate."""
+        """The device memory that one rank allocates to train and to validate."""
         recipe, storage = self._recipe, self._target.storage
         validation = plan_of(self._network.trace(recipe.micro_batch, training=False), recipe, self._target, 1)
         buffers = sum(map(storage.nbytes, self._optimizer.buffers))
-        narrow_sums = 2 * self.layout.size * (recipe.reduce == "bf16")
-        landing = 2 * sum(map(storage.nbytes, self.plan.graph.inputs))
+        bf16_gradients = 2 * self.layout.size if recipe.reduce == "bf16" else 0
+        staging = 2 * sum(map(storage.nbytes, self.plan.graph.inputs))
         scratch = max(kernel.scratch_bytes for op in self.ops for kernel in op.kernels)
-        return self.plan.arena_bytes + validation.arena_bytes + buffers + narrow_sums + landing + scratch
+        return self.plan.arena_bytes + validation.arena_bytes + buffers + bf16_gradients + staging + scratch
 
 
 def check_memory(network: Network, recipe: Recipe, backend: Backend[Any], host_ranks: int = 1) -> None:
-    """Refuses a recipe that will not fit the device, before anything is allocated. `host_ranks` share the CPU's."""
+    """Raises InputError if the recipe will not fit the device's memory, before anything is allocated.
+
+    `host_ranks` is the number of ranks that share the host's memory.
+    """
     free = backend.free_bytes() // (host_ranks if backend.uses_host_memory else 1)
     reserve = _HOST_RESERVE_BYTES if backend.uses_host_memory else _RESERVE_BYTES
 

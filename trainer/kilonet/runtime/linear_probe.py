@@ -12,13 +12,16 @@ from kilonet.graph.tensor import HostArray
 from kilonet.layers import AvgPool, Connected, Convolution, Cost, Softmax
 from kilonet.layers.network import Network, classifier_index
 
-# The L2 penalty beside the summed loss, as a share of the features' variance, so that their scale does not matter.
+# The L2 penalty added to the summed loss, relative to the features' variance, so that their scale does not matter.
 PENALTY = 1.0
-_MOST_ITERATIONS = 200
+_MAX_ITERATIONS = 200
 
 
 def feature_network(network: Network) -> Network:
-    """Its scores are what the classifier reads. Refuses a network whose logits are not linear in those."""
+    """Returns the network up to its classifier, whose scores are then the features.
+
+    Raises InputError if the logits are not a linear function of those.
+    """
     index = classifier_index(network.layers) or 0
     classifier, *after = network.layers[index:]
     is_pointwise = isinstance(classifier, Convolution) and (classifier.size, classifier.stride) == (1, 1)
@@ -38,13 +41,13 @@ def feature_network(network: Network) -> Network:
 
 
 def fitted_classifier(network: Network, features: HostArray, labels: HostArray) -> dict[str, HostArray]:
-    """Its tensors. Every class counts alike, however many images it has."""
+    """Fits the classifier to (N, width) features and returns its tensors. Classes are weighted equally."""
     weight_name, *bias_name = network.head
     centre = features.mean(axis=0) if bias_name else np.zeros(features.shape[1], np.float32)
-    spread = float(np.sqrt(features.var(axis=0, dtype=np.float64).sum())) or 1.0
-    weight, bias = _logistic_regression((features - centre) / spread, labels, network.classes, bool(bias_name))
+    deviation = float(np.sqrt(features.var(axis=0, dtype=np.float64).sum())) or 1.0
+    weight, bias = _logistic_regression((features - centre) / deviation, labels, network.classes, bool(bias_name))
     temperature = next(layer.temperature for layer in network.layers if isinstance(layer, Softmax))
-    weight = weight * temperature / spread
+    weight = weight * temperature / deviation
     tensors = dict(zip(network.head, (weight, bias * temperature - weight @ centre), strict=False))
     tensors[weight_name] = weight.reshape(network.parameters[weight_name].file_shape)
     return {name: values.astype(np.float32) for name, values in tensors.items()}
@@ -54,7 +57,7 @@ def _logistic_regression(x: HostArray, labels: HostArray, classes: int, has_bias
     from scipy.optimize import minimize  # half a second, which most runs need not spend
 
     counts, rows = np.bincount(labels), np.arange(len(labels))
-    shares = (len(labels) / np.count_nonzero(counts) / counts[labels]).astype(np.float32)
+    sample_weights = (len(labels) / np.count_nonzero(counts) / counts[labels]).astype(np.float32)
     x = np.column_stack([x, np.full(len(x), has_bias, np.float32)])
 
     def loss_and_gradient(flat: HostArray) -> tuple[float, HostArray]:
@@ -63,12 +66,12 @@ def _logistic_regression(x: HostArray, labels: HostArray, classes: int, has_bias
         logits -= logits.max(axis=1, keepdims=True)
         errors = np.exp(logits)
         totals = errors.sum(axis=1)
-        loss = np.sum(shares * (np.log(totals) - logits[rows, labels]), dtype=np.float64)
-        errors *= (shares / totals)[:, None]
-        errors[rows, labels] -= shares
+        loss = np.sum(sample_weights * (np.log(totals) - logits[rows, labels]), dtype=np.float64)
+        errors *= (sample_weights / totals)[:, None]
+        errors[rows, labels] -= sample_weights
         return float(loss + PENALTY / 2 * flat @ flat), (errors.T @ x).ravel() + PENALTY * flat
 
-    options = {"maxiter": _MOST_ITERATIONS, "maxcor": 5}
+    options = {"maxiter": _MAX_ITERATIONS, "maxcor": 5}
     found = minimize(loss_and_gradient, np.zeros(classes * x.shape[1]), jac=True, method="L-BFGS-B", options=options)
     matrix = found.x.reshape(classes, -1)
     return matrix[:, :-1], matrix[:, -1]

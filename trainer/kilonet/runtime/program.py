@@ -12,12 +12,15 @@ from kilonet.runtime.reduction import Reduction
 
 
 class Program:
-    """`feed` takes values for the graph's inputs, and `run` makes one pass. Neither allocates."""
+    """One pass of a network at one input shape, ready to run.
+
+    `feed` copies in the values of the graph's inputs, and `run` makes the pass. Neither allocates.
+    """
 
     def __init__(self, plan: Plan, buffers: Buffers, reduction: Reduction | None) -> None:
         self.plan, self._buffers, self._reduction = plan, buffers, reduction
         backend, storage = buffers.backend, plan.storage
-        backend.prepare(plan.ops)  # first, so that the tuner can use the arena's room
+        backend.prepare(plan.ops)  # first, so that the tuner can use the memory that the arena will take
         arena = backend.zeros(plan.arena_bytes)
         arrays = {
             tensor: backend.view(arena, offset, storage.shape(tensor), storage.dtype(tensor))
@@ -31,7 +34,7 @@ class Program:
         self._stages = list(map(self._stage, stages))
 
     def run(self, *, is_final: bool = False) -> None:
-        """`is_final` says that no other pass comes before the update."""
+        """Makes one pass. `is_final` says that this is the last one before the update, so the allreduce can start."""
         for bucket, stage in enumerate(self._stages):
             stage()
             if self._reduction:

@@ -26,13 +26,15 @@ _MAX_PROGRAMS = 4
 
 
 class Predictions(NamedTuple):
+    """The results of inference for each image of a micro-batch."""
+
     scores: HostArray  # N,classes
     losses: HostArray
-    label_ranks: HostArray  # how many classes beat the label
+    label_ranks: HostArray  # how many classes score higher than the label
 
 
 class Totals(NamedTuple):
-    """The latest update's mean loss, and its shares of top-1 and top-5 hits."""
+    """The latest update's mean loss, and its top-1 and top-5 accuracy as fractions."""
 
     loss: float
     top1: float
@@ -41,10 +43,15 @@ class Totals(NamedTuple):
 
 
 class Replica:
+    """A network's weights and optimiser state on one device, with the methods that train and evaluate it.
+
+    A training step is `accumulate` for each micro-batch, which is forward and backward, and then `update`.
+    """
+
     def __init__(
         self, network: Network, recipe: Recipe, backend: Backend[Any], bind_allreduce: BindAllreduce | None = None
     ) -> None:
-        """With `bind_allreduce`, each update first adds up the sums of all ranks."""
+        """With `bind_allreduce`, each update first sums the gradient buffer over all ranks."""
         self.network, self.recipe, self.backend = network, recipe, backend
         self.layout = FlatLayout(network.parameters.values(), backend.storage)
         if not self.layout.size:
@@ -64,11 +71,12 @@ class Replica:
     def accumulate(
         self, images: HostArray, labels: HostArray, keys: HostArray, batch: int, *, is_final: bool = False
     ) -> None:
-        """Adds one micro-batch's share of a batch to the sums. Images are N,H,W,C: bytes, or normalised reals.
+        """Runs forward and backward on one micro-batch, and accumulates its part of the gradient of `batch` images.
 
-        During the final one before an update, the sums can leave for the other ranks.
+        Images are N,H,W,C, as uint8 or as normalised floats. `keys` are their RNG keys. `is_final` marks the last
+        micro-batch before an update, during which the allreduce can start.
         """
-        program = self._fed(images, labels, keys, batch)
+        program = self._program_with_inputs(images, labels, keys, batch)
         self.computing.start()
         program.run(is_final=is_final)
         self.computing.stop()
@@ -76,11 +84,12 @@ class Replica:
     def run_by_op(
         self, images: HostArray, labels: HostArray, keys: HostArray | None, batch: int | None
     ) -> Iterator[tuple[Plan, int, dict[Tensor, HostArray]]]:
-        """Accumulates or infers slowly. After each op, gives the plan, the op's place in it, and what it wrote.
+        """Runs `accumulate`, or `infer` if `batch` is None, one op at a time, for debugging.
 
-        The overflow flag is lowered each time, to show which ops raise it, so no update should follow.
+        After each op it yields the plan, the op's index and its outputs. The overflow flag is cleared each time, to
+        show which ops set it, so no update should follow.
         """
-        program = self._fed(images, labels, keys, batch)
+        program = self._program_with_inputs(images, labels, keys, batch)
         for index, (op, calls) in enumerate(zip(program.plan.ops, program.calls, strict=True)):
             in_turn(calls)()
             written = {tensor: self.backend.read(program.array(tensor)) for tensor in op.outputs()}
@@ -89,14 +98,18 @@ class Replica:
             yield program.plan, index, written
 
     def kernel_calls(self, images: HostArray, labels: HostArray, keys: HostArray, batch: int) -> list[Call]:
-        """A pass over these images and an update at the latest rate, as a call for each kernel of the Budget."""
-        program = self._fed(images, labels, keys, batch)
+        """Returns a call for each kernel of a pass over these images and of an update, for profiling.
+
+        They are in the order of `Budget.ops`. The update uses the latest learning rate.
+        """
+        program = self._program_with_inputs(images, labels, keys, batch)
         return [call for calls in program.calls for call in calls] + self._update_calls
 
     def update(self, lr: float, micro_batches: int, step: int = 1, warmup_steps: int = 0) -> None:
-        """If the sums overflowed or the loss is not finite, this and later updates leave the weights as they are.
+        """Runs the optimiser step on the accumulated gradients, and zeroes them.
 
-        Adam and the average need to know the `step`, which counts from 1.
+        If they overflowed or the loss is not finite, this and later updates leave the weights as they are. `step`
+        counts from 1, and is for Adam's bias correction and the EMA.
         """
         self._feed_settings([np.array(self._optimizer.settings(lr, micro_batches, step, warmup_steps))])
         if self._reduction:
@@ -110,12 +123,13 @@ class Replica:
             self._reduction.release_all()  # a rank with no micro-batch has no pass to do so
 
     def infer(self, images: HostArray, labels: HostArray) -> Predictions:
-        program = self._fed(images, labels, None, None)
+        """Runs the forward pass in eval mode."""
+        program = self._program_with_inputs(images, labels, None, None)
         program.run()
         return Predictions(*(self.backend.read(program.array(tensor)) for tensor in program.plan.graph.outputs))
 
     def evaluate(self, images: HostArray, labels: HostArray) -> Predictions:
-        """As validation does: with `val_flip`, by the mean of each image's scores and its mirror's."""
+        """Runs `infer` as validation does: with `val_flip`, it averages the scores of each image and its mirror."""
         first = self.infer(images, labels)
         if not self.network.preprocessing.flip:
             return first
@@ -125,7 +139,7 @@ class Replica:
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
-        """Meanwhile, passes use the average of the weights."""
+        """A context in which passes use the EMA of the weights."""
         self._swap()
         try:
             yield
@@ -133,7 +147,7 @@ class Replica:
             self._swap()
 
     def totals(self) -> Totals:
-        """Waits for the device."""
+        """Returns the latest update's metrics, after waiting for the device."""
         loss, top1, top5 = self.buffers.read(self._record.latest).tolist()
         updates, finite = self.buffers.read(self._record.counts).tolist()
         return Totals(loss, top1, top5, updates - finite)
@@ -143,24 +157,30 @@ class Replica:
         self.buffers.write(self._update.gradients, np.zeros(self.layout.gradient_buffer_size))
 
     def forget_divergence(self) -> None:
+        """Lets updates change the weights again after one has diverged."""
         self.buffers.write(self._record.counts, np.zeros(2))
 
     def snapshot(self) -> Callable[[], tuple[dict[str, HostArray], State]]:
-        """Quickly copies the weights and state, for any thread to call for. The next snapshot overwrites them."""
+        """Copies the weights and optimiser state to the host, and returns a function that gives them by name.
+
+        That function does the slow part, and any thread may call it. The next snapshot overwrites its arrays.
+        """
         for reader in self._state_readers:
             reader.start()
         weights, *flats = (reader.result() for reader in self._state_readers)
 
         @cache
         def by_name() -> tuple[dict[str, HostArray], State]:
-            pairs = zip(self._optimizer.state, flats, strict=True)
-            state = {kind: (self.layout.unflatten if kind == AVERAGE else self._learned)(flat) for kind, flat in pairs}
+            state = {
+                kind: self.layout.unflatten(flat) if kind == AVERAGE else self._parameters_of(flat)
+                for kind, flat in zip(self._optimizer.state, flats, strict=True)
+            }
             return self.layout.unflatten(weights), state
 
         return by_name
 
     def weights(self) -> dict[str, HostArray]:
-        """Parameters and running statistics by name, in PyTorch's layouts."""
+        """Returns the parameters and running statistics by name, in PyTorch's layouts."""
         return self.layout.unflatten(self.buffers.read(self._update.weights))
 
     def weights_reader(self) -> Reader:
@@ -168,22 +188,26 @@ class Replica:
         return self.backend.reader(self.buffers.array(self._update.weights))
 
     def gradients(self) -> dict[str, HostArray]:
-        """What has been accumulated since the last update."""
-        return self._learned(
+        """Returns the gradients accumulated since the last update, by name and in PyTorch's layouts."""
+        return self._parameters_of(
             self.buffers.read(self._update.gradients) * accumulator_unit(self._update.gradients, GRADIENT_SCALE)
         )
 
     def load(self, weights: Mapping[str, HostArray], state: State | None = None) -> None:
-        """Where there is no state, the average starts as the weights, and the rest as zeros."""
+        """Sets the weights and optimiser state.
+
+        Without a state, the EMA starts as the weights and the rest as zeros.
+        """
         flat = self.layout.flatten(weights)
         self.buffers.write(self._update.weights, flat)
         if self._update.operands is not None:
             self.buffers.write(self._update.operands, flat)
         for kind, buffer in self._optimizer.state.items():
-            self.buffers.write(buffer, self.layout.flatten((state or {}).get(kind, weights if kind == AVERAGE else {})))
+            initial = weights if kind == AVERAGE else {}
+            self.buffers.write(buffer, self.layout.flatten((state or {}).get(kind, initial)))
 
     def prepare(self, count: int, batch: int | None) -> None:
-        """Builds the program for `count` images from the loader ahead of use: for training if there is a batch."""
+        """Builds the program for `count` of the loader's images ahead of use: for inference if `batch` is None."""
         images = self.network.preprocessing
         shape = images.shape if batch is None else self.recipe.training_shape()
         self._program((count, *shape), batch is not None or images.gives_bytes, batch)
@@ -197,7 +221,9 @@ class Replica:
     def _swap(self) -> Call:
         return in_turn(self.backend.bind(self._optimizer.swap, self.buffers.array))
 
-    def _fed(self, images: HostArray, labels: HostArray, keys: HostArray | None, batch: int | None) -> Program:
+    def _program_with_inputs(
+        self, images: HostArray, labels: HostArray, keys: HostArray | None, batch: int | None
+    ) -> Program:
         program = self._program(images.shape, images.dtype == np.uint8, batch)
         inputs = [images, labels, np.zeros(len(labels), np.uint64) if keys is None else keys]
         if program.plan.graph.mixup_params:
@@ -209,8 +235,10 @@ class Replica:
         key = (shape, raw, batch)
         if key not in self._programs:
             # When a run's images grow, the device may have room for only one arena.
-            outgrown = [old for old in self._programs if raw and batch and old[1:] == key[1:]]
-            for old in outgrown or list(self._programs)[: len(self._programs) == _MAX_PROGRAMS]:
+            evicted = [old for old in self._programs if raw and batch and old[1:] == key[1:]]
+            if not evicted and len(self._programs) == _MAX_PROGRAMS:
+                evicted = [next(iter(self._programs))]  # the oldest
+            for old in evicted:
                 self.backend.synchronize()
                 del self._programs[old]
             self._programs[key] = self._build(shape, raw, batch)
@@ -225,7 +253,7 @@ class Replica:
         plan = plan_of(graph, self.recipe, self.backend.target, batch or count)
         return Program(plan, self.buffers, None if batch is None else self._reduction)
 
-    def _learned(self, flat: HostArray) -> dict[str, HostArray]:
+    def _parameters_of(self, flat: HostArray) -> dict[str, HostArray]:
         named = self.layout.unflatten(flat)
         return {
             name: values for name, values in named.items() if self.layout.parameters[name].role is not Role.STATISTIC

@@ -34,7 +34,7 @@ from kilonet.runtime.replica import Replica
 
 VARIABLE = "KILONET_SELF_TEST"
 
-# ResNet's stem and both its kinds of block. The widths leave partial tiles, and go round the ring of stages.
+# ResNet's stem and both its kinds of block. The widths leave partial tiles, and wrap around the pipeline stages.
 _LAYERS = (
     layers.Convolution(filters=24, size=7, stride=2, padding=3, batch_norm=True, activation="relu", name="stem"),
     layers.MaxPool(size=3, stride=2, padding=1, name="pool"),
@@ -55,9 +55,9 @@ _SCORES = "the scores"
 
 
 class _Tolerance(NamedTuple):
-    op: float  # of an output's largest value
-    scores: float  # relative, as is the next
-    update: float  # wide, as a rounding may flip a ReLU
+    op: float  # relative to an output's largest value
+    scores: float  # relative to their norm
+    update: float  # likewise, and wide, as a rounding may flip a ReLU
 
 
 # Each is at least three times what the simulated GPU gives.
@@ -72,25 +72,29 @@ class _Case(NamedTuple):
 
 
 def is_enabled() -> bool:
+    """Whether the self-test should run, by its environment variable."""
     if (value := os.environ.get(VARIABLE) or "1") not in ("0", "1"):
         raise InputError(f"{VARIABLE}: should be 0 to skip the self-test, or 1, and not '{value}'")
     return value == "1"
 
 
 def pass_once(backend: Backend[Any]) -> None:
-    """Tests a GPU unless its kind has passed with this release and compiler. Raises InputError if it fails."""
+    """Tests a GPU, unless its model has already passed with this release and compiler.
+
+    Raises InputError if it fails.
+    """
     if isinstance(backend, CudaBackend) and not backend.device.is_emulated and is_enabled():
-        cached("self-test", _cache_key(backend), lambda record: _pass(backend, record))
+        cached("self-test", _cache_key(backend), lambda record: _run_and_record(backend, record))
 
 
 def pass_now(backend: Backend[Any]) -> None:
-    """Tests a GPU whatever the cache says."""
+    """Tests a GPU whatever the cache says. Raises InputError if it fails."""
     assert isinstance(backend, CudaBackend)
     _SelfTest(backend).run()
     cached("self-test", _cache_key(backend), Path.touch)
 
 
-def _pass(backend: CudaBackend, record: Path) -> None:
+def _run_and_record(backend: CudaBackend, record: Path) -> None:
     _SelfTest(backend).run()
     record.touch()
 
@@ -101,7 +105,7 @@ def _cache_key(backend: CudaBackend) -> object:
 
 class _SelfTest:
     def __init__(self, backend: CudaBackend) -> None:
-        # A backend of its own, so that the run's keeps none of its memory or choices.
+        # A backend of its own, so that the run's backend inherits none of the test's memory or tile choices.
         self._gpu = CudaBackend(backend.device, backend.precision)
         self._gpu.tunes = False
         self._cpu, self._tolerance = open_backend("cpu", threads=1), _TOLERANCES[backend.precision]
@@ -128,11 +132,16 @@ class _SelfTest:
         return usable_tiles(properties) if bitwise_identical_tiles(op, self._gpu.storage, properties) else [None]
 
     def _cases(self, plan: Plan) -> Iterator[_Case]:
-        """Reals are halves, whose products both sides compute exactly, so they agree on every sign and maximum."""
+        """Yields each op with random inputs and the CPU's outputs.
+
+        Floats are multiples of 1/2, whose products both sides compute exactly, so they agree on every sign and maximum.
+        """
         generator, integers = np.random.default_rng(0), dict[Tensor, HostArray]()
         for op, origin in zip(plan.ops, plan.origins, strict=True):
             given: dict[Tensor, HostArray] = {
-                sums: np.zeros(sums.shape) for sums in op.outputs() if sums.space is MemorySpace.GRADIENTS
+                gradient: np.zeros(gradient.shape)
+                for gradient in op.outputs()
+                if gradient.space is MemorySpace.GRADIENTS
             }
             for tensor in op.inputs():
                 if tensor.dtype in (DType.OPERAND, DType.REAL):
@@ -146,20 +155,20 @@ class _SelfTest:
             yield _Case(op, plan.graph.op_layers.get(origin, "input"), given, expected)
 
     def _check_op(self, case: _Case, tile: TensorCoreTile | None) -> None:
-        place = f"{type(case.op).__name__} of layer {case.layer}"
+        subject = f"{type(case.op).__name__} of layer {case.layer}"
         if tile:
             self._gpu.tuned[case.op] = tile
-            place += f", on the {tile.rows} x {tile.columns} tile with {tile.stages} stages,"
-        with self._naming(place):
+            subject += f", on the {tile.rows} x {tile.columns} tile with {tile.stages} stages,"
+        with self._reporting_errors(subject):
             found = run_op(case.op, self._gpu, case.given)
         for tensor, expected in case.expected.items():
-            own, wanted = unpadded(found[tensor], tensor).astype(np.float64), expected.astype(np.float64)
+            actual, wanted = unpadded(found[tensor], tensor).astype(np.float64), expected.astype(np.float64)
             is_exact = tensor.dtype in (DType.BYTE, DType.INDEX)
-            error = abs(own - wanted).max() / (abs(wanted).max() or 1)
-            self._require(place, tensor.name, error, 0 if is_exact else self._tolerance.op)
+            error = abs(actual - wanted).max() / (abs(wanted).max() or 1)
+            self._require(subject, tensor.name, error, 0 if is_exact else self._tolerance.op)
 
     def _update(self, backend: Backend[Any]) -> dict[str, HostArray]:
-        """The scores before an update, and what that changes in each layer's weights."""
+        """Returns the scores before an update, and the change that it makes to each layer's weights."""
         replica, generator = Replica(self._network, self._recipe, backend), np.random.default_rng(0)
         replica.load(before := self._network.initial_weights(0))
         images = generator.integers(0, 256, (_IMAGES, _IMAGE_SIZE, _IMAGE_SIZE, 3), np.uint8)
@@ -171,26 +180,26 @@ class _SelfTest:
         return {_SCORES: scores} | changes
 
     def _check_update(self, expected: dict[str, HostArray]) -> None:
-        place = "a whole update through CUDA graphs, whose ops passed one by one,"
-        with self._naming(place):
+        subject = "a whole update through CUDA graphs, whose ops passed one by one,"
+        with self._reporting_errors(subject):
             found = self._update(self._gpu)
         for name, wanted in expected.items():
             error = np.linalg.norm(found[name] - wanted) / np.linalg.norm(wanted)
             tolerance = self._tolerance.scores if name == _SCORES else self._tolerance.update
-            self._require(place, name, float(error), tolerance)
+            self._require(subject, name, float(error), tolerance)
 
-    def _require(self, place: str, what: str, error: float, tolerance: float) -> None:
+    def _require(self, subject: str, what: str, error: float, tolerance: float) -> None:
         if not error <= tolerance:
             raise self._failure(
-                f"{place} differs from the CPU in {what} by {error:.2g}, where {tolerance:g} is allowed"
+                f"{subject} differs from the CPU in {what} by {error:.2g}, where {tolerance:g} is allowed"
             )
 
     @contextmanager
-    def _naming(self, place: str) -> Iterator[None]:
+    def _reporting_errors(self, subject: str) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:  # CuPy's errors are these
-            raise self._failure(f"{place} ended with {error}") from None
+            raise self._failure(f"{subject} ended with {error}") from None
 
     def _failure(self, symptom: str) -> InputError:
         versions = ", ".join(f"{part} {number}" for part, number in cuda_versions().items())

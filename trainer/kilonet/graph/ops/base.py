@@ -1,4 +1,4 @@
-"""What all ops share."""
+"""The base classes of ops."""
 
 import math
 from dataclasses import dataclass, fields
@@ -6,14 +6,17 @@ from typing import ClassVar
 
 from kilonet.graph.tensor import DType, Tensor
 
-# What fixed-point sums are multiplied by.
+# Gradients, and statistics and metrics, are multiplied by these to become fixed point.
 GRADIENT_SCALE = 2.0**40
 STATISTIC_SCALE = 2.0**24
 
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """A field that is itself an Op is a part, which fusion has folded into this one."""
+    """One operation on tensors. Its fields are its tensors and constants, and `writes` names those that it writes.
+
+    A field that is itself an Op is a part: an op that fusion has folded into this one, as a prologue or an epilogue.
+    """
 
     writes: ClassVar[tuple[str, ...]] = ("y",)
 
@@ -21,14 +24,15 @@ class Op:
         return {role: value for role, value in self._fields().items() if isinstance(value, Op)}
 
     def tensors(self) -> dict[str, Tensor]:
+        """The op's tensors by field name. Those of a part are named `part.field`."""
         found = {role: value for role, value in self._fields().items() if isinstance(value, Tensor)}
         for name, part in self.parts().items():
             found |= {f"{name}.{role}": tensor for role, tensor in part.tensors().items()}
         return found
 
     def outputs(self) -> list[Tensor]:
-        own = [tensor for role in self.writes if (tensor := getattr(self, role)) is not None]
-        return list(dict.fromkeys(own + [tensor for part in self.parts().values() for tensor in part.outputs()]))
+        written = [tensor for role in self.writes if (tensor := getattr(self, role)) is not None]
+        return list(dict.fromkeys(written + [tensor for part in self.parts().values() for tensor in part.outputs()]))
 
     def inputs(self) -> list[Tensor]:
         outputs = self.outputs()
@@ -40,9 +44,10 @@ class Op:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class AccumulatingOp(Op):
-    """An op that adds to the sums. With an `overflow` they are fixed point: each gets round(addend * fixed_scale).
+    """An op that accumulates into the gradient buffer.
 
-    Where that is not finite or reaches `limit` in size, it counts as zero and `overflow` is set to 1.
+    With an `overflow` flag the buffer is fixed point, and each addend becomes round(addend * fixed_scale). If that is
+    not finite, or its magnitude reaches `limit`, it counts as zero and `overflow` is set to 1.
     """
 
     fixed_scale: ClassVar[float] = GRADIENT_SCALE
@@ -50,6 +55,6 @@ class AccumulatingOp(Op):
     limit: float = math.inf
 
 
-def accumulator_unit(sums: Tensor, fixed_scale: float) -> float:
-    """What a sum of 1 stands for."""
-    return 1 / fixed_scale if sums.dtype is DType.FIXED else 1.0
+def accumulator_unit(gradients: Tensor, fixed_scale: float) -> float:
+    """The value that a stored 1 stands for in that part of the gradient buffer."""
+    return 1 / fixed_scale if gradients.dtype is DType.FIXED else 1.0

@@ -20,9 +20,9 @@ class ConvShape(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Conv(Op):
-    """y = slopes(prologue(x) ⋆ weight + bias). A connected layer is a convolution as large as its input.
+    """y = activation(prologue(x) ⋆ weight + bias). A fully connected layer is a convolution as large as its input.
 
-    The padding round x is zero after the prologue.
+    The padding around x is zero after the prologue.
     """
 
     x: Tensor
@@ -37,9 +37,10 @@ class Conv(Op):
 
 @dataclass(frozen=True, eq=False)
 class ConvBackwardInput(Op):
-    """dx = gate(the convolution's input gradient + addend), where `addend` is what other readers of x sent back.
+    """dx = gate(the convolution's input gradient + addend), where `addend` is the gradient from x's other readers.
 
-    The addend has one pixel for every `addend_stride` of dx's, each way. Both sums have dx as their dy.
+    The addend has one pixel for every `addend_stride` of dx's, in both directions. `sums` and `shortcut_sums` are the
+    reductions of batch norms' backward, fused as an epilogue. Both have dx as their dy.
     """
 
     writes = ("dx",)
@@ -56,7 +57,10 @@ class ConvBackwardInput(Op):
 
 @dataclass(frozen=True, eq=False)
 class ConvBackwardWeights(AccumulatingOp):
-    """With a `fold`, x and `shape` are the folded convolution's, and dweight is not folded."""
+    """dweight += the convolution's weight gradient.
+
+    With a space-to-depth `fold`, x and `shape` are the folded convolution's, while dweight has the original layout.
+    """
 
     writes = ("dweight", "overflow")
     x: Tensor
@@ -69,6 +73,8 @@ class ConvBackwardWeights(AccumulatingOp):
 
 @dataclass(frozen=True, eq=False)
 class BiasBackward(AccumulatingOp):
+    """dbias += the sum of dy over all pixels."""
+
     writes = ("dbias", "overflow")
     dy: Tensor
     dbias: Tensor

@@ -1,4 +1,4 @@
-"""Ops that work value by value: addition, channel scale, dropout and dtype conversion."""
+"""Elementwise ops: addition, channel scale, dropout and dtype conversion."""
 
 from dataclasses import dataclass
 
@@ -57,7 +57,7 @@ class Dropout(Op):
 
 @dataclass(frozen=True, eq=False)
 class Convert(Op):
-    """y = x, between flat buffers of reals and of bf16. Ties round to even."""
+    """y = x, between a flat float buffer and a bf16 one, in either direction. Ties round to even."""
 
     x: Tensor
     y: Tensor

@@ -10,10 +10,14 @@ from kilonet.graph.tensor import HostArray, Tensor
 
 
 class MixupParams(NamedTuple):
-    """One image's row of the graph's `mixup_params`. In the box, its pixels are its partner's."""
+    """One image's row of the graph's `mixup_params`. Its partner is the image before it in the micro-batch.
+
+    `label_share` and `pixel_share` are mixup's lambda: the weight of the image's own label, and of its own pixels.
+    Inside the box, which is cutmix's, all pixels come from the partner.
+    """
 
     label_share: float = 1.0
-    pixel_share: float = 1.0  # outside the box
+    pixel_share: float = 1.0  # applies outside the box
     top: int = 0
     left: int = 0
     bottom: int = 0
@@ -22,7 +26,7 @@ class MixupParams(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Mix(Op):
-    """Of bytes, to the nearest byte."""
+    """Mixup and cutmix of uint8 images. The result is rounded to the nearest integer."""
 
     x: Tensor
     mixup_params: Tensor
@@ -30,20 +34,21 @@ class Mix(Op):
 
 
 def mix(x: HostArray, mixup_params: HostArray, y: HostArray, images: slice = slice(None)) -> None:
-    """That op on the host, for some of the images."""
+    """Computes the `Mix` op in NumPy, for those images of the micro-batch."""
     for image in range(len(x))[images]:
-        (share, *box), partner = mixup_params[image, 1:], x[image - 1]
+        params, partner = MixupParams(*mixup_params[image]), x[image - 1]
+        share = params.pixel_share
         y[image] = x[image] if share == 1 else np.rint(share * x[image] + (1 - share) * partner)
-        top, left, bottom, right = map(int, box)
+        top, left, bottom, right = map(int, (params.top, params.left, params.bottom, params.right))
         y[image, top:bottom, left:right] = partner[top:bottom, left:right]
 
 
 @dataclass(frozen=True, eq=False)
 class NormalizeImages(Op):
-    """y = x * scale + shift by channel, from bytes or reals.
+    """y = x * scale + shift for each channel, from uint8 or float images.
 
-    With a `fold`, each square of that side becomes one pixel, in row, column, colour order. The squares start `pad`
-    before the image, and hold zeros outside it.
+    A `fold` adds space-to-depth: each square of that side becomes one pixel, in row, column, colour order. The squares
+    start `pad` before the image, and hold zeros outside it.
     """
 
     x: Tensor
@@ -56,7 +61,7 @@ class NormalizeImages(Op):
 
 @dataclass(frozen=True, eq=False)
 class FoldWeights(Op):
-    """y = the weights x, folded as NormalizeImages folds."""
+    """y = the weights x, rearranged to match the space-to-depth of `NormalizeImages`."""
 
     x: Tensor
     y: Tensor

@@ -1,4 +1,4 @@
-"""Layout ops, which copy values to other positions. The backward of each is an op of its own kind."""
+"""Layout ops, which copy values to other positions. The backward of each is another op of the same type."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,9 +17,11 @@ class Span(NamedTuple):
     y_step: int = 1
 
     def reverse(self) -> "Span":
+        """The span that copies from y back to x."""
         return Span(self.length, self.y_start, self.x_start, self.y_step, self.x_step)
 
     def within_y(self) -> "Span":
+        """The span that copies y's positions onto themselves."""
         return self._replace(x_start=self.y_start, x_step=self.y_step)
 
     @property
@@ -32,6 +34,8 @@ class Span(NamedTuple):
 
 
 class Region(NamedTuple):
+    """The part of x that a `CopySlice` copies and where it goes in y, as a span along each axis."""
+
     rows: Span
     columns: Span
     channels: Span  # with steps of 1
@@ -58,10 +62,10 @@ class CopySlice(Op):
 
 @dataclass(frozen=True, eq=False)
 class Crop(Op):
-    """y = scale * a window of x + shift. In reverse, x is the window, and y is zero outside it.
+    """y = scale * a window of x + shift. With `reverse`, x is the window, and y is zero outside it.
 
-    Without keys the window is the central one. With them, the top 32 bits of derive(derive(key, salt), i) give each
-    image's top, left and mirror, for i = 0, 1, 2: as shares of the choices that there are.
+    Without keys the window is the central one. With them it is random: for i = 0, 1, 2, the top 32 bits of
+    derive(derive(key, salt), i), as a fraction of 2^32, choose each image's top, left and horizontal flip.
     """
 
     x: Tensor
@@ -76,7 +80,7 @@ class Crop(Op):
 
 @dataclass(frozen=True, eq=False)
 class Flatten(Op):
-    """y = each image of x as one pixel, in C,H,W order. In reverse, x is that pixel."""
+    """y = each image of x flattened to one pixel, in C,H,W order. With `reverse`, x is the flat one."""
 
     x: Tensor
     y: Tensor

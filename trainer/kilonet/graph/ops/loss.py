@@ -54,7 +54,7 @@ class SquaredError(Loss):
 
 @dataclass(frozen=True, eq=False)
 class LabelRank(Op):
-    """How many classes beat each image's label: top-k is a hit where this is under k.
+    """The rank of each image's label: how many classes score higher. Top-k is a hit where it is below k.
 
     Ties go to the lower class index, and a label that scores NaN comes last.
     """
@@ -66,11 +66,11 @@ class LabelRank(Op):
 
 
 def rank_labels(scores: HostArray, labels: HostArray) -> HostArray:
-    """The same on the host."""
-    own = scores[np.arange(len(scores)), labels][:, None]
+    """Computes the `LabelRank` op in NumPy, from (N, classes) scores."""
+    label_scores = scores[np.arange(len(scores)), labels][:, None]
     earlier = np.arange(scores.shape[1]) < labels[:, None]
-    beaten_by = ((scores > own) | ((scores == own) & earlier)).sum(axis=1)
-    return np.where(np.isnan(own[:, 0]), max(scores.shape[1], TOP_K), beaten_by)
+    beaten_by = ((scores > label_scores) | ((scores == label_scores) & earlier)).sum(axis=1)
+    return np.where(np.isnan(label_scores[:, 0]), max(scores.shape[1], TOP_K), beaten_by)
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,21 +4,19 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kilonet.graph.ops.activation import (
-    LINEAR,
-    Slopes,
-)
+from kilonet.graph.ops.activation import LINEAR, Slopes
 from kilonet.graph.ops.base import STATISTIC_SCALE, AccumulatingOp, Op
 from kilonet.graph.ops.parts import Gate, Normalization
-from kilonet.graph.ops.pooling import (
-    Unpooling,
-)
+from kilonet.graph.ops.pooling import Unpooling
 from kilonet.graph.tensor import Tensor
 
 
 @dataclass(frozen=True, eq=False)
 class BatchMoments(AccumulatingOp):
-    """moments = (mean, 1 / sqrt(variance + epsilon)) of x by channel. The sums get the mean and unbiased variance."""
+    """moments = (mean, 1 / sqrt(variance + epsilon)) of each channel of x.
+
+    For the running statistics, it also accumulates the mean and the unbiased variance into the gradient buffer.
+    """
 
     writes = ("moments", "mean_sum", "variance_sum", "overflow")
     fixed_scale = STATISTIC_SCALE
@@ -31,7 +29,7 @@ class BatchMoments(AccumulatingOp):
 
 @dataclass(frozen=True, eq=False)
 class RunningMoments(Op):
-    """The same moments from the running statistics."""
+    """moments = (mean, 1 / sqrt(variance + epsilon)) from the running statistics, as in eval mode."""
 
     writes = ("moments",)
     mean: Tensor
@@ -42,9 +40,10 @@ class RunningMoments(Op):
 
 @dataclass(frozen=True, eq=False)
 class BatchNorm(Op):
-    """y = slopes(xhat * scale + bias + residual), where xhat = (x - moments[0]) * moments[1].
+    """y = activation(xhat * scale + bias + residual), where xhat = (x - moments[0]) * moments[1].
 
-    Bit i of a byte of `signs` is set where the byte's channel i is positive.
+    `signs` is the activation mask for backward: one bit for each value of y, set where that is positive. A byte holds
+    eight channels, from its lowest bit up.
     """
 
     writes = ("y", "signs")
@@ -64,7 +63,10 @@ class BatchNorm(Op):
 
 @dataclass(frozen=True, eq=False)
 class BatchNormBackwardSums(AccumulatingOp):
-    """With g = gate(dy): dbias += sum(g), dscale += sum(g * xhat), and `means` holds both as means."""
+    """The reduction of batch norm's backward: dbias += sum(g) and dscale += sum(g * xhat), where g = gate(dy).
+
+    `means` gets the same two sums over `divisor`, for `BatchNormBackwardInput`.
+    """
 
     writes = ("means", "dscale", "dbias", "overflow")
     x: Tensor
@@ -79,13 +81,13 @@ class BatchNormBackwardSums(AccumulatingOp):
 
     @property
     def divisor(self) -> float:
-        """Of `means`. They are the gradient's path through the moments, which running statistics do not give it."""
+        """The number of pixels, or infinity with running statistics, since no gradient flows through those."""
         return float(self.x.pixels) if self.has_batch_moments else math.inf
 
 
 @dataclass(frozen=True, eq=False)
 class BatchNormBackwardInput(Op):
-    """dx = scale * moments[1] * (g - means[0] - xhat * means[1]), and dresidual = g."""
+    """dx = scale * moments[1] * (g - means[0] - xhat * means[1]) and dresidual = g, where g = gate(dy)."""
 
     writes = ("dx", "dresidual")
     x: Tensor
@@ -97,7 +99,7 @@ class BatchNormBackwardInput(Op):
     dx: Tensor
     dresidual: Tensor | None
     unpooling: Unpooling | None = None
-    shortcut: "BatchNormBackwardInput | None" = None  # another with the same g
+    shortcut: "BatchNormBackwardInput | None" = None  # the shortcut's batch norm, which has the same g
 
 
 NormBackward = BatchNormBackwardSums | BatchNormBackwardInput

@@ -1,4 +1,4 @@
-"""Parts that fusion folds into the ops of several families."""
+"""Parts that fusion folds into the ops of several families, as prologues and epilogues."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from kilonet.graph.tensor import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Normalization(Op):
-    """A part that stands for a BatchNorm whose output is not stored. It gives the very bits that would have been."""
+    """A prologue that recomputes a BatchNorm's output, which is then never stored. The result is bitwise identical."""
 
     writes = ()
     moments: Tensor
@@ -20,7 +20,10 @@ class Normalization(Op):
 
 @dataclass(frozen=True, eq=False)
 class Gate(Op):
-    """A part that takes dy back through the slopes. It finds y's signs in y, in bits, or by normalising x again."""
+    """The activation mask: a part that multiplies dy by the activation's slope.
+
+    It finds y's signs in y itself, in the bits of `signs`, or by normalising x again.
+    """
 
     writes = ()
     slopes: Slopes
@@ -29,4 +32,4 @@ class Gate(Op):
     norm: Normalization | None = None
 
 
-OPEN = Gate(LINEAR)
+OPEN = Gate(LINEAR)  # no mask

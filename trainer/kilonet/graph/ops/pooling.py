@@ -50,7 +50,7 @@ class MaxPoolBackward(Op):
 
 @dataclass(frozen=True, eq=False)
 class Unpooling(Op):
-    """A part that stands for a MaxPoolBackward: the op's dy is the pooled gradient."""
+    """A prologue that replaces a MaxPoolBackward. The op that has it takes the pooled gradient as its dy."""
 
     writes = ()
     argmax: Tensor
@@ -59,7 +59,7 @@ class Unpooling(Op):
 
 @dataclass(frozen=True, eq=False)
 class AvgPool(Op):
-    """Positions outside x count as zeros."""
+    """y = the mean of each window. Positions outside x count as zeros, as with PyTorch's count_include_pad."""
 
     x: Tensor
     y: Tensor
@@ -78,12 +78,12 @@ class AvgPoolBackward(Op):
 
 @dataclass(frozen=True, eq=False)
 class Blur(Op):
-    """Each channel under the filter (1, 2, 1) / 4 both ways, with zeros outside. This op is its own backward."""
+    """Filters each channel with (1, 2, 1) / 4 along both axes, with zero padding. This op is its own backward."""
 
     x: Tensor
     y: Tensor
 
 
 def blur_weights(channels: int) -> HostArray:
-    """Of the depthwise convolution that does the same."""
+    """The weights of the depthwise convolution that equals `Blur`, in PyTorch's layout."""
     return np.tile(np.outer([1, 2, 1], [1, 2, 1]) / 16, (channels, 1, 1, 1))

@@ -1,6 +1,7 @@
-"""The ops that end an update. All work in place on the flat buffers, in chunks that each belong to one tensor.
+"""The ops of an optimiser step. All work in place on the flat buffers, in chunks that each belong to one tensor.
 
-`counts` is RecordTotals's: from the update that diverged on, no op changes the state. `settings` is a Settings.
+`counts` is written by `RecordTotals`: once an update has diverged, no op changes the weights or the optimiser's state.
+`settings` holds the fields of a `Settings`.
 """
 
 from dataclasses import dataclass
@@ -11,21 +12,21 @@ from kilonet.graph.tensor import DType, MemorySpace, Tensor
 
 
 class Settings(NamedTuple):
-    """What changes from one update to the next."""
+    """The scalars that change from one update to the next."""
 
     lr: float
     mean_scale: float  # 1 / the number of micro-batches
     first_correction: float = 1.0  # Adam's 1 / (1 - beta1^t)
     second_correction: float = 1.0
-    average_share: float = 1.0
+    average_share: float = 1.0  # 1 - the EMA's decay
 
 
 @dataclass(frozen=True, eq=False)
 class RecordTotals(Op):
-    """Moves an update's totals to `latest`, with NaN for the loss if `overflow` was raised, and clears both.
+    """Moves an update's loss, top-1 and top-5 from the gradient buffer to `latest`, and clears them and `overflow`.
 
-    `counts` is (updates, updates before the first such loss or any other that was not finite). The device keeps count
-    so that the host can name that update without waiting for every one.
+    The loss becomes NaN if `overflow` was set. `counts` is (all updates, updates before the first loss that was not
+    finite). The device counts, so that the host can name the update that diverged without waiting for every one.
     """
 
     writes = ("totals", "overflow", "latest", "counts")
@@ -37,7 +38,7 @@ class RecordTotals(Op):
 
 @dataclass(frozen=True, eq=False)
 class ChunkSquares(Op):
-    """y = for each chunk, the sums of the squares of the weights and of x, which is the sums or a direction."""
+    """y = each chunk's sum of squares of the weights, and of x, which is the gradient buffer or Adam's direction."""
 
     weights: Tensor
     x: Tensor
@@ -46,7 +47,7 @@ class ChunkSquares(Op):
 
 @dataclass(frozen=True, eq=False)
 class TensorSquares(Op):
-    """y = the same for each tensor, from the chunks between its two `bounds`."""
+    """y = each tensor's two sums of squares, added up from the chunks between its two `bounds`."""
 
     x: Tensor
     bounds: Tensor
@@ -55,7 +56,7 @@ class TensorSquares(Op):
 
 @dataclass(frozen=True, eq=False)
 class Clip(Op):
-    """y = what the gradients are multiplied by to bring their norm within `max_norm`, as in PyTorch."""
+    """y = the factor that brings the gradients' norm within `max_norm`, as in PyTorch's clip_grad_norm_."""
 
     squares: Tensor
     y: Tensor
@@ -64,7 +65,10 @@ class Clip(Op):
 
 @dataclass(frozen=True, eq=False)
 class Trust(Op):
-    """y = for each tensor, coefficient * |w| / (clip * |x| + weight_decay * |w| + epsilon), or 1 if a norm is 0."""
+    """y = each tensor's trust ratio, for LARS and LAMB.
+
+    That is coefficient * |w| / (clip * |x| + weight_decay * |w| + epsilon), or 1 if either norm is 0.
+    """
 
     squares: Tensor
     clip: Tensor | None
@@ -76,9 +80,9 @@ class Trust(Op):
 
 @dataclass(frozen=True, eq=False)
 class AdamDirection(Op):
-    """Moves both moments, and sets direction = the first / (the root of the second + epsilon) + decay * weights.
+    """Updates Adam's moments, and sets direction = first / (sqrt(second) + epsilon) + weight_decay * weights.
 
-    `l2` times the weights is added to the gradient before that.
+    The moments in that formula are bias-corrected. `l2` times the weights is added to the gradient beforehand.
     """
 
     writes = ("first", "second", "direction")
@@ -99,11 +103,11 @@ class AdamDirection(Op):
 
 @dataclass(frozen=True, eq=False)
 class Update(Op):
-    """Moves the weights as PyTorch's SGD does, or else along `direction`. It leaves the sums at zero.
+    """Updates the weights as PyTorch's SGD does, or else along `direction`, and zeroes the gradient buffer.
 
-    Running statistics move toward their mean over the micro-batches. `operands`, where there are any, get the new
-    weights in the operands' number format. `roles`, `lr_scales` and `owners` have a value for each chunk. A decayed
-    chunk's gradient with its decay, or its direction, is multiplied by its owner's entry in `trusts`.
+    Running statistics move toward their mean over the micro-batches. `operands` is the bf16 copy of the weights, if
+    there is one, and is refreshed. `roles`, `lr_scales` and `owners` have a value for each chunk. In a chunk with
+    weight decay, the gradient with its decay, or the direction, is multiplied by trusts[owners[chunk]].
     """
 
     writes = ("weights", "operands", "velocity", "gradients")
@@ -127,7 +131,7 @@ class Update(Op):
 
 @dataclass(frozen=True, eq=False)
 class Average(Op):
-    """Moves the average of the weights and running statistics by the settings' share toward them."""
+    """Updates the EMA of the weights and running statistics: average += average_share * (weights - average)."""
 
     writes = ("average",)
     weights: Tensor
@@ -138,7 +142,7 @@ class Average(Op):
 
 @dataclass(frozen=True, eq=False)
 class Swap(Op):
-    """Exchanges the weights and their average, so that passes use the other."""
+    """Exchanges the weights and their EMA, so that the network can be evaluated with the EMA."""
 
     writes = ("weights", "operands", "average")
     weights: Tensor
@@ -147,4 +151,5 @@ class Swap(Op):
 
 
 def flat_buffer(name: str, size: int, dtype: DType = DType.REAL, space: MemorySpace = MemorySpace.WEIGHTS) -> Tensor:
+    """Describes a one-dimensional buffer without padding."""
     return Tensor(name, (size,), dtype, space, channel_axes=())

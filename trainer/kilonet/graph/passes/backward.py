@@ -10,19 +10,19 @@ from kilonet.graph.tensor import MemorySpace, Tensor
 
 
 def with_backward(forward: list[Op], batch: int, without_gradient: Set[str]) -> dict[Op, Op]:
-    """The ops of one training pass over part of a batch, in order, each with the forward op that it comes from.
+    """Returns the ops of one micro-batch's forward and backward pass in order, each mapped to its forward op.
 
-    1/batch enters where the first gradient is computed, in the loss, and every other gradient inherits it.
+    1/batch is applied to the loss's gradient, and every other gradient inherits it.
     """
-    *body, loss, place = forward
-    assert isinstance(loss, ops.Loss) and isinstance(place, ops.LabelRank)
+    *body, loss, label_rank = forward
+    assert isinstance(loss, ops.Loss) and isinstance(label_rank, ops.LabelRank)
     tape = _Tape(body, without_gradient)
     dx = _gradient_of(loss.x)
     tape.gradients[loss.x] = dx
-    accumulate_metrics = ops.AccumulateMetrics(loss.losses, place.label_ranks, TOTALS, 1 / batch)
+    accumulate_metrics = ops.AccumulateMetrics(loss.losses, label_rank.label_ranks, TOTALS, 1 / batch)
     origins = {op: op for op in body} | {
         replace(loss, dx=dx, gradient_scale=1 / batch): loss,
-        place: place,
+        label_rank: label_rank,
         accumulate_metrics: loss,
     }
     for op in reversed(body):
@@ -37,7 +37,10 @@ def _gradient_of(tensor: Tensor) -> Tensor:
 
 
 class _Tape:
-    """Each gradient tensor is written once: a second contribution makes a new tensor that holds the sum."""
+    """Reverse-mode differentiation, one op at a time.
+
+    Each gradient tensor is written once: a second contribution makes a new tensor that holds the sum.
+    """
 
     def __init__(self, forward: list[Op], without_gradient: Set[str]) -> None:
         self._without_gradient = without_gradient
@@ -45,47 +48,48 @@ class _Tape:
         self.backward: list[Op] = []
         self.gradients: dict[Tensor, Tensor] = {}
         # Only what depends on a parameter needs a gradient, so the images get none.
-        self.learned: set[Tensor] = set()
+        self.requires_grad: set[Tensor] = set()
         for op in forward:
-            if any(self._is_learned_weight(tensor) or tensor in self.learned for tensor in op.inputs()):
-                self.learned.update(op.outputs())
+            if any(self._is_trainable(tensor) or tensor in self.requires_grad for tensor in op.inputs()):
+                self.requires_grad.update(op.outputs())
 
     def reverse(self, op: Op) -> None:
+        """Appends the op's backward ops to `backward`, if its output has a gradient."""
         y = op.tensors().get("y")
-        if y not in self.gradients or y not in self.learned:
+        if y not in self.gradients or y not in self.requires_grad:
             return
         dy = self.gradients.pop(y)
         match op:
             case ops.Conv():
-                self._conv(op, self._through(op.slopes, y, dy))
-            case ops.BatchNorm() if self._is_learned_weight(op.scale):
+                self._conv(op, self._activation_backward(op.slopes, y, dy))
+            case ops.BatchNorm() if self._is_trainable(op.scale):
                 self._batch_norm(op, dy)
             case ops.BatchNorm(residual=Tensor() as residual):
-                self._contribute(residual, self._through(op.slopes, y, dy))
+                self._contribute(residual, self._activation_backward(op.slopes, y, dy))
             case ops.Add():
-                dsum = self._through(op.slopes, y, dy)
+                dsum = self._activation_backward(op.slopes, y, dy)
                 self._contribute(op.x, dsum)
                 self._contribute(op.other, dsum)
             case ops.Activate():
-                self._contribute(op.x, self._through(op.slopes, y, dy))
+                self._contribute(op.x, self._activation_backward(op.slopes, y, dy))
             case ops.ScaleChannels():
                 self._scale_channels(op, dy)
             case ops.CopySlice():
-                self._place(op, dy)
+                self._copy_slice(op, dy)
             case _:
                 x = op.tensors()["x"]
                 dx = _gradient_of(x)
                 self.backward.append(_parameterless_backward(op, dy, dx))
                 self._contribute(x, dx)
 
-    def _is_learned_weight(self, tensor: Tensor) -> bool:
+    def _is_trainable(self, tensor: Tensor) -> bool:
         return tensor.space is MemorySpace.WEIGHTS and tensor.name not in self._without_gradient
 
     def _conv(self, op: ops.Conv, dy: Tensor) -> None:
         if op.bias is not None:
             self.backward.append(ops.BiasBackward(dy, op.bias.gradient()))
         self.backward.append(ops.ConvBackwardWeights(op.x, dy, op.weight.gradient(), op.shape))
-        if op.x in self.learned:
+        if op.x in self.requires_grad:
             dx = _gradient_of(op.x)
             self.backward.append(ops.ConvBackwardInput(dy, op.weight, self.gradients.get(op.x), dx, op.shape))
             self.gradients[op.x] = dx
@@ -109,9 +113,9 @@ class _Tape:
         self._contribute(op.factors, dfactors)
         self._contribute(op.x, dx)
 
-    def _place(self, op: ops.CopySlice, dy: Tensor) -> None:
-        self._send_part(dy, op.x, ops.Region(*(span.reverse() for span in op.region)), op.scale)
-        if op.base is None or op.base not in self.learned:
+    def _copy_slice(self, op: ops.CopySlice, dy: Tensor) -> None:
+        self._contribute_slice(dy, op.x, ops.Region(*(span.reverse() for span in op.region)), op.scale)
+        if op.base is None or op.base not in self.requires_grad:
             return
         if op.base_scale != 1:
             scaled, region = _gradient_of(op.y), ops.Region(*(span.within_y() for span in op.region))
@@ -120,15 +124,15 @@ class _Tape:
         if op.base.shape == dy.shape:
             self._contribute(op.base, dy)
         else:
-            self._send_part(dy, op.base, ops.Region.of_channels(dy, ops.Span(op.base.channels)), 1)
+            self._contribute_slice(dy, op.base, ops.Region.of_channels(dy, ops.Span(op.base.channels)), 1)
 
-    def _send_part(self, dy: Tensor, tensor: Tensor, region: ops.Region, scale: float) -> None:
-        if tensor in self.learned:
+    def _contribute_slice(self, dy: Tensor, tensor: Tensor, region: ops.Region, scale: float) -> None:
+        if tensor in self.requires_grad:
             total = _gradient_of(tensor)
             self.backward.append(ops.CopySlice(dy, self.gradients.get(tensor), total, region, scale))
             self.gradients[tensor] = total
 
-    def _through(self, slopes: Slopes, y: Tensor, dy: Tensor) -> Tensor:
+    def _activation_backward(self, slopes: Slopes, y: Tensor, dy: Tensor) -> Tensor:
         if slopes == LINEAR:
             return dy
         dx = _gradient_of(y)
@@ -136,7 +140,7 @@ class _Tape:
         return dx
 
     def _contribute(self, tensor: Tensor, gradient: Tensor) -> None:
-        if tensor not in self.learned:
+        if tensor not in self.requires_grad:
             return
         if tensor in self.gradients:
             total = _gradient_of(tensor)

@@ -1,4 +1,4 @@
-"""Runs the passes and gives every short-lived tensor a place in one arena."""
+"""Runs the passes, and gives every activation and activation gradient an offset in one arena, by its lifetime."""
 
 import bisect
 from collections.abc import Set
@@ -18,6 +18,8 @@ ALIGNMENT_BYTES = 256
 
 @dataclass(frozen=True)
 class Plan:
+    """The ops of one pass in their final form, and the layout of its arena. It needs no device."""
+
     graph: Graph
     storage: Storage
     ops: list[Op]
@@ -30,7 +32,10 @@ class Plan:
 def make_plan(
     graph: Graph, storage: Storage, batch: int, fusions: Set[str], *, exact: bool = False, reuse_buffers: bool = True
 ) -> Plan:
-    """`batch` is the number of images that a training graph's gradients are averaged over."""
+    """Fuses a graph, differentiates it if it is for training, and plans its memory.
+
+    `batch` is the number of images that the gradients are averaged over. `exact` accumulates them in fixed point.
+    """
     sequence = _fused_ops(graph, batch, fusions, exact)
     ops = sequence.ops()
     last_use = {tensor: index for index, op in enumerate(ops) for tensor in op.tensors().values()}
@@ -41,13 +46,13 @@ def make_plan(
         for tensor in (*graph.inputs, *last_use)
         if tensor.space is MemorySpace.ARENA
     }
-    offsets = {tensor: arena.take(sizes[tensor]) for tensor in graph.inputs}
+    offsets = {tensor: arena.allocate(sizes[tensor]) for tensor in graph.inputs}
     for index, op in enumerate(ops):
-        offsets |= {tensor: arena.take(sizes[tensor]) for tensor in op.outputs() if tensor in sizes}
+        offsets |= {tensor: arena.allocate(sizes[tensor]) for tensor in op.outputs() if tensor in sizes}
         live_bytes.append(arena.size - sum(end - start for start, end in arena.gaps))
         for tensor in dict.fromkeys(op.tensors().values()):
             if reuse_buffers and tensor in sizes and tensor not in kept and last_use[tensor] == index:
-                arena.give_back(offsets[tensor], sizes[tensor])
+                arena.free(offsets[tensor], sizes[tensor])
     return Plan(graph, storage, ops, list(map(sequence.origin, ops)), live_bytes, offsets, arena.size)
 
 
@@ -73,7 +78,7 @@ class _Arena:
         self.size = 0
         self.gaps: list[tuple[int, int]] = []  # (start, end), sorted and never touching
 
-    def take(self, nbytes: int) -> int:
+    def allocate(self, nbytes: int) -> int:
         fitting = [(end - start, start, end) for start, end in self.gaps if end - start >= nbytes]
         if not fitting:
             start = self.gaps.pop()[0] if self.gaps and self.gaps[-1][1] == self.size else self.size
@@ -85,7 +90,7 @@ class _Arena:
             bisect.insort(self.gaps, (start + nbytes, end))
         return start
 
-    def give_back(self, start: int, nbytes: int) -> None:
+    def free(self, start: int, nbytes: int) -> None:
         end = start + nbytes
         index = bisect.bisect(self.gaps, (start, end))
         if index < len(self.gaps) and self.gaps[index][0] == end:

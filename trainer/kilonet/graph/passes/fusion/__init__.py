@@ -1,4 +1,4 @@
-"""Passes that save trips through memory, by the names that a recipe's `fusion` gives them."""
+"""Fusion passes, which save memory traffic. Each has the name by which a recipe's `fusion` section switches it."""
 
 from collections.abc import Callable
 
@@ -10,13 +10,13 @@ ACTIVATIONS = "activations"
 
 # In order. A batch norm can become a prologue only once no mask is read from its output.
 LATE_PASSES: dict[str, Callable[[OpSequence], None]] = {
-    "masks": backward.shrink_masks,
-    "backward_sums": backward.sum_in_input_gradients,
+    "masks": backward.shrink_activation_masks,
+    "backward_sums": backward.fuse_into_input_gradients,
     "pooling": backward.unpool_in_batch_norm,
-    "shortcuts": backward.slim_shortcuts,
-    "prologues": forward.normalize_on_reading,
-    "statistics": forward.take_moments_in_convolutions,
-    "stem": stem.fold_space_into_depth,
+    "shortcuts": backward.optimize_projection_shortcuts,
+    "prologues": forward.fuse_norm_prologues,
+    "statistics": forward.fuse_statistics,
+    "stem": stem.space_to_depth,
 }
 
 ALL_FUSIONS = frozenset({ACTIVATIONS, *LATE_PASSES})

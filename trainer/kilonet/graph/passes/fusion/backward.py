@@ -1,15 +1,18 @@
-"""Passes over the gradient ops."""
+"""Fusion passes over the backward ops."""
 
 from dataclasses import replace
 
 from kilonet.graph import ops
-from kilonet.graph.passes.fusion.eligibility import reads_by_channel
+from kilonet.graph.passes.fusion.eligibility import has_channel_columns
 from kilonet.graph.passes.fusion.sequence import OpSequence
 from kilonet.graph.tensor import DType, Tensor, ceil_div
 
 
-def shrink_masks(sequence: OpSequence) -> None:
-    """Batch norm's backward reads x anyway, so it can find y's signs again. After a residual they are kept as bits."""
+def shrink_activation_masks(sequence: OpSequence) -> None:
+    """Stops backward from reading a batch norm's output just for the activation mask.
+
+    Backward reads x anyway, so it can recompute y's signs. After a residual it cannot, and they are stored as bits.
+    """
     for norm in sequence.each(ops.BatchNorm):
         gated = [op for op in sequence.readers(norm.y) if isinstance(op, ops.NormBackward) and op.gate.y is norm.y]
         if not gated:
@@ -25,8 +28,8 @@ def shrink_masks(sequence: OpSequence) -> None:
             sequence.replace(op, replace(op, gate=gate))
 
 
-def sum_in_input_gradients(sequence: OpSequence) -> None:
-    """A convolution's input gradient applies the mask before it stores, and takes batch norm's sums on the way."""
+def fuse_into_input_gradients(sequence: OpSequence) -> None:
+    """Fuses the activation mask and batch norm's backward sums into the epilogue of a convolution's input gradient."""
     for conv in sequence.each(ops.ConvBackwardInput):
         if conv.shape.groups > 1:
             continue
@@ -35,11 +38,11 @@ def sum_in_input_gradients(sequence: OpSequence) -> None:
                 sequence.remove(activation)
                 sequence.replace(conv, replace(conv, dx=activation.dx, gate=ops.Gate(slopes, activation.y)))
             case [ops.BatchNormBackwardSums() as sums, ops.BatchNormBackwardInput() as gradient]:
-                if reads_by_channel(conv.dx, conv.weight, conv.shape):
-                    _take_sums(sequence, conv, sums, gradient)
+                if has_channel_columns(conv.dx, conv.weight, conv.shape):
+                    _fuse_backward_sums(sequence, conv, sums, gradient)
 
 
-def _take_sums(
+def _fuse_backward_sums(
     sequence: OpSequence,
     conv: ops.ConvBackwardInput,
     sums: ops.BatchNormBackwardSums,
@@ -53,12 +56,12 @@ def _take_sums(
     shortcut = next((op for op in readers if isinstance(op, ops.BatchNormBackwardSums) and op.gate is ops.OPEN), None)
     if shortcut:
         sequence.remove(shortcut)
-    own = replace(sums, dy=masked, gate=ops.OPEN)
-    sequence.replace(conv, replace(conv, dx=masked, gate=sums.gate, sums=own, shortcut_sums=shortcut))
+    fused_sums = replace(sums, dy=masked, gate=ops.OPEN)
+    sequence.replace(conv, replace(conv, dx=masked, gate=sums.gate, sums=fused_sums, shortcut_sums=shortcut))
 
 
 def unpool_in_batch_norm(sequence: OpSequence) -> None:
-    """Max pooling's input gradient is mostly zeros, so batch norm's backward gathers it from the pooled one."""
+    """Makes batch norm's backward gather its dy from the pooled gradient, as max pooling's dx is mostly zeros."""
     for pool in sequence.each(ops.MaxPoolBackward):
         match sequence.readers(pool.dx):
             case [ops.BatchNormBackwardSums() as sums, ops.BatchNormBackwardInput() as gradient]:
@@ -68,35 +71,37 @@ def unpool_in_batch_norm(sequence: OpSequence) -> None:
                 sequence.replace(gradient, replace(gradient, dy=pool.dy, unpooling=unpooling))
 
 
-def slim_shortcuts(sequence: OpSequence) -> None:
-    """For a shortcut with a convolution and a batch norm of its own."""
+def optimize_projection_shortcuts(sequence: OpSequence) -> None:
+    """Saves memory traffic in the backward of a shortcut that has its own convolution and batch norm."""
     for conv in sequence.each(ops.ConvBackwardInput):
-        _leave_out_zeros(sequence, conv)
+        _store_addend_densely(sequence, conv)
     for gradient in sequence.each(ops.BatchNormBackwardInput):
-        _share_reading(sequence, gradient)
+        _merge_with_shortcut(sequence, gradient)
 
 
-def _leave_out_zeros(sequence: OpSequence, conv: ops.ConvBackwardInput) -> None:
-    """A strided 1x1 convolution sends a gradient to few pixels. As another's addend, only those are stored."""
+def _store_addend_densely(sequence: OpSequence, conv: ops.ConvBackwardInput) -> None:
+    """Stores only the non-zero pixels of a strided 1x1 convolution's dx, where that is another one's addend."""
     stride, pad, _ = conv.shape
     if stride == 1 or pad or conv.weight.shape[1:3] != (1, 1) or conv.addend or conv.sums or conv.gate is not ops.OPEN:
         return
     match sequence.readers(conv.dx):
         case [ops.ConvBackwardInput() as reader] if reader.dy is not conv.dx:
-            if reads_by_channel(reader.dx, reader.weight, reader.shape):
+            if has_channel_columns(reader.dx, reader.weight, reader.shape):
                 dense = Tensor(conv.dx.name, (*conv.dy.shape[:3], conv.dx.channels))
                 sequence.replace(conv, replace(conv, dx=dense, shape=conv.shape._replace(stride=1)))
                 sequence.replace(reader, replace(reader, addend=dense, addend_stride=stride))
 
 
-def _share_reading(sequence: OpSequence, first: ops.BatchNormBackwardInput) -> None:
+def _merge_with_shortcut(sequence: OpSequence, first: ops.BatchNormBackwardInput) -> None:
+    """Merges the input gradients of two batch norms that have the same dy, so that it is read once."""
+
     def is_plain(op: ops.BatchNormBackwardInput) -> bool:
         return op.gate is ops.OPEN and not (op.unpooling or op.dresidual or op.shortcut)
 
     for second in sequence.readers(first.dy):
         if isinstance(second, ops.BatchNormBackwardInput) and is_plain(first) and is_plain(second):
             summing = sequence.writer(second.means)
-            if summing and sequence.place(summing) < sequence.place(first) < sequence.place(second):
+            if summing and sequence.position(summing) < sequence.position(first) < sequence.position(second):
                 sequence.remove(second)
                 sequence.replace(first, replace(first, shortcut=second))
                 return

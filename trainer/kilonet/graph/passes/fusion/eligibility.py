@@ -1,21 +1,25 @@
-"""Which convolutions can take on a batch norm's work."""
+"""Which convolutions a batch norm can be fused into."""
 
 from kilonet.graph.ops import ConvShape
 from kilonet.graph.tensor import Tensor, ceil_div
 
-# A product reads each input once for each tap that reaches it and each tile of about this many filters.
+# A GEMM reads each input once for each tap that reaches it and each tile of about this many filters.
 _TILE_FILTERS = 128
-# An estimate for an H100: past this many readings, normalising at each costs more than storing the result once.
-_MOST_READINGS = 4
+# An estimate for an H100: past this many reads, normalising at each one costs more than storing the result once.
+_MAX_READS = 4
 
 
-def reads_by_channel(x: Tensor, weight: Tensor, shape: ConvShape) -> bool:
-    """Not where it has groups, nor where it takes a whole image as one row, as a connected layer does."""
+def has_channel_columns(x: Tensor, weight: Tensor, shape: ConvShape) -> bool:
+    """Whether the convolution's GEMM sees x as pixels by channels, as per-channel prologues and epilogues need.
+
+    It does not if it has groups, or takes a whole image as one row, as a fully connected layer does.
+    """
     kernel = weight.shape[1:3]
     return shape.groups == 1 and (kernel == (1, 1) or kernel != x.shape[1:3] or shape.pad > 0)
 
 
-def normalizes_cheaply(x: Tensor, weight: Tensor, shape: ConvShape) -> bool:
+def is_prologue_cheap(x: Tensor, weight: Tensor, shape: ConvShape) -> bool:
+    """Whether normalising x each time that the convolution reads it costs less than storing the result."""
     filters, rows, columns, _ = weight.shape
-    readings = rows * columns / shape.stride**2 * ceil_div(filters, _TILE_FILTERS)
-    return reads_by_channel(x, weight, shape) and readings <= _MOST_READINGS
+    reads = rows * columns / shape.stride**2 * ceil_div(filters, _TILE_FILTERS)
+    return has_channel_columns(x, weight, shape) and reads <= _MAX_READS

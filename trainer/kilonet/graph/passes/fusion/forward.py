@@ -1,14 +1,15 @@
-"""Moves a batch norm's forward work into the ops on either side of it."""
+"""Fuses a batch norm's forward work into the ops on either side of it."""
 
 from dataclasses import replace
 
 from kilonet.graph import ops
 from kilonet.graph.ops import Op
-from kilonet.graph.passes.fusion.eligibility import normalizes_cheaply
+from kilonet.graph.passes.fusion.eligibility import is_prologue_cheap
 from kilonet.graph.passes.fusion.sequence import OpSequence
 
 
-def take_moments_in_convolutions(sequence: OpSequence) -> None:
+def fuse_statistics(sequence: OpSequence) -> None:
+    """Computes a batch norm's statistics in the epilogue of the convolution before it."""
     for moments in sequence.each(ops.BatchMoments):
         conv = sequence.writer(moments.x)
         if isinstance(conv, ops.Conv) and conv.shape.groups == 1 and conv.statistics is None:
@@ -16,24 +17,24 @@ def take_moments_in_convolutions(sequence: OpSequence) -> None:
             sequence.replace(conv, replace(conv, statistics=moments))
 
 
-def normalize_on_reading(sequence: OpSequence) -> None:
-    """A batch norm's output is never stored if its one reader, and that reader's weight gradient, can compute it."""
+def fuse_norm_prologues(sequence: OpSequence) -> None:
+    """Turns a batch norm into a prologue of its only reader, and of that reader's weight gradient, where they can."""
     for norm in sequence.each(ops.BatchNorm):
         readers = sequence.readers(norm.y)
         if norm.residual is not None or sum(not isinstance(op, ops.ConvBackwardWeights) for op in readers) != 1:
             continue
-        rewritten = [new for reader in readers if (new := _reading_through(norm, reader))]
+        rewritten = [new for reader in readers if (new := _with_prologue(norm, reader))]
         if len(rewritten) == len(readers):
             sequence.remove(norm)
             for reader, new in zip(readers, rewritten, strict=True):
                 sequence.replace(reader, new)
 
 
-def _reading_through(norm: ops.BatchNorm, reader: Op) -> Op | None:
+def _with_prologue(norm: ops.BatchNorm, reader: Op) -> Op | None:
     prologue = norm.normalization()
     match reader:
         case ops.Conv(weight=weight) | ops.ConvBackwardWeights(dweight=weight):
-            if normalizes_cheaply(reader.x, weight, reader.shape):
+            if is_prologue_cheap(reader.x, weight, reader.shape):
                 return replace(reader, x=norm.x, prologue=prologue)
         case ops.MaxPool():
             return replace(reader, x=norm.x, prologue=prologue)

@@ -1,4 +1,4 @@
-"""Space-to-depth for a strided first convolution, which would otherwise multiply five zeros for each three colours."""
+"""Space-to-depth for a strided first convolution, whose three channels would otherwise be padded with five of zeros."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ _STORED_MULTIPLE = 8
 _COLOURS = 3
 
 
-def fold_space_into_depth(sequence: OpSequence) -> None:
+def space_to_depth(sequence: OpSequence) -> None:
     for normalize in sequence.each(ops.NormalizeImages):
         match sequence.readers(normalize.y):
             case [ops.Conv() as conv]:
@@ -25,8 +25,8 @@ def _fold(
     side, pad, groups = conv.shape
     filters, kernel_rows, kernel_columns, colours = conv.weight.shape
     down, across, channels = ceil_div(kernel_rows, side), ceil_div(kernel_columns, side), side * side * colours
-    folded_depth = down * across * round_up(channels, _STORED_MULTIPLE)
-    if groups > 1 or colours != _COLOURS or folded_depth >= kernel_rows * kernel_columns * _STORED_MULTIPLE:
+    folded_k = down * across * round_up(channels, _STORED_MULTIPLE)
+    if groups > 1 or colours != _COLOURS or folded_k >= kernel_rows * kernel_columns * _STORED_MULTIPLE:
         return
     images, rows, columns, _ = conv.y.shape
     x = Tensor(conv.x.name, (images, rows + down - 1, columns + across - 1, channels))
