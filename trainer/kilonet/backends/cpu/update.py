@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kilonet.backends.base import Call
-from kilonet.backends.cpu.binding import Binder, bind, rows_of
+from kilonet.backends.cpu.binding import Binder, bind
 from kilonet.backends.cpu.compiling import compiled, inlined
 from kilonet.backends.cpu.threads import partition_rows
 from kilonet.graph import ops
@@ -52,9 +52,13 @@ class _AdamOptions(NamedTuple):
     l2: float
 
 
-def _chunked(binder: Binder, size: int, *tensors: Tensor | None) -> list[HostArray | None]:
-    """The first `size` elements of each flat buffer, as a matrix with one chunk in each row."""
-    return [binder.array(tensor)[:size].reshape(-1, CHUNK) if tensor else None for tensor in tensors]
+def _by_chunk(binder: Binder, buffer: Tensor, size: int) -> HostArray:
+    """The first `size` elements of a flat buffer, as a matrix with one chunk in each row."""
+    return binder.array(buffer)[:size].reshape(-1, CHUNK)
+
+
+def _chunked(binder: Binder, size: int, *buffers: Tensor) -> list[HostArray | None]:
+    return [_by_chunk(binder, buffer, size) for buffer in buffers]
 
 
 def _or_ones(binder: Binder, tensor: Tensor | None, size: int = 1) -> HostArray:
@@ -69,7 +73,9 @@ def _step_of(binder: Binder, op: ops.Update | ops.AdamDirection) -> _Step:
 @bind.register
 def _bind_update(op: ops.Update, binder: Binder) -> list[Call]:
     chunks = op.roles.shape[0]
-    buffers = _chunked(binder, op.weights.shape[0], op.weights, op.velocity, op.gradients, op.direction)
+    weights, velocity, gradients = (
+        _by_chunk(binder, buffer, op.weights.shape[0]) for buffer in (op.weights, op.velocity, op.gradients)
+    )
     roles, lr_scales = binder.array(op.roles), _or_ones(binder, op.lr_scales, chunks)
     owners = binder.array(op.owners) if op.owners else np.zeros(chunks, np.int32)
     momentum, weight_decay, statistics_momentum = binder.scalars((op.momentum, op.weight_decay, op.statistics_momentum))
@@ -78,7 +84,8 @@ def _bind_update(op: ops.Update, binder: Binder) -> list[Call]:
 
     def call_for(rows: slice) -> Call:
         tables = _ChunkTables(roles[rows], lr_scales[rows], owners[rows])
-        return partial(_update, *rows_of(buffers, rows), tables, step, options)
+        direction = _by_chunk(binder, op.direction, op.weights.shape[0])[rows] if op.direction else None
+        return partial(_update, weights[rows], velocity[rows], gradients[rows], direction, tables, step, options)
 
     return [binder.threads.parallel([[call_for(rows)] for rows in partition_rows(chunks, CHUNK)])]
 
