@@ -1,4 +1,4 @@
-"""Times the opening of an index, and its memory, for ImageNet's count of samples as class folders and as a list."""
+"""Measures the time and memory to open a data set of ImageNet's size, as class folders and as a list."""
 
 import argparse
 import math
@@ -9,9 +9,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-CLASSES, IMAGES_A_CLASS = 1000, 1282
+CLASSES, IMAGES_PER_CLASS = 1000, 1282
 
-# In a process of its own, so that the peak is of this alone.
+# In a process of its own, so that the peak memory is that of opening alone.
 OPENING = """
 import sys, time
 from pathlib import Path
@@ -28,17 +28,21 @@ print(f"{len(data.train):,} samples in {time.perf_counter() - start:.2f} s and {
 
 
 def write_folders(root: Path) -> list[str]:
-    """Sparse files with ImageNet's names and sizes, so that the search for copies has work. Returns a list's lines."""
-    lines, draws = [], random.Random(0)
+    """Writes sparse files with ImageNet's names and sizes, and returns the lines of a train.txt for them.
+
+    The sizes vary as real ones do, so that the search for duplicates has work to do.
+    """
+    lines, rng = [], random.Random(0)
     for label in range(CLASSES):
         wnid = f"n{label:08d}"
-        for split, count in (("train", IMAGES_A_CLASS), ("val", 50)):
+        for split, count in (("train", IMAGES_PER_CLASS), ("val", 50)):
             (root / split / wnid).mkdir(parents=True)
             for index in range(count):
                 with (root / split / wnid / f"{wnid}_{10000 + index}.JPEG").open("wb") as file:
-                    file.write(draws.randbytes(8 * (split == "val")))  # or they would be copies
-                    file.truncate(round(draws.lognormvariate(math.log(100_000), 0.6)))
-        lines += [f"{wnid}/{wnid}_{10000 + index}.JPEG {label}\n" for index in range(IMAGES_A_CLASS)]
+                    if split == "val":
+                        file.write(rng.randbytes(8))  # or they would be duplicates of training files
+                    file.truncate(round(rng.lognormvariate(math.log(100_000), 0.6)))
+        lines += [f"{wnid}/{wnid}_{10000 + index}.JPEG {label}\n" for index in range(IMAGES_PER_CLASS)]
     return lines
 
 

@@ -12,7 +12,7 @@ from tests.support.datasets import contents
 
 
 def saved_advice(lines, folder):
-    """The dataset.yaml that stands under a message, saved as it was printed."""
+    """Saves the dataset.yaml that is printed under an error message, and returns its path."""
     assert lines[0].endswith("save these lines as dataset.yaml and give that as --data:"), lines
     folder.mkdir(exist_ok=True)
     (folder / "dataset.yaml").write_text("\n".join(lines[1:]))
@@ -20,8 +20,8 @@ def saved_advice(lines, folder):
 
 
 def options_after(lines, folder):
-    """The first thing that the message offers."""
-    lines = lines[max(place for place, line in enumerate(lines) if line.startswith("kilonet: ")) :]
+    """The command-line options that follow the first piece of advice in an error message."""
+    lines = lines[max(number for number, line in enumerate(lines) if line.startswith("kilonet: ")) :]
     if len(lines) > 1:
         return ["--data", saved_advice(lines, folder), *re.findall(r"holdout=0\.1", lines[-1])]
     if found := re.search(r"give (--val .*?); or", lines[0]):
@@ -30,13 +30,14 @@ def options_after(lines, folder):
     return ["holdout=0.1"]
 
 
-def settled(root, message, opening=open_data_set):
-    """What is read under the dataset.yaml of a refusal that matches `message`."""
+def resolved(root, message, opening=open_data_set):
+    """Expects a refusal that matches `message`, then opens the data with the dataset.yaml that it suggests."""
     with pytest.raises(InputError, match=message) as refusal:
         opening(root)
     return opening(saved_advice(refusal.value.lines, Path(f"{root}-advice")))
 
 
 def named_contents(split, class_names=None):
+    """A split's (image bytes, class name) pairs, sorted."""
     names = class_names or split.own_class_names()
     return sorted((image, names[label]) for image, label in contents(split))

@@ -48,6 +48,7 @@ def write_folders(root, train=(16, 16, 16), val=(3, 2, 2)):
 
 
 def contents(split):
+    """A split's (image bytes, label) pairs, in order."""
     return [(split.location(index).read(), int(split.labels[index])) for index in range(len(split))]
 
 
@@ -60,20 +61,20 @@ def write_tar(path, members):
     return path
 
 
-def copy_as_shards(folders, root, images_a_shard=20):
+def copy_as_shards(folders, root, images_per_shard=20):
     root.mkdir(exist_ok=True)
-    for split, word in (("train", "train"), ("val", "validation")):
+    for split, shard_name in (("train", "train"), ("val", "validation")):
         files = sorted((folders / split).glob("*/*"))
-        for start in range(0, len(files), images_a_shard):
+        for start in range(0, len(files), images_per_shard):
             members = {}
-            for file in files[start : start + images_a_shard]:
+            for file in files[start : start + images_per_shard]:
                 key = f"{file.parent.name}_{file.stem}"
                 members |= {
                     f"{key}.cls": b"%d" % list(COLOURS).index(file.parent.name),
                     f"{key}.jpg": file.read_bytes(),
                 }
                 members[f"{key}.json"] = b"{}"
-            write_tar(root / f"colours1k-{word}-{start:04d}.tar", members)
+            write_tar(root / f"colours1k-{shard_name}-{start:04d}.tar", members)
     return root
 
 

@@ -15,7 +15,7 @@ from tests.support.datasets import COLOURS, jpeg, write_tar
 
 WNIDS = ("n01440764", "n02102040", "n03445777")
 DEVKIT_IDS = (3, 1, 2)
-# Of (name, bytes, label).
+# Each sample is (name, bytes, label).
 TRAIN = [
     (f"{wnid}_{index}.JPEG", jpeg(colour, [0, label, index]), label)
     for label, (wnid, colour) in enumerate(zip(WNIDS, COLOURS, strict=True))
@@ -42,7 +42,7 @@ def write_zip(path, files):
 
 
 def write_zip_without_flags(path, files):
-    """As macOS and Linux's zip write one: its names are UTF-8, and do not say so."""
+    """Writes a zip as macOS and Linux's zip do: its names are UTF-8, without the flag that says so."""
     stand_ins = {name: f"<{number}".ljust(len(name.encode()), "~") for number, name in enumerate(files)}
     content = write_zip(path, {stand_ins[name]: image for name, image in files.items()}).read_bytes()
     for name, stand_in in stand_ins.items():

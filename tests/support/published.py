@@ -16,17 +16,17 @@ from tests.support.forms import write_files, write_zip
 
 
 class Rebuild:
-    """Every image has other bytes, by which its true class and split are known."""
+    """Collects one data set's files. Every image has unique bytes, which identify its true class and split."""
 
     def __init__(self, *classes):
         self.classes, self.files, self._numbers = classes, {}, count()
         self.truth = {"train": {}, "val": {}}
 
     def samples(self, each=4):
-        """A running number from 1, a class index and its name."""
+        """Returns `each` samples of every class, as (number from 1, class index, class name)."""
         return [
-            (place + 1, place % len(self.classes), self.classes[place % len(self.classes)])
-            for place in range(each * len(self.classes))
+            (position + 1, position % len(self.classes), self.classes[position % len(self.classes)])
+            for position in range(each * len(self.classes))
         ]
 
     def add(self, path, split=None, name=None):
@@ -174,9 +174,11 @@ def _coco(made, rows):
     return json.dumps(
         {
             "info": {},
-            "images": [{"id": 50 + place, "file_name": path, "width": 30} for place, (path, _) in enumerate(rows)],
+            "images": [
+                {"id": 50 + position, "file_name": path, "width": 30} for position, (path, _) in enumerate(rows)
+            ],
             "annotations": [
-                {"id": place, "image_id": 50 + place, "category_id": row[1]} for place, row in enumerate(rows)
+                {"id": position, "image_id": 50 + position, "category_id": row[1]} for position, row in enumerate(rows)
             ][::-1],
             "categories": [{"id": index, "name": name.rpartition("_")[2]} for index, name in enumerate(made.classes)],
         }
@@ -293,7 +295,9 @@ def roboflow(root):
         rows = ["filename, Unlabeled, paper, rock, scissors"]
         for number, index, name in made.samples():
             made.add(f"{word}/IMG_{number}_jpg.rf.{word}.jpg", split, name)
-            rows.append(f"IMG_{number}_jpg.rf.{word}.jpg, 0, " + ", ".join(str(int(own == index)) for own in range(3)))
+            rows.append(
+                f"IMG_{number}_jpg.rf.{word}.jpg, 0, " + ", ".join(str(int(column == index)) for column in range(3))
+            )
         made.lines(f"{word}/_classes.csv", rows)
     made.lines("README.roboflow.txt", ["This dataset was exported via roboflow.com"])
     return write_zip(root / "rock-paper-scissors.v1i.multiclass.zip", made.files), made.truth

@@ -1,4 +1,4 @@
-"""A run says how it read the data and what it left, and a reading in doubt is refused with what settles it."""
+"""A run reports how it read the data and what it left unused. Ambiguous data is refused, with the fix."""
 
 import json
 import shutil
@@ -9,7 +9,7 @@ import pytest
 from kilonet import InputError
 from kilonet_workers.data.discovery import open_data_set, open_splits
 from tests.support import forms
-from tests.support.advice import named_contents, saved_advice, settled
+from tests.support.advice import named_contents, resolved, saved_advice
 from tests.support.commands import in_this_process, kilonet, refusal, success
 from tests.support.datasets import COLOURS, jpeg, write_folders
 from tests.support.forms import write_files, write_zip
@@ -34,7 +34,7 @@ def root(tmp_path):
     return tmp_path / "set"
 
 
-def test_a_runs_first_lines_and_data_check_give_one_account(tmp_path, recipe, run):
+def test_a_runs_first_lines_and_data_check_report_the_same(tmp_path, recipe, run):
     root = write_folders(tmp_path / "set")
     write_files(root, {"test/1.jpg": "a", "test/2.jpg": "b", "README.md": "", "train/red/boxes.xml": "", ".git/x": ""})
     lines = success("train", recipe, "--data", root, "--out", run, "--device", "cpu", "--dry-run").splitlines()
@@ -60,7 +60,7 @@ def test_images_that_a_list_leaves_out_are_counted(root):
 
 
 @pytest.mark.parametrize("write", forms.NAMED + forms.UNNAMED, ids=lambda write: write.__name__)
-def test_imagenets_forms_draw_no_message(tmp_path, recipe, run, write):
+def test_imagenets_forms_cause_no_warning(tmp_path, recipe, run, write):
     (root := tmp_path / "set").mkdir()
     data = write(root)
     for command in (
@@ -95,7 +95,7 @@ def test_data_check_reports_a_missing_validation_split_and_exits_0(tmp_path):
     assert "There is no validation split" in success("data", "check", tmp_path, "--workers", 0)
 
 
-DOUBTFUL = {
+AMBIGUOUS = {
     "unread images": (
         {"train/cat/scan.dcm": "x", "train/dog/scan.DCM": "y"},
         r"cat/scan\.dcm: is a DICOM image, as are 1 more",
@@ -112,10 +112,10 @@ DOUBTFUL = {
 }
 
 
-@pytest.mark.parametrize("fault", DOUBTFUL)
-def test_what_may_be_lost_is_refused_until_it_is_left_out(root, recipe, run, fault):
-    extra, message = DOUBTFUL[fault]
-    data = settled(write_files(root, (files := two_splits()) | extra), message)
+@pytest.mark.parametrize("fault", AMBIGUOUS)
+def test_files_that_would_be_skipped_are_refused_until_they_are_ignored(root, recipe, run, fault):
+    extra, message = AMBIGUOUS[fault]
+    data = resolved(write_files(root, (files := two_splits()) | extra), message)
     assert (labels_of(data.train), labels_of(data.validation)) == (by_folder(files, "train"), by_folder(files, "val"))
     assert data.unused.unused
     training = in_this_process("train", recipe, "--data", root, "--out", run, "--device", "cpu")
@@ -125,12 +125,12 @@ def test_what_may_be_lost_is_refused_until_it_is_left_out(root, recipe, run, fau
 
 
 @pytest.mark.parametrize("link", ["train/cat/9.jpg", "train/emu", "val/dog/more", "extra"])
-def test_a_link_that_leads_nowhere(root, link):
+def test_a_broken_link_is_refused(root, link):
     (write_files(root, files := two_splits()) / link).symlink_to("gone")
-    assert labels_of(settled(root, f"{link}: is a link that leads nowhere").train) == by_folder(files, "train")
+    assert labels_of(resolved(root, f"{link}: is a broken link").train) == by_folder(files, "train")
 
 
-def test_a_run_is_not_begun_among_the_classes(tmp_path, recipe):
+def test_a_run_directory_among_the_classes_is_refused(tmp_path, recipe):
     root = write_folders(tmp_path / "set")
     message = refusal("train", recipe, "--data", root, "--out", root / "train/first", "--device", "cpu")
     assert message.endswith(f"give --out {root}/runs/first") and not (root / "train/first").exists()
@@ -141,7 +141,7 @@ def test_a_run_is_not_begun_among_the_classes(tmp_path, recipe):
 def test_a_table_that_disagrees_with_the_folders(root):
     truth = {path: "young" if "0" in path else "old" for path in two_splits()}
     table = "path,label\n" + "".join(f"{path},{label}\n" for path, label in truth.items())
-    data = settled(write_files(root, two_splits() | {"labels.csv": table}), r"labels\.csv, line 3: labels .* as 'old'")
+    data = resolved(write_files(root, two_splits() | {"labels.csv": table}), r"labels\.csv, line 3: labels .* as 'old'")
     assert labels_of(data.train) | labels_of(data.validation) == truth
 
 
@@ -157,12 +157,14 @@ def test_a_table_that_agrees_with_the_folders_is_only_counted(root, spelling):
 def test_splits_with_a_prefix_or_suffix_under_any_top_folder(root, splits, top):
     files = two_splits(splits=splits)
     data = open_data_set(write_files(root, {top + path: image for path, image in files.items()}))
-    assert [labels_of(own) for own in (data.train, data.validation)] == [by_folder(files, own) for own in splits]
+    assert [labels_of(split) for split in (data.train, data.validation)] == [
+        by_folder(files, split) for split in splits
+    ]
 
 
 def test_containers_are_not_taken_for_classes(root):
     files = two_splits(splits=("images", "annotations"))
-    splits, unused, _ = settled(write_files(root, files), "images", open_splits)
+    splits, unused, _ = resolved(write_files(root, files), "images", open_splits)
     assert (labels_of(splits["train"]), unused.unused) == (by_folder(files, "images"), {"image": 4})
 
 
@@ -174,7 +176,7 @@ def test_containers_are_not_taken_for_classes(root):
     ],
 )
 def test_classes_that_hold_only_further_folders(root, classes, expected):
-    data = settled(write_files(root, files := two_splits(classes)), "holds only further folders")
+    data = resolved(write_files(root, files := two_splits(classes)), "holds only further folders")
     assert data.class_names == expected
     assert all(f"/{name}/" in path for path, name in labels_of(data.validation).items())
     kept = write_files(root, {"dataset.yaml": "depth: 1"})
@@ -186,7 +188,7 @@ def test_classes_that_hold_only_further_folders(root, classes, expected):
 )
 def test_classes_with_their_own_splits_or_masks(root, inner, taken):
     files = two_splits(classes=inner, splits=("cat", "dog"))
-    splits, _, _ = settled(write_files(root, files), "cat", open_splits)
+    splits, _, _ = resolved(write_files(root, files), "cat", open_splits)
     assert labels_of(splits["train"]) == {path: path[:3] for path in files if path.split("/")[1] in taken}
 
 
@@ -194,7 +196,7 @@ def test_classes_with_their_own_splits_or_masks(root, inner, taken):
 def test_a_downloads_parts_are_not_taken_for_classes(root, folders, heading):
     truth = {f"{folders[number % 2]}/ISIC_{number}.jpg": ("mel", "nv", "bcc")[number // 2] for number in range(6)}
     table = f"image_id,{heading}\n" + "".join(f"{path[-10:-4]},{label}\n" for path, label in truth.items())
-    splits, _, _ = settled(
+    splits, _, _ = resolved(
         write_files(root, {path: path for path in truth} | {"skin.csv": table}), "skin.csv", open_splits
     )
     assert labels_of(splits["train"]) == truth
@@ -204,12 +206,14 @@ def test_a_zip_among_the_classes_is_refused_unless_they_came_from_it(root):
     write_zip(write_files(root, two_splits()) / "train/download.zip", {"photos/cat/0.jpg": "x"})
     assert open_data_set(root).unused.unused == {"archive": 1}
     write_zip(root / "train/emu.zip", {"0.jpg": "x"})
-    assert settled(root, r"emu\.zip: holds images, and may be a class").class_names == ("cat", "dog")
+    assert resolved(root, r"emu\.zip: holds images, and may be a class").class_names == ("cat", "dog")
 
 
 def test_a_class_called_train_among_others(root):
     files = {f"{name}/{number}.jpg": f"{name}/{number}.jpg" for name in ("bus", "car", "train") for number in range(3)}
-    splits, _, _ = settled(write_files(root, files), "train: could be a split, or a class beside bus, car", open_splits)
+    splits, _, _ = resolved(
+        write_files(root, files), "train: could be a split, or a class beside bus, car", open_splits
+    )
     assert labels_of(splits["train"]) == by_folder(files, "", level=0)
 
 
@@ -220,7 +224,7 @@ def test_a_class_with_a_splits_word_in_its_name_is_a_class(root):
 
 def test_classes_that_differ_only_in_letter_case(root):
     files = two_splits(("Cat", "cat", "dog"))
-    data = settled(write_files(root, files), "'Cat' and 'cat' differ only in letter case")
+    data = resolved(write_files(root, files), "'Cat' and 'cat' differ only in letter case")
     assert labels_of(data.train) == {path: name.lower() for path, name in by_folder(files, "train").items()}
     both = open_data_set(write_files(root, {"dataset.yaml": "classes: [Cat, cat, dog]"}))
     assert labels_of(both.train) == by_folder(files, "train")
@@ -231,7 +235,7 @@ def test_folders_that_differ_only_in_normal_form_are_one_class(root):
     assert (data.class_names, data.fingerprint().class_counts) == (("café", "tea"), (4, 2))
 
 
-def test_a_class_that_stands_twice_in_a_list(tmp_path):
+def test_a_class_that_is_listed_twice_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"classes\.txt: names 'crane' 2 times"):
         open_data_set(write_files(forms.lists(tmp_path), {"classes.txt": "crane\nemu\ncrane\n"}))
 
@@ -247,7 +251,7 @@ def test_a_form_that_is_not_read_is_named(root, name, kind):
         assert f"{kind} file" in message and "is empty" not in message
 
 
-def test_every_rank_ends_with_one_copy_of_the_file_that_settles_it(root, recipe, run):
+def test_a_job_of_several_ranks_prints_the_suggested_yaml_once(root, recipe, run):
     write_files(write_folders(root), {"train/red/1.dcm": ""})
     done = kilonet("train", recipe, "--data", root, "--out", run, "--device", "cpu", mpirun=2, status=2)
     assert open_data_set(saved_advice(done.stderr.splitlines(), run)).class_names == tuple(COLOURS)

@@ -26,21 +26,25 @@ USUAL_HEADINGS = (
 )
 
 
+def if_unusual(is_usual, *choices):
+    return [] if is_usual else list(choices)
+
+
 def dialects(is_usual):
     odd = st.just(False) if is_usual else st.booleans()
     return st.fixed_dictionaries(
         {
             "kind": st.sampled_from(
-                ["csv", "csv", "csv", "one-hot", "jsonl"] + ["no header", "spaces"] * (not is_usual)
+                ["csv", "csv", "csv", "one-hot", "jsonl", *if_unusual(is_usual, "no header", "spaces")]
             ),
-            "path": st.sampled_from(USUAL_HEADINGS[0] + ["id", "picture"] * (not is_usual)),
-            "label": st.sampled_from(USUAL_HEADINGS[1] + ["breed", "y"] * (not is_usual)),
+            "path": st.sampled_from(USUAL_HEADINGS[0] + if_unusual(is_usual, "id", "picture")),
+            "label": st.sampled_from(USUAL_HEADINGS[1] + if_unusual(is_usual, "breed", "y")),
             "others": st.lists(st.sampled_from(["", "age", "notes", "width"]), unique=True, max_size=3),
             "order": st.randoms(use_true_random=False),
             "delimiter": st.sampled_from(",;\t"),
             "quoting": st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
             "newline": st.sampled_from(["\n", "\r\n", "\r"]),
-            "encoding": st.sampled_from(["utf-8", "utf-8-sig"] + ["utf-16", "cp1252"] * (not is_usual)),
+            "encoding": st.sampled_from(["utf-8", "utf-8-sig", *if_unusual(is_usual, "utf-16", "cp1252")]),
             "title": st.sampled_from(["", "Labels of the photographs", "# exported today", "sep=;"]),
             "empty_rows": st.booleans(),
             "has_suffixes": st.booleans(),
@@ -57,7 +61,7 @@ def layouts(is_usual):
     return st.fixed_dictionaries(
         {
             "classes": st.lists(
-                st.sampled_from(CLASSES + ["train", "images", "test"] * (not is_usual)),
+                st.sampled_from(CLASSES + if_unusual(is_usual, "train", "images", "test")),
                 min_size=2,
                 max_size=4,
                 unique=True,
@@ -65,7 +69,7 @@ def layouts(is_usual):
             "image_name": st.sampled_from(IMAGE_NAMES),
             "suffix": st.sampled_from([".jpg", ".JPEG", ".png", ".avif"]),
             "splits": st.sampled_from(SPLIT_NAMES),
-            "place": st.sampled_from(PLACES + ["nested", "one table", "stale table"] * (not is_usual)),
+            "place": st.sampled_from(PLACES + if_unusual(is_usual, "nested", "one table", "stale table")),
             "top": st.sampled_from(["", "download/", "archive (1)/PetImages/"]),
             "packing": st.sampled_from(["", "zip", "tar"]),
             "clutter": st.booleans(),
@@ -75,7 +79,7 @@ def layouts(is_usual):
 
 
 def saved(rows, dialect, classes):
-    """Of rows that are a path, a class, and any further cells by their headings."""
+    """The bytes of a table in this dialect. Each row is a path, a class, and any further cells by column name."""
     records = []
     for number, (path, name, more) in enumerate(rows):
         path = dialect["start"] + (path if dialect["has_suffixes"] else path.rpartition(".")[0])
@@ -86,7 +90,7 @@ def saved(rows, dialect, classes):
         others = {"": number, "age": 40 + number, "notes": 'seen "twice",\nblurred', "width": 64}
         labels = {dialect["label"]: name} | {key: others[key] for key in dialect["others"]}
         if dialect["kind"] == "one-hot":
-            labels = {own: int(own == rows[number][1]) for own in classes}
+            labels = {column: int(column == rows[number][1]) for column in classes}
         records.append({dialect["path"]: path} | labels | more)
     columns = dialect["order"].sample(list(records[0]), len(records[0]))
     text = io.StringIO()
@@ -96,8 +100,11 @@ def saved(rows, dialect, classes):
         text.writelines(" ".join(map(str, record.values())).replace("\n", "") + "\n" for record in records)
     else:
         text.write(dialect["title"] and dialect["title"] + "\n")
-        table = [columns] * (dialect["kind"] != "no header") + [[record[key] for key in columns] for record in records]
-        table += [[""] * len(columns), []] * dialect["empty_rows"]
+        table = [[record[key] for key in columns] for record in records]
+        if dialect["kind"] != "no header":
+            table.insert(0, columns)
+        if dialect["empty_rows"]:
+            table += [[""] * len(columns), []]
         if dialect["unquoted"]:
             text.writelines(dialect["delimiter"].join(map(str, row)) + "\n" for row in table)
         else:
@@ -182,15 +189,15 @@ def test_any_form_gives_the_true_labels_or_is_refused(tmp_path_factory):
         except InputError as error:
             outcomes["refused"] += 1
             if len(error.lines) > 1:
-                # A draft is a guess for the user to check, but it must be one that kilonet takes.
+                # The printed dataset.yaml is only a guess, but kilonet must accept it.
                 try:
                     read(saved_advice(error.lines, folder.parent / "advice"))
-                    outcomes["settled"] += 1
+                    outcomes["resolved"] += 1
                 except InputError as again:
                     assert "dataset.yaml, line" not in str(again) and again.lines != error.lines
 
     attempt()
-    assert min(outcomes[kind] for kind in ("read", "refused", "settled")) >= 20, outcomes
+    assert min(outcomes[kind] for kind in ("read", "refused", "resolved")) >= 20, outcomes
 
 
 def is_recoverable(layout):

@@ -20,7 +20,7 @@ KEYS = np.arange(48, dtype=np.uint64)
 EVERYTHING = SampledBatch(np.arange(48), KEYS, KEYS)
 
 
-def spoil(root):
+def corrupt_some_images(root):
     """Returns the training files, and the validation file, that are now bad."""
     cut, text, huge, pipe, empty = (
         root / name for name in (*(f"train/red/0{index}.JPEG" for index in range(4)), "val/blue/00.JPEG")
@@ -35,7 +35,7 @@ def spoil(root):
 
 
 def test_a_replacement_brings_its_own_label_and_nothing_else_changes(tmp_path):
-    spoil(write_folders(tmp_path))
+    corrupt_some_images(write_folders(tmp_path))
     split = open_data_set(tmp_path).train
     with Loader(48, 8 * 8 * 3, 0) as loader:
         batch = next(loader.stream(split, CROP, iter([EVERYTHING])))
@@ -50,8 +50,8 @@ def test_a_replacement_brings_its_own_label_and_nothing_else_changes(tmp_path):
 
 
 @pytest.mark.slow
-def test_bad_images_are_reported_once_and_keep_the_same_bits(train, run, tmp_path):
-    in_training, in_validation = spoil(write_folders(data := tmp_path / "data"))
+def test_bad_images_are_reported_once_and_runs_stay_bitwise_identical(train, run, tmp_path):
+    in_training, in_validation = corrupt_some_images(write_folders(data := tmp_path / "data"))
     output = kilonet(*train, "--data", data, "--workers", 0).stdout
     assert [output.count(f"warning: {path}: ") for path in (*in_training, in_validation)] == [1] * 5
     other = "--data", data, "--out", tmp_path / "other"

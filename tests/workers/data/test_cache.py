@@ -167,7 +167,7 @@ def test_staged_shards_give_the_same_run_without_the_originals(train, data, run,
     assert_same_run(run, finished_run)
 
 
-def test_single_files_are_not_staged(train, run):
+def test_loose_files_are_not_staged(train, run):
     assert "kilonet data pack" in refusal(*train, "--stage", "memory") and not run.exists()
 
 

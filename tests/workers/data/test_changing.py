@@ -53,7 +53,7 @@ def overwrite_keeping_times(path, content):
         pytest.param("zip", False, ("-n", 2), marks=pytest.mark.slow),
     ],
 )
-def test_a_replaced_archive_ends_the_job_and_the_next_reads_it_afresh(
+def test_a_replaced_archive_ends_the_job_and_the_next_indexes_it_again(
     train, run, data, tmp_path, suffix, in_place, options
 ):
     archive, other = (write_archive(tmp_path / f"{n}.{suffix}", data, reverse=n == 1) for n in range(2))
@@ -90,9 +90,9 @@ def overwrite_images(data):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("change", [swap_classes, overwrite_images])
-def test_single_files_that_become_others_end_the_job(train, run, data, tmp_path, change):
-    own = shutil.copytree(data, tmp_path / "data")
-    assert_ends_unsaved(run, *changed_in_mid_run((*train, "--data", own), run, tmp_path, lambda: change(own)))
+def test_loose_files_that_are_replaced_end_the_job(train, run, data, tmp_path, change):
+    copy = shutil.copytree(data, tmp_path / "data")
+    assert_ends_unsaved(run, *changed_in_mid_run((*train, "--data", copy), run, tmp_path, lambda: change(copy)))
 
 
 def test_a_swap_of_two_small_classes_among_many_images_is_noticed(tmp_path):
@@ -108,15 +108,15 @@ def test_a_swap_of_two_small_classes_among_many_images_is_noticed(tmp_path):
 
 
 @pytest.mark.slow
-def test_new_links_and_modes_are_no_change(train, run, data, tmp_path, finished_run):
-    own = shutil.copytree(data, tmp_path / "data")
+def test_new_links_and_modes_do_not_count_as_changes(train, run, data, tmp_path, finished_run):
+    copy = shutil.copytree(data, tmp_path / "data")
 
     def link_and_share():
-        shutil.copytree(own, tmp_path / "subset", copy_function=os.link)
-        for image in own.glob("*/*/*"):
+        shutil.copytree(copy, tmp_path / "subset", copy_function=os.link)
+        for image in copy.glob("*/*/*"):
             image.chmod(0o664)
 
-    assert changed_in_mid_run((*train, "--data", own), run, tmp_path, link_and_share)[0] == 0
+    assert changed_in_mid_run((*train, "--data", copy), run, tmp_path, link_and_share)[0] == 0
     assert_same_run(run, finished_run)
 
 

@@ -30,10 +30,10 @@ def write_classes(folder, names, twice):
 
 
 @pytest.mark.parametrize("names", [NUMBERS, [f"class{number}" for number in NUMBERS], [*"abcdefghijk", "Z"]])
-def test_an_order_in_doubt_is_refused_until_it_is_listed(weights, tmp_path, names):
+def test_an_ambiguous_order_is_refused_until_it_is_listed(weights, tmp_path, names):
     evaluate = "eval", weights, "--data", write_classes(tmp_path / "val", names, twice=names[2]), "--workers", 0
     message = refusal(*evaluate)
-    assert "order is in doubt" in message and "--labels" in message
+    assert "order is ambiguous" in message and "--labels" in message
     for order, hits in ((names, 2), (sorted(names), 1)):
         (tmp_path / "order.txt").write_text("\n".join(order))
         assert kilonet_json(*evaluate, "--labels", tmp_path / "order.txt")["top1"] == pytest.approx(100 * hits / 13)
@@ -44,7 +44,7 @@ def test_names_that_sort_one_way_are_taken_in_that_order(weights, tmp_path):
     assert kilonet_json("eval", weights, "--data", folder, "--workers", 0)["top1"] == pytest.approx(200 / 13)
 
 
-def test_indices_that_a_run_learnt_are_not_in_doubt(train, run, tmp_path):
+def test_indices_that_a_run_learnt_are_not_ambiguous(train, run, tmp_path):
     data = tmp_path / "data"
     write_classes(data / "val", NUMBERS, twice="2")
     images = sorted(write_classes(data / "images", NUMBERS, twice="2").glob("*/*"))

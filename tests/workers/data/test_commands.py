@@ -62,7 +62,7 @@ def test_the_webdataset_library_reads_a_pack(packed, data):
 
 
 @pytest.mark.slow
-def test_a_run_moves_to_a_pack_and_keeps_its_bits(train, run, packed, tmp_path, finished_run):
+def test_a_run_moves_to_a_pack_and_stays_bitwise_identical(train, run, packed, tmp_path, finished_run):
     kilonet(*train, "--stop-after", 5)
     kilonet(*train, "--data", shutil.copytree(packed, tmp_path / "moved"))
     assert_same_run(run, finished_run)
@@ -113,7 +113,7 @@ def test_a_pack_shrinks_large_images_and_keeps_the_rest(tmp_path):
         (lambda out: (out / "images-train-0002.tar").unlink(), r"0002\.tar: is missing"),
         (lambda out: (out / "images-train-0002.tar").write_bytes(b"x"), r"0002\.tar: has 1 bytes"),
         (lambda out: shutil.copy(out / "images-train-0002.tar", out / "more-train-0.tar"), "not part of this pack"),
-        (lambda out: (out / "train.index.npz").write_bytes(b"x"), r"train\.index\.npz: not a whole index"),
+        (lambda out: (out / "train.index.npz").write_bytes(b"x"), r"train\.index\.npz: not a complete index"),
     ],
 )
 def test_a_damaged_pack_is_named(packed, tmp_path, damage, message):
@@ -122,7 +122,7 @@ def test_a_damaged_pack_is_named(packed, tmp_path, damage, message):
         open_data_set(tmp_path / "out")
 
 
-def test_a_pack_without_its_plan_is_plain_shards(packed, data, tmp_path):
+def test_a_pack_without_pack_json_is_plain_shards(packed, data, tmp_path):
     (shutil.copytree(packed, tmp_path / "out") / "pack.json").unlink()
     found, wanted = open_data_set(tmp_path / "out"), open_data_set(data)
     assert (found.class_names, sorted(contents(found.train))) == (wanted.class_names, sorted(contents(wanted.train)))
@@ -167,7 +167,7 @@ def mirror(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("knows_ranges", [True, False])
-def test_a_download_that_was_cut_goes_on_and_is_made_once(mirror, tmp_path, knows_ranges):
+def test_an_interrupted_download_resumes_and_is_not_repeated(mirror, tmp_path, knows_ranges):
     mirror.cut_at, mirror.knows_ranges = 1000, knows_ranges
     with pytest.raises(ConnectionError, match="Run the command again"):
         fetch.fetch("imagenette-160", tmp_path / "data", mirror.url)
@@ -175,7 +175,7 @@ def test_a_download_that_was_cut_goes_on_and_is_made_once(mirror, tmp_path, know
     mirror.cut_at = None
     for _ in range(2):
         path = fetch.fetch("imagenette-160", tmp_path / "data", mirror.url)
-    assert mirror.starts == [0, 1000 * knows_ranges] and open_data_set(path).class_names == forms.WNIDS
+    assert mirror.starts == [0, 1000 if knows_ranges else 0] and open_data_set(path).class_names == forms.WNIDS
 
 
 def test_a_download_that_is_not_imagenette_is_not_kept(mirror, tmp_path):

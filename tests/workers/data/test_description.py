@@ -30,12 +30,12 @@ def read(path):
         "root: .\ntrain: a\nval: b\ndepth: 1",
     ],
 )
-def test_it_names_each_splits_folder_and_is_found_in_its_own(tmp_path, text):
+def test_the_yaml_names_each_splits_folder_and_is_found_in_the_root(tmp_path, text):
     write_files(tmp_path, FOLDERS | {"dataset.yaml": text})
     assert read(tmp_path / "dataset.yaml") == read(tmp_path) == BY_FOLDER
 
 
-def test_it_may_lie_elsewhere_and_lead_into_an_archive(tmp_path):
+def test_the_yaml_may_be_elsewhere_and_point_into_an_archive(tmp_path):
     write_zip(tmp_path / "all.zip", FOLDERS)
     write_files(tmp_path, {"mine/set.yml": "root: ..\ntrain: all.zip/a\nval: all.zip/b"})
     assert read(tmp_path / "mine/set.yml") == BY_FOLDER
@@ -45,7 +45,7 @@ def test_it_may_lie_elsewhere_and_lead_into_an_archive(tmp_path):
     ("classes", "file"),
     [("[no, 007]", ""), ("c.txt", "no\n007\n"), ("c.txt", "2 007\n1 no\n"), ("c.json", '{"0": "no", "1": "007"}')],
 )
-def test_its_class_list_gives_the_order_and_stays_text(tmp_path, classes, file):
+def test_the_yamls_class_list_gives_the_order_and_stays_text(tmp_path, classes, file):
     write_files(
         tmp_path, FOLDERS | {"dataset.yaml": f"train: a\nval: b\nclasses: {classes}", "c.txt": file, "c.json": file}
     )
@@ -71,7 +71,7 @@ def test_the_manual_has_every_key():
     assert set(keys) == {*Description.model_fields, *SplitKeys.model_fields}
 
 
-def test_the_class_may_stand_in_each_images_name(tmp_path):
+def test_the_class_may_be_in_each_images_name(tmp_path):
     files = {"a/cat.1.jpg": "1", "a/sea_lion.2.jpg": "2", "b/cat.3.jpg": "3"}
     write_files(tmp_path, files | {"dataset.yaml": r"{train: a, val: b, name_pattern: '(.+)\.\d+'}"})
     assert read(tmp_path) == [[(b"1", "cat"), (b"2", "sea_lion")], [(b"3", "cat")]]
@@ -99,7 +99,7 @@ def test_labels_may_count_from_one(tmp_path):
         ("val: a", "line 3.*val"),
     ],
 )
-def test_a_fault_in_it_is_named(tmp_path, line, message):
+def test_a_fault_in_the_yaml_is_named(tmp_path, line, message):
     with pytest.raises(InputError, match=message):
         open_data_set(write_files(tmp_path, FOLDERS | {"dataset.yaml": f"train: a\nval: b\n{line}"}))
 
@@ -109,7 +109,7 @@ def test_a_split_that_is_not_there_is_named(tmp_path):
         open_data_set(write_files(tmp_path, FOLDERS | {"dataset.yaml": "train: a\nval: gone"}))
 
 
-def test_a_change_to_it_is_noticed(tmp_path):
+def test_a_change_to_the_yaml_is_noticed(tmp_path):
     for order in (("no", "007"), ("007", "no")):
         write_files(tmp_path, {"dataset.yaml": f"train: a\nval: b\nclasses: [{', '.join(order)}]"})
         assert open_data_set(write_files(tmp_path, FOLDERS) if order[0] == "no" else tmp_path).class_names == order

@@ -14,7 +14,7 @@ from kilonet.images.decoding import BadImageError
 from kilonet_workers.data.discovery import Splitting, open_data_set, open_validation
 from kilonet_workers.data.loading.read_ahead import ReadAhead
 from tests.support import forms
-from tests.support.advice import named_contents, settled
+from tests.support.advice import named_contents, resolved
 from tests.support.commands import success
 from tests.support.datasets import contents, copy_as_shards
 from tests.support.forms import write_files, write_parquet, write_zip, write_zip_without_flags
@@ -45,14 +45,14 @@ def test_shards_under_a_pattern(shards):
 def test_shards_that_are_listed_but_missing(shards):
     listed = {"splits": {"train": {"filenames": [f"train-{number:04d}.tar" for number in range(4)]}}}
     write_files(shards, {"_info.json": json.dumps(listed)})
-    assert len(settled(shards, r"are missing, such as train-0003\.tar").train) == 48
+    assert len(resolved(shards, r"are missing, such as train-0003\.tar").train) == 48
 
 
 def test_parquet_files_that_are_counted_but_missing(tmp_path):
     (root := tmp_path / "set").mkdir()
     (forms.parquet(root) / "data/train-00000-of-00002.parquet").rename(root / "data/train-00000-of-00003.parquet")
     (root / "data/train-00001-of-00002.parquet").rename(root / "data/train-00001-of-00003.parquet")
-    assert len(settled(root, "only 2 of 3 files").train) == len(forms.TRAIN)
+    assert len(resolved(root, "only 2 of 3 files").train) == len(forms.TRAIN)
 
 
 def test_a_key_that_a_shard_repeats(shards):
@@ -66,7 +66,7 @@ def test_a_key_that_a_shard_repeats(shards):
 @pytest.mark.parametrize(
     "make", [os.mkfifo, os.mkdir, lambda path: path.symlink_to("gone")], ids=["pipe", "folder", "link"]
 )
-def test_a_shard_that_is_no_regular_file(shards, make):
+def test_a_shard_that_is_not_a_regular_file(shards, make):
     make(shards / "train-0003.tar")
     with pytest.raises(InputError, match=r"train-0003\.tar: "):
         open_data_set(shards)
@@ -100,7 +100,7 @@ def test_a_member_that_fails_its_crc_is_a_bad_image(tmp_path, file, method):
         train.location(1).read()
 
 
-def test_data_check_lists_such_a_member(tmp_path, data):
+def test_data_check_lists_a_member_that_fails_its_crc(tmp_path, data):
     files = {str(path.relative_to(data)): path.read_bytes() for path in sorted(data.glob("*/*/*"))}
     path, image = write_zip(tmp_path / "set.zip", files), files["train/blue/00.JPEG"]
     path.write_bytes(path.read_bytes().replace(image, image[:-9] + bytes([image[-9] ^ 1]) + image[-8:]))

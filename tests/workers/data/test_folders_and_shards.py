@@ -105,5 +105,5 @@ def test_a_shard_cut_anywhere_is_refused(tmp_path):
     whole = shard.read_bytes()
     for length in range(0, len(whole.rstrip(b"\0")), 128):
         shard.write_bytes(whole[:length])
-        with pytest.raises(InputError, match="not a whole, uncompressed tar file"):
+        with pytest.raises(InputError, match="not a complete, uncompressed tar file"):
             open_validation(tmp_path)

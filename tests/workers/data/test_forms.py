@@ -1,4 +1,4 @@
-"""Every form in which a data set is published, and labels that go by name."""
+"""Every form in which ImageNet is published, and matching classes by name."""
 
 import gzip
 import io
@@ -154,8 +154,8 @@ def add(files):
     [
         (forms.official, remove("*devkit*"), r"val_00000001.JPEG: has no label.*ILSVRC2012_devkit_t12\.tar\.gz"),
         (forms.official, remove("*img_val*"), r"no val split; found .*img_train\.tar.* Looked for .*val\.txt"),
-        (forms.official, cut("*img_train.tar"), r"img_train\.tar: not a whole"),
-        (forms.official, cut("*devkit*"), r"devkit_t12\.tar\.gz: not a whole"),
+        (forms.official, cut("*img_train.tar"), r"img_train\.tar: not a complete"),
+        (forms.official, cut("*devkit*"), r"devkit_t12\.tar\.gz: not a complete"),
         (forms.official_half_unpacked, cut("*/data/meta.mat"), r"meta\.mat: not the meta\.mat"),
         (forms.official_half_unpacked, remove("*/data/meta.mat"), r"truth\.txt: .* needs meta\.mat"),
         (forms.official_half_unpacked, cut("*/data/*truth.txt"), r"00000005\.JPEG: has no label in .*truth\.txt"),
@@ -163,9 +163,9 @@ def add(files):
         (forms.kaggle, remove("LOC_val*"), r"has no label.*LOC_val_solution\.csv"),
         (forms.kaggle, cut("LOC_val*"), r"JPEG: has no label in .*LOC_val_solution\.csv"),
         (forms.kaggle, remove(f"*/*/*/train/{WNIDS[1]}"), f"class '{WNIDS[1]}' is not among the 2 .* leave it out"),
-        (forms.kaggle_zip, cut("*.zip"), r"challenge\.zip: not a whole zip"),
-        (forms.imagenette, cut("*.tgz"), r"160\.tgz: not a whole gzip"),
-        (forms.parquet, cut("data/train-00001*"), r"00002\.parquet: not a whole Parquet"),
+        (forms.kaggle_zip, cut("*.zip"), r"challenge\.zip: not a complete zip"),
+        (forms.imagenette, cut("*.tgz"), r"160\.tgz: not a complete gzip"),
+        (forms.parquet, cut("data/train-00001*"), r"00002\.parquet: not a complete Parquet"),
         (forms.webdataset_shards, add({"classes.txt": "a\nb"}), "has label 2, but the class list names only 0 to 1"),
         (forms.webdataset_shards, add({"classes.txt": "a\nb\na"}), "names 'a' 2 times"),
         (forms.folders, remove("*"), "no train split; found nothing"),

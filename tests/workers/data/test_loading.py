@@ -1,4 +1,4 @@
-"""Dealing samples to ranks, and the loader processes."""
+"""Assigning samples to ranks, and the loader processes."""
 
 import os
 import signal
@@ -29,19 +29,21 @@ RECIPE = Recipe(model="test", batch=10, micro_batch=5)
 counts = st.integers(1, 6)
 
 
-def triples(draws):
-    return [triple for draw in draws for triple in zip(*(values.tolist() for values in draw[:3]), strict=True)]
+def triples(batches):
+    return [triple for sampled in batches for triple in zip(*(values.tolist() for values in sampled[:3]), strict=True)]
 
 
 @given(counts, counts, counts, st.integers(0, 40), st.integers(1, 9))
 def test_every_update_has_the_same_samples_on_any_number_of_ranks(micro_batch, micro_batches, ranks, spare, step):
     recipe = Recipe(model="test", batch=micro_batch * micro_batches, micro_batch=micro_batch)
 
-    def dealt(rank, size):
-        draws = sample_training_batches(recipe, np.zeros(recipe.batch + spare, int), range(step, step + 1), rank, size)
-        return [triples([draw]) for draw in draws]
+    def assigned(rank, size):
+        batches = sample_training_batches(
+            recipe, np.zeros(recipe.batch + spare, int), range(step, step + 1), rank, size
+        )
+        return [triples([sampled]) for sampled in batches]
 
-    assert sorted(part for rank in range(ranks) for part in dealt(rank, ranks)) == sorted(dealt(0, 1))
+    assert sorted(part for rank in range(ranks) for part in assigned(rank, ranks)) == sorted(assigned(0, 1))
 
 
 def test_an_epoch_is_a_permutation_and_the_next_is_another():
@@ -60,21 +62,23 @@ def test_an_epoch_is_a_permutation_and_the_next_is_another():
 
 
 @given(st.lists(st.integers(0, 70), min_size=2, max_size=12).filter(any), st.integers(1, 20), st.integers(0, 3))
-def test_balanced_sampling_evens_out_the_classes_and_each_ones_images(sizes, batch, epoch):
+def test_balanced_sampling_evens_out_the_classes_and_the_images_within_each(sizes, batch, epoch):
     labels = np.random.default_rng(0).permutation(np.repeat(range(len(sizes)), sizes))
     recipe = Recipe(model="test", batch=batch, sampling="balanced")
     length = recipe.steps_per_epoch(len(labels))
-    draws = sample_training_batches(recipe, labels, range(epoch * length + 1, (epoch + 1) * length + 1), 0, 1)
-    seen = np.bincount(np.concatenate([draw.indices for draw in draws]), minlength=len(labels))
+    batches = sample_training_batches(recipe, labels, range(epoch * length + 1, (epoch + 1) * length + 1), 0, 1)
+    seen = np.bincount(np.concatenate([sampled.indices for sampled in batches]), minlength=len(labels))
     by_class = [seen[labels == label] for label in np.unique(labels)]
-    assert seen.sum() == length * batch and np.ptp([own.sum() for own in by_class]) <= 1
-    assert all(np.ptp(own) <= 1 for own in by_class)
+    assert seen.sum() == length * batch and np.ptp([class_counts.sum() for class_counts in by_class]) <= 1
+    assert all(np.ptp(class_counts) <= 1 for class_counts in by_class)
 
 
 @given(st.integers(1, 100), counts, counts)
 def test_every_validation_image_counts_once(samples, batch, ranks):
-    dealt = [draw.indices for rank in range(ranks) for draw in sample_validation_batches(samples, batch, rank, ranks)]
-    assert sorted(np.concatenate(dealt)) == list(range(samples))
+    assigned = [
+        sampled.indices for rank in range(ranks) for sampled in sample_validation_batches(samples, batch, rank, ranks)
+    ]
+    assert sorted(np.concatenate(assigned)) == list(range(samples))
 
 
 @pytest.mark.slow
@@ -98,12 +102,14 @@ def test_any_count_of_workers_gives_each_samples_own_crop(data, workers):
 
 def test_a_rank_reads_only_its_own_samples(tmp_path):
     split = open_data_set(write_folders(tmp_path)).train
-    own, others = (list(sample_training_batches(RECIPE, np.zeros(48, int), range(1, 5), rank, 2)) for rank in (0, 1))
-    for index, _, _ in triples(others):
+    first_ranks, second_ranks = (
+        list(sample_training_batches(RECIPE, np.zeros(48, int), range(1, 5), rank, 2)) for rank in (0, 1)
+    )
+    for index, _, _ in triples(second_ranks):
         Path(split.location(index).path).unlink()
     with Loader(5, 12 * 12 * 3, 2) as loader:
-        assert [batch.bad for batch in loader.stream(split, CROP, iter(own))] == [{}] * 4
-        assert next(loader.stream(split, CROP, iter(others))).bad.keys() >= set(others[0].indices)
+        assert [batch.bad for batch in loader.stream(split, CROP, iter(first_ranks))] == [{}] * 4
+        assert next(loader.stream(split, CROP, iter(second_ranks))).bad.keys() >= set(second_ranks[0].indices)
 
 
 def test_workers_load_neither_mpi_nor_cuda_and_a_dead_one_is_an_error(data):

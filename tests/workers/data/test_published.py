@@ -23,20 +23,19 @@ NEEDS = {
 
 
 @pytest.mark.parametrize("rebuild", published.ALL, ids=lambda rebuild: rebuild.__name__)
-def test_it_trains_with_the_true_labels(tmp_path, recipe, run, rebuild):
+def test_a_published_layout_trains_with_the_true_labels(tmp_path, recipe, run, rebuild):
     (tmp_path / "the set").mkdir()
     (root, truth), added = rebuild(tmp_path / "the set"), []
     train = "train", recipe, "--data", root, "--out", run, "--device", "cpu", "--workers", 0, "batch=3", "epochs=1"
     while (done := in_this_process(*train, *added)).returncode:
         assert done.returncode == 2 and len(added) < 3, done.stderr
         added += options_after(done.stderr.splitlines(), tmp_path / "elsewhere")
-    assert (
-        rebuild.__name__ in NEEDS.get(" ".join(own for own in added if str(own).startswith(("--", "hold"))), "").split()
-    ), added
+    needed = " ".join(option for option in added if str(option).startswith(("--", "hold")))
+    assert rebuild.__name__ in NEEDS.get(needed, "").split(), added
     assert "warning" not in done.stdout + done.stderr
 
     stored, wanted = RunDirectory(run), sorted(truth["train"].items())
-    data = open_data_set(stored.recorded_data(), Splitting(stored.recorded_val(root), 0.1 * (not truth["val"])))
+    data = open_data_set(stored.recorded_data(), Splitting(stored.recorded_val(root), 0.0 if truth["val"] else 0.1))
     trained, validated = (named_contents(split, data.class_names) for split in (data.train, data.validation))
     assert (
         (trained, validated) == (wanted, sorted(truth["val"].items()))
@@ -46,7 +45,13 @@ def test_it_trains_with_the_true_labels(tmp_path, recipe, run, rebuild):
     assert sorted(kilonet.load(run, device="cpu").class_names) == sorted(set(truth["train"].values()))
 
     success(
-        "eval", run, "--data", root, *(own for own in added if own != "holdout=0.1"), "--csv", tmp_path / "scores.csv"
+        "eval",
+        run,
+        "--data",
+        root,
+        *(option for option in added if option != "holdout=0.1"),
+        "--csv",
+        tmp_path / "scores.csv",
     )
     rows = list(csv.DictReader((tmp_path / "scores.csv").read_text().splitlines()))
     assert sorted(row["label_name"] for row in rows) == sorted(name for _, name in validated)

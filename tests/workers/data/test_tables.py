@@ -7,7 +7,7 @@ import pytest
 
 from kilonet import InputError, load
 from kilonet_workers.data.discovery import open_splits
-from tests.support.advice import named_contents, settled
+from tests.support.advice import named_contents, resolved
 from tests.support.commands import kilonet, refusal, success
 from tests.support.datasets import write_folders
 from tests.support.forms import write_files
@@ -58,7 +58,7 @@ def test_quotes_keep_a_class_whole_and_nothing_else_leaks_in(tmp_path):
     assert training(written(tmp_path, table)) == [(b"a", "tench, Tinca"), (b"b", '5" disk'), (b"c", "#1")]
 
 
-def test_a_row_that_begins_with_a_hash_is_no_comment(tmp_path):
+def test_a_row_that_begins_with_a_hash_is_not_a_comment(tmp_path):
     table = "label,path,notes\n#1,a.jpg\n# checked, twice\n#2,b.jpg,x\n#1,c.jpg\n"
     assert training(written(tmp_path, table)) == [(b"a", "#1"), (b"b", "#2"), (b"c", "#1")]
 
@@ -79,14 +79,14 @@ def test_names_that_differ_only_in_normal_form_are_one_class(tmp_path):
         ("a.jpg,cat,4\nb.jpg,dog,5\nc.jpg,cat,6\n", "no header says which is the label", ["cat", "dog", "cat"]),
     ],
 )
-def test_a_doubt_is_settled_by_the_printed_file(tmp_path, table, message, labels):
-    splits, _, _ = settled(written(tmp_path, table), message, open_splits)
+def test_an_ambiguity_is_resolved_by_the_printed_file(tmp_path, table, message, labels):
+    splits, _, _ = resolved(written(tmp_path, table), message, open_splits)
     assert [name for _, name in named_contents(splits["train"])] == labels
 
 
-def test_a_column_of_splits_is_not_passed_over(tmp_path):
+def test_a_column_of_splits_is_not_ignored(tmp_path):
     root = written(tmp_path, "id,label,split\na,cat,train\nb,dog,train\nc,cat,val\n")
-    splits, _, _ = settled(root, "its column split parts the rows into splits", open_splits)
+    splits, _, _ = resolved(root, "its column split assigns the rows to splits", open_splits)
     assert [named_contents(split) for split in splits.values()] == [TRUTH[:2], TRUTH[2:]]
 
 
@@ -103,7 +103,7 @@ def test_a_path_that_could_be_two_images(tmp_path):
         ("a.jpg,cat\nb.jpg,\nc.jpg,dog", "line 3: has no label"),
         ("a.jpg,cat\nb.jpg,dog\nd.jpg,cat", r"line 4: d\.jpg is not in"),
         ("a.jpg,cat\nb.jpg,tench, Tinca\nc.jpg,cat", "line 3: has 3 cells under a header of 2"),
-        ('a.jpg,"cat\nb.jpg,dog"\nc.jpg,cat', "line 2: opens a quote that takes in the row on line 3"),
+        ('a.jpg,"cat\nb.jpg,dog"\nc.jpg,cat', "line 2: opens a quote that runs into the row on line 3"),
         ('a.jpg,cat\nb.jpg,"dog\nc.jpg,cat', "line 3: its quotes do not pair up"),
         ("a.jpg,cat\nb.jpg,dog\nc.jpg,cat\na.jpg,dog", "an image has one class"),
     ],

@@ -1,4 +1,4 @@
-"""A score means what it says: validation is apart from training, whether it is found, named or held out."""
+"""Validation images stay apart from training, whether the split is found, named or held out."""
 
 import csv
 import json
@@ -25,11 +25,11 @@ def with_copies(root, copies, validated):
 
     files = {f"train/{'ab'[number % 2]}/{number}.jpg": image(number) for number in range(validated)}
     numbers = [*range(copies), *range(5000, 5000 + validated - copies)]
-    return write_files(root, files | {f"val/{'ab'[own % 2]}/v{own}.jpg": image(own) for own in numbers})
+    return write_files(root, files | {f"val/{'ab'[number % 2]}/v{number}.jpg": image(number) for number in numbers})
 
 
 @pytest.mark.parametrize("validated", [20, 600])
-def test_more_than_a_tenth_in_training_is_refused_unless_it_is_named(tmp_path, validated):
+def test_validation_that_leaks_into_training_is_refused_unless_given_with_val(tmp_path, validated):
     assert len(open_data_set(with_copies(tmp_path / "few", validated // 10, validated)).validation) == validated
     root = with_copies(tmp_path / "many", copies := validated // 10 + 1, validated)
     with pytest.raises(InputError, match=f"{copies} of its {validated} images are also in .* give --val {root}/val$"):
@@ -37,7 +37,7 @@ def test_more_than_a_tenth_in_training_is_refused_unless_it_is_named(tmp_path, v
     assert len(open_data_set(root, Splitting(val=root / "val")).validation) == validated
 
 
-def test_only_train_minds_copies(tmp_path, data, finished_run):
+def test_only_train_refuses_duplicates_across_splits(tmp_path, data, finished_run):
     for split in ("train", "val"):
         shutil.copytree(data / "train", tmp_path / "set" / split)
     assert json.loads(success("eval", finished_run, "--data", tmp_path / "set", "--json", *ON_CPU))["images"] == 48
@@ -81,17 +81,17 @@ def held(root, share=0.25):
 
 @given(st.sets(st.integers(0, 99), min_size=3, max_size=30), st.integers(100, 199), st.sampled_from([0.1, 0.25, 0.5]))
 @settings(max_examples=40)
-def test_one_image_more_or_less_moves_at_most_one_other(tmp_path_factory, numbers, added, share):
+def test_adding_an_image_moves_at_most_one_other_across_the_holdout(tmp_path_factory, numbers, added, share):
     files = {f"{name}/{number}.jpg": f"{name}{number}" for name in "ab" for number in numbers}
     without, with_it = (
-        held(write_files(tmp_path_factory.mktemp("set"), own), share)[1]
-        for own in (files, files | {f"a/{added}.jpg": "new"})
+        held(write_files(tmp_path_factory.mktemp("set"), version), share)[1]
+        for version in (files, files | {f"a/{added}.jpg": "new"})
     )
     assert len((without ^ with_it) - {f"a/{added}.jpg"}) <= 1
     assert len(without) == 2 * max(1, round(share * len(numbers)))
 
 
-def test_copies_of_an_image_stay_on_one_side(tmp_path):
+def test_duplicates_stay_on_one_side_of_a_holdout(tmp_path):
     files = {
         f"{name}/{n}{copy}.jpg": f"{name}{n}" for name in "ab" for n in range(20) for copy in ("", " (1)", " copy")
     }
@@ -102,7 +102,7 @@ def test_copies_of_an_image_stay_on_one_side(tmp_path):
 
 @pytest.fixture(scope="module")
 def holdout_run(tmp_path_factory, recipe):
-    """With its photographs, which have no splits. Tests must change neither."""
+    """A run with a holdout, and its folder of images, which has no splits. Tests must change neither."""
     photos, run = write_folders(tmp_path_factory.mktemp("held")) / "train", tmp_path_factory.mktemp("held") / "run"
     photos = photos.rename(tmp_path_factory.mktemp("held") / "photos")
     success("train", recipe, "--data", photos, "--out", run, *ON_CPU, "holdout=0.25")

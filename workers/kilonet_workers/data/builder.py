@@ -1,4 +1,4 @@
-"""Collects samples into a split, and measures and hashes them."""
+"""Collects samples into a Split, and computes its sizes and digests."""
 
 import hashlib
 import os
@@ -21,11 +21,13 @@ from kilonet_workers.data.split import LOOSE, Archive, Samples, Split
 
 # Checkpoints store the digests, so a change to what goes into them needs a new format version.
 _SAMPLES_READ = 1024
-_PIECES = 16  # a thread each, because a network file system answers slowly but to many at once
+_PIECES = 16  # one thread each, as a network file system has high latency but serves many reads at once
 _NAMES_AT_ONCE = 4096
 
 
 class SplitBuilder:
+    """Accumulates samples in compact arrays. `advance` is told how many have been added, for a progress bar."""
+
     def __init__(self, advance: Advance = lambda _: None) -> None:
         self._advance = advance
         self._names = bytearray()
@@ -38,7 +40,7 @@ class SplitBuilder:
         return len(self.labels)
 
     def add(self, name: str, label: int, location: Location) -> None:
-        """A loose file's name is the end of its path, after a start that all share; or else all of it."""
+        """Adds a sample. A loose file's `name` is its absolute path, or relative to a folder that all share."""
         self._names += os.fsencode(name)
         self._name_ends.append(len(self._names))
         self.labels.append(label)
@@ -57,7 +59,10 @@ class SplitBuilder:
             self._advance(_NAMES_AT_ONCE)
 
     def finish(self, source: str, form: str, classes: Classes, labels: HostArray | None = None) -> Split:
-        """`labels` replaces those that were added. Loose files have no sizes until the split is `measured`."""
+        """Returns the split. `labels` replaces those that were added.
+
+        Loose files have no sizes yet, and the split has no digests: `with_digests` fills those in.
+        """
         if not len(self):
             raise InputError(f"{source}: has no images to read")
         in_archives = slice(None if self._archives else 0)
@@ -74,7 +79,11 @@ class SplitBuilder:
 
 
 def measured(split: Split) -> Split:
-    """With every size, and the digests: of all names and labels, and of all sizes and some samples' bytes."""
+    """Fills in the missing sizes, and returns the split with its two digests.
+
+    `names_digest` covers every name and label. `content_digest` covers every size, and the bytes of up to 1,024
+    samples.
+    """
     stride, sizes = ceil_div(len(split), _SAMPLES_READ), split.samples.sizes
 
     def digest_of(piece: int) -> bytes:
@@ -94,7 +103,7 @@ def measured(split: Split) -> Split:
 
 
 def size_of(location: Location) -> int | None:
-    """None if there is no such file."""
+    """A file's size, capped just above the limit for an image, or None if there is no such file."""
     try:
         return location.size if location.member else min(file_size(os.stat(location.path)), MAX_FILE_BYTES + 1)  # noqa: PTH116
     except OSError as error:
@@ -103,7 +112,7 @@ def size_of(location: Location) -> int | None:
 
 
 def names_digest(samples: Samples) -> str:
-    """Of the names, each padded with zeros to the longest, and then the labels."""
+    """A hash of the names, each padded with zeros to the longest, and then of the labels."""
     lengths, digest = np.diff(samples.name_ends.astype(np.int64), prepend=0), hashlib.sha256()
     columns = np.arange(lengths.max())
     for first, stop in pairwise([*range(0, len(lengths), _NAMES_AT_ONCE), len(lengths)]):

@@ -1,4 +1,4 @@
-"""Indexes and converted archives, kept away from the data, which may be read-only."""
+"""The cache of indexes and converted archives. It is kept apart from the data, which may be read-only."""
 
 import hashlib
 import json
@@ -27,11 +27,12 @@ from kilonet_workers.data.location import Stamp, stamp_of
 from kilonet_workers.data.split import Reading, Split
 from kilonet_workers.distributed.lease import Lease
 
-# Raise one when the same files would now be indexed, or converted, otherwise.
+# Increase one when a change to the code would index, or convert, the same files differently.
 _INDEX_GENERATION, _CONVERSION_GENERATION = 3, 2
-# Folders show that files came or went, but only a file shows that it was written over.
+# A folder's stamp shows that files were added or removed, but not that one was overwritten. So some files are watched.
 _FILES_WATCHED = 16_384
 _STAT_THREADS = 16
+_AMBIGUITIES_KEY = "doubts"  # its name in a cached index
 # After this long, an index is built without waiting for its lock, which a crashed node may still hold.
 _INDEX_LOCK_TIMEOUT_S = 600
 # A second change within one tick of the file system's clock would leave the same stamp.
@@ -39,35 +40,40 @@ _FINE_TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
 
 
 class Watch:
-    """The files and folders that an index was made from, each as it was before it was read."""
+    """The files and folders that a cached result depends on, each with its stamp from before it was read."""
 
     def __init__(self) -> None:
         self.stamps: dict[str, Stamp] = {}
 
     def add(self, *paths: str) -> None:
-        fresh = dict(zip(paths, stamps_of(paths), strict=True))
-        for path, stamp in fresh.items():
+        """Stamps the paths. If one has only just changed, waits until a further change would alter its stamp."""
+        current = dict(zip(paths, stamps_of(paths), strict=True))
+        for path, stamp in current.items():
             self.stamps.setdefault(path, stamp)
-        changed_ns = max((stamp[-1] for stamp in fresh.values() if stamp), default=0)
+        changed_ns = max((stamp[-1] for stamp in current.values() if stamp), default=0)
         tick_ns = _FINE_TICK_NS if changed_ns % 1_000_000_000 else _COARSE_TICK_NS
         if 0 <= (age_ns := time.time_ns() - changed_ns) < tick_ns:
             time.sleep((tick_ns - age_ns) / 1e9)
 
 
 def cached_index(key: object, build: Callable[[Watch], Split], *, afresh: bool = False) -> Split:
-    """Processes that share the cache build it once between them."""
+    """Returns the cached index for `key`, or builds and caches it if any file that it depends on has changed.
+
+    `build` adds everything that it reads to the WatchedFiles that it is given.
+    """
     path = cache_folder() / "indexes" / f"{_hash(_INDEX_GENERATION, key)}.npz"
-    if not afresh and (split := _if_valid(path)):
+    if not afresh and (split := _load_if_current(path)):
         return split
     with _index_lock(path):
-        if not afresh and (split := _if_valid(path)):
+        if not afresh and (split := _load_if_current(path)):
             return split
         split = build(watch := Watch())
-        spread = map(split.location, range(0, len(split), ceil_div(len(split), _FILES_WATCHED)))
-        watch.add(*(location.path for location in spread if not location.member), *(a.path for a in split.archives))
-        split = _as_stamped(split if split.content_digest else measured(split), watch.stamps)
+        watched = map(split.location, range(0, len(split), ceil_div(len(split), _FILES_WATCHED)))
+        loose_files = [location.path for location in watched if not location.member]
+        watch.add(*loose_files, *(archive.path for archive in split.archives))
+        split = _with_stamps(split if split.content_digest else measured(split), watch.stamps)
         try:
-            write_index(path, split, [watch.stamps, asdict(split.reading)])
+            write_index(path, split, [watch.stamps, _provenance_to_json(split.reading)])
         except StorageError:
             pass  # a process that does not share the lock is writing the same index
         except InputError as error:
@@ -77,7 +83,10 @@ def cached_index(key: object, build: Callable[[Watch], Split], *, afresh: bool =
 
 
 def cached_value(key: object, build: Callable[[Watch], Any], *, afresh: bool = False) -> Any:
-    """What JSON makes of it. Without a cache it is built each time, of which the index has warned."""
+    """Like `cached_index`, for any JSON value. The result has always been through JSON, so tuples become lists.
+
+    If the cache cannot be written, the value is built each time. `cached_index` has already warned about that.
+    """
     path = cache_folder() / "indexes" / f"{_hash(_INDEX_GENERATION, key)}.json"
     with suppress(OSError, ValueError, TypeError):
         value, stamps = json.loads(path.read_bytes())
@@ -92,8 +101,11 @@ def cached_value(key: object, build: Callable[[Watch], Any], *, afresh: bool = F
 
 
 def converted(original: str, write: Callable[[BinaryIO], object], variant: str = "") -> Path:
-    """The cached copy of a file, which `write` makes once. It takes the place of any made from an older original."""
-    path = _place_of_copy(original, variant)
+    """Returns the path of a file's converted copy, which `write` makes the first time.
+
+    It replaces any copy of an older version of `original`. `variant` tells apart different conversions of one file.
+    """
+    path = _path_of_copy(original, variant)
     if not path.exists():
         # Not flock: a node that missed the lock would delete a copy that another node is already reading.
         with exclusive(path.parent):
@@ -110,10 +122,11 @@ def converted(original: str, write: Callable[[BinaryIO], object], variant: str =
 
 
 def check_room_to_convert(originals: Sequence[str], variant: str = "") -> None:
-    needed_bytes = sum(Path(path).stat().st_size for path in originals if not _place_of_copy(path, variant).exists())
+    """Raises InputError unless the cache can hold a copy of each of `originals` that has none yet."""
+    needed_bytes = sum(Path(path).stat().st_size for path in originals if not _path_of_copy(path, variant).exists())
     if not needed_bytes:
         return
-    folder = _place_of_copy(originals[0], variant).parent.parent
+    folder = _path_of_copy(originals[0], variant).parent.parent
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     others = " and the files beside it" if len(originals) > 1 else ""
@@ -127,7 +140,8 @@ def check_room_to_convert(originals: Sequence[str], variant: str = "") -> None:
         )
 
 
-def _place_of_copy(original: str, variant: str) -> Path:
+def _path_of_copy(original: str, variant: str) -> Path:
+    """converted/HASH_OF_PATH/HASH_OF_SIZE_AND_MTIME, so that each original has a folder for its current copy."""
     try:
         status = Path(original).stat()
     except OSError as error:
@@ -171,20 +185,35 @@ def _index_lock(path: Path) -> Iterator[None]:
         yield
 
 
-def _if_valid(path: Path) -> Split | None:
+def _load_if_current(path: Path) -> Split | None:
+    """The cached index, or None if it is missing, damaged or out of date."""
     try:
-        split, (stamps, noted) = read_index(path)
+        split, (stamps, stored) = read_index(path)
     except InputError:
         return None
-    reading = Reading(**noted | {"doubts": [Doubt(*doubt) for doubt in noted["doubts"]]})
-    return _as_stamped(split.read_as(reading), stamps) if _are_current(stamps) else None
+    if not _are_current(stamps):
+        return None
+    return _with_stamps(replace(split, reading=_provenance_from_json(stored)), stamps)
 
 
-def _as_stamped(split: Split, stamps: dict[str, Stamp]) -> Split:
-    """So that each read can tell whether its file is still the one that was indexed."""
+def _provenance_to_json(reading: Reading) -> dict[str, Any]:
+    stored = asdict(reading)
+    stored[_AMBIGUITIES_KEY] = stored.pop("doubts")
+    return stored
+
+
+def _provenance_from_json(stored: dict[str, Any]) -> Reading:
+    doubts = [Doubt(*fields) for fields in stored.pop(_AMBIGUITIES_KEY)]
+    return Reading(**stored, doubts=doubts)
+
+
+def _with_stamps(split: Split, stamps: dict[str, Stamp]) -> Split:
+    """The split with the stamps and time that let each read check that its file has not changed since."""
     # The file system's clock may be ahead of this machine's.
     opened_ns = max([time.time_ns(), *(stamp[-1] for stamp in stamps.values() if stamp)])
-    return replace(split, stamps={own.path: stamps[own.path] for own in split.archives}, opened_ns=opened_ns)
+    return replace(
+        split, stamps={archive.path: stamps[archive.path] for archive in split.archives}, opened_ns=opened_ns
+    )
 
 
 def _are_current(stamps: dict[str, Stamp]) -> bool:
@@ -192,6 +221,7 @@ def _are_current(stamps: dict[str, Stamp]) -> bool:
 
 
 def stamps_of(paths: tuple[str, ...]) -> list[Stamp]:
+    """The current stamp of each path, which is empty if the path does not exist. Many are read on threads."""
     if len(paths) < _STAT_THREADS:
         return list(map(_stamp, paths))
     step = ceil_div(len(paths), _STAT_THREADS)

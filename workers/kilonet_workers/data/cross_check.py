@@ -1,10 +1,11 @@
-"""Compares a table that lies unused with the labels that were read."""
+"""Checks that a table which no split uses does not contradict the labels that were read, as from class folders."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from operator import itemgetter
+from typing import NamedTuple
 
 from kilonet.errors import InputError
 from kilonet.formats.imagenet import plain_name
@@ -29,20 +30,27 @@ from kilonet_workers.data.forms.tables import DELIMITERS, HEAD_ROWS, Table, head
 from kilonet_workers.data.forms.tree import Tree
 from kilonet_workers.data.split import Split
 
-# JSON and MATLAB files cannot be looked into without parsing them whole.
+# JSON and MATLAB files have to be parsed whole, so larger ones are skipped.
 _MOST_PARSED_BYTES = 256 << 20
 _MOST_COLUMNS, _MOST_LABEL_COLUMNS = 32, 4
 
-Match = tuple[Labelled, str, int]  # a row, and its image's split and index
+
+class _Match(NamedTuple):
+    """A table's row, and the sample that it names."""
+
+    row: Labelled
+    split_name: str
+    sample: int
 
 
 def disagreement(tree: Tree, file: Entry, splits: Mapping[str, Split]) -> Doubt | None:
-    splits = {word: split for word, split in splits.items() if _may_label(tree, file, word, split)}
+    """Returns an ambiguity if the table contradicts the splits' labels, or may hold labels but cannot be read."""
+    splits = {split_name: split for split_name, split in splits.items() if _may_label(tree, file, split_name, split)}
     is_parsed_whole = not file.has_suffix((*LIST_SUFFIXES, ".jsonl"))
     is_too_large = is_parsed_whole and (size_of(file.location) or 0) > _MOST_PARSED_BYTES
     if not splits or is_too_large or named([file], DEVKIT_PARTS):
         return None
-    # A file that cannot be read is passed over only if nothing suggests that it holds labels.
+    # A file that cannot be read is skipped only if nothing suggests that it holds labels.
     is_likely = file.has_suffix(CERTAIN_TABLES)
     try:
         table = read_table(file, file.location.read())
@@ -51,38 +59,44 @@ def disagreement(tree: Tree, file: Entry, splits: Mapping[str, Split]) -> Doubt 
     except InputError as error:
         with suppress(InputError):
             is_likely = is_likely or _names_images_and_classes(file, splits)
-        problem = f"{error}. It may hold labels, so mend it, or leave it out"
+        problem = f"{error}. It may hold labels, so fix it, or leave it out"
         return Doubt(problem, {"ignore": [tree.pattern_for(file)]}) if is_likely else None
 
 
-def _may_label(tree: Tree, file: Entry, word: str, split: Split) -> bool:
-    """Splits often have the same file names, so a table that is marked as one's says nothing of another."""
+def _may_label(tree: Tree, file: Entry, split_name: str, split: Split) -> bool:
+    """Whether the table could be about this split.
+
+    Splits often have the same file names, so a table that is named for one split says nothing about another.
+    """
     if split.reading.top and split.reading.top != str(tree.base) and file.path.startswith(f"{split.reading.top}/"):
         return True
     role = role_in_path(tree.relative(file))
-    return role in (None, "mixed", word) if word == "train" else role in (None, "mixed", split.reading.role)
+    return role in (None, "mixed", split_name) if split_name == "train" else role in (None, "mixed", split.reading.role)
 
 
 def _compare(tree: Tree, table: Table, splits: Mapping[str, Split]) -> Doubt | None:
-    """It is enough that the table agrees in one way of reading it."""
-    classes = {word: split.own_class_names() for word, split in splits.items()}
+    """Tries each plausible pair of path and label columns. It is enough that one agrees with the splits."""
+    classes = {split_name: split.own_class_names() for split_name, split in splits.items()}
     known, doubts = _plain_classes(splits), []
-    for rows, keys in _readings(table, known, may_guess=any(split.reading.doubts for split in splits.values())):
+    may_guess = any(split.reading.doubts for split in splits.values())
+    for rows, keys in _interpretations(table, known, may_guess):
         matches = [] if _is_class_list(rows) else _matches(rows, splits)
-        pairs = [(row.label, classes[word][splits[word].labels[index]]) for row, word, index in matches]
+        pairs = [
+            (row.label, classes[split_name][splits[split_name].labels[index]]) for row, split_name, index in matches
+        ]
         if (clash := _first_clash(pairs, known)) is not None:
-            row, word, index = matches[clash]
+            row, split_name, index = matches[clash]
             problem = (
-                f"{table.file}, line {row.line}: labels {splits[word].location(index)} as '{row.label}', which does "
-                f"not agree with '{pairs[clash][1]}' from {splits[word].reading.labels}"
+                f"{table.file}, line {row.line}: labels {splits[split_name].location(index)} as '{row.label}', "
+                f"which does not agree with '{pairs[clash][1]}' from {splits[split_name].reading.labels}"
             )
-            covered = [own for own in splits if _covers(matches, own, splits[own])]
-            if word in covered and splits[word].reading.folders:
+            covered = [name for name, split in splits.items() if _covers(matches, name, split)]
+            if split_name in covered and splits[split_name].reading.folders:
                 problem += ". If the table is wrong, move it away or list it under ignore. If it is right"
                 doubts.append(Doubt(problem, dict.fromkeys(covered, {"labels": tree.relative(table.file)} | keys)))
             else:
                 ignored = {"ignore": [tree.pattern_for(table.file)]}
-                doubts.append(Doubt(f"{problem}. Mend one of them, or leave the table out", ignored))
+                doubts.append(Doubt(f"{problem}. Fix one of them, or leave the table out", ignored))
         elif matches:
             return None
     if not doubts and _names_images_and_classes(table.file, splits):
@@ -92,7 +106,7 @@ def _compare(tree: Tree, table: Table, splits: Mapping[str, Split]) -> Doubt | N
 
 
 def _names_images_and_classes(file: Entry, splits: Mapping[str, Split]) -> bool:
-    """Among the cells of a CSV's first lines, at any delimiter."""
+    """Whether the first lines of a CSV, split at any delimiter, hold both class names and image names."""
     if not file.has_suffix((".csv", ".tsv")):
         return False
     known = _plain_classes(splits)
@@ -102,13 +116,13 @@ def _names_images_and_classes(file: Entry, splits: Mapping[str, Split]) -> bool:
     }
     if not any(plain_name(cell) in known for cell in cells if not cell.isdecimal()):
         return False
-    images = [row.path for row, _, _ in _matches([Labelled(0, cell, "") for cell in cells if cell], splits)]
+    images = [match.row.path for match in _matches([Labelled(0, cell, "") for cell in cells if cell], splits)]
     # A class list's indices may be some images' names too.
     return len(images) > len(known) or any(not name.isdecimal() and plain_name(name) not in known for name in images)
 
 
-def _readings(table: Table, known: set[str], may_guess: bool) -> Iterator[tuple[list[Labelled], Keys]]:
-    """Its rows by each likely pair of columns, with the keys that would choose that pair."""
+def _interpretations(table: Table, known: set[str], may_guess: bool) -> Iterator[tuple[list[Labelled], Keys]]:
+    """Yields the table's rows for each plausible pair of columns, with the dataset.yaml keys that choose that pair."""
 
     def labelled(path: int, label_of: Callable[[list[str]], str], width: int = 0) -> list[Labelled]:
         rows = (Labelled(line, cells[path], label_of(cells)) for line, cells in table.rows() if len(cells) > width)
@@ -122,18 +136,22 @@ def _readings(table: Table, known: set[str], may_guess: bool) -> Iterator[tuple[
         head = table.head()
     path = path_column(table, head) if table.header else None
     if head and path is not None and (hot := one_hot_columns(table, head, path)):
-        yield labelled(path, lambda cells: " ".join(table.header[own] for own in hot if bit_in(cells[own]))), {}
+        yield labelled(path, lambda cells: " ".join(table.header[index] for index in hot if bit_in(cells[index]))), {}
         return
     columns = range(min(_MOST_COLUMNS, *(len(cells) for _, cells in head)) if head else 0)
     names = {name for name in known if not name.isdecimal()}
     with_names = [index for index in columns if any(plain_name(cells[index]) in names for _, cells in head)]
     likely = list(dict.fromkeys([*with_names, *_with_likely_headings(table)]))
     if may_guess and head and path is not None and not likely:
-        likely = [own for own in [likeliest_label_column(table, list(table.rows()), path)] if own is not None]
+        guess = likeliest_label_column(table, list(table.rows()), path)
+        likely = [] if guess is None else [guess]
     for label in clear_label_columns(table) or likely[:_MOST_LABEL_COLUMNS]:
-        for own in set(columns if path is None else [path]) - {label}:
-            keys = {"path_column": column_name(table, own)} if path is None else {}
-            yield labelled(own, itemgetter(label), max(own, label)), keys | {"label_column": column_name(table, label)}
+        for column in set(columns if path is None else [path]) - {label}:
+            keys = {"path_column": column_name(table, column)} if path is None else {}
+            yield (
+                labelled(column, itemgetter(label), max(column, label)),
+                keys | {"label_column": column_name(table, label)},
+            )
 
 
 def _plain_classes(splits: Mapping[str, Split]) -> set[str]:
@@ -145,41 +163,44 @@ def _with_likely_headings(table: Table) -> list[int]:
 
 
 def _is_class_list(rows: Sequence[Labelled]) -> bool:
-    """Its indices may be some images' names too."""
+    """Whether the rows only number the classes, as in "0,dog". Those numbers may be images' names too."""
     return len({row.label for row in rows}) == len(rows) and all(row.path.isdecimal() for row in rows)
 
 
-def _covers(matches: Sequence[Match], word: str, split: Split) -> bool:
-    return len({index for _, own, index in matches if own == word}) == len(split)
+def _covers(matches: Sequence[_Match], split_name: str, split: Split) -> bool:
+    """Whether the table has a row for every sample of the split."""
+    return len({match.sample for match in matches if match.split_name == split_name}) == len(split)
 
 
-def _matches(rows: Sequence[Labelled], splits: Mapping[str, Split]) -> list[Match]:
-    """The rows that name just one image."""
+def _matches(rows: Sequence[Labelled], splits: Mapping[str, Split]) -> list[_Match]:
+    """The rows that name exactly one image."""
     ends = [path_in(row.path) for row in rows]
     stems = set(map(stem_of, ends))
     lookup = ImageLookup(
-        (Entry("", split.location(index)).path, (word, index))
-        for word, split in splits.items()
+        (Entry("", split.location(index)).path, (split_name, index))
+        for split_name, split in splits.items()
         for index in range(len(split))
         if stem_of(split.name(index)) in stems
     )
-    found = (lookup.matches(end, most=2) for end in ends)
-    return [(row, *images[0]) for row, images in zip(rows, found, strict=True) if len(images) == 1]
+    found = (lookup.matches(end, limit=2) for end in ends)
+    return [_Match(row, *images[0]) for row, images in zip(rows, found, strict=True) if len(images) == 1]
 
 
 def _first_clash(pairs: Sequence[tuple[str, str]], known: set[str]) -> int | None:
-    """A class's name must be the image's own. Other labels, such as indices, must part the images as the classes do."""
-    forwards: dict[str, str] = {}
-    backwards: dict[str, str] = {}
-    if len({theirs for theirs, _ in pairs}) == len(pairs) > len(known) and all(
-        theirs.isdecimal() for theirs, _ in pairs
-    ):
-        return None  # they only count the rows
-    for place, (theirs, ours) in enumerate(pairs):
-        theirs, ours = plain_name(theirs), plain_name(ours)
-        if (theirs in known and theirs != ours) or (
-            forwards.setdefault(theirs, ours),
-            backwards.setdefault(ours, theirs),
-        ) != (ours, theirs):
-            return place
+    """The index of the first (table's label, sample's class) pair that disagrees, or None.
+
+    A label that is a `known` class name must be the sample's class. Other labels, such as indices, must map to the
+    classes one to one.
+    """
+    labels = {label for label, _ in pairs}
+    if len(labels) == len(pairs) > len(known) and all(map(str.isdecimal, labels)):
+        return None  # they only number the rows
+    class_of_label: dict[str, str] = {}
+    label_of_class: dict[str, str] = {}
+    for index, pair in enumerate(pairs):
+        label, name = map(plain_name, pair)
+        if label in known and label != name:
+            return index
+        if class_of_label.setdefault(label, name) != name or label_of_class.setdefault(name, label) != label:
+            return index
     return None

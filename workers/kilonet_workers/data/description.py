@@ -1,4 +1,4 @@
-"""dataset.yaml, in which a user says where a data set's splits are and how to read them."""
+"""The schema of dataset.yaml, in which a user says where a data set's splits are and how to read them."""
 
 import os
 import re
@@ -22,7 +22,7 @@ def _with_one_group(pattern: str) -> str:
     except re.error as error:
         raise ValueError(f"should be a regular expression ({error})") from None
     if groups != 1:
-        raise ValueError("should have one group in brackets, which is the class")
+        raise ValueError("should have one group in parentheses, which is the class")
     return pattern
 
 
@@ -34,8 +34,8 @@ Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 Texts = Annotated[list[Text], BeforeValidator(_as_list)]
 
 
-class _ReadingKeys(Section):
-    """At the top they hold for both splits."""
+class _SharedKeys(Section):
+    """The keys that may be given for one split, or at the top level for both."""
 
     depth: Annotated[int, Field(ge=1, le=MAX_DEPTH)] | Literal["all"] | None = None
     name_pattern: Annotated[str, AfterValidator(_with_one_group)] | None = None
@@ -46,7 +46,9 @@ class _ReadingKeys(Section):
     first_index: Annotated[int, Field(ge=0, le=1)] | None = None
 
 
-class SplitKeys(_ReadingKeys):
+class SplitKeys(_SharedKeys):
+    """The keys under `train` or `val`."""
+
     path: Text | None = None
     images: Text | None = None
     labels: Text | None = None
@@ -56,7 +58,9 @@ class SplitKeys(_ReadingKeys):
 NamedSplit = Annotated[SplitKeys, BeforeValidator(lambda given: {"path": given} if isinstance(given, str) else given)]
 
 
-class Description(_ReadingKeys):
+class Description(_SharedKeys):
+    """A whole dataset.yaml. docs/data.md explains each key."""
+
     root: Text | None = None
     train: NamedSplit | None = None
     val: NamedSplit | None = None
@@ -65,19 +69,24 @@ class Description(_ReadingKeys):
 
     @property
     def shared_keys(self) -> Keys:
-        return self.model_dump(exclude_none=True, include={*_ReadingKeys.model_fields, "classes"})
+        """The top-level keys that apply to both splits."""
+        return self.model_dump(exclude_none=True, include={*_SharedKeys.model_fields, "classes"})
 
     def own_keys(self, split_word: str) -> Keys:
-        own = self.train if split_word == "train" else self.val
-        return own.model_dump(exclude_none=True) if own else {}
+        """The keys under "train" or "val"."""
+        split = self.train if split_word == "train" else self.val
+        return split.model_dump(exclude_none=True) if split else {}
 
     @property
     def names_splits(self) -> bool:
-        return any(own and own.path for own in (self.train, self.val))
+        return any(split and split.path for split in (self.train, self.val))
 
 
 def read_description(data: Path) -> tuple[Path, Description, Document | None]:
-    """The data set's root, and what is said of it. `data` is that root, a dataset.yaml, or a folder with one."""
+    """Returns the data set's root, its dataset.yaml, and that file's source for error messages.
+
+    `data` is a dataset.yaml, a folder that holds one, or a root without one, which gets an empty DatasetYaml.
+    """
     file = data if data.suffix.lower() in (".yaml", ".yml") else data / FILE_NAME
     if file is not data and not os.path.isfile(file):  # noqa: PTH113  (pathlib's raises on a name that is too long)
         return data, Description(), None
@@ -88,11 +97,13 @@ def read_description(data: Path) -> tuple[Path, Description, Document | None]:
 
 
 def as_lines(keys: Keys) -> list[str]:
-    """A line for each key, in ASCII, so that it can be copied from any terminal."""
-    order = list(dict.fromkeys(("root", "train", "val", *keys)))
-    short = {key: keys[key] for key in order if key in keys}
-    short |= {key: own["path"] for key, own in short.items() if isinstance(own, dict) and own.keys() == {"path"}}
-    flows = (
-        yaml.safe_dump(dict([item]), default_flow_style=True, sort_keys=False, width=1 << 30) for item in short.items()
-    )
-    return [flow.strip()[1:-1] for flow in flows]
+    """Formats keys as YAML with one line for each, in ASCII, so that it can be copied from any terminal."""
+    lines = []
+    for key in dict.fromkeys(("root", "train", "val", *keys)):
+        if key in keys:
+            value = keys[key]
+            if isinstance(value, dict) and value.keys() == {"path"}:
+                value = value["path"]
+            flow = yaml.safe_dump({key: value}, default_flow_style=True, sort_keys=False, width=1 << 30)
+            lines.append(flow.strip()[1:-1])
+    return lines

@@ -1,4 +1,7 @@
-"""Opens a data set for each use, whatever its form, and refuses it where its labels, classes or splits are in doubt."""
+"""The entry points that open a data set, in any layout, for training, evaluation, checking or packing.
+
+They raise InputError if its labels, classes or splits are ambiguous.
+"""
 
 import hashlib
 import shlex
@@ -28,40 +31,43 @@ _HOLDOUT_ADVICE = "give holdout=0.1 to validate on a share of the training image
 
 
 class Splitting(NamedTuple):
-    """Where a run's validation images come from."""
+    """How a run gets its validation split. By default it is the one that is found in the data set."""
 
-    val: Path | None = None
-    holdout: float = 0.0
-    is_holdout_inherited: bool = False  # then it holds only where there is no validation split
+    val: Path | None = None  # --val
+    holdout: float = 0.0  # the share of the training images to hold out
+    is_holdout_inherited: bool = False  # the user did not ask for it, so it applies only without a validation split
     earlier: Trained | None = None  # the run that this one resumes, or branches from
-    is_same_run: bool = False
+    is_same_run: bool = False  # whether it resumes `earlier`
 
 
-_AS_FOUND = Splitting()
+_DEFAULT_OPTIONS = Splitting()
 
 
 @dataclass(frozen=True)
 class DataSet:
+    """A training split and a validation split, whose labels both index `class_names`."""
+
     train: Split
     validation: Split
     class_names: tuple[str, ...]
     unused: Survey
     display_names: tuple[str, ...] = ()
-    holdout: float = 0.0
-    held_out: str = ""
+    holdout: float = 0.0  # the share that was held out for validation, if any
+    held_out: str = ""  # which images those are, as checkpoints store it
 
     @property
     def warnings(self) -> list[str]:
         return list(dict.fromkeys(self.train.warnings + self.validation.warnings))
 
     def fingerprint(self) -> DataFingerprint:
+        """What a checkpoint stores to recognise this data, wherever it has been moved."""
         train, validation = self.train, self.validation
         counts = tuple(np.bincount(train.labels, minlength=len(self.class_names)).tolist())
         digest = hashlib.sha256(validation.digests.encode()).hexdigest()[:16]
         return DataFingerprint(train.names_digest, train.content_digest, counts, digest, self.held_out)
 
     def account(self) -> Iterator[str]:
-        """How it was read, for a run's first lines."""
+        """The lines at the start of a run's log that say how the data was read."""
         train, validation = self.train, self.validation
         counts = f"{len(train):,} images to train, {len(validation):,} to validate"
         yield f"data    {len(self.class_names)} classes, {counts}"
@@ -72,42 +78,44 @@ class DataSet:
         yield f"unused  {self.unused}"
 
     def check_outside(self, out: Path) -> None:
-        """A run among the class folders would become one of them."""
+        """Refuses a run directory inside a split's folder, where it would become a class."""
+        run = out.resolve()
         for split in (self.train, self.validation):
-            top, place = Path(split.reading.top).resolve(), out.resolve()
-            if (
-                split.reading.top
-                and place.is_relative_to(top)
-                and not any(map(is_clutter, place.relative_to(top).parts))
-            ):
-                beside = shlex.quote(str(top.parent / "runs" / place.name))
+            if not split.reading.top:
+                continue
+            top = Path(split.reading.top).resolve()
+            if run.is_relative_to(top) and not any(map(is_clutter, run.relative_to(top).parts)):
+                beside = shlex.quote(str(top.parent / "runs" / run.name))
                 raise InputError(f"{out}: lies inside {top}, where it would count as data; give --out {beside}")
 
 
-def open_data_set(root: Path, splitting: Splitting = _AS_FOUND) -> DataSet:
-    """The classes are the training split's."""
-    source = DataSource(root, splitting.val)
-    resumed = splitting.earlier if splitting.is_same_run else None
+def open_data_set(root: Path, options: Splitting = _DEFAULT_OPTIONS) -> DataSet:
+    """Opens a data set for training. The training split defines the classes.
+
+    A resumed run is not refused for ambiguities in the data that it has already used.
+    """
+    source = DataSource(root, options.val)
+    resumed = options.earlier if options.is_same_run else None
     with source.explaining():
         # The small split first, so that its faults show before the long scan.
-        splits = _validation_unless_held_out(source, splitting)
+        splits = _validation_unless_held_out(source, options)
         try:
-            splits["train"] = source.open(TRAIN, may_be_the_split=bool(splitting.val) or not splits)
+            splits["train"] = source.open(TRAIN, may_be_the_split=bool(options.val) or not splits)
         except NoSuchSplitError as error:
             raise source.without_training(error) or error from None
-        if not splitting.is_same_run:
+        if not options.is_same_run:
             source.refuse_training(splits["train"])
-        data = _data_set(source, splits, splitting)
+        data = _data_set(source, splits, options)
     if is_data_file(root):
         data = replace(data, display_names=DataFile.read(root).display_names())
     is_validation_new = "val" in splits and (not resumed or _has_other_validation(resumed, data))
     if is_validation_new:
         source.refuse(data.validation.reading.doubts)
-    if not splitting.is_same_run:
+    if not options.is_same_run:
         source.refuse(data.unused.doubts)
-    if is_validation_new and not splitting.val and (problem := overlap(data.train, data.validation)):
+    if is_validation_new and not options.val and (problem := overlap(data.train, data.validation)):
         named = shlex.quote(data.validation.source.replace(": ", "/"))
-        raise InputError(f"{problem}. Remove the copies, give holdout=0.1, or if it is meant, give --val {named}")
+        raise InputError(f"{problem}. Remove the copies, give holdout=0.1, or if this is intended, give --val {named}")
     return data
 
 
@@ -120,15 +128,16 @@ def open_validation(
     val: Path | None = None,
     is_order_known: bool = True,
 ) -> Split:
-    """`root` is a data set's, or is the split itself. On the data of a `run` that held images out, it gives those.
+    """Opens the images to evaluate on. `root` is a data set, or the validation split itself.
 
-    With `class_names`, the labels index them.
+    On the data of a `run` that held images out, this returns those images. If `class_names` is given, the labels are
+    mapped to indices into it.
     """
     if val and holdout:
-        raise _two_validations(holdout)
+        raise _val_and_holdout_error(holdout)
     source = DataSource(root, val)
     with source.explaining():
-        whole, split = _to_score(source, run, holdout)
+        whole, split = _open_for_evaluation(source, run, holdout)
         split = split.labelled_as(class_names, is_order_known=is_order_known) if class_names else split
         source.refuse(split.reading.doubts)
         if not split.is_held_out:
@@ -139,8 +148,13 @@ def open_validation(
 def open_splits(
     root: Path, val: Path | None = None, *, afresh: bool = False
 ) -> tuple[dict[str, Split], Survey, tuple[str, ...]]:
-    """Those that are there, as "train" and "val", with one class list; what is unused; and why "val" is missing."""
-    source, splits, missing = DataSource(root, val, afresh=afresh), {}, {}
+    """Opens whichever splits exist, for `data check` and `data pack`.
+
+    Returns the splits under "train" and "val", with one list of classes; the unused files; and the lines of advice to
+    print if there is no validation split.
+    """
+    source = DataSource(root, val, afresh=afresh)
+    splits, missing = {}, {}
     with source.explaining():
         words: Words
         for words in (VALIDATION, TRAIN):
@@ -149,19 +163,19 @@ def open_splits(
             except NoSuchSplitError as error:
                 missing[words] = error
         if not splits:
-            words = _words_for_bare(root)
+            words = _split_of_bare_root(root)
             with suppress(NoSuchSplitError):
                 splits[words[0]] = source.open(words, may_be_the_split=True)
         unused = source.survey(splits)
-        is_wanted = "train" not in splits and (not splits or "image" in unused.unused)
-        if is_wanted and (refusal := source.without_training(missing[TRAIN], is_needed=not splits)):
+        expects_training = "train" not in splits and (not splits or "image" in unused.unused)
+        if expects_training and (refusal := source.without_training(missing[TRAIN], is_needed=not splits)):
             raise refusal
         if train := splits.get("train"):
             source.refuse_training(train)
             class_names = _class_names(train)
             if "val" in splits:
                 splits = {"train": train, "val": replace(splits["val"].labelled_as(class_names), classes=train.classes)}
-        source.refuse([*_doubts_of(splits), *unused.doubts])
+        source.refuse([*_ambiguities_of(splits), *unused.doubts])
     if "val" in splits:
         return splits, unused, ()
     advice = source.without_validation(InputError("There is no validation split"), _HOLDOUT_ADVICE)
@@ -169,85 +183,90 @@ def open_splits(
 
 
 def open_images(root: Path) -> Split:
-    """The training split, or failing that any images, with labels or without."""
+    """Opens the training split, or failing that any images, with or without labels."""
     source = DataSource(root)
     with source.explaining():
         for words in (TRAIN, VALIDATION):
             with suppress(NoSuchSplitError):
                 return source.open(words, needs_labels=False)
-        return source.open(_words_for_bare(root), may_be_the_split=True, needs_labels=False)
+        return source.open(_split_of_bare_root(root), may_be_the_split=True, needs_labels=False)
 
 
-def _data_set(source: DataSource, splits: Mapping[str, Split], splitting: Splitting) -> DataSet:
+def _data_set(source: DataSource, splits: Mapping[str, Split], options: Splitting) -> DataSet:
+    """Builds the data set from the opened splits, holding images out if there is no validation split."""
     class_names, unused = _class_names(splits["train"]), source.survey(splits)
     if "val" in splits:
         return DataSet(splits["train"], splits["val"].labelled_as(class_names), class_names, unused)
-    earlier, is_same_run = splitting.earlier, splitting.is_same_run
-    share = _share_after(earlier, splitting) if earlier and not is_same_run else splitting.holdout
+    earlier, is_same_run = options.earlier, options.is_same_run
+    share = _allowed_holdout(earlier, options) if earlier and not is_same_run else options.holdout
     train, held, record = hold_out(splits["train"], share, earlier, is_same_run=is_same_run)
     return DataSet(train, held.labelled_as(class_names), class_names, unused, holdout=share, held_out=record)
 
 
 def _has_other_validation(run: Trained, data: DataSet) -> bool:
-    """A run goes on with the data that it had. If its training images have changed too, it is refused for that."""
+    """Whether a resumed run has its old training images but a new validation split, which must be checked.
+
+    If its training images have changed too, it is refused for that elsewhere.
+    """
     then, now = run.data, data.fingerprint()
     return then.names_digest == now.names_digest and then.validation_digest not in ("", now.validation_digest)
 
 
-def _validation_unless_held_out(source: DataSource, splitting: Splitting) -> dict[str, Split]:
-    if splitting.holdout and not splitting.is_holdout_inherited:
-        if splitting.val:
-            raise _two_validations(splitting.holdout)
+def _validation_unless_held_out(source: DataSource, options: Splitting) -> dict[str, Split]:
+    """{"val": the validation split}, or an empty dict if a holdout takes its place."""
+    if options.holdout and not options.is_holdout_inherited:
+        if options.val:
+            raise _val_and_holdout_error(options.holdout)
         return {}
     try:
         return {"val": source.open(VALIDATION)}
     except NoSuchSplitError as error:
-        if splitting.holdout:
+        if options.holdout:
             return {}
         try:
-            source.refuse_training(source.open(TRAIN))  # or one refusal would only lead to the next
+            source.refuse_training(source.open(TRAIN))  # first, or the user would fix one error and meet this one
         except NoSuchSplitError as other:
             raise source.without_training(other) or other from None
         raise source.without_validation(error, _HOLDOUT_ADVICE) from None
 
 
-def _two_validations(holdout: float) -> InputError:
+def _val_and_holdout_error(holdout: float) -> InputError:
     return InputError(f"--val and holdout={holdout:g} both say what to validate on; give one")
 
 
-def _share_after(earlier: Trained, splitting: Splitting) -> float:
-    """Any image that the earlier run did not hold out, it trained on."""
-    if earlier.holdout and (splitting.is_holdout_inherited or splitting.holdout <= earlier.holdout):
-        return min(splitting.holdout, earlier.holdout)
-    held, fewer = (
-        (f"{100 * earlier.holdout:g}%", f"holdout={earlier.holdout:g}, or ") if earlier.holdout else ("nothing", "")
-    )
+def _allowed_holdout(earlier: Trained, options: Splitting) -> float:
+    """The share to hold out after an earlier run, which trained on every image that it did not hold out itself."""
+    if earlier.holdout and (options.is_holdout_inherited or options.holdout <= earlier.holdout):
+        return min(options.holdout, earlier.holdout)
+    held = f"{100 * earlier.holdout:g}%" if earlier.holdout else "nothing"
+    remedy = f"holdout={earlier.holdout:g}, or a validation split" if earlier.holdout else "a validation split"
     raise InputError(
-        f"holdout: the run that these weights come from held out {held}, so {100 * splitting.holdout:g}% would take "
-        f"images that it trained on. Give {fewer}a validation split"
+        f"holdout: the run that these weights come from held out {held}, so {100 * options.holdout:g}% would take "
+        f"images that it trained on. Give {remedy}"
     )
 
 
-def _to_score(source: DataSource, run: Trained | None, holdout: float | None) -> tuple[Split, Split]:
-    """A split, and the part of it that counts."""
+def _open_for_evaluation(source: DataSource, run: Trained | None, holdout: float | None) -> tuple[Split, Split]:
+    """Returns a whole split and the part of it to evaluate on, which differ only for a holdout."""
     if holdout:
         whole = source.open(TRAIN, may_be_the_split=True)
-        share = _share_after(run, Splitting(holdout=holdout)) if run else holdout
-        return whole, hold_out(
-            whole, share, run, is_same_run=bool(run and run.holdout == share and held_out_by(whole, run))
-        ).held
+        share = _allowed_holdout(run, Splitting(holdout=holdout)) if run else holdout
+        is_same_run = bool(run and run.holdout == share and held_out_by(whole, run))
+        return whole, hold_out(whole, share, run, is_same_run=is_same_run).held
     with suppress(NoSuchSplitError):
-        return (whole := source.open(VALIDATION)), whole
+        whole = source.open(VALIDATION)
+        return whole, whole
     if run and run.holdout and holdout is None:
         with suppress(InputError):  # a test set need not be fit for training
             if held := held_out_by(whole := source.open(TRAIN, may_be_the_split=True), run):
                 return whole, held
     try:
-        return (whole := source.open(VALIDATION, may_be_the_split=True)), whole
+        whole = source.open(VALIDATION, may_be_the_split=True)
     except NoSuchSplitError as error:
-        if holdout == 0:
-            return (whole := source.open(TRAIN, may_be_the_split=True)), whole
-        raise source.without_validation(error, "give holdout=0 to score the training images") from None
+        if holdout != 0:
+            raise source.without_validation(error, "give holdout=0 to score the training images") from None
+        whole = source.open(TRAIN, may_be_the_split=True)
+    return whole, whole
 
 
 def _class_names(train: Split) -> tuple[str, ...]:
@@ -257,12 +276,12 @@ def _class_names(train: Split) -> tuple[str, ...]:
     return class_names
 
 
-def _doubts_of(splits: Mapping[str, Split]) -> list[Doubt]:
+def _ambiguities_of(splits: Mapping[str, Split]) -> list[Doubt]:
     return [doubt for split in splits.values() for doubt in split.reading.doubts]
 
 
-def _words_for_bare(root: Path) -> Words:
-    """Class folders alone count as training's, unless their folder is named otherwise."""
+def _split_of_bare_root(root: Path) -> Words:
+    """Which split a root without splits counts as: training, unless it is named as a validation or test split."""
     entry = on_disk(root.absolute())
     is_test_split = role_of(entry.stem) == "test" and len(affixes_of(entry.stem)) < 2
     return VALIDATION if entry.split_word in VALIDATION or is_test_split else TRAIN

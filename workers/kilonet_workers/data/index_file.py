@@ -1,4 +1,4 @@
-"""A split's index as a file, in the cache or beside packed shards. docs/formats.md gives the layout."""
+"""Writes and reads a split's index file, in the cache or in a pack. docs/formats.md gives the layout."""
 
 import json
 import zipfile
@@ -14,33 +14,35 @@ from kilonet_workers.data.classes import Classes
 from kilonet_workers.data.split import Archive, Samples, Split
 
 FORMAT_VERSION = 1
-_LEFT_OUT = ("samples", "reading", "is_packed", "is_held_out", "stamps", "opened_ns")
+# Every other field of Split is stored in the header, under its own name.
+_NOT_IN_HEADER = ("samples", "reading", "is_packed", "is_held_out", "stamps", "opened_ns")
 
 
 def write_index(path: Path, split: Split, validity: object) -> None:
-    """`validity` is whatever its reader needs to tell whether the index still holds."""
-    described = {field.name: getattr(split, field.name) for field in fields(split) if field.name not in _LEFT_OUT}
-    header = json.dumps({"format_version": FORMAT_VERSION, "split": described, "validity": validity})
+    """Writes the index atomically. `validity` is any JSON that lets a reader check that it is still current."""
+    stored = {field.name: getattr(split, field.name) for field in fields(split) if field.name not in _NOT_IN_HEADER}
+    header = json.dumps({"format_version": FORMAT_VERSION, "split": stored, "validity": validity})
     with publishing(path) as file:
         np.savez(file, header=np.frombuffer(header.encode(), np.uint8), **split.samples._asdict())
 
 
 def read_index(path: Path) -> tuple[Split, Any]:
+    """Returns the split and the `validity` that it was written with. Raises InputError if the file is damaged."""
     try:
         with np.load(path, allow_pickle=False) as arrays:
             header = json.loads(arrays["header"].tobytes())
             if (version := header["format_version"]) != FORMAT_VERSION:
                 raise InputError(f"{path}: has format version {version}, so it needs a newer kilonet")
             samples = Samples(*(arrays[name] for name in Samples._fields))
-        described = header["split"]
-        names, given_as = described["classes"]
+        stored = header["split"]
+        names, given_as = stored["classes"]
         typed = {
             "classes": Classes(tuple(names), given_as),
-            "archives": tuple(Archive(*archive) for archive in described["archives"]),
-            "warnings": tuple(described["warnings"]),
+            "archives": tuple(Archive(*archive) for archive in stored["archives"]),
+            "warnings": tuple(stored["warnings"]),
         }
-        return Split(samples=samples, **described | typed), header["validity"]
+        return Split(samples=samples, **stored | typed), header["validity"]
     except InputError:
         raise
     except (OSError, EOFError, ValueError, KeyError, TypeError, NotImplementedError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path}: not a whole index ({error})") from None
+        raise InputError(f"{path}: not a complete index ({error})") from None

@@ -1,8 +1,9 @@
-"""A data set as its user names it: by --data, any dataset.yaml, and --val. It opens splits, and words refusals."""
+"""Opens the splits that --data, --val and any dataset.yaml name, and turns ambiguities into advice."""
 
 import shlex
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -34,62 +35,83 @@ from kilonet_workers.data.survey import Survey, survey
 
 
 class DataSource:
+    """A data set as the user named it. It finds and indexes each split, and builds the errors that refuse one.
+
+    With `rebuild`, cached results are ignored and made again.
+    """
+
     def __init__(self, data: Path, val: Path | None = None, *, afresh: bool = False) -> None:
-        root, self._description, self._document = read_description(data)
+        root, self._yaml, self._document = read_description(data)
         self._data, self._val, self._afresh = data, val and absolute(val), afresh
-        self.tree = Tree(absolute(root), self._description.ignore or ())
+        self.tree = Tree(absolute(root), self._yaml.ignore or ())
 
     def open(self, words: Words, *, may_be_the_split: bool = False, needs_labels: bool = True) -> Split:
-        tree, source = self._source(words, may_be_the_split)
+        """Finds and indexes one split, or raises NoSuchSplitError.
+
+        With `root_may_be_split`, a root that holds no splits, such as a folder of class folders, is taken as this
+        split.
+        """
+        tree, source = self._find_split(words, may_be_the_split)
         if source is None:
             raise NoSuchSplitError(on_disk(self.tree.root), words)
-        own = {} if self._val and words is VALIDATION else self._description.own_keys(words[0])
-        own.pop("path", None)
-        split = open_packed(source.entries, source.nearby) or self._indexed(
-            tree, source, words, self._description.shared_keys | own, may_be_the_split, needs_labels
+        is_given_by_val = self._val and words is VALIDATION
+        split_keys = {} if is_given_by_val else self._yaml.own_keys(words[0])
+        split_keys.pop("path", None)
+        split = open_packed(source.entries, source.nearby) or self._index(
+            tree, source, words, self._yaml.shared_keys | split_keys, may_be_the_split, needs_labels
         )
         if needs_labels:
-            self._refuse_idle_keys((words[0],), own, [split])
+            self._refuse_unused_keys((words[0],), split_keys, [split])
         return split
 
     def survey(self, splits: Mapping[str, Split], *, skips_training: bool = False) -> Survey:
+        """Finds the files that none of `splits` uses. Also refuses top-level dataset.yaml keys that had no effect."""
         if "train" in splits:
-            self._refuse_idle_keys((), self._description.shared_keys, splits.values())
-        return survey(self.tree, splits, self._description.ignore, afresh=self._afresh, skips_training=skips_training)
+            self._refuse_unused_keys((), self._yaml.shared_keys, splits.values())
+        return survey(self.tree, splits, self._yaml.ignore, afresh=self._afresh, skips_training=skips_training)
 
-    def refuse(self, doubts: Iterable[Doubt]) -> None:
-        for doubt in doubts:
-            raise self._refusal(doubt)
+    def refuse(self, doubts: Sequence[Doubt]) -> None:
+        """Raises InputError for the first of the ambiguities, if there are any."""
+        if doubts:
+            raise self._refusal(doubts[0])
 
     def refuse_training(self, train: Split) -> None:
-        """Where folders may not be the classes, a table that labels all their images is the better answer."""
-        if any(doubt.is_of_classes and doubt.is_of_layout for doubt in train.reading.doubts[:1]):
-            found = survey(self.tree, {"train": train}, self._description.ignore, afresh=self._afresh)
-            self.refuse(doubt for doubt in found.doubts if doubt.keys and "train" in doubt.keys)
-        self.refuse(train.reading.doubts)
+        """Raises InputError if the training split has an ambiguity."""
+        doubts = train.reading.doubts
+        if doubts and doubts[0].is_of_classes and doubts[0].is_of_layout:
+            # The folders may not be the classes, so a table that labels all their images is the better advice.
+            unused = survey(self.tree, {"train": train}, self._yaml.ignore, afresh=self._afresh)
+            self.refuse([doubt for doubt in unused.doubts if doubt.fix and "train" in doubt.fix])
+        self.refuse(doubts)
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
-        """Adds to an error in the block the dataset.yaml that settles it."""
+        """Turns an AmbiguousDataError in the block into an InputError that shows the dataset.yaml to resolve it."""
         try:
             yield
         except UnclearError as error:
             raise self._refusal(error.doubt) from None
 
-    def without_validation(self, error: InputError, otherwise: str) -> InputError:
-        """The error, with how to take a test split in its place if there is one with labels."""
+    def without_validation(self, error: InputError, alternative: str) -> InputError:
+        """Adds advice to the error for a missing validation split.
+
+        It offers a labelled test split if there is one, and always `alternative`, such as "give holdout=0.1".
+        """
         for path in self._test_splits():
             with suppress(InputError):
                 split = DataSource(self._data, path).open(VALIDATION)
                 if len(set(split.labels.tolist())) > 1:
                     advice = f"To validate on its test split, give --val {shlex.quote(str(path))}"
-                    return InputError(f"{error}. {advice}; or {otherwise}")
-        if "val" in (drafted := self._drafted or {}):
-            return self._with_file(f"{error}. Either {otherwise}; or to validate on its test split", drafted)
-        return InputError(f"{error}. Name one with --val, or {otherwise}")
+                    return InputError(f"{error}. {advice}; or {alternative}")
+        if "val" in (guess := self._guessed_layout or {}):
+            return self._error_with_yaml(f"{error}. Either {alternative}; or to validate on its test split", guess)
+        return InputError(f"{error}. Name one with --val, or {alternative}")
 
     def without_training(self, error: NoSuchSplitError, is_needed: bool = True) -> InputError | None:
-        """None if it is not needed, and nothing looks like one."""
+        """The error for a missing training split, with advice on how the data could be read.
+
+        Returns None if the split is not needed and nothing looks like one.
+        """
         root = on_disk(self.tree.root)
         if is_needed and (not root.is_folder or self.tree.listing(root)):
             with suppress(NoSuchSplitError):
@@ -100,81 +122,87 @@ class DataSource:
                 return InputError(
                     f"{self._data}: has no splits, but can be read as {split.form}. To train on it, {advice}"
                 )
-        if drafted := self._drafted:
-            return self._with_file(f"{error}. If this is the layout", drafted)
+        if guess := self._guessed_layout:
+            return self._error_with_yaml(f"{error}. If this is the layout", guess)
         return InputError(str(error)) if is_needed else None
 
-    def _named(self, words: Words) -> Path | None:
-        path = self._description.own_keys(words[0]).get("path")
-        return self._val if self._val and words is VALIDATION else path and self.tree.place(path)
+    def _explicit_path(self, words: Words) -> Path | None:
+        """The split's path, if --val or the dataset.yaml gives one."""
+        if self._val and words is VALIDATION:
+            return self._val
+        path = self._yaml.own_keys(words[0]).get("path")
+        return self.tree.place(path) if path else None
 
-    def _source(self, words: Words, may_be_the_split: bool) -> tuple[Tree, Source | None]:
-        if path := self._named(words):
+    def _find_split(self, words: Words, may_be_the_split: bool) -> tuple[Tree, Source | None]:
+        if path := self._explicit_path(words):
             return self.tree, named_source(self.tree, path, words)
-        # What is named as one split holds no other, whatever its classes are called.
-        other = self._description.own_keys("val" if words is TRAIN else "train").get("path")
+        # A path that is given for one split is not searched for the other, whatever its classes are called.
+        other = self._yaml.own_keys("val" if words is TRAIN else "train").get("path")
         tree = self.tree.without(self.tree.place(other)) if other else self.tree
         return tree, find_source(tree, words, may_be_the_split=may_be_the_split and not (other and words is VALIDATION))
 
-    def _indexed(
+    def _index(
         self, tree: Tree, source: Source, words: Words, keys: Keys, may_be_the_split: bool, needs_labels: bool
     ) -> Split:
         def build(watch: Watch) -> Split:
             with progress(f"indexing the {words[0]} split of {self._data}", None) as advance:
                 scan = Scan(tree, watch, SplitBuilder(advance), words[0], keys, needs_labels)
                 try:
-                    return index_source(scan, source, words, may_be_the_split).read_as(scan.reading)
+                    return replace(index_source(scan, source, words, may_be_the_split), reading=scan.reading)
                 except NoSuchSplitError:
                     raise
                 except InputError:
-                    # Reading went on past a doubt, which is likely to be the cause.
+                    # The reader carried on past an ambiguity, which is the likely cause.
                     if needs_labels and (doubts := scan.reading.doubts):
-                        raise UnclearError(*doubts[0]) from None
+                        raise doubts[0].as_error() from None
                     raise
 
-        places = [
-            [own.path for own in entries]
+        # The key holds everything that decides the index, apart from the files' contents.
+        paths = [
+            [entry.path for entry in entries]
             for entries in (source.entries, source.nearby, source.homes, source.list_bases)
         ]
-        kind = (
+        flags = (
             source.is_whole_set,
             source.is_whole_set and may_be_the_split,
             source.is_chosen,
             source.within,
             source.doubts,
         )
-        key = places, kind, words, needs_labels, keys, tree.identity, READ_SUFFIXES
+        key = paths, flags, words, needs_labels, keys, tree.identity, READ_SUFFIXES
         return cached_index(key, build, afresh=self._afresh)
 
-    def _refuse_idle_keys(self, place: tuple[str, ...], keys: Keys, splits: Iterable[Split]) -> None:
+    def _refuse_unused_keys(self, key_path: tuple[str, ...], keys: Keys, splits: Iterable[Split]) -> None:
         splits = list(splits)
         for key in keys:
             if self._document and not any(key in split.reading.keys for split in splits):
                 forms = " and ".join(dict.fromkeys(split.form for split in splits))
-                raise self._document.error((*place, key), f"has no effect on {forms}; leave it out")
+                raise self._document.error((*key_path, key), f"has no effect on {forms}; leave it out")
 
     def _test_splits(self) -> list[Path]:
+        """The paths that could be a test split, the likeliest first."""
         with suppress(InputError):
             home = find_home(self.tree, self.tree.top(), [], [])
             marked = [entry for entry in (home.contents if home else ()) if role_of(entry.stem) == "test"]
-            return [Path(path) for path in _as_splits(marked)]
+            return [Path(path) for path in _split_paths(marked)]
         return []
 
     @cached_property
-    def _drafted(self) -> Keys | None:
-        """None once the user has said where the splits are."""
+    def _guessed_layout(self) -> Keys | None:
+        """A guess at a dataset.yaml for this layout. None if there is none, or if the user has named the splits."""
         root = on_disk(self.tree.root)
-        is_open = (root.is_folder or root.has_suffix(ARCHIVE_SUFFIXES)) and not self._description.names_splits
-        return propose(self.tree) if is_open else None
+        can_guess = (root.is_folder or root.has_suffix(ARCHIVE_SUFFIXES)) and not self._yaml.names_splits
+        return propose(self.tree) if can_guess else None
 
     def _refusal(self, doubt: Doubt) -> InputError:
-        if doubt.is_of_layout and (drafted := self._drafted) and _says_more(drafted, doubt.keys):
-            return self._with_file(f"{doubt.problem}. If this is the layout", drafted)
+        if doubt.is_of_layout and (guess := self._guessed_layout) and _says_more(guess, doubt.fix):
+            return self._error_with_yaml(f"{doubt.problem}. If this is the layout", guess)
         problem = f"{doubt.problem}. {doubt.choice}" if doubt.choice else doubt.problem
-        return self._with_file(problem, doubt.keys) if doubt.keys else InputError(problem)
+        return self._error_with_yaml(problem, doubt.fix) if doubt.fix else InputError(problem)
 
-    def _with_file(self, problem: str, keys: Keys) -> InputError:
-        merged: Keys = self._description.model_dump(exclude_none=True) | {"root": str(self.tree.root)}
+    def _error_with_yaml(self, problem: str, keys: Keys) -> InputError:
+        """An error whose notes are a whole dataset.yaml: the user's own keys, with `keys` merged in."""
+        merged: Keys = self._yaml.model_dump(exclude_none=True) | {"root": str(self.tree.root)}
         for key, value in keys.items():
             if key in ("train", "val"):
                 value = merged.get(key, {}) | ({"path": value} if isinstance(value, str) else value)
@@ -187,16 +215,16 @@ class DataSource:
         return error
 
 
-def _says_more(drafted: Keys, own: Keys | None) -> bool:
-    """Than a doubt's own answer, which leaves the splits where they were found."""
-    if own is None:
+def _says_more(guess: Keys, fix: Keys | None) -> bool:
+    """Whether the guessed layout adds to an ambiguity's own fix, which leaves the splits where they were found."""
+    if fix is None:
         return True
-    is_by_table = isinstance(drafted["train"], dict)
-    return is_by_table or (own != {"depth": drafted.get("depth")} and drafted != {"train": "."})
+    is_by_table = isinstance(guess["train"], dict)
+    return is_by_table or (fix != {"depth": guess.get("depth")} and guess != {"train": "."})
 
 
-def _as_splits(entries: list[Entry]) -> Iterator[str]:
-    """Tables, then shards under one pattern, then folders and archives."""
+def _split_paths(entries: list[Entry]) -> Iterator[str]:
+    """Paths for --val among these entries: tables, then shards as one pattern, then folders and archives."""
     yield from (entry.path for entry in entries if entry.has_suffix((".txt", ".csv", ".tsv", ".list")))
     for suffix in (".tar", PARQUET_SUFFIX):
         if shards := [entry for entry in entries if entry.has_suffix(suffix)]:

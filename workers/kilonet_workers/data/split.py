@@ -10,7 +10,7 @@ from kilonet.errors import InputError
 from kilonet.formats.files import index_names
 from kilonet.graph.tensor import HostArray
 from kilonet_workers.data.classes import Classes, translation
-from kilonet_workers.data.doubts import Doubt, UnclearError
+from kilonet_workers.data.doubts import Doubt
 from kilonet_workers.data.location import Location, Stamp
 
 # The `archive_numbers` entry of a sample that is a file of its own.
@@ -18,14 +18,16 @@ LOOSE = -1
 
 
 class Archive(NamedTuple):
-    path: str
-    origin: str
+    """A file that holds samples: a tar, a zip or a converted download."""
+
+    path: str  # the file to read, which may be a converted or staged copy
+    origin: str  # the original, for messages
     is_zipped: bool = False
     start: int = 0  # within `path`, where several are staged in one file
 
 
 class Samples(NamedTuple):
-    """Arrays and not objects, as every rank holds all of them."""
+    """A split's samples as one array for each attribute, which is compact enough for every rank to hold them all."""
 
     names: HostArray  # the bytes of one name after another
     name_ends: HostArray
@@ -37,38 +39,46 @@ class Samples(NamedTuple):
 
 @dataclass
 class Reading:
-    """How a split was read. Paths are as `Entry.path` gives them."""
+    """How a split was read: which files and dataset.yaml keys were used, and what was ambiguous.
 
-    labels: str = ""  # where they came from
-    role: str = ""  # how its files are marked: a validation split's may be as a test set's
-    top: str = ""  # its own folder
-    folders: list[str] = field(default_factory=list)  # that were read whole
-    files: list[str] = field(default_factory=list)  # the same
-    archives: list[str] = field(default_factory=list)  # that were looked into as folders
-    unused: dict[str, int] = field(default_factory=dict)  # within `folders`, by kind
-    keys: list[str] = field(default_factory=list)  # of a dataset.yaml, that had a say
+    Paths are as `Entry.path` gives them. The cached index stores these fields by name.
+    """
+
+    labels: str = ""  # where the labels came from, in words
+    role: str = ""  # what the split's files are named: "train", "val", or "test" for a test split used to validate
+    top: str = ""  # the split's folder, if it has one
+    folders: list[str] = field(default_factory=list)  # the folders that were read in full
+    files: list[str] = field(default_factory=list)  # the tables, shards and other files that were read in full
+    archives: list[str] = field(default_factory=list)  # the archives that were treated as folders
+    unused: dict[str, int] = field(default_factory=dict)  # counts of the skipped files in `folders`, by kind
+    keys: list[str] = field(default_factory=list)  # the dataset.yaml keys that had an effect
     doubts: list[Doubt] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Split:
+    """The index of a training or validation split, like a map-style Dataset that holds no pixels.
+
+    Sample `i` has the label `labels[i]`, and `location(i).read()` returns its encoded image.
+    """
+
     source: str  # for messages
-    form: str
+    form: str  # its layout in words, such as "class folders"
     samples: Samples
     classes: Classes
-    folder: str = ""  # from which loose files' names start
-    member_prefix: str = ""  # the same within archives
+    folder: str = ""  # the folder that loose files' names are relative to
+    member_prefix: str = ""  # what precedes a sample's name inside its archive
     archives: tuple[Archive, ...] = ()
-    # Neither digest changes with where the data lies. Checkpoints store them.
+    # Neither digest changes if the data is moved. Checkpoints store them.
     names_digest: str = ""
     content_digest: str = ""
     warnings: tuple[str, ...] = ()
-    # An index file has none of these.
+    # The fields from here on are not in an index file's header.
     reading: Reading = field(default_factory=Reading)
     is_packed: bool = False
     is_held_out: bool = False
     stamps: dict[str, Stamp] = field(default_factory=dict)  # of its archives, by path, from before they were read
-    opened_ns: int = 0
+    opened_ns: int = 0  # when this job opened the split
 
     def __len__(self) -> int:
         return len(self.samples.labels)
@@ -81,10 +91,8 @@ class Split:
     def digests(self) -> str:
         return self.names_digest + self.content_digest
 
-    def read_as(self, reading: Reading) -> "Split":
-        return replace(self, reading=reading)
-
     def name(self, index: int) -> str:
+        """A sample's path relative to the split, such as "cat/1.jpg"."""
         ends = self.samples.name_ends
         return os.fsdecode(self.samples.names[ends[index - 1] if index else 0 : ends[index]].tobytes())
 
@@ -100,28 +108,34 @@ class Split:
         return Location(archive.path, offset, size, member, archive.origin, archive.is_zipped, stamp)
 
     def own_class_names(self) -> tuple[str, ...]:
+        """The split's class names by label, or "0", "1", ... if its classes have no names."""
         return self.classes.names or index_names(int(self.labels.max()) + 1)
 
     def labelled_as(self, class_names: tuple[str, ...], *, is_order_known: bool = True) -> "Split":
-        """With labels that index a model's classes."""
+        """Returns the split with its labels mapped to indices into a model's `class_names`.
+
+        Classes are matched by name where they have names: see `classes.match_classes`.
+        """
         try:
-            return self._translated(class_names, is_order_known)
+            return self._relabelled(class_names, is_order_known)
         except InputError:
             if self.reading.doubts:  # the likelier cause
-                raise UnclearError(*self.reading.doubts[0]) from None
+                raise self.reading.doubts[0].as_error() from None
             raise
 
-    def _translated(self, class_names: tuple[str, ...], is_order_known: bool) -> "Split":
+    def _relabelled(self, class_names: tuple[str, ...], is_order_known: bool) -> "Split":
         used = np.unique(self.labels).tolist()
         table, is_by_name, problem = translation(self.classes, used, class_names, self.source, is_order_known)
         labels = self.labels if table is None else np.array(table, np.int32)[self.labels]
-        if (beyond := np.flatnonzero(labels >= len(class_names))).size:
-            sample, label = self.location(beyond[0]), labels[beyond[0]]
+        if (out_of_range := np.flatnonzero(labels >= len(class_names))).size:
+            sample, label = self.location(out_of_range[0]), labels[out_of_range[0]]
             raise InputError(f"{sample}: has label {label}, but the model's classes are 0 to {len(class_names) - 1}")
         warnings = self.warnings
         if class_names == index_names(len(class_names)) and table and self.classes.names and not is_by_name:
             warnings += (f"the model's classes have no names, so they are taken to be those of {self.source}, sorted",)
         samples = self.samples._replace(labels=labels)
         doubts = [doubt for doubt in self.reading.doubts if not (is_by_name and doubt.is_of_classes)]
-        reading = replace(self.reading, doubts=doubts + [Doubt(problem)] * bool(problem))
+        if problem:
+            doubts.append(Doubt(problem))
+        reading = replace(self.reading, doubts=doubts)
         return replace(self, samples=samples, classes=Classes(class_names), warnings=warnings, reading=reading)

@@ -1,4 +1,4 @@
-"""Notices a folder of images that was swapped for another, by `mv` or by a link. No single read can see that."""
+"""Detects that a folder of images was swapped for another, by `mv` or by a link, which no single read can see."""
 
 from collections.abc import Iterable
 
@@ -9,18 +9,20 @@ from kilonet_workers.data.cache import stamps_of
 from kilonet_workers.data.location import changed
 from kilonet_workers.data.split import Split
 
-# Of each split, beside one of each class. Training waits for the check at every save.
+# How many files of each split are checked, besides one of each class. Training waits for this at every save.
 _FILES = 256
 
 
 class SpotCheck:
+    """Records the sizes and mtimes of a sample of the splits' loose files, to compare with later."""
+
     def __init__(self, splits: Iterable[Split]) -> None:
-        spread = (own.location(index) for own in splits for index in _watched(own))
-        self._paths = tuple(where.path for where in spread if not where.member)
+        locations = (split.location(index) for split in splits for index in _watched(split))
+        self._paths = tuple(location.path for location in locations if not location.member)
         self._first_stamps = stamps_of(self._paths)
 
     def check(self) -> None:
-        """By size and mtime. A file that is gone is left to the loader, which reports it."""
+        """Raises StorageError if a sampled file has changed. A missing file is left for the loader to report."""
         for path, first, now in zip(self._paths, self._first_stamps, stamps_of(self._paths), strict=True):
             if now and now[:2] != first[:2]:
                 raise changed(path)

@@ -1,4 +1,4 @@
-"""Copies a data set's archives to each node's own disk or memory, once for all the ranks there."""
+"""`--stage`: copies a data set's archives to each node's local disk or memory, once for all of the node's ranks."""
 
 import hashlib
 import os
@@ -26,12 +26,13 @@ from kilonet_workers.distributed.job import Job
 MEMORY, TEMPORARY = "memory", "tmp"
 
 _CHUNK_BYTES = 8 << 20
-MOST_OF_MEMORY = 0.8
+MOST_OF_MEMORY = 0.8  # of a node's available memory, which a staged copy may fill
 
 
-def stage(job: Job, data: DataSet, place: str, cleanup: ExitStack) -> tuple[DataSet, str]:
-    """Copies all archives end to end into one file on each node. Returns the data as now read, and a line for the log.
+def stage(job: Job, data: DataSet, destination: str, cleanup: ExitStack) -> tuple[DataSet, str]:
+    """Concatenates all archives into one file on each node. All ranks must call this together.
 
+    `destination` is "memory", "tmp" or a folder. Returns the data set that reads from the copy, and a line for the log.
     A copy in memory is freed when `cleanup` closes.
     """
     splits = data.train, data.validation
@@ -40,23 +41,27 @@ def stage(job: Job, data: DataSet, place: str, cleanup: ExitStack) -> tuple[Data
     sizes = [size for size, *_ in stamps.values()]
 
     def copy() -> str:
-        if place == MEMORY:
+        if destination == MEMORY:
             return _copy_to_memory(stamps, sum(sizes), cleanup)
-        return _copy_to_disk(stamps, sum(sizes), Path(tempfile.gettempdir() if place == TEMPORARY else place))
+        return _copy_to_disk(
+            stamps, sum(sizes), Path(tempfile.gettempdir() if destination == TEMPORARY else destination)
+        )
 
-    made = job.on_all(lambda: copy() if job.local_rank == 0 else None)
-    path = next(path for host, path in job.comm.allgather((job.host, made)) if host == job.host and path)
-    if place == MEMORY:
+    copied = job.on_all(lambda: copy() if job.local_rank == 0 else None)
+    path = next(path for host, path in job.comm.allgather((job.host, copied)) if host == job.host and path)
+    if destination == MEMORY:
         path = job.on_all(lambda: _held_open(path, cleanup))
     starts = dict(zip(stamps, accumulate(sizes, initial=0), strict=False))
 
-    def moved(split: Split) -> Split:
-        return replace(split, archives=tuple(a._replace(path=path, start=starts[a.path]) for a in split.archives))
+    def relocated(split: Split) -> Split:
+        return replace(
+            split, archives=tuple(archive._replace(path=path, start=starts[archive.path]) for archive in split.archives)
+        )
 
-    where = "memory" if place == MEMORY else path
+    where = "memory" if destination == MEMORY else path
     loose = "" if data.validation.archives else "; the validation images are single files, and stay where they are"
     note = f"staged  {decimal(sum(sizes))} on each node, in {where}{loose}"
-    return replace(data, train=moved(data.train), validation=moved(data.validation)), note
+    return replace(data, train=relocated(data.train), validation=relocated(data.validation)), note
 
 
 def check_stageable(data: DataSet) -> None:
@@ -65,15 +70,15 @@ def check_stageable(data: DataSet) -> None:
 
 
 def _copy_to_disk(stamps: Mapping[str, Stamp], size_bytes: int, folder: Path) -> str:
-    """The copy stays, for the next job on this node."""
-    own = folder.absolute() / f"kilonet-{os.getuid()}"
+    """Returns the path of the copy, which stays there for the next job on this node."""
+    user_folder = folder.absolute() / f"kilonet-{os.getuid()}"
     try:
-        own.mkdir(0o700, parents=True, exist_ok=True)
+        user_folder.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"--stage {folder}: cannot be written: {error.strerror}") from None
-    if own.lstat().st_uid != os.getuid():
-        raise InputError(f"--stage {folder}: {own} belongs to another user")
-    target = own / f"{hashlib.sha256(ascii(stamps).encode()).hexdigest()[:16]}.staged"
+    if user_folder.lstat().st_uid != os.getuid():
+        raise InputError(f"--stage {folder}: {user_folder} belongs to another user")
+    target = user_folder / f"{hashlib.sha256(ascii(stamps).encode()).hexdigest()[:16]}.staged"
     # Not flock: the folder may be one that nodes share, and two writers at once would fail each other's jobs.
     with exclusive(target):
         if not target.exists() or target.stat().st_size != size_bytes:
@@ -84,7 +89,7 @@ def _copy_to_disk(stamps: Mapping[str, Stamp], size_bytes: int, folder: Path) ->
 
 
 def _copy_to_memory(stamps: Mapping[str, Stamp], size_bytes: int, cleanup: ExitStack) -> str:
-    """Memory without a name, which goes with the job however that ends."""
+    """Returns the path of a copy in anonymous memory, which the kernel frees however the job ends."""
     _check_room(size_bytes, MOST_OF_MEMORY * available_bytes(), MEMORY)
     descriptor = os.memfd_create("kilonet-staged")
     cleanup.callback(os.close, descriptor)
@@ -94,22 +99,22 @@ def _copy_to_memory(stamps: Mapping[str, Stamp], size_bytes: int, cleanup: ExitS
 
 
 def _held_open(path: str, cleanup: ExitStack) -> str:
-    """Through this process, so that no rank's loaders depend on another rank."""
+    """Opens `path` and returns a path through this process, so that no rank's loaders depend on another rank."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except OSError as error:
         raise InputError(
-            f"--stage {MEMORY}: this rank cannot reach its neighbour's memory ({error.strerror}), "
+            f"--stage {MEMORY}: this rank cannot open the copy in another rank's memory ({error.strerror}), "
             "as happens with a container for each rank; use --stage /dev/shm"
         ) from None
     cleanup.callback(os.close, descriptor)
     return f"/proc/{os.getpid()}/fd/{descriptor}"
 
 
-def _check_room(size_bytes: int, free_bytes: float, place: str) -> None:
+def _check_room(size_bytes: int, free_bytes: float, destination: str) -> None:
     if size_bytes > free_bytes:
         raise InputError(
-            f"--stage {place}: has room for {decimal(int(free_bytes))}, and the data is {decimal(size_bytes)}; "
+            f"--stage {destination}: has room for {decimal(int(free_bytes))}, and the data is {decimal(size_bytes)}; "
             "shrink it with `kilonet data pack --resize`"
         )
 

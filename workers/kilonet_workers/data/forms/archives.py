@@ -1,4 +1,4 @@
-"""Reads the table of a tar or zip file. No member is ever written out, so no name can lead outside the cache."""
+"""Lists the members of a tar or zip file. None is ever extracted, so no name can lead outside the cache."""
 
 import gzip
 import logging
@@ -34,21 +34,21 @@ _UTF8_FLAG = 1 << 11
 
 
 class Members(dict[str, Location]):
-    """Of files with one name it has the last, which is what unpacking would leave."""
+    """An archive's files by name. If a name repeats, the last file wins, as it would when unpacking."""
 
     def __init__(self) -> None:
         self.repeated: list[str] = []
 
 
 def check_regular(file: Entry) -> None:
-    """Opening a pipe would wait for ever."""
+    """Raises InputError unless it is a regular file, as opening a pipe would block for ever."""
     if not file.location.member and not Path(file.path).is_file():
-        problem = "is not a regular file" if Path(file.path).exists() else "is a link that leads nowhere"
+        problem = "is not a regular file" if Path(file.path).exists() else "is a broken link"
         raise InputError(f"{file}: {problem}. Put the file itself in its place")
 
 
 def members_of(archive: Entry) -> Members:
-    """The files, in the archive's order, by their names without clutter or a leading "./"."""
+    """Lists an archive's files in order, without clutter or a leading "./". A gzipped tar is converted first."""
     check_regular(archive)
     where = archive.location
     if where.member and (where.is_zipped or not archive.has_suffix(".tar")):
@@ -73,6 +73,7 @@ def members_of(archive: Entry) -> Members:
 
 
 def as_folder(archive: Entry, members: Members) -> Entry:
+    """Builds a tree of entries from an archive's flat list of members."""
     root = Entry(archive.stem, archive.location, True, {})
     for path, location in members.items():
         *folders, name = path.split("/")
@@ -100,18 +101,19 @@ def _tar_members(where: Location, shown: str) -> list[Location]:
             if archive.offset >= end or file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                 raise tarfile.ReadError("it is cut short or damaged")
     except (OSError, tarfile.TarError) as error:
-        raise InputError(f"{shown}: not a whole, uncompressed tar file: {error}") from None
+        raise InputError(f"{shown}: not a complete, uncompressed tar file: {error}") from None
     files = [header for header in headers if not header.isdir()]
     sizes = (header.size if header.isreg() and not header.issparse() else 0 for header in files)
     found = [
-        Location(where.path, own.offset_data, size, own.name, origin) for own, size in zip(files, sizes, strict=True)
+        Location(where.path, header.offset_data, size, header.name, origin)
+        for header, size in zip(files, sizes, strict=True)
     ]
-    places = {posixpath.normpath(header.name): place for place, header in enumerate(files)}
-    for place, header in enumerate(files):
+    index_by_name = {posixpath.normpath(header.name): index for index, header in enumerate(files)}
+    for index, header in enumerate(files):
         if header.islnk() or header.issym():
             start = posixpath.dirname(header.name) if header.issym() else ""
-            if (target := places.get(posixpath.normpath(posixpath.join(start, header.linkname)))) is not None:
-                found[place] = found[target]._replace(member=header.name)
+            if (target := index_by_name.get(posixpath.normpath(posixpath.join(start, header.linkname)))) is not None:
+                found[index] = found[target]._replace(member=header.name)
     return found
 
 
@@ -120,7 +122,7 @@ def _zip_members(path: str) -> list[Location]:
         with zipfile.ZipFile(path) as archive:
             files = [info for info in archive.infolist() if not info.is_dir()]
     except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path}: not a whole zip file: {error}") from None
+        raise InputError(f"{path}: not a complete zip file: {error}") from None
     for info in files:
         if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise InputError(f"{path}: {info.filename} is encrypted, or compressed by another method than deflate")
@@ -131,7 +133,7 @@ def _zip_members(path: str) -> list[Location]:
 
 
 def _zip_name(info: zipfile.ZipInfo) -> str:
-    """Info-ZIP and macOS write UTF-8 without the flag, and zipfile then takes it for code page 437."""
+    """A member's name. Info-ZIP and macOS write UTF-8 without the flag, which zipfile then reads as code page 437."""
     if not info.flag_bits & _UTF8_FLAG:
         with suppress(UnicodeError):
             return as_file_name(info.filename.encode("cp437").decode())
@@ -142,16 +144,16 @@ def _gunzip(path: str, copy: BinaryIO) -> None:
     logger.info(f"{path} is gzipped, which allows no random access, so it is converted once into {cache_folder()}")
     size = Path(path).stat().st_size
     with progress(f"converting {Path(path).name}", size) as advance, Path(path).open("rb") as file:
-        expanded, place = gzip.GzipFile(fileobj=file), 0
+        expanded, position = gzip.GzipFile(fileobj=file), 0
         while True:
             try:
                 chunk = expanded.read(_CHUNK_BYTES)
             except (OSError, EOFError, zlib.error) as error:
-                raise InputError(f"{path}: not a whole gzip file: {error}") from None
+                raise InputError(f"{path}: not a complete gzip file: {error}") from None
             if not chunk:
                 return
             copy.write(chunk)
-            advance(file.tell() - place)
-            place = file.tell()
-            if copy.tell() > max(_MAX_EXPANSION * place, _EXPANDED_BYTES_ALWAYS_ALLOWED):
+            advance(file.tell() - position)
+            position = file.tell()
+            if copy.tell() > max(_MAX_EXPANSION * position, _EXPANDED_BYTES_ALWAYS_ALLOWED):
                 raise InputError(f"{path}: expands more than {_MAX_EXPANSION} times, which is the limit; unpack it")

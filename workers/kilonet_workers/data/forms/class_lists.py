@@ -19,15 +19,17 @@ _NUMBERED = (
 
 
 class ClassList(NamedTuple):
+    """Class names in index order, and where they came from."""
+
     source: str
     names: tuple[str, ...]
     first_index: int | None = None  # if the list numbers them itself
-    is_given: bool = False  # by the user, and not only found
+    is_given: bool = False  # named by the user, rather than found beside the data
     path: str = ""  # of one that was found, as a dataset.yaml would give it
 
 
 def class_list(scan: Scan, pattern: str | None) -> ClassList | None:
-    """The dataset.yaml's, or else a companion whose name matches."""
+    """The dataset.yaml's `classes`, or else those of a sidecar file whose name matches `pattern`, or else None."""
     given = scan.setting("classes")
     if isinstance(given, list):
         return _checked(ClassList("the dataset.yaml's classes", tuple(given), is_given=True))
@@ -45,10 +47,16 @@ def class_list(scan: Scan, pattern: str | None) -> ClassList | None:
 
 
 def read_class_list(scan: Scan, file: Entry) -> ClassList:
-    """A name on each line, perhaps with its index; JSON's list, or mapping of indices; or MATLAB's cell array."""
+    """Reads a class list that the user has named.
+
+    It is text with a name and perhaps an index on each line, a JSON list or mapping from indices, or a MATLAB cell
+    array.
+    """
     if file.has_suffix(".mat"):
         arrays = matlab_variables(scan.read(file), str(file)).values()
-        lines = next((list(map(str, own)) for own in arrays if isinstance(own, list) and isinstance(own[0], str)), [])
+        lines = next(
+            (list(map(str, array)) for array in arrays if isinstance(array, list) and isinstance(array[0], str)), []
+        )
     elif file.has_suffix(".json"):
         content = json_value(scan.read(file), str(file))
         content = [f"{key} {value}" for key, value in content.items()] if isinstance(content, dict) else content
@@ -60,10 +68,13 @@ def read_class_list(scan: Scan, file: Entry) -> ClassList:
 
 
 def _numbered(lines: Sequence[str]) -> tuple[int, list[str]] | None:
-    """The first index and the names in their order, if every line but a header has one of 0 or 1 and upwards."""
-    for form in _NUMBERED:
-        rows = lines if not lines or form.fullmatch(lines[0]) else lines[1:]
-        found = (form.fullmatch(row) for row in rows)
+    """Parses lines such as "1 cat" or "cat,1" into the first index and the names in order.
+
+    Returns None unless all the lines, apart from a header, have consecutive indices from 0 or 1.
+    """
+    for pattern in _NUMBERED:
+        rows = lines if not lines or pattern.fullmatch(lines[0]) else lines[1:]
+        found = (pattern.fullmatch(row) for row in rows)
         names = {int(row["index"]): row["name"].strip('"').lstrip("/") for row in found if row}
         first = min(names, default=0)
         if 2 <= len(rows) == len(set(names.values())) and first <= 1 and max(names) == first + len(rows) - 1:
@@ -75,7 +86,7 @@ def _checked(listed: ClassList) -> ClassList:
     if not 0 < len(listed.names) <= MAX_CLASSES:
         count = len(listed.names)
         raise InputError(
-            f"{listed.source}: has {count} names; it should name up to {MAX_CLASSES:,} classes, one a line"
+            f"{listed.source}: has {count} names; it should name up to {MAX_CLASSES:,} classes, one on each line"
         )
     name, count = Counter(map(composed, listed.names)).most_common(1)[0]
     if count > 1:

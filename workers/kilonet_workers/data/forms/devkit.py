@@ -1,4 +1,4 @@
-"""ILSVRC's devkit, packed or not: the wnid of each validation image's number."""
+"""Reads ImageNet's validation labels from the ILSVRC devkit, as a tar or unpacked."""
 
 import io
 import re
@@ -18,7 +18,10 @@ Part = tuple[str, bytes]  # its name for messages, and its content
 
 
 def read_devkit(scan: Scan) -> tuple[str, list[str], set[str]] | None:
-    """The ground truth's name, its wnid for each line, and every class's wnid. None if no devkit is near."""
+    """Returns the ground-truth file's name, the wnid of each validation image in order, and all classes' wnids.
+
+    Returns None if there is no devkit near the split.
+    """
     parts = [part for entry in scan.nearby for part in _parts(scan, entry, _DEPTH, named([entry], DEVKITS) != [])]
     truth = next((part for part in parts if part[0].lower().endswith("truth.txt")), None)
     synsets = next((part for part in parts if not part[0].lower().endswith("truth.txt")), None)
@@ -36,6 +39,7 @@ def read_devkit(scan: Scan) -> tuple[str, list[str], set[str]] | None:
 
 
 def _parts(scan: Scan, entry: Entry, depth: int, is_devkit: bool) -> Iterator[Part]:
+    """Yields the devkit's files that matter, from a file, a folder or a tar."""
     if named([entry], DEVKIT_PARTS):
         yield str(entry), scan.read(entry)
     elif is_devkit and entry.is_folder and depth:
@@ -53,11 +57,11 @@ def _parts(scan: Scan, entry: Entry, depth: int, is_devkit: bool) -> Iterator[Pa
                     if is_part and (file := archive.extractfile(member)):
                         yield f"{entry}: {member.name}", file.read()
         except (OSError, EOFError, tarfile.TarError, zlib.error):
-            raise InputError(f"{entry}: not a whole tar file; download it again") from None
+            raise InputError(f"{entry}: not a complete tar file; download it again") from None
 
 
 def _from_matlab(name: str, content: bytes) -> dict[str, str]:
-    """The classes are the leaves; the other synsets are WordNet's above them."""
+    """Maps the devkit's class IDs to wnids. Synsets with children are WordNet's ancestors, and not classes."""
     from scipy.io import loadmat
 
     try:

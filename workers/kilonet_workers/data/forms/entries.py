@@ -1,4 +1,4 @@
-"""Files and folders, alike on a disk and inside an archive."""
+"""One interface to files and folders, whether they are on disk or inside an archive."""
 
 import os
 import re
@@ -13,18 +13,20 @@ from kilonet.host.storage_faults import raise_if_passing
 from kilonet_workers.data.forms.names import READ_SUFFIXES, TABLE_SUFFIXES, TRAIN, VALIDATION
 from kilonet_workers.data.location import Location
 
-# A link to a folder's own ancestor would go on for ever.
+# A link to a folder's own ancestor would otherwise be followed for ever.
 MAX_DEPTH = 16
 
 _CLUTTER = ("__macosx", "__pycache__", "@eadir", "lost+found", "$recycle.bin", "#recycle", "system volume information")
 
 
 class Entry(NamedTuple):
+    """A file or folder, on disk or inside an archive, like os.DirEntry."""
+
     name: str
     location: Location
     is_folder: bool = False
     members: "dict[str, Entry] | None" = None  # of a folder inside an archive
-    is_broken: bool = False  # a link that leads nowhere
+    is_broken: bool = False  # a symbolic link whose target is missing
 
     def __str__(self) -> str:
         return str(self.location)
@@ -38,26 +40,26 @@ class Entry(NamedTuple):
 
     @property
     def may_hold_labels(self) -> bool:
-        """A competition's sample submission has a table's columns, and labels that mean nothing."""
-        return self.has_suffix(TABLE_SUFFIXES) and not re.search(
-            "submission|predict|readme|licen[sc]e", self.name.lower()
-        )
+        """Whether it may be a table of labels. A competition's sample submission looks like one, but is not."""
+        if not self.has_suffix(TABLE_SUFFIXES):
+            return False
+        return not re.search("submission|predict|readme|licen[sc]e", self.name.lower())
 
     @property
     def path(self) -> str:
-        """As its user would give it, through any archive."""
+        """The path as a user would give it, which may lead into an archive: /data/set.zip/train/cat."""
         where = self.location
         return f"{where.origin}/{where.member}" if where.member else where.path
 
     @property
     def leads_upwards(self) -> bool:
-        """Whether it is a link to a folder above itself."""
+        """Whether it is a symbolic link to one of its own ancestors."""
         path = Path(self.location.path)
         return self.members is None and path.is_symlink() and path.parent.resolve().is_relative_to(path.resolve())
 
     @property
     def holds_runs(self) -> bool:
-        """Whether it is a run directory, or a folder of nothing else."""
+        """Whether it is a run directory, or a folder that holds only run directories."""
         if self.members is not None or not self.is_folder:
             return False
         folder = Path(self.location.path)
@@ -71,7 +73,7 @@ class Entry(NamedTuple):
         return False
 
     def child(self, relative: str) -> "Entry":
-        """Whether or not it is there."""
+        """The entry at a relative path, which need not exist."""
         return Entry(relative.rpartition("/")[2], Location(f"{self.path}/{relative}"))
 
     @property
@@ -80,12 +82,15 @@ class Entry(NamedTuple):
 
     @property
     def split_word(self) -> str | None:
-        """The last that the name holds, as the data set's own name comes first: train-stations-val-00.tar."""
+        """The last word in the name that names a split, or None.
+
+        It is the last because the data set's own name comes first: train-stations-val-00.tar gives "val".
+        """
         words = re.findall(r"[a-z]+", self.stem.lower())
         return next((word for word in reversed(words) if word in (*TRAIN, *VALIDATION)), None)
 
     def listing(self) -> list["Entry"]:
-        """Sorted by name, without clutter."""
+        """A folder's entries, sorted by name, without hidden files and other clutter."""
         if self.members is not None:
             return [self.members[name] for name in sorted(self.members)]
         try:
@@ -99,7 +104,7 @@ class Entry(NamedTuple):
             raise InputError(f"{self}: {error.strerror}") from None
 
     def file_at(self, relative: str) -> Location | None:
-        """On a disk, whether or not it is there."""
+        """The location of a file below this folder, or None if an archive lacks it. On disk it may not exist."""
         if self.members is None:
             return Location(relative if relative.startswith("/") else f"{self.location.path}/{relative}")
         found: Entry | None = self
@@ -109,6 +114,7 @@ class Entry(NamedTuple):
 
 
 def on_disk(path: Path) -> Entry:
+    """The entry for a path on disk, which need not exist."""
     is_folder = False
     try:
         is_folder = stat.S_ISDIR(path.stat().st_mode)
@@ -128,5 +134,5 @@ def _linked(item: os.DirEntry[str]) -> Entry:
 
 
 def is_clutter(name: str) -> bool:
-    """What operating systems and editors leave among the data."""
+    """Whether it is a hidden file, or something else that operating systems and editors leave among data."""
     return name.startswith(".") or name.lower() in _CLUTTER

@@ -1,4 +1,4 @@
-"""A folder or tar of images whose labels lie elsewhere: in a table, in the devkit, or in the images' names."""
+"""The reader for a folder or tar of images that are labelled by a table, ImageNet's devkit or their own names."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -23,31 +23,38 @@ from kilonet_workers.data.split import Split
 
 _MOST_TABLES_TRIED = 32
 
-Images = Sequence[tuple[str, Entry]]  # by their names in the split
+Images = Sequence[tuple[str, Entry]]  # each with its name in the split
 
 
-class _Answers(NamedTuple):
+class _NamedLabels(NamedTuple):
+    """The class name of each image, and where those names came from."""
+
     source: str
-    labels: list[str | None]  # for each image
-    classes: set[str]  # with any that no image here has
+    labels: list[str | None]  # None for an image without one
+    classes: set[str]  # further classes, which may have no image here
 
 
 def index_flat(scan: Scan, root: Entry, images: Images) -> Split:
+    """Indexes the images, taking labels from the first source that has them.
+
+    The order is the dataset.yaml's `labels` or `name_pattern`, ImageNet's validation labels, and then any nearby table.
+    """
     if given := scan.setting("labels"):
-        return _by_table(scan, root, images, scan.tree.at(given))
+        return _index_with_table(scan, root, images, scan.tree.at(given))
     if pattern := scan.setting("name_pattern"):
         names: list[str | None] = [class_in_name(pattern, image.name, str(image)) for _, image in images]
-        return _by_answers(scan, root, images, _Answers("their names", names, set()))
-    if not scan.is_training and (answers := _from_imagenet_table(scan, images) or _from_devkit(scan, images)):
-        return _by_answers(scan, root, images, answers)
+        return _index_with_labels(scan, root, images, _NamedLabels("their names", names, set()))
+    if not scan.is_training and (named_labels := _from_imagenet_table(scan, images) or _from_devkit(scan, images)):
+        return _index_with_labels(scan, root, images, named_labels)
     if tables := tables_for(scan, [root, *scan.homes], images):
         if len(tables) > 1:
             keys = {scan.split_word: {"labels": scan.tree.relative(tables[0])}}
             raise UnclearError(f"{root}: both {tables[0]} and {tables[1]} could label it. To take the first", keys)
-        return _by_table(scan, root, images, tables[0])
-    # A table that cannot be read is the likelier cause.
-    for file in (file for file in scan.tree.listing(root) if file.may_hold_labels and file.has_suffix(CERTAIN_TABLES)):
-        Columns(scan, file)
+        return _index_with_table(scan, root, images, tables[0])
+    # A table that cannot be read is the likelier cause, so these are read only to raise their errors.
+    for file in scan.tree.listing(root):
+        if file.may_hold_labels and file.has_suffix(CERTAIN_TABLES):
+            Columns(scan, file)
     for file in (file for home in scan.homes[:1] for file in scan.tree.listing(home)):
         if file.may_hold_labels and file.has_suffix(CERTAIN_TABLES):
             read_table(file, file.location.read()).head()
@@ -60,29 +67,33 @@ def index_flat(scan: Scan, root: Entry, images: Images) -> Split:
     )
 
 
-def _by_answers(scan: Scan, root: Entry, images: Images, answers: _Answers) -> Split:
+def _index_with_labels(scan: Scan, root: Entry, images: Images, named_labels: _NamedLabels) -> Split:
     labels = Labels(scan, class_list(scan, None))
-    for (name, image), label in zip(images, answers.labels, strict=True):
+    for (name, image), label in zip(images, named_labels.labels, strict=True):
         if label is None:
-            raise InputError(f"{image}: has no label in {answers.source}")
+            raise InputError(f"{image}: has no label in {named_labels.source}")
         scan.builder.add(name, labels.number(label, image), image.location)
-    for label in () if "classes" in scan.keys else answers.classes:
-        labels.number(label, answers.source)
-    return labels.finish(str(root), f"images labelled by {answers.source}", answers.source, "name")
+    if "classes" not in scan.keys:
+        for label in named_labels.classes:
+            labels.number(label, named_labels.source)
+    return labels.finish(str(root), f"images labelled by {named_labels.source}", named_labels.source, "name")
 
 
-def _from_devkit(scan: Scan, images: Images) -> _Answers | None:
+def _from_devkit(scan: Scan, images: Images) -> _NamedLabels | None:
     # The number in the name decides, whatever the order of the files.
     numbers = [re.search(r"val_(\d{1,9})$", image.stem, re.IGNORECASE) for _, image in images]
     if not (devkit := read_devkit(scan)):
         return None
     source, by_line, classes = devkit
-    labels = [by_line[int(own[1]) - 1] if own and 0 < int(own[1]) <= len(by_line) else None for own in numbers]
-    return _Answers(source, labels, classes)
+    labels = [by_line[int(match[1]) - 1] if match and 0 < int(match[1]) <= len(by_line) else None for match in numbers]
+    return _NamedLabels(source, labels, classes)
 
 
-def _from_imagenet_table(scan: Scan, images: Images) -> _Answers | None:
-    """Kaggle's or Tiny ImageNet's. A class has boxes after it, and the images may be only some of the rows."""
+def _from_imagenet_table(scan: Scan, images: Images) -> _NamedLabels | None:
+    """Reads Kaggle's or Tiny ImageNet's validation labels.
+
+    Each class name is followed by bounding boxes, and the table may have rows for images that are not here.
+    """
     if not (file := scan.find(LABEL_TABLES)):
         return None
     table, classes = read_table(file, scan.read(file), by_position=True), dict[str, str]()
@@ -97,11 +108,14 @@ def _from_imagenet_table(scan: Scan, images: Images) -> _Answers | None:
                     f"{file}, line {number}: labels {image} as {name}, but an earlier line as {classes[image]}"
                 )
     wnids = {name for name in classes.values() if WNID.fullmatch(name)}
-    return _Answers(str(file), [classes.get(stem_of(name)) or None for name, _ in images], wnids)
+    return _NamedLabels(str(file), [classes.get(stem_of(name)) or None for name, _ in images], wnids)
 
 
 def tables_for(scan: Scan, folders: Sequence[Entry], images: Images) -> list[Entry]:
-    """The best of those that name some of these images: with clear labels, nearest, and marked as this split's."""
+    """The best tables in `folders` that name some of these images. There are several only if they tie.
+
+    They are ranked by having a clear label column, then by nearness, then by being named for this split.
+    """
     stems, ranked = {stem_of(name) for name, _ in images}, []
     for distance, folder in enumerate(folders):
         for file in [entry for entry in scan.tree.listing(folder) if entry.may_hold_labels][:_MOST_TABLES_TRIED]:
@@ -114,7 +128,10 @@ def tables_for(scan: Scan, folders: Sequence[Entry], images: Images) -> list[Ent
 
 
 def _if_it_names_some(file: Entry, stems: set[str], is_marked: bool) -> Table | None:
-    """A table that is not marked may hold every split, in any order."""
+    """Reads the table, and returns it if it names any of the images.
+
+    One that is not named for a split may hold all the splits in any order, so all its rows are searched.
+    """
     with suppress(InputError):
         table = read_table(file, file.location.read())
         path = path_column(table, head := table.head())
@@ -125,20 +142,20 @@ def _if_it_names_some(file: Entry, stems: set[str], is_marked: bool) -> Table | 
     return None
 
 
-def _by_table(scan: Scan, root: Entry, images: Images, file: Entry) -> Split:
+def _index_with_table(scan: Scan, root: Entry, images: Images, file: Entry) -> Split:
     columns, labels = Columns(scan, file), Labels(scan, class_list(scan, CLASS_LISTS))
     found: dict[int, Labelled] = {}
-    for place, row in _rows_for(scan, root, images, columns):
-        if (earlier := found.setdefault(place, row)).label != row.label:
+    for index, row in _rows_for(scan, root, images, columns):
+        if (earlier := found.setdefault(index, row)).label != row.label:
             problem = f"labels {row.path} as {row.label}, but line {earlier.line} as {earlier.label}"
             raise InputError(f"{file}, line {row.line}: {problem}, and an image has one class")
-    for place, (name, image) in enumerate(images):
-        if place not in found or not found[place].label:
+    for index, (name, image) in enumerate(images):
+        if index not in found or not found[index].label:
             keys = {scan.split_word: {"path": scan.tree.relative(file), "images": scan.tree.relative(root)}}
             raise UnclearError(
                 f"{image}: has no label in {file}. Give it one, or take only the images listed there", keys
             )
-        scan.builder.add(name, labels.number(found[place].label, file, found[place].line), image.location)
+        scan.builder.add(name, labels.number(found[index].label, file, found[index].line), image.location)
     columns.doubt_other_columns(list(labels.numbers))
     split = labels.finish(str(root), f"images labelled by {file}", columns.origin)
     doubt_gaps(scan, split)
@@ -146,24 +163,29 @@ def _by_table(scan: Scan, root: Entry, images: Images, file: Entry) -> Split:
 
 
 def _rows_for(scan: Scan, root: Entry, images: Images, columns: Columns) -> Iterator[tuple[int, Labelled]]:
-    """Each with its image's place. A table that all splits share has rows for images in their folders too."""
-    file, own = columns.file, ImageLookup((image.path, place) for place, (_, image) in enumerate(images))
-    others = ImageLookup((image.path, image) for image in _images_elsewhere(scan, root, file))
+    """Yields each row that names one of `images`, with that image's index.
+
+    A table that all the splits share also has rows for the other splits' images, which are skipped.
+    """
+    file = columns.file
+    in_split = ImageLookup((image.path, index) for index, (_, image) in enumerate(images))
+    outside = ImageLookup((image.path, image) for image in _images_elsewhere(scan, root, file))
     for row in columns.rows():
-        here, elsewhere = own.matches(row.path), others.matches(row.path)
+        here, elsewhere = in_split.matches(row.path), outside.matches(row.path)
         # Kaggle's test images have no labels, and often the same names as its training images.
-        rivals = [image for image in elsewhere if not (scan.is_training and _role_below(scan, image) == "test")]
-        place = f"{file}, line {row.line}: {row.path}"
-        if len(here) > 1 or (here and rivals and "labels" not in scan.keys):
-            first, second = [*(images[index][1] for index in here), *rivals][:2]
-            raise InputError(f"{place} could be {first} or {second}. Give its folder and suffix too")
+        conflicts = [image for image in elsewhere if not (scan.is_training and _role_below(scan, image) == "test")]
+        where = f"{file}, line {row.line}: {row.path}"
+        if len(here) > 1 or (here and conflicts and "labels" not in scan.keys):
+            first, second = [*(images[index][1] for index in here), *conflicts][:2]
+            raise InputError(f"{where} could be {first} or {second}. Give its folder and suffix too")
         if here:
             yield here[0], row
         elif not elsewhere and not scan.tree.is_ignored(root.child(row.path)):
-            raise InputError(f"{place} is not in {root}. Fetch it, or remove the row")
+            raise InputError(f"{where} is not in {root}. Fetch it, or remove the row")
 
 
 def _images_elsewhere(scan: Scan, root: Entry, table: Entry) -> Iterator[Entry]:
+    """The images outside this split that a table which is shared between splits could also refer to."""
     home = next((home for home in scan.homes if table.path.startswith(f"{home.path}/")), None)
     if home and not role_of(table.stem) and not table.path.startswith(f"{root.path}/"):
         for entry in scan.tree.files_below(home):

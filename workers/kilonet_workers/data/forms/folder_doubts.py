@@ -1,4 +1,4 @@
-"""Signs that folders are not the classes that they seem to be, or that some images would be lost."""
+"""Checks for signs that a split's folders are not its classes, or that some of its images would be skipped."""
 
 import re
 from collections import Counter
@@ -24,13 +24,14 @@ from kilonet_workers.data.forms.names import (
 from kilonet_workers.data.forms.scan import Scan
 from kilonet_workers.data.forms.tables import is_image_name
 
-Nesting = dict[str, set[str]]  # for each top folder, the folders below it that hold images; "" is itself
+Nesting = dict[str, set[str]]  # each top folder's subfolders that hold images, where "" is the top folder itself
 
 _PART = re.compile(r"(.*[\W_])?(images|imgs|part|batch|fold|shard|chunk)[\W_]?\d+", re.IGNORECASE)
 _IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP", re.DOTALL)
 
 
 def class_without_images(scan: Scan, empty: Sequence[Entry], names: Sequence[str]) -> InputError:
+    """The error for class folders that hold no images."""
     first, keys = empty[0], {"ignore": list(map(scan.tree.pattern_for, empty))}
     if first.holds_runs:
         return UnclearError(f"{first}: is a run directory inside the data. Move it, or leave it out", keys)
@@ -43,7 +44,10 @@ def class_without_images(scan: Scan, empty: Sequence[Entry], names: Sequence[str
 
 
 def doubt_names(scan: Scan, root: Entry, names: Sequence[str]) -> None:
-    """Among many classes, a bullet_train and a test_tube are no splits."""
+    """Flags classes that are named like splits, like images/ and annotations/, or like part_1/ and part_2/.
+
+    Among ordinary classes, bullet_train and test_tube are not taken for splits.
+    """
     marked = {name: role for name in names if (role := role_of(name))}
     by_affixes: dict[tuple[str, ...], set[str]] = {}
     for name, role in marked.items():
@@ -54,23 +58,28 @@ def doubt_names(scan: Scan, root: Entry, names: Sequence[str]) -> None:
     ]
     containers = [name for name in names if name.lower() in (*IMAGE_FOLDERS, *ANNOTATION_FOLDERS)]
     parts = names if all(map(_PART.fullmatch, names)) else []
-    for odd, kind in ((splits, "splits"), (containers, "folders for kinds of file"), (parts, "a download's parts")):
-        if odd:
-            problem = f"{root}: its classes would include {some(odd)}, but such names are those of {kind}"
+    for suspects, kind in (
+        (splits, "splits"),
+        (containers, "folders for kinds of file"),
+        (parts, "a download's parts"),
+    ):
+        if suspects:
+            problem = f"{root}: its classes would include {some(suspects)}, but such names are those of {kind}"
             scan.doubt(problem, {"depth": 1}, is_of_layout=True, is_of_classes=True, choice="If they are classes")
 
 
 def nested_depth(folders: Sequence[str]) -> int | str | None:
-    """Given the folders that hold images, the likely `depth` of the classes if some top folder holds only others.
+    """Guesses the dataset.yaml key `depth` from the folders that hold images. None if the top folders are classes.
 
-    Tiny ImageNet has an images folder in each class, and an unpacked archive often repeats its own name.
+    For a/abbey and b/bar it gives 2. One inner folder does not count if it is called images, as in Tiny ImageNet, or
+    repeats the class's name, as after unpacking an archive.
     """
     parts = [folder.split("/") for folder in folders]
     tops = {top for top, *_ in parts}
     direct = {top for top, *below in parts if not below or WNID.match(top)}
     if all(top in direct or "/".join(below).lower() in ("images", top.lower()) for top, *below in parts):
         return None
-    depths, leaves = set(map(len, parts)), Counter(own[-1] for own in parts)
+    depths, leaves = set(map(len, parts)), Counter(path[-1] for path in parts)
     if all(role_of(leaf) or is_container(leaf) for leaf in leaves):
         return 1
     # Either no two inner folders share a name, or all top folders have the same ones, as batches do.
@@ -79,15 +88,16 @@ def nested_depth(folders: Sequence[str]) -> int | str | None:
 
 
 def doubt_nesting(scan: Scan, root: Entry, nesting: Nesting) -> None:
+    """Flags a class that holds only further folders, which may be the real classes."""
     folders = [f"{name}/{folder}".rstrip("/") for name, below in nesting.items() for folder in sorted(below)]
     if depth := nested_depth(folders):
         example = next(
             name
             for name, below in nesting.items()
-            if below and nested_depth([f"{name}/{own}".rstrip("/") for own in below])
+            if below and nested_depth([f"{name}/{inner}".rstrip("/") for inner in below])
         )
         if depth == 1:
-            _doubt_inner_kinds(scan, root, example, nesting[example])
+            _flag_inner_folders(scan, root, example, nesting[example])
             return
         classes = dict.fromkeys(folders if depth == "all" else (folder.rpartition("/")[2] for folder in folders))
         scan.doubt(
@@ -99,8 +109,8 @@ def doubt_nesting(scan: Scan, root: Entry, nesting: Nesting) -> None:
         )
 
 
-def _doubt_inner_kinds(scan: Scan, root: Entry, name: str, inner: set[str]) -> None:
-    """Each class has its own train and test, or its own images and masks."""
+def _flag_inner_folders(scan: Scan, root: Entry, name: str, inner: set[str]) -> None:
+    """Flags a class that has its own train/ and test/, or its own images/ and masks/."""
     masks = sorted({folder.rpartition("/")[2] for folder in inner if holds_annotations(folder)})
     keys: Keys = {"depth": 1, "ignore": masks} if masks else {"depth": 1}
     choice = f"To take all but {some(masks)} as its images" if masks else "To take them all as its images"
@@ -108,7 +118,7 @@ def _doubt_inner_kinds(scan: Scan, root: Entry, name: str, inner: set[str]) -> N
 
 
 def doubt_zips(scan: Scan, root: Entry, names: Collection[str]) -> None:
-    """One that the classes were unpacked from has their folders in it."""
+    """Flags a zip of images among the classes, unless it holds their folders, as it does if they came from it."""
     for file in scan.tree.listing(root):
         if file.has_suffix(".zip") and not file.is_folder and file.stem not in names and not role_of(file.stem):
             with suppress(InputError):
@@ -119,7 +129,7 @@ def doubt_zips(scan: Scan, root: Entry, names: Collection[str]) -> None:
 
 
 def doubt_suffix(scan: Scan, file: Entry) -> None:
-    """A download may leave an image as 1.jpg_large, or with no suffix."""
+    """Flags a file that starts like an image but has no image suffix, such as a downloaded 1.jpg_large."""
     with suppress(InputError, OSError):
         size = size_of(file.location)
         if size and _IMAGE_START.match(file.location._replace(size=size).read_piece(0, 16)):

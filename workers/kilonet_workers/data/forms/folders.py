@@ -1,4 +1,7 @@
-"""Class folders: CLASS/IMAGE, at any depth below the class. A class may be a tar, as in the official training set."""
+"""The reader for class folders, as in torchvision's ImageFolder: CLASS/IMAGE, at any depth below the class.
+
+A class may also be a tar, as in ImageNet's official training set.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -26,21 +29,23 @@ from kilonet_workers.data.forms.scan import Scan, broken_link
 from kilonet_workers.data.forms.tables import is_image_name
 from kilonet_workers.data.split import Split
 
-_FILES_LOOKED_INTO = 8  # of each kind that is no image
+_FILES_LOOKED_INTO = 8  # how many files of each other kind are checked for being images
 
 
 def index_classes(scan: Scan, root: Entry, folders: Sequence[Entry], tars: Sequence[Entry]) -> Split:
-    """Classes are numbered in the sorted order of their names, unless the user lists them."""
-    # Where a class is there twice, its unpacking may have been cut short.
+    """Indexes class folders and class tars. Classes are numbered in sorted order, unless the user lists them."""
+    # If a class is both a folder and a tar, the tar wins, as its unpacking may have been interrupted.
     by_name = {entry.stem: entry for entry in (*folders, *tars)}
-    depth, labels, unread = scan.setting("depth"), Labels(scan, class_list(scan, None)), list[Entry]()
+    depth = scan.setting("depth")
+    labels = Labels(scan, class_list(scan, None))
+    unread: list[Entry] = []
     nesting: Nesting = {}
     for name, entry in sorted(by_name.items()):
         scan.reading.folders.append(entry.path)
-        nesting[name], last_folder, label = set(), None, 0
-        for relative, image in images_below(
-            scan, entry if entry.is_folder else _opened(scan, entry), unread, f"{name}/"
-        ):
+        nesting[name] = set()
+        last_folder, label = None, 0
+        class_folder = entry if entry.is_folder else _opened(scan, entry)
+        for relative, image in images_below(scan, class_folder, unread, f"{name}/"):
             if (folder := relative.rpartition("/")[0]) != last_folder:
                 last_folder, label = folder, labels.number(_class_of(folder, depth or 1, image), entry)
                 nesting[name].add(folder.partition("/")[2])
@@ -63,7 +68,10 @@ def index_classes(scan: Scan, root: Entry, folders: Sequence[Entry], tars: Seque
 def images_below(
     scan: Scan, folder: Entry, unread: list[Entry], prefix: str = "", depth: int = 1
 ) -> Iterator[tuple[str, Entry]]:
-    """Counts the other files, and adds to `unread` the images of kinds that are not read."""
+    """Yields each image below a folder, with its relative path after `prefix`.
+
+    Other files are counted as unused. Images in a format that kilonet does not read are also appended to `unread`.
+    """
     if depth > MAX_DEPTH:
         raise InputError(f"{folder}: folders are nested more than {MAX_DEPTH} deep")
     tree, unused = scan.tree, scan.reading.unused
@@ -88,6 +96,7 @@ def images_below(
 
 
 def nothing_to_read(scan: Scan, root: Entry) -> InputError:
+    """The error for a split without images, which says what it holds instead."""
     if not (kinds := Counter(kind_of(file.name) for file in scan.tree.files_below(root))):
         return InputError(f"{root}: is empty: it has no images")
     return InputError(f"{root}: holds {counted(kinds)}, and no image, shard or Parquet file that kilonet reads")
@@ -99,6 +108,7 @@ def _opened(scan: Scan, tar: Entry) -> Entry:
 
 
 def _class_of(folder: str, depth: int | str, image: Entry) -> str:
+    """The class of an image in `folder`, by the dataset.yaml key `depth`: for "a/abbey", 1 gives "a", 2 "abbey"."""
     if isinstance(depth, str):
         return as_text(folder)
     if len(parts := folder.split("/")) < depth:

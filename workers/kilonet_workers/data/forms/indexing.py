@@ -1,4 +1,4 @@
-"""Looks inside what was found for a split, and hands it to the reader of its form."""
+"""Looks inside the files that were found for a split, and calls the reader for their form."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -34,26 +34,32 @@ from kilonet_workers.data.split import Split
 
 
 class NoSuchSplitError(UnclearError):
+    """The data set has no such split. The message says what was found and what was looked for."""
+
     def __init__(self, root: Entry, words: Words) -> None:
         if root.has_suffix(".data"):
             super().__init__(f"{root}: has no {'train' if words is TRAIN else 'valid'}= line, to name that list")
             return
         contents = root.listing() if root.is_folder else [root]
-        found = ", ".join(entry.name for entry in contents[:8]) + ", ..." * (len(contents) > 8) or "nothing"
+        found = ", ".join(entry.name for entry in contents[:8]) or "nothing"
+        if len(contents) > 8:
+            found += ", ..."
         kinds = Counter(kind_of(entry.name) for entry in contents if not entry.is_folder)
         if foreign := Counter({kind: count for kind, count in kinds.items() if kind[0].isupper()}):
             found += f" ({counted(foreign)}, a form that kilonet does not read)"
-        word = words[0]
+        split_name = words[0]
         super().__init__(
-            f"{root}: has no {word} split; found {found}. Looked for a folder, archive, shards or Parquet files with "
-            f"{' or '.join(words)} in the name, a list such as {word}.txt, and one folder or archive that holds those",
+            f"{root}: has no {split_name} split; found {found}. Looked for a folder, archive, shards or Parquet "
+            f"files with {' or '.join(words)} in the name, a list such as {split_name}.txt, and one folder or "
+            "archive that holds those",
             is_of_layout=True,
         )
 
 
 def index_source(scan: Scan, source: Source, words: Words, may_be_the_split: bool) -> Split:
+    """Indexes a split with the reader for its form."""
     if source.within:
-        source = _followed(scan, source)
+        source = _inside_archive(scan, source)
     first, scan.nearby, scan.homes = source.entries[0], source.nearby, source.homes
     scan.reading.doubts += source.doubts
     if role_of(first.stem) == "test" and words is VALIDATION:
@@ -68,17 +74,17 @@ def index_source(scan: Scan, source: Source, words: Words, may_be_the_split: boo
     if first.has_suffix(TABLE_SUFFIXES):
         return index_list(scan, first)
     if first.has_suffix(PARQUET_SUFFIX):
-        return index_parquet(scan, _place_of(source.entries), source.entries, source.is_chosen)
+        return index_parquet(scan, _source_name(source.entries), source.entries, source.is_chosen)
     if len(source.entries) > 1:
-        return index_shards(scan, _place_of(source.entries), source.entries, source.is_chosen)
+        return index_shards(scan, _source_name(source.entries), source.entries, source.is_chosen)
     return _index_archive(scan, source, words, may_be_the_split)
 
 
-def _followed(scan: Scan, source: Source) -> Source:
-    """To a path that leads into an archive."""
+def _inside_archive(scan: Scan, source: Source) -> Source:
+    """Resolves a path that leads into an archive to the entry that it names."""
     opened_as_folder(scan, archive := source.entries[0])
     entry, *above = scan.tree.way_to(Path(archive.path, source.within))
-    nearby = [companion for folder in above for companion in companions(scan.tree.listing(folder))]
+    nearby = [sidecar for folder in above for sidecar in companions(scan.tree.listing(folder))]
     return Source([entry], nearby + source.nearby, above + source.homes)
 
 
@@ -99,18 +105,19 @@ def _index_archive(scan: Scan, source: Source, words: Words, may_be_the_split: b
         other = VALIDATION if words is TRAIN else TRAIN
         if not may_be_the_split or archive.split_word or find_below(tree, inside, other, [], []):
             raise NoSuchSplitError(inside, words)
-    if has_labels(members) or (archive.split_word and archive.stem[-1].isdigit() and not _holds_only_images(inside)):
+    if has_labels(members) or (archive.split_word and archive.stem[-1].isdigit() and not _holds_only_folders(inside)):
         return index_shards(scan, str(archive), [archive], source.is_chosen)
     return _index_folder(scan, inside)
 
 
-def _holds_only_images(archive: Entry) -> bool:
-    """Places365's val_256.tar is named like a shard, but holds a folder."""
+def _holds_only_folders(archive: Entry) -> bool:
+    """Whether it holds folders and nothing else, as Places365's val_256.tar does despite its shard-like name."""
     contents = archive.listing()
     return bool(contents) and all(entry.is_folder for entry in contents)
 
 
 def _index_folder(scan: Scan, root: Entry, depth: int = 0) -> Split:
+    """Indexes a folder by what it holds: Parquet files, shards, images, one wrapping folder, or classes."""
     contents = scan.listing(root)
     scan.nearby = companions(contents) + scan.nearby
     scan.reading.doubts += [broken_link(scan.tree, entry) for entry in contents if entry.is_broken]
@@ -120,9 +127,9 @@ def _index_folder(scan: Scan, root: Entry, depth: int = 0) -> Split:
     tars = [entry for entry in contents if entry.has_suffix((".tar", *GZIP_SUFFIXES)) and entry.name not in devkits]
     # An archive that was unpacked where it lay is often still there.
     tars = [tar for tar in tars if not ((folders or images) and tar.split_word and not tar.stem[-1].isdigit())]
-    if tables := [entry for entry in contents if entry.has_suffix(PARQUET_SUFFIX)]:
-        refuse_folders_among(tables, contents)
-        return index_parquet(scan, str(root), tables)
+    if parquet_files := [entry for entry in contents if entry.has_suffix(PARQUET_SUFFIX)]:
+        refuse_folders_among(parquet_files, contents)
+        return index_parquet(scan, str(root), parquet_files)
     if tars and not _are_classes(scan, tars):
         if len(tars) == 1 and tars[0].has_suffix(ARCHIVE_SUFFIXES) and not tars[0].stem[-1].isdigit():
             source = Source(tars, scan.nearby, [root, *scan.homes])
@@ -139,9 +146,10 @@ def _index_folder(scan: Scan, root: Entry, depth: int = 0) -> Split:
 
 
 def _index_images(scan: Scan, root: Entry, takes_folders: bool) -> Split:
+    """Indexes images that class folders do not label. Unless `takes_folders`, any in subfolders are refused."""
     unread: list[Entry] = []
     images = list(images_below(scan, root, unread))
-    scan.reading.unused.clear()  # the survey counts them, as it looks here for tables
+    scan.reading.unused.clear()  # `find_unused_files` counts them, as it searches this folder for tables
     scan.doubt_unread(unread)
     if not images:
         raise nothing_to_read(scan, root)
@@ -162,14 +170,17 @@ def _index_images(scan: Scan, root: Entry, takes_folders: bool) -> Split:
 
 
 def _are_classes(scan: Scan, tars: Sequence[Entry]) -> bool:
-    """Shards have labels inside, or at least a number at the end of their names."""
+    """Whether each tar is a class and not a shard. Shards have labels inside, or names that end in a number."""
     first = tars[0]
     is_class_name = WNID.fullmatch(first.stem) or not (first.stem[-1].isdigit() or first.split_word)
     return bool(is_class_name) and not has_labels(scan.members(first))
 
 
 def _is_wrapper(scan: Scan, folder: Entry, parent: Entry) -> bool:
-    """A folder that stands alone is no class if it holds only folders, or images that a table labels."""
+    """Whether a lone folder only wraps the split and is not a class.
+
+    It does if it holds only folders, or images that a table labels.
+    """
     if folder.name.lower() in ("images", parent.name.lower(), *TRAIN, *VALIDATION):
         return True
     if WNID.match(folder.name):
@@ -182,5 +193,6 @@ def _is_wrapper(scan: Scan, folder: Entry, parent: Entry) -> bool:
     return bool(inner) and (scan.is_training or inner != ["images"] or bool(role_of(folder.name)))
 
 
-def _place_of(files: Sequence[Entry]) -> str:
+def _source_name(files: Sequence[Entry]) -> str:
+    """What messages call these files: the file itself if there is one, or else their folder."""
     return str(files[0]) if len(files) == 1 else str(Path(str(files[0])).parent)

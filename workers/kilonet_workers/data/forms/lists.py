@@ -1,4 +1,7 @@
-"""A split that is a table's rows. Each is a path with an index, with a class name, or, as in Darknet, alone."""
+"""The reader for a split that is a list or table, such as train.txt or train.csv.
+
+Each row is a path with a class index, a path with a class name, or as in Darknet a path alone.
+"""
 
 import posixpath
 import unicodedata
@@ -36,13 +39,17 @@ from kilonet_workers.data.split import Split
 
 
 def index_list(scan: Scan, file: Entry, bases: Sequence[Entry] = (), listed: ClassList | None = None) -> Split:
-    """Darknet's .data file brings its own `bases`, from which paths start, and its own class list."""
+    """Indexes the images that a table's rows name.
+
+    For Darknet's .data file, `bases` are the folders that the paths may be relative to, and `listed` is its class list.
+    """
     columns = Columns(scan, file)
     rows = columns.rows()
     if not (head := list(islice(rows, HEAD_ROWS))):
         raise InputError(f"{file}: has no row where {scan.keys.get('where')}")
     finder = _finder(scan, file, head, _Bases(bases) if bases else _bases(scan))
-    has_labels, pattern = bool(head[0].label), scan.setting("name_pattern") if not head[0].label else None
+    has_labels = bool(head[0].label)
+    pattern = None if has_labels else scan.setting("name_pattern")
     listed = listed or class_list(scan, CLASS_LISTS if has_labels or pattern else f"{CLASS_LISTS}|{DARKNET_LABELS}")
     in_paths = PathLabels(listed.names, _shared_folder(columns.rows())) if listed and not has_labels else None
     labels, folders, hashes = Labels(scan, listed), _FolderHints(), array("q")
@@ -67,16 +74,16 @@ def index_list(scan: Scan, file: Entry, bases: Sequence[Entry] = (), listed: Cla
     origin = columns.origin if has_labels else f"the {'names' if pattern else 'paths'} in {file}"
     form = "a table" if columns.table.header else "a list"
     split = labels.finish(str(file), form, origin, None if has_labels else "name", folders.names)
-    _doubt_two_labels(scan, split, hashes)
+    _flag_conflicting_labels(scan, split, hashes)
     if columns.table.header:
         doubt_gaps(scan, split)
     return split
 
 
 def doubt_gaps(scan: Scan, split: Split) -> None:
-    """A column of numbers, such as 1 to 5, need not be indices."""
-    is_open = scan.is_training and split.classes.given_as != "list" and "label_type" not in scan.keys
-    if is_open and (empty := np.flatnonzero(np.bincount(split.labels) == 0).tolist()):
+    """Flags numeric training labels with gaps, such as 1, 2 and 5, which may be names and not indices."""
+    may_be_names = scan.is_training and split.classes.given_as != "list" and "label_type" not in scan.keys
+    if may_be_names and (empty := np.flatnonzero(np.bincount(split.labels) == 0).tolist()):
         scan.doubt(
             f"{split.source}: as indices, its labels would make classes with no images: {some(empty)}. With "
             "label_type: index they are kept. To take the numbers as the classes' names",
@@ -84,47 +91,56 @@ def doubt_gaps(scan: Scan, split: Split) -> None:
         )
 
 
-def _doubt_two_labels(scan: Scan, split: Split, hashes: "array[int]") -> None:
+def _flag_conflicting_labels(scan: Scan, split: Split, hashes: "array[int]") -> None:
+    """Flags an image that is listed with two different labels. `hashes` has a hash of each sample's name."""
     order = np.argsort(names := np.frombuffer(hashes, np.int64))
     clashes = (np.diff(names[order]) == 0) & (np.diff(split.labels[order]) != 0)
-    for index in order[np.flatnonzero(clashes)[:1]].tolist():
+    if clashes.any():
+        index = int(order[clashes.argmax()])
         scan.doubt(
             f"{split.source}: gives {split.name(index)} several labels, and an image has one class. Keep one row"
         )
 
 
 class _Bases(NamedTuple):
-    """The folders from which a table's paths may start, the likeliest first."""
+    """The folders that a table's paths may be relative to, the likeliest first."""
 
-    direct: Sequence[Entry]
+    direct: Sequence[Entry]  # those to which a path is joined as it is
     searched: Sequence[Entry] = ()  # those in which an image is looked for by the end of its path
 
 
 def _bases(scan: Scan) -> _Bases:
-    """Beside the list; in the split's folder, as in Caffe; in a folder of images; or the same above, as in Darknet."""
+    """Where a list's images may be.
+
+    That is beside the list, in the split's folder as in Caffe, in a folder such as images/, or in any of those one
+    level up as in Darknet.
+    """
     if images := scan.setting("images"):
         return _Bases(given := [opened_as_folder(scan, scan.tree.at(images))], given)
     home, *above = scan.homes
     if not above and home.members is None:
         above = [on_disk(Path(home.path).parent)]
-    near, far = _image_folders(scan, home), [own for folder in above[:1] for own in _image_folders(scan, folder)]
+    near = _image_folders(scan, home)
+    far = _image_folders(scan, above[0]) if above else []
     return _Bases([home, *near, *above[:1], *far], [*near, home, *far])
 
 
 def _image_folders(scan: Scan, home: Entry) -> list[Entry]:
+    """The subfolders that may hold this split's images, the likeliest first."""
     try:
         folders, role = [entry for entry in scan.tree.listing(home) if entry.is_folder], scan.reading.role
-    except InputError:  # the folder above need not be the user's to list
+    except InputError:  # the user may not be allowed to list the folder above
         return []
-    own = sorted((entry for entry in folders if role_of(entry.name) == role), key=lambda entry: len(entry.name))
+    for_split = sorted((entry for entry in folders if role_of(entry.name) == role), key=lambda entry: len(entry.name))
     general = [entry for entry in folders if is_container(entry.name) or role_of(entry.name) == "mixed"]
     general.sort(key=lambda entry: entry.name.lower() not in IMAGE_FOLDERS)
     # A validation list is often a part of the training folder, and never the reverse.
-    shared = [entry for entry in folders if role_of(entry.name) == "train" and role == "val" and not own]
-    return [entry for entry in (*own, *general, *shared) if not holds_annotations(entry.name)]
+    shared = [entry for entry in folders if role_of(entry.name) == "train" and role == "val" and not for_split]
+    return [entry for entry in (*for_split, *general, *shared) if not holds_annotations(entry.name)]
 
 
 def opened_as_folder(scan: Scan, entry: Entry) -> Entry:
+    """Returns a folder as it is, and an archive as a folder."""
     if entry.has_suffix(ARCHIVE_SUFFIXES):
         scan.reading.archives.append(entry.path)
         return scan.tree.opened(scan.look_at(entry))[1]
@@ -134,7 +150,10 @@ def opened_as_folder(scan: Scan, entry: Entry) -> Entry:
 
 
 class _Finder:
-    """Takes a path as it stands. One that lacks its suffix or its folders is looked up among the folder's images."""
+    """Finds each row's image under one base folder.
+
+    A path is first taken as it is. One without a suffix, or any path if `searches`, is looked up by its end.
+    """
 
     def __init__(self, scan: Scan, file: Entry, base: Entry, searches: bool) -> None:
         self._scan, self._file, self._base, self._searches = scan, file, base, searches
@@ -153,42 +172,42 @@ class _Finder:
         return [(image.path.removeprefix(start), image.location) for image in self._lookup.matches(row.path)]
 
     def find(self, row: Labelled) -> tuple[str, Location] | None:
-        """None if the user has set it aside."""
+        """Returns the name and location of the row's image, or None if the dataset.yaml ignores it."""
         found, tree = self.candidates(row), self._scan.tree
         if tree.ignores:
             location = found[0][1] if found else self._base.file_at(row.path) or Location(row.path)
-            if tree.is_ignored(
-                Entry(posixpath.basename(found[0][0] if found else row.path), location), with_folders=True
-            ):
+            name = posixpath.basename(found[0][0] if found else row.path)
+            if tree.is_ignored(Entry(name, location), with_folders=True):
                 return None
         if len(found) == 1 and found[0][0].lower().endswith(READ_SUFFIXES):
             return found[0]
-        place = f"{self._file}, line {row.line}: {row.path}"
+        where = f"{self._file}, line {row.line}: {row.path}"
         if not found:
-            raise InputError(f"{place} is not in {self._base}. Fetch it, or remove the row")
+            raise InputError(f"{where} is not in {self._base}. Fetch it, or remove the row")
         if len(found) == 1:
-            raise InputError(f"{place} is a {(kind := kind_of(found[0][0]))}, {unread_advice(kind)}")
+            raise InputError(f"{where} is a {(kind := kind_of(found[0][0]))}, {unread_advice(kind)}")
         suffixes = {posixpath.splitext(name)[1] for name, _ in found}
         keys = {"suffix": min(suffixes)} if len(suffixes) == len(found) else None
         raise UnclearError(
-            f"{place} could be {found[0][0]} or {found[1][0]} in {self._base}", keys, is_of_layout=not keys
+            f"{where} could be {found[0][0]} or {found[1][0]} in {self._base}", keys, is_of_layout=not keys
         )
 
     def _at(self, path: str) -> list[tuple[str, Location]]:
-        # macOS and Linux spell accents differently.
-        spellings = (
-            [path] if path.isascii() else [path, *(unicodedata.normalize(form, path) for form in ("NFC", "NFD"))]
-        )
-        for spelling in spellings + [own.lstrip("/") for own in spellings] if path[0] == "/" else spellings:
+        spellings = [path]
+        if not path.isascii():  # macOS and Linux encode accents differently
+            spellings += [unicodedata.normalize(form, path) for form in ("NFC", "NFD")]
+        if path.startswith("/"):  # it may be relative all the same
+            spellings += [spelling.lstrip("/") for spelling in spellings]
+        for spelling in spellings:
             if (location := self._base.file_at(spelling)) and (size := size_of(location)) is not None:
                 return [(spelling, location._replace(size=size))]
         return []
 
 
 def _finder(scan: Scan, file: Entry, head: Sequence[Labelled], bases: _Bases) -> _Finder:
-    """For the first of the folders in which some of the first rows are found."""
-    whole = [row for row in head if is_image_name(row.path)]
-    for searches, folders, rows in ((False, bases.direct, whole), (True, bases.searched, head)):
+    """A finder for the first base folder that holds an image from the table's first rows."""
+    with_suffix = [row for row in head if is_image_name(row.path)]
+    for searches, folders, rows in ((False, bases.direct, with_suffix), (True, bases.searched, head)):
         for folder in folders:
             if any(map((finder := _Finder(scan, file, folder, searches)).candidates, rows)):
                 return finder
@@ -196,24 +215,25 @@ def _finder(scan: Scan, file: Entry, head: Sequence[Labelled], bases: _Bases) ->
     raise UnclearError(problem, is_of_layout=True)
 
 
-def _class_in_path(place: str, path: str, pattern: str | None, in_paths: PathLabels | None) -> str:
-    """By the user's pattern, or the listed name that the path holds, or else its folder."""
+def _class_in_path(where: str, path: str, pattern: str | None, in_paths: PathLabels | None) -> str:
+    """The class of a row without a label: by the user's pattern, or a listed class in its path, or else its folder."""
     if pattern:
-        return class_in_name(pattern, posixpath.basename(path), place)
+        return class_in_name(pattern, posixpath.basename(path), where)
     if not in_paths:
         if not (name := posixpath.basename(posixpath.dirname(path))):
             raise UnclearError(
-                f"{place}: gives no label. Put an index after the path, or a labels.txt beside the list",
+                f"{where}: gives no label. Put an index after the path, or a labels.txt beside the list",
                 is_of_layout=True,
             )
         return as_text(name)
     if len(found := in_paths.named_in(as_text(path))) != 1:
         problem = f"several classes: {', '.join(sorted(found)[:5])}" if found else "none of the listed classes"
-        raise InputError(f"{place}: {path} names {problem}")
+        raise InputError(f"{where}: {path} names {problem}")
     return found.pop()
 
 
 def _shared_folder(rows: Iterator[Labelled]) -> str:
+    """The deepest folder that holds the images of all the rows."""
     shared = next(rows).path
     for row in rows:
         while shared and not row.path.startswith(f"{shared}/"):
@@ -222,7 +242,7 @@ def _shared_folder(rows: Iterator[Labelled]) -> str:
 
 
 class _FolderHints:
-    """Folders name the indices, if each index has one to itself."""
+    """Names class indices after folders, if each index has just one: the row "dog/1.jpg 0" names class 0 "dog"."""
 
     def __init__(self) -> None:
         self._folders: dict[str, str] | None = {}
@@ -232,7 +252,7 @@ class _FolderHints:
         return {label: as_text(folder) for label, folder in (self._folders or {}).items()}
 
     def note(self, label: str, path: str, whole: bool) -> None:
-        """Paths such as Places365's /a/airfield/1.jpg spell a `whole` category."""
+        """Records a row. With `whole`, all its folders make the name, as in Places365's /a/airfield/1.jpg."""
         if self._folders is not None:
             folders = path.rpartition("/")[0]
             folder = folders.lstrip("/") if whole else folders.rpartition("/")[2]

@@ -1,4 +1,4 @@
-"""What a name says of a file or folder: which split it marks, and what kind of thing it is."""
+"""What the name of a file or folder says about it: which split it belongs to, and what kind of file it is."""
 
 import os
 import re
@@ -7,8 +7,11 @@ from importlib.util import find_spec
 from typing import Literal
 
 from kilonet.images import decoding
+from kilonet_workers.data.doubts import count_of
 
+# The names that one split goes by, such as TRAIN. The first is the one that kilonet uses.
 Words = tuple[str, ...]
+# The split that a file or folder is named for. "mixed" means several, as in train_val.
 Role = Literal["train", "val", "test", "mixed"]
 
 TRAIN = ("train", "training")
@@ -19,9 +22,10 @@ GZIP_SUFFIXES = (".tar.gz", ".tgz")
 ARCHIVE_SUFFIXES = (".tar", ".zip", *GZIP_SUFFIXES)
 LIST_SUFFIXES = (".txt", ".list", ".lst", ".csv", ".tsv")
 TABLE_SUFFIXES = (*LIST_SUFFIXES, ".jsonl", ".json", ".mat")
-CERTAIN_TABLES = (".csv", ".tsv", ".jsonl")  # a .txt or a .json may be anything
+CERTAIN_TABLES = (".csv", ".tsv", ".jsonl")  # always tables, where a .txt or a .json may be anything
 PARQUET_SUFFIX = ".parquet"
 
+# The image formats that kilonet recognises but cannot read, by suffix.
 UNREAD_IMAGES = {
     suffix: kind
     for kind, suffixes in {
@@ -73,28 +77,29 @@ _CONTAINERS = {
 
 
 def role_of(name: str) -> Role | None:
-    """The split that it marks, with any prefix or suffix: seg_train, trainLabels, valset, Final_Test."""
+    """The split that a name refers to, with any prefix or suffix: seg_train, trainLabels, valset, Final_Test."""
     words = (re.sub("(set|data|images|imgs|labels|list)$", "", word) for word in _words_of(name))
     roles = {_ROLES[word] for word in words if word in _ROLES}
     return "mixed" if len(roles) > 1 else next(iter(roles), None)
 
 
 def role_in_path(path: str) -> Role | None:
-    """That of its last part that marks a split."""
+    """The split named by the last component of the path that names one."""
     return next(filter(None, map(role_of, reversed(path.split("/")))), None)
 
 
 def affixes_of(name: str) -> tuple[str, ...]:
+    """The words of a name other than a split's: ("seg",) for seg_train."""
     return tuple(word for word in _words_of(name) if word not in _ROLES)
 
 
 def is_container(name: str) -> bool:
-    """Whether it says what kind of files a folder holds, and not what they show."""
+    """Whether a folder's name says what kind of files it holds, such as images or masks, and so is not a class."""
     return re.sub(r"[\W\d_]", "", name.lower()) in _CONTAINERS
 
 
 def holds_annotations(name: str) -> bool:
-    """Masks often have their photographs' names."""
+    """Whether a name suggests masks or annotations, which often have the same file names as their images."""
     return bool(re.search("annot|mask|trimap|segmentation", name, re.IGNORECASE))
 
 
@@ -103,7 +108,7 @@ def image_stem(name: str) -> str:
 
 
 def kind_of(name: str) -> str:
-    """A noun for counting files."""
+    """What a file is, as a noun for messages: "image", "DICOM image", "archive", "LMDB file" or ".xml file"."""
     name = name.lower()
     suffix = os.path.splitext(name)[1]  # noqa: PTH122  (pathlib is slow for a million names)
     if suffix in READ_SUFFIXES:
@@ -118,15 +123,17 @@ def kind_of(name: str) -> str:
 
 
 def counted(kinds: Counter[str]) -> str:
-    return ", ".join(f"{count:,} {kind}{'s' * (count > 1)}" for kind, count in kinds.most_common(5))
+    """The commonest kinds of file, for a message: "12 .xml files, 1 archive"."""
+    return ", ".join(count_of(count, kind) for kind, count in kinds.most_common(5))
 
 
 def as_file_name(text: str) -> str:
-    """Names on a disk are taken to be UTF-8, as tables and archives are, even where the locale says ASCII."""
+    """Converts text from a table or archive to a file name, taking names on disk to be UTF-8 in any locale."""
     return text if text.isascii() else os.fsdecode(text.encode(errors="surrogateescape"))
 
 
 def as_text(file_name: str) -> str:
+    """The inverse of `as_file_name`."""
     return os.fsencode(file_name).decode(errors="surrogateescape")
 
 

@@ -1,4 +1,4 @@
-"""Shards that `kilonet data pack` wrote. Their index gives each sample's first name and order, and spares the scan."""
+"""Opens the shards that `kilonet data pack` wrote. Their index keeps the samples' original names and order."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,14 +20,14 @@ def index_path(folder: Path, split_word: str) -> Path:
 
 
 def write_pack_index(path: Path, split: Split) -> None:
-    """With no path in it, so that the folder can be moved."""
+    """Writes a pack's index without any absolute path, so that the folder can be moved."""
     sizes = [size_of(Location(archive.path)) for archive in split.archives]
     archives = tuple(Archive(Path(archive.path).name, "") for archive in split.archives)
     write_index(path, replace(split, source="", archives=archives), sizes)
 
 
 def open_packed(shards: Sequence[Entry], nearby: Sequence[Entry]) -> Split | None:
-    """None if they are other shards."""
+    """Opens a split from its pack's index, with no scan. Returns None if the shards are not a pack's."""
     first = shards[0]
     if not (first.has_suffix(".tar") and first.split_word and named(nearby, r"pack\.json")):
         return None
@@ -44,9 +44,12 @@ def open_packed(shards: Sequence[Entry], nearby: Sequence[Entry]) -> Split | Non
         if (found := size_of(Location(shard))) != size:
             problem = "is missing" if found is None else f"has {found:,} bytes and was packed with {size:,}"
             raise InputError(f"{shard}: {problem}. {remedy}")
-    for added in sorted({shard.location.path for shard in shards}.difference(paths))[:1]:
-        raise InputError(f"{added}: is not part of this pack. Move it away, or remove {PLAN_FILE} to read all shards")
+    if added := {shard.location.path for shard in shards}.difference(paths):
+        raise InputError(
+            f"{min(added)}: is not part of this pack. Move it away, or remove {PLAN_FILE} to read all shards"
+        )
     files = [*paths, *(str(folder / name) for name in (path.name, PLAN_FILE, CLASS_LIST, "_info.json"))]
     archives = tuple(Archive(shard, shard) for shard in paths)
-    reading, stamps = Reading(labels=str(path), files=files), {shard: stamp_of(Path(shard).stat()) for shard in paths}
+    reading = Reading(labels=str(path), files=files)
+    stamps = {shard: stamp_of(Path(shard).stat()) for shard in paths}
     return replace(split, source=str(folder), archives=archives, reading=reading, is_packed=True, stamps=stamps)

@@ -1,4 +1,7 @@
-"""Parquet, as Hugging Face writes it. Reading one image would inflate a whole row group, so files are converted."""
+"""The reader for Parquet files, as Hugging Face writes them.
+
+Reading one image would decompress a whole row group, so each file is converted once into the cache.
+"""
 
 import json
 import logging
@@ -29,10 +32,11 @@ logger = logging.getLogger(__name__)
 _IMAGE_COLUMNS = ("image", "img", "jpg")
 _LABEL_COLUMNS = ("label", "labels", "cls", "fine_label", *LABEL_HEADINGS[1:])
 _ROWS_AT_ONCE = 256
-_TABLE_PLACE_BYTES = 8
+_TABLE_OFFSET_BYTES = 8
 
 
 def index_parquet(scan: Scan, source: str, files: Sequence[Entry], is_chosen: bool = False) -> Split:
+    """Indexes Parquet files, converting them first. With `is_chosen`, the user picked them, so none is missing."""
     if files[0].location.member:
         raise InputError(f"{files[0]}: Parquet cannot be read inside an archive; unpack {files[0].location.origin}")
     for file in files:
@@ -55,18 +59,18 @@ def index_parquet(scan: Scan, source: str, files: Sequence[Entry], is_chosen: bo
             tables.append((file, isinstance(table["rows"][0][2], str), table["names"]))
         if tables and tables[-1][1:] != tables[0][1:]:
             raise InputError(
-                f"{file}: names or numbers its classes otherwise than {tables[0][0]}. Keep one set of files"
+                f"{file}: names or numbers its classes differently from {tables[0][0]}. Keep one set of files"
             )
     _, are_names, hints = tables[0] if tables else (None, False, [])
     labels.listed = class_list(scan, None if are_names else CLASS_LISTS)
-    form = f"{len(files)} Parquet file{'s' * (len(files) > 1)}"
+    form = "1 Parquet file" if len(files) == 1 else f"{len(files)} Parquet files"
     by_index = {str(index): name for index, name in enumerate(hints)}
     return labels.finish(source, form, "the Parquet files' label column", "name" if are_names else "index", by_index)
 
 
 def _convert(path: str, columns: tuple[str | None, str | None], copy: BinaryIO, announce: bool) -> None:
-    """Writes the images end to end, then their table as JSON, then the table's place."""
-    with _reading(path):
+    """Writes the images end to end, then a JSON table of their names, sizes and labels, then that table's offset."""
+    with _parquet_errors(path):
         from pyarrow.parquet import ParquetFile
 
         file = ParquetFile(path)
@@ -74,7 +78,10 @@ def _convert(path: str, columns: tuple[str | None, str | None], copy: BinaryIO, 
     image = _column(path, present, [columns[0]] if columns[0] else _IMAGE_COLUMNS, "path_column")
     label = _column(path, present, [columns[1]] if columns[1] else _LABEL_COLUMNS, "label_column")
     if announce:
-        logger.info(f"Parquet allows no random access, so {path} and its like are converted once into {cache_folder()}")
+        logger.info(
+            f"Parquet allows no random access, so {path} and the rest of its split "
+            f"are converted once into {cache_folder()}"
+        )
     rows = []
     for number, row in enumerate(_rows(path, file, [image, label])):
         cell = row[image] if isinstance(row[image], dict) else {"bytes": row[image]}
@@ -83,19 +90,19 @@ def _convert(path: str, columns: tuple[str | None, str | None], copy: BinaryIO, 
         value = row[label]
         value = value if isinstance(value, str) else class_index(str(value), f"{path}, row {number}, column '{label}'")
         rows.append((str(cell.get("path") or f"row {number}"), copy.write(cell["bytes"] or b""), value))
-    place, table = copy.tell(), {"rows": rows, "names": _class_names(file.schema_arrow.metadata, label)}
-    copy.write(json.dumps(table).encode() + place.to_bytes(_TABLE_PLACE_BYTES))
+    table_offset, table = copy.tell(), {"rows": rows, "names": _class_names(file.schema_arrow.metadata, label)}
+    copy.write(json.dumps(table).encode() + table_offset.to_bytes(_TABLE_OFFSET_BYTES))
 
 
 def _table_of(copy: Path) -> Any:
     with copy.open("rb") as file:
-        file.seek(-_TABLE_PLACE_BYTES, 2)
+        file.seek(-_TABLE_OFFSET_BYTES, 2)
         file.seek(int.from_bytes(file.read()))
-        return json.loads(file.read()[:-_TABLE_PLACE_BYTES])
+        return json.loads(file.read()[:-_TABLE_OFFSET_BYTES])
 
 
 def _rows(path: str, file: Any, columns: list[str]) -> Iterator[dict[str, Any]]:
-    with _reading(path):
+    with _parquet_errors(path):
         for batch in file.iter_batches(_ROWS_AT_ONCE, columns=columns):
             yield from batch.to_pylist()
 
@@ -117,10 +124,11 @@ def _class_names(metadata: Any, column: str) -> list[str]:
 
 
 @contextmanager
-def _reading(path: str) -> Iterator[None]:
+def _parquet_errors(path: str) -> Iterator[None]:
+    """Turns pyarrow's errors, or its absence, into an InputError."""
     try:
         yield
     except ImportError:
         raise InputError(f"{path}: reading Parquet needs pyarrow; pip install '.[parquet]'") from None
     except (OSError, ValueError, NotImplementedError) as error:
-        raise InputError(f"{path}: not a whole Parquet file: {error}") from None
+        raise InputError(f"{path}: not a complete Parquet file: {error}") from None

@@ -1,4 +1,4 @@
-"""Finds which class an image's path names: by a list of classes, as Darknet's lists need, or by a pattern."""
+"""Finds an image's class in its path, from a list of class names as in Darknet, or with a regular expression."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -6,31 +6,32 @@ from collections.abc import Collection, Iterator
 from kilonet.errors import InputError
 from kilonet_workers.data.forms.names import as_text, image_stem
 
-# Where one word ends and another begins: not between letters, unless a capital follows a small one.
+# Where one word ends and another begins: never between two letters, except from lower to upper case.
 _EDGE = re.compile(r"(?<![^\W\d_])|(?![^\W\d_])|(?<=[a-z])(?=[A-Z])")
 
 
-def class_in_name(pattern: str, name: str, place: str) -> str:
+def class_in_name(pattern: str, name: str, where: str) -> str:
+    """The class that `pattern`'s group captures from a file name. `where` names the file for the error."""
     if not ((found := re.fullmatch(pattern, stem := as_text(image_stem(name)))) and found[1]):
-        raise InputError(f"{place}: '{stem}' does not match name_pattern, {pattern}")
+        raise InputError(f"{where}: '{stem}' does not match name_pattern, {pattern}")
     return found[1]
 
 
 class PathLabels:
-    """`shared` is the folder in which all of the list's images lie."""
+    """Finds class names in image paths. `shared` is the folder that holds all of the list's images."""
 
     def __init__(self, labels: Collection[str], shared: str) -> None:
         self._labels, self._shared = set(labels), f"{shared}/" if shared else ""
         self._lengths = sorted({len(label) for label in labels})
 
     def named_in(self, path: str) -> set[str]:
-        """Whole folder names come first, then whole words, so that `cat` never claims `bobcat`.
+        """The classes that a path names. Whole folder names win, then whole words, so `cat` does not match `bobcat`.
 
-        The shared folder comes last, as a project in /home/cat says nothing of its images.
+        The shared folder is tried last, as a project in /home/cat says nothing about its images.
         """
-        return self._in(path.removeprefix(self._shared)) or self._in(path)
+        return self._classes_in(path.removeprefix(self._shared)) or self._classes_in(path)
 
-    def _in(self, path: str) -> set[str]:
+    def _classes_in(self, path: str) -> set[str]:
         stem = image_stem(path)
         *folders, name = stem.split("/")
         if whole := self._labels.intersection(folders) or self._labels & {name}:
@@ -47,7 +48,7 @@ class PathLabels:
 
 
 def _outermost(text: str, spans: list[tuple[int, int]]) -> set[str]:
-    """`hot_dog` does not also name `dog`."""
+    """The text of the spans that no other span contains, so that `hot_dog` does not also name `dog`."""
     found, reached = set(), 0
     for start, end in sorted(spans, key=lambda span: (span[0], -span[1])):
         if end > reached:

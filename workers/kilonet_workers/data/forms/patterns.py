@@ -1,4 +1,4 @@
-"""Several shards under one name: train-{0000..0146}.tar, as WebDataset's users write it, or test-*.parquet."""
+"""Patterns that name several shards: train-{0000..0146}.tar, as in WebDataset, or test-*.parquet."""
 
 import os
 import re
@@ -19,13 +19,14 @@ def is_pattern(path: Path) -> bool:
 
 
 def may_exist(path: Path) -> bool:
-    """As far as can be told without opening an archive."""
+    """Whether a path, a pattern or a path inside an archive exists, as far as is known without opening archives."""
     outer = part_on_disk(path.absolute())
     is_within = outer.name.lower().endswith(ARCHIVE_SUFFIXES) or (is_pattern(path) and outer == path.absolute().parent)
     return outer.exists() and (is_within or outer == path.absolute())
 
 
 def expanded(pattern: Path) -> list[Path]:
+    """The files that a pattern names. Raises InputError if none matches, or if any in a range is missing."""
     if not (found := _RANGE.fullmatch(pattern.name)):
         if not (paths := sorted(path for path in pattern.parent.glob(pattern.name) if not is_clutter(path.name))):
             raise InputError(f"{pattern}: no file has such a name")
@@ -41,7 +42,7 @@ def expanded(pattern: Path) -> list[Path]:
 
 
 def pattern_of(names: list[str]) -> str:
-    """One that these names match."""
+    """A glob pattern that matches all of these names."""
     if len(names) == 1:
         return names[0]
     start = os.path.commonprefix(names).rstrip("0123456789")  # noqa: RUF071

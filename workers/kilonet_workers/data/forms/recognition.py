@@ -1,4 +1,4 @@
-"""Finds where a split lies under a data set's root. This runs at every start, so it opens no archive."""
+"""Finds a split's files under a data set's root. This runs at every start, so it opens no archive."""
 
 import os
 import re
@@ -31,7 +31,7 @@ from kilonet_workers.data.forms.tree import Tree, part_on_disk
 _WRAPPERS = ("ilsvrc", "data", "cls-loc")
 _OFFICIAL_FOLDERS = r"ILSVRC20\d\d_img_(train|val)"
 _INNER_FOLDERS = r"/(images|ILSVRC(/Data(/CLS-LOC)?)?)$"
-# Downloads that lie beside the official tars: boxes, and the third task's dogs.
+# ImageNet downloads that may be beside the official tars: the devkit, bounding boxes, and task 3's dog images.
 _OTHER_DOWNLOADS = rf"{DEVKITS}|ILSVRC20\d\d_(bbox_.*|img_train_t3\..*)"
 _SPLIT_FILES = (*ARCHIVE_SUFFIXES, PARQUET_SUFFIX, *TABLE_SUFFIXES)
 _MOST_FOLDERS_TRIED = 16
@@ -39,19 +39,21 @@ _MOST_LEVELS = 5
 
 
 class Source(NamedTuple):
+    """The files that hold one split, found by their names and not yet read."""
+
     entries: list[Entry]  # one folder or table, or some archives or Parquet files
-    nearby: list[Entry]  # companions, the nearest first
+    nearby: list[Entry]  # class lists, devkits and the like, the nearest first
     homes: list[Entry]  # the folders above the entries, the nearest first
     is_whole_set: bool = False  # an archive that may hold every split
     is_chosen: bool = False  # shards that the user has picked by a pattern
     within: str = ""  # a path inside the archive
     doubts: Sequence[Doubt] = ()
-    darknet: DataFile | None = None  # the file that named the list
-    list_bases: Sequence[Entry] = ()  # the folders from which its paths may start
+    darknet: DataFile | None = None  # the Darknet .data file that named the list
+    list_bases: Sequence[Entry] = ()  # the folders that the list's paths may be relative to
 
 
 class Home(NamedTuple):
-    """A folder that holds splits."""
+    """The folder that directly holds the splits, such as the one above train/ and val/."""
 
     contents: list[Entry]
     nearby: list[Entry]
@@ -59,26 +61,34 @@ class Home(NamedTuple):
 
 
 def find_source(tree: Tree, words: Words, *, may_be_the_split: bool) -> Source | None:
-    """The root is a data set's folder or archive, or one split's files. It may also be the folder of a split."""
+    """Finds a split under the tree's root, or returns None.
+
+    The root may be a data set's folder or archive, or one split's files. With `root_may_be_split`, it may also be the
+    split's own folder.
+    """
     root = tree.root
     if is_data_file(root):
         return _from_darknet(DataFile.read(root), words)
     if not os.path.isdir(root):  # noqa: PTH112  (pathlib's raises on a name that is too long)
         return _from_files(tree, words, may_be_the_split)
-    entry, (above, homes) = on_disk(root), _surroundings(tree, root)
+    entry, (outer_sidecars, homes) = on_disk(root), _surroundings(tree, root)
     role = role_of(entry.name)
     if role and _class_named_as_split(tree, tree.listing(entry)):
-        return Source([entry], above, homes) if may_be_the_split and (role == "train") == (words is TRAIN) else None
-    source = find_below(tree, entry, words, above, homes)
+        is_this_split = may_be_the_split and (role == "train") == (words is TRAIN)
+        return Source([entry], outer_sidecars, homes) if is_this_split else None
+    source = find_below(tree, entry, words, outer_sidecars, homes)
     if source or not may_be_the_split:
         return source
     if entry.name.lower() not in words and (entry.name.lower() in TRAIN or find_home(tree, entry, [], [])):
         return None
-    return Source([entry], above, homes)
+    return Source([entry], outer_sidecars, homes)
 
 
 def named_source(tree: Tree, path: Path, words: Words) -> Source:
-    """What the user names as a split is one, whatever it is called. Only a whole data set is looked into."""
+    """The files at a path that the user gave for a split, whatever they are called.
+
+    If the path turns out to be a whole data set, the split is looked for inside it.
+    """
     if not may_exist(path):
         raise InputError(f"{path}: No such file or directory")
     if is_data_file(path) and (listed := _from_darknet(DataFile.read(path), words)):
@@ -95,66 +105,73 @@ def named_source(tree: Tree, path: Path, words: Words) -> Source:
         return Source([entry], nearby, homes, within="" if outer == path else str(path.relative_to(outer)))
     contents = tree.listing(entry)
     if any(_candidates(contents, words)) and not _class_named_as_split(tree, contents):
-        return _choose(tree, Home(contents, companions(contents) + nearby, [entry, *homes]), words) or Source(
-            [entry], nearby, homes
-        )
+        home = Home(contents, companions(contents) + nearby, [entry, *homes])
+        if source := _choose_split(tree, home, words):
+            return source
     return Source([entry], nearby, homes)
 
 
-def find_below(tree: Tree, root: Entry, words: Words, above: list[Entry], homes: list[Entry]) -> Source | None:
-    if home := find_home(tree, root, above, homes):
-        return _choose(tree, home, words)
+def find_below(tree: Tree, root: Entry, words: Words, outer_sidecars: list[Entry], homes: list[Entry]) -> Source | None:
+    """Finds a split below a folder, or else a lone archive that may hold all the splits."""
+    if home := find_home(tree, root, outer_sidecars, homes):
+        return _choose_split(tree, home, words)
     contents = tree.listing(root)
     archives = [entry for entry in _without_other_downloads(contents) if entry.has_suffix(ARCHIVE_SUFFIXES)]
     if len(archives) == 1 and not _data_folders(contents):
-        return Source(archives, companions(contents) + above, [root, *homes], is_whole_set=True)
+        return Source(archives, companions(contents) + outer_sidecars, [root, *homes], is_whole_set=True)
     return None
 
 
-def find_home(tree: Tree, folder: Entry, above: list[Entry], homes: list[Entry]) -> Home | None:
-    """Splits under their plain names come first, wherever they lie: train-stations/ may only wrap them."""
-    tests = _has_plain_splits, _has_affixed_splits
-    return next(filter(None, (_home(tree, folder, above, homes, test) for test in tests)), None)
+def find_home(tree: Tree, folder: Entry, outer_sidecars: list[Entry], homes: list[Entry]) -> Home | None:
+    """Finds the folder that holds the splits, at or below `folder`.
+
+    Plain names such as train/ win at any depth over names such as seg_train/, as train-stations/ may only wrap them.
+    """
+    plain = _search_for_splits(tree, folder, outer_sidecars, homes, _has_plain_splits)
+    return plain or _search_for_splits(tree, folder, outer_sidecars, homes, _has_affixed_splits)
 
 
 def refuse_folders_among(shards: Sequence[Entry], contents: Sequence[Entry]) -> None:
-    form = re.sub(r"\d+", "0", shards[0].name)
+    """Raises InputError for a folder that is named like the shards, which would otherwise be skipped."""
+    pattern = re.sub(r"\d+", "0", shards[0].name)
     for entry in contents:
-        if entry.is_folder and re.sub(r"\d+", "0", entry.name) == form:
+        if entry.is_folder and re.sub(r"\d+", "0", entry.name) == pattern:
             raise InputError(f"{entry}: is named as a shard, but is a folder. Put the file in its place, or move it")
 
 
-def _home(
+def _search_for_splits(
     tree: Tree,
     folder: Entry,
-    above: list[Entry],
+    outer_sidecars: list[Entry],
     homes: list[Entry],
     has_splits: Callable[[list[Entry]], bool],
     levels: int = _MOST_LEVELS,
 ) -> Home | None:
     contents = tree.listing(folder)
-    for link in (entry for entry in contents if entry.is_broken and entry.split_word and not entry.is_image):
-        raise UnclearError(*broken_link(tree, link)[:2])
-    here = Home(contents, companions(contents) + above, [folder, *homes])
+    if links := [entry for entry in contents if entry.is_broken and entry.split_word and not entry.is_image]:
+        raise broken_link(tree, links[0]).as_error()
+    here = Home(contents, companions(contents) + outer_sidecars, [folder, *homes])
     if has_splits(contents):
         return here
     folders = _data_folders(contents)
     wrappers = [entry for entry in folders if entry.name.lower() in _WRAPPERS]
     if not levels or len(wrappers or folders) > _MOST_FOLDERS_TRIED:
         return None
-    # Among several folders, a set must lie at once below one; deeper, it is not what was meant.
+    # Among several folders, the splits must be directly inside one. Any that are deeper are not what was meant.
     is_alone = bool(wrappers) or len(folders) == 1
     if has_splits is _has_affixed_splits and not is_alone:
         return None
-    found = (
-        _home(tree, inner, here.nearby, here.folders, has_splits, (levels - 1) * is_alone)
+    levels_left = levels - 1 if is_alone else 0
+    searched = (
+        _search_for_splits(tree, inner, here.nearby, here.folders, has_splits, levels_left)
         for inner in wrappers or folders
     )
-    first, second, *_ = *filter(None, found), None, None
-    if first and second:
+    found = [home for home in searched if home]
+    if len(found) > 1:
+        first, second = found[:2]
         problem = f"{folder}: holds several data sets, such as {first.folders[0]} and {second.folders[0]}; name one"
         raise UnclearError(problem, is_of_layout=True)
-    return first
+    return found[0] if found else None
 
 
 def _has_plain_splits(contents: list[Entry]) -> bool:
@@ -162,7 +179,10 @@ def _has_plain_splits(contents: list[Entry]) -> bool:
 
 
 def _has_affixed_splits(contents: list[Entry]) -> bool:
-    """Classes may have such words in their names, as bullet_train has, so the other folders must bear it out."""
+    """Whether some folders are splits with a prefix or suffix, such as seg_train and seg_test.
+
+    A class such as bullet_train has a name like that too, so the other folders must support it.
+    """
     folders = _data_folders(contents)
     if not folders or len(folders) > _MOST_FOLDERS_TRIED:
         return False
@@ -175,15 +195,25 @@ def _has_affixed_splits(contents: list[Entry]) -> bool:
     return bool(len(splits) == 1 or (splits and len(set(roles.values())) > 1) or _affixed_tables(contents, TRAIN))
 
 
-def _candidates(contents: Sequence[Entry], words: Words) -> tuple[list[Entry], list[Entry], list[Entry], list[Entry]]:
-    """Lists, folders, archives and Parquet files."""
+class _Candidates(NamedTuple):
+    """The entries of a folder that are named as a split, by kind."""
+
+    lists: list[Entry]
+    folders: list[Entry]
+    archives: list[Entry]
+    parquet_files: list[Entry]
+
+
+def _candidates(contents: Sequence[Entry], words: Words) -> _Candidates:
     marked = _without_other_downloads([entry for entry in contents if not entry.is_image and entry.split_word in words])
     exact = [entry for entry in marked if entry.stem.lower() in words]
-    return (
-        [entry for entry in exact if entry.has_suffix(LIST_SUFFIXES)],
-        [entry for entry in marked if entry.is_folder and (entry in exact or named([entry], _OFFICIAL_FOLDERS))],
-        [entry for entry in marked if entry.has_suffix(ARCHIVE_SUFFIXES)],
-        [entry for entry in marked if entry.has_suffix(PARQUET_SUFFIX)],
+    return _Candidates(
+        lists=[entry for entry in exact if entry.has_suffix(LIST_SUFFIXES)],
+        folders=[
+            entry for entry in marked if entry.is_folder and (entry in exact or named([entry], _OFFICIAL_FOLDERS))
+        ],
+        archives=[entry for entry in marked if entry.has_suffix(ARCHIVE_SUFFIXES)],
+        parquet_files=[entry for entry in marked if entry.has_suffix(PARQUET_SUFFIX)],
     )
 
 
@@ -191,15 +221,18 @@ def _affixed_tables(contents: Sequence[Entry], words: Words) -> list[Entry]:
     return [entry for entry in contents if entry.may_hold_labels and role_of(entry.stem) == words[0]]
 
 
-def _choose(tree: Tree, home: Home, words: Words) -> Source | None:
-    """A list wins over the folder that it points into, and a folder over the archive that it was unpacked from."""
+def _choose_split(tree: Tree, home: Home, words: Words) -> Source | None:
+    """Picks one split among the entries of the folder that holds the splits.
+
+    A list wins over the folder that it points into, and a folder over the archive that it was unpacked from.
+    """
     contents, folder = home.contents, home.folders[0]
-    lists, folders, archives, tables = _candidates(contents, words)
-    if not (lists or folders or tables):
+    lists, folders, archives, parquet_files = _candidates(contents, words)
+    if not (lists or folders or parquet_files):
         affixed = [entry for entry in _data_folders(contents) if role_of(entry.name) == words[0]]
-        folders = [entry for entry in affixed if not archives or [entry.name] == [own.stem for own in archives]]
+        folders = [entry for entry in affixed if not archives or [entry.name] == [archive.stem for archive in archives]]
         # Beside a plainly named folder of the other split, such a file is likelier to be a log or a leftover.
-        if not (folders or archives or _candidates(contents, TRAIN + VALIDATION)[1]):
+        if not (folders or archives or _candidates(contents, TRAIN + VALIDATION).folders):
             lists = _affixed_tables(contents, words)
     if len(folders) == len(archives) == 1 and (
         folders[0].name == archives[0].stem or not archives[0].stem[-1].isdigit()
@@ -208,38 +241,36 @@ def _choose(tree: Tree, home: Home, words: Words) -> Source | None:
     doubts = []
     if found := _class_named_as_split(tree, contents):
         keys = {"train": {"path": tree.relative(folder), "depth": 1}}
-        problem = f"{found[0]}: could be a split, or a class beside {some(own.name for own in found[1:])}"
-        doubts = [
-            Doubt(
-                f"{problem}. If it is a split, give that folder itself as --data. If it is a class",
-                keys,
-                is_of_classes=True,
-            )
-        ]
-    rivals = lists or [*folders, *archives[:1], *tables[:1]]
-    if len(rivals) > 1:
-        problem = f"{folder}: both {rivals[0].name} and {rivals[1].name} could be the {words[0]} split. Keep one"
-        raise UnclearError(f"{problem}, or leave one out", {"ignore": list(map(tree.pattern_for, rivals[1:]))})
-    if not rivals:
+        problem = f"{found[0]}: could be a split, or a class beside {some(entry.name for entry in found[1:])}"
+        advice = "If it is a split, give that folder itself as --data. If it is a class"
+        doubts.append(Doubt(f"{problem}. {advice}", keys, is_of_classes=True))
+    choices = lists or [*folders, *archives[:1], *parquet_files[:1]]
+    if len(choices) > 1:
+        problem = f"{folder}: both {choices[0].name} and {choices[1].name} could be the {words[0]} split. Keep one"
+        raise UnclearError(f"{problem}, or leave one out", {"ignore": list(map(tree.pattern_for, choices[1:]))})
+    if not choices:
         if doubts and words is TRAIN:
-            raise UnclearError(*doubts[0][:2])
+            raise UnclearError(doubts[0].problem, doubts[0].fix)
         return None
     if not (lists or folders):
-        refuse_folders_among(archives or tables, contents)
-    return Source(lists or folders or archives or tables, home.nearby, home.folders, doubts=doubts)
+        refuse_folders_among(archives or parquet_files, contents)
+    return Source(lists or folders or archives or parquet_files, home.nearby, home.folders, doubts=doubts)
 
 
 def _class_named_as_split(tree: Tree, contents: Sequence[Entry]) -> list[Entry]:
-    """A lone folder with a split's name, and then the ordinary folders beside it that are built as it is."""
-    lists, named_so, archives, tables = _candidates(contents, TRAIN + VALIDATION)
-    if len(named_so) != 1 or lists or archives or tables:
+    """Detects a class that is named like a split, as in bus/, car/ and train/.
+
+    Returns that folder followed by the ordinary folders that have images at the same depth, or else an empty list.
+    """
+    lists, split_folders, archives, parquet_files = _candidates(contents, TRAIN + VALIDATION)
+    if len(split_folders) != 1 or lists or archives or parquet_files:
         return []
-    others = [entry for entry in _data_folders(contents) if entry != named_so[0] and not is_container(entry.name)]
+    others = [entry for entry in _data_folders(contents) if entry != split_folders[0] and not is_container(entry.name)]
     ordinary = [entry for entry in others if not role_of(entry.name)]
-    if len(ordinary) <= len(others) // 2 or not (depth := _depth_of_images(tree, named_so[0])):
+    if len(ordinary) <= len(others) // 2 or not (depth := _depth_of_images(tree, split_folders[0])):
         return []
     alike = [entry for entry in ordinary[:_MOST_FOLDERS_TRIED] if _depth_of_images(tree, entry) == depth]
-    return [*named_so, *alike] if alike else []
+    return [*split_folders, *alike] if alike else []
 
 
 def _depth_of_images(tree: Tree, folder: Entry) -> int:
@@ -257,21 +288,22 @@ def _from_darknet(data: DataFile, words: Words) -> Source | None:
 
 
 def _from_files(tree: Tree, words: Words, may_be_the_split: bool) -> Source | None:
+    """Finds a split when the root is a file, a pattern of shards, or a path inside an archive."""
     source = named_source(tree, tree.root, words)
     file = source.entries[0]
     if source.within:
         role = role_of(Path(source.within).stem)
-        return source if role == words[0] or (may_be_the_split and (role == "train") <= (words is TRAIN)) else None
+        is_allowed = may_be_the_split and (words is TRAIN or role != "train")
+        return source if role == words[0] or is_allowed else None
     is_shard = file.has_suffix(".tar") and (file.split_word or source.is_chosen)
     if file.has_suffix(ARCHIVE_SUFFIXES) and not is_shard:
         return source._replace(is_whole_set=True)
     if file.split_word in words or (may_be_the_split and file.split_word is None):
         return source
-    return (
-        _choose(tree, Home(tree.listing(source.homes[0]), source.nearby, source.homes), words)
-        if file.split_word
-        else None
-    )
+    if not file.split_word:
+        return None
+    # The file is the other split, so this one may be beside it.
+    return _choose_split(tree, Home(tree.listing(source.homes[0]), source.nearby, source.homes), words)
 
 
 def _refuse_other_forms(file: Entry) -> None:
@@ -283,7 +315,10 @@ def _refuse_other_forms(file: Entry) -> None:
 
 
 def _surroundings(tree: Tree, path: Path, *, is_file: bool = False) -> tuple[list[Entry], list[Entry]]:
-    """The companions and folders above a split. Labels lie outside its folder, and with Kaggle several levels out."""
+    """Returns the sidecar files near a split, and the folders above it, both nearest first.
+
+    Labels are often outside the split's folder, and in Kaggle's ImageNet several levels above it.
+    """
     found: list[Entry] = []
     homes: list[Entry] = []
     while path != path.parent and (is_file or _is_inner(tree, path)):
@@ -297,6 +332,7 @@ def _surroundings(tree: Tree, path: Path, *, is_file: bool = False) -> tuple[lis
 
 
 def _is_inner(tree: Tree, folder: Path) -> bool:
+    """Whether the folder looks like a part of a data set, so that its parent may hold sidecar files."""
     is_split = len(affixes_of(folder.name)) < 3 and role_of(folder.name) in ("train", "val", "test")
     return (
         is_split
@@ -306,7 +342,7 @@ def _is_inner(tree: Tree, folder: Path) -> bool:
 
 
 def _data_folders(contents: Sequence[Entry]) -> list[Entry]:
-    """A run that is written beside the data must not change how that is found."""
+    """The subfolders that may hold data. Run directories are left out, so that they cannot change what is found."""
     folders = _without_other_downloads([entry for entry in contents if entry.is_folder])
     return folders if len(folders) > _MOST_FOLDERS_TRIED + 1 else [entry for entry in folders if not entry.holds_runs]
 

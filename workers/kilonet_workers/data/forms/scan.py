@@ -1,4 +1,8 @@
-"""One indexing of a split. All that it looks at is watched, so that the cached index goes when that changes."""
+"""The state that the readers share while they index one split, and the names of sidecar files.
+
+A sidecar file lies near a split and describes it: a class list, a table of ImageNet's labels, a devkit, or the metadata
+of shards.
+"""
 
 import re
 from collections import Counter
@@ -30,24 +34,31 @@ _COMPANIONS = "|".join((CLASS_LISTS, DARKNET_LABELS, LABEL_TABLES, DEVKITS, DEVK
 
 
 def companions(entries: Sequence[Entry]) -> list[Entry]:
-    """Those that can say something of a split that lies near them."""
+    """The sidecar files among these entries."""
     return named(entries, _COMPANIONS)
 
 
 def named(entries: Sequence[Entry], pattern: str) -> list[Entry]:
+    """The entries whose whole names match a regular expression, in any letter case."""
     matches = re.compile(pattern, re.IGNORECASE).fullmatch
     return [entry for entry in entries if matches(entry.name)]
 
 
 @dataclass
 class Scan:
+    """One pass that indexes a split.
+
+    Readers access files through it. It records what they use, so that the cached index is dropped when any of it
+    changes, and so that the remaining files can be reported as unused.
+    """
+
     tree: Tree
     watch: Watch
     builder: SplitBuilder = field(default_factory=SplitBuilder)
     split_word: str = "train"
     keys: Keys = field(default_factory=dict)  # what the dataset.yaml says of this split
     needs_labels: bool = True
-    nearby: list[Entry] = field(default_factory=list)  # companions, the nearest first
+    nearby: list[Entry] = field(default_factory=list)  # the nearest first
     homes: list[Entry] = field(default_factory=list)  # the folders above the split, the nearest first
     reading: Reading = field(default_factory=Reading)
 
@@ -59,15 +70,17 @@ class Scan:
         return self.split_word == "train"
 
     def setting(self, key: str) -> Any:
-        """Asking notes that the key has had its say."""
+        """The value of a dataset.yaml key, or None. Asking for a key records that it had an effect."""
         if key in self.keys and key not in self.reading.keys:
             self.reading.keys.append(key)
         return self.keys.get(key)
 
-    def doubt(self, problem: str, keys: Keys | None = None, **kind: Any) -> None:
-        self.reading.doubts.append(Doubt(problem, keys, **kind))
+    def doubt(self, problem: str, fix: Keys | None = None, **details: Any) -> None:
+        """Records an ambiguity, and lets the reader carry on. It takes the arguments of `Ambiguity`."""
+        self.reading.doubts.append(Doubt(problem, fix, **details))
 
     def look_at(self, entry: Entry) -> Entry:
+        """Makes the cached index depend on the entry, and returns the entry."""
         if not entry.location.member:
             self.watch.add(entry.location.path)
         return entry
@@ -76,10 +89,11 @@ class Scan:
         return self.tree.listing(self.look_at(folder))
 
     def members(self, archive: Entry) -> Members:
-        """Of a shard or a class's tar, which is read whole."""
+        """Lists a shard or a class's tar, all of which counts as used."""
         return members_of(self.used(archive))
 
     def used(self, file: Entry) -> Entry:
+        """Like `depend_on`, and also keeps the file out of the unused ones."""
         self.reading.files.append(file.path)
         return self.look_at(file)
 
@@ -90,18 +104,20 @@ class Scan:
         return numbered_lines(self.read(file), str(file))
 
     def find(self, pattern: str) -> Entry | None:
+        """The nearest sidecar file whose name matches the pattern."""
         return next(iter(named(self.nearby, pattern)), None)
 
     def doubt_unread(self, images: Sequence[Entry]) -> None:
-        """Of images in a split that are of a kind that is not read."""
+        """Flags a split's images that are in formats which kilonet does not read."""
         if images:
             kind, count = Counter(kind_of(image.name) for image in images).most_common(1)[0]
             first = next(image for image in images if kind_of(image.name) == kind)
             patterns = sorted({f"*.{image.name.rpartition('.')[2].lower()}" for image in images})
-            others = f", as are {count - 1:,} more" * (count > 1)
+            others = f", as are {count - 1:,} more" if count > 1 else ""
             self.doubt(f"{first}: is a {kind}{others}, {unread_advice(kind)}, or leave them out", {"ignore": patterns})
 
     def doubt_repeats(self, archive: Entry, members: Members) -> None:
+        """Flags an archive that holds several files under one name."""
         if members.repeated:
             self.doubt(f"{archive}: holds several files as {members.repeated[0]}. Unpack it, or give each its own name")
 
@@ -111,5 +127,5 @@ def unread_advice(kind: str) -> str:
 
 
 def broken_link(tree: Tree, link: Entry) -> Doubt:
-    problem = f"{link}: is a link that leads nowhere. Mend it, remove it, or leave it out"
+    problem = f"{link}: is a broken link. Fix it, remove it, or leave it out"
     return Doubt(problem, {"ignore": [tree.pattern_for(link)]})

@@ -1,4 +1,4 @@
-"""Tar shards in WebDataset's layout: a sample is KEY.jpg with KEY.cls, which holds its class index as text."""
+"""Reads and writes WebDataset tar shards: a sample is KEY.jpg with KEY.cls, which holds its class index as text."""
 
 import io
 import json
@@ -30,7 +30,10 @@ def has_labels(members: Members) -> bool:
 
 
 def index_shards(scan: Scan, source: str, shards: Sequence[Entry], is_chosen: bool = False) -> Split:
-    """Reads the headers and labels, and none of the images."""
+    """Indexes shards from their tar headers and labels, without reading any image.
+
+    With `is_chosen`, the user picked them by a pattern, so none counts as missing.
+    """
     labels = Labels(scan, class_list(scan, CLASS_LISTS))
     for shard in shards:
         for image, label, text in _samples_in(shard, scan.members(shard)):
@@ -40,11 +43,12 @@ def index_shards(scan: Scan, source: str, shards: Sequence[Entry], is_chosen: bo
         raise InputError(f"{shards[0]}: holds {kinds}, and its split has no samples of a KEY.jpg with a KEY.cls")
     if not is_chosen:
         refuse_missing(scan, shards, _listed_but_missing(scan, {shard.name for shard in shards}))
-    return labels.finish(source, f"{len(shards)} shard{'s' * (len(shards) > 1)}", "the shards' .cls members", "index")
+    form = "1 shard" if len(shards) == 1 else f"{len(shards)} shards"
+    return labels.finish(source, form, "the shards' .cls members", "index")
 
 
 def refuse_missing(scan: Scan, shards: Sequence[Entry], listed: Sequence[str] = ()) -> None:
-    """Shards that a list has, or that names such as 00000-of-00294 count."""
+    """Flags missing shards: those that are `listed`, or that a name such as 00000-of-00294 implies."""
     first, counts = shards[0], Counter(total for shard in shards for total in re.findall(r"-of-(\d{1,9})", shard.name))
     if listed:
         problem = f"{len(listed)} of the shards that _info.json lists beside {first} are missing, such as {listed[0]}"
@@ -58,7 +62,7 @@ def refuse_missing(scan: Scan, shards: Sequence[Entry], listed: Sequence[str] = 
 
 
 def _samples_in(shard: Entry, members: Members) -> Iterator[tuple[Location, Location, str]]:
-    """Each one's image, and its label's member and text."""
+    """Yields each sample's image, the member that holds its label, and the label's text."""
     if members.repeated:
         raise InputError(
             f"{shard}: repeats {members.repeated[0]}. Write it again, with a key of its own for each sample"
@@ -72,15 +76,17 @@ def _samples_in(shard: Entry, members: Members) -> Iterator[tuple[Location, Loca
             labels[key] = location
         elif name.lower().endswith(READ_SUFFIXES) and images.setdefault(key, location) is not location:
             raise InputError(f"{shard}: {images[key].member} and {location.member} are two images for one key")
-    for key in sorted(images.keys() ^ labels.keys())[:1]:
-        raise InputError(f"{shard}: sample '{key}' has no {f'label in {key}.cls' if key in images else 'image'}")
+    if unpaired := images.keys() ^ labels.keys():
+        key = min(unpaired)
+        missing = f"label in {key}.cls" if key in images else "image"
+        raise InputError(f"{shard}: sample '{key}' has no {missing}")
     for key, image in images.items():
         text = labels[key]._replace(size=min(labels[key].size, _MAX_LABEL_BYTES)).read().decode("utf-8-sig", "replace")
         yield image, labels[key], text.strip()
 
 
 def write_shard(path: Path, samples: Iterable[tuple[str, bytes, int]]) -> None:
-    """Takes each sample's key, image and label."""
+    """Writes a shard atomically, from each sample's key, encoded image and label."""
     with publishing(path) as file, tarfile.open(fileobj=file, mode="w") as archive:
         for key, image, label in samples:
             for suffix, content in (("jpg", image), ("cls", b"%d" % label)):
@@ -90,6 +96,7 @@ def write_shard(path: Path, samples: Iterable[tuple[str, bytes, int]]) -> None:
 
 
 def _listed_but_missing(scan: Scan, present: set[str]) -> list[str]:
+    """The shards that _info.json lists for this split, and that are not present."""
     if info := scan.find(SHARD_INFO):
         # Other tools' files of this name have other layouts.
         with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):

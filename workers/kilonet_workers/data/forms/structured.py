@@ -10,7 +10,7 @@ import numpy as np
 from kilonet.errors import InputError
 from kilonet.host.text import numbered_lines
 
-Objects = Iterator[tuple[int, dict[str, Any]]]  # each with its line, or its place in the array
+Objects = Iterator[tuple[int, dict[str, Any]]]  # each with its line, or its position in the array
 
 
 def json_value(content: bytes | str, name: str) -> Any:
@@ -21,15 +21,15 @@ def json_value(content: bytes | str, name: str) -> Any:
 
 
 def matlab_variables(content: bytes, name: str) -> dict[str, Any]:
-    """Arrays as lists, and structs as dicts."""
+    """A .mat file's non-empty variables, with arrays as lists and structs as dicts."""
     from scipy.io import loadmat
 
     try:
         variables = loadmat(io.BytesIO(content), simplify_cells=True)
     except Exception as error:  # SciPy's reader raises many types
         raise InputError(f"{name}: not a MATLAB file that can be read ({type(error).__name__}: {error})") from None
-    plain = {key: own.tolist() if isinstance(own, np.ndarray) else own for key, own in variables.items()}
-    return {key: own for key, own in plain.items() if not key.startswith("__") and own != []}
+    plain = {key: value.tolist() if isinstance(value, np.ndarray) else value for key, value in variables.items()}
+    return {key: value for key, value in plain.items() if not key.startswith("__") and value != []}
 
 
 def json_lines(content: bytes, name: str) -> Objects:
@@ -40,7 +40,7 @@ def json_lines(content: bytes, name: str) -> Objects:
 
 
 def json_objects(content: bytes, name: str) -> list[dict[str, Any]]:
-    """From a list of objects, COCO's layout, or a mapping of paths to labels."""
+    """A JSON file's rows, from a list of objects, COCO's annotations, or a mapping of paths to labels."""
     value = json_value(content, name)
     if isinstance(value, dict) and value.keys() >= {"images", "annotations", "categories"}:
         try:
@@ -64,12 +64,15 @@ def matlab_objects(content: bytes, name: str) -> list[dict[str, Any]]:
 
 
 def _from_coco(value: dict[str, Any]) -> list[dict[str, Any]]:
-    """Where names repeat, as iNaturalist's do across kingdoms, each gets its ID."""
+    """One row for each annotation, and an unlabelled one for each image that has none.
+
+    If category names repeat, as iNaturalist's do across kingdoms, each gets its ID appended.
+    """
     files = {image["id"]: image["file_name"] for image in value["images"]}
     names = {category["id"]: category["name"] for category in value["categories"]}
     if len(set(names.values())) < len(names):
         names = {key: f"{name} ({key})" for key, name in names.items()}
-    pairs = [(note["image_id"], names[note["category_id"]]) for note in value["annotations"]]
+    pairs = [(annotation["image_id"], names[annotation["category_id"]]) for annotation in value["annotations"]]
     labelled = {key for key, _ in pairs}
     pairs += [(key, "") for key in files if key not in labelled]
     return [{"file_name": files[key], "category": name} for key, name in pairs]

@@ -1,1 +1,1 @@
-"""Loader processes, and the batches that they decode."""
+"""Loader processes, which read and decode batches as the workers of PyTorch's DataLoader do."""

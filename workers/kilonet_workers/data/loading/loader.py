@@ -17,54 +17,63 @@ from kilonet_workers.data.loading.worker import Cropping
 from kilonet_workers.data.sampling import SampledBatch
 from kilonet_workers.data.split import Split
 
-_RUN_AHEAD = 4
+_PREFETCH = 4  # micro-batches in flight for each stream
 # Validation runs while the training stream holds the next epoch's first micro-batches.
 _STREAMS = 2
-_MOST_REPLACEMENTS = 64
+_MAX_REPLACEMENTS = 64
 
-Waiting = Callable[[], dict[int, str]]
+# Waits for one task, and returns the problem of each bad image by its row.
+PendingCrops = Callable[[], dict[int, str]]
 
 
 class Batch(NamedTuple):
-    """Always a full micro-batch, of which the first `len(sampled.indices)` rows count."""
+    """A decoded micro-batch. The arrays always have the full size, and the first `len(sampled.indices)` rows count."""
 
-    images: HostArray
+    images: HostArray  # N,H,W,C, in the loader's shared memory
     labels: HostArray
-    sampled: SampledBatch  # with the samples that stand in for bad ones
-    bad: dict[int, str]  # what was wrong, by sample
+    sampled: SampledBatch  # after bad samples have been replaced
+    bad: dict[int, str]  # the problem of each bad image, by its index in the split
 
 
 def shared_bytes(micro_batch: int, image_bytes: int) -> int:
-    return _STREAMS * _RUN_AHEAD * micro_batch * image_bytes
+    """The size of the shared memory that a Loader allocates."""
+    return _STREAMS * _PREFETCH * micro_batch * image_bytes
 
 
 class Loader(Pool):
-    """Each micro-batch is shared out among all the workers."""
+    """Decodes and crops micro-batches in worker processes, like PyTorch's DataLoader.
+
+    Unlike there, the rows of each micro-batch are divided among all the workers, which write them straight into a slot
+    of shared memory.
+    """
 
     def __init__(self, micro_batch: int, image_bytes: int, workers: int) -> None:
-        """`image_bytes` is the most that any crop gives."""
+        """`image_bytes` is the size of the largest cropped image that will be asked for."""
         self._slot_bytes = micro_batch * image_bytes
         super().__init__(min(workers, micro_batch), shared_bytes(micro_batch, image_bytes))
         self.micro_batch = micro_batch
-        self.waited_s = 0.0  # in all, for batches that were not ready
-        self._free_slots = list(range(_STREAMS * _RUN_AHEAD))
+        self.waited_s = 0.0  # the total time spent waiting for batches
+        self._free_slots = list(range(_STREAMS * _PREFETCH))
 
     def stream(self, split: Split, crop: Crop, sampler: Iterator[SampledBatch]) -> Iterator[Batch]:
-        """A batch's images are valid until the next one is asked for.
+        """Yields the sampler's micro-batches. A batch's images are valid only until the next batch is requested.
 
-        A bad image is black in validation. In training, another sample that its key alone picks takes its place.
+        In validation, a bad image is left black. In training it is replaced by another sample, which depends only on
+        the bad one's augmentation key.
         """
-        ahead: deque[tuple[int, SampledBatch, list[Waiting]]] = deque()
+        in_flight: deque[tuple[int, SampledBatch, list[PendingCrops]]] = deque()
         while True:
             asked_at = time.perf_counter()
-            for sampled in islice(sampler, _RUN_AHEAD - len(ahead)):
+            for sampled in islice(sampler, _PREFETCH - len(in_flight)):
                 slot = self._free_slots.pop()
                 pieces = np.array_split(np.arange(len(sampled.indices)), min(self.width, len(sampled.indices)))
-                ahead.append((slot, sampled, [self._start(slot, rows, split, crop, sampled) for rows in pieces]))
-            if not ahead:
+                in_flight.append(
+                    (slot, sampled, [self._submit_rows(slot, rows, split, crop, sampled) for rows in pieces])
+                )
+            if not in_flight:
                 return
-            slot, sampled, waiting = ahead.popleft()
-            sampled, bad = self._finish(slot, split, crop, sampled, waiting)
+            slot, sampled, pending = in_flight.popleft()
+            sampled, bad = self._wait_for_batch(slot, split, crop, sampled, pending)
             self.waited_s += time.perf_counter() - asked_at
             images = np.ndarray(
                 (self.micro_batch, *(sampled.crop or crop).shape), crop.dtype, self.memory, slot * self._slot_bytes
@@ -72,25 +81,26 @@ class Loader(Pool):
             yield Batch(images, np.resize(split.labels[sampled.indices], self.micro_batch), sampled, bad)
             self._free_slots.append(slot)
 
-    def _start(self, slot: int, rows: HostArray, split: Split, crop: Crop, sampled: SampledBatch) -> Waiting:
+    def _submit_rows(self, slot: int, rows: HostArray, split: Split, crop: Crop, sampled: SampledBatch) -> PendingCrops:
         locations = [split.location(index) for index in sampled.indices[rows].tolist()]
         keys = sampled.augment_keys[rows].tolist()
         return self.submit(Cropping(locations, keys, sampled.crop or crop, slot * self._slot_bytes, int(rows[0])))
 
-    def _finish(
-        self, slot: int, split: Split, crop: Crop, sampled: SampledBatch, waiting: list[Waiting]
+    def _wait_for_batch(
+        self, slot: int, split: Split, crop: Crop, sampled: SampledBatch, pending: list[PendingCrops]
     ) -> tuple[SampledBatch, dict[int, str]]:
+        """Waits for a micro-batch, replacing bad training images. Returns its final samples, and the bad ones."""
         bad: dict[int, str] = {}
-        for attempt in range(_MOST_REPLACEMENTS):
-            problems = {row: problem for wait in waiting for row, problem in wait().items()}
+        for attempt in range(_MAX_REPLACEMENTS):
+            problems = {row: problem for wait in pending for row, problem in wait().items()}
             bad |= {int(sampled.indices[row]): problem for row, problem in problems.items()}
             if not problems or not isinstance(crop, TrainingCrop):
                 return sampled, bad
             rows, indices = np.array(list(problems)), sampled.indices.copy()
-            # The key is inverted, because its own numbers have gone to the crop.
+            # The key is inverted, as the crop already uses the random numbers of the key itself.
             indices[rows] = derive(~sampled.augment_keys[rows], attempt) % np.uint64(len(split))
             sampled = sampled._replace(indices=indices)
-            waiting = [self._start(slot, row[None], split, crop, sampled) for row in rows]
+            pending = [self._submit_rows(slot, row[None], split, crop, sampled) for row in rows]
         raise InputError(
-            f"{next(iter(bad.values()))}, and {_MOST_REPLACEMENTS - 1} others drawn in its place are bad too"
+            f"{next(iter(bad.values()))}, and {_MAX_REPLACEMENTS - 1} others sampled in its place are bad too"
         )

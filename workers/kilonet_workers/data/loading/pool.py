@@ -17,30 +17,30 @@ from kilonet_workers.distributed.supervision import signals
 
 _TASKS_AHEAD = 3
 
-Answer = TypeVar("Answer")
+Result = TypeVar("Answer")
 
 
 class _Worker:
-    """Answers come back in the order of the tasks."""
+    """One loader process and the socket to it. Results come back in the order of the tasks."""
 
     def __init__(self, memory_descriptor: int) -> None:
-        self._connection, theirs = Pipe()
-        descriptors = theirs.fileno(), memory_descriptor
-        with theirs, signals.held():  # and held for good in the child: they are the rank's to answer
+        self._connection, child_end = Pipe()
+        descriptors = child_end.fileno(), memory_descriptor
+        with child_end, signals.held():  # the child keeps the stop signals blocked, as its rank handles them
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", f"from {worker.__name__} import serve; serve(*{descriptors})"],
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
             )
-        self._sent = self._answered = 0
-        self._answers: dict[int, Any] = {}
+        self._sent = self._received = 0
+        self._results: dict[int, Any] = {}
 
-    def submit(self, task: Task[Answer]) -> Callable[[], Answer]:
+    def submit(self, task: Task[Result]) -> Callable[[], Result]:
         try:
             self._connection.send(task)
         except ConnectionError:
-            raise self._death() from None
+            raise self._exit_error() from None
         self._sent += 1
         return partial(self._wait, self._sent)
 
@@ -50,27 +50,30 @@ class _Worker:
         self._connection.close()
 
     def _wait(self, ticket: int) -> Any:
-        while self._answered < ticket:
+        while self._received < ticket:
             try:
-                self._answers[self._answered + 1] = self._connection.recv()
+                self._results[self._received + 1] = self._connection.recv()
             except (EOFError, ConnectionError):
-                raise self._death() from None
-            self._answered += 1
-        answer = self._answers.pop(ticket)
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
+                raise self._exit_error() from None
+            self._received += 1
+        result = self._results.pop(ticket)
+        if isinstance(result, Exception):
+            raise result
+        return result
 
-    def _death(self) -> ChildProcessError:
+    def _exit_error(self) -> ChildProcessError:
         return ChildProcessError(f"loader process {self.process.pid} ended with status {self.process.wait()}")
 
 
 class Pool:
-    """With no workers, this process does each task when its answer is asked for, for debugging."""
+    """A rank's loader processes, which run tasks, and `memory_bytes` of memory that they share with it.
+
+    With no workers, each task runs in this process when its result is requested, as with `num_workers=0` in PyTorch.
+    """
 
     def __init__(self, workers: int, memory_bytes: int = 1) -> None:
         with ExitStack() as cleanup:
-            # Memory without a name, so that not even SIGKILL can leave any behind.
+            # Anonymous memory, so that not even SIGKILL can leave any behind.
             descriptor = os.memfd_create("kilonet-loader")
             cleanup.callback(os.close, descriptor)
             os.ftruncate(descriptor, memory_bytes)
@@ -82,7 +85,7 @@ class Pool:
             except BaseException:
                 self._stop_workers()
                 raise
-        self.width = max(workers, 1)
+        self.width = max(workers, 1)  # how many tasks run at once
         self._submitted = 0
 
     @property
@@ -95,21 +98,22 @@ class Pool:
     def __exit__(self, *exception: object) -> None:
         self._stop_workers()
 
-    def submit(self, task: Task[Answer]) -> Callable[[], Answer]:
-        """To each worker in turn. Returns the call that waits for the answer."""
+    def submit(self, task: Task[Result]) -> Callable[[], Result]:
+        """Sends a task to the next worker, round-robin. Returns a function that waits for its result."""
         if not self._workers:
             return partial(task.perform, [location.read for location in task.locations], self.memory)
         self._submitted += 1
         return self._workers[self._submitted % self.width].submit(task)
 
-    def map(self, tasks: Iterable[Task[Answer]]) -> Iterator[Answer]:
-        ahead: deque[Callable[[], Answer]] = deque()
+    def map(self, tasks: Iterable[Task[Result]]) -> Iterator[Result]:
+        """Yields the tasks' results in order, keeping a few tasks queued for each worker."""
+        pending: deque[Callable[[], Result]] = deque()
         for task in tasks:
-            ahead.append(self.submit(task))
-            if len(ahead) > _TASKS_AHEAD * self.width:
-                yield ahead.popleft()()
-        while ahead:
-            yield ahead.popleft()()
+            pending.append(self.submit(task))
+            if len(pending) > _TASKS_AHEAD * self.width:
+                yield pending.popleft()()
+        while pending:
+            yield pending.popleft()()
 
     def _stop_workers(self) -> None:
         for started in self._workers:

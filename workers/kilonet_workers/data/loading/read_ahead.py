@@ -1,4 +1,4 @@
-"""Reads files on threads before they are needed, and holds no more of them than a budget of bytes."""
+"""Reads files on threads before they are needed, within a memory budget."""
 
 import threading
 from collections import deque
@@ -14,12 +14,15 @@ _BUDGET_BYTES = 64 << 20
 
 
 class ReadAhead:
-    """Files are taken in the order in which they were added. One is always read, however large."""
+    """A queue of files that are read in the background, and taken in the order in which they were added.
+
+    Reads start as long as the files not yet taken fit in `budget_bytes`. The next file is always read, however large.
+    """
 
     def __init__(self, budget_bytes: int = _BUDGET_BYTES) -> None:
         self._lock = threading.Lock()
         self._waiting: deque[Location] = deque()
-        self._begun: deque[tuple[Future[bytes], int]] = deque()
+        self._started: deque[tuple[Future[bytes], int]] = deque()
         self._free_bytes = budget_bytes
         self._requests: SimpleQueue[tuple[Location, Future[bytes]]] = SimpleQueue()
         # Not a ThreadPoolExecutor: Python joins its threads at exit, and a read can hang for ever.
@@ -29,21 +32,21 @@ class ReadAhead:
     def add(self, locations: Sequence[Location]) -> None:
         with self._lock:
             self._waiting += locations
-            self._begin()
+            self._start_reads()
 
     def take(self) -> Future[bytes]:
         with self._lock:
-            read, size = self._begun.popleft()
+            read, size = self._started.popleft()
             self._free_bytes += size
-            self._begin()
+            self._start_reads()
         return read
 
-    def _begin(self) -> None:
-        while self._waiting and (not self._begun or self._waiting[0].size <= self._free_bytes):
+    def _start_reads(self) -> None:
+        while self._waiting and (not self._started or self._waiting[0].size <= self._free_bytes):
             location = self._waiting.popleft()
             self._free_bytes -= location.size
             read: Future[bytes] = Future()
-            self._begun.append((read, location.size))
+            self._started.append((read, location.size))
             self._requests.put((location, read))
 
     def _keep_reading(self) -> None:

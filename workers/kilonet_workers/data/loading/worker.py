@@ -23,28 +23,33 @@ from kilonet_workers.data.loading.read_ahead import ReadAhead
 from kilonet_workers.data.location import Location
 from kilonet_workers.distributed.supervision import signals
 
-Answer_co = TypeVar("Answer_co", covariant=True)
+Result_co = TypeVar("Answer_co", covariant=True)
 Reads = Iterable[Callable[[], bytes]]
 
 
-class Task(Protocol[Answer_co]):
+class Task(Protocol[Result_co]):
+    """Work that a loader process does on some files. It is pickled to get there, and so is its result."""
+
     @property
     def locations(self) -> Sequence[Location]: ...
 
-    def perform(self, reads: Reads, memory: mmap.mmap) -> Answer_co:
-        """Each of `reads` gives its location's bytes, or raises what reading them raised."""
+    def perform(self, reads: Reads, memory: mmap.mmap) -> Result_co:
+        """Each of `reads` returns the bytes of the matching location, or raises the error from reading them."""
 
 
 class Cropping(NamedTuple):
+    """Decodes and crops consecutive rows of a micro-batch into the shared memory."""
+
     locations: list[Location]
-    keys: list[int]
+    keys: list[int]  # each image's rng key
     crop: Crop
     offset_bytes: int  # of the micro-batch in the shared memory
     first_row: int
 
     def perform(self, reads: Reads, memory: mmap.mmap) -> dict[int, str]:
-        """Returns what was wrong with any bad images, by row. Those are left black."""
-        shape, problems = (self.first_row + len(self.keys), *self.crop.shape), {}
+        """Returns the problem of each bad image, by its row. Those rows are left black."""
+        shape = self.first_row + len(self.keys), *self.crop.shape
+        problems = {}
         images = np.ndarray(shape, self.crop.dtype, memory, self.offset_bytes)
         for row, (location, key, read) in enumerate(zip(self.locations, self.keys, reads, strict=True), self.first_row):
             try:

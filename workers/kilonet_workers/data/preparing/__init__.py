@@ -1,1 +1,1 @@
-"""What is done to a data set before training: fetching, checking and packing it."""
+"""Preparing a data set for training: downloading, checking and packing it, and generating the demo's."""

@@ -1,4 +1,4 @@
-"""Decodes every image of a data set, and sums up what it finds."""
+"""`kilonet data check`: decodes every image of a data set, and summarises what it finds."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -15,7 +15,9 @@ from kilonet_workers.data.split import Split
 
 
 @dataclass(frozen=True)
-class Spread:
+class SizeRange:
+    """The minimum, median and maximum of the images' widths or heights."""
+
     least: int
     median: int
     most: int
@@ -23,24 +25,28 @@ class Spread:
 
 @dataclass(frozen=True)
 class SplitReport:
+    """The statistics of one split. The field names of these three classes are keys of the command's JSON."""
+
     source: str
     form: str
-    labels: str  # where they came from
-    images: int  # with the bad ones
+    labels: str  # where the labels came from
+    images: int  # including the bad ones
     per_class: dict[str, int]
     imbalance: float  # the largest class over the smallest that has images
     bytes: int
-    width: Spread | None  # None if every image is bad
-    height: Spread | None
+    width: SizeRange | None  # None if every image is bad
+    height: SizeRange | None
     kinds: dict[str, int]  # by format and mode
 
 
 @dataclass(frozen=True)
 class Report:
+    """The result of checking a data set."""
+
     classes: tuple[str, ...]
     splits: dict[str, SplitReport]
     problems: dict[str, str]  # by file
-    in_both_splits: list[tuple[str, str]]  # files with the same bytes
+    in_both_splits: list[tuple[str, str]]  # pairs of identical files, as (training, validation)
 
 
 def check(splits: Mapping[str, Split], pool: Pool) -> Report:
@@ -48,21 +54,21 @@ def check(splits: Mapping[str, Split], pool: Pool) -> Report:
     reports, digests = {}, {}
     problems: dict[str, str] = {}
     for name, split in splits.items():
-        reports[name], digests[name], found = _examine(name, split, classes, pool)
+        reports[name], digests[name], found = _check_split(name, split, classes, pool)
         problems |= found
     return Report(classes, reports, problems, _in_both(splits, digests) if len(splits) == 2 else [])
 
 
-def _examine(
+def _check_split(
     name: str, split: Split, classes: tuple[str, ...], pool: Pool
 ) -> tuple[SplitReport, HostArray, dict[str, str]]:
-    """A bad image has an empty digest."""
+    """Returns the split's report, each file's digest (empty for a bad image), and each bad file's problem."""
     sizes, digests = np.zeros((len(split), 2), np.int32), np.zeros(len(split), f"S{DIGEST_BYTES}")
     kinds: Counter[str] = Counter()
     problems = {}
     with progress(f"decoding the {name} split", len(split)) as advance:
-        answers = pool.map(map(Examination, in_pieces(split, np.arange(len(split)))))
-        for index, found in enumerate(chain.from_iterable(answers)):
+        results = pool.map(map(Examination, in_pieces(split, np.arange(len(split)))))
+        for index, found in enumerate(chain.from_iterable(results)):
             if isinstance(found, str):
                 file = str(split.location(index))
                 problems[file] = found.removeprefix(f"{file}: ")
@@ -73,7 +79,9 @@ def _examine(
             advance(1)
     counts = np.bincount(split.labels, minlength=len(classes))
     good = sizes[sizes[:, 0] > 0]
-    widths, heights = (Spread(*map(int, np.percentile(side, [0, 50, 100]))) if len(good) else None for side in good.T)
+    widths, heights = (
+        SizeRange(*map(int, np.percentile(side, [0, 50, 100]))) if len(good) else None for side in good.T
+    )
     report = SplitReport(
         source=split.source,
         form=split.form,
@@ -90,10 +98,10 @@ def _examine(
 
 
 def _in_both(splits: Mapping[str, Split], digests: Mapping[str, HostArray]) -> list[tuple[str, str]]:
-    """Each such validation file, with one of its copies in training."""
-    known, first_places = np.unique(digests["train"], return_index=True)
+    """Each validation file that has a duplicate in training, as (training file, validation file)."""
+    known, first_indices = np.unique(digests["train"], return_index=True)
     shared = np.flatnonzero(np.isin(digests["val"], known) & (digests["val"] != b""))
-    copies = first_places[np.searchsorted(known, digests["val"][shared])]
+    copies = first_indices[np.searchsorted(known, digests["val"][shared])]
     return [
         (str(splits["train"].location(copy)), str(splits["val"].location(index)))
         for copy, index in zip(copies.tolist(), shared.tolist(), strict=True)

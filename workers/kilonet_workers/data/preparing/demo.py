@@ -1,4 +1,4 @@
-"""The demo's data set: drawn shapes, written as JPEG shards."""
+"""Generates the demo's data set: images of geometric shapes, written as WebDataset shards."""
 
 import logging
 from pathlib import Path
@@ -14,23 +14,26 @@ from kilonet_workers.data.forms.shards import write_shard
 logger = logging.getLogger(__name__)
 
 _SHARDS = {"train": 5, "validation": 1}
-_IMAGES_A_SHARD = 1000
+_IMAGES_PER_SHARD = 1000
 _FILES = [f"shapes-{split}-{number:04d}.tar" for split, count in _SHARDS.items() for number in range(count)]
 
 
 def check_demo_folder(out: Path) -> None:
-    """Refuses one that holds anything but a demo, whole or begun."""
-    found, drawn = ({path.name for path in folder.glob("[!.]*")} for folder in (out, out / "data"))
-    is_begun = _FILES[0] in drawn and drawn <= {*_FILES, CLASS_LIST}
-    if not (is_begun or (not drawn and found <= {"data"} and not (out / "data").is_file())):
+    """Raises InputError if `out` holds anything other than a complete or interrupted demo."""
+    found, data_files = ({path.name for path in folder.glob("[!.]*")} for folder in (out, out / "data"))
+    is_demo = _FILES[0] in data_files and data_files <= {*_FILES, CLASS_LIST}
+    if not (is_demo or (not data_files and found <= {"data"} and not (out / "data").is_file())):
         raise InputError(f"{out}: holds files that are not the demo's; give --out a new or empty folder")
 
 
 def write_demo_data(root: Path) -> None:
-    """Each shard has its own seed, so the validation images are new ones. The class list marks the set as complete."""
+    """Writes the demo's data, unless it is already there. The class list comes last, and marks it as complete.
+
+    Each shard has its own seed, so the validation images differ from the training images.
+    """
     if (root / CLASS_LIST).exists():
         return
-    logger.info(f"drawing {sum(_SHARDS.values()) * _IMAGES_A_SHARD:,} images of {len(SHAPES)} shapes into {root}")
+    logger.info(f"drawing {sum(_SHARDS.values()) * _IMAGES_PER_SHARD:,} images of {len(SHAPES)} shapes into {root}")
     try:
         root.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -38,7 +41,7 @@ def write_demo_data(root: Path) -> None:
     names = list(SHAPES)
     for seed, shard in enumerate(_FILES):
         generator = np.random.default_rng(seed)
-        labels = (index % len(names) for index in range(_IMAGES_A_SHARD))
+        labels = (index % len(names) for index in range(_IMAGES_PER_SHARD))
         samples = (
             (f"{seed}{index:04d}", draw_jpeg(names[label], generator), label) for index, label in enumerate(labels)
         )

@@ -46,7 +46,10 @@ in one folder without unpacking it, and give that folder as --data:
 
 
 def fetch(name: str, folder: Path, mirror: str | None = None) -> Path:
-    """Goes on from where an earlier attempt stopped. The file gets its name only once its checksum is right."""
+    """Downloads a data set into `folder`, resuming any earlier attempt, and returns the file's path.
+
+    The file gets its final name only once its checksum is right.
+    """
     if not (wanted := DOWNLOADS.get(name.lower().replace("imagenette2", "imagenette"))):
         raise InputError(f"'{name}' is not a data set that kilonet knows; {suggestion(name, [*DOWNLOADS, IMAGENET])}")
     if mirror and not mirror.lower().startswith(("http://", "https://")):
@@ -58,7 +61,7 @@ def fetch(name: str, folder: Path, mirror: str | None = None) -> Path:
     with exclusive(unfinished):
         if path.exists():
             if (found := _md5(path)) != wanted.md5:
-                raise InputError(f"{path}: is there already with checksum {found}, not {wanted.md5}; remove it")
+                raise InputError(f"{path}: already exists with checksum {found}, not {wanted.md5}; remove it")
             return path
         _download(url, unfinished)
         if (found := _md5(unfinished)) != wanted.md5:
@@ -88,7 +91,7 @@ def _download(url: str, path: Path) -> None:
         except (OSError, http.client.HTTPException) as error:
             if is_full_disk(error):
                 raise
-            raise ConnectionError(f"{url}: {error}. Run the command again to go on") from None
+            raise ConnectionError(f"{url}: {error}. Run the command again to resume") from None
 
 
 def _md5(path: Path) -> str:

@@ -1,4 +1,7 @@
-"""Writes a data set as WebDataset shards, with an index. A shard is whole or absent, so the work can resume."""
+"""`kilonet data pack`: writes a data set as WebDataset shards with an index.
+
+Each shard is written atomically, so an interrupted pack can resume.
+"""
 
 import json
 import logging
@@ -33,15 +36,17 @@ from kilonet_workers.distributed.job import Job
 logger = logging.getLogger(__name__)
 
 # As timm and Hugging Face name the splits.
-_SPLIT_WORDS = {"train": "train", "val": "validation"}
+_SHARD_SPLIT_NAMES = {"train": "train", "val": "validation"}
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of `data pack`. pack.json stores them under these names."""
+
     resize: int | None
     quality: int
     shard_images: int
-    decoding: Decoding | None  # by default a viewer's, or that with which the pack was begun
+    decoding: Decoding | None  # None means that of the pack being resumed, or else "viewer"
 
 
 class _Shard(NamedTuple):
@@ -51,40 +56,41 @@ class _Shard(NamedTuple):
 
 
 def pack(job: Job, splits: Mapping[str, Split], out: Path, settings: Settings, pool: Pool) -> int:
-    """Returns how many shards there are."""
-    by_word = {_SPLIT_WORDS[name]: split for name, split in splits.items()}
-    shards = {word: _plan(word, split, out, settings.shard_images) for word, split in by_word.items()}
-    everything = list(chain.from_iterable(shards.values()))
-    settings = job.on_first(lambda: _begin(out, by_word, settings))
+    """Packs the splits into `out`, and returns the number of shards. All ranks must call this together."""
+    by_name = {_SHARD_SPLIT_NAMES[name]: split for name, split in splits.items()}
+    shards = {split_name: _plan(split_name, split, out, settings.shard_images) for split_name, split in by_name.items()}
+    all_shards = list(chain.from_iterable(shards.values()))
+    settings = job.on_first(lambda: _begin(out, by_name, settings))
     # A second job waits here, and then finds nothing left to do. Not flock, as that job may be on other nodes.
     with exclusive(out / ".pack") if job.is_first else nullcontext():
-        missing = job.on_first(lambda: [number for number, shard in enumerate(everything) if not shard.path.exists()])
-        if job.is_first and 0 < len(missing) < len(everything):
-            logger.info(f"resuming: {len(everything) - len(missing)} of {len(everything)} shards are there already")
-        own = [everything[number] for number in missing[job.comm.rank :: job.comm.size]]
-        job.on_all(lambda: _write(own, settings, pool, shows_progress=job.is_first))
+        missing = job.on_first(lambda: [number for number, shard in enumerate(all_shards) if not shard.path.exists()])
+        if job.is_first and 0 < len(missing) < len(all_shards):
+            logger.info(f"resuming: {len(all_shards) - len(missing)} of {len(all_shards)} shards are there already")
+        assigned = [all_shards[number] for number in missing[job.comm.rank :: job.comm.size]]
+        job.on_all(lambda: _write(assigned, settings, pool, shows_progress=job.is_first))
         job.on_first(lambda: _finish(out, shards, rewrite=bool(missing)))
-    return len(everything)
+    return len(all_shards)
 
 
-def _plan(word: str, split: Split, out: Path, shard_images: int) -> list[_Shard]:
+def _plan(split_name: str, split: Split, out: Path, shard_images: int) -> list[_Shard]:
+    """Divides a split's samples among shards."""
     # Readers that stream shards shuffle only a few at a time, so those must each hold a mixture of classes.
     order = np.arange(len(split))
-    order = np.argsort(sample_keys(0, 0, order, Purpose.SHUFFLE)) if word == "train" else order
+    order = np.argsort(sample_keys(0, 0, order, Purpose.SHUFFLE)) if split_name == "train" else order
     count = ceil_div(len(split), shard_images)
     digits = max(len(str(count - 1)), 4)
     pieces = enumerate(np.array_split(order, count))
-    return [_Shard(out / f"images-{word}-{number:0{digits}d}.tar", split, indices) for number, indices in pieces]
+    return [_Shard(out / f"images-{split_name}-{number:0{digits}d}.tar", split, indices) for number, indices in pieces]
 
 
 def _begin(out: Path, splits: Mapping[str, Split], settings: Settings) -> Settings:
-    """Returns the settings in full."""
+    """Writes pack.json for a new pack, or checks that it matches when resuming. Returns the completed settings."""
     earlier = _stored_plan(out / PLAN_FILE)
     settings = replace(settings, decoding=settings.decoding or earlier.get("decoding", "viewer"))
-    plan = {**asdict(settings), "sources": {word: split.digests for word, split in splits.items()}}
+    plan = {**asdict(settings), "sources": {split_name: split.digests for split_name, split in splits.items()}}
     encoded_class_names(next(iter(splits.values())).classes.names, out / CLASS_LIST)  # refuses them before the work
     if earlier:
-        for key in (key for key in plan if earlier.get(key) != plan[key]):
+        if key := next((key for key in plan if earlier.get(key) != plan[key]), None):
             change = "other images" if key == "sources" else f"{key} {earlier.get(key)}, not {plan[key]}"
             raise InputError(f"{out}: was packed with {change}; choose another folder, or remove this one")
         return settings
@@ -107,7 +113,7 @@ def _stored_plan(path: Path) -> dict[str, Any]:
     except NewerFormatError:
         raise
     except (ValueError, TypeError, KeyError):
-        raise InputError(f"{path}: is not a kilonet pack's; choose another folder") from None
+        raise InputError(f"{path}: was not written by `kilonet data pack`; choose another folder") from None
 
 
 def _write(shards: Sequence[_Shard], settings: Settings, pool: Pool, shows_progress: bool) -> None:
@@ -129,27 +135,31 @@ def _write(shards: Sequence[_Shard], settings: Settings, pool: Pool, shows_progr
 
 
 def _finish(out: Path, shards: Mapping[str, Sequence[_Shard]], rewrite: bool) -> None:
-    """The indexes come last, and mark the pack as finished."""
-    if not rewrite and all(index_path(out, word).exists() for word in shards):
+    """Writes the metadata, and last of all the indexes, which mark the pack as finished."""
+    if not rewrite and all(index_path(out, split_name).exists() for split_name in shards):
         return
     described = {
-        word: {
-            "name": word,
-            "num_samples": len(own[0].split),
-            "filenames": [shard.path.name for shard in own],
-            "shard_lengths": [len(shard.indices) for shard in own],
+        split_name: {
+            "name": split_name,
+            "num_samples": len(split_shards[0].split),
+            "filenames": [shard.path.name for shard in split_shards],
+            "shard_lengths": [len(shard.indices) for shard in split_shards],
         }
-        for word, own in shards.items()
+        for split_name, split_shards in shards.items()
     }
     publish(out / "_info.json", json.dumps({"splits": described}, indent=1).encode() + b"\n")
     if names := next(iter(shards.values()))[0].split.classes.names:
         publish(out / CLASS_LIST, encoded_class_names(names, out / CLASS_LIST))
-    for word, own in shards.items():
-        write_pack_index(index_path(out, word), _as_packed(own))
+    for split_name, split_shards in shards.items():
+        write_pack_index(index_path(out, split_name), _as_packed(split_shards))
 
 
 def _as_packed(shards: Sequence[_Shard]) -> Split:
-    """The samples keep their names and order, so a pack that is not shrunk trains to the same bits as its source."""
+    """The index of the written shards.
+
+    The samples keep their names and order, so training on a pack without --resize is bitwise identical to training on
+    its source.
+    """
     source = shards[0].split
     numbers = np.zeros(len(source), np.min_scalar_type(-1 - len(shards)))
     offsets, sizes = np.zeros(len(source), np.int64), np.zeros(len(source), np.int32)
@@ -163,6 +173,6 @@ def _as_packed(shards: Sequence[_Shard]) -> Split:
             advance(1)
     samples = source.samples._replace(archive_numbers=numbers, offsets=offsets, sizes=sizes)
     archives = tuple(Archive(str(shard.path), str(shard.path)) for shard in shards)
-    form = f"{len(shards)} packed shard{'s' * (len(shards) > 1)}"
+    form = "1 packed shard" if len(shards) == 1 else f"{len(shards)} packed shards"
     packed = replace(source, form=form, samples=samples, folder="", member_prefix="", archives=archives, warnings=())
     return replace(packed, content_digest=measured(packed).content_digest)

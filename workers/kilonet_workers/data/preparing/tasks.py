@@ -1,4 +1,4 @@
-"""What loader processes do for `data check` and `data pack`."""
+"""The tasks that loader processes run for `data check` and `data pack`."""
 
 import hashlib
 import mmap
@@ -15,15 +15,17 @@ from kilonet_workers.data.split import Split
 
 DIGEST_BYTES = 16
 
-_SAMPLES_A_TASK = 16
-_BYTES_A_TASK = 16 << 20  # as a pack's images come back whole
+_SAMPLES_PER_TASK = 16
+_BYTES_PER_TASK = 16 << 20  # as `data pack` sends each image's bytes back over the socket
 
 
 class Examination(NamedTuple):
+    """Decodes images, to describe them and find the bad ones."""
+
     locations: list[Location]
 
     def perform(self, reads: Reads, memory: mmap.mmap) -> list[tuple[Description, bytes] | str]:
-        """For each image, its description and a digest of its bytes, or what is wrong with it."""
+        """Returns for each image its description and a digest of its bytes, or else what is wrong with it."""
         found: list[tuple[Description, bytes] | str] = []
         for location, read in zip(self.locations, reads, strict=True):
             try:
@@ -34,13 +36,15 @@ class Examination(NamedTuple):
 
 
 class Shrinking(NamedTuple):
+    """Reads images for a pack, and shrinks them if `shorter_side` is given."""
+
     locations: list[Location]
     shorter_side: int | None
     quality: int
     decoding: Decoding
 
     def perform(self, reads: Reads, memory: mmap.mmap) -> list[tuple[bytes, str | None]]:
-        """For each image, the bytes to store, and what is wrong with it. A bad one is stored as it is."""
+        """Returns for each image the bytes to store, and what is wrong with it. A bad one is stored unchanged."""
         stored: list[tuple[bytes, str | None]] = []
         for location, read in zip(self.locations, reads, strict=True):
             encoded = b""
@@ -55,11 +59,12 @@ class Shrinking(NamedTuple):
 
 
 def in_pieces(split: Split, indices: HostArray) -> Iterator[list[Location]]:
-    piece: list[Location] = []
+    """Yields the samples' locations in chunks that are small enough for one task."""
+    chunk: list[Location] = []
     for location in map(split.location, indices):
-        piece.append(location)
-        if len(piece) == _SAMPLES_A_TASK or sum(own.size for own in piece) >= _BYTES_A_TASK:
-            yield piece
-            piece = []
-    if piece:
-        yield piece
+        chunk.append(location)
+        if len(chunk) == _SAMPLES_PER_TASK or sum(added.size for added in chunk) >= _BYTES_PER_TASK:
+            yield chunk
+            chunk = []
+    if chunk:
+        yield chunk
