@@ -15,7 +15,7 @@ from kilonet.graph import ops
 from kilonet.graph.ops import GRADIENT_SCALE
 from kilonet.graph.tensor import DType, MemorySpace, Tensor, unpadded
 from kilonet.models.lookup import load_blueprint
-from kilonet.runtime.costs import Budget
+from kilonet.runtime.costs import StepCosts
 from tests.simulated_gpu.machine import CARDS
 
 REFERENCE = CpuBackend(np.float64)
@@ -38,8 +38,8 @@ def default_launches(model, properties):
     blueprint, device = load_blueprint(model, ["micro_batch=256"]), EmulatedDevice()
     device.properties = properties
     backend = CudaBackend(device, "bf16")
-    budget = Budget(blueprint.network(1000), blueprint.recipe, backend.target)
-    return [launch for op in budget.ops for launch in backend.launches(op.op)]
+    step_costs = StepCosts(blueprint.network(1000), blueprint.recipe, backend.target)
+    return [launch for op in step_costs.ops for launch in backend.launches(op.op)]
 
 
 def plant(file, right, wrong):
@@ -93,7 +93,7 @@ def conv_ops(images, height, width, channels, filters, size, stride=1, pad=0, gr
     shape = ops.ConvShape(stride, pad, groups)
     forward, backward = ops.Conv(x, weight, None, y, shape), ops.ConvBackwardInput(y, weight, None, x, shape)
     if extras:
-        forward = replace(forward, bias=Tensor("bias", (filters,), DType.REAL), slopes=ops.Slopes(1.1, 0.1))
+        forward = replace(forward, bias=Tensor("bias", (filters,), DType.FLOAT), slopes=ops.Slopes(1.1, 0.1))
         backward = replace(backward, addend=x.like("addend"))
     return forward, backward, ops.ConvBackwardWeights(x, y, weight.gradient(), shape)
 
@@ -107,9 +107,9 @@ def random_values(op, storage, seed=0):
         role = role.rpartition(".")[2]
         if role == "overflow":
             drawn = np.zeros(1)
-        elif tensor.dtype is DType.FIXED:
+        elif tensor.dtype is DType.FIXED_POINT:
             drawn = generator.standard_normal(tensor.shape) * getattr(op, "fixed_scale", GRADIENT_SCALE)
-        elif tensor.dtype in (DType.OPERAND, DType.REAL, DType.BF16):
+        elif tensor.dtype in (DType.OPERAND, DType.FLOAT, DType.BF16):
             drawn = generator.standard_normal(tensor.shape)
             drawn = abs(drawn) if role == "variance" else drawn
         else:

@@ -78,7 +78,7 @@ class Model:
         with self._on_device():
             backend = open_backend(device, precision or snapshot.recipe.inference_precision)
             check_precision(precision or "auto", on_cpu=backend.uses_host_memory)
-            self_test.pass_once(backend)
+            self_test.run_once(backend)
             self._replica = Replica(snapshot.network, snapshot.recipe, backend)
             self._replica.load(snapshot.weights, snapshot.state)
         self._loaded, self._inputs = replace(snapshot, weights={}, state={}), inputs

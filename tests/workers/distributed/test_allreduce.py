@@ -71,7 +71,7 @@ def test_on_the_cpu_a_bucket_travels_while_backward_goes_on(monkeypatch):
 
     alone, twin = (
         replica_of(EVERY_FUSION, backend, size=16, bind_allreduce=allreduce)
-        for allreduce in (None, partial(backend.host_editor, edit=double))
+        for allreduce in (None, partial(backend.host_callback, edit=double))
     )
     first, last = random_batch(4, 16), random_batch(4, 16, seed=1)
     twin.accumulate(*first, 16)

@@ -6,7 +6,7 @@ import pytest
 
 from kilonet.backends.target import cpu_target
 from kilonet.models.lookup import load_blueprint
-from kilonet.runtime.costs import Budget
+from kilonet.runtime.costs import StepCosts
 from kilonet_workers.bench.allreduce import AllreduceTimes, Sample
 from kilonet_workers.bench.scaling import predict
 from kilonet_workers.distributed.job import default_workers
@@ -66,13 +66,13 @@ def link(latency_ms, gb_per_s, ranks=2):
 
 def test_the_prediction_at_its_two_extremes():
     blueprint = load_blueprint("resnet18")
-    budget = Budget(blueprint.network(1000), blueprint.recipe, cpu_target())
-    wire_ms = 8 * budget.layout.gradient_buffer_size / 1e6
+    step_costs = StepCosts(blueprint.network(1000), blueprint.recipe, cpu_target())
+    wire_ms = 8 * step_costs.layout.gradient_buffer_size / 1e6
     # A slow step hides all but the last bucket of 2 MB, and an instant one nothing.
-    slow, instant = (predict(budget, "exact", step_ms, link(1e-9, 1), 2) for step_ms in (1e5, 1e-6))
+    slow, instant = (predict(step_costs, "exact", step_ms, link(1e-9, 1), 2) for step_ms in (1e5, 1e-6))
     assert slow.exposed_ms == pytest.approx(2.1, abs=0.01) and instant.exposed_ms == pytest.approx(wire_ms)
-    assert predict(budget, "exact", 1, link(1e-9, 1), 512).allreduce_ms == pytest.approx(2 * wire_ms * 511 / 512)
-    hops = [predict(budget, "exact", 1, link(1, 1e9), ranks).allreduce_ms for ranks in (2, 64)]
+    assert predict(step_costs, "exact", 1, link(1e-9, 1), 512).allreduce_ms == pytest.approx(2 * wire_ms * 511 / 512)
+    hops = [predict(step_costs, "exact", 1, link(1, 1e9), ranks).allreduce_ms for ranks in (2, 64)]
     assert hops[1] == pytest.approx(6 * hops[0])
 
 

@@ -21,7 +21,7 @@ Feed = Callable[[Sequence[HostArray]], None]
 # Sleeps for a moment and returns True, or returns False if no other work could use the core.
 Pause = Callable[[], bool]
 # Host code that changes an array in place, and calls the Pause whenever it has to wait.
-Edit = Callable[[HostArray, Pause], None]
+HostCallback = Callable[[HostArray, Pause], None]
 
 
 class Stream(Enum):
@@ -32,14 +32,14 @@ class Stream(Enum):
     NETWORK = auto()  # allreduces
 
 
-class Handover(NamedTuple):
+class StreamEvent(NamedTuple):
     """Orders two streams, as a CUDA event does.
 
     Work that the waiting stream queues after `wait` runs after all that the other queued before the latest `record`.
     """
 
-    release: Call
-    acquire: Call
+    record: Call
+    wait: Call
 
 
 class Reader(NamedTuple):
@@ -59,7 +59,7 @@ class Limits(NamedTuple):
     bytes_per_s: float
 
 
-def in_turn(calls: Iterable[Call]) -> Call:
+def chain_calls(calls: Iterable[Call]) -> Call:
     """Returns one call that makes the given calls in order."""
     return partial(_call_each, tuple(calls))
 
@@ -112,11 +112,11 @@ class Backend(ABC, Generic[Array]):
         """Allocates host memory for repeated reads of the array, which are faster than `read` and need not wait."""
 
     @abstractmethod
-    def host_editor(self, array: Array, edit: Edit) -> Call:
+    def host_callback(self, array: Array, edit: HostCallback) -> Call:
         """Returns a call that queues host code on NETWORK, such as an MPI allreduce, to change the array in place."""
 
     @abstractmethod
-    def handover(self, giver: Stream, taker: Stream) -> Handover:
+    def stream_event(self, recording: Stream, waiting: Stream) -> StreamEvent:
         """Returns an event that the first stream records and the second waits for."""
 
     @abstractmethod

@@ -63,7 +63,7 @@ class ConvGeometry(NamedTuple):
         return self.kernel_rows * self.kernel_columns * self.group_channels
 
 
-def product_flops(op: Op) -> int:
+def gemm_flops(op: Op) -> int:
     """The FLOPs of an op's GEMM: two for each multiply-add, without padding. Ops other than convolutions have none."""
     match op:
         case (

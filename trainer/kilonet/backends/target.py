@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from kilonet.backends.convolution import product_flops
+from kilonet.backends.convolution import gemm_flops
 from kilonet.graph.ops import Op, Update
 from kilonet.graph.parameters import OVERFLOW
 from kilonet.graph.passes.fusion import ALL_FUSIONS
@@ -51,7 +51,7 @@ def cpu_target(dtype: DTypeLike = np.float32) -> Target:
     def costs(op: Op) -> list[Cost]:
         in_place = (op.weights, op.velocity) if isinstance(op, Update) else ()
         moved = bytes_moved(storage, op.tensors().values(), in_place)
-        return [Cost(type(op).__name__, product_flops(op), sum(moved.values()))]
+        return [Cost(type(op).__name__, gemm_flops(op), sum(moved.values()))]
 
     # Channels are not padded here, so space-to-depth would save nothing.
     return Target(storage, ALL_FUSIONS - {"stem"}, costs)

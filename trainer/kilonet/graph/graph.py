@@ -39,10 +39,10 @@ class Graph:
         count = self.images.shape[0]
         self.labels = Tensor("labels", (count,), DType.INDEX, channel_axes=())
         self.keys = Tensor("keys", (count,), DType.KEY, channel_axes=())
-        mixup_params = Tensor("mixup_params", (count, len(MixupParams._fields)), DType.REAL, channel_axes=())
+        mixup_params = Tensor("mixup_params", (count, len(MixupParams._fields)), DType.FLOAT, channel_axes=())
         self.mixup_params = mixup_params if self.objective.mixes else None
-        self.scores = Tensor("scores", (count, self.classes), DType.REAL, channel_axes=())
-        self.losses = Tensor("losses", (count,), DType.REAL, channel_axes=())
+        self.scores = Tensor("scores", (count, self.classes), DType.FLOAT, channel_axes=())
+        self.losses = Tensor("losses", (count,), DType.FLOAT, channel_axes=())
         self.label_ranks = Tensor("label_ranks", (count,), DType.INDEX, channel_axes=())
 
     @property

@@ -14,9 +14,9 @@ from kilonet.graph.tensor import DType, HostArray, MemorySpace, Storage, Tensor,
 CHUNK = 64
 
 # Mean loss, top-1 and top-5 follow the gradients in their buffer, so that one allreduce sums both.
-TOTALS = Tensor("totals", (3,), DType.REAL, MemorySpace.GRADIENTS, ())
+TOTALS = Tensor("totals", (3,), DType.FLOAT, MemorySpace.GRADIENTS, ())
 # So does the fixed-point overflow flag, which every rank thus sees before it updates.
-OVERFLOW = Tensor("overflow", (1,), DType.FIXED, MemorySpace.GRADIENTS, ())
+OVERFLOW = Tensor("overflow", (1,), DType.FIXED_POINT, MemorySpace.GRADIENTS, ())
 
 
 class Role(IntEnum):
@@ -78,7 +78,7 @@ class FlatLayout:
 
     def flatten(self, tensors: Mapping[str, HostArray]) -> HostArray:
         """Copies named tensors in PyTorch's layouts into a new flat buffer, which is zero elsewhere."""
-        flat = np.zeros(self.size, self.storage.real)
+        flat = np.zeros(self.size, self.storage.floating)
         for name, values in tensors.items():
             self._view(flat, name)[...] = self.parameters[name].as_stored(values)
         return flat

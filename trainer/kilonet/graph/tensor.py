@@ -26,8 +26,8 @@ class DType(Enum):
     """A tensor's logical dtype. A backend's `Storage` maps it to a NumPy dtype."""
 
     OPERAND = auto()  # activations, their gradients and convolution weights: bf16 on tensor cores
-    REAL = auto()  # whatever is accumulated or updated: float32, or float64 in the reference
-    FIXED = auto()  # the int64 gradient buffer of `reduce=exact`
+    FLOAT = auto()  # whatever is accumulated or updated: float32, or float64 in the reference
+    FIXED_POINT = auto()  # the int64 gradient buffer of `reduce=exact`
     BF16 = auto()  # gradients during the allreduce of `reduce=bf16`
     BYTE = auto()  # uint8
     INDEX = auto()  # int32
@@ -61,7 +61,7 @@ class Tensor:
         """The slice of the gradient buffer that accumulates this parameter's gradient, or this statistic's batch
         values.
         """
-        return Tensor(self.name, self.shape, DType.REAL, MemorySpace.GRADIENTS, self.channel_axes)
+        return Tensor(self.name, self.shape, DType.FLOAT, MemorySpace.GRADIENTS, self.channel_axes)
 
     @property
     def channels(self) -> int:
@@ -77,14 +77,14 @@ class Storage:
     """A backend's dtypes and padding. Channels are padded to a multiple, and every op keeps the padding at zero."""
 
     operand: np.dtype[Any]
-    real: np.dtype[Any]
+    floating: np.dtype[Any]
     channel_multiple: int
 
     def dtype(self, tensor: Tensor) -> np.dtype[Any]:
         dtypes: dict[DType, np.dtype[Any]] = {
             DType.OPERAND: self.operand,
-            DType.REAL: self.real,
-            DType.FIXED: np.dtype(np.int64),
+            DType.FLOAT: self.floating,
+            DType.FIXED_POINT: np.dtype(np.int64),
             DType.BYTE: np.dtype(np.uint8),
             DType.INDEX: np.dtype(np.int32),
             DType.KEY: np.dtype(np.uint64),

@@ -95,7 +95,7 @@ def declare(graph: Graph, parameter: Parameter) -> Tensor:
 def declare_vector(graph: Graph, name: str, channels: int, role: Role, sample: Sampler) -> Tensor:
     """Registers a float32 parameter with one value for each channel."""
     return declare(
-        graph, Parameter(Tensor(name, (channels,), DType.REAL, MemorySpace.WEIGHTS), (channels,), role, sample)
+        graph, Parameter(Tensor(name, (channels,), DType.FLOAT, MemorySpace.WEIGHTS), (channels,), role, sample)
     )
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from kilonet.errors import InputError, suggestion
 from kilonet.graph import ops
 from kilonet.graph.graph import Graph, Objective
-from kilonet.graph.ops import Mix
+from kilonet.graph.ops import Mixup
 from kilonet.graph.parameters import FlatLayout, Parameter, Role
 from kilonet.graph.tensor import DType, HostArray, Storage, Tensor
 from kilonet.images.preprocessing import Preprocessing
@@ -67,7 +67,7 @@ class Network:
         With `raw` the images are uint8 and the graph normalises them. Otherwise they are already normalised floats.
         """
         shape = (count, *(size or self.preprocessing.shape[:2]), self.preprocessing.channels)
-        images = Tensor("images", shape, DType.BYTE if raw else DType.REAL, channel_axes=())
+        images = Tensor("images", shape, DType.BYTE if raw else DType.FLOAT, channel_axes=())
         graph = Graph(images, self.classes, training, objective or Objective())
         x = self._emit_layers(graph, len(self.layers))
         if not graph.has_loss:
@@ -98,7 +98,7 @@ class Network:
         images = graph.images
         if graph.mixup_params:
             images = images.like("mixed")
-            graph.ops.append(Mix(graph.images, graph.mixup_params, images))
+            graph.ops.append(Mixup(graph.images, graph.mixup_params, images))
         graph.ops.append(ops.NormalizeImages(images, x, scale, shift))
         stopped = max([frozen, *(index + 1 for index, layer in enumerate(self.layers) if layer.stop_backward)])
         for index, layer in enumerate(self.layers[:end]):

@@ -22,7 +22,7 @@ def normalize(graph: Graph, name: str, x: Tensor, initial_scale: float, sample_b
     bias = declare_vector(graph, f"{name}.bias", x.channels, Role.UNDECAYED, sample_bias)
     mean = declare_vector(graph, f"{name}.running_mean", x.channels, Role.STATISTIC, filled(0))
     variance = declare_vector(graph, f"{name}.running_var", x.channels, Role.STATISTIC, filled(1))
-    moments = Tensor(f"{name}.moments", (2, x.channels), DType.REAL)
+    moments = Tensor(f"{name}.moments", (2, x.channels), DType.FLOAT)
     if not graph.training or graph.is_frozen or graph.objective.freezes_statistics:
         graph.ops.append(ops.RunningMoments(mean, variance, moments, EPSILON))
     elif x.pixels > 1:

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from kilonet.graph import ops
-from kilonet.graph.ops import Op, Settings, flat_buffer
+from kilonet.graph.ops import Op, StepSettings, flat_buffer
 from kilonet.graph.parameters import CHUNK, OVERFLOW, TOTALS, FlatLayout, Role
 from kilonet.graph.tensor import DType, HostArray, MemorySpace, Tensor
 
@@ -40,7 +40,7 @@ class UpdateOps:
         self._ops_before_update: list[Op] = []
         self.tables: dict[Tensor, HostArray] = {}
         self.state = {kind: flat_buffer(kind, layout.size) for kind in state_kinds}
-        gradient_dtype, storage = DType.FIXED if exact else DType.REAL, layout.storage
+        gradient_dtype, storage = DType.FIXED_POINT if exact else DType.FLOAT, layout.storage
         self.record = ops.RecordTotals(
             totals=replace(TOTALS, dtype=gradient_dtype),
             overflow=OVERFLOW if exact else None,
@@ -52,17 +52,19 @@ class UpdateOps:
             roles[roles == Role.UNDECAYED] = Role.DECAYED
         self.update = ops.Update(
             weights=flat_buffer("weights", layout.size),
-            operands=None if storage.operand == storage.real else flat_buffer("operands", layout.size, DType.OPERAND),
+            operands=None
+            if storage.operand == storage.floating
+            else flat_buffer("operands", layout.size, DType.OPERAND),
             velocity=self.state[MOMENTUM],
             gradients=flat_buffer("gradients", layout.gradient_buffer_size, gradient_dtype, MemorySpace.GRADIENTS),
             roles=self._table("roles", roles, DType.BYTE),
-            settings=flat_buffer("settings", len(Settings._fields)),
+            settings=flat_buffer("settings", len(StepSettings._fields)),
             counts=self.record.counts,
             momentum=0.0,
             nesterov=False,
             weight_decay=0.0,
             statistics_momentum=statistics_momentum,
-            lr_scales=self._table("lr_scales", lr_scales, DType.REAL) if (lr_scales != 1).any() else None,
+            lr_scales=self._table("lr_scales", lr_scales, DType.FLOAT) if (lr_scales != 1).any() else None,
         )
 
     @cached_property
@@ -70,13 +72,13 @@ class UpdateOps:
         """The ops in order: record the metrics, compute norms and directions, update the weights, update the EMA."""
         update, found = self.update, [self.record, *self._ops_before_update, self.update]
         if average := self.state.get(AVERAGE):
-            found.append(ops.Average(update.weights, average, update.settings, update.counts))
+            found.append(ops.UpdateEma(update.weights, average, update.settings, update.counts))
         return found
 
     @property
     def swap(self) -> Op:
         """The op that exchanges the weights with their EMA."""
-        return ops.Swap(self.update.weights, self.update.operands, self.state[AVERAGE])
+        return ops.SwapEma(self.update.weights, self.update.operands, self.state[AVERAGE])
 
     @property
     def buffers(self) -> list[Tensor]:
@@ -84,17 +86,17 @@ class UpdateOps:
         tensors = (tensor for op in self.ops[1:] for tensor in op.tensors().values())
         return list(dict.fromkeys([self.record.latest, *tensors]))
 
-    def settings(self, lr: float, micro_batches: int, step: int, warmup_steps: int) -> Settings:
+    def settings(self, lr: float, micro_batches: int, step: int, warmup_steps: int) -> StepSettings:
         """The scalars that change from step to step. Until the warm-up has ended, the EMA copies the weights."""
         first, second = (1 / (1 - beta**step) for beta in self._betas)
         ema_decay = self._ema_decay if step > max(warmup_steps, 1) else 0.0
-        return Settings(lr, 1 / micro_batches, first, second, 1 - ema_decay)
+        return StepSettings(lr, 1 / micro_batches, first, second, 1 - ema_decay)
 
     def clip(self, max_norm: float) -> None:
         """Clips the gradient by its global norm. Call it before the optimiser's `emit`."""
         clip = flat_buffer("clip", 1)
         self.update = replace(self.update, clip=clip)
-        self._ops_before_update.append(ops.Clip(self._gradient_squared_norms, clip, max_norm))
+        self._ops_before_update.append(ops.ClipFactor(self._gradient_squared_norms, clip, max_norm))
 
     def use_sgd(self, momentum: float, nesterov: bool, weight_decay: float) -> None:
         self.update = replace(self.update, momentum=momentum, nesterov=nesterov, weight_decay=weight_decay)
@@ -123,10 +125,10 @@ class UpdateOps:
     def _add_trust_ratio(
         self, squares: Tensor, clip: Tensor | None, coefficient: float, decay: float, epsilon: float
     ) -> None:
-        trusts = flat_buffer("trusts", len(self._layout.parameters))
-        self._ops_before_update.append(ops.Trust(squares, clip, trusts, coefficient, decay, epsilon))
+        trust_ratios = flat_buffer("trust_ratios", len(self._layout.parameters))
+        self._ops_before_update.append(ops.TrustRatio(squares, clip, trust_ratios, coefficient, decay, epsilon))
         owners = self._table("owners", self._layout.owners(), DType.INDEX)
-        self.update = replace(self.update, trusts=trusts, owners=owners)
+        self.update = replace(self.update, trust_ratios=trust_ratios, owners=owners)
 
     @cached_property
     def _gradient_squared_norms(self) -> Tensor:

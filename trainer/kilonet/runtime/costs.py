@@ -21,7 +21,7 @@ _RESERVE_BYTES = 512 << 20
 _HOST_RESERVE_BYTES = 128 << 20
 
 
-class OpBudget(NamedTuple):
+class OpCosts(NamedTuple):
     """The costs of one op of a training step."""
 
     layer: str
@@ -61,7 +61,7 @@ def plan_of(graph: Graph, recipe: Recipe, target: Target, batch: int) -> Plan:
     return make_plan(graph, target.storage, batch, fusions, exact=recipe.reduce == "exact")
 
 
-class Budget:
+class StepCosts:
     """The costs of a recipe's training step on one kind of backend."""
 
     def __init__(self, network: Network, recipe: Recipe, target: Target, ranks: int | None = None) -> None:
@@ -73,14 +73,14 @@ class Budget:
         self.plan = plan_of(training_graph(network, recipe), recipe, target, recipe.batch)
 
     @cached_property
-    def ops(self) -> list[OpBudget]:
+    def ops(self) -> list[OpCosts]:
         """The costs of each op of a forward and backward pass, and then of the optimiser step."""
         plan, costs = self.plan, self._target.costs
         in_pass = [
-            OpBudget(plan.graph.op_layers.get(origin, "input"), op, costs(op), live, self._recipe.micro_batches)
+            OpCosts(plan.graph.op_layers.get(origin, "input"), op, costs(op), live, self._recipe.micro_batches)
             for op, origin, live in zip(plan.ops, plan.origins, plan.live_bytes, strict=True)
         ]
-        return in_pass + [OpBudget("update", op, costs(op), 0, self.ranks) for op in self._optimizer.ops]
+        return in_pass + [OpCosts("update", op, costs(op), 0, self.ranks) for op in self._optimizer.ops]
 
     @property
     def flops_per_image(self) -> int:
@@ -113,7 +113,7 @@ def check_memory(network: Network, recipe: Recipe, backend: Backend[Any], host_r
 
     def needed(micro_batch: int) -> int:
         changed = recipe.model_copy(update={"micro_batch": micro_batch})
-        return Budget(network, changed, backend.target).memory_bytes + reserve
+        return StepCosts(network, changed, backend.target).memory_bytes + reserve
 
     def is_too_large(micro_batch: int) -> bool:
         return needed(micro_batch) > free

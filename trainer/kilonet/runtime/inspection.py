@@ -109,7 +109,7 @@ def _describe_output(op: Op, origin: Op) -> str:
 
 
 def _is_finite(tensor: Tensor, values: HostArray) -> bool:
-    return tensor.dtype not in (DType.OPERAND, DType.REAL) or bool(np.isfinite(values).all())
+    return tensor.dtype not in (DType.OPERAND, DType.FLOAT) or bool(np.isfinite(values).all())
 
 
 def norm_of(arrays: Iterable[HostArray]) -> float:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from kilonet.backends.base import Call, Stream, in_turn
+from kilonet.backends.base import Call, Stream, chain_calls
 from kilonet.graph.ops import Convert, flat_buffer
 from kilonet.graph.passes.buckets import cut_buckets
 from kilonet.graph.tensor import DType
@@ -23,12 +23,12 @@ class Reduction:
             buffers.allocate(flat_buffer("bf16_gradients", layout.size, DType.BF16)) if as_bf16 else None
         )
         self.buckets = cut_buckets(layout)
-        self._ready_events = [backend.handover(Stream.COMPUTE, Stream.NETWORK) for _ in self.buckets]
+        self._ready_events = [backend.stream_event(Stream.COMPUTE, Stream.NETWORK) for _ in self.buckets]
         self._sends = [
-            in_turn([ready.acquire, *self._allreduce_calls(bucket)])
+            chain_calls([ready.wait, *self._allreduce_calls(bucket)])
             for ready, bucket in zip(self._ready_events, self.buckets, strict=True)
         ]
-        self._join = in_turn(backend.handover(Stream.NETWORK, Stream.COMPUTE))
+        self._join = chain_calls(backend.stream_event(Stream.NETWORK, Stream.COMPUTE))
         self._sent = 0
         self.release_all()
 
@@ -38,18 +38,18 @@ class Reduction:
         A backend that queues its work leaves the launch to `finish`, as the device will not be far into the pass by
         then.
         """
-        self._ready_events[bucket].release()
+        self._ready_events[bucket].record()
         if is_final and not self._buffers.backend.queues_work:
             self._sends[bucket]()
             self._sent = bucket + 1
 
     def release_all(self) -> None:
         for ready in self._ready_events:
-            ready.release()
+            ready.record()
 
     def finish(self) -> None:
         """Starts the remaining allreduces. Later work on COMPUTE sees the gradients summed over all ranks."""
-        in_turn([*self._sends[self._sent :], self._join])()
+        chain_calls([*self._sends[self._sent :], self._join])()
         self._sent = 0
 
     def _allreduce_calls(self, bucket: range) -> list[Call]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kilonet.backends.base import Backend, Call, Reader, in_turn
+from kilonet.backends.base import Backend, Call, Reader, chain_calls
 from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError
 from kilonet.graph.ops import GRADIENT_SCALE, accumulator_unit, rank_labels
@@ -91,7 +91,7 @@ class Replica:
         """
         program = self._program_with_inputs(images, labels, keys, batch)
         for index, (op, calls) in enumerate(zip(program.plan.ops, program.calls, strict=True)):
-            in_turn(calls)()
+            chain_calls(calls)()
             written = {tensor: self.backend.read(program.array(tensor)) for tensor in op.outputs()}
             if OVERFLOW in written:
                 self.buffers.write(OVERFLOW, np.zeros(1))
@@ -100,7 +100,7 @@ class Replica:
     def kernel_calls(self, images: HostArray, labels: HostArray, keys: HostArray, batch: int) -> list[Call]:
         """Returns a call for each kernel of a pass over these images and of an update, for profiling.
 
-        They are in the order of `Budget.ops`. The update uses the latest learning rate.
+        They are in the order of `StepCosts.ops`. The update uses the latest learning rate.
         """
         program = self._program_with_inputs(images, labels, keys, batch)
         return [call for calls in program.calls for call in calls] + self._update_calls
@@ -219,7 +219,7 @@ class Replica:
 
     @cached_property
     def _swap(self) -> Call:
-        return in_turn(self.backend.bind(self._optimizer.swap, self.buffers.array))
+        return chain_calls(self.backend.bind(self._optimizer.swap, self.buffers.array))
 
     def _program_with_inputs(
         self, images: HostArray, labels: HostArray, keys: HostArray | None, batch: int | None

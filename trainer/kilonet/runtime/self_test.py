@@ -78,7 +78,7 @@ def is_enabled() -> bool:
     return value == "1"
 
 
-def pass_once(backend: Backend[Any]) -> None:
+def run_once(backend: Backend[Any]) -> None:
     """Tests a GPU, unless its model has already passed with this release and compiler.
 
     Raises InputError if it fails.
@@ -87,7 +87,7 @@ def pass_once(backend: Backend[Any]) -> None:
         cached("self-test", _cache_key(backend), lambda record: _run_and_record(backend, record))
 
 
-def pass_now(backend: Backend[Any]) -> None:
+def run_now(backend: Backend[Any]) -> None:
     """Tests a GPU whatever the cache says. Raises InputError if it fails."""
     assert isinstance(backend, CudaBackend)
     _SelfTest(backend).run()
@@ -144,7 +144,7 @@ class _SelfTest:
                 if gradient.space is MemorySpace.GRADIENTS
             }
             for tensor in op.inputs():
-                if tensor.dtype in (DType.OPERAND, DType.REAL):
+                if tensor.dtype in (DType.OPERAND, DType.FLOAT):
                     given[tensor] = generator.integers(-3, 4, tensor.shape) / 2
                 elif tensor in integers:
                     given[tensor] = integers[tensor]

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
-from kilonet.backends.base import Backend, Stream, in_turn
+from kilonet.backends.base import Backend, Stream, chain_calls
 from kilonet.errors import InputError
 from kilonet.graph.ops import flat_buffer
 from kilonet.graph.tensor import DType
@@ -16,7 +16,7 @@ from kilonet_workers.distributed.comm.allreduce import Reducer
 from kilonet_workers.distributed.comm.base import Communicator
 
 Mode = Literal["exact", "fp32", "bf16"]
-DTYPES: dict[Mode, DType] = {"exact": DType.FIXED, "fp32": DType.REAL, "bf16": DType.BF16}
+DTYPES: dict[Mode, DType] = {"exact": DType.FIXED_POINT, "fp32": DType.FLOAT, "bf16": DType.BF16}
 
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 50
 _SECONDS_A_SIZE = 0.3
@@ -62,7 +62,7 @@ def time_allreduce(
         dtype, modes[mode] = backend.storage.dtype(flat_buffer("gradients", 1, graph_dtype)), []
         for nbytes in sizes:
             reduce = reducer.bind_allreduce(backend.view(block, 0, (nbytes // dtype.itemsize,), dtype))
-            exchange = in_turn([reduce, *backend.handover(Stream.NETWORK, Stream.COMPUTE), backend.synchronize])
+            exchange = chain_calls([reduce, *backend.stream_event(Stream.NETWORK, Stream.COMPUTE), backend.synchronize])
             seconds: list[float] = []
             while len(seconds) <= _MIN_ROUNDS or (len(seconds) <= _MAX_ROUNDS and sum(seconds[1:]) < _SECONDS_A_SIZE):
                 comm.allreduce(np.zeros(1, np.int64))  # so that all start together

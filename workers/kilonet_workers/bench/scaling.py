@@ -12,7 +12,7 @@ import numpy as np
 
 from kilonet.graph.ops import flat_buffer
 from kilonet.graph.passes.buckets import cut_buckets, cut_stages
-from kilonet.runtime.costs import Budget
+from kilonet.runtime.costs import StepCosts
 from kilonet_workers.bench.allreduce import DTYPES, AllreduceTimes, Mode, Sample
 
 PREDICTED_RANKS = (8, 64, 512)
@@ -28,10 +28,10 @@ class Prediction(NamedTuple):
     efficiency: float
 
 
-def predict(budget: Budget, mode: Mode, step_ms: float, measured: AllreduceTimes, ranks: int) -> Prediction:
-    buckets, storage = cut_buckets(budget.layout), budget.plan.storage
-    stages = cut_stages(budget.plan.ops, budget.layout, buckets)
-    flops = list(accumulate(sum(op.flops for op in budget.ops[stage]) for stage in stages))
+def predict(step_costs: StepCosts, mode: Mode, step_ms: float, measured: AllreduceTimes, ranks: int) -> Prediction:
+    buckets, storage = cut_buckets(step_costs.layout), step_costs.plan.storage
+    stages = cut_stages(step_costs.plan.ops, step_costs.layout, buckets)
+    flops = list(accumulate(sum(op.flops for op in step_costs.ops[stage]) for stage in stages))
     total_ms = arrived_ms = 0.0
     for bucket, done in zip(buckets, flops, strict=True):
         nbytes = storage.nbytes(flat_buffer("bucket", len(bucket), DTYPES[mode]))

@@ -10,7 +10,7 @@ import numpy as np
 from kilonet.backends.base import Backend, Limits
 from kilonet.config.recipe import Recipe
 from kilonet.layers.network import Network
-from kilonet.runtime.costs import Budget, check_memory
+from kilonet.runtime.costs import StepCosts, check_memory
 from kilonet.runtime.replica import Replica
 
 _MIN_STEPS = 3
@@ -69,8 +69,8 @@ class StepTimer:
             if not backend.on_host:
                 replica.accumulate(*self._batch)  # busies the GPU while the host queues, so no time includes a wait
             rounds.append(backend.seconds_for_each(calls))
-        budget = Budget(replica.network, replica.recipe, backend.target)
-        costs = [(op.layer, cost) for op in budget.ops for cost in op.kernels]
+        step_costs = StepCosts(replica.network, replica.recipe, backend.target)
+        costs = [(op.layer, cost) for op in step_costs.ops for cost in op.kernels]
         return [
             KernelTime(
                 layer=layer,

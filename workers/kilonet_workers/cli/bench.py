@@ -51,7 +51,7 @@ def step(
     recipe, network = blueprint.recipe, blueprint.network()
     backend = open_backend(device, recipe.precision, threads=threads)
     check_precision(recipe.precision, on_cpu=backend.uses_host_memory)
-    self_test.pass_once(backend)
+    self_test.run_once(backend)
     # Before the arena is allocated, which may leave no room for it.
     limits = backend.measure_limits() if profile else None
     timer = StepTimer(network, recipe, backend)

@@ -52,7 +52,7 @@ def _test(gpu: discovery.Gpu) -> bool:
         return True
     began = time.monotonic()
     try:
-        self_test.pass_now(open_backend(f"cuda:{gpu.index}"))
+        self_test.run_now(open_backend(f"cuda:{gpu.index}"))
     except (InputError, RuntimeError) as error:
         say(f"self-test of GPU {gpu.index}: FAILED. {error}")
         return False

@@ -14,7 +14,7 @@ from kilonet.errors import InputError, Use
 from kilonet.formats.files import MAX_CLASSES
 from kilonet.graph.ops import OPEN
 from kilonet.models.lookup import load_blueprint
-from kilonet.runtime.costs import Budget, OpBudget
+from kilonet.runtime.costs import OpCosts, StepCosts
 from kilonet_workers.bench.allreduce import AllreduceTimes, Mode
 from kilonet_workers.bench.scaling import PREDICTED_RANKS, Prediction, predict
 from kilonet_workers.cli import options
@@ -46,8 +46,8 @@ def summary(
     if device == DeviceName.AUTO:
         device = DeviceName.CUDA if find_gpus().gpus else DeviceName.CPU
     target = cpu_target() if device == DeviceName.CPU else cuda_target(settings.precision)
-    budget = Budget(network, settings, target, ranks)
-    graph, predictions = budget.plan.graph, _predictions(budget, settings.reduce, allreduce, step_ms)
+    costs = StepCosts(network, settings, target, ranks)
+    graph, predictions = costs.plan.graph, _predictions(costs, settings.reduce, allreduce, step_ms)
     layers = [
         (name, layer.type, [y.shape[3], y.shape[1], y.shape[2]])
         for layer, (name, y) in zip(network.layers, graph.layer_outputs.items(), strict=True)
@@ -56,14 +56,14 @@ def summary(
         options.print_json(
             {
                 "parameters": network.parameter_count,
-                "arena_bytes": budget.plan.arena_bytes,
-                "memory_bytes": budget.memory_bytes,
-                "flops_per_image": budget.flops_per_image,
-                "bytes_moved_per_image": budget.bytes_moved_per_image,
-                "ranks": budget.ranks,
+                "arena_bytes": costs.plan.arena_bytes,
+                "memory_bytes": costs.memory_bytes,
+                "flops_per_image": costs.flops_per_image,
+                "bytes_moved_per_image": costs.bytes_moved_per_image,
+                "ranks": costs.ranks,
                 "device": device,
                 "layers": [{"name": name, "type": kind, "shape": shape} for name, kind, shape in layers],
-                "ops": list(map(_op_as_json, budget.ops)),
+                "ops": list(map(_op_as_json, costs.ops)),
                 "prediction": [prediction._asdict() for prediction in predictions] or None,
             }
         )
@@ -71,15 +71,15 @@ def summary(
     rows = [(name, kind, " x ".join(map(str, shape)), f"{graph.layer_sizes[name]:,}") for name, kind, shape in layers]
     say_table([("layer", "type", "output", "parameters"), *rows], left_columns=2)
     say()
-    say_table([("layer", "op", "MFLOP", "MB moved", "MB of arena"), *map(_op_row, budget.ops)], left_columns=2)
+    say_table([("layer", "op", "MFLOP", "MB moved", "MB of arena"), *map(_op_row, costs.ops)], left_columns=2)
     say()
     say(f"{network.parameter_count:,} parameters with {network.classes:,} classes")
     shape = f"{settings.training_sides}, micro_batch {settings.micro_batch}, batch {settings.batch}"
-    shape += " on one rank" if budget.ranks == 1 else f" on {budget.ranks:,} ranks"
+    shape += " on one rank" if costs.ranks == 1 else f" on {costs.ranks:,} ranks"
     say(f"planned for {device} in {target.storage.operand}, {shape}:")
-    moved = f"at least {budget.bytes_moved_per_image / 1e6:,.1f} MB moved"
-    say(f"{budget.flops_per_image / 1e9:,.2f} GFLOP and {moved} an image, with its share of its rank's update")
-    say(f"an arena of {budget.plan.arena_bytes / 1e6:,.1f} MB, in {budget.memory_bytes / 1e6:,.1f} MB for a rank")
+    moved = f"at least {costs.bytes_moved_per_image / 1e6:,.1f} MB moved"
+    say(f"{costs.flops_per_image / 1e9:,.2f} GFLOP and {moved} an image, with its share of its rank's update")
+    say(f"an arena of {costs.plan.arena_bytes / 1e6:,.1f} MB, in {costs.memory_bytes / 1e6:,.1f} MB for a rank")
     if predictions:
         say()
         say(f"a prediction, for one micro-batch a rank and {settings.reduce} allreduce, from {allreduce}:")
@@ -89,7 +89,7 @@ def summary(
         say_table([("ranks", "allreduce ms", "exposed ms", "efficiency"), *rows], left_columns=0)
 
 
-def _predictions(budget: Budget, mode: Mode, allreduce: Path | None, step_ms: float | None) -> list[Prediction]:
+def _predictions(costs: StepCosts, mode: Mode, allreduce: Path | None, step_ms: float | None) -> list[Prediction]:
     if allreduce is None and step_ms is None:
         return []
     if allreduce is None or step_ms is None or not 0 < step_ms < math.inf:
@@ -97,15 +97,15 @@ def _predictions(budget: Budget, mode: Mode, allreduce: Path | None, step_ms: fl
     measured = AllreduceTimes.read(allreduce)
     if mode not in measured.modes:
         raise InputError(f"{allreduce}: has no times for reduce: {mode}")
-    return [predict(budget, mode, step_ms, measured, ranks) for ranks in sorted({measured.ranks, *PREDICTED_RANKS})]
+    return [predict(costs, mode, step_ms, measured, ranks) for ranks in sorted({measured.ranks, *PREDICTED_RANKS})]
 
 
-def _op_as_json(op: OpBudget) -> dict[str, object]:
+def _op_as_json(op: OpCosts) -> dict[str, object]:
     names = {"layer": op.layer, "op": type(op.op).__name__, "kernels": [cost.kernel for cost in op.kernels]}
     return names | {"flops": op.flops, "bytes_moved": op.bytes_moved, "arena_bytes": op.live_bytes}
 
 
-def _op_row(op: OpBudget) -> tuple[str, ...]:
+def _op_row(op: OpCosts) -> tuple[str, ...]:
     parts = (role for role, part in op.op.parts().items() if part is not OPEN)
     figures = (f"{figure / 1e6:,.1f}" for figure in (op.flops, op.bytes_moved, op.live_bytes))
     return op.layer, " + ".join([type(op.op).__name__, *parts]), *figures

@@ -104,7 +104,7 @@ class Job:
             if storage != first_storage:
                 message = f"rank 0 runs on {first_description}, but rank {rank} on {description}"
                 raise JobInputError(f"{message}; give all one --device and precision")
-        self.on_all(lambda: self_test.pass_once(backend))
+        self.on_all(lambda: self_test.run_once(backend))
         return backend
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
 from kilonet.formats.imagenet import briefly
-from kilonet.graph.ops import mix
+from kilonet.graph.ops import apply_mixup
 from kilonet.host.storage_faults import StorageError
 from kilonet.images import thumbnails
 from kilonet.images.decoding import BadImageError
@@ -126,7 +126,7 @@ class InsightWriter(Insights, callbacks.Callback):
         self._has_seen_a_batch = True
         augment, names = self._info.recipe.augment, self._info.class_names
         mixup_params = augment.mixup_params(batch.sampled.dropout_keys, batch.images.shape[1], batch.images.shape[2])
-        mix(batch.images, mixup_params, images := np.empty_like(batch.images), slice(_PICTURES))
+        apply_mixup(batch.images, mixup_params, images := np.empty_like(batch.images), slice(_PICTURES))
         pictures = []
         for row, share in enumerate(mixup_params[:_PICTURES, 0].tolist()):
             own, partner = (_storable(briefly(names[batch.labels[index]])) for index in (row, row - 1))

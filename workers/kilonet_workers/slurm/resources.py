@@ -17,7 +17,7 @@ from kilonet.formats.snapshot import Snapshot
 from kilonet.graph.tensor import ceil_div, round_up
 from kilonet.host.formatting import counted
 from kilonet.models.lookup import load_blueprint
-from kilonet.runtime.costs import Budget
+from kilonet.runtime.costs import StepCosts
 from kilonet_workers.data.discovery import DataSet
 from kilonet_workers.data.loading.loader import shared_bytes
 from kilonet_workers.data.staging import MEMORY, MOST_OF_MEMORY
@@ -107,7 +107,7 @@ class Allocation:
         index_bytes = sum(array.nbytes for split in splits for array in split.samples) or _IMAGENET_INDEX_BYTES
         rank_bytes = (
             _RANK_BYTES
-            + (Budget(start.network, recipe, cpu_target()).memory_bytes if self.is_on_host else _CUDA_BYTES)
+            + (StepCosts(start.network, recipe, cpu_target()).memory_bytes if self.is_on_host else _CUDA_BYTES)
             + _STATE_COPIES * checkpoint_bytes(start)
             + _INDEX_COPIES * index_bytes
             + shared_bytes(recipe.micro_batch, recipe.image_bytes)

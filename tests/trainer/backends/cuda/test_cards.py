@@ -51,8 +51,8 @@ def test_a_card_with_fewer_multiprocessors_takes_a_larger_tile():
 )
 def test_the_order_of_every_reduction_depends_on_shape_alone(images, channels, window, card):
     forward, _, weights = conv_ops(*images, images[1], *channels, *window)
-    running = (Tensor(name, (channels[1],), DType.REAL, MemorySpace.GRADIENTS) for name in ("mean", "variance"))
-    statistics = ops.BatchMoments(forward.y, Tensor("moments", (2, channels[1]), DType.REAL), *running, 1e-5)
+    running = (Tensor(name, (channels[1],), DType.FLOAT, MemorySpace.GRADIENTS) for name in ("mean", "variance"))
+    statistics = ops.BatchMoments(forward.y, Tensor("moments", (2, channels[1]), DType.FLOAT), *running, 1e-5)
     for op in (replace(forward, statistics=statistics), weights):
         # All arguments but the last, which is the number of tiles along N.
         expected = [launch.resolved(STORAGE.shape).arguments[:-1] for launch in launches_for(op, STORAGE)]

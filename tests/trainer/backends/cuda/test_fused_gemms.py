@@ -32,11 +32,11 @@ def shapes(draw):
 
 
 def vector(name, channels, space=MemorySpace.WEIGHTS):
-    return Tensor(name, (channels,), DType.REAL, space)
+    return Tensor(name, (channels,), DType.FLOAT, space)
 
 
 def norm_of(x, name="norm"):
-    moments = Tensor(f"{name}.moments", (2, x.channels), DType.REAL)
+    moments = Tensor(f"{name}.moments", (2, x.channels), DType.FLOAT)
     return ops.Normalization(moments, vector(f"{name}.scale", x.channels), vector(f"{name}.bias", x.channels), LEAKY)
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from kilonet.backends.cuda.target import cuda_target
 from kilonet.graph.passes.fusion import ALL_FUSIONS
 from kilonet.models.lookup import load_blueprint
-from kilonet.runtime.costs import Budget
+from kilonet.runtime.costs import StepCosts
 from tests.support.devices import has_real_gpu, open_or_skip
 from tests.support.kernels import counting, is_emulator
 from tests.support.networks import EVERY_FUSION, EVERY_LAYER, branching_layers, random_batch, relative_error, replica_of
@@ -67,7 +67,7 @@ def test_any_graph_with_any_passes_matches_the_unfused_cpu(float32_backend, laye
 @pytest.mark.parametrize("name", sorted(ALL_FUSIONS))
 def test_each_pass_saves_bytes_and_can_be_left_out(backend, name):
     replicas = [replica_of(EVERY_FUSION, size=64, fusion=fusion) for fusion in (True, without(name))]
-    fused, less = (Budget(replica.network, replica.recipe, backend.target) for replica in replicas)
+    fused, less = (StepCosts(replica.network, replica.recipe, backend.target) for replica in replicas)
     assert fused.bytes_moved_per_image < less.bytes_moved_per_image
     found, expected = (after_a_pass(EVERY_FUSION, backend, fusion, 21) for fusion in (True, without(name)))
     if backend.storage.operand.itemsize == 4:
@@ -105,10 +105,10 @@ def test_published_models_agree_fused_and_unfused(backend, model):
 
 def test_resnet_50_meets_its_budget():
     blueprint = load_blueprint("resnet50", ["micro_batch=256"])
-    budget = Budget(blueprint.network(1000), blueprint.recipe, cuda_target("bf16"))
-    assert budget.bytes_moved_per_image <= 280e6 and budget.plan.arena_bytes <= 12e9
+    step_costs = StepCosts(blueprint.network(1000), blueprint.recipe, cuda_target("bf16"))
+    assert step_costs.bytes_moved_per_image <= 280e6 and step_costs.plan.arena_bytes <= 12e9
     # Three GEMMs for each of torchvision's 4.09 G multiply-adds, less the stem's input gradient.
-    assert budget.flops_per_image == pytest.approx(2 * (3 * 4.089e9 - 0.118e9), rel=0.005)
+    assert step_costs.flops_per_image == pytest.approx(2 * (3 * 4.089e9 - 0.118e9), rel=0.005)
 
 
 @pytest.mark.slow
@@ -124,7 +124,7 @@ def test_the_plan_counts_the_bytes_that_each_kernel_touches(model, fusion):
     with counting(backend) as counts:
         replica.accumulate((40 * images + 128).astype(np.uint8), labels, keys, 2)
         replica.update(0.1, 1)
-    costs = [cost for op in Budget(replica.network, replica.recipe, backend.target).ops for cost in op.kernels]
+    costs = [cost for op in StepCosts(replica.network, replica.recipe, backend.target).ops for cost in op.kernels]
     assert [cost.kernel for cost in costs] == [count.kernel for count in counts]
     # The plan counts both rows of a batch norm's moments where one is read, and a running statistic's unused momentum.
     slack = 8 * max(parameter.tensor.shape[0] for parameter in replica.network.parameters.values()) + 128
@@ -137,5 +137,7 @@ def test_the_plan_counts_the_bytes_that_each_kernel_touches(model, fusion):
 @pytest.mark.parametrize(("recipe", "on_one", "on_eight"), [("resnet50-v1", 325, 348), ("resnet50-a1", 349, 356)])
 def test_each_ranks_update_is_charged_to_its_own_images(recipe, on_one, on_eight):
     blueprint = load_blueprint(recipe)
-    budgets = (Budget(blueprint.network(1000), blueprint.recipe, cuda_target("bf16"), ranks) for ranks in (1, None))
-    assert [round(budget.bytes_moved_per_image / 1e6) for budget in budgets] == [on_one, on_eight]
+    all_step_costs = (
+        StepCosts(blueprint.network(1000), blueprint.recipe, cuda_target("bf16"), ranks) for ranks in (1, None)
+    )
+    assert [round(step_costs.bytes_moved_per_image / 1e6) for step_costs in all_step_costs] == [on_one, on_eight]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kilonet.backends.base import in_turn
+from kilonet.backends.base import chain_calls
 from kilonet.backends.cpu.backend import CpuBackend
 from kilonet.graph.tensor import unpadded
 from tests.support.kernels import is_emulator, last_to_first
@@ -67,7 +67,7 @@ def test_a_step_is_two_graphs_with_no_allocation_and_no_wait_for_itself(backend,
     device, launched, recorded, awaited_too_soon = backend.device, [], set(), []
     capture, event_class = device.capture, type(device.event())
     record, synchronize = event_class.record, event_class.synchronize
-    monkeypatch.setattr(device, "capture", lambda calls: in_turn([capture(calls), lambda: launched.append(calls)]))
+    monkeypatch.setattr(device, "capture", lambda calls: chain_calls([capture(calls), lambda: launched.append(calls)]))
     monkeypatch.setattr(event_class, "record", lambda event, stream: (recorded.add(event), record(event, stream)))
     monkeypatch.setattr(
         event_class, "synchronize", lambda event: (awaited_too_soon.append(event in recorded), synchronize(event))

@@ -169,13 +169,13 @@ def test_max_pool_takes_the_first_of_equals_and_lets_nan_through(backend):
     assert_matches_cpu(op, backend, {op.x: x})
 
 
-def flat(name, size=37 * CHUNK, dtype=DType.REAL):
+def flat(name, size=37 * CHUNK, dtype=DType.FLOAT):
     """Returns a flat tensor outside the arena, so that it has values before the op that writes it runs."""
     space = MemorySpace.GRADIENTS if name in ("gradients", "totals", "overflow") else MemorySpace.WEIGHTS
     return Tensor(name, (size,), dtype, space, channel_axes=())
 
 
-@pytest.mark.parametrize("dtype", [DType.REAL, DType.FIXED])
+@pytest.mark.parametrize("dtype", [DType.FLOAT, DType.FIXED_POINT])
 @pytest.mark.parametrize(("nesterov", "counts"), [(False, [4, 4]), (True, [4, 4]), (True, [4, 3])])
 def test_update(backend, nesterov, counts, dtype):
     weights, operands = flat("weights"), flat("operands", dtype=DType.OPERAND)
@@ -183,7 +183,7 @@ def test_update(backend, nesterov, counts, dtype):
     op = Update(weights, None, *tensors, flat("counts", 2, DType.INDEX), 0.9, nesterov, 0.05, 0.1)
     roles = np.arange(37) % 3
     gradients = np.random.default_rng(1).standard_normal(37 * CHUNK)
-    if dtype is DType.FIXED:
+    if dtype is DType.FIXED_POINT:
         gradients *= np.where(roles == Role.STATISTIC, 2**24, 2**40).repeat(CHUNK)
     given = {op.roles: roles, op.counts: counts, op.gradients: gradients.astype(backend.storage.dtype(op.gradients))}
     assert_matches_cpu(op, backend, given)
@@ -202,7 +202,7 @@ def test_update(backend, nesterov, counts, dtype):
 def test_record_totals(backend, loss, counts):
     op = RecordTotals(flat("totals", 3), None, flat("latest", 3), flat("counts", 2, DType.INDEX))
     assert_matches_cpu(op, backend, {op.totals: [loss, 0.25, 0.5], op.counts: counts})
-    op = replace(op, totals=flat("totals", 3, DType.FIXED), overflow=flat("overflow", 1, DType.FIXED))
+    op = replace(op, totals=flat("totals", 3, DType.FIXED_POINT), overflow=flat("overflow", 1, DType.FIXED_POINT))
     overflow = 2 if np.isnan(loss) else 0
     given = {op.totals: [3 << 23, 1 << 22, 1 << 23], op.overflow: [overflow], op.counts: counts}
     assert_matches_cpu(op, backend, given)

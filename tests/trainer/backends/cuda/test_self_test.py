@@ -26,7 +26,7 @@ def test_a_kind_of_gpu_is_tested_once_in_each_precision(new_gpu, simulated_runti
     machine, launches = new_gpu(), []
     used_before = simulated_runtime.memories[1].used_bytes
     for device, precision in (("cuda:1", "bf16"), ("cuda:2", "bf16"), ("cuda:0", "fp32")):
-        self_test.pass_once(open_backend(device, precision))
+        self_test.run_once(open_backend(device, precision))
         launches.append(machine.events("kernel"))
     assert 100 < len(launches[0]) == len(launches[1]) < len(launches[2])
     assert {"conv_forward", "conv_backward_input", "conv_backward_weights", "update"} < {k["name"] for k in launches[0]}
@@ -36,7 +36,7 @@ def test_a_kind_of_gpu_is_tested_once_in_each_precision(new_gpu, simulated_runti
 @pytest.mark.parametrize("card", ["L4", "T4"])
 def test_other_cards_pass(new_gpu, card):
     machine = new_gpu(card)
-    self_test.pass_once(open_backend("cuda"))
+    self_test.run_once(open_backend("cuda"))
     assert any(kernel["tensor_cores"] for kernel in machine.events("kernel")) == (card == "L4")
 
 

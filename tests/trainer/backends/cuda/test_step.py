@@ -16,7 +16,7 @@ from kilonet.backends.cuda.emulator.errors import KernelError
 from kilonet.backends.cuda.launchers import bitwise_identical_tiles, tiles
 from kilonet.graph.passes import buckets
 from kilonet.models.lookup import load_blueprint
-from kilonet.runtime.costs import Budget, check_memory
+from kilonet.runtime.costs import StepCosts, check_memory
 from tests.support.devices import open_or_skip
 from tests.support.kernels import conv_ops, counting, on_tile
 from tests.support.networks import EVERY_FUSION, random_batch, relative_error, replica_of
@@ -52,7 +52,7 @@ def twin_rank(backend, on_bucket=lambda: None):
         on_bucket()
         values *= 2
 
-    return partial(backend.host_editor, edit=double)
+    return partial(backend.host_callback, edit=double)
 
 
 def trained(replica, copies):
@@ -158,7 +158,7 @@ def test_the_budget_is_what_a_rank_allocates(emulated):
     replica = replica_of(EVERY_FUSION, emulated, size=96, reduce="bf16", bind_allreduce=twin_rank(emulated))
     replica.prepare(32, 256)
     replica.prepare(32, None)
-    planned = Budget(replica.network, replica.recipe, emulated.target).memory_bytes
+    planned = StepCosts(replica.network, replica.recipe, emulated.target).memory_bytes
     assert free - emulated.free_bytes() == pytest.approx(planned, rel=0.002)
 
 

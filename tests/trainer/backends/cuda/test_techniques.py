@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kilonet.backends.cpu.backend import CpuBackend
-from kilonet.graph.ops import Mix
+from kilonet.graph.ops import Mixup
 from kilonet.graph.tensor import DType, Tensor
 from kilonet.optim.update import AVERAGE
 from tests.support.kernels import assert_matches_cpu
@@ -69,7 +69,7 @@ def test_an_update_that_diverges_leaves_all_state_as_it_was(backend):
 
 def test_mixup_and_cutmix(backend):
     x, y = (Tensor(name, (3, 5, 7, 3), DType.BYTE, channel_axes=()) for name in "xy")
-    op = Mix(x, Tensor("mixup_params", (3, 6), DType.REAL, channel_axes=()), y)
+    op = Mixup(x, Tensor("mixup_params", (3, 6), DType.FLOAT, channel_axes=()), y)
     assert_matches_cpu(
         op, backend, {op.mixup_params: [[0, 0.25, 0, 0, 0, 0], [0, 1, 1, 2, 4, 7], [0, 0.5, 0, 0, 1, 1]]}
     )

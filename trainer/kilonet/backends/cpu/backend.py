@@ -11,7 +11,7 @@ import numba
 import numpy as np
 from numpy.typing import DTypeLike
 
-from kilonet.backends.base import Backend, Call, Edit, Feed, Handover, Limits, Reader, Stream, in_turn
+from kilonet.backends.base import Backend, Call, Feed, HostCallback, Limits, Reader, Stream, StreamEvent, chain_calls
 from kilonet.backends.cpu import (  # noqa: F401  (each module registers its ops)
     batch_norm,
     convolution,
@@ -54,9 +54,9 @@ class CpuBackend(Backend[HostArray]):
     def __init__(self, dtype: DTypeLike = np.float32, threads: int = 1) -> None:
         self.target = cpu_target(dtype)
         thread_count = f"{threads} threads" if threads > 1 else f"{threads} thread"
-        self.description = f"cpu ({self.storage.real}, {8 * VECTOR_BYTES}-bit vectors, {thread_count})"
+        self.description = f"cpu ({self.storage.floating}, {8 * VECTOR_BYTES}-bit vectors, {thread_count})"
         self._threads = Threads(threads)
-        self._scratch = Scratch(self.storage.real)
+        self._scratch = Scratch(self.storage.floating)
         self._network = NetworkThread()
 
     def environment(self) -> dict[str, str]:
@@ -101,12 +101,12 @@ class CpuBackend(Backend[HostArray]):
         copy = np.empty_like(source)
         return Reader(partial(np.copyto, copy, source), lambda: copy)
 
-    def host_editor(self, array: HostArray, edit: Edit) -> Call:
+    def host_callback(self, array: HostArray, edit: HostCallback) -> Call:
         return self._network.deferred(partial(edit, array, self._network.pause))
 
-    def handover(self, giver: Stream, taker: Stream) -> Handover:
-        nothing = in_turn(())
-        return Handover(nothing, self._network.wait if giver is Stream.NETWORK else nothing)
+    def stream_event(self, recording: Stream, waiting: Stream) -> StreamEvent:
+        nothing = chain_calls(())
+        return StreamEvent(nothing, self._network.wait if recording is Stream.NETWORK else nothing)
 
     def stopwatch(self) -> HostStopwatch:
         return HostStopwatch()
@@ -118,20 +118,22 @@ class CpuBackend(Backend[HostArray]):
         """Does nothing, as numba compiles each loop when it is first needed."""
 
     def bind(self, op: Op, array_of: Callable[[Tensor], HostArray], stream: Stream = Stream.COMPUTE) -> list[Call]:
-        dtype = self.storage.real
+        dtype = self.storage.floating
         if stream is Stream.NETWORK:
-            return [self._network.deferred(in_turn(bind(op, Binder(array_of, Threads(1), Scratch(dtype), dtype.type))))]
-        return [in_turn(bind(op, Binder(array_of, self._threads, self._scratch, dtype.type)))]
+            return [
+                self._network.deferred(chain_calls(bind(op, Binder(array_of, Threads(1), Scratch(dtype), dtype.type))))
+            ]
+        return [chain_calls(bind(op, Binder(array_of, self._threads, self._scratch, dtype.type)))]
 
     def replayable(self, calls: Sequence[Call]) -> Call:
-        return in_turn(calls)
+        return chain_calls(calls)
 
     def seconds_for_each(self, calls: Sequence[Call]) -> list[float]:
         return [timeit.timeit(call, number=1) for call in calls]
 
     def measure_limits(self) -> Limits:
         count = self._threads.count
-        rows, dtype = 16 * TILE_ROWS, self.storage.real
+        rows, dtype = 16 * TILE_ROWS, self.storage.floating
         shapes = (rows, _GEMM_SIDE), panels_shape(_GEMM_SIDE, _GEMM_SIDE, dtype), (rows, _GEMM_SIDE)
         operands = [
             [self.view(self.zeros(8 * math.prod(shape)), 0, shape, dtype) for shape in shapes] for _ in range(count)

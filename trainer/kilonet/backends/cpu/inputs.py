@@ -13,9 +13,9 @@ from kilonet.graph.tensor import HostArray
 
 
 @bind.register
-def _mixup(op: ops.Mix, binder: Binder) -> list[Call]:
+def _mixup(op: ops.Mixup, binder: Binder) -> list[Call]:
     x, mixup_params, y = map(binder.array, (op.x, op.mixup_params, op.y))
-    tasks = [[partial(ops.mix, x, mixup_params, y, images)] for images in partition_rows(len(x), x[0].size)]
+    tasks = [[partial(ops.apply_mixup, x, mixup_params, y, images)] for images in partition_rows(len(x), x[0].size)]
     return [binder.threads.parallel(tasks)]
 
 

@@ -25,7 +25,7 @@ def _bind_tensors(op: ops.TensorSquares, binder: Binder) -> list[Call]:
 
 
 @bind.register
-def _bind_clip(op: ops.Clip, binder: Binder) -> list[Call]:
+def _bind_clip(op: ops.ClipFactor, binder: Binder) -> list[Call]:
     squares, y = binder.array(op.squares), binder.array(op.y)
 
     def clip() -> None:
@@ -35,7 +35,7 @@ def _bind_clip(op: ops.Clip, binder: Binder) -> list[Call]:
 
 
 @bind.register
-def _bind_trust(op: ops.Trust, binder: Binder) -> list[Call]:
+def _bind_trust(op: ops.TrustRatio, binder: Binder) -> list[Call]:
     squares, y, clip = binder.array(op.squares), binder.array(op.y), binder.array(op.clip) if op.clip else 1
 
     def trust() -> None:

@@ -15,7 +15,7 @@ from kilonet.graph.parameters import CHUNK, Role
 from kilonet.graph.tensor import HostArray, Tensor
 
 # Indices into the array of an update's settings.
-_LR, _MEAN_SCALE, _FIRST_CORRECTION, _SECOND_CORRECTION, _EMA_WEIGHT = range(len(ops.Settings._fields))
+_LR, _MEAN_SCALE, _FIRST_CORRECTION, _SECOND_CORRECTION, _EMA_WEIGHT = range(len(ops.StepSettings._fields))
 
 
 class _Step(NamedTuple):
@@ -79,7 +79,9 @@ def _bind_update(op: ops.Update, binder: Binder) -> list[Call]:
     roles, lr_scales = binder.array(op.roles), _or_ones(binder, op.lr_scales, chunks)
     owners = binder.array(op.owners) if op.owners else np.zeros(chunks, np.int32)
     momentum, weight_decay, statistics_momentum = binder.scalars((op.momentum, op.weight_decay, op.statistics_momentum))
-    options = _UpdateOptions(_or_ones(binder, op.trusts), momentum, weight_decay, statistics_momentum, op.nesterov)
+    options = _UpdateOptions(
+        _or_ones(binder, op.trust_ratios), momentum, weight_decay, statistics_momentum, op.nesterov
+    )
     step = _step_of(binder, op)
 
     def call_for(rows: slice) -> Call:
@@ -99,13 +101,13 @@ def _bind_adam(op: ops.AdamDirection, binder: Binder) -> list[Call]:
 
 
 @bind.register
-def _bind_average(op: ops.Average, binder: Binder) -> list[Call]:
+def _bind_average(op: ops.UpdateEma, binder: Binder) -> list[Call]:
     chunked = _chunked(binder, op.weights.shape[0], op.weights, op.average)
     return [binder.by_rows(_average, chunked, binder.array(op.settings), binder.array(op.counts))]
 
 
 @bind.register
-def _bind_swap(op: ops.Swap, binder: Binder) -> list[Call]:
+def _bind_swap(op: ops.SwapEma, binder: Binder) -> list[Call]:
     def swap(weights: HostArray, average: HostArray) -> None:
         weights[:], average[:] = average, weights.copy()
 

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from kilonet.backends.base import Backend, Call, Edit, Feed, Handover, Limits, Reader, Stream, in_turn
+from kilonet.backends.base import Backend, Call, Feed, HostCallback, Limits, Reader, Stream, StreamEvent, chain_calls
 from kilonet.backends.cuda.device import Device
 from kilonet.backends.cuda.feeder import Feeder, shaped_like
 from kilonet.backends.cuda.launch import DeviceArray, Launch
@@ -83,11 +83,11 @@ class CudaBackend(Backend[DeviceArray]):
             return pinned
 
         download = partial(self.device.download, pinned, source)
-        return Reader(in_turn([download, partial(copied.record, Stream.COMPUTE)]), result)
+        return Reader(chain_calls([download, partial(copied.record, Stream.COMPUTE)]), result)
 
-    def host_editor(self, array: DeviceArray, edit: Edit) -> Call:
+    def host_callback(self, array: DeviceArray, edit: HostCallback) -> Call:
         pinned, copied = shaped_like(array, self.device.allocate_pinned(array.nbytes)), self.device.event()
-        return in_turn(
+        return chain_calls(
             [
                 partial(self.device.download, pinned, array, Stream.NETWORK),
                 partial(copied.record, Stream.NETWORK),
@@ -97,9 +97,9 @@ class CudaBackend(Backend[DeviceArray]):
             ]
         )
 
-    def handover(self, giver: Stream, taker: Stream) -> Handover:
+    def stream_event(self, recording: Stream, waiting: Stream) -> StreamEvent:
         event = self.device.event()
-        return Handover(partial(event.record, giver), partial(event.wait, taker))
+        return StreamEvent(partial(event.record, recording), partial(event.wait, waiting))
 
     def stopwatch(self) -> DeviceStopwatch:
         return DeviceStopwatch(self.device)
@@ -128,7 +128,7 @@ class CudaBackend(Backend[DeviceArray]):
         return launches_for(op, self.storage, tile)
 
     def replayable(self, calls: Sequence[Call]) -> Call:
-        return self.device.capture(calls) if calls else in_turn(())
+        return self.device.capture(calls) if calls else chain_calls(())
 
     def seconds_for_each(self, calls: Sequence[Call]) -> list[float]:
         return self.device.seconds_for_each(calls)

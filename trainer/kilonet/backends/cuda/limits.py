@@ -26,7 +26,7 @@ def peak_flops_launch(storage: Storage, totals: Argument, blocks: int, iteration
 def measure_limits(device: Device, storage: Storage) -> Limits:
     # On a GPU: a whole number of waves of blocks, and a copy many times larger than the L2 cache.
     blocks, copy_bytes = (2, 1 << 20) if device.is_emulated else (64 * device.properties.multiprocessors, 512 << 20)
-    totals = device.allocate(4 * blocks * BLOCK).view(0, (blocks * BLOCK,), storage.real)
+    totals = device.allocate(4 * blocks * BLOCK).view(0, (blocks * BLOCK,), storage.floating)
 
     def seconds_for(call: Call) -> float:
         return min(device.seconds_for_each([call] * _ROUNDS))

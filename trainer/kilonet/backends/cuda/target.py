@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from kilonet.backends.convolution import product_flops
+from kilonet.backends.convolution import gemm_flops
 from kilonet.backends.cuda.launchers import launches_for
 from kilonet.backends.target import Cost, Target
 from kilonet.config.recipe import Precision
@@ -23,7 +23,7 @@ def _costs(storage: Storage, op: Op) -> list[Cost]:
     """Returns the cost of each of the op's launches. An op's GEMM, and so all of its FLOPs, is in its first launch."""
     costs = []
     for index, launch in enumerate(launches_for(op, storage)):
-        flops = product_flops(op) if index == 0 else 0
+        flops = gemm_flops(op) if index == 0 else 0
         scratch_sizes = [storage.nbytes(tensor) for tensor in launch.tensors() if tensor.space is MemorySpace.SCRATCH]
         costs.append(Cost(launch.kernel, flops, launch.bytes_moved, max(scratch_sizes, default=0)))
     return costs

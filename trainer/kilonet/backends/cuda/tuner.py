@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
 
-from kilonet.backends.convolution import product_flops
+from kilonet.backends.convolution import gemm_flops
 from kilonet.backends.cuda.device import Device
 from kilonet.backends.cuda.kernel_cache import cached
 from kilonet.backends.cuda.launch import DeviceArray, Launch
@@ -22,7 +22,7 @@ def tune(device: Device, storage: Storage, ops: Sequence[Op]) -> dict[Op, Tensor
     """Returns the fastest tile for each op that is worth tuning. Each shape is timed once for each GPU model."""
     candidates: dict[Op, dict[TensorCoreTile, Launch]] = {}
     for op in ops:
-        if product_flops(op) < MIN_FLOPS * device.properties.multiprocessors:
+        if gemm_flops(op) < MIN_FLOPS * device.properties.multiprocessors:
             continue
         tiles = bitwise_identical_tiles(op, storage, device.properties)
         if len(tiles) > 1:

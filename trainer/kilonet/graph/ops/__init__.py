@@ -19,7 +19,7 @@ from kilonet.graph.ops.activation import (
 from kilonet.graph.ops.base import GRADIENT_SCALE, STATISTIC_SCALE, AccumulatingOp, Op, accumulator_unit
 from kilonet.graph.ops.convolution import BiasBackward, Conv, ConvBackwardInput, ConvBackwardWeights, ConvShape
 from kilonet.graph.ops.elementwise import Add, ChannelProducts, Convert, Dropout, ScaleChannels
-from kilonet.graph.ops.input import FoldWeights, Mix, MixupParams, NormalizeImages, mix
+from kilonet.graph.ops.input import FoldWeights, Mixup, MixupParams, NormalizeImages, apply_mixup
 from kilonet.graph.ops.layout import CopySlice, Crop, Flatten, Region, Span
 from kilonet.graph.ops.loss import (
     TOP_K,
@@ -55,15 +55,15 @@ from kilonet.graph.ops.pooling import (
 )
 from kilonet.graph.ops.update import (
     AdamDirection,
-    Average,
     ChunkSquares,
-    Clip,
+    ClipFactor,
     RecordTotals,
-    Settings,
-    Swap,
+    StepSettings,
+    SwapEma,
     TensorSquares,
-    Trust,
+    TrustRatio,
     Update,
+    UpdateEma,
     flat_buffer,
 )
 
@@ -81,7 +81,6 @@ __all__ = [
     "ActivateBackward",
     "AdamDirection",
     "Add",
-    "Average",
     "AvgPool",
     "AvgPoolBackward",
     "BatchMoments",
@@ -96,7 +95,7 @@ __all__ = [
     "Blur",
     "ChannelProducts",
     "ChunkSquares",
-    "Clip",
+    "ClipFactor",
     "Conv",
     "ConvBackwardInput",
     "ConvBackwardWeights",
@@ -115,7 +114,7 @@ __all__ = [
     "Loss",
     "MaxPool",
     "MaxPoolBackward",
-    "Mix",
+    "Mixup",
     "MixupParams",
     "NormBackward",
     "Normalization",
@@ -126,20 +125,21 @@ __all__ = [
     "ResponseNorm",
     "RunningMoments",
     "ScaleChannels",
-    "Settings",
     "Slopes",
     "SoftmaxCrossEntropy",
     "Span",
     "SquaredError",
-    "Swap",
+    "StepSettings",
+    "SwapEma",
     "TensorSquares",
-    "Trust",
+    "TrustRatio",
     "Unpooling",
     "Update",
+    "UpdateEma",
     "Window",
     "accumulator_unit",
+    "apply_mixup",
     "blur_weights",
     "flat_buffer",
-    "mix",
     "rank_labels",
 ]

@@ -57,4 +57,4 @@ class AccumulatingOp(Op):
 
 def accumulator_unit(gradients: Tensor, fixed_scale: float) -> float:
     """The value that a stored 1 stands for in that part of the gradient buffer."""
-    return 1 / fixed_scale if gradients.dtype is DType.FIXED else 1.0
+    return 1 / fixed_scale if gradients.dtype is DType.FIXED_POINT else 1.0

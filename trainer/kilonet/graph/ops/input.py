@@ -25,7 +25,7 @@ class MixupParams(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Mix(Op):
+class Mixup(Op):
     """Mixup and cutmix of uint8 images. The result is rounded to the nearest integer."""
 
     x: Tensor
@@ -33,8 +33,8 @@ class Mix(Op):
     y: Tensor
 
 
-def mix(x: HostArray, mixup_params: HostArray, y: HostArray, images: slice = slice(None)) -> None:
-    """Computes the `Mix` op in NumPy, for those images of the micro-batch."""
+def apply_mixup(x: HostArray, mixup_params: HostArray, y: HostArray, images: slice = slice(None)) -> None:
+    """Computes the `Mixup` op in NumPy, for those images of the micro-batch."""
     for image in range(len(x))[images]:
         params, partner = MixupParams(*mixup_params[image]), x[image - 1]
         share = params.pixel_share

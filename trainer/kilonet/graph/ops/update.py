@@ -1,7 +1,7 @@
 """The ops of an optimiser step. All work in place on the flat buffers, in chunks that each belong to one tensor.
 
 `counts` is written by `RecordTotals`: once an update has diverged, no op changes the weights or the optimiser's state.
-`settings` holds the fields of a `Settings`.
+`settings` holds the fields of a `StepSettings`.
 """
 
 from dataclasses import dataclass
@@ -11,14 +11,14 @@ from kilonet.graph.ops.base import Op
 from kilonet.graph.tensor import DType, MemorySpace, Tensor
 
 
-class Settings(NamedTuple):
+class StepSettings(NamedTuple):
     """The scalars that change from one update to the next."""
 
     lr: float
     mean_scale: float  # 1 / the number of micro-batches
     first_correction: float = 1.0  # Adam's 1 / (1 - beta1^t)
     second_correction: float = 1.0
-    average_share: float = 1.0  # 1 - the EMA's decay
+    ema_weight: float = 1.0  # 1 - the EMA's decay
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +55,7 @@ class TensorSquares(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Clip(Op):
+class ClipFactor(Op):
     """y = the factor that brings the gradients' norm within `max_norm`, as in PyTorch's clip_grad_norm_."""
 
     squares: Tensor
@@ -64,7 +64,7 @@ class Clip(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Trust(Op):
+class TrustRatio(Op):
     """y = each tensor's trust ratio, for LARS and LAMB.
 
     That is coefficient * |w| / (clip * |x| + weight_decay * |w| + epsilon), or 1 if either norm is 0.
@@ -107,7 +107,7 @@ class Update(Op):
 
     Running statistics move toward their mean over the micro-batches. `operands` is the bf16 copy of the weights, if
     there is one, and is refreshed. `roles`, `lr_scales` and `owners` have a value for each chunk. In a chunk with
-    weight decay, the gradient with its decay, or the direction, is multiplied by trusts[owners[chunk]].
+    weight decay, the gradient with its decay, or the direction, is multiplied by trust_ratios[owners[chunk]].
     """
 
     writes = ("weights", "operands", "velocity", "gradients")
@@ -125,13 +125,13 @@ class Update(Op):
     lr_scales: Tensor | None = None
     clip: Tensor | None = None
     direction: Tensor | None = None
-    trusts: Tensor | None = None
+    trust_ratios: Tensor | None = None
     owners: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
-class Average(Op):
-    """Updates the EMA of the weights and running statistics: average += average_share * (weights - average)."""
+class UpdateEma(Op):
+    """Updates the EMA of the weights and running statistics: average += ema_weight * (weights - average)."""
 
     writes = ("average",)
     weights: Tensor
@@ -141,7 +141,7 @@ class Average(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Swap(Op):
+class SwapEma(Op):
     """Exchanges the weights and their EMA, so that the network can be evaluated with the EMA."""
 
     writes = ("weights", "operands", "average")
@@ -150,6 +150,6 @@ class Swap(Op):
     average: Tensor
 
 
-def flat_buffer(name: str, size: int, dtype: DType = DType.REAL, space: MemorySpace = MemorySpace.WEIGHTS) -> Tensor:
+def flat_buffer(name: str, size: int, dtype: DType = DType.FLOAT, space: MemorySpace = MemorySpace.WEIGHTS) -> Tensor:
     """Describes a one-dimensional buffer without padding."""
     return Tensor(name, (size,), dtype, space, channel_axes=())

@@ -15,7 +15,7 @@ def with_fixed_point(op: Op, micro_batches: int) -> Op:
     if not isinstance(op, AccumulatingOp):
         return op
     fixed = {
-        role: replace(tensor, dtype=DType.FIXED)
+        role: replace(tensor, dtype=DType.FIXED_POINT)
         for role, tensor in op.tensors().items()
         if tensor.space is MemorySpace.GRADIENTS
     }

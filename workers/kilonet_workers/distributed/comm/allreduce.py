@@ -98,4 +98,4 @@ def _through_mpi(comm: Communicator, backend: Backend[Any], hosts: Sequence[str]
         route += " (within each node first)"
     if isinstance(backend, CudaBackend):
         route += " by way of pinned host memory"
-    return Reducer(route, partial(backend.host_editor, edit=comm.allreduce_bucket))
+    return Reducer(route, partial(backend.host_callback, edit=comm.allreduce_bucket))

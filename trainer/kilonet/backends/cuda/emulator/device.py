@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from kilonet.backends.base import Call, Stream, in_turn
+from kilonet.backends.base import Call, Stream, chain_calls
 from kilonet.backends.cuda.device import Device, Event
 from kilonet.backends.cuda.emulator import build
 from kilonet.backends.cuda.emulator.errors import KernelError
@@ -97,7 +97,7 @@ class EmulatedDevice(Device):
         self.refuse_in_capture("another capture")
         graph = self._captured = list[Work]()
         try:
-            in_turn(calls)()
+            chain_calls(calls)()
         finally:
             self._captured = None
         return partial(self._replay, graph)

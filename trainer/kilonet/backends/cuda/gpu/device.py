@@ -10,7 +10,7 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from kilonet.backends.base import Call, Stream, in_turn
+from kilonet.backends.base import Call, Stream, chain_calls
 from kilonet.backends.cuda.device import Device, Event
 from kilonet.backends.cuda.gpu.compiler import cubin_file
 from kilonet.backends.cuda.gpu.discovery import Gpu, cuda_versions
@@ -114,7 +114,7 @@ class CupyDevice(Device):
         gc.disable()  # freeing memory waits for the device, which would break the capture
         stream.begin_capture()
         try:
-            in_turn(calls)()
+            chain_calls(calls)()
         finally:
             graph = stream.end_capture()
             if was_collecting:

@@ -32,6 +32,6 @@ def launches_for(op: Op, storage: Storage, tile: TensorCoreTile | None = None) -
     """
     # An op that never touches the gradient buffer is compiled for fixed point, the default, so that modules are shared.
     has_float_gradients = any(
-        tensor.space is MemorySpace.GRADIENTS and tensor.dtype is DType.REAL for tensor in op.tensors().values()
+        tensor.space is MemorySpace.GRADIENTS and tensor.dtype is DType.FLOAT for tensor in op.tensors().values()
     )
     return launches(op, Launcher(storage, has_float_gradients, tile))

@@ -47,7 +47,7 @@ class Launcher:
 
     @property
     def is_bf16(self) -> bool:
-        return self.storage.operand != self.storage.real
+        return self.storage.operand != self.storage.floating
 
     def module(self, file: str, **defines: int) -> Module:
         types = {
@@ -95,7 +95,7 @@ class Launcher:
 
 def scratch(floats: int) -> Tensor:
     """Returns a float32 workspace tensor. All of them alias the same memory, so an op may use only one."""
-    return Tensor("scratch", (floats,), DType.REAL, MemorySpace.SCRATCH, channel_axes=())
+    return Tensor("scratch", (floats,), DType.FLOAT, MemorySpace.SCRATCH, channel_axes=())
 
 
 def grad_accumulator(op: AccumulatingOp) -> Argument:

@@ -38,7 +38,7 @@ class Gemm:
         else:
             rows, columns, splits = g.group_filters, g.patch_size, tiles.max_splits(g.pixels)
         # cp.async copies 8 channels, so a group that is not a multiple of 8 wide cannot use it.
-        if storage.operand != storage.real and g.group_channels % VEC_SIZE == 0 and g.group_filters % VEC_SIZE == 0:
+        if storage.operand != storage.floating and g.group_channels % VEC_SIZE == 0 and g.group_filters % VEC_SIZE == 0:
             return Gemm(g, rows, columns, phases, tiles.choose_tile(rows, columns, g.groups * phases * splits))
         return Gemm(g, rows, columns, phases, tiles.SimtTile())
 

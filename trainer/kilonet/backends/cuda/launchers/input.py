@@ -3,7 +3,7 @@
 from kilonet.backends.cuda.launch import Argument, Launch
 from kilonet.backends.cuda.launchers.base import FastDivmod, Launcher, item_grid, launches
 from kilonet.graph import ops
-from kilonet.graph.ops import Mix
+from kilonet.graph.ops import Mixup
 from kilonet.graph.tensor import DType
 
 
@@ -29,7 +29,7 @@ def _fold_weights(op: ops.FoldWeights, launcher: Launcher) -> list[Launch]:
 
 
 @launches.register
-def _mix(op: Mix, launcher: Launcher) -> list[Launch]:
+def _mix(op: Mixup, launcher: Launcher) -> list[Launch]:
     images, height, width, colours = op.x.shape
     arguments = op.x, op.mixup_params, op.y, images, FastDivmod.of(height), FastDivmod.of(width), colours
     return [launcher.launch("input.cu", "mix_images", item_grid(op.x.pixels), *arguments)]

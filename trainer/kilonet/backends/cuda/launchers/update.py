@@ -22,7 +22,7 @@ def _update(op: ops.Update, launcher: Launcher) -> list[Launch]:
     arrays = op.weights, op.operands, op.velocity, op.gradients, op.roles, op.settings, op.counts
     units = accumulator_unit(op.gradients, GRADIENT_SCALE), accumulator_unit(op.gradients, STATISTIC_SCALE)
     sgd = op.momentum, op.weight_decay, op.statistics_momentum, int(op.nesterov), *units
-    extras = op.lr_scales, op.clip, op.direction, op.trusts, op.owners
+    extras = op.lr_scales, op.clip, op.direction, op.trust_ratios, op.owners
     moved = bytes_moved(launcher.storage, (op.weights, op.velocity), in_place=(op.weights, op.velocity))
     if op.direction:
         moved[op.velocity] = 0  # the kernel does not touch it
@@ -46,14 +46,14 @@ def _adam(op: ops.AdamDirection, launcher: Launcher) -> list[Launch]:
 
 
 @launches.register
-def _average(op: ops.Average, launcher: Launcher) -> list[Launch]:
+def _average(op: ops.UpdateEma, launcher: Launcher) -> list[Launch]:
     vecs, moved = launcher.vecs(op.weights), bytes_moved(launcher.storage, [op.average], in_place=[op.average])
     arguments = op.weights, op.average, op.settings, op.counts, vecs
     return [launcher.launch(_module(launcher), "update_average", item_grid(vecs), *arguments, moved=moved)]
 
 
 @launches.register
-def _swap(op: ops.Swap, launcher: Launcher) -> list[Launch]:
+def _swap(op: ops.SwapEma, launcher: Launcher) -> list[Launch]:
     vecs = launcher.vecs(op.weights)
     arguments = op.weights, op.operands, op.average, vecs
     return [launcher.launch(_module(launcher), "swap_average", item_grid(vecs), *arguments)]
@@ -61,7 +61,7 @@ def _swap(op: ops.Swap, launcher: Launcher) -> list[Launch]:
 
 @launches.register
 def _chunk_squares(op: ops.ChunkSquares, launcher: Launcher) -> list[Launch]:
-    module = replace(launcher, has_float_gradients=op.x.dtype is DType.REAL).module("tensor_norms.cu", CHUNK=CHUNK)
+    module = replace(launcher, has_float_gradients=op.x.dtype is DType.FLOAT).module("tensor_norms.cu", CHUNK=CHUNK)
     chunks, moved = op.weights.shape[0] // CHUNK, {op.x: launcher.storage.nbytes(op.x)}
     arguments = op.weights, op.x, op.y, chunks, accumulator_unit(op.x, GRADIENT_SCALE)
     return [launcher.launch(module, "chunk_squares", warp_grid(chunks), *arguments, moved=moved)]
@@ -74,7 +74,7 @@ def _tensor_squares(op: ops.TensorSquares, launcher: Launcher) -> list[Launch]:
 
 
 @launches.register
-def _clip(op: ops.Clip, launcher: Launcher) -> list[Launch]:
+def _clip(op: ops.ClipFactor, launcher: Launcher) -> list[Launch]:
     arguments = op.squares, op.y, op.squares.shape[0] // 2, op.max_norm
     return [
         launcher.launch(launcher.module("tensor_norms.cu", CHUNK=CHUNK), "clip_factor", (1,), *arguments, threads=WARP)
@@ -82,7 +82,7 @@ def _clip(op: ops.Clip, launcher: Launcher) -> list[Launch]:
 
 
 @launches.register
-def _trust(op: ops.Trust, launcher: Launcher) -> list[Launch]:
+def _trust(op: ops.TrustRatio, launcher: Launcher) -> list[Launch]:
     tensors, module = op.y.shape[0], launcher.module("tensor_norms.cu", CHUNK=CHUNK)
     arguments = op.squares, op.clip, op.y, tensors, op.coefficient, op.weight_decay, op.epsilon
     return [launcher.launch(module, "trust_ratios", item_grid(tensors), *arguments)]
