@@ -1,4 +1,4 @@
-"""kilonet data."""
+"""The `kilonet data` commands: check, pack and fetch."""
 
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, cast, get_args
 
 import typer
+from rich.filesize import decimal
 
 from kilonet.errors import InputError, suggestion
 from kilonet.host.formatting import counted
@@ -30,7 +31,7 @@ app = typer.Typer(no_args_is_help=True, help="Fetch, check and pack data sets.",
 _MOST_LISTED = 20
 
 Processes = Annotated[
-    int | None, typer.Option("--workers", min=0, help="Processes for each rank; by default one a core.")
+    int | None, typer.Option("--workers", min=0, help="Processes for each rank; by default one for each core.")
 ]
 
 
@@ -38,7 +39,7 @@ Processes = Annotated[
 def check(
     path: options.DataArgument, val: options.Val = None, workers: Processes = None, as_json: options.Json = False
 ) -> None:
-    """Index afresh, decode every image, and report classes, sizes, and files that are unused, bad or in both splits."""
+    """Rebuild the index, decode every image, and report classes, sizes, and unused, bad or duplicate files."""
     refuse_launcher("data check")
     with join_job(None) as job:
         splits, unused, no_validation = open_splits(path, val, afresh=True)
@@ -48,7 +49,7 @@ def check(
     if as_json:
         options.print_json(asdict(report) | {"bad": list(report.problems), "unused": unused.unused})
     else:
-        for line in _described(report, unused, no_validation, is_val_named=bool(val)):
+        for line in _report_lines(report, unused, no_validation, is_val_named=bool(val)):
             say(line)
     for split in report.splits.values():
         if not split.kinds:
@@ -93,7 +94,9 @@ def pack(
 def fetch(
     name: Annotated[str, typer.Argument(metavar="NAME", help=", ".join([*fetching.DOWNLOADS, fetching.IMAGENET]))],
     out: Annotated[Path, typer.Option(metavar="FOLDER")] = Path("data"),
-    mirror: Annotated[str | None, typer.Option(metavar="URL", help="Another folder that has the same files.")] = None,
+    mirror: Annotated[
+        str | None, typer.Option(metavar="URL", help="Another server's folder with the same files.")
+    ] = None,
 ) -> None:
     """Download Imagenette, or say where to get ImageNet."""
     if name.lower().startswith((f"{fetching.IMAGENET}-", "ilsvrc")) or name.lower() == fetching.IMAGENET:
@@ -109,34 +112,38 @@ def _warn(splits: Iterable[Split]) -> None:
         complain(f"warning: {warning}")
 
 
-def _described(
+def _report_lines(
     report: checking.Report, unused: Survey, no_validation: Sequence[str], is_val_named: bool
 ) -> Iterator[str]:
+    """The lines of `data check`'s report."""
     yield f"{len(report.classes):,} classes: {some(report.classes, 10)}"
     for name, split in report.splits.items():
         counts = sorted((count, label) for label, count in split.per_class.items() if count)
         (fewest, smallest), (most, largest) = counts[0], counts[-1]
         yield ""
-        yield f"{name}: {split.images:,} images, {split.bytes / 1e6:,.1f} MB, as {split.form} in {split.source}"
+        yield f"{name}: {split.images:,} images, {decimal(split.bytes)}, as {split.form} in {split.source}"
         yield f"  labels from {split.labels}"
-        yield f"  a class has {fewest:,} ({smallest}) to {most:,} ({largest}), an imbalance of {split.imbalance:.2f}"
+        yield (
+            f"  classes have {fewest:,} ({smallest}) to {most:,} ({largest}) images, "
+            f"an imbalance of {split.imbalance:.2f}"
+        )
         if empty := [label for label, count in split.per_class.items() if not count]:
             yield f"  classes without images: {some(empty, 10)}"
-        for side, spread in (("width", split.width), ("height", split.height)):
-            if spread:
-                yield f"  {side} {spread.least:,} to {spread.most:,}, median {spread.median:,}"
+        for side, sizes in (("width", split.width), ("height", split.height)):
+            if sizes:
+                yield f"  {side} {sizes.least:,} to {sizes.most:,}, median {sizes.median:,}"
         yield "  " + ", ".join(f"{count:,} {kind}" for kind, count in split.kinds.items())
     if no_validation:
         yield from ("", no_validation[0], *(f"  {line}" for line in no_validation[1:]))
     yield from ("", f"unused: {unused}")
-    yield from _listed("bad files", [f"{file}: {problem}" for file, problem in report.problems.items()])
+    yield from _titled_list("bad files", [f"{file}: {problem}" for file, problem in report.problems.items()])
     if len(report.splits) == 2:
-        yield from _listed("files in both splits", [f"{val} is {train}" for train, val in report.in_both_splits])
+        yield from _titled_list("files in both splits", [f"{val} is {train}" for train, val in report.in_both_splits])
         if len(report.in_both_splits) > MOST_SHARED * report.splits["val"].images and not is_val_named:
-            yield "That is more than a tenth of the validation split, so train will validate on it only under --val."
+            yield "That is more than a tenth of the validation split, so train will refuse it unless it is given with --val."
 
 
-def _listed(title: str, lines: list[str]) -> Iterator[str]:
+def _titled_list(title: str, lines: list[str]) -> Iterator[str]:
     yield ""
     yield f"{title}: {len(lines) or 'none'}"
     yield from (f"  {line}" for line in lines[:_MOST_LISTED])

@@ -38,10 +38,3 @@ def some(names: Iterable[object], limit: int = 3) -> str:
     listed = list(map(str, names))
     shown = ", ".join(listed[:limit])
     return f"{shown} and {len(listed) - limit:,} more" if len(listed) > limit else shown
-
-
-def count_of(count: int, noun: str) -> str:
-    """A count with its noun for a message: "1 image", "2,000 images"."""
-    if count == 1:
-        return f"1 {noun}"
-    return f"{count:,} {noun[:-1]}ies" if noun.endswith("ory") else f"{count:,} {noun}s"

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from kilonet.errors import InputError
+from kilonet.host.formatting import counted
 from kilonet_workers.data.cache import Watch, cached_value
 from kilonet_workers.data.cross_check import disagreement
 from kilonet_workers.data.description import FILE_NAME
-from kilonet_workers.data.doubts import Doubt, count_of, some
+from kilonet_workers.data.doubts import Doubt, some
 from kilonet_workers.data.forms.entries import MAX_DEPTH, Entry, on_disk
 from kilonet_workers.data.forms.names import kind_of, role_of
 from kilonet_workers.data.forms.scan import broken_link
@@ -38,7 +39,8 @@ class Survey(NamedTuple):
             examples = self.examples[kind]
             if len(examples) > _MAX_EXAMPLES:
                 examples = [*examples[:_MAX_EXAMPLES], "..."]
-            phrases.append(f"{count_of(count, kind)} ({', '.join(examples)})")
+            plural = "run directories" if kind == "run directory" else None
+            phrases.append(f"{counted(count, kind, plural)} ({', '.join(examples)})")
         return some(phrases, _MOST_KINDS) or "nothing"
 
 

@@ -15,7 +15,7 @@ from kilonet_workers.data.forms.names import (
     IMAGE_FOLDERS,
     TEST,
     affixes_of,
-    counted,
+    describe_kinds,
     holds_annotations,
     is_container,
     kind_of,
@@ -36,7 +36,7 @@ def class_without_images(scan: Scan, empty: Sequence[Entry], names: Sequence[str
     if first.holds_runs:
         return UnclearError(f"{first}: is a run directory inside the data. Move it, or leave it out", keys)
     kinds = Counter(kind_of(file.name) for file in scan.tree.files_below(first)) if first.is_folder else Counter()
-    only = f", only {counted(kinds)}" if kinds else ""
+    only = f", only {describe_kinds(kinds)}" if kinds else ""
     is_of_layout = any(is_container(name) or role_of(name) for name in names)
     return UnclearError(
         f"{first}: this class has no images{only}", keys, is_of_layout, choice="Remove it, or leave it out"

@@ -22,7 +22,7 @@ from kilonet_workers.data.forms.folder_doubts import (
 from kilonet_workers.data.forms.labels import Labels
 from kilonet_workers.data.forms.names import (
     as_text,
-    counted,
+    describe_kinds,
     kind_of,
 )
 from kilonet_workers.data.forms.scan import Scan, broken_link
@@ -99,7 +99,7 @@ def nothing_to_read(scan: Scan, root: Entry) -> InputError:
     """The error for a split without images, which says what it holds instead."""
     if not (kinds := Counter(kind_of(file.name) for file in scan.tree.files_below(root))):
         return InputError(f"{root}: is empty: it has no images")
-    return InputError(f"{root}: holds {counted(kinds)}, and no image, shard or Parquet file that kilonet reads")
+    return InputError(f"{root}: holds {describe_kinds(kinds)}, and no image, shard or Parquet file that kilonet reads")
 
 
 def _opened(scan: Scan, tar: Entry) -> Entry:

@@ -21,7 +21,7 @@ from kilonet_workers.data.forms.names import (
     TRAIN,
     VALIDATION,
     Words,
-    counted,
+    describe_kinds,
     kind_of,
     role_of,
 )
@@ -46,7 +46,7 @@ class NoSuchSplitError(UnclearError):
             found += ", ..."
         kinds = Counter(kind_of(entry.name) for entry in contents if not entry.is_folder)
         if foreign := Counter({kind: count for kind, count in kinds.items() if kind[0].isupper()}):
-            found += f" ({counted(foreign)}, a form that kilonet does not read)"
+            found += f" ({describe_kinds(foreign)}, a form that kilonet does not read)"
         split_name = words[0]
         super().__init__(
             f"{root}: has no {split_name} split; found {found}. Looked for a folder, archive, shards or Parquet "

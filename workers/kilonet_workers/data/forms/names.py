@@ -6,8 +6,8 @@ from collections import Counter
 from importlib.util import find_spec
 from typing import Literal
 
+from kilonet.host.formatting import counted
 from kilonet.images import decoding
-from kilonet_workers.data.doubts import count_of
 
 # The names that one split goes by, such as TRAIN. The first is the one that kilonet uses.
 Words = tuple[str, ...]
@@ -122,9 +122,9 @@ def kind_of(name: str) -> str:
     return f"{suffix} file" if re.fullmatch(r"\.[a-z0-9]{1,8}", suffix) else "other file"
 
 
-def counted(kinds: Counter[str]) -> str:
+def describe_kinds(kinds: Counter[str]) -> str:
     """The commonest kinds of file, for a message: "12 .xml files, 1 archive"."""
-    return ", ".join(count_of(count, kind) for kind, count in kinds.most_common(5))
+    return ", ".join(counted(count, kind) for kind, count in kinds.most_common(5))
 
 
 def as_file_name(text: str) -> str:

@@ -16,7 +16,7 @@ from kilonet_workers.data.forms.archives import Members
 from kilonet_workers.data.forms.class_lists import class_list
 from kilonet_workers.data.forms.entries import Entry
 from kilonet_workers.data.forms.labels import Labels
-from kilonet_workers.data.forms.names import READ_SUFFIXES, counted, kind_of
+from kilonet_workers.data.forms.names import READ_SUFFIXES, describe_kinds, kind_of
 from kilonet_workers.data.forms.patterns import pattern_of
 from kilonet_workers.data.forms.scan import CLASS_LISTS, SHARD_INFO, Scan
 from kilonet_workers.data.location import Location
@@ -39,7 +39,7 @@ def index_shards(scan: Scan, source: str, shards: Sequence[Entry], is_chosen: bo
         for image, label, text in _samples_in(shard, scan.members(shard)):
             scan.builder.add(image.member, labels.number(text, label), image)
     if not len(scan.builder):
-        kinds = counted(Counter(kind_of(name) for name in scan.members(shards[0]))) or "nothing"
+        kinds = describe_kinds(Counter(kind_of(name) for name in scan.members(shards[0]))) or "nothing"
         raise InputError(f"{shards[0]}: holds {kinds}, and its split has no samples of a KEY.jpg with a KEY.cls")
     if not is_chosen:
         refuse_missing(scan, shards, _listed_but_missing(scan, {shard.name for shard in shards}))
