@@ -39,5 +39,5 @@ def resolved(root, message, opening=open_data_set):
 
 def named_contents(split, class_names=None):
     """A split's (image bytes, class name) pairs, sorted."""
-    names = class_names or split.own_class_names()
+    names = class_names or split.class_names()
     return sorted((image, names[label]) for image, label in contents(split))

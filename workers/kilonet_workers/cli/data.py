@@ -15,20 +15,20 @@ from kilonet.images.preprocessing import Decoding
 from kilonet_workers.cli import options
 from kilonet_workers.cli.ranks import join_job
 from kilonet_workers.cli.terminal import complain, say
-from kilonet_workers.data.copies import MOST_SHARED
+from kilonet_workers.data.ambiguity import first_few
 from kilonet_workers.data.discovery import open_splits
-from kilonet_workers.data.doubts import some
+from kilonet_workers.data.duplicates import MAX_LEAKED_SHARE
 from kilonet_workers.data.loading.starting import open_pool
 from kilonet_workers.data.preparing import check as checking
 from kilonet_workers.data.preparing import fetch as fetching
 from kilonet_workers.data.preparing import pack as packing
 from kilonet_workers.data.split import Split
-from kilonet_workers.data.survey import Survey
+from kilonet_workers.data.unused_files import UnusedFiles
 from kilonet_workers.distributed.launch import refuse_launcher
 
 app = typer.Typer(no_args_is_help=True, help="Fetch, check and pack data sets.", rich_markup_mode=None)
 
-_MOST_LISTED = 20
+_MAX_LISTED = 20
 
 Processes = Annotated[
     int | None, typer.Option("--workers", min=0, help="Processes for each rank; by default one for each core.")
@@ -42,12 +42,12 @@ def check(
     """Rebuild the index, decode every image, and report classes, sizes, and unused, bad or duplicate files."""
     refuse_launcher("data check")
     with join_job(None) as job:
-        splits, unused, no_validation = open_splits(path, val, afresh=True)
+        splits, unused, no_validation = open_splits(path, val, rebuild=True)
         _warn(splits.values())
         with open_pool(job, workers) as pool:
             report = checking.check(splits, pool)
     if as_json:
-        options.print_json(asdict(report) | {"bad": list(report.problems), "unused": unused.unused})
+        options.print_json(asdict(report) | {"bad": list(report.problems), "unused": unused.counts})
     else:
         for line in _report_lines(report, unused, no_validation, is_val_named=bool(val)):
             say(line)
@@ -86,7 +86,7 @@ def pack(
             shards = packing.pack(job, splits, out, settings, pool)
         if job.is_first:
             say(f"packed {sum(map(len, splits.values())):,} images into {counted(shards, 'shard')} in {out}")
-            if unused.unused:
+            if unused.counts:
                 say(f"left out {unused}")
 
 
@@ -113,10 +113,10 @@ def _warn(splits: Iterable[Split]) -> None:
 
 
 def _report_lines(
-    report: checking.Report, unused: Survey, no_validation: Sequence[str], is_val_named: bool
+    report: checking.Report, unused: UnusedFiles, no_validation: Sequence[str], is_val_named: bool
 ) -> Iterator[str]:
     """The lines of `data check`'s report."""
-    yield f"{len(report.classes):,} classes: {some(report.classes, 10)}"
+    yield f"{len(report.classes):,} classes: {first_few(report.classes, 10)}"
     for name, split in report.splits.items():
         counts = sorted((count, label) for label, count in split.per_class.items() if count)
         (fewest, smallest), (most, largest) = counts[0], counts[-1]
@@ -128,7 +128,7 @@ def _report_lines(
             f"an imbalance of {split.imbalance:.2f}"
         )
         if empty := [label for label, count in split.per_class.items() if not count]:
-            yield f"  classes without images: {some(empty, 10)}"
+            yield f"  classes without images: {first_few(empty, 10)}"
         for side, sizes in (("width", split.width), ("height", split.height)):
             if sizes:
                 yield f"  {side} {sizes.least:,} to {sizes.most:,}, median {sizes.median:,}"
@@ -139,13 +139,13 @@ def _report_lines(
     yield from _titled_list("bad files", [f"{file}: {problem}" for file, problem in report.problems.items()])
     if len(report.splits) == 2:
         yield from _titled_list("files in both splits", [f"{val} is {train}" for train, val in report.in_both_splits])
-        if len(report.in_both_splits) > MOST_SHARED * report.splits["val"].images and not is_val_named:
-            yield "That is more than a tenth of the validation split, so train will refuse it unless it is given with --val."
+        if len(report.in_both_splits) > MAX_LEAKED_SHARE * report.splits["val"].images and not is_val_named:
+            yield "That is more than a tenth of the validation split, so train will accept it only with --val."
 
 
 def _titled_list(title: str, lines: list[str]) -> Iterator[str]:
     yield ""
     yield f"{title}: {len(lines) or 'none'}"
-    yield from (f"  {line}" for line in lines[:_MOST_LISTED])
-    if len(lines) > _MOST_LISTED:
-        yield f"  and {len(lines) - _MOST_LISTED:,} more, which --json lists"
+    yield from (f"  {line}" for line in lines[:_MAX_LISTED])
+    if len(lines) > _MAX_LISTED:
+        yield f"  and {len(lines) - _MAX_LISTED:,} more, which --json lists"

@@ -78,7 +78,7 @@ class SplitBuilder:
         return Split(source, form, samples, classes, self._folder, self._member_prefix, archives)
 
 
-def measured(split: Split) -> Split:
+def with_digests(split: Split) -> Split:
     """Fills in the missing sizes, and returns the split with its two digests.
 
     `names_digest` covers every name and label. `content_digest` covers every size, and the bytes of up to 1,024

@@ -20,11 +20,11 @@ from kilonet.formats.files import PRIVATE_MODE, publish, publishing
 from kilonet.graph.tensor import ceil_div
 from kilonet.host.cache import CACHE_VARIABLE, cache_folder
 from kilonet.host.storage_faults import StorageError, raise_if_passing
-from kilonet_workers.data.builder import measured
-from kilonet_workers.data.doubts import Doubt
+from kilonet_workers.data.ambiguity import Ambiguity
+from kilonet_workers.data.builder import with_digests
 from kilonet_workers.data.index_file import read_index, write_index
 from kilonet_workers.data.location import Stamp, stamp_of
-from kilonet_workers.data.split import Reading, Split
+from kilonet_workers.data.split import Provenance, Split
 from kilonet_workers.distributed.lease import Lease
 
 # Increase one when a change to the code would index, or convert, the same files differently.
@@ -39,7 +39,7 @@ _INDEX_LOCK_TIMEOUT_S = 600
 _FINE_TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
 
 
-class Watch:
+class WatchedFiles:
     """The files and folders that a cached result depends on, each with its stamp from before it was read."""
 
     def __init__(self) -> None:
@@ -56,22 +56,22 @@ class Watch:
             time.sleep((tick_ns - age_ns) / 1e9)
 
 
-def cached_index(key: object, build: Callable[[Watch], Split], *, afresh: bool = False) -> Split:
+def cached_index(key: object, build: Callable[[WatchedFiles], Split], *, rebuild: bool = False) -> Split:
     """Returns the cached index for `key`, or builds and caches it if any file that it depends on has changed.
 
     `build` adds everything that it reads to the WatchedFiles that it is given.
     """
     path = cache_folder() / "indexes" / f"{_hash(_INDEX_GENERATION, key)}.npz"
-    if not afresh and (split := _load_if_current(path)):
+    if not rebuild and (split := _load_if_current(path)):
         return split
     with _index_lock(path):
-        if not afresh and (split := _load_if_current(path)):
+        if not rebuild and (split := _load_if_current(path)):
             return split
-        split = build(watch := Watch())
+        split = build(watch := WatchedFiles())
         watched = map(split.location, range(0, len(split), ceil_div(len(split), _FILES_WATCHED)))
         loose_files = [location.path for location in watched if not location.member]
         watch.add(*loose_files, *(archive.path for archive in split.archives))
-        split = _with_stamps(split if split.content_digest else measured(split), watch.stamps)
+        split = _with_stamps(split if split.content_digest else with_digests(split), watch.stamps)
         try:
             write_index(path, split, [watch.stamps, _provenance_to_json(split.reading)])
         except StorageError:
@@ -82,7 +82,7 @@ def cached_index(key: object, build: Callable[[Watch], Split], *, afresh: bool =
     return split
 
 
-def cached_value(key: object, build: Callable[[Watch], Any], *, afresh: bool = False) -> Any:
+def cached_value(key: object, build: Callable[[WatchedFiles], Any], *, rebuild: bool = False) -> Any:
     """Like `cached_index`, for any JSON value. The result has always been through JSON, so tuples become lists.
 
     If the cache cannot be written, the value is built each time. `cached_index` has already warned about that.
@@ -90,9 +90,9 @@ def cached_value(key: object, build: Callable[[Watch], Any], *, afresh: bool = F
     path = cache_folder() / "indexes" / f"{_hash(_INDEX_GENERATION, key)}.json"
     with suppress(OSError, ValueError, TypeError):
         value, stamps = json.loads(path.read_bytes())
-        if not afresh and _are_current(stamps):
+        if not rebuild and _are_current(stamps):
             return value
-    content = json.dumps([build(watch := Watch()), watch.stamps])
+    content = json.dumps([build(watch := WatchedFiles()), watch.stamps])
     # No lock is needed: of several writers the last one wins, and a reader takes a partial file for a missing one.
     with suppress(InputError, OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -196,15 +196,15 @@ def _load_if_current(path: Path) -> Split | None:
     return _with_stamps(replace(split, reading=_provenance_from_json(stored)), stamps)
 
 
-def _provenance_to_json(reading: Reading) -> dict[str, Any]:
+def _provenance_to_json(reading: Provenance) -> dict[str, Any]:
     stored = asdict(reading)
-    stored[_AMBIGUITIES_KEY] = stored.pop("doubts")
+    stored[_AMBIGUITIES_KEY] = stored.pop("ambiguities")
     return stored
 
 
-def _provenance_from_json(stored: dict[str, Any]) -> Reading:
-    doubts = [Doubt(*fields) for fields in stored.pop(_AMBIGUITIES_KEY)]
-    return Reading(**stored, doubts=doubts)
+def _provenance_from_json(stored: dict[str, Any]) -> Provenance:
+    ambiguities = [Ambiguity(*fields) for fields in stored.pop(_AMBIGUITIES_KEY)]
+    return Provenance(**stored, ambiguities=ambiguities)
 
 
 def _with_stamps(split: Split, stamps: dict[str, Stamp]) -> Split:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from kilonet.errors import InputError
 from kilonet.formats.files import MAX_CLASSES, index_names
 from kilonet.formats.imagenet import WNID, imagenet_names, plain_name, wnid_meant
-from kilonet_workers.data.doubts import some
+from kilonet_workers.data.ambiguity import first_few
 
 _ORDER_ADVICE = (
     "List them in the model's order, one on each line, in a file for eval's --labels, or for training in a "
@@ -31,24 +31,24 @@ def class_index(text: str, where: str) -> int:
     return int(text)
 
 
-class Translation(NamedTuple):
+class ClassMapping(NamedTuple):
     """How a split's labels map to a model's class indices."""
 
     table: list[int] | None  # for each of a split's labels, the model's index; None if they are such indices already
     is_by_name: bool = False  # whether every class was matched by its name
-    doubt: str = ""  # why the mapping may be wrong
+    ambiguity: str = ""  # why the mapping may be wrong
 
 
-def translation(
+def match_classes(
     classes: Classes, used: Sequence[int], model_names: tuple[str, ...], source: str, is_order_known: bool
-) -> Translation:
+) -> ClassMapping:
     """Maps the labels that a split has `used` to indices into `model_names`, or raises InputError.
 
     If the model's classes are only numbered, `is_order_known` says that the data's class "10" is its output 10.
     """
     is_unnamed = model_names == index_names(len(model_names))
     if is_unnamed and (not classes.names or classes.given_as != "names"):
-        return Translation(None)
+        return ClassMapping(None)
     if not classes.names:
         return _match_bare_indices(used, model_names, source)
     table = _match_by_name(classes.names, model_names, numbers_are_imagenets=classes.given_as == "names")
@@ -56,7 +56,7 @@ def translation(
     if not unknown:
         if is_unnamed and not is_order_known:
             _refuse_ambiguous_order(model_names, source)
-        return Translation(table, is_by_name=True)
+        return ClassMapping(table, is_by_name=True)
     if classes.given_as == "hints" and all(index in (-1, label) for label, index in enumerate(table)):
         # Hugging Face describes ImageNet's classes in words, of which some are changed to tell two cranes apart.
         if (
@@ -64,17 +64,19 @@ def translation(
             and all(map(WNID.match, model_names))
             and list(model_names) == sorted(model_names)
         ):
-            return Translation(None)
+            return ClassMapping(None)
         if len(unknown) == len(used) and all(classes.names[label].isdecimal() for label in used):
             return _match_bare_indices(used, model_names, source)
         if len(unknown) == len(used):
-            problem = f"{source}: none of its classes ({some(unknown)}) is among the model's ({some(model_names)})"
-            return Translation(None, doubt=f"{problem}, so their order is ambiguous. {_ORDER_ADVICE}")
+            problem = (
+                f"{source}: none of its classes ({first_few(unknown)}) is among the model's ({first_few(model_names)})"
+            )
+            return ClassMapping(None, ambiguity=f"{problem}, so their order is ambiguous. {_ORDER_ADVICE}")
     # A model whose classes have no names takes as many named ones in their sorted order, as PyTorch does.
     if is_unnamed and len(unknown) == len(used) and len(model_names) in (len(classes.names), len(used)):
         ranks = {label: rank for rank, label in enumerate(used if len(used) == len(model_names) else range(len(table)))}
         _refuse_ambiguous_order([classes.names[label] for label in ranks], source)
-        return Translation([ranks.get(label, -1) for label in range(len(table))])
+        return ClassMapping([ranks.get(label, -1) for label in range(len(table))])
     remedy = (
         "Those have no names: give the labels as indices, or train with a classes.txt beside the training split"
         if is_unnamed
@@ -82,7 +84,7 @@ def translation(
     )
     raise InputError(
         f"{source}: its class '{unknown[0]}' is not among the {len(model_names)} training classes "
-        f"({some(model_names)}). {remedy}"
+        f"({first_few(model_names)}). {remedy}"
     )
 
 
@@ -101,13 +103,13 @@ def _match_by_name(names: Sequence[str], model_names: Sequence[str], numbers_are
     return table
 
 
-def _match_bare_indices(used: Sequence[int], model_names: tuple[str, ...], source: str) -> Translation:
+def _match_bare_indices(used: Sequence[int], model_names: tuple[str, ...], source: str) -> ClassMapping:
     """Maps labels that have no names. If the model's classes are named "0" to "42", label 7 means the class "7"."""
     if all(map(str.isdecimal, model_names)):
         table = _match_by_name(index_names(max(used) + 1), model_names, numbers_are_imagenets=False)
         if all(table[label] >= 0 for label in used):
-            return Translation(table, is_by_name=True)
-    return Translation(None)
+            return ClassMapping(table, is_by_name=True)
+    return ClassMapping(None)
 
 
 def _refuse_ambiguous_order(names: Sequence[str], source: str) -> None:

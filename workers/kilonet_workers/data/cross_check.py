@@ -10,11 +10,11 @@ from typing import NamedTuple
 from kilonet.errors import InputError
 from kilonet.formats.imagenet import plain_name
 from kilonet.host.text import numbered_lines
+from kilonet_workers.data.ambiguity import Ambiguity, YamlKeys
 from kilonet_workers.data.builder import size_of
-from kilonet_workers.data.doubts import Doubt, Keys
 from kilonet_workers.data.forms.columns import (
     LIKELY_LABELS,
-    Labelled,
+    LabelledRow,
     bit_in,
     clear_label_columns,
     column_name,
@@ -24,34 +24,34 @@ from kilonet_workers.data.forms.columns import (
 )
 from kilonet_workers.data.forms.entries import Entry
 from kilonet_workers.data.forms.lookup import ImageLookup, stem_of
-from kilonet_workers.data.forms.names import CERTAIN_TABLES, LIST_SUFFIXES, role_in_path
+from kilonet_workers.data.forms.names import DEFINITE_TABLE_SUFFIXES, LIST_SUFFIXES, split_role_in_path
 from kilonet_workers.data.forms.scan import DEVKIT_PARTS, named
 from kilonet_workers.data.forms.tables import DELIMITERS, HEAD_ROWS, Table, heading, is_image_name, path_in, read_table
 from kilonet_workers.data.forms.tree import Tree
 from kilonet_workers.data.split import Split
 
 # JSON and MATLAB files have to be parsed whole, so larger ones are skipped.
-_MOST_PARSED_BYTES = 256 << 20
-_MOST_COLUMNS, _MOST_LABEL_COLUMNS = 32, 4
+_MAX_PARSED_BYTES = 256 << 20
+_MAX_COLUMNS, _MAX_LABEL_COLUMNS = 32, 4
 
 
 class _Match(NamedTuple):
     """A table's row, and the sample that it names."""
 
-    row: Labelled
+    row: LabelledRow
     split_name: str
     sample: int
 
 
-def disagreement(tree: Tree, file: Entry, splits: Mapping[str, Split]) -> Doubt | None:
+def cross_check_table(tree: Tree, file: Entry, splits: Mapping[str, Split]) -> Ambiguity | None:
     """Returns an ambiguity if the table contradicts the splits' labels, or may hold labels but cannot be read."""
     splits = {split_name: split for split_name, split in splits.items() if _may_label(tree, file, split_name, split)}
     is_parsed_whole = not file.has_suffix((*LIST_SUFFIXES, ".jsonl"))
-    is_too_large = is_parsed_whole and (size_of(file.location) or 0) > _MOST_PARSED_BYTES
+    is_too_large = is_parsed_whole and (size_of(file.location) or 0) > _MAX_PARSED_BYTES
     if not splits or is_too_large or named([file], DEVKIT_PARTS):
         return None
     # A file that cannot be read is skipped only if nothing suggests that it holds labels.
-    is_likely = file.has_suffix(CERTAIN_TABLES)
+    is_likely = file.has_suffix(DEFINITE_TABLE_SUFFIXES)
     try:
         table = read_table(file, file.location.read())
         is_likely &= not table.header or bool(_with_likely_headings(table))
@@ -60,7 +60,7 @@ def disagreement(tree: Tree, file: Entry, splits: Mapping[str, Split]) -> Doubt 
         with suppress(InputError):
             is_likely = is_likely or _names_images_and_classes(file, splits)
         problem = f"{error}. It may hold labels, so fix it, or leave it out"
-        return Doubt(problem, {"ignore": [tree.pattern_for(file)]}) if is_likely else None
+        return Ambiguity(problem, {"ignore": [tree.pattern_for(file)]}) if is_likely else None
 
 
 def _may_label(tree: Tree, file: Entry, split_name: str, split: Split) -> bool:
@@ -70,15 +70,15 @@ def _may_label(tree: Tree, file: Entry, split_name: str, split: Split) -> bool:
     """
     if split.reading.top and split.reading.top != str(tree.base) and file.path.startswith(f"{split.reading.top}/"):
         return True
-    role = role_in_path(tree.relative(file))
+    role = split_role_in_path(tree.relative(file))
     return role in (None, "mixed", split_name) if split_name == "train" else role in (None, "mixed", split.reading.role)
 
 
-def _compare(tree: Tree, table: Table, splits: Mapping[str, Split]) -> Doubt | None:
+def _compare(tree: Tree, table: Table, splits: Mapping[str, Split]) -> Ambiguity | None:
     """Tries each plausible pair of path and label columns. It is enough that one agrees with the splits."""
-    classes = {split_name: split.own_class_names() for split_name, split in splits.items()}
-    known, doubts = _plain_classes(splits), []
-    may_guess = any(split.reading.doubts for split in splits.values())
+    classes = {split_name: split.class_names() for split_name, split in splits.items()}
+    known, ambiguities = _plain_classes(splits), []
+    may_guess = any(split.reading.ambiguities for split in splits.values())
     for rows, keys in _interpretations(table, known, may_guess):
         matches = [] if _is_class_list(rows) else _matches(rows, splits)
         pairs = [
@@ -93,16 +93,18 @@ def _compare(tree: Tree, table: Table, splits: Mapping[str, Split]) -> Doubt | N
             covered = [name for name, split in splits.items() if _covers(matches, name, split)]
             if split_name in covered and splits[split_name].reading.folders:
                 problem += ". If the table is wrong, move it away or list it under ignore. If it is right"
-                doubts.append(Doubt(problem, dict.fromkeys(covered, {"labels": tree.relative(table.file)} | keys)))
+                ambiguities.append(
+                    Ambiguity(problem, dict.fromkeys(covered, {"labels": tree.relative(table.file)} | keys))
+                )
             else:
                 ignored = {"ignore": [tree.pattern_for(table.file)]}
-                doubts.append(Doubt(f"{problem}. Fix one of them, or leave the table out", ignored))
+                ambiguities.append(Ambiguity(f"{problem}. Fix one of them, or leave the table out", ignored))
         elif matches:
             return None
-    if not doubts and _names_images_and_classes(table.file, splits):
+    if not ambiguities and _names_images_and_classes(table.file, splits):
         problem = f"{table.file}: names images and classes, in columns that are not clear. Give it a header"
-        return Doubt(f"{problem} with path and label, or leave it out", {"ignore": [tree.pattern_for(table.file)]})
-    return next(iter(doubts), None)
+        return Ambiguity(f"{problem} with path and label, or leave it out", {"ignore": [tree.pattern_for(table.file)]})
+    return next(iter(ambiguities), None)
 
 
 def _names_images_and_classes(file: Entry, splits: Mapping[str, Split]) -> bool:
@@ -116,16 +118,16 @@ def _names_images_and_classes(file: Entry, splits: Mapping[str, Split]) -> bool:
     }
     if not any(plain_name(cell) in known for cell in cells if not cell.isdecimal()):
         return False
-    images = [match.row.path for match in _matches([Labelled(0, cell, "") for cell in cells if cell], splits)]
+    images = [match.row.path for match in _matches([LabelledRow(0, cell, "") for cell in cells if cell], splits)]
     # A class list's indices may be some images' names too.
     return len(images) > len(known) or any(not name.isdecimal() and plain_name(name) not in known for name in images)
 
 
-def _interpretations(table: Table, known: set[str], may_guess: bool) -> Iterator[tuple[list[Labelled], Keys]]:
+def _interpretations(table: Table, known: set[str], may_guess: bool) -> Iterator[tuple[list[LabelledRow], YamlKeys]]:
     """Yields the table's rows for each plausible pair of columns, with the dataset.yaml keys that choose that pair."""
 
-    def labelled(path: int, label_of: Callable[[list[str]], str], width: int = 0) -> list[Labelled]:
-        rows = (Labelled(line, cells[path], label_of(cells)) for line, cells in table.rows() if len(cells) > width)
+    def labelled(path: int, label_of: Callable[[list[str]], str], width: int = 0) -> list[LabelledRow]:
+        rows = (LabelledRow(line, cells[path], label_of(cells)) for line, cells in table.rows() if len(cells) > width)
         return [row for row in rows if row.label]
 
     head = table.head()
@@ -138,14 +140,14 @@ def _interpretations(table: Table, known: set[str], may_guess: bool) -> Iterator
     if head and path is not None and (hot := one_hot_columns(table, head, path)):
         yield labelled(path, lambda cells: " ".join(table.header[index] for index in hot if bit_in(cells[index]))), {}
         return
-    columns = range(min(_MOST_COLUMNS, *(len(cells) for _, cells in head)) if head else 0)
+    columns = range(min(_MAX_COLUMNS, *(len(cells) for _, cells in head)) if head else 0)
     names = {name for name in known if not name.isdecimal()}
     with_names = [index for index in columns if any(plain_name(cells[index]) in names for _, cells in head)]
     likely = list(dict.fromkeys([*with_names, *_with_likely_headings(table)]))
     if may_guess and head and path is not None and not likely:
         guess = likeliest_label_column(table, list(table.rows()), path)
         likely = [] if guess is None else [guess]
-    for label in clear_label_columns(table) or likely[:_MOST_LABEL_COLUMNS]:
+    for label in clear_label_columns(table) or likely[:_MAX_LABEL_COLUMNS]:
         for column in set(columns if path is None else [path]) - {label}:
             keys = {"path_column": column_name(table, column)} if path is None else {}
             yield (
@@ -155,14 +157,14 @@ def _interpretations(table: Table, known: set[str], may_guess: bool) -> Iterator
 
 
 def _plain_classes(splits: Mapping[str, Split]) -> set[str]:
-    return {plain_name(name) for split in splits.values() for name in split.own_class_names()}
+    return {plain_name(name) for split in splits.values() for name in split.class_names()}
 
 
 def _with_likely_headings(table: Table) -> list[int]:
     return [index for index, name in enumerate(table.header) if re.search(LIKELY_LABELS, heading(name))]
 
 
-def _is_class_list(rows: Sequence[Labelled]) -> bool:
+def _is_class_list(rows: Sequence[LabelledRow]) -> bool:
     """Whether the rows only number the classes, as in "0,dog". Those numbers may be images' names too."""
     return len({row.label for row in rows}) == len(rows) and all(row.path.isdecimal() for row in rows)
 
@@ -172,7 +174,7 @@ def _covers(matches: Sequence[_Match], split_name: str, split: Split) -> bool:
     return len({match.sample for match in matches if match.split_name == split_name}) == len(split)
 
 
-def _matches(rows: Sequence[Labelled], splits: Mapping[str, Split]) -> list[_Match]:
+def _matches(rows: Sequence[LabelledRow], splits: Mapping[str, Split]) -> list[_Match]:
     """The rows that name exactly one image."""
     ends = [path_in(row.path) for row in rows]
     stems = set(map(stem_of, ends))

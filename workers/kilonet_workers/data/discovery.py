@@ -17,15 +17,15 @@ from kilonet.darknet.data_file import DataFile, is_data_file
 from kilonet.errors import InputError
 from kilonet.formats.imagenet import briefly
 from kilonet.formats.snapshot import DataFingerprint
-from kilonet_workers.data.copies import overlap
-from kilonet_workers.data.doubts import Doubt, UnclearError, some
+from kilonet_workers.data.ambiguity import Ambiguity, AmbiguousDataError, first_few
+from kilonet_workers.data.duplicates import describe_leak
 from kilonet_workers.data.forms.entries import is_clutter, on_disk
 from kilonet_workers.data.forms.indexing import NoSuchSplitError
-from kilonet_workers.data.forms.names import TRAIN, VALIDATION, Words, affixes_of, role_of
+from kilonet_workers.data.forms.names import TRAIN, VALIDATION, SplitAliases, affixes_of, split_role
 from kilonet_workers.data.holdout import Trained, held_out_by, hold_out
 from kilonet_workers.data.source import DataSource
 from kilonet_workers.data.split import Split
-from kilonet_workers.data.survey import Survey
+from kilonet_workers.data.unused_files import UnusedFiles
 
 _HOLDOUT_ADVICE = "give holdout=0.1 to validate on a share of the training images"
 
@@ -50,7 +50,7 @@ class DataSet:
     train: Split
     validation: Split
     class_names: tuple[str, ...]
-    unused: Survey
+    unused: UnusedFiles
     display_names: tuple[str, ...] = ()
     holdout: float = 0.0  # the share that was held out for validation, if any
     held_out: str = ""  # which images those are, as checkpoints store it
@@ -71,7 +71,7 @@ class DataSet:
         train, validation = self.train, self.validation
         counts = f"{len(train):,} images to train, {len(validation):,} to validate"
         yield f"data    {len(self.class_names)} classes, {counts}"
-        yield f"classes {some(map(briefly, self.class_names), 5)}"
+        yield f"classes {first_few(map(briefly, self.class_names), 5)}"
         yield f"train   {train.source}, as {train.form}"
         yield f"val     {validation.source}, as {validation.form}"
         yield f"labels  from {'; and from '.join(dict.fromkeys((train.reading.labels, validation.reading.labels)))}"
@@ -96,11 +96,11 @@ def open_data_set(root: Path, options: Splitting = _DEFAULT_OPTIONS) -> DataSet:
     """
     source = DataSource(root, options.val)
     resumed = options.earlier if options.is_same_run else None
-    with source.explaining():
+    with source.adding_advice():
         # The small split first, so that its faults show before the long scan.
         splits = _validation_unless_held_out(source, options)
         try:
-            splits["train"] = source.open(TRAIN, may_be_the_split=bool(options.val) or not splits)
+            splits["train"] = source.open(TRAIN, root_may_be_split=bool(options.val) or not splits)
         except NoSuchSplitError as error:
             raise source.without_training(error) or error from None
         if not options.is_same_run:
@@ -110,10 +110,10 @@ def open_data_set(root: Path, options: Splitting = _DEFAULT_OPTIONS) -> DataSet:
         data = replace(data, display_names=DataFile.read(root).display_names())
     is_validation_new = "val" in splits and (not resumed or _has_other_validation(resumed, data))
     if is_validation_new:
-        source.refuse(data.validation.reading.doubts)
+        source.refuse(data.validation.reading.ambiguities)
     if not options.is_same_run:
-        source.refuse(data.unused.doubts)
-    if is_validation_new and not options.val and (problem := overlap(data.train, data.validation)):
+        source.refuse(data.unused.ambiguities)
+    if is_validation_new and not options.val and (problem := describe_leak(data.train, data.validation)):
         named = shlex.quote(data.validation.source.replace(": ", "/"))
         raise InputError(f"{problem}. Remove the copies, give holdout=0.1, or if this is intended, give --val {named}")
     return data
@@ -136,38 +136,38 @@ def open_validation(
     if val and holdout:
         raise _val_and_holdout_error(holdout)
     source = DataSource(root, val)
-    with source.explaining():
+    with source.adding_advice():
         whole, split = _open_for_evaluation(source, run, holdout)
         split = split.labelled_as(class_names, is_order_known=is_order_known) if class_names else split
-        source.refuse(split.reading.doubts)
+        source.refuse(split.reading.ambiguities)
         if not split.is_held_out:
-            source.refuse(source.survey({"val": whole}, skips_training=True).doubts)
+            source.refuse(source.find_unused_files({"val": whole}, skips_training=True).ambiguities)
     return split
 
 
 def open_splits(
-    root: Path, val: Path | None = None, *, afresh: bool = False
-) -> tuple[dict[str, Split], Survey, tuple[str, ...]]:
+    root: Path, val: Path | None = None, *, rebuild: bool = False
+) -> tuple[dict[str, Split], UnusedFiles, tuple[str, ...]]:
     """Opens whichever splits exist, for `data check` and `data pack`.
 
     Returns the splits under "train" and "val", with one list of classes; the unused files; and the lines of advice to
     print if there is no validation split.
     """
-    source = DataSource(root, val, afresh=afresh)
+    source = DataSource(root, val, rebuild=rebuild)
     splits, missing = {}, {}
-    with source.explaining():
-        words: Words
-        for words in (VALIDATION, TRAIN):
+    with source.adding_advice():
+        aliases: SplitAliases
+        for aliases in (VALIDATION, TRAIN):
             try:
-                splits[words[0]] = source.open(words, may_be_the_split=bool(val))
+                splits[aliases[0]] = source.open(aliases, root_may_be_split=bool(val))
             except NoSuchSplitError as error:
-                missing[words] = error
+                missing[aliases] = error
         if not splits:
-            words = _split_of_bare_root(root)
+            aliases = _split_of_bare_root(root)
             with suppress(NoSuchSplitError):
-                splits[words[0]] = source.open(words, may_be_the_split=True)
-        unused = source.survey(splits)
-        expects_training = "train" not in splits and (not splits or "image" in unused.unused)
+                splits[aliases[0]] = source.open(aliases, root_may_be_split=True)
+        unused = source.find_unused_files(splits)
+        expects_training = "train" not in splits and (not splits or "image" in unused.counts)
         if expects_training and (refusal := source.without_training(missing[TRAIN], is_needed=not splits)):
             raise refusal
         if train := splits.get("train"):
@@ -175,7 +175,7 @@ def open_splits(
             class_names = _class_names(train)
             if "val" in splits:
                 splits = {"train": train, "val": replace(splits["val"].labelled_as(class_names), classes=train.classes)}
-        source.refuse([*_ambiguities_of(splits), *unused.doubts])
+        source.refuse([*_ambiguities_of(splits), *unused.ambiguities])
     if "val" in splits:
         return splits, unused, ()
     advice = source.without_validation(InputError("There is no validation split"), _HOLDOUT_ADVICE)
@@ -185,16 +185,16 @@ def open_splits(
 def open_images(root: Path) -> Split:
     """Opens the training split, or failing that any images, with or without labels."""
     source = DataSource(root)
-    with source.explaining():
-        for words in (TRAIN, VALIDATION):
+    with source.adding_advice():
+        for aliases in (TRAIN, VALIDATION):
             with suppress(NoSuchSplitError):
-                return source.open(words, needs_labels=False)
-        return source.open(_split_of_bare_root(root), may_be_the_split=True, needs_labels=False)
+                return source.open(aliases, needs_labels=False)
+        return source.open(_split_of_bare_root(root), root_may_be_split=True, needs_labels=False)
 
 
 def _data_set(source: DataSource, splits: Mapping[str, Split], options: Splitting) -> DataSet:
     """Builds the data set from the opened splits, holding images out if there is no validation split."""
-    class_names, unused = _class_names(splits["train"]), source.survey(splits)
+    class_names, unused = _class_names(splits["train"]), source.find_unused_files(splits)
     if "val" in splits:
         return DataSet(splits["train"], splits["val"].labelled_as(class_names), class_names, unused)
     earlier, is_same_run = options.earlier, options.is_same_run
@@ -249,7 +249,7 @@ def _allowed_holdout(earlier: Trained, options: Splitting) -> float:
 def _open_for_evaluation(source: DataSource, run: Trained | None, holdout: float | None) -> tuple[Split, Split]:
     """Returns a whole split and the part of it to evaluate on, which differ only for a holdout."""
     if holdout:
-        whole = source.open(TRAIN, may_be_the_split=True)
+        whole = source.open(TRAIN, root_may_be_split=True)
         share = _allowed_holdout(run, Splitting(holdout=holdout)) if run else holdout
         is_same_run = bool(run and run.holdout == share and held_out_by(whole, run))
         return whole, hold_out(whole, share, run, is_same_run=is_same_run).held
@@ -258,30 +258,30 @@ def _open_for_evaluation(source: DataSource, run: Trained | None, holdout: float
         return whole, whole
     if run and run.holdout and holdout is None:
         with suppress(InputError):  # a test set need not be fit for training
-            if held := held_out_by(whole := source.open(TRAIN, may_be_the_split=True), run):
+            if held := held_out_by(whole := source.open(TRAIN, root_may_be_split=True), run):
                 return whole, held
     try:
-        whole = source.open(VALIDATION, may_be_the_split=True)
+        whole = source.open(VALIDATION, root_may_be_split=True)
     except NoSuchSplitError as error:
         if holdout != 0:
             raise source.without_validation(error, "give holdout=0 to score the training images") from None
-        whole = source.open(TRAIN, may_be_the_split=True)
+        whole = source.open(TRAIN, root_may_be_split=True)
     return whole, whole
 
 
 def _class_names(train: Split) -> tuple[str, ...]:
-    if len(class_names := train.own_class_names()) < 2:
+    if len(class_names := train.class_names()) < 2:
         problem = f"{train.source}: has one class, '{class_names[0]}', and a classifier needs two or more"
-        raise UnclearError(problem, is_of_layout=True)
+        raise AmbiguousDataError(problem, about_layout=True)
     return class_names
 
 
-def _ambiguities_of(splits: Mapping[str, Split]) -> list[Doubt]:
-    return [doubt for split in splits.values() for doubt in split.reading.doubts]
+def _ambiguities_of(splits: Mapping[str, Split]) -> list[Ambiguity]:
+    return [ambiguity for split in splits.values() for ambiguity in split.reading.ambiguities]
 
 
-def _split_of_bare_root(root: Path) -> Words:
+def _split_of_bare_root(root: Path) -> SplitAliases:
     """Which split a root without splits counts as: training, unless it is named as a validation or test split."""
     entry = on_disk(root.absolute())
-    is_test_split = role_of(entry.stem) == "test" and len(affixes_of(entry.stem)) < 2
-    return VALIDATION if entry.split_word in VALIDATION or is_test_split else TRAIN
+    is_test_split = split_role(entry.stem) == "test" and len(affixes_of(entry.stem)) < 2
+    return VALIDATION if entry.split_alias in VALIDATION or is_test_split else TRAIN

@@ -15,7 +15,7 @@ from kilonet.graph.tensor import HostArray
 from kilonet.images.decoding import HEIC_SUFFIXES
 from kilonet_workers.data.builder import names_digest
 from kilonet_workers.data.cache import cached_value
-from kilonet_workers.data.copies import copy_groups
+from kilonet_workers.data.duplicates import duplicate_groups
 from kilonet_workers.data.split import Samples, Split
 
 # Checkpoints store one for each held-out image, in a header that safetensors limits to 100 MB.
@@ -122,7 +122,7 @@ def _choose_by_name(split: Split, names: HostArray, share: float, is_allowed: Ho
 
     Identical files are chosen as one group, by the shortest of their names.
     """
-    groups, labels = copy_groups(split), split.labels
+    groups, labels = duplicate_groups(split), split.labels
     order = np.lexsort((names, np.diff(split.samples.name_ends.astype(np.int64), prepend=0), groups))
     _, starts, sorted_groups = np.unique(groups[order], return_index=True, return_inverse=True)
     representatives, group_of = order[starts], np.empty(len(split), np.intp)

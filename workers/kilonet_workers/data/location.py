@@ -27,7 +27,7 @@ def stamp_of(status: os.stat_result) -> Stamp:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-def changed(path: str) -> StorageError:
+def changed_error(path: str) -> StorageError:
     """The error for a file that changed under a job. The next job rebuilds the index and compares the data."""
     return StorageError(
         f"{path}: has changed since the job began; if it is the same data, run the command again to resume"
@@ -93,13 +93,13 @@ class Location(NamedTuple):
         finally:
             os.close(descriptor)
         if self.stamp and stamp_of(status) != self.stamp:
-            raise changed(self.path)
+            raise changed_error(self.path)
         # A new hard link or mode changes only the ctime, which does not count.
         was_touched = 0 < self.opened_ns < status.st_ctime_ns
         if was_touched and (
             self.opened_ns < status.st_mtime_ns <= status.st_ctime_ns or file_size(status) != self.size
         ):
-            raise changed(self.path)
+            raise changed_error(self.path)
 
     def _read(self, descriptor: int) -> bytes:
         size = self.size if self.member else file_size(os.fstat(descriptor))

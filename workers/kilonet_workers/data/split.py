@@ -9,8 +9,8 @@ import numpy as np
 from kilonet.errors import InputError
 from kilonet.formats.files import index_names
 from kilonet.graph.tensor import HostArray
-from kilonet_workers.data.classes import Classes, translation
-from kilonet_workers.data.doubts import Doubt
+from kilonet_workers.data.ambiguity import Ambiguity
+from kilonet_workers.data.classes import Classes, match_classes
 from kilonet_workers.data.location import Location, Stamp
 
 # The `archive_numbers` entry of a sample that is a file of its own.
@@ -38,7 +38,7 @@ class Samples(NamedTuple):
 
 
 @dataclass
-class Reading:
+class Provenance:
     """How a split was read: which files and dataset.yaml keys were used, and what was ambiguous.
 
     Paths are as `Entry.path` gives them. The cached index stores these fields by name.
@@ -52,7 +52,7 @@ class Reading:
     archives: list[str] = field(default_factory=list)  # the archives that were treated as folders
     unused: dict[str, int] = field(default_factory=dict)  # counts of the skipped files in `folders`, by kind
     keys: list[str] = field(default_factory=list)  # the dataset.yaml keys that had an effect
-    doubts: list[Doubt] = field(default_factory=list)
+    ambiguities: list[Ambiguity] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Split:
     content_digest: str = ""
     warnings: tuple[str, ...] = ()
     # The fields from here on are not in an index file's header.
-    reading: Reading = field(default_factory=Reading)
+    reading: Provenance = field(default_factory=Provenance)
     is_packed: bool = False
     is_held_out: bool = False
     stamps: dict[str, Stamp] = field(default_factory=dict)  # of its archives, by path, from before they were read
@@ -107,7 +107,7 @@ class Split:
         member, stamp = self.member_prefix + name, self.stamps.get(archive.path)
         return Location(archive.path, offset, size, member, archive.origin, archive.is_zipped, stamp)
 
-    def own_class_names(self) -> tuple[str, ...]:
+    def class_names(self) -> tuple[str, ...]:
         """The split's class names by label, or "0", "1", ... if its classes have no names."""
         return self.classes.names or index_names(int(self.labels.max()) + 1)
 
@@ -119,13 +119,13 @@ class Split:
         try:
             return self._relabelled(class_names, is_order_known)
         except InputError:
-            if self.reading.doubts:  # the likelier cause
-                raise self.reading.doubts[0].as_error() from None
+            if self.reading.ambiguities:  # the likelier cause
+                raise self.reading.ambiguities[0].as_error() from None
             raise
 
     def _relabelled(self, class_names: tuple[str, ...], is_order_known: bool) -> "Split":
         used = np.unique(self.labels).tolist()
-        table, is_by_name, problem = translation(self.classes, used, class_names, self.source, is_order_known)
+        table, is_by_name, problem = match_classes(self.classes, used, class_names, self.source, is_order_known)
         labels = self.labels if table is None else np.array(table, np.int32)[self.labels]
         if (out_of_range := np.flatnonzero(labels >= len(class_names))).size:
             sample, label = self.location(out_of_range[0]), labels[out_of_range[0]]
@@ -134,8 +134,10 @@ class Split:
         if class_names == index_names(len(class_names)) and table and self.classes.names and not is_by_name:
             warnings += (f"the model's classes have no names, so they are taken to be those of {self.source}, sorted",)
         samples = self.samples._replace(labels=labels)
-        doubts = [doubt for doubt in self.reading.doubts if not (is_by_name and doubt.is_of_classes)]
+        ambiguities = [
+            ambiguity for ambiguity in self.reading.ambiguities if not (is_by_name and ambiguity.about_classes)
+        ]
         if problem:
-            doubts.append(Doubt(problem))
-        reading = replace(self.reading, doubts=doubts)
+            ambiguities.append(Ambiguity(problem))
+        reading = replace(self.reading, ambiguities=ambiguities)
         return replace(self, samples=samples, classes=Classes(class_names), warnings=warnings, reading=reading)

@@ -6,7 +6,7 @@ import numpy as np
 
 from kilonet.graph.tensor import ceil_div
 from kilonet_workers.data.cache import stamps_of
-from kilonet_workers.data.location import changed
+from kilonet_workers.data.location import changed_error
 from kilonet_workers.data.split import Split
 
 # How many files of each split are checked, besides one of each class. Training waits for this at every save.
@@ -25,7 +25,7 @@ class SpotCheck:
         """Raises StorageError if a sampled file has changed. A missing file is left for the loader to report."""
         for path, first, now in zip(self._paths, self._first_stamps, stamps_of(self._paths), strict=True):
             if now and now[:2] != first[:2]:
-                raise changed(path)
+                raise changed_error(path)
 
 
 def _watched(split: Split) -> list[int]:

@@ -42,7 +42,7 @@ def class_list(scan: Scan, pattern: str | None) -> ClassList | None:
         names = [wnid[0] if (wnid := WNID.match(name)) else name for name in names]
     if _numbered(names):
         problem = f"{file}: seems to number its classes, as in '{names[-1]}'. To read those numbers as their indices"
-        scan.doubt(problem, {"classes": scan.tree.relative(file)})
+        scan.flag_ambiguity(problem, {"classes": scan.tree.relative(file)})
     return _checked(ClassList(str(file), tuple(names), path=scan.tree.relative(file)))
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from kilonet.errors import InputError
-from kilonet_workers.data.doubts import Keys, UnclearError, some
+from kilonet_workers.data.ambiguity import AmbiguousDataError, YamlKeys, first_few
 from kilonet_workers.data.forms.entries import Entry
-from kilonet_workers.data.forms.names import as_file_name, role_of
+from kilonet_workers.data.forms.names import as_file_name, split_role
 from kilonet_workers.data.forms.scan import Scan
 from kilonet_workers.data.forms.tables import (
     LABEL_HEADINGS,
@@ -29,7 +29,7 @@ _NOT_LABELS = r"width|height|(roi|b?box|bbox).*|[xy](\d|min|max)|(image)?id|inde
 _MORE_THAN_A_LABEL = re.compile(r".*\s(train|val|valid|test|-?[\d.]+)(\s.*)?|\d+\s+\D.*")
 
 
-class Labelled(NamedTuple):
+class LabelledRow(NamedTuple):
     """A table's row, reduced to its line number, image path and label."""
 
     line: int
@@ -110,20 +110,20 @@ class Columns:
         content, named = scan.read(file), [name for name in (path, label) if name]
         self.table = table = read_table(file, content, by_position=bool(named), named=named)
         if not (head := table.head()):
-            raise UnclearError(
-                f"{file}: has no row of an image" if content.strip() else f"{file}: is empty", is_of_layout=True
+            raise AmbiguousDataError(
+                f"{file}: has no row of an image" if content.strip() else f"{file}: is empty", about_layout=True
             )
         found = self._column_index(path) if path else path_column(table, head)
         if found is None:
-            raise UnclearError(
-                f"{file}: it is not clear which of its columns names the images: {self._header_text}", is_of_layout=True
+            raise AmbiguousDataError(
+                f"{file}: it is not clear which of its columns names the images: {self._header_text}", about_layout=True
             )
         self._path = found
         self._other_label_columns: list[int] = []  # further columns with a label's name
         self._label_of, self.origin = self._labeller(head, label)
         self._filters = {self._column_index(key): set(values) for key, values in (scan.setting("where") or {}).items()}
 
-    def rows(self) -> Iterator[Labelled]:
+    def rows(self) -> Iterator[LabelledRow]:
         """Yields the rows that pass the dataset.yaml's `where` filter."""
         suffix = self._scan.setting("suffix") or ""
         suffix = f".{suffix}" if suffix.isalnum() else suffix
@@ -139,17 +139,17 @@ class Columns:
             if suffix and not path.lower().endswith(suffix.lower()):
                 path += suffix
             try:
-                yield Labelled(line, as_file_name(path_in(path)), label)
+                yield LabelledRow(line, as_file_name(path_in(path)), label)
             except UnicodeError:
                 raise InputError(f"{self.file}, line {line}: its path is not text") from None
 
-    def doubt_other_columns(self, labels: Sequence[str]) -> None:
+    def flag_other_columns(self, labels: Sequence[str]) -> None:
         """Flags columns that would change the result. Call it after reading, with the distinct labels."""
         if self.table.header:
             self._flag_other_label_columns()
             self._flag_split_columns()
         elif labels and self.table.is_spaced and all(map(_MORE_THAN_A_LABEL.fullmatch, labels)):
-            self._scan.doubt(
+            self._scan.flag_ambiguity(
                 f"{self.file}: '{labels[0][:40]}' looks like a label and more. If it is one name, put a tab before it. "
                 "If the label is its first word",
                 {"path_column": 1, "label_column": 2},
@@ -157,7 +157,7 @@ class Columns:
 
     @property
     def _header_text(self) -> str:
-        return some(self.table.header, 12)
+        return first_few(self.table.header, 12)
 
     def _column_index(self, name: str) -> int:
         """The index of a column that the dataset.yaml gives by name, or by position from 1."""
@@ -191,12 +191,14 @@ class Columns:
 
     def _guess_label_column(self) -> int:
         if (guess := likeliest_label_column(self.table, list(self.table.rows()), self._path)) is None:
-            raise UnclearError(f"{self.file}: has no column of labels, only {self._header_text}", is_of_layout=True)
+            raise AmbiguousDataError(
+                f"{self.file}: has no column of labels, only {self._header_text}", about_layout=True
+            )
         name = column_name(self.table, guess)
         problem = (
             f"{self.file}: it is not clear which of its columns holds the labels: {self._header_text}. If it is {name}"
         )
-        self._scan.doubt(problem, {"label_column": name})
+        self._scan.flag_ambiguity(problem, {"label_column": name})
         return guess
 
     def _refuse_blank(self, line: int) -> str:
@@ -204,10 +206,10 @@ class Columns:
 
     def _only_other_cell(self, line: int, cells: list[str]) -> str:
         if len(cells) > 2:
-            raise UnclearError(
+            raise AmbiguousDataError(
                 f"{self.file}, line {line}: has {len(cells)} cells, and no header says which is the label",
                 {"path_column": 1, "label_column": 2},
-                is_of_layout=True,
+                about_layout=True,
             )
         return cells[1] if len(cells) > 1 else ""
 
@@ -220,7 +222,7 @@ class Columns:
                 "class, and should hold 0 or 1"
             )
         if len(marked := [header[index] for index in columns if bit_in(cells[index])]) != 1:
-            found = some(marked) or "no class"
+            found = first_few(marked) or "no class"
             raise InputError(f"{self.file}, line {line}: marks {found}, and an image needs a 1 under just one class")
         return marked[0]
 
@@ -233,7 +235,7 @@ class Columns:
                     column_name(self.table, index) for index in (clear_label_columns(self.table)[0], other_column)
                 )
                 problem = f"{self.file}: its columns {first} and {second} give different classes. To take {first}"
-                self._scan.doubt(problem, {"label_column": first})
+                self._scan.flag_ambiguity(problem, {"label_column": first})
 
     def _flag_split_columns(self) -> None:
         """Flags a column such as "split" or "is_valid" that divides the rows, unless `where` already filters them."""
@@ -244,15 +246,15 @@ class Columns:
                 values = {cells[index] for _, cells in self.table.rows()}
                 if splits := self._split_filters(name, values):
                     problem = f"{self.file}: its column {name} assigns the rows to splits"
-                    self._scan.doubt(f"{problem}. To take each split's own rows", splits)
+                    self._scan.flag_ambiguity(f"{problem}. To take each split's own rows", splits)
 
-    def _split_filters(self, name: str, values: set[str]) -> Keys | None:
+    def _split_filters(self, name: str, values: set[str]) -> YamlKeys | None:
         """The `train` and `val` keys that filter on this column, or None if its values do not name two splits."""
-        if marks := role_of(heading(name).removeprefix("is")):
+        if marks := split_role(heading(name).removeprefix("is")):
             rest = "val" if marks == "train" else "train"
             roles = {value: marks if bit_in(value) else rest for value in values if bit_in(value) is not None}
         else:
-            roles = {value: role for value in values if (role := role_of(value))}
+            roles = {value: role for value in values if (role := split_role(value))}
         by_role = {role: sorted(value for value in roles if roles[value] == role) for role in ("train", "val", "test")}
         if not by_role["train"] or not (others := by_role["val"] or by_role["test"]):
             return None

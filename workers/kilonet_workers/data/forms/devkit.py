@@ -22,7 +22,7 @@ def read_devkit(scan: Scan) -> tuple[str, list[str], set[str]] | None:
 
     Returns None if there is no devkit near the split.
     """
-    parts = [part for entry in scan.nearby for part in _parts(scan, entry, _DEPTH, named([entry], DEVKITS) != [])]
+    parts = [part for entry in scan.sidecars for part in _parts(scan, entry, _DEPTH, named([entry], DEVKITS) != [])]
     truth = next((part for part in parts if part[0].lower().endswith("truth.txt")), None)
     synsets = next((part for part in parts if not part[0].lower().endswith("truth.txt")), None)
     if truth is None:

@@ -52,7 +52,7 @@ class Entry(NamedTuple):
         return f"{where.origin}/{where.member}" if where.member else where.path
 
     @property
-    def leads_upwards(self) -> bool:
+    def links_to_ancestor(self) -> bool:
         """Whether it is a symbolic link to one of its own ancestors."""
         path = Path(self.location.path)
         return self.members is None and path.is_symlink() and path.parent.resolve().is_relative_to(path.resolve())
@@ -81,7 +81,7 @@ class Entry(NamedTuple):
         return self.name if self.is_folder else re.sub(r"(\.tar)?\.[^.]*$", "", self.name, flags=re.IGNORECASE)
 
     @property
-    def split_word(self) -> str | None:
+    def split_alias(self) -> str | None:
         """The last word in the name that names a split, or None.
 
         It is the last because the data set's own name comes first: train-stations-val-00.tar gives "val".

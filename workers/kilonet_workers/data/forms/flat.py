@@ -7,21 +7,21 @@ from typing import NamedTuple
 
 from kilonet.errors import InputError
 from kilonet.formats.imagenet import WNID
-from kilonet_workers.data.doubts import UnclearError
+from kilonet_workers.data.ambiguity import AmbiguousDataError
 from kilonet_workers.data.forms.class_lists import class_list
-from kilonet_workers.data.forms.columns import Columns, Labelled, has_clear_labels, path_column
+from kilonet_workers.data.forms.columns import Columns, LabelledRow, has_clear_labels, path_column
 from kilonet_workers.data.forms.devkit import read_devkit
 from kilonet_workers.data.forms.entries import Entry
 from kilonet_workers.data.forms.labels import Labels
-from kilonet_workers.data.forms.lists import doubt_gaps
+from kilonet_workers.data.forms.lists import flag_label_gaps
 from kilonet_workers.data.forms.lookup import ImageLookup, stem_of
-from kilonet_workers.data.forms.names import CERTAIN_TABLES, role_in_path, role_of
+from kilonet_workers.data.forms.names import DEFINITE_TABLE_SUFFIXES, split_role, split_role_in_path
 from kilonet_workers.data.forms.path_labels import class_in_name
 from kilonet_workers.data.forms.scan import CLASS_LISTS, LABEL_TABLES, Scan
 from kilonet_workers.data.forms.tables import Table, heading, is_image_name, read_table
 from kilonet_workers.data.split import Split
 
-_MOST_TABLES_TRIED = 32
+_MAX_TABLES_TRIED = 32
 
 Images = Sequence[tuple[str, Entry]]  # each with its name in the split
 
@@ -46,24 +46,26 @@ def index_flat(scan: Scan, root: Entry, images: Images) -> Split:
         return _index_with_labels(scan, root, images, _NamedLabels("their names", names, set()))
     if not scan.is_training and (named_labels := _from_imagenet_table(scan, images) or _from_devkit(scan, images)):
         return _index_with_labels(scan, root, images, named_labels)
-    if tables := tables_for(scan, [root, *scan.homes], images):
+    if tables := tables_for(scan, [root, *scan.parents], images):
         if len(tables) > 1:
-            keys = {scan.split_word: {"labels": scan.tree.relative(tables[0])}}
-            raise UnclearError(f"{root}: both {tables[0]} and {tables[1]} could label it. To take the first", keys)
+            keys = {scan.split_name: {"labels": scan.tree.relative(tables[0])}}
+            raise AmbiguousDataError(
+                f"{root}: both {tables[0]} and {tables[1]} could label it. To take the first", keys
+            )
         return _index_with_table(scan, root, images, tables[0])
     # A table that cannot be read is the likelier cause, so these are read only to raise their errors.
     for file in scan.tree.listing(root):
-        if file.may_hold_labels and file.has_suffix(CERTAIN_TABLES):
+        if file.may_hold_labels and file.has_suffix(DEFINITE_TABLE_SUFFIXES):
             Columns(scan, file)
-    for file in (file for home in scan.homes[:1] for file in scan.tree.listing(home)):
-        if file.may_hold_labels and file.has_suffix(CERTAIN_TABLES):
+    for file in (file for parent in scan.parents[:1] for file in scan.tree.listing(parent)):
+        if file.may_hold_labels and file.has_suffix(DEFINITE_TABLE_SUFFIXES):
             read_table(file, file.location.read()).head()
     elsewhere = "a table of their labels"
     if not scan.is_training:
         elsewhere += ", such as ILSVRC2012_devkit_t12.tar.gz, LOC_val_solution.csv or val_annotations.txt"
-    raise UnclearError(
+    raise AmbiguousDataError(
         f"{images[0][1]}: has no label. Put each image in a folder named after its class, or beside them {elsewhere}",
-        is_of_layout=True,
+        about_layout=True,
     )
 
 
@@ -118,8 +120,8 @@ def tables_for(scan: Scan, folders: Sequence[Entry], images: Images) -> list[Ent
     """
     stems, ranked = {stem_of(name) for name, _ in images}, []
     for distance, folder in enumerate(folders):
-        for file in [entry for entry in scan.tree.listing(folder) if entry.may_hold_labels][:_MOST_TABLES_TRIED]:
-            role = role_of(file.stem)
+        for file in [entry for entry in scan.tree.listing(folder) if entry.may_hold_labels][:_MAX_TABLES_TRIED]:
+            role = split_role(file.stem)
             if role in (scan.reading.role, None) and (table := _if_it_names_some(file, stems, is_marked=bool(role))):
                 ranked.append(((not has_clear_labels(table), distance, not role), file))
         if any(not rank[0] for rank, _ in ranked):
@@ -144,25 +146,25 @@ def _if_it_names_some(file: Entry, stems: set[str], is_marked: bool) -> Table | 
 
 def _index_with_table(scan: Scan, root: Entry, images: Images, file: Entry) -> Split:
     columns, labels = Columns(scan, file), Labels(scan, class_list(scan, CLASS_LISTS))
-    found: dict[int, Labelled] = {}
+    found: dict[int, LabelledRow] = {}
     for index, row in _rows_for(scan, root, images, columns):
         if (earlier := found.setdefault(index, row)).label != row.label:
             problem = f"labels {row.path} as {row.label}, but line {earlier.line} as {earlier.label}"
             raise InputError(f"{file}, line {row.line}: {problem}, and an image has one class")
     for index, (name, image) in enumerate(images):
         if index not in found or not found[index].label:
-            keys = {scan.split_word: {"path": scan.tree.relative(file), "images": scan.tree.relative(root)}}
-            raise UnclearError(
+            keys = {scan.split_name: {"path": scan.tree.relative(file), "images": scan.tree.relative(root)}}
+            raise AmbiguousDataError(
                 f"{image}: has no label in {file}. Give it one, or take only the images listed there", keys
             )
         scan.builder.add(name, labels.number(found[index].label, file, found[index].line), image.location)
-    columns.doubt_other_columns(list(labels.numbers))
+    columns.flag_other_columns(list(labels.numbers))
     split = labels.finish(str(root), f"images labelled by {file}", columns.origin)
-    doubt_gaps(scan, split)
+    flag_label_gaps(scan, split)
     return split
 
 
-def _rows_for(scan: Scan, root: Entry, images: Images, columns: Columns) -> Iterator[tuple[int, Labelled]]:
+def _rows_for(scan: Scan, root: Entry, images: Images, columns: Columns) -> Iterator[tuple[int, LabelledRow]]:
     """Yields each row that names one of `images`, with that image's index.
 
     A table that all the splits share also has rows for the other splits' images, which are skipped.
@@ -186,12 +188,12 @@ def _rows_for(scan: Scan, root: Entry, images: Images, columns: Columns) -> Iter
 
 def _images_elsewhere(scan: Scan, root: Entry, table: Entry) -> Iterator[Entry]:
     """The images outside this split that a table which is shared between splits could also refer to."""
-    home = next((home for home in scan.homes if table.path.startswith(f"{home.path}/")), None)
-    if home and not role_of(table.stem) and not table.path.startswith(f"{root.path}/"):
-        for entry in scan.tree.files_below(home):
+    parent = next((parent for parent in scan.parents if table.path.startswith(f"{parent.path}/")), None)
+    if parent and not split_role(table.stem) and not table.path.startswith(f"{root.path}/"):
+        for entry in scan.tree.files_below(parent):
             if is_image_name(entry.name) and not entry.path.startswith(f"{root.path}/"):
                 yield entry
 
 
 def _role_below(scan: Scan, image: Entry) -> str | None:
-    return role_in_path(scan.tree.relative(image).rpartition("/")[0])
+    return split_role_in_path(scan.tree.relative(image).rpartition("/")[0])

@@ -8,8 +8,8 @@ import numpy as np
 from kilonet.errors import InputError
 from kilonet.formats.files import MAX_CLASSES
 from kilonet.formats.imagenet import WNID, composed
+from kilonet_workers.data.ambiguity import AmbiguousDataError, first_few
 from kilonet_workers.data.classes import Classes, class_index
-from kilonet_workers.data.doubts import UnclearError, some
 from kilonet_workers.data.forms.class_lists import ClassList
 from kilonet_workers.data.forms.scan import Scan
 from kilonet_workers.data.split import Split
@@ -72,7 +72,7 @@ class Labels:
                 problem = (
                     f"{where}: has {kind}, '{text[:40]}', but {first} has {kinds[0]}. Fix it, or take all as names"
                 )
-                raise UnclearError(problem, {"label_type": "name"})
+                raise AmbiguousDataError(problem, {"label_type": "name"})
         return "index" if "an index" in kinds else "name"
 
     def _as_sorted_names(self) -> tuple[Classes, list[int]]:
@@ -108,7 +108,9 @@ class Labels:
                 # pandas writes 3.0 once a column has had a gap.
                 indices.append(class_index(re.sub(r"(?<=\d)\.0+$", "", text), where) - first)
             except InputError as error:
-                raise UnclearError(f"{error}. Fix it, or take the labels as names", {"label_type": "name"}) from None
+                raise AmbiguousDataError(
+                    f"{error}. Fix it, or take the labels as names", {"label_type": "name"}
+                ) from None
             if indices[-1] < 0:
                 raise InputError(f"{where}: has label {text}, but the first class's index is {first}")
         if not listed:
@@ -117,7 +119,7 @@ class Labels:
             where, last = self._first_seen[indices.index(highest)], first + len(listed.names) - 1
             problem = f"{where}: has label {first + highest}, but the class list names only {first} to {last}"
             if not first and min(indices) > 0 and highest == len(listed.names):
-                raise UnclearError(f"{problem}. If the labels count from 1", {"first_index": 1})
+                raise AmbiguousDataError(f"{problem}. If the labels count from 1", {"first_index": 1})
             raise InputError(f"{problem}. Complete {listed.source}")
         return Classes(listed.names, "list"), indices
 
@@ -136,11 +138,11 @@ class Labels:
         if clashes:
             one, other = clashes[0]
             where = self._first_seen[self.numbers[other]] if other in self.numbers else self._first_seen[0]
-            self._scan.doubt(
+            self._scan.flag_ambiguity(
                 f"{where}: the classes '{other}' and '{one}' differ only in letter case or spaces. Spell them "
                 "alike, or list the classes: one spelling makes them one class, and both make them two",
                 {"classes": sorted(merged.values())},
-                is_of_classes=True,
+                about_classes=True,
             )
 
     def _flag_empty_classes(self, listed: ClassList, indices: list[int]) -> None:
@@ -153,8 +155,8 @@ class Labels:
         used = set(indices)
         empty = [name for index, name in enumerate(listed.names) if index not in used and not WNID.match(name)]
         if empty and used and self._scan.is_training:
-            self._scan.doubt(
-                f"{listed.source}: lists {some(repr(name) for name in empty)}, of which there is no training image. "
+            self._scan.flag_ambiguity(
+                f"{listed.source}: lists {first_few(map(repr, empty))}, of which there is no training image. "
                 "Fix the list, or keep it as it is",
                 {"classes": listed.path},
             )

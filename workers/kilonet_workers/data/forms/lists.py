@@ -14,10 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from kilonet.errors import InputError
+from kilonet_workers.data.ambiguity import AmbiguousDataError, first_few
 from kilonet_workers.data.builder import size_of
-from kilonet_workers.data.doubts import UnclearError, some
 from kilonet_workers.data.forms.class_lists import ClassList, class_list
-from kilonet_workers.data.forms.columns import Columns, Labelled
+from kilonet_workers.data.forms.columns import Columns, LabelledRow
 from kilonet_workers.data.forms.entries import Entry, on_disk
 from kilonet_workers.data.forms.labels import Labels
 from kilonet_workers.data.forms.lookup import ImageLookup
@@ -29,10 +29,10 @@ from kilonet_workers.data.forms.names import (
     holds_annotations,
     is_container,
     kind_of,
-    role_of,
+    split_role,
 )
 from kilonet_workers.data.forms.path_labels import PathLabels, class_in_name
-from kilonet_workers.data.forms.scan import CLASS_LISTS, DARKNET_LABELS, Scan, unread_advice
+from kilonet_workers.data.forms.scan import CLASS_LISTS, DARKNET_LABELS, Scan, unsupported_advice
 from kilonet_workers.data.forms.tables import HEAD_ROWS, is_image_name
 from kilonet_workers.data.location import Location
 from kilonet_workers.data.split import Split
@@ -67,25 +67,25 @@ def index_list(scan: Scan, file: Entry, bases: Sequence[Entry] = (), listed: Cla
         hashes.append(hash(name))
         scan.builder.add(name, labels.number(text, file, row.line), location)
     if not has_labels and not listed and len(labels.numbers) < 2 and scan.needs_labels:
-        raise UnclearError(
-            f"{file}: gives no labels. Put an index after each path, or a labels.txt beside the list", is_of_layout=True
+        raise AmbiguousDataError(
+            f"{file}: gives no labels. Put an index after each path, or a labels.txt beside the list", about_layout=True
         )
-    columns.doubt_other_columns(list(labels.numbers) if has_labels else [])
+    columns.flag_other_columns(list(labels.numbers) if has_labels else [])
     origin = columns.origin if has_labels else f"the {'names' if pattern else 'paths'} in {file}"
     form = "a table" if columns.table.header else "a list"
     split = labels.finish(str(file), form, origin, None if has_labels else "name", folders.names)
     _flag_conflicting_labels(scan, split, hashes)
     if columns.table.header:
-        doubt_gaps(scan, split)
+        flag_label_gaps(scan, split)
     return split
 
 
-def doubt_gaps(scan: Scan, split: Split) -> None:
+def flag_label_gaps(scan: Scan, split: Split) -> None:
     """Flags numeric training labels with gaps, such as 1, 2 and 5, which may be names and not indices."""
     may_be_names = scan.is_training and split.classes.given_as != "list" and "label_type" not in scan.keys
     if may_be_names and (empty := np.flatnonzero(np.bincount(split.labels) == 0).tolist()):
-        scan.doubt(
-            f"{split.source}: as indices, its labels would make classes with no images: {some(empty)}. With "
+        scan.flag_ambiguity(
+            f"{split.source}: as indices, its labels would make classes with no images: {first_few(empty)}. With "
             "label_type: index they are kept. To take the numbers as the classes' names",
             {"label_type": "name"},
         )
@@ -97,7 +97,7 @@ def _flag_conflicting_labels(scan: Scan, split: Split, hashes: "array[int]") -> 
     clashes = (np.diff(names[order]) == 0) & (np.diff(split.labels[order]) != 0)
     if clashes.any():
         index = int(order[clashes.argmax()])
-        scan.doubt(
+        scan.flag_ambiguity(
             f"{split.source}: gives {split.name(index)} several labels, and an image has one class. Keep one row"
         )
 
@@ -117,25 +117,27 @@ def _bases(scan: Scan) -> _Bases:
     """
     if images := scan.setting("images"):
         return _Bases(given := [opened_as_folder(scan, scan.tree.at(images))], given)
-    home, *above = scan.homes
-    if not above and home.members is None:
-        above = [on_disk(Path(home.path).parent)]
-    near = _image_folders(scan, home)
+    parent, *above = scan.parents
+    if not above and parent.members is None:
+        above = [on_disk(Path(parent.path).parent)]
+    near = _image_folders(scan, parent)
     far = _image_folders(scan, above[0]) if above else []
-    return _Bases([home, *near, *above[:1], *far], [*near, home, *far])
+    return _Bases([parent, *near, *above[:1], *far], [*near, parent, *far])
 
 
-def _image_folders(scan: Scan, home: Entry) -> list[Entry]:
+def _image_folders(scan: Scan, parent: Entry) -> list[Entry]:
     """The subfolders that may hold this split's images, the likeliest first."""
     try:
-        folders, role = [entry for entry in scan.tree.listing(home) if entry.is_folder], scan.reading.role
+        folders, role = [entry for entry in scan.tree.listing(parent) if entry.is_folder], scan.reading.role
     except InputError:  # the user may not be allowed to list the folder above
         return []
-    for_split = sorted((entry for entry in folders if role_of(entry.name) == role), key=lambda entry: len(entry.name))
-    general = [entry for entry in folders if is_container(entry.name) or role_of(entry.name) == "mixed"]
+    for_split = sorted(
+        (entry for entry in folders if split_role(entry.name) == role), key=lambda entry: len(entry.name)
+    )
+    general = [entry for entry in folders if is_container(entry.name) or split_role(entry.name) == "mixed"]
     general.sort(key=lambda entry: entry.name.lower() not in IMAGE_FOLDERS)
     # A validation list is often a part of the training folder, and never the reverse.
-    shared = [entry for entry in folders if role_of(entry.name) == "train" and role == "val" and not for_split]
+    shared = [entry for entry in folders if split_role(entry.name) == "train" and role == "val" and not for_split]
     return [entry for entry in (*for_split, *general, *shared) if not holds_annotations(entry.name)]
 
 
@@ -143,7 +145,7 @@ def opened_as_folder(scan: Scan, entry: Entry) -> Entry:
     """Returns a folder as it is, and an archive as a folder."""
     if entry.has_suffix(ARCHIVE_SUFFIXES):
         scan.reading.archives.append(entry.path)
-        return scan.tree.opened(scan.look_at(entry))[1]
+        return scan.tree.opened(scan.depend_on(entry))[1]
     if not entry.is_folder:
         raise InputError(f"{entry}: should be a folder or an archive of images")
     return entry
@@ -159,10 +161,10 @@ class _Finder:
         self._scan, self._file, self._base, self._searches = scan, file, base, searches
         self._lookup: ImageLookup[Entry] | None = None
 
-    def is_direct(self, row: Labelled) -> bool:
+    def is_direct(self, row: LabelledRow) -> bool:
         return not self._searches and is_image_name(row.path)
 
-    def candidates(self, row: Labelled) -> list[tuple[str, Location]]:
+    def candidates(self, row: LabelledRow) -> list[tuple[str, Location]]:
         if self.is_direct(row):
             return self._at(row.path)
         if self._lookup is None:
@@ -171,7 +173,7 @@ class _Finder:
         start = f"{self._base.path}/"
         return [(image.path.removeprefix(start), image.location) for image in self._lookup.matches(row.path)]
 
-    def find(self, row: Labelled) -> tuple[str, Location] | None:
+    def find(self, row: LabelledRow) -> tuple[str, Location] | None:
         """Returns the name and location of the row's image, or None if the dataset.yaml ignores it."""
         found, tree = self.candidates(row), self._scan.tree
         if tree.ignores:
@@ -185,11 +187,11 @@ class _Finder:
         if not found:
             raise InputError(f"{where} is not in {self._base}. Fetch it, or remove the row")
         if len(found) == 1:
-            raise InputError(f"{where} is a {(kind := kind_of(found[0][0]))}, {unread_advice(kind)}")
+            raise InputError(f"{where} is a {(kind := kind_of(found[0][0]))}, {unsupported_advice(kind)}")
         suffixes = {posixpath.splitext(name)[1] for name, _ in found}
         keys = {"suffix": min(suffixes)} if len(suffixes) == len(found) else None
-        raise UnclearError(
-            f"{where} could be {found[0][0]} or {found[1][0]} in {self._base}", keys, is_of_layout=not keys
+        raise AmbiguousDataError(
+            f"{where} could be {found[0][0]} or {found[1][0]} in {self._base}", keys, about_layout=not keys
         )
 
     def _at(self, path: str) -> list[tuple[str, Location]]:
@@ -204,15 +206,15 @@ class _Finder:
         return []
 
 
-def _finder(scan: Scan, file: Entry, head: Sequence[Labelled], bases: _Bases) -> _Finder:
+def _finder(scan: Scan, file: Entry, head: Sequence[LabelledRow], bases: _Bases) -> _Finder:
     """A finder for the first base folder that holds an image from the table's first rows."""
     with_suffix = [row for row in head if is_image_name(row.path)]
     for searches, folders, rows in ((False, bases.direct, with_suffix), (True, bases.searched, head)):
         for folder in folders:
             if any(map((finder := _Finder(scan, file, folder, searches)).candidates, rows)):
                 return finder
-    problem = f"{file}, line {head[0].line}: {head[0].path[:200]} is not in {some(bases.direct, 4)}"
-    raise UnclearError(problem, is_of_layout=True)
+    problem = f"{file}, line {head[0].line}: {head[0].path[:200]} is not in {first_few(bases.direct, 4)}"
+    raise AmbiguousDataError(problem, about_layout=True)
 
 
 def _class_in_path(where: str, path: str, pattern: str | None, in_paths: PathLabels | None) -> str:
@@ -221,9 +223,9 @@ def _class_in_path(where: str, path: str, pattern: str | None, in_paths: PathLab
         return class_in_name(pattern, posixpath.basename(path), where)
     if not in_paths:
         if not (name := posixpath.basename(posixpath.dirname(path))):
-            raise UnclearError(
+            raise AmbiguousDataError(
                 f"{where}: gives no label. Put an index after the path, or a labels.txt beside the list",
-                is_of_layout=True,
+                about_layout=True,
             )
         return as_text(name)
     if len(found := in_paths.named_in(as_text(path))) != 1:
@@ -232,7 +234,7 @@ def _class_in_path(where: str, path: str, pattern: str | None, in_paths: PathLab
     return found.pop()
 
 
-def _shared_folder(rows: Iterator[Labelled]) -> str:
+def _shared_folder(rows: Iterator[LabelledRow]) -> str:
     """The deepest folder that holds the images of all the rows."""
     shared = next(rows).path
     for row in rows:

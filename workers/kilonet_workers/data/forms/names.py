@@ -10,9 +10,9 @@ from kilonet.host.formatting import counted
 from kilonet.images import decoding
 
 # The names that one split goes by, such as TRAIN. The first is the one that kilonet uses.
-Words = tuple[str, ...]
+SplitAliases = tuple[str, ...]
 # The split that a file or folder is named for. "mixed" means several, as in train_val.
-Role = Literal["train", "val", "test", "mixed"]
+SplitRole = Literal["train", "val", "test", "mixed"]
 
 TRAIN = ("train", "training")
 VALIDATION = ("val", "valid", "validation")
@@ -22,11 +22,11 @@ GZIP_SUFFIXES = (".tar.gz", ".tgz")
 ARCHIVE_SUFFIXES = (".tar", ".zip", *GZIP_SUFFIXES)
 LIST_SUFFIXES = (".txt", ".list", ".lst", ".csv", ".tsv")
 TABLE_SUFFIXES = (*LIST_SUFFIXES, ".jsonl", ".json", ".mat")
-CERTAIN_TABLES = (".csv", ".tsv", ".jsonl")  # always tables, where a .txt or a .json may be anything
+DEFINITE_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")  # always tables, where a .txt or a .json may be anything
 PARQUET_SUFFIX = ".parquet"
 
 # The image formats that kilonet recognises but cannot read, by suffix.
-UNREAD_IMAGES = {
+UNSUPPORTED_IMAGES = {
     suffix: kind
     for kind, suffixes in {
         "HEIC": () if find_spec("pillow_heif") else decoding.HEIC_SUFFIXES,
@@ -46,8 +46,8 @@ UNREAD_IMAGES = {
     }.items()
     for suffix in suffixes
 }
-READ_SUFFIXES = tuple(suffix for suffix in decoding.IMAGE_SUFFIXES if suffix not in UNREAD_IMAGES)
-IMAGE_SUFFIXES = (*READ_SUFFIXES, *UNREAD_IMAGES)
+READ_SUFFIXES = tuple(suffix for suffix in decoding.IMAGE_SUFFIXES if suffix not in UNSUPPORTED_IMAGES)
+IMAGE_SUFFIXES = (*READ_SUFFIXES, *UNSUPPORTED_IMAGES)
 
 _OTHER_FORMS = {
     "TFRecord": r".*\.tfrec(ords?)?(-\d+-of-\d+)?|[^.]*-\d+-of-\d+",
@@ -62,7 +62,7 @@ _OTHER_FORMS = {
     "video": r".*\.(mp4|avi|mov|mkv|webm)",
 }
 _OTHER_FORM = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _OTHER_FORMS.items()))
-_ROLES: dict[str, Role] = {
+_ROLES: dict[str, SplitRole] = {
     **dict.fromkeys((*TRAIN, "trainval"), "train"),
     **dict.fromkeys(VALIDATION, "val"),
     **dict.fromkeys(TEST, "test"),
@@ -76,16 +76,16 @@ _CONTAINERS = {
 }
 
 
-def role_of(name: str) -> Role | None:
+def split_role(name: str) -> SplitRole | None:
     """The split that a name refers to, with any prefix or suffix: seg_train, trainLabels, valset, Final_Test."""
     words = (re.sub("(set|data|images|imgs|labels|list)$", "", word) for word in _words_of(name))
     roles = {_ROLES[word] for word in words if word in _ROLES}
     return "mixed" if len(roles) > 1 else next(iter(roles), None)
 
 
-def role_in_path(path: str) -> Role | None:
+def split_role_in_path(path: str) -> SplitRole | None:
     """The split named by the last component of the path that names one."""
-    return next(filter(None, map(role_of, reversed(path.split("/")))), None)
+    return next(filter(None, map(split_role, reversed(path.split("/")))), None)
 
 
 def affixes_of(name: str) -> tuple[str, ...]:
@@ -113,8 +113,8 @@ def kind_of(name: str) -> str:
     suffix = os.path.splitext(name)[1]  # noqa: PTH122  (pathlib is slow for a million names)
     if suffix in READ_SUFFIXES:
         return "image"
-    if suffix in UNREAD_IMAGES:
-        return f"{UNREAD_IMAGES[suffix]} image"
+    if suffix in UNSUPPORTED_IMAGES:
+        return f"{UNSUPPORTED_IMAGES[suffix]} image"
     if name.endswith(ARCHIVE_SUFFIXES):
         return "archive"
     if form := _OTHER_FORM.fullmatch(name):

@@ -10,13 +10,13 @@ from kilonet_workers.data.forms.entries import Entry
 from kilonet_workers.data.forms.scan import CLASS_LIST, named
 from kilonet_workers.data.index_file import read_index, write_index
 from kilonet_workers.data.location import Location, stamp_of
-from kilonet_workers.data.split import Archive, Reading, Split
+from kilonet_workers.data.split import Archive, Provenance, Split
 
 PLAN_FILE = "pack.json"
 
 
-def index_path(folder: Path, split_word: str) -> Path:
-    return folder / f"{split_word}.index.npz"
+def index_path(folder: Path, split_name: str) -> Path:
+    return folder / f"{split_name}.index.npz"
 
 
 def write_pack_index(path: Path, split: Split) -> None:
@@ -26,13 +26,13 @@ def write_pack_index(path: Path, split: Split) -> None:
     write_index(path, replace(split, source="", archives=archives), sizes)
 
 
-def open_packed(shards: Sequence[Entry], nearby: Sequence[Entry]) -> Split | None:
+def open_packed(shards: Sequence[Entry], sidecars: Sequence[Entry]) -> Split | None:
     """Opens a split from its pack's index, with no scan. Returns None if the shards are not a pack's."""
     first = shards[0]
-    if not (first.has_suffix(".tar") and first.split_word and named(nearby, r"pack\.json")):
+    if not (first.has_suffix(".tar") and first.split_alias and named(sidecars, r"pack\.json")):
         return None
     folder = Path(first.location.path).parent
-    path = index_path(folder, first.split_word)
+    path = index_path(folder, first.split_alias)
     if not (folder / PLAN_FILE).exists():
         return None
     if not path.exists():
@@ -50,6 +50,6 @@ def open_packed(shards: Sequence[Entry], nearby: Sequence[Entry]) -> Split | Non
         )
     files = [*paths, *(str(folder / name) for name in (path.name, PLAN_FILE, CLASS_LIST, "_info.json"))]
     archives = tuple(Archive(shard, shard) for shard in paths)
-    reading = Reading(labels=str(path), files=files)
+    reading = Provenance(labels=str(path), files=files)
     stamps = {shard: stamp_of(Path(shard).stat()) for shard in paths}
     return replace(split, source=str(folder), archives=archives, reading=reading, is_packed=True, stamps=stamps)

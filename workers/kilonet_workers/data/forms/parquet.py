@@ -13,16 +13,16 @@ from typing import Any, BinaryIO
 
 from kilonet.errors import InputError
 from kilonet.host.cache import cache_folder
+from kilonet_workers.data.ambiguity import AmbiguousDataError, first_few
 from kilonet_workers.data.cache import check_room_to_convert, converted
 from kilonet_workers.data.classes import class_index
-from kilonet_workers.data.doubts import UnclearError, some
 from kilonet_workers.data.forms.archives import check_regular
 from kilonet_workers.data.forms.class_lists import class_list
 from kilonet_workers.data.forms.entries import Entry
 from kilonet_workers.data.forms.labels import Labels
 from kilonet_workers.data.forms.names import as_file_name
 from kilonet_workers.data.forms.scan import CLASS_LISTS, Scan
-from kilonet_workers.data.forms.shards import refuse_missing
+from kilonet_workers.data.forms.shards import flag_missing_shards
 from kilonet_workers.data.forms.tables import LABEL_HEADINGS, heading
 from kilonet_workers.data.location import Location
 from kilonet_workers.data.split import Split
@@ -42,7 +42,7 @@ def index_parquet(scan: Scan, source: str, files: Sequence[Entry], is_chosen: bo
     for file in files:
         check_regular(file)
     if not is_chosen:
-        refuse_missing(scan, files)
+        flag_missing_shards(scan, files)
     columns = scan.setting("path_column"), scan.setting("label_column")
     variant = ascii(columns) if any(columns) else ""
     check_room_to_convert([file.path for file in files], variant)
@@ -113,8 +113,8 @@ def _column(path: str, present: Sequence[str], known: Sequence[str], key: str) -
             if heading(column) == heading(name):
                 return column
     guess = present[0 if key == "path_column" else -1]
-    problem = f"{path}: has no column named {some(known)}; it has {some(present, 12)}. If it is {guess}"
-    raise UnclearError(problem, {key: guess})
+    problem = f"{path}: has no column named {first_few(known)}; it has {first_few(present, 12)}. If it is {guess}"
+    raise AmbiguousDataError(problem, {key: guess})
 
 
 def _class_names(metadata: Any, column: str) -> list[str]:

@@ -5,13 +5,13 @@ import re
 from pathlib import Path
 
 from kilonet.errors import InputError
-from kilonet_workers.data.doubts import some
+from kilonet_workers.data.ambiguity import first_few
 from kilonet_workers.data.forms.entries import is_clutter
 from kilonet_workers.data.forms.names import ARCHIVE_SUFFIXES
 from kilonet_workers.data.forms.tree import part_on_disk
 
 _RANGE = re.compile(r"(.*)\{(\d{1,9})\.\.(\d{1,9})\}(.*)", re.DOTALL)
-_MOST_SHARDS = 1_000_000
+_MAX_SHARDS = 1_000_000
 
 
 def is_pattern(path: Path) -> bool:
@@ -32,12 +32,12 @@ def expanded(pattern: Path) -> list[Path]:
             raise InputError(f"{pattern}: no file has such a name")
         return paths
     before, first, last, after = found.groups()
-    if not 0 < len(numbers := range(int(first), int(last) + 1)) <= _MOST_SHARDS:
-        raise InputError(f"{pattern}: should count upwards, through at most {_MOST_SHARDS:,} shards")
+    if not 0 < len(numbers := range(int(first), int(last) + 1)) <= _MAX_SHARDS:
+        raise InputError(f"{pattern}: should count upwards, through at most {_MAX_SHARDS:,} shards")
     paths = [pattern.with_name(f"{before}{number:0{len(first)}d}{after}") for number in numbers]
     present = set(os.listdir(pattern.parent)) if pattern.parent.is_dir() else set()  # noqa: PTH208
     if missing := [path.name for path in paths if path.name not in present]:
-        raise InputError(f"{pattern}: lacks {some(missing)}; fetch what is missing, or narrow the range")
+        raise InputError(f"{pattern}: lacks {first_few(missing)}; fetch what is missing, or narrow the range")
     return paths
 
 

@@ -42,12 +42,12 @@ def index_shards(scan: Scan, source: str, shards: Sequence[Entry], is_chosen: bo
         kinds = describe_kinds(Counter(kind_of(name) for name in scan.members(shards[0]))) or "nothing"
         raise InputError(f"{shards[0]}: holds {kinds}, and its split has no samples of a KEY.jpg with a KEY.cls")
     if not is_chosen:
-        refuse_missing(scan, shards, _listed_but_missing(scan, {shard.name for shard in shards}))
+        flag_missing_shards(scan, shards, _listed_but_missing(scan, {shard.name for shard in shards}))
     form = "1 shard" if len(shards) == 1 else f"{len(shards)} shards"
     return labels.finish(source, form, "the shards' .cls members", "index")
 
 
-def refuse_missing(scan: Scan, shards: Sequence[Entry], listed: Sequence[str] = ()) -> None:
+def flag_missing_shards(scan: Scan, shards: Sequence[Entry], listed: Sequence[str] = ()) -> None:
     """Flags missing shards: those that are `listed`, or that a name such as 00000-of-00294 implies."""
     first, counts = shards[0], Counter(total for shard in shards for total in re.findall(r"-of-(\d{1,9})", shard.name))
     if listed:
@@ -58,7 +58,7 @@ def refuse_missing(scan: Scan, shards: Sequence[Entry], listed: Sequence[str] = 
         return
     name = pattern_of([shard.name for shard in shards])
     pattern = posixpath.join(posixpath.dirname(scan.tree.relative(first)), name if "*" in name else f"{name}*")
-    scan.doubt(f"{problem}. Fetch the others, or use only these", {scan.split_word: pattern})
+    scan.flag_ambiguity(f"{problem}. Fetch the others, or use only these", {scan.split_name: pattern})
 
 
 def _samples_in(shard: Entry, members: Members) -> Iterator[tuple[Location, Location, str]]:

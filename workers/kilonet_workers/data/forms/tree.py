@@ -71,7 +71,7 @@ class Tree:
             self._archives[archive.path] = members, as_folder(archive, members)
         return self._archives[archive.path]
 
-    def way_to(self, path: Path) -> list[Entry]:
+    def entries_along(self, path: Path) -> list[Entry]:
         """The entry at a path that may lead into an archive, followed by its ancestors up to that archive."""
         entries = [on_disk(outer := part_on_disk(path))]
         for part in path.relative_to(outer).parts:
@@ -83,9 +83,9 @@ class Tree:
 
     def at(self, relative: str) -> Entry:
         """The entry at a path from a dataset.yaml."""
-        return self.way_to(self.place(relative))[0]
+        return self.entries_along(self.resolve(relative))[0]
 
-    def place(self, relative: str) -> Path:
+    def resolve(self, relative: str) -> Path:
         """Makes a path from a dataset.yaml absolute."""
         return absolute(self.base / os.path.expanduser(as_file_name(relative)))  # noqa: PTH111
 
@@ -93,7 +93,7 @@ class Tree:
         for entry in self.listing(folder):
             if not entry.is_folder:
                 yield entry
-            elif depth > 1 and not entry.leads_upwards:
+            elif depth > 1 and not entry.links_to_ancestor:
                 yield from self.files_below(entry, depth - 1)
 
 

@@ -13,7 +13,7 @@ from kilonet.graph.rng import derive
 from kilonet.graph.tensor import HostArray
 from kilonet.images.transforms import Crop, TrainingCrop
 from kilonet_workers.data.loading.pool import Pool
-from kilonet_workers.data.loading.worker import Cropping
+from kilonet_workers.data.loading.worker import CropTask
 from kilonet_workers.data.sampling import SampledBatch
 from kilonet_workers.data.split import Split
 
@@ -84,7 +84,7 @@ class Loader(Pool):
     def _submit_rows(self, slot: int, rows: HostArray, split: Split, crop: Crop, sampled: SampledBatch) -> PendingCrops:
         locations = [split.location(index) for index in sampled.indices[rows].tolist()]
         keys = sampled.augment_keys[rows].tolist()
-        return self.submit(Cropping(locations, keys, sampled.crop or crop, slot * self._slot_bytes, int(rows[0])))
+        return self.submit(CropTask(locations, keys, sampled.crop or crop, slot * self._slot_bytes, int(rows[0])))
 
     def _wait_for_batch(
         self, slot: int, split: Split, crop: Crop, sampled: SampledBatch, pending: list[PendingCrops]

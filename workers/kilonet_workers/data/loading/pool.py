@@ -17,7 +17,7 @@ from kilonet_workers.distributed.supervision import signals
 
 _TASKS_AHEAD = 3
 
-Result = TypeVar("Answer")
+Result = TypeVar("Result")
 
 
 class _Worker:

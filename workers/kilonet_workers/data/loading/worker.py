@@ -23,7 +23,7 @@ from kilonet_workers.data.loading.read_ahead import ReadAhead
 from kilonet_workers.data.location import Location
 from kilonet_workers.distributed.supervision import signals
 
-Result_co = TypeVar("Answer_co", covariant=True)
+Result_co = TypeVar("Result_co", covariant=True)
 Reads = Iterable[Callable[[], bytes]]
 
 
@@ -37,7 +37,7 @@ class Task(Protocol[Result_co]):
         """Each of `reads` returns the bytes of the matching location, or raises the error from reading them."""
 
 
-class Cropping(NamedTuple):
+class CropTask(NamedTuple):
     """Decodes and crops consecutive rows of a micro-batch into the shared memory."""
 
     locations: list[Location]

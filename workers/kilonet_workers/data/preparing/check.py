@@ -10,7 +10,7 @@ import numpy as np
 from kilonet.graph.tensor import HostArray
 from kilonet.host.progress import progress
 from kilonet_workers.data.loading.pool import Pool
-from kilonet_workers.data.preparing.tasks import DIGEST_BYTES, Examination, in_pieces
+from kilonet_workers.data.preparing.tasks import DIGEST_BYTES, CheckTask, in_chunks
 from kilonet_workers.data.split import Split
 
 
@@ -50,7 +50,7 @@ class Report:
 
 
 def check(splits: Mapping[str, Split], pool: Pool) -> Report:
-    classes = next(iter(splits.values())).own_class_names()
+    classes = next(iter(splits.values())).class_names()
     reports, digests = {}, {}
     problems: dict[str, str] = {}
     for name, split in splits.items():
@@ -67,7 +67,7 @@ def _check_split(
     kinds: Counter[str] = Counter()
     problems = {}
     with progress(f"decoding the {name} split", len(split)) as advance:
-        results = pool.map(map(Examination, in_pieces(split, np.arange(len(split)))))
+        results = pool.map(map(CheckTask, in_chunks(split, np.arange(len(split)))))
         for index, found in enumerate(chain.from_iterable(results)):
             if isinstance(found, str):
                 file = str(split.location(index))

@@ -21,7 +21,7 @@ from kilonet.graph.rng import Purpose, sample_keys
 from kilonet.graph.tensor import HostArray, ceil_div
 from kilonet.host.progress import Advance, progress
 from kilonet.images.preprocessing import Decoding
-from kilonet_workers.data.builder import measured
+from kilonet_workers.data.builder import with_digests
 from kilonet_workers.data.cache import exclusive
 from kilonet_workers.data.forms.archives import members_of
 from kilonet_workers.data.forms.entries import on_disk
@@ -29,7 +29,7 @@ from kilonet_workers.data.forms.packed import PLAN_FILE, index_path, write_pack_
 from kilonet_workers.data.forms.scan import CLASS_LIST
 from kilonet_workers.data.forms.shards import write_shard
 from kilonet_workers.data.loading.pool import Pool
-from kilonet_workers.data.preparing.tasks import Shrinking, in_pieces
+from kilonet_workers.data.preparing.tasks import PackTask, in_chunks
 from kilonet_workers.data.split import Archive, Split
 from kilonet_workers.distributed.job import Job
 
@@ -117,9 +117,9 @@ def _stored_plan(path: Path) -> dict[str, Any]:
 
 
 def _write(shards: Sequence[_Shard], settings: Settings, pool: Pool, shows_progress: bool) -> None:
-    pieces = (piece for shard in shards for piece in in_pieces(shard.split, shard.indices))
+    pieces = (piece for shard in shards for piece in in_chunks(shard.split, shard.indices))
     assert settings.decoding
-    tasks = (Shrinking(piece, settings.resize, settings.quality, settings.decoding) for piece in pieces)
+    tasks = (PackTask(piece, settings.resize, settings.quality, settings.decoding) for piece in pieces)
     images = chain.from_iterable(pool.map(tasks))
 
     def samples(shard: _Shard, advance: Advance) -> Iterator[tuple[str, bytes, int]]:
@@ -175,4 +175,4 @@ def _as_packed(shards: Sequence[_Shard]) -> Split:
     archives = tuple(Archive(str(shard.path), str(shard.path)) for shard in shards)
     form = "1 packed shard" if len(shards) == 1 else f"{len(shards)} packed shards"
     packed = replace(source, form=form, samples=samples, folder="", member_prefix="", archives=archives, warnings=())
-    return replace(packed, content_digest=measured(packed).content_digest)
+    return replace(packed, content_digest=with_digests(packed).content_digest)

@@ -19,7 +19,7 @@ _SAMPLES_PER_TASK = 16
 _BYTES_PER_TASK = 16 << 20  # as `data pack` sends each image's bytes back over the socket
 
 
-class Examination(NamedTuple):
+class CheckTask(NamedTuple):
     """Decodes images, to describe them and find the bad ones."""
 
     locations: list[Location]
@@ -35,7 +35,7 @@ class Examination(NamedTuple):
         return found
 
 
-class Shrinking(NamedTuple):
+class PackTask(NamedTuple):
     """Reads images for a pack, and shrinks them if `shorter_side` is given."""
 
     locations: list[Location]
@@ -58,7 +58,7 @@ class Shrinking(NamedTuple):
         return stored
 
 
-def in_pieces(split: Split, indices: HostArray) -> Iterator[list[Location]]:
+def in_chunks(split: Split, indices: HostArray) -> Iterator[list[Location]]:
     """Yields the samples' locations in chunks that are small enough for one task."""
     chunk: list[Location] = []
     for location in map(split.location, indices):

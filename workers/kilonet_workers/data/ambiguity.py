@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from kilonet.errors import InputError
 
-Keys = dict[str, Any]  # some of the keys of a dataset.yaml, with their values
+YamlKeys = dict[str, Any]  # some of the keys of a dataset.yaml, with their values
 
 
-class Doubt(NamedTuple):
+class Ambiguity(NamedTuple):
     """A reason to suspect that the data was misread. A reader records it and carries on.
 
     It makes a new run, an evaluation or a pack fail. A run that has already trained on this interpretation of the
@@ -16,24 +16,24 @@ class Doubt(NamedTuple):
     """
 
     problem: str
-    fix: Keys | None = None  # the dataset.yaml keys that resolve it
-    is_of_layout: bool = False  # if so, a guess at the whole layout is better advice than `fix`, where there is one
-    is_of_classes: bool = False  # if so, it is dropped when every class matches one of a model's by name
-    choice: str = ""  # words that introduce `fix`, such as "If they are classes", unless `problem` ends with them
+    fix: YamlKeys | None = None  # the dataset.yaml keys that resolve it
+    about_layout: bool = False  # if so, a guess at the whole layout is better advice than `fix`, where there is one
+    about_classes: bool = False  # if so, it is dropped when every class matches one of a model's by name
+    fix_intro: str = ""  # words that introduce `fix`, such as "If they are classes", unless `problem` ends with them
 
-    def as_error(self) -> "UnclearError":
-        return UnclearError(*self)
+    def as_error(self) -> "AmbiguousDataError":
+        return AmbiguousDataError(*self)
 
 
-class UnclearError(InputError):
+class AmbiguousDataError(InputError):
     """An ambiguity that stops the reading at once. It takes the arguments of `Ambiguity`."""
 
     def __init__(self, *fields: Any, **named: Any) -> None:
-        self.doubt = Doubt(*fields, **named)
-        super().__init__(self.doubt.problem)
+        self.ambiguity = Ambiguity(*fields, **named)
+        super().__init__(self.ambiguity.problem)
 
 
-def some(names: Iterable[object], limit: int = 3) -> str:
+def first_few(names: Iterable[object], limit: int = 3) -> str:
     """Lists the first few names for a message: "a, b, c and 7 more"."""
     listed = list(map(str, names))
     shown = ", ".join(listed[:limit])

@@ -10,60 +10,60 @@ import numpy as np
 
 from kilonet.errors import InputError
 from kilonet.host.formatting import counted
-from kilonet_workers.data.cache import Watch, cached_value
-from kilonet_workers.data.cross_check import disagreement
-from kilonet_workers.data.description import FILE_NAME
-from kilonet_workers.data.doubts import Doubt, some
+from kilonet_workers.data.ambiguity import Ambiguity, first_few
+from kilonet_workers.data.cache import WatchedFiles, cached_value
+from kilonet_workers.data.cross_check import cross_check_table
+from kilonet_workers.data.dataset_yaml import FILE_NAME
 from kilonet_workers.data.forms.entries import MAX_DEPTH, Entry, on_disk
-from kilonet_workers.data.forms.names import kind_of, role_of
+from kilonet_workers.data.forms.names import kind_of, split_role
 from kilonet_workers.data.forms.scan import broken_link
 from kilonet_workers.data.forms.tree import Tree
 from kilonet_workers.data.split import Split
 
-_MOST_TABLES = 64
+_MAX_TABLES = 64
 _MAX_EXAMPLES = 3
-_MOST_KINDS = 8
+_MAX_KINDS = 8
 _SHEET_OF_LABELS = re.compile(r".*(label|annot|truth).*\.(xlsx?|ods)", re.IGNORECASE)
 
 
-class Survey(NamedTuple):
+class UnusedFiles(NamedTuple):
     """The files that no split uses. As a string: "2 images (test/), 1 .md file (README.md)"."""
 
-    unused: dict[str, int]  # by kind, such as "image" or ".xml file"
+    counts: dict[str, int]  # by kind, such as "image" or ".xml file"
     examples: dict[str, list[str]]  # a few paths of each kind
-    doubts: list[Doubt]
+    ambiguities: list[Ambiguity]
 
     def __str__(self) -> str:
         phrases = []
-        for kind, count in sorted(self.unused.items(), key=lambda item: ("image" not in item[0], -item[1])):
+        for kind, count in sorted(self.counts.items(), key=lambda item: ("image" not in item[0], -item[1])):
             examples = self.examples[kind]
             if len(examples) > _MAX_EXAMPLES:
                 examples = [*examples[:_MAX_EXAMPLES], "..."]
             plural = "run directories" if kind == "run directory" else None
             phrases.append(f"{counted(count, kind, plural)} ({', '.join(examples)})")
-        return some(phrases, _MOST_KINDS) or "nothing"
+        return first_few(phrases, _MAX_KINDS) or "nothing"
 
 
-def survey(
-    tree: Tree, splits: Mapping[str, Split], key: object, *, afresh: bool = False, skips_training: bool = False
-) -> Survey:
+def find_unused_files(
+    tree: Tree, splits: Mapping[str, Split], key: object, *, rebuild: bool = False, skips_training: bool = False
+) -> UnusedFiles:
     """Walks the tree for files that none of `splits` uses. The result is cached.
 
     `key` is whatever else decides which files count. Evaluation sets `skips_training`, as that split may be large.
     """
     provenances = [(split_name, split.source, split.digests, split.reading) for split_name, split in splits.items()]
-    counts, examples, doubts = cached_value(
-        ("survey", str(tree.root), key, provenances, skips_training),
+    counts, examples, ambiguities = cached_value(
+        ("unused files", str(tree.root), key, provenances, skips_training),
         lambda watch: _Walker(tree, splits, watch, skips_training).run(),
-        afresh=afresh,
+        rebuild=rebuild,
     )
-    return Survey(counts, examples, [Doubt(*doubt) for doubt in doubts])
+    return UnusedFiles(counts, examples, [Ambiguity(*ambiguity) for ambiguity in ambiguities])
 
 
 class _Walker:
     """One walk over the tree, which does not enter the folders that a split has read in full."""
 
-    def __init__(self, tree: Tree, splits: Mapping[str, Split], watch: Watch, skips_training: bool) -> None:
+    def __init__(self, tree: Tree, splits: Mapping[str, Split], watch: WatchedFiles, skips_training: bool) -> None:
         self._tree, self._splits, self._watch, self._skips_training = tree, splits, watch, skips_training
         provenances = [split.reading for split in splits.values()]
         self._read_in_full = {path for reading in provenances for path in (*reading.folders, *reading.files)}
@@ -77,11 +77,11 @@ class _Walker:
         )
         self._counts: Counter[str] = Counter()
         self._examples: dict[str, list[str]] = {}
-        self._doubts: list[Doubt] = []
+        self._ambiguities: list[Ambiguity] = []
         self._tables: list[Entry] = []
         self._seen: set[str] = set()
 
-    def run(self) -> Survey:
+    def run(self) -> UnusedFiles:
         root = on_disk(self._tree.root)
         for split in {split.source: split for split in self._splits.values()}.values():
             for kind, count in split.reading.unused.items():
@@ -90,11 +90,11 @@ class _Walker:
             self._walk(self._tree.opened(root)[1])
         elif root.is_folder and root.path in self._used_paths:  # a dataset.yaml may lie anywhere, far from its data
             self._walk(root)
-        for table in sorted(self._tables, key=lambda entry: entry.path.count("/"))[:_MOST_TABLES]:
+        for table in sorted(self._tables, key=lambda entry: entry.path.count("/"))[:_MAX_TABLES]:
             self._watch_entry(table)
-            if doubt := disagreement(self._tree, table, self._splits):
-                self._doubts.append(doubt)
-        return Survey(dict(self._counts), self._examples, self._doubts)
+            if ambiguity := cross_check_table(self._tree, table, self._splits):
+                self._ambiguities.append(ambiguity)
+        return UnusedFiles(dict(self._counts), self._examples, self._ambiguities)
 
     def _walk(self, folder: Entry, unused_top: str = "", depth: int = 0) -> None:
         """`unused_top` is the topmost folder above this one that no split uses, if any. Files are reported under it."""
@@ -116,29 +116,29 @@ class _Walker:
             self._count("image", where, len(unused))
         for entry in contents:
             if not entry.is_image:
-                self._visit(entry, unused_top, depth, is_among_many=len(contents) - len(images) > _MOST_TABLES)
+                self._visit(entry, unused_top, depth, is_among_many=len(contents) - len(images) > _MAX_TABLES)
 
     def _visit(self, entry: Entry, unused_top: str, depth: int, is_among_many: bool) -> None:
         name, holds_used_files = self._tree.relative(entry), entry.path in self._used_paths
-        is_skipped = self._skips_training and not holds_used_files and role_of(entry.name) in ("train", "test")
+        is_skipped = self._skips_training and not holds_used_files and split_role(entry.name) in ("train", "test")
         if self._tree.is_ignored(entry):
             self._count("ignored folder" if entry.is_folder else "ignored file", name)
         elif entry.is_broken:
-            if not self._doubts:
-                self._doubts.append(broken_link(self._tree, entry))
+            if not self._ambiguities:
+                self._ambiguities.append(broken_link(self._tree, entry))
         elif entry.path in self._archives:
             self._walk(self._tree.opened(entry)[1], unused_top, depth + 1)
         elif not entry.is_folder:
             self._count(kind_of(entry.name), unused_top if is_among_many and unused_top else name)
             # Where there are many, each holds one image's boxes or caption, and is no table of labels.
-            if entry.may_hold_labels and not is_among_many and len(self._tables) < 16 * _MOST_TABLES:
+            if entry.may_hold_labels and not is_among_many and len(self._tables) < 16 * _MAX_TABLES:
                 self._tables.append(entry)
             elif _SHEET_OF_LABELS.fullmatch(entry.name):
                 problem = f"{entry}: may hold labels, and spreadsheets are not read. Save it as CSV, and leave it out"
-                self._doubts.append(Doubt(problem, {"ignore": [self._tree.pattern_for(entry)]}))
+                self._ambiguities.append(Ambiguity(problem, {"ignore": [self._tree.pattern_for(entry)]}))
         elif not holds_used_files and entry.holds_runs:
             self._count("run directory", name)
-        elif depth < MAX_DEPTH and not is_skipped and not entry.leads_upwards and self._is_new(entry):
+        elif depth < MAX_DEPTH and not is_skipped and not entry.links_to_ancestor and self._is_new(entry):
             self._walk(entry, unused_top or ("" if holds_used_files else f"{name}/"), depth + 1)
 
     def _is_new(self, folder: Entry) -> bool:

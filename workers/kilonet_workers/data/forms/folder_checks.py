@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from kilonet.errors import InputError
 from kilonet.formats.imagenet import WNID
+from kilonet_workers.data.ambiguity import AmbiguousDataError, YamlKeys, first_few
 from kilonet_workers.data.builder import size_of
-from kilonet_workers.data.doubts import Keys, UnclearError, some
 from kilonet_workers.data.forms.entries import Entry
 from kilonet_workers.data.forms.names import (
     ANNOTATION_FOLDERS,
@@ -19,7 +19,7 @@ from kilonet_workers.data.forms.names import (
     holds_annotations,
     is_container,
     kind_of,
-    role_of,
+    split_role,
 )
 from kilonet_workers.data.forms.scan import Scan
 from kilonet_workers.data.forms.tables import is_image_name
@@ -30,25 +30,25 @@ _PART = re.compile(r"(.*[\W_])?(images|imgs|part|batch|fold|shard|chunk)[\W_]?\d
 _IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP", re.DOTALL)
 
 
-def class_without_images(scan: Scan, empty: Sequence[Entry], names: Sequence[str]) -> InputError:
+def empty_class_error(scan: Scan, empty: Sequence[Entry], names: Sequence[str]) -> InputError:
     """The error for class folders that hold no images."""
     first, keys = empty[0], {"ignore": list(map(scan.tree.pattern_for, empty))}
     if first.holds_runs:
-        return UnclearError(f"{first}: is a run directory inside the data. Move it, or leave it out", keys)
+        return AmbiguousDataError(f"{first}: is a run directory inside the data. Move it, or leave it out", keys)
     kinds = Counter(kind_of(file.name) for file in scan.tree.files_below(first)) if first.is_folder else Counter()
     only = f", only {describe_kinds(kinds)}" if kinds else ""
-    is_of_layout = any(is_container(name) or role_of(name) for name in names)
-    return UnclearError(
-        f"{first}: this class has no images{only}", keys, is_of_layout, choice="Remove it, or leave it out"
+    about_layout = any(is_container(name) or split_role(name) for name in names)
+    return AmbiguousDataError(
+        f"{first}: this class has no images{only}", keys, about_layout, fix_intro="Remove it, or leave it out"
     )
 
 
-def doubt_names(scan: Scan, root: Entry, names: Sequence[str]) -> None:
+def flag_odd_class_names(scan: Scan, root: Entry, names: Sequence[str]) -> None:
     """Flags classes that are named like splits, like images/ and annotations/, or like part_1/ and part_2/.
 
     Among ordinary classes, bullet_train and test_tube are not taken for splits.
     """
-    marked = {name: role for name in names if (role := role_of(name))}
+    marked = {name: role for name in names if (role := split_role(name))}
     by_affixes: dict[tuple[str, ...], set[str]] = {}
     for name, role in marked.items():
         by_affixes.setdefault(affixes_of(name), set()).add(role)
@@ -64,8 +64,10 @@ def doubt_names(scan: Scan, root: Entry, names: Sequence[str]) -> None:
         (parts, "a download's parts"),
     ):
         if suspects:
-            problem = f"{root}: its classes would include {some(suspects)}, but such names are those of {kind}"
-            scan.doubt(problem, {"depth": 1}, is_of_layout=True, is_of_classes=True, choice="If they are classes")
+            problem = f"{root}: its classes would include {first_few(suspects)}, but such names are those of {kind}"
+            scan.flag_ambiguity(
+                problem, {"depth": 1}, about_layout=True, about_classes=True, fix_intro="If they are classes"
+            )
 
 
 def nested_depth(folders: Sequence[str]) -> int | str | None:
@@ -80,14 +82,14 @@ def nested_depth(folders: Sequence[str]) -> int | str | None:
     if all(top in direct or "/".join(below).lower() in ("images", top.lower()) for top, *below in parts):
         return None
     depths, leaves = set(map(len, parts)), Counter(path[-1] for path in parts)
-    if all(role_of(leaf) or is_container(leaf) for leaf in leaves):
+    if all(split_role(leaf) or is_container(leaf) for leaf in leaves):
         return 1
     # Either no two inner folders share a name, or all top folders have the same ones, as batches do.
     is_regular = len(depths) == 1 and len(leaves) > 1 and set(leaves.values()) in ({1}, {len(tops)})
     return depths.pop() if is_regular else "all"
 
 
-def doubt_nesting(scan: Scan, root: Entry, nesting: Nesting) -> None:
+def flag_nested_classes(scan: Scan, root: Entry, nesting: Nesting) -> None:
     """Flags a class that holds only further folders, which may be the real classes."""
     folders = [f"{name}/{folder}".rstrip("/") for name, below in nesting.items() for folder in sorted(below)]
     if depth := nested_depth(folders):
@@ -100,38 +102,40 @@ def doubt_nesting(scan: Scan, root: Entry, nesting: Nesting) -> None:
             _flag_inner_folders(scan, root, example, nesting[example])
             return
         classes = dict.fromkeys(folders if depth == "all" else (folder.rpartition("/")[2] for folder in folders))
-        scan.doubt(
+        scan.flag_ambiguity(
             f"{root}: the class {example} holds only further folders, which may be the real classes",
             {"depth": depth},
-            is_of_layout=True,
-            is_of_classes=True,
-            choice=f"With depth: 1 the classes are {some(nesting)}. For {some(classes)}",
+            about_layout=True,
+            about_classes=True,
+            fix_intro=f"With depth: 1 the classes are {first_few(nesting)}. For {first_few(classes)}",
         )
 
 
 def _flag_inner_folders(scan: Scan, root: Entry, name: str, inner: set[str]) -> None:
     """Flags a class that has its own train/ and test/, or its own images/ and masks/."""
     masks = sorted({folder.rpartition("/")[2] for folder in inner if holds_annotations(folder)})
-    keys: Keys = {"depth": 1, "ignore": masks} if masks else {"depth": 1}
-    choice = f"To take all but {some(masks)} as its images" if masks else "To take them all as its images"
-    scan.doubt(f"{root}: the class {name} holds only further folders: {some(sorted(inner))}. {choice}", keys)
+    keys: YamlKeys = {"depth": 1, "ignore": masks} if masks else {"depth": 1}
+    fix_intro = f"To take all but {first_few(masks)} as its images" if masks else "To take them all as its images"
+    scan.flag_ambiguity(
+        f"{root}: the class {name} holds only further folders: {first_few(sorted(inner))}. {fix_intro}", keys
+    )
 
 
-def doubt_zips(scan: Scan, root: Entry, names: Collection[str]) -> None:
+def flag_zips_among_classes(scan: Scan, root: Entry, names: Collection[str]) -> None:
     """Flags a zip of images among the classes, unless it holds their folders, as it does if they came from it."""
     for file in scan.tree.listing(root):
-        if file.has_suffix(".zip") and not file.is_folder and file.stem not in names and not role_of(file.stem):
+        if file.has_suffix(".zip") and not file.is_folder and file.stem not in names and not split_role(file.stem):
             with suppress(InputError):
-                images = [name for name in scan.tree.opened(scan.look_at(file))[0] if is_image_name(name)]
+                images = [name for name in scan.tree.opened(scan.depend_on(file))[0] if is_image_name(name)]
                 if images and not any(folder in names for image in images for folder in image.split("/")[:-1]):
                     problem = f"{file}: holds images, and may be a class. Unpack it, or leave it out"
-                    scan.doubt(problem, {"ignore": [scan.tree.pattern_for(file)]})
+                    scan.flag_ambiguity(problem, {"ignore": [scan.tree.pattern_for(file)]})
 
 
-def doubt_suffix(scan: Scan, file: Entry) -> None:
+def flag_image_without_suffix(scan: Scan, file: Entry) -> None:
     """Flags a file that starts like an image but has no image suffix, such as a downloaded 1.jpg_large."""
     with suppress(InputError, OSError):
         size = size_of(file.location)
         if size and _IMAGE_START.match(file.location._replace(size=size).read_piece(0, 16)):
             problem = f"{file}: is an image without an image's suffix. Rename it and any like it, or leave it out"
-            scan.doubt(problem, {"ignore": [scan.tree.pattern_for(file)]})
+            scan.flag_ambiguity(problem, {"ignore": [scan.tree.pattern_for(file)]})

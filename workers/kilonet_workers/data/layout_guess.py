@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from kilonet.errors import InputError
-from kilonet_workers.data.cache import Watch
-from kilonet_workers.data.doubts import Keys
+from kilonet_workers.data.ambiguity import YamlKeys
+from kilonet_workers.data.cache import WatchedFiles
 from kilonet_workers.data.forms.class_lists import read_class_list
 from kilonet_workers.data.forms.columns import (
     clear_label_columns,
@@ -20,9 +20,9 @@ from kilonet_workers.data.forms.columns import (
     path_column,
 )
 from kilonet_workers.data.forms.entries import MAX_DEPTH, Entry
-from kilonet_workers.data.forms.folder_doubts import nested_depth
+from kilonet_workers.data.forms.folder_checks import nested_depth
 from kilonet_workers.data.forms.lookup import ends_with, stem_of
-from kilonet_workers.data.forms.names import holds_annotations, image_stem, is_container, role_in_path, role_of
+from kilonet_workers.data.forms.names import holds_annotations, image_stem, is_container, split_role, split_role_in_path
 from kilonet_workers.data.forms.scan import Scan
 from kilonet_workers.data.forms.tables import Table, is_image_name, path_in, read_table
 from kilonet_workers.data.forms.tree import Tree
@@ -30,7 +30,7 @@ from kilonet_workers.data.forms.tree import Tree
 # As in cat.17.jpg and Abyssinian_100.jpg.
 _NAME_PATTERN = r"(.+)[._ -]\d+"
 _CLASS_LISTS = re.compile("categor|class|name|label|meta|synset|map", re.IGNORECASE)
-_MOST_TABLES = 64
+_MAX_TABLES = 64
 
 
 class _PathColumn(NamedTuple):
@@ -42,7 +42,7 @@ class _PathColumn(NamedTuple):
     found: Counter[str]  # how many of those exist, by the folder that they would be relative to
 
 
-def propose(tree: Tree) -> Keys | None:
+def guess_layout(tree: Tree) -> YamlKeys | None:
     """Guesses the keys from the tables if one labels the images, or else from the folders. None if neither works."""
     with suppress(InputError):
         guesser = _LayoutGuesser(tree, tree.top())
@@ -63,11 +63,11 @@ class _LayoutGuesser:
             elif file.may_hold_labels:
                 tables.append(file)
         tables_in_folder = Counter(posixpath.dirname(file.path) for file in tables)
-        tables = [file for file in tables if tables_in_folder[posixpath.dirname(file.path)] <= _MOST_TABLES]
-        self._tables = sorted(tables, key=lambda file: file.path.count("/"))[:_MOST_TABLES]
+        tables = [file for file in tables if tables_in_folder[posixpath.dirname(file.path)] <= _MAX_TABLES]
+        self._tables = sorted(tables, key=lambda file: file.path.count("/"))[:_MAX_TABLES]
 
-    def from_tables(self) -> Keys | None:
-        by_role: dict[str | None, Keys] = {}
+    def from_tables(self) -> YamlKeys | None:
+        by_role: dict[str | None, YamlKeys] = {}
         for candidate in sorted(self._path_columns(), key=lambda candidate: not clear_label_columns(candidate.table)):
             role = self._role(candidate.table.file.path)
             if role not in by_role and (folder := self._folder_for(candidate)):
@@ -82,12 +82,12 @@ class _LayoutGuesser:
         shared = self._class_keys(train)
         return {"train": train} | ({"val": val} if val else {}) | shared
 
-    def from_folders(self) -> Keys | None:
+    def from_folders(self) -> YamlKeys | None:
         """Descends towards the training images, through splits, folders such as images/, and lone folders."""
         folder, val = self._root.path, None
         for _ in range(MAX_DEPTH):
             inner = self._folders_in(folder)
-            roles = {name: role_of(name) for name in inner}
+            roles = {name: split_role(name) for name in inner}
             candidates = [name for name in inner if roles[name] in ("train", "mixed") or is_container(name)]
             candidates = [name for name in candidates if not holds_annotations(name)]
             is_among_classes = 2 * sum(bool(roles[name]) or is_container(name) for name in inner) < len(inner)
@@ -97,7 +97,7 @@ class _LayoutGuesser:
                 others = (self._unwrapped(f"{folder}/{name}") for name in inner if roles[name] == role)
                 val = val or next((path for path in others if len(self._folders_in(path)) > 1), None)
             folder += "/" + max(candidates or inner, key=lambda name: (roles[name] == "train", inner[name]))
-        keys: Keys = {"train": self._relative(folder)} | ({"val": self._relative(val)} if val else {})
+        keys: YamlKeys = {"train": self._relative(folder)} | ({"val": self._relative(val)} if val else {})
         if folder in self._names and len(self._folders_in(folder)) < 2:
             return keys | {"name_pattern": _NAME_PATTERN} if _classes_in_names(self._names[folder]) else None
         below = [path.removeprefix(f"{folder}/") for path in self._names if path.startswith(f"{folder}/")]
@@ -140,12 +140,12 @@ class _LayoutGuesser:
             ),
         )
         beside = self._folders_in(posixpath.dirname(best)) if best and best == posixpath.dirname(table) else {}
-        return None if sum(not role_of(name) and not is_container(name) for name in beside) > 1 else best
+        return None if sum(not split_role(name) and not is_container(name) for name in beside) > 1 else best
 
-    def _table_keys(self, candidate: _PathColumn, folder: str, has_split: bool) -> Keys | None:
+    def _table_keys(self, candidate: _PathColumn, folder: str, has_split: bool) -> YamlKeys | None:
         """The keys of a split that is read from this table, or None if the table gives no usable labels."""
         table, path = candidate.table, candidate.column
-        rows, keys = list(table.rows()), Keys(path=self._tree.relative(table.file), images=self._relative(folder))
+        rows, keys = list(table.rows()), YamlKeys(path=self._tree.relative(table.file), images=self._relative(folder))
         if not table.header or path != path_column(table, table.head()):
             keys["path_column"] = column_name(table, path)
         if clear_label_columns(table) or one_hot_columns(table, table.head(), path):
@@ -174,7 +174,7 @@ class _LayoutGuesser:
             )
         return keys | {"label_column": column_name(table, label)}
 
-    def _class_keys(self, train: Keys) -> Keys:
+    def _class_keys(self, train: YamlKeys) -> YamlKeys:
         """Keys for a class list that fits the training table's indices, and for where those indices start."""
         file = self._tree.at(train["path"])
         table = read_table(file, file.location.read(), by_position=True)
@@ -188,9 +188,9 @@ class _LayoutGuesser:
             return {}
         lowest, highest = min(map(int, labels)), max(map(int, labels))
         for other in self._tables:
-            if other != file and _CLASS_LISTS.search(other.stem) and not role_of(other.stem):
+            if other != file and _CLASS_LISTS.search(other.stem) and not split_role(other.stem):
                 with suppress(InputError):
-                    listed = read_class_list(Scan(self._tree, Watch()), other)
+                    listed = read_class_list(Scan(self._tree, WatchedFiles()), other)
                     first = highest + 1 - len(listed.names) if listed.first_index is None else listed.first_index
                     if 0 <= first <= min(lowest, 1) and highest < first + len(listed.names):
                         start = {"first_index": 1} if first and listed.first_index is None else {}
@@ -214,7 +214,7 @@ class _LayoutGuesser:
         return os.path.relpath(path, self._tree.base)
 
     def _role(self, path: str) -> str | None:
-        role = role_in_path(self._relative(path))
+        role = split_role_in_path(self._relative(path))
         return None if role == "mixed" else role
 
 

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from kilonet import InputError
-from kilonet_workers.data.description import Description, SplitKeys
+from kilonet_workers.data.dataset_yaml import DatasetYaml, SplitKeys
 from kilonet_workers.data.discovery import open_data_set
 from tests.support.advice import named_contents
 from tests.support.commands import REPOSITORY
@@ -68,7 +68,7 @@ def test_the_manual_has_every_key():
             re.findall(r"^\| (`.*?) \|", PAGE.partition("\n## dataset.yaml\n")[2].partition("\n## ")[0], re.MULTILINE)
         ),
     )
-    assert set(keys) == {*Description.model_fields, *SplitKeys.model_fields}
+    assert set(keys) == {*DatasetYaml.model_fields, *SplitKeys.model_fields}
 
 
 def test_the_class_may_be_in_each_images_name(tmp_path):

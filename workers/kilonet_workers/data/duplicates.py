@@ -14,7 +14,7 @@ from kilonet_workers.data.cache import cached_value
 from kilonet_workers.data.location import Location
 from kilonet_workers.data.split import Split
 
-MOST_SHARED = 0.1  # the share of the validation images that may also be in training
+MAX_LEAKED_SHARE = 0.1  # the share of the validation images that may also be in training
 
 _SAMPLED = 256
 # If a tenth are duplicates, the chance of finding this few or fewer among those sampled is under one in a million.
@@ -23,7 +23,7 @@ _PIECE_BYTES = 4096
 _THREADS = 16
 
 
-def copy_groups(split: Split) -> HostArray:
+def duplicate_groups(split: Split) -> HostArray:
     """A group number for each sample, which it shares only with identical files."""
     groups, indices = np.arange(len(split)), np.flatnonzero(split.samples.sizes)
     keys = split.samples.sizes[indices]
@@ -36,7 +36,7 @@ def copy_groups(split: Split) -> HostArray:
     return groups
 
 
-def overlap(train: Split, validation: Split) -> str | None:
+def describe_leak(train: Split, validation: Split) -> str | None:
     """Describes the leak if more than a tenth of the validation images are also in training, or returns None."""
 
     def count() -> list[int]:
@@ -48,7 +48,7 @@ def overlap(train: Split, validation: Split) -> str | None:
         return [len(shared), *shared[:1].ravel().tolist()]
 
     shared, *pair = cached_value(("overlap", train.digests, validation.digests), lambda _: count())
-    if shared <= MOST_SHARED * len(validation):
+    if shared <= MAX_LEAKED_SHARE * len(validation):
         return None
     return (
         f"{validation.source}: {shared:,} of its {len(validation):,} images are also in training, which would inflate "

@@ -56,7 +56,7 @@ def test_a_runs_first_lines_and_data_check_report_the_same(tmp_path, recipe, run
 def test_images_that_a_list_leaves_out_are_counted(root):
     files = {f"images/{number}.jpg": str(number) for number in range(7)}
     lists = {"train.txt": "images/0.jpg 0\n./images/1.jpg 1\n", "val.txt": "images/2.jpg 1\n"}
-    assert open_data_set(write_files(root, files | lists)).unused.unused == {"image": 4}
+    assert open_data_set(write_files(root, files | lists)).unused.counts == {"image": 4}
 
 
 @pytest.mark.parametrize("write", forms.NAMED + forms.UNNAMED, ids=lambda write: write.__name__)
@@ -74,12 +74,12 @@ def test_imagenets_forms_cause_no_warning(tmp_path, recipe, run, write):
 @pytest.mark.parametrize("table", ["id,name\n0,dog\n1,cat\n", "0 dog\n1 cat\n"])
 def test_a_numbered_class_list_is_not_taken_for_labels_of_numbered_images(root, table):
     files = {"train/cat/0.jpg": "0", "train/dog/1.jpg": "1", "val/cat/2.jpg": "2", "mapping.csv": table}
-    assert open_data_set(write_files(root, files)).unused.unused == {".csv file": 1}
+    assert open_data_set(write_files(root, files)).unused.counts == {".csv file": 1}
 
 
 def test_other_files_that_cannot_be_read_are_only_counted(root):
     others = {"README.txt": "café".encode("cp1252"), "credits.csv": "file,author\n0.jpg,Lee, Ann\n", "notes.json": "{"}
-    assert sum(open_data_set(write_files(root, two_splits() | others)).unused.unused.values()) == 3
+    assert sum(open_data_set(write_files(root, two_splits() | others)).unused.counts.values()) == 3
 
 
 def test_imagenettes_table_of_noisy_labels_is_only_counted(root):
@@ -87,7 +87,7 @@ def test_imagenettes_table_of_noisy_labels_is_only_counted(root):
     rows = [f"{path},{path.split('/')[1]},{forms.WNIDS[0]},{path[0] == 'v'}\n" for path in files]
     table = "path,noisy_labels_0,noisy_labels_50,is_valid\n" + "".join(rows)
     data = open_data_set(write_files(root, files | {"noisy_imagenette.csv": table}))
-    assert (labels_of(data.train), data.unused.unused) == (by_folder(files, "train"), {".csv file": 1})
+    assert (labels_of(data.train), data.unused.counts) == (by_folder(files, "train"), {".csv file": 1})
 
 
 def test_data_check_reports_a_missing_validation_split_and_exits_0(tmp_path):
@@ -117,7 +117,7 @@ def test_files_that_would_be_skipped_are_refused_until_they_are_ignored(root, re
     extra, message = AMBIGUOUS[fault]
     data = resolved(write_files(root, (files := two_splits()) | extra), message)
     assert (labels_of(data.train), labels_of(data.validation)) == (by_folder(files, "train"), by_folder(files, "val"))
-    assert data.unused.unused
+    assert data.unused.counts
     training = in_this_process("train", recipe, "--data", root, "--out", run, "--device", "cpu")
     checking = in_this_process("data", "check", root)
     assert (training.returncode, checking.returncode, run.exists()) == (2, 2, False)
@@ -149,7 +149,7 @@ def test_a_table_that_disagrees_with_the_folders(root):
 def test_a_table_that_agrees_with_the_folders_is_only_counted(root, spelling):
     table = "path,label\n" + "".join(f"{path},{spelling[path.split('/')[1]]}\n" for path in two_splits())
     data = open_data_set(write_files(root, two_splits() | {"labels.csv": table}))
-    assert (data.class_names, data.unused.unused) == (("cat", "dog"), {".csv file": 1})
+    assert (data.class_names, data.unused.counts) == (("cat", "dog"), {".csv file": 1})
 
 
 @pytest.mark.parametrize("splits", [("seg_train", "seg_valid"), ("Train Set", "val-set"), ("trainImages", "valImages")])
@@ -165,7 +165,7 @@ def test_splits_with_a_prefix_or_suffix_under_any_top_folder(root, splits, top):
 def test_containers_are_not_taken_for_classes(root):
     files = two_splits(splits=("images", "annotations"))
     splits, unused, _ = resolved(write_files(root, files), "images", open_splits)
-    assert (labels_of(splits["train"]), unused.unused) == (by_folder(files, "images"), {"image": 4})
+    assert (labels_of(splits["train"]), unused.counts) == (by_folder(files, "images"), {"image": 4})
 
 
 @pytest.mark.parametrize(
@@ -204,7 +204,7 @@ def test_a_downloads_parts_are_not_taken_for_classes(root, folders, heading):
 
 def test_a_zip_among_the_classes_is_refused_unless_they_came_from_it(root):
     write_zip(write_files(root, two_splits()) / "train/download.zip", {"photos/cat/0.jpg": "x"})
-    assert open_data_set(root).unused.unused == {"archive": 1}
+    assert open_data_set(root).unused.counts == {"archive": 1}
     write_zip(root / "train/emu.zip", {"0.jpg": "x"})
     assert resolved(root, r"emu\.zip: holds images, and may be a class").class_names == ("cat", "dog")
 

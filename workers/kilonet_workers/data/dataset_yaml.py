@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from kilonet.config.documents import Document, read_document
 from kilonet.config.section import Section
-from kilonet_workers.data.doubts import Keys
+from kilonet_workers.data.ambiguity import YamlKeys
 from kilonet_workers.data.forms.entries import MAX_DEPTH
 
 FILE_NAME = "dataset.yaml"
@@ -58,7 +58,7 @@ class SplitKeys(_SharedKeys):
 NamedSplit = Annotated[SplitKeys, BeforeValidator(lambda given: {"path": given} if isinstance(given, str) else given)]
 
 
-class Description(_SharedKeys):
+class DatasetYaml(_SharedKeys):
     """A whole dataset.yaml. docs/data.md explains each key."""
 
     root: Text | None = None
@@ -68,13 +68,13 @@ class Description(_SharedKeys):
     ignore: Texts | None = None
 
     @property
-    def shared_keys(self) -> Keys:
+    def shared_keys(self) -> YamlKeys:
         """The top-level keys that apply to both splits."""
         return self.model_dump(exclude_none=True, include={*_SharedKeys.model_fields, "classes"})
 
-    def own_keys(self, split_word: str) -> Keys:
+    def keys_of(self, split_name: str) -> YamlKeys:
         """The keys under "train" or "val"."""
-        split = self.train if split_word == "train" else self.val
+        split = self.train if split_name == "train" else self.val
         return split.model_dump(exclude_none=True) if split else {}
 
     @property
@@ -82,21 +82,21 @@ class Description(_SharedKeys):
         return any(split and split.path for split in (self.train, self.val))
 
 
-def read_description(data: Path) -> tuple[Path, Description, Document | None]:
+def read_dataset_yaml(data: Path) -> tuple[Path, DatasetYaml, Document | None]:
     """Returns the data set's root, its dataset.yaml, and that file's source for error messages.
 
     `data` is a dataset.yaml, a folder that holds one, or a root without one, which gets an empty DatasetYaml.
     """
     file = data if data.suffix.lower() in (".yaml", ".yml") else data / FILE_NAME
     if file is not data and not os.path.isfile(file):  # noqa: PTH113  (pathlib's raises on a name that is too long)
-        return data, Description(), None
+        return data, DatasetYaml(), None
     # As text, or a class called no or 007 would become false or 7.
     document = read_document(file, as_text=True)
-    description = document.check(Description, document.content)
+    description = document.check(DatasetYaml, document.content)
     return file.parent / os.path.expanduser(description.root or ""), description, document  # noqa: PTH111
 
 
-def as_lines(keys: Keys) -> list[str]:
+def as_lines(keys: YamlKeys) -> list[str]:
     """Formats keys as YAML with one line for each, in ASCII, so that it can be copied from any terminal."""
     lines = []
     for key in dict.fromkeys(("root", "train", "val", *keys)):
