@@ -14,7 +14,7 @@ from kilonet.formats import migrations
 from kilonet.formats.runs import list_checkpoints
 from kilonet.formats.snapshot import read_checkpoint, read_metadata
 from kilonet.models.lookup import load_blueprint
-from kilonet_workers.data.discovery import Splitting, open_data_set
+from kilonet_workers.data.discovery import ValidationOptions, open_data_set
 from tests.support import commands
 from tests.support.datasets import COLOURS, contents
 from tests.support.forms import write_zip_without_flags
@@ -250,6 +250,6 @@ def test_a_stored_pack_holds_its_source_and_packing_it_again_changes_nothing(tmp
     commands.success("data", "pack", data, pack, "--shard-images", 6, "--workers", 0)
     assert all((pack / file.name).read_bytes() == file.read_bytes() for file in stored.iterdir())
     # Its validation images are copies of its training images.
-    packed, source = (open_data_set(root, Splitting(val=root)) for root in (stored, data))
+    packed, source = (open_data_set(root, ValidationOptions(val=root)) for root in (stored, data))
     assert (packed.class_names, packed.fingerprint()) == (("blue", "green", "red"), source.fingerprint())
     assert contents(packed.train) + contents(packed.validation) == contents(source.train) + contents(source.validation)

@@ -11,7 +11,7 @@ import pytest
 from kilonet import InputError
 from kilonet.formats.imagenet import imagenet_names
 from kilonet.images.decoding import BadImageError
-from kilonet_workers.data.discovery import Splitting, open_data_set, open_validation
+from kilonet_workers.data.discovery import ValidationOptions, open_data_set, open_validation
 from kilonet_workers.data.loading.read_ahead import ReadAhead
 from tests.support import forms
 from tests.support.advice import named_contents, resolved
@@ -34,7 +34,7 @@ def shards(tmp_path, data):
 def test_shards_under_a_pattern(shards):
     val = shards / "colours1k-validation-0000.tar"
     assert len(open_data_set(shards / "train-{0000..0002}.tar").train) == 48
-    assert len(open_data_set(shards / "train-{0000..0001}.tar", Splitting(val)).validation) == 7
+    assert len(open_data_set(shards / "train-{0000..0001}.tar", ValidationOptions(val)).validation) == 7
     write_files(shards, {"dataset.yaml": "train: train-{0000..0001}.tar\nval: train-0002.tar"})
     data = open_data_set(shards)
     assert (len(data.train), len(data.validation)) == (40, 8)

@@ -5,7 +5,7 @@ import csv
 import pytest
 
 import kilonet
-from kilonet_workers.data.discovery import Splitting, open_data_set
+from kilonet_workers.data.discovery import ValidationOptions, open_data_set
 from kilonet_workers.run.directory import RunDirectory
 from tests.support import published
 from tests.support.advice import named_contents, options_after
@@ -35,7 +35,9 @@ def test_a_published_layout_trains_with_the_true_labels(tmp_path, recipe, run, r
     assert "warning" not in done.stdout + done.stderr
 
     stored, wanted = RunDirectory(run), sorted(truth["train"].items())
-    data = open_data_set(stored.recorded_data(), Splitting(stored.recorded_val(root), 0.0 if truth["val"] else 0.1))
+    data = open_data_set(
+        stored.recorded_data(), ValidationOptions(stored.recorded_val(root), 0.0 if truth["val"] else 0.1)
+    )
     trained, validated = (named_contents(split, data.class_names) for split in (data.train, data.validation))
     assert (
         (trained, validated) == (wanted, sorted(truth["val"].items()))

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kilonet import InputError
-from kilonet_workers.data.discovery import Splitting, open_data_set
+from kilonet_workers.data.discovery import ValidationOptions, open_data_set
 from tests.support.commands import assert_same_run, in_this_process, kilonet, records, refusal, success
 from tests.support.datasets import contents, jpeg, write_folders
 from tests.support.forms import write_files
@@ -34,7 +34,7 @@ def test_validation_that_leaks_into_training_is_refused_unless_given_with_val(tm
     root = with_copies(tmp_path / "many", copies := validated // 10 + 1, validated)
     with pytest.raises(InputError, match=f"{copies} of its {validated} images are also in .* give --val {root}/val$"):
         open_data_set(root)
-    assert len(open_data_set(root, Splitting(val=root / "val")).validation) == validated
+    assert len(open_data_set(root, ValidationOptions(val=root / "val")).validation) == validated
 
 
 def test_only_train_refuses_duplicates_across_splits(tmp_path, data, finished_run):
@@ -75,7 +75,7 @@ def test_eval_counts_bad_images(tmp_path, data, finished_run):
 
 
 def held(root, share=0.25):
-    data = open_data_set(root, Splitting(holdout=share))
+    data = open_data_set(root, ValidationOptions(holdout=share))
     return [{split.name(index) for index in range(len(split))} for split in (data.train, data.validation)]
 
 
@@ -95,7 +95,7 @@ def test_duplicates_stay_on_one_side_of_a_holdout(tmp_path):
     files = {
         f"{name}/{n}{copy}.jpg": f"{name}{n}" for name in "ab" for n in range(20) for copy in ("", " (1)", " copy")
     }
-    data = open_data_set(write_files(tmp_path, files | {"b/stray.jpg": "a0"}), Splitting(holdout=0.25))
+    data = open_data_set(write_files(tmp_path, files | {"b/stray.jpg": "a0"}), ValidationOptions(holdout=0.25))
     trained, validated = ({image for image, _ in contents(split)} for split in (data.train, data.validation))
     assert trained.isdisjoint(validated) and (len(validated), len(data.validation)) == (10, 30)
 

@@ -13,7 +13,7 @@ import kilonet as api
 from kilonet import InputError
 from kilonet.formats.imagenet import imagenet_names
 from kilonet.models.lookup import load_blueprint
-from kilonet_workers.data.discovery import Splitting, open_data_set
+from kilonet_workers.data.discovery import ValidationOptions, open_data_set
 from tests.support.commands import assert_same_run, kilonet, latest_tensors, refusal, refusal_by_process, success
 from tests.support.datasets import contents, copy_as_shards, shared, write_folders
 from tests.support.networks import EVERY_FUSION, branching_layers, random_batch, replica_of
@@ -205,11 +205,11 @@ def test_stopping_the_gradient_leaves_later_layers_theirs(layers, last, fusion):
 def test_held_out_images_come_from_every_class_and_leave_training(tmp_path, as_shards):
     root = write_folders(tmp_path / "folders", train=(30, 2, 1))
     root = copy_as_shards(root, tmp_path / "shards") if as_shards else root
-    whole, data = open_data_set(root), open_data_set(root, Splitting(holdout=0.2))
+    whole, data = open_data_set(root), open_data_set(root, ValidationOptions(holdout=0.2))
     assert np.bincount(data.validation.labels).tolist() == [6, 1]
     assert sorted(contents(data.train) + contents(data.validation)) == sorted(contents(whole.train))
     assert (
         data.fingerprint()
-        == open_data_set(root, Splitting(holdout=0.2)).fingerprint()
-        != open_data_set(root, Splitting(holdout=0.3)).fingerprint()
+        == open_data_set(root, ValidationOptions(holdout=0.2)).fingerprint()
+        != open_data_set(root, ValidationOptions(holdout=0.3)).fingerprint()
     )

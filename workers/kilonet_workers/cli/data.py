@@ -18,7 +18,7 @@ from kilonet_workers.cli.terminal import complain, say
 from kilonet_workers.data.ambiguity import first_few
 from kilonet_workers.data.discovery import open_splits
 from kilonet_workers.data.duplicates import MAX_LEAKED_SHARE
-from kilonet_workers.data.loading.starting import open_pool
+from kilonet_workers.data.loading.pool import open_pool
 from kilonet_workers.data.preparing import check as checking
 from kilonet_workers.data.preparing import fetch as fetching
 from kilonet_workers.data.preparing import pack as packing

@@ -73,7 +73,7 @@ def cached_index(key: object, build: Callable[[WatchedFiles], Split], *, rebuild
         watch.add(*loose_files, *(archive.path for archive in split.archives))
         split = _with_stamps(split if split.content_digest else with_digests(split), watch.stamps)
         try:
-            write_index(path, split, [watch.stamps, _provenance_to_json(split.reading)])
+            write_index(path, split, [watch.stamps, _provenance_to_json(split.provenance)])
         except StorageError:
             pass  # a process that does not share the lock is writing the same index
         except InputError as error:
@@ -193,11 +193,11 @@ def _load_if_current(path: Path) -> Split | None:
         return None
     if not _are_current(stamps):
         return None
-    return _with_stamps(replace(split, reading=_provenance_from_json(stored)), stamps)
+    return _with_stamps(replace(split, provenance=_provenance_from_json(stored)), stamps)
 
 
-def _provenance_to_json(reading: Provenance) -> dict[str, Any]:
-    stored = asdict(reading)
+def _provenance_to_json(provenance: Provenance) -> dict[str, Any]:
+    stored = asdict(provenance)
     stored[_AMBIGUITIES_KEY] = stored.pop("ambiguities")
     return stored
 

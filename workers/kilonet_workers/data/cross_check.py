@@ -68,17 +68,23 @@ def _may_label(tree: Tree, file: Entry, split_name: str, split: Split) -> bool:
 
     Splits often have the same file names, so a table that is named for one split says nothing about another.
     """
-    if split.reading.top and split.reading.top != str(tree.base) and file.path.startswith(f"{split.reading.top}/"):
+    if (
+        split.provenance.top
+        and split.provenance.top != str(tree.base)
+        and file.path.startswith(f"{split.provenance.top}/")
+    ):
         return True
     role = split_role_in_path(tree.relative(file))
-    return role in (None, "mixed", split_name) if split_name == "train" else role in (None, "mixed", split.reading.role)
+    return (
+        role in (None, "mixed", split_name) if split_name == "train" else role in (None, "mixed", split.provenance.role)
+    )
 
 
 def _compare(tree: Tree, table: Table, splits: Mapping[str, Split]) -> Ambiguity | None:
     """Tries each plausible pair of path and label columns. It is enough that one agrees with the splits."""
     classes = {split_name: split.class_names() for split_name, split in splits.items()}
     known, ambiguities = _plain_classes(splits), []
-    may_guess = any(split.reading.ambiguities for split in splits.values())
+    may_guess = any(split.provenance.ambiguities for split in splits.values())
     for rows, keys in _interpretations(table, known, may_guess):
         matches = [] if _is_class_list(rows) else _matches(rows, splits)
         pairs = [
@@ -88,10 +94,10 @@ def _compare(tree: Tree, table: Table, splits: Mapping[str, Split]) -> Ambiguity
             row, split_name, index = matches[clash]
             problem = (
                 f"{table.file}, line {row.line}: labels {splits[split_name].location(index)} as '{row.label}', "
-                f"which does not agree with '{pairs[clash][1]}' from {splits[split_name].reading.labels}"
+                f"which does not agree with '{pairs[clash][1]}' from {splits[split_name].provenance.labels}"
             )
             covered = [name for name, split in splits.items() if _covers(matches, name, split)]
-            if split_name in covered and splits[split_name].reading.folders:
+            if split_name in covered and splits[split_name].provenance.folders:
                 problem += ". If the table is wrong, move it away or list it under ignore. If it is right"
                 ambiguities.append(
                     Ambiguity(problem, dict.fromkeys(covered, {"labels": tree.relative(table.file)} | keys))

@@ -22,7 +22,7 @@ from kilonet_workers.data.duplicates import describe_leak
 from kilonet_workers.data.forms.entries import is_clutter, on_disk
 from kilonet_workers.data.forms.indexing import NoSuchSplitError
 from kilonet_workers.data.forms.names import TRAIN, VALIDATION, SplitAliases, affixes_of, split_role
-from kilonet_workers.data.holdout import Trained, held_out_by, hold_out
+from kilonet_workers.data.holdout import PriorRun, held_out_by, hold_out
 from kilonet_workers.data.source import DataSource
 from kilonet_workers.data.split import Split
 from kilonet_workers.data.unused_files import UnusedFiles
@@ -30,17 +30,17 @@ from kilonet_workers.data.unused_files import UnusedFiles
 _HOLDOUT_ADVICE = "give holdout=0.1 to validate on a share of the training images"
 
 
-class Splitting(NamedTuple):
+class ValidationOptions(NamedTuple):
     """How a run gets its validation split. By default it is the one that is found in the data set."""
 
     val: Path | None = None  # --val
     holdout: float = 0.0  # the share of the training images to hold out
     is_holdout_inherited: bool = False  # the user did not ask for it, so it applies only without a validation split
-    earlier: Trained | None = None  # the run that this one resumes, or branches from
+    earlier: PriorRun | None = None  # the run that this one resumes, or branches from
     is_same_run: bool = False  # whether it resumes `earlier`
 
 
-_DEFAULT_OPTIONS = Splitting()
+_DEFAULT_OPTIONS = ValidationOptions()
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class DataSet:
         digest = hashlib.sha256(validation.digests.encode()).hexdigest()[:16]
         return DataFingerprint(train.names_digest, train.content_digest, counts, digest, self.held_out)
 
-    def account(self) -> Iterator[str]:
+    def summary_lines(self) -> Iterator[str]:
         """The lines at the start of a run's log that say how the data was read."""
         train, validation = self.train, self.validation
         counts = f"{len(train):,} images to train, {len(validation):,} to validate"
@@ -74,22 +74,23 @@ class DataSet:
         yield f"classes {first_few(map(briefly, self.class_names), 5)}"
         yield f"train   {train.source}, as {train.form}"
         yield f"val     {validation.source}, as {validation.form}"
-        yield f"labels  from {'; and from '.join(dict.fromkeys((train.reading.labels, validation.reading.labels)))}"
+        origins = dict.fromkeys((train.provenance.labels, validation.provenance.labels))
+        yield f"labels  from {'; and from '.join(origins)}"
         yield f"unused  {self.unused}"
 
     def check_outside(self, out: Path) -> None:
         """Refuses a run directory inside a split's folder, where it would become a class."""
         run = out.resolve()
         for split in (self.train, self.validation):
-            if not split.reading.top:
+            if not split.provenance.top:
                 continue
-            top = Path(split.reading.top).resolve()
+            top = Path(split.provenance.top).resolve()
             if run.is_relative_to(top) and not any(map(is_clutter, run.relative_to(top).parts)):
                 beside = shlex.quote(str(top.parent / "runs" / run.name))
                 raise InputError(f"{out}: lies inside {top}, where it would count as data; give --out {beside}")
 
 
-def open_data_set(root: Path, options: Splitting = _DEFAULT_OPTIONS) -> DataSet:
+def open_data_set(root: Path, options: ValidationOptions = _DEFAULT_OPTIONS) -> DataSet:
     """Opens a data set for training. The training split defines the classes.
 
     A resumed run is not refused for ambiguities in the data that it has already used.
@@ -110,7 +111,7 @@ def open_data_set(root: Path, options: Splitting = _DEFAULT_OPTIONS) -> DataSet:
         data = replace(data, display_names=DataFile.read(root).display_names())
     is_validation_new = "val" in splits and (not resumed or _has_other_validation(resumed, data))
     if is_validation_new:
-        source.refuse(data.validation.reading.ambiguities)
+        source.refuse(data.validation.provenance.ambiguities)
     if not options.is_same_run:
         source.refuse(data.unused.ambiguities)
     if is_validation_new and not options.val and (problem := describe_leak(data.train, data.validation)):
@@ -122,7 +123,7 @@ def open_data_set(root: Path, options: Splitting = _DEFAULT_OPTIONS) -> DataSet:
 def open_validation(
     root: Path,
     class_names: tuple[str, ...] = (),
-    run: Trained | None = None,
+    run: PriorRun | None = None,
     holdout: float | None = None,
     *,
     val: Path | None = None,
@@ -139,7 +140,7 @@ def open_validation(
     with source.adding_advice():
         whole, split = _open_for_evaluation(source, run, holdout)
         split = split.labelled_as(class_names, is_order_known=is_order_known) if class_names else split
-        source.refuse(split.reading.ambiguities)
+        source.refuse(split.provenance.ambiguities)
         if not split.is_held_out:
             source.refuse(source.find_unused_files({"val": whole}, skips_training=True).ambiguities)
     return split
@@ -192,7 +193,7 @@ def open_images(root: Path) -> Split:
         return source.open(_split_of_bare_root(root), root_may_be_split=True, needs_labels=False)
 
 
-def _data_set(source: DataSource, splits: Mapping[str, Split], options: Splitting) -> DataSet:
+def _data_set(source: DataSource, splits: Mapping[str, Split], options: ValidationOptions) -> DataSet:
     """Builds the data set from the opened splits, holding images out if there is no validation split."""
     class_names, unused = _class_names(splits["train"]), source.find_unused_files(splits)
     if "val" in splits:
@@ -203,7 +204,7 @@ def _data_set(source: DataSource, splits: Mapping[str, Split], options: Splittin
     return DataSet(train, held.labelled_as(class_names), class_names, unused, holdout=share, held_out=record)
 
 
-def _has_other_validation(run: Trained, data: DataSet) -> bool:
+def _has_other_validation(run: PriorRun, data: DataSet) -> bool:
     """Whether a resumed run has its old training images but a new validation split, which must be checked.
 
     If its training images have changed too, it is refused for that elsewhere.
@@ -212,7 +213,7 @@ def _has_other_validation(run: Trained, data: DataSet) -> bool:
     return then.names_digest == now.names_digest and then.validation_digest not in ("", now.validation_digest)
 
 
-def _validation_unless_held_out(source: DataSource, options: Splitting) -> dict[str, Split]:
+def _validation_unless_held_out(source: DataSource, options: ValidationOptions) -> dict[str, Split]:
     """{"val": the validation split}, or an empty dict if a holdout takes its place."""
     if options.holdout and not options.is_holdout_inherited:
         if options.val:
@@ -234,7 +235,7 @@ def _val_and_holdout_error(holdout: float) -> InputError:
     return InputError(f"--val and holdout={holdout:g} both say what to validate on; give one")
 
 
-def _allowed_holdout(earlier: Trained, options: Splitting) -> float:
+def _allowed_holdout(earlier: PriorRun, options: ValidationOptions) -> float:
     """The share to hold out after an earlier run, which trained on every image that it did not hold out itself."""
     if earlier.holdout and (options.is_holdout_inherited or options.holdout <= earlier.holdout):
         return min(options.holdout, earlier.holdout)
@@ -246,11 +247,11 @@ def _allowed_holdout(earlier: Trained, options: Splitting) -> float:
     )
 
 
-def _open_for_evaluation(source: DataSource, run: Trained | None, holdout: float | None) -> tuple[Split, Split]:
+def _open_for_evaluation(source: DataSource, run: PriorRun | None, holdout: float | None) -> tuple[Split, Split]:
     """Returns a whole split and the part of it to evaluate on, which differ only for a holdout."""
     if holdout:
         whole = source.open(TRAIN, root_may_be_split=True)
-        share = _allowed_holdout(run, Splitting(holdout=holdout)) if run else holdout
+        share = _allowed_holdout(run, ValidationOptions(holdout=holdout)) if run else holdout
         is_same_run = bool(run and run.holdout == share and held_out_by(whole, run))
         return whole, hold_out(whole, share, run, is_same_run=is_same_run).held
     with suppress(NoSuchSplitError):
@@ -277,7 +278,7 @@ def _class_names(train: Split) -> tuple[str, ...]:
 
 
 def _ambiguities_of(splits: Mapping[str, Split]) -> list[Ambiguity]:
-    return [ambiguity for split in splits.values() for ambiguity in split.reading.ambiguities]
+    return [ambiguity for split in splits.values() for ambiguity in split.provenance.ambiguities]
 
 
 def _split_of_bare_root(root: Path) -> SplitAliases:

@@ -25,16 +25,16 @@ _MAX_HELD_OUT = 4_000_000
 _LATER_SUFFIXES = (".avif", *HEIC_SUFFIXES)
 
 
-class Trained(NamedTuple):
+class PriorRun(NamedTuple):
     """What a checkpoint records about its run's data: the share that was held out, and the data's fingerprint."""
 
     holdout: float
     data: DataFingerprint
 
     @staticmethod
-    def of(snapshot: Snapshot) -> "Trained | None":
+    def of(snapshot: Snapshot) -> "PriorRun | None":
         """Returns None for weights that kilonet did not train, which have no such record."""
-        return Trained(snapshot.recipe.holdout, snapshot.data) if snapshot.data.names_digest else None
+        return PriorRun(snapshot.recipe.holdout, snapshot.data) if snapshot.data.names_digest else None
 
 
 class HoldoutSplits(NamedTuple):
@@ -45,7 +45,9 @@ class HoldoutSplits(NamedTuple):
     record: str  # the held-out images' name hashes and sizes in base64, which checkpoints store
 
 
-def hold_out(split: Split, share: float, earlier: Trained | None = None, *, is_same_run: bool = False) -> HoldoutSplits:
+def hold_out(
+    split: Split, share: float, earlier: PriorRun | None = None, *, is_same_run: bool = False
+) -> HoldoutSplits:
     """Divides a split into training and held-out images.
 
     The choice depends on the images' names and not on the seed, so that all runs validate on the same images. After an
@@ -81,7 +83,7 @@ def hold_out(split: Split, share: float, earlier: Trained | None = None, *, is_s
     return HoldoutSplits(_subset(split, ~is_held), _held_subset(split, is_held, share), record)
 
 
-def held_out_by(split: Split, run: Trained) -> Split | None:
+def held_out_by(split: Split, run: PriorRun) -> Split | None:
     """The images of this split that the run held out.
 
     Returns None if the split is not the run's data, as with a test set whose files happen to have the same names.
@@ -151,7 +153,7 @@ def _lowest_of_each_class(keys: tuple[HostArray, ...], labels: HostArray, share:
     return is_taken
 
 
-def _held_before(split: Split, names: HostArray, run: Trained) -> HostArray | None:
+def _held_before(split: Split, names: HostArray, run: PriorRun) -> HostArray | None:
     """A mask of the images that the run held out, or None if that cannot be worked out."""
     if run.data.held_out:
         return np.isin(names, _record_of(run)["name"])
@@ -167,7 +169,7 @@ def _held_before(split: Split, names: HostArray, run: Trained) -> HostArray | No
     return is_held if _subset(old_split, ~chosen).names_digest == run.data.names_digest else None
 
 
-def _record_of(run: Trained) -> HostArray:
+def _record_of(run: PriorRun) -> HostArray:
     try:
         return np.frombuffer(base64.b64decode(run.data.held_out), _RECORD)
     except ValueError:

@@ -15,7 +15,7 @@ from kilonet_workers.data.split import Archive, Samples, Split
 
 FORMAT_VERSION = 1
 # Every other field of Split is stored in the header, under its own name.
-_NOT_IN_HEADER = ("samples", "reading", "is_packed", "is_held_out", "stamps", "opened_ns")
+_NOT_IN_HEADER = ("samples", "provenance", "is_packed", "is_held_out", "stamps", "opened_ns")
 
 
 def write_index(path: Path, split: Split, validity: object) -> None:

@@ -23,7 +23,7 @@ class SampledBatch(NamedTuple):
     crop: TrainingCrop | None = None  # overrides the stream's crop, when the image size changes with the epoch
 
 
-def own_micro_batches(micro_batches: int, rank: int, size: int) -> range:
+def rank_micro_batches(micro_batches: int, rank: int, size: int) -> range:
     """Which of an update's micro-batches a rank takes. They are assigned round-robin."""
     return range(rank, micro_batches, size)
 
@@ -36,7 +36,7 @@ def sample_training_batches(
     An epoch is one ordering of the samples, without the last partial batch. With repeated augmentation, each sample
     appears `repeats` times in a row until the epoch is full, and its copies go to different micro-batches.
     """
-    assigned = own_micro_batches(recipe.micro_batches, rank, size)
+    assigned = rank_micro_batches(recipe.micro_batches, rank, size)
     if not assigned:
         return
     order, ordered_epoch = np.empty(0, np.intp), -1
@@ -70,7 +70,7 @@ def _epoch_order(recipe: Recipe, labels: HostArray, epoch: int) -> HostArray:
     return np.asarray(by_class[starts[classes] + index_in_class % counts[classes]])
 
 
-def evenly_by_class(labels: HostArray, limit: int, seed: int) -> HostArray:
+def class_balanced_subset(labels: HostArray, limit: int, seed: int) -> HostArray:
     """The sorted indices of at most `limit` samples, taken from the classes round-robin.
 
     Every class gives at least one, even if that exceeds the limit.

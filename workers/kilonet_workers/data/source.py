@@ -84,7 +84,7 @@ class DataSource:
 
     def refuse_training(self, train: Split) -> None:
         """Raises InputError if the training split has an ambiguity."""
-        ambiguities = train.reading.ambiguities
+        ambiguities = train.provenance.ambiguities
         if ambiguities and ambiguities[0].about_classes and ambiguities[0].about_layout:
             # The folders may not be the classes, so a table that labels all their images is the better advice.
             unused = find_unused_files(self.tree, {"train": train}, self._yaml.ignore, rebuild=self._rebuild)
@@ -163,12 +163,12 @@ class DataSource:
             with progress(f"indexing the {aliases[0]} split of {self._data}", None) as advance:
                 scan = Scan(tree, watch, SplitBuilder(advance), aliases[0], keys, needs_labels)
                 try:
-                    return replace(index_source(scan, source, aliases, root_may_be_split), reading=scan.reading)
+                    return replace(index_source(scan, source, aliases, root_may_be_split), provenance=scan.provenance)
                 except NoSuchSplitError:
                     raise
                 except InputError:
                     # The reader carried on past an ambiguity, which is the likely cause.
-                    if needs_labels and (ambiguities := scan.reading.ambiguities):
+                    if needs_labels and (ambiguities := scan.provenance.ambiguities):
                         raise ambiguities[0].as_error() from None
                     raise
 
@@ -190,7 +190,7 @@ class DataSource:
     def _refuse_unused_keys(self, key_path: tuple[str, ...], keys: YamlKeys, splits: Iterable[Split]) -> None:
         splits = list(splits)
         for key in keys:
-            if self._document and not any(key in split.reading.keys for split in splits):
+            if self._document and not any(key in split.provenance.keys for split in splits):
                 forms = " and ".join(dict.fromkeys(split.form for split in splits))
                 raise self._document.error((*key_path, key), f"has no effect on {forms}; leave it out")
 

@@ -74,7 +74,7 @@ class Split:
     content_digest: str = ""
     warnings: tuple[str, ...] = ()
     # The fields from here on are not in an index file's header.
-    reading: Provenance = field(default_factory=Provenance)
+    provenance: Provenance = field(default_factory=Provenance)
     is_packed: bool = False
     is_held_out: bool = False
     stamps: dict[str, Stamp] = field(default_factory=dict)  # of its archives, by path, from before they were read
@@ -119,8 +119,8 @@ class Split:
         try:
             return self._relabelled(class_names, is_order_known)
         except InputError:
-            if self.reading.ambiguities:  # the likelier cause
-                raise self.reading.ambiguities[0].as_error() from None
+            if self.provenance.ambiguities:  # the likelier cause
+                raise self.provenance.ambiguities[0].as_error() from None
             raise
 
     def _relabelled(self, class_names: tuple[str, ...], is_order_known: bool) -> "Split":
@@ -135,9 +135,9 @@ class Split:
             warnings += (f"the model's classes have no names, so they are taken to be those of {self.source}, sorted",)
         samples = self.samples._replace(labels=labels)
         ambiguities = [
-            ambiguity for ambiguity in self.reading.ambiguities if not (is_by_name and ambiguity.about_classes)
+            ambiguity for ambiguity in self.provenance.ambiguities if not (is_by_name and ambiguity.about_classes)
         ]
         if problem:
             ambiguities.append(Ambiguity(problem))
-        reading = replace(self.reading, ambiguities=ambiguities)
-        return replace(self, samples=samples, classes=Classes(class_names), warnings=warnings, reading=reading)
+        provenance = replace(self.provenance, ambiguities=ambiguities)
+        return replace(self, samples=samples, classes=Classes(class_names), warnings=warnings, provenance=provenance)

@@ -26,7 +26,7 @@ from kilonet_workers.distributed.job import Job
 MEMORY, TEMPORARY = "memory", "tmp"
 
 _CHUNK_BYTES = 8 << 20
-MOST_OF_MEMORY = 0.8  # of a node's available memory, which a staged copy may fill
+MAX_MEMORY_SHARE = 0.8  # of a node's available memory, which a staged copy may fill
 
 
 def stage(job: Job, data: DataSet, destination: str, cleanup: ExitStack) -> tuple[DataSet, str]:
@@ -90,7 +90,7 @@ def _copy_to_disk(stamps: Mapping[str, Stamp], size_bytes: int, folder: Path) ->
 
 def _copy_to_memory(stamps: Mapping[str, Stamp], size_bytes: int, cleanup: ExitStack) -> str:
     """Returns the path of a copy in anonymous memory, which the kernel frees however the job ends."""
-    _check_room(size_bytes, MOST_OF_MEMORY * available_bytes(), MEMORY)
+    _check_room(size_bytes, MAX_MEMORY_SHARE * available_bytes(), MEMORY)
     descriptor = os.memfd_create("kilonet-staged")
     cleanup.callback(os.close, descriptor)
     with os.fdopen(descriptor, "wb", closefd=False) as file:

@@ -51,7 +51,7 @@ def find_unused_files(
 
     `key` is whatever else decides which files count. Evaluation sets `skips_training`, as that split may be large.
     """
-    provenances = [(split_name, split.source, split.digests, split.reading) for split_name, split in splits.items()]
+    provenances = [(split_name, split.source, split.digests, split.provenance) for split_name, split in splits.items()]
     counts, examples, ambiguities = cached_value(
         ("unused files", str(tree.root), key, provenances, skips_training),
         lambda watch: _Walker(tree, splits, watch, skips_training).run(),
@@ -65,11 +65,11 @@ class _Walker:
 
     def __init__(self, tree: Tree, splits: Mapping[str, Split], watch: WatchedFiles, skips_training: bool) -> None:
         self._tree, self._splits, self._watch, self._skips_training = tree, splits, watch, skips_training
-        provenances = [split.reading for split in splits.values()]
-        self._read_in_full = {path for reading in provenances for path in (*reading.folders, *reading.files)}
-        self._archives = {path for reading in provenances for path in reading.archives}
+        provenances = [split.provenance for split in splits.values()]
+        self._read_in_full = {path for provenance in provenances for path in (*provenance.folders, *provenance.files)}
+        self._archives = {path for provenance in provenances for path in provenance.archives}
         # Everything that a split has used, and the folders above it.
-        self._used_paths = {*self._read_in_full, *self._archives, *(reading.top for reading in provenances)}
+        self._used_paths = {*self._read_in_full, *self._archives, *(provenance.top for provenance in provenances)}
         self._used_paths |= {path[:end] for path in self._used_paths for end in range(len(path)) if path[end] == "/"}
         # Hashes, as a list may name ten million images.
         self._images = np.sort(
@@ -84,7 +84,7 @@ class _Walker:
     def run(self) -> UnusedFiles:
         root = on_disk(self._tree.root)
         for split in {split.source: split for split in self._splits.values()}.values():
-            for kind, count in split.reading.unused.items():
+            for kind, count in split.provenance.unused.items():
                 self._count(kind, "in the class folders", count)
         if root.path in self._archives:
             self._walk(self._tree.opened(root)[1])
@@ -160,8 +160,8 @@ class _Walker:
 
 def _listed_images(split: Split) -> Iterator[str]:
     """The paths of the images that a list or table chose one by one, where no whole folder or shard was read."""
-    read_whole = set(split.reading.files)
-    if not split.reading.folders and not any(archive.origin in read_whole for archive in split.archives[:1]):
+    read_whole = set(split.provenance.files)
+    if not split.provenance.folders and not any(archive.origin in read_whole for archive in split.archives[:1]):
         for index in range(len(split)):
             path = Entry("", split.location(index)).path
             yield os.path.normpath(path) if "/." in path else path

@@ -17,9 +17,9 @@ from kilonet.formats.runs import Which
 from kilonet.formats.snapshot import Snapshot
 from kilonet.runtime.replica import Replica
 from kilonet_workers.data.discovery import open_validation
-from kilonet_workers.data.holdout import Trained
+from kilonet_workers.data.holdout import PriorRun
 from kilonet_workers.data.loading.bad_images import BadImages
-from kilonet_workers.data.loading.starting import open_loader
+from kilonet_workers.data.loading.loader import open_loader
 from kilonet_workers.data.split import Split
 from kilonet_workers.distributed.job import Job
 from kilonet_workers.evaluation.metrics import Accuracy, evaluate
@@ -117,7 +117,7 @@ def _with_overrides(snapshot: Snapshot, overrides: Sequence[str]) -> tuple[Snaps
 def _open_split(job: Job, request: ScoringRequest, stored: Snapshot, holdout: float | None) -> Split:
     # Class names that are numbers are real names if a run learnt them from its data, or if the user lists them.
     is_order_known = bool(request.model.labels or stored.steps_per_epoch)
-    trained = Trained.of(stored)
+    trained = PriorRun.of(stored)
 
     def open_split() -> Split:
         return open_validation(
@@ -130,13 +130,13 @@ def _open_split(job: Job, request: ScoringRequest, stored: Snapshot, holdout: fl
     return split
 
 
-def _check_holdout_found(model: Path, trained: Trained | None, data: Path, split: Split) -> None:
+def _check_holdout_found(model: Path, trained: PriorRun | None, data: Path, split: Split) -> None:
     """Refuses to score a run's own data folder whole, because most of its images were trained on."""
     directory = RunDirectory(model if model.is_dir() else model.parent.parent)
     if not (trained and trained.holdout) or split.is_held_out or not directory.is_run():
         return
     recorded = directory.marker().data
-    if recorded and Path(recorded).resolve() == data.resolve() == Path(split.reading.top).resolve():
+    if recorded and Path(recorded).resolve() == data.resolve() == Path(split.provenance.top).resolve():
         raise InputError(
             f"{data}: has changed so that there is no telling which images {model} held out. Put it back as it was, "
             "or give holdout=0 to score all, with those that the run trained on"

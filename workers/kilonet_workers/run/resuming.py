@@ -23,7 +23,7 @@ from kilonet.host.storage_faults import is_passing
 from kilonet.models.blueprint import Blueprint
 from kilonet.models.lookup import blueprint_of
 from kilonet.models.modifiers import MODIFYING_KEYS
-from kilonet_workers.data.holdout import Trained
+from kilonet_workers.data.holdout import PriorRun
 from kilonet_workers.run import differences
 from kilonet_workers.run.directory import RunDirectory
 from kilonet_workers.run.start import Start
@@ -68,7 +68,7 @@ class Resumption:
         if not candidates:
             raise InputError(f"{run.path}: has no checkpoint to resume from; start it again with `kilonet train`")
         self._path, self._stored = first_intact(reversed(candidates), self._damaged.append)
-        self.trained = Trained.of(self._stored)
+        self.trained = PriorRun.of(self._stored)
         sources = self._sources_set_by_user(requested) if requested else overrides
         self.blueprint = stored_blueprint(self._stored, str(self._path), sources, requested)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from kilonet.models.blueprint import Blueprint
-from kilonet_workers.data.discovery import DataSet, Splitting, open_data_set
+from kilonet_workers.data.discovery import DataSet, ValidationOptions, open_data_set
 from kilonet_workers.data.split import Split
 from kilonet_workers.distributed.agreement import check_agreement, open_on_all
 from kilonet_workers.distributed.job import Job
@@ -21,7 +21,7 @@ def check_same_recipe(job: Job, blueprint: Blueprint | None, stop_after: int | N
     check_agreement(job, "recipes", differences.between_ranks(found))
 
 
-def open_same_data(job: Job, root: Path, splitting: Splitting) -> DataSet:
+def open_same_data(job: Job, root: Path, splitting: ValidationOptions) -> DataSet:
     """Opens the data set on every rank, and raises if their images or labels differ."""
     first, own = open_on_all(
         job, lambda: open_data_set(root, splitting), lambda data: _paths(root, (data.train, data.validation))

@@ -19,8 +19,8 @@ from kilonet.models.blueprint import Blueprint
 from kilonet.models.lookup import with_source
 from kilonet.runtime.costs import training_graph
 from kilonet.runtime.linear_probe import feature_network
-from kilonet_workers.data.discovery import DataSet, Splitting
-from kilonet_workers.data.holdout import Trained
+from kilonet_workers.data.discovery import DataSet, ValidationOptions
+from kilonet_workers.data.holdout import PriorRun
 from kilonet_workers.run.branching import branched, stored_state
 from kilonet_workers.run.differences import environment_of
 from kilonet_workers.run.directory import FirstCommand, RunDirectory, RunInfo
@@ -64,19 +64,19 @@ class StartingPoint:
             )
         return blueprint.recipe
 
-    def splitting(self, val: Path | None) -> Splitting:
+    def splitting(self, val: Path | None) -> ValidationOptions:
         """Where the validation images come from, given the job's --val."""
         if resumption := self._resumption:
             holdout = resumption.blueprint.recipe.holdout
-            return Splitting(val, holdout, earlier=resumption.trained, is_same_run=True)
+            return ValidationOptions(val, holdout, earlier=resumption.trained, is_same_run=True)
         holdout = self._blueprint.recipe.holdout
         has_kilonet_parent = self.parent and (self.parent.is_dir() or self.parent.suffix.lower() == ".safetensors")
-        earlier = Trained.of(stored_state(self._parent)) if holdout and has_kilonet_parent else None
+        earlier = PriorRun.of(stored_state(self._parent)) if holdout and has_kilonet_parent else None
         # A holdout that the user did not set gives way to a validation split. The exception is one that `resume --out`
         # takes from the parent, which applies as it did there unless --val is given.
         is_set_by_user = self._blueprint.resolution.is_users("holdout")
         is_inherited = not is_set_by_user and (self.requested is not None or val is not None)
-        return Splitting(val, holdout, is_holdout_inherited=is_inherited, earlier=earlier)
+        return ValidationOptions(val, holdout, is_holdout_inherited=is_inherited, earlier=earlier)
 
     def start(self, data: DataSet, backend: Backend[Any] | None) -> Start:
         """Reads or initialises the weights and optimiser state that training starts from.

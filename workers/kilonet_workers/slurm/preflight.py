@@ -10,7 +10,7 @@ from kilonet.formats.files import index_names
 from kilonet.formats.hub import repository_in
 from kilonet.formats.snapshot import Snapshot
 from kilonet.models.lookup import load_blueprint
-from kilonet_workers.data.discovery import DataSet, Splitting, open_data_set
+from kilonet_workers.data.discovery import DataSet, ValidationOptions, open_data_set
 from kilonet_workers.data.forms.patterns import may_exist
 from kilonet_workers.data.staging import check_stageable
 from kilonet_workers.monitoring.tensorboard import check_tensorboard
@@ -28,7 +28,7 @@ class Preflight:
 
     def __init__(self, allocation: Allocation, *, sees_inputs: bool) -> None:
         self._allocation, self._sees_inputs = allocation, sees_inputs
-        self._opened_data: tuple[Splitting, DataSet] | None = None  # the runs of a sweep mostly share it
+        self._opened_data: tuple[ValidationOptions, DataSet] | None = None  # the runs of a sweep mostly share it
         self._warned: set[str] = set()
 
     def check(self, request: TrainingRequest) -> int:

@@ -20,7 +20,7 @@ from kilonet.models.lookup import load_blueprint
 from kilonet.runtime.costs import StepCosts
 from kilonet_workers.data.discovery import DataSet
 from kilonet_workers.data.loading.loader import shared_bytes
-from kilonet_workers.data.staging import MEMORY, MOST_OF_MEMORY
+from kilonet_workers.data.staging import MAX_MEMORY_SHARE, MEMORY
 from kilonet_workers.distributed.job import default_workers
 from kilonet_workers.run.saving import checkpoint_bytes
 from kilonet_workers.slurm.site import Site
@@ -118,7 +118,7 @@ class Allocation:
             if not data:
                 raise InputError(f"--stage {stage}: takes memory for data that was not looked at; give --mem")
             sizes = {path: stamp[0] for split in splits for path, stamp in split.stamps.items()}
-            node_bytes += sum(sizes.values()) / MOST_OF_MEMORY
+            node_bytes += sum(sizes.values()) / MAX_MEMORY_SHARE
         return round_up(ceil_div(int(node_bytes), _MB), 256)
 
     def mem_option(self, needed_mb: int) -> str | None:

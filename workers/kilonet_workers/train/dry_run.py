@@ -12,7 +12,7 @@ from kilonet.host.formatting import duration
 from kilonet.runtime.replica import Replica
 from kilonet_workers.data.discovery import DataSet
 from kilonet_workers.data.loading.loader import Loader
-from kilonet_workers.data.sampling import own_micro_batches, sample_training_batches
+from kilonet_workers.data.sampling import rank_micro_batches, sample_training_batches
 from kilonet_workers.distributed.job import Job, JobError
 from kilonet_workers.evaluation.metrics import validation_batches
 from kilonet_workers.run.saving import checkpoint_bytes, max_checkpoints
@@ -75,7 +75,7 @@ class DryRun:
         )
         is_wanted, made = True, count(1)
         batches = self.loader.stream(self.data.train, recipe.training_crop, takewhile(lambda _: is_wanted, sampler))
-        micro_batches = len(own_micro_batches(recipe.micro_batches, comm.rank, comm.size))
+        micro_batches = len(rank_micro_batches(recipe.micro_batches, comm.rank, comm.size))
 
         def update() -> None:
             for number, batch in enumerate(islice(batches, micro_batches), start=1):

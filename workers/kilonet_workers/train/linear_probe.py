@@ -14,7 +14,7 @@ from kilonet.images.transforms import validation_crop
 from kilonet.runtime.linear_probe import feature_network, fitted_classifier
 from kilonet.runtime.replica import Replica
 from kilonet_workers.data.loading.loader import Loader
-from kilonet_workers.data.sampling import evenly_by_class, sample_validation_batches
+from kilonet_workers.data.sampling import class_balanced_subset, sample_validation_batches
 from kilonet_workers.data.split import Split
 from kilonet_workers.distributed.job import Job
 
@@ -29,7 +29,7 @@ def with_fitted_classifier(
     body = feature_network(start.network)
     replica = Replica(body, Recipe(model="features", fusion=start.recipe.fusion), backend)
     replica.load({name: start.weights[name] for name in body.parameters})
-    chosen = evenly_by_class(split.labels, _MAX_IMAGES, start.recipe.seed)
+    chosen = class_balanced_subset(split.labels, _MAX_IMAGES, start.recipe.seed)
     own_batches = sample_validation_batches(len(chosen), loader.micro_batch, job.comm.rank, job.comm.size)
     sampler = (sampled._replace(indices=chosen[sampled.indices]) for sampled in own_batches)
     own: dict[int, HostArray] = {}

@@ -18,7 +18,7 @@ from kilonet.runtime.replica import Replica, Totals
 from kilonet_workers.data.discovery import DataSet
 from kilonet_workers.data.loading.bad_images import BadImages, max_tolerated
 from kilonet_workers.data.loading.loader import Batch, Loader
-from kilonet_workers.data.sampling import own_micro_batches, sample_training_batches
+from kilonet_workers.data.sampling import rank_micro_batches, sample_training_batches
 from kilonet_workers.data.spot_check import SpotCheck
 from kilonet_workers.distributed.job import Job, JobError, JobInputError
 from kilonet_workers.evaluation.metrics import evaluate
@@ -68,7 +68,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._recipe, self._comm = self.info.recipe, self.job.comm
-        self._own_micro_batches = len(own_micro_batches(self._recipe.micro_batches, self._comm.rank, self._comm.size))
+        self._own_micro_batches = len(rank_micro_batches(self._recipe.micro_batches, self._comm.rank, self._comm.size))
         self._timekeeper = Timekeeper(self.replica, self.job.name, self._own_micro_batches)
         self._bad_in_training = BadImages(partial(_warn, self.writers, "another image takes its place"))
         self._bad_in_validation = BadImages(partial(_warn, self.writers, "it counts as a miss"))

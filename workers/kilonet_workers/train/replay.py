@@ -20,10 +20,9 @@ from kilonet.graph.tensor import HostArray
 from kilonet.host.formatting import counted
 from kilonet.runtime.inspection import Fault, Inspection, LayerNorms
 from kilonet.runtime.replica import Replica
-from kilonet_workers.data.discovery import DataSet, Splitting, open_data_set
-from kilonet_workers.data.holdout import Trained
-from kilonet_workers.data.loading.loader import Batch, Loader
-from kilonet_workers.data.loading.starting import open_loader
+from kilonet_workers.data.discovery import DataSet, ValidationOptions, open_data_set
+from kilonet_workers.data.holdout import PriorRun
+from kilonet_workers.data.loading.loader import Batch, Loader, open_loader
 from kilonet_workers.data.sampling import sample_training_batches
 from kilonet_workers.distributed.job import Job
 from kilonet_workers.evaluation.metrics import validation_batches
@@ -173,7 +172,9 @@ def _diverged_in_validation(run: RunDirectory, start: Snapshot, step: int) -> bo
 
 def _same_data(run: RunDirectory, start: Snapshot, root: Path | None) -> DataSet:
     root = root or run.recorded_data()
-    data = open_data_set(root, Splitting(run.recorded_val(root), start.recipe.holdout, False, Trained.of(start), True))
+    data = open_data_set(
+        root, ValidationOptions(run.recorded_val(root), start.recipe.holdout, False, PriorRun.of(start), True)
+    )
     then, now = LabelledData(start.class_names, start.data), LabelledData(data.class_names, data.fingerprint())
     if changes := differences.over_time(differences.in_training_data(then, now)):
         raise InputError(f"{root}: is not the data that {run.path} was trained on ({changes})")

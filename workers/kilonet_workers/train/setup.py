@@ -15,7 +15,7 @@ from kilonet.models.lookup import load_blueprint
 from kilonet.runtime.costs import check_memory
 from kilonet.runtime.replica import Replica
 from kilonet_workers.data.discovery import DataSet
-from kilonet_workers.data.loading.starting import open_loader
+from kilonet_workers.data.loading.loader import open_loader
 from kilonet_workers.data.spot_check import SpotCheck
 from kilonet_workers.data.staging import stage
 from kilonet_workers.distributed.comm.allreduce import Reducer, open_reducer
@@ -235,7 +235,7 @@ def _description(replica: Replica, data: DataSet, route: str, ranks: int) -> Ite
     yield f"model   {network.source}, {network.parameter_count:,} parameters, {_image_sizes(recipe)}"
     if frozen := network.frozen_layers:
         yield f"frozen  every layer up to {network.layers[frozen - 1].name_at(frozen - 1)}"
-    yield from data.account()
+    yield from data.summary_lines()
     yield f"device  {replica.backend.description}"
     yield f"ranks   {ranks}, with {recipe.reduce} allreduce through {route}" if ranks > 1 else "ranks   1, without MPI"
 

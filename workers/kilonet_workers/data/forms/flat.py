@@ -122,7 +122,7 @@ def tables_for(scan: Scan, folders: Sequence[Entry], images: Images) -> list[Ent
     for distance, folder in enumerate(folders):
         for file in [entry for entry in scan.tree.listing(folder) if entry.may_hold_labels][:_MAX_TABLES_TRIED]:
             role = split_role(file.stem)
-            if role in (scan.reading.role, None) and (table := _if_it_names_some(file, stems, is_marked=bool(role))):
+            if role in (scan.provenance.role, None) and (table := _if_it_names_some(file, stems, is_marked=bool(role))):
                 ranked.append(((not has_clear_labels(table), distance, not role), file))
         if any(not rank[0] for rank, _ in ranked):
             break

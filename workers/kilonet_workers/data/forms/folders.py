@@ -41,7 +41,7 @@ def index_classes(scan: Scan, root: Entry, folders: Sequence[Entry], tars: Seque
     unsupported: list[Entry] = []
     nesting: Nesting = {}
     for name, entry in sorted(by_name.items()):
-        scan.reading.folders.append(entry.path)
+        scan.provenance.folders.append(entry.path)
         nesting[name] = set()
         last_folder, label = None, 0
         class_folder = entry if entry.is_folder else _opened(scan, entry)
@@ -74,14 +74,14 @@ def images_below(
     """
     if depth > MAX_DEPTH:
         raise InputError(f"{folder}: folders are nested more than {MAX_DEPTH} deep")
-    tree, unused = scan.tree, scan.reading.unused
+    tree, unused = scan.tree, scan.provenance.unused
     for entry in scan.depend_on(folder).listing():
         if tree.ignores and tree.is_ignored(entry):
             kind = "ignored folder" if entry.is_folder else "ignored file"
             unused[kind] = unused.get(kind, 0) + 1
             continue
         if entry.is_broken:
-            scan.reading.ambiguities.append(broken_link(tree, entry))
+            scan.provenance.ambiguities.append(broken_link(tree, entry))
         if entry.is_image:
             yield prefix + entry.name, entry
         elif entry.is_folder:

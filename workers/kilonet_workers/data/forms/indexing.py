@@ -61,15 +61,15 @@ def index_source(scan: Scan, source: SplitFiles, aliases: SplitAliases, root_may
     if source.within:
         source = _inside_archive(scan, source)
     first, scan.sidecars, scan.parents = source.entries[0], source.sidecars, source.parents
-    scan.reading.ambiguities += source.ambiguities
+    scan.provenance.ambiguities += source.ambiguities
     if split_role(first.stem) == "test" and aliases is VALIDATION:
-        scan.reading.role = "test"
+        scan.provenance.role = "test"
     if source.darknet:
         scan.watch.add(*map(str, source.sidecars))
         listed = ClassList(str(source.darknet.labels_file()), source.darknet.labels(), is_given=True)
         return index_list(scan, first, source.list_bases, listed)
     if first.is_folder:
-        scan.reading.top = first.path
+        scan.provenance.top = first.path
         return _index_folder(scan, first)
     if first.has_suffix(TABLE_SUFFIXES):
         return index_list(scan, first)
@@ -94,7 +94,7 @@ def _index_archive(scan: Scan, source: SplitFiles, aliases: SplitAliases, root_m
     is_this_split = archive.split_alias in aliases
     if has_labels(members) and (is_this_split or not source.is_whole_set):
         return index_shards(scan, str(archive), [archive], source.is_chosen)
-    scan.reading.archives.append(archive.path)
+    scan.provenance.archives.append(archive.path)
     scan.flag_repeated_members(archive, members)
     # In one split's archive, a folder named train among others is a class.
     tops = {entry.stem.lower() for entry in inside.listing() if entry.is_folder}
@@ -124,7 +124,7 @@ def _index_folder(scan: Scan, root: Entry, depth: int = 0) -> Split:
     """Indexes a folder by what it holds: Parquet files, shards, images, one wrapping folder, or classes."""
     contents = scan.listing(root)
     scan.sidecars = sidecar_files(contents) + scan.sidecars
-    scan.reading.ambiguities += [broken_link(scan.tree, entry) for entry in contents if entry.is_broken]
+    scan.provenance.ambiguities += [broken_link(scan.tree, entry) for entry in contents if entry.is_broken]
     devkits = {entry.name for entry in named(contents, DEVKITS)}
     images = [entry for entry in contents if is_image_name(entry.name) and not entry.is_folder]
     folders = [entry for entry in contents if entry.is_folder and entry.name not in devkits]
@@ -153,7 +153,7 @@ def _index_images(scan: Scan, root: Entry, takes_folders: bool) -> Split:
     """Indexes images that class folders do not label. Unless `takes_folders`, any in subfolders are refused."""
     unsupported: list[Entry] = []
     images = list(images_below(scan, root, unsupported))
-    scan.reading.unused.clear()  # `find_unused_files` counts them, as it searches this folder for tables
+    scan.provenance.unused.clear()  # `find_unused_files` counts them, as it searches this folder for tables
     scan.flag_unsupported_images(unsupported)
     if not images:
         raise no_images_error(scan, root)

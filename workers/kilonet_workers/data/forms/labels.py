@@ -55,7 +55,7 @@ class Labels:
             classes, indices = self._as_indices(hints or {})
         if listed and not listed.is_given:
             self._flag_empty_classes(listed, indices)
-        scan.reading.labels = origin + (f", with the classes of {listed.source}" if listed else "")
+        scan.provenance.labels = origin + (f", with the classes of {listed.source}" if listed else "")
         labels = np.array(indices, np.int32)[np.array(scan.builder.labels, np.intp)]
         return scan.builder.finish(source, form, classes, labels)
 

@@ -128,7 +128,7 @@ def _bases(scan: Scan) -> _Bases:
 def _image_folders(scan: Scan, parent: Entry) -> list[Entry]:
     """The subfolders that may hold this split's images, the likeliest first."""
     try:
-        folders, role = [entry for entry in scan.tree.listing(parent) if entry.is_folder], scan.reading.role
+        folders, role = [entry for entry in scan.tree.listing(parent) if entry.is_folder], scan.provenance.role
     except InputError:  # the user may not be allowed to list the folder above
         return []
     for_split = sorted(
@@ -144,7 +144,7 @@ def _image_folders(scan: Scan, parent: Entry) -> list[Entry]:
 def opened_as_folder(scan: Scan, entry: Entry) -> Entry:
     """Returns a folder as it is, and an archive as a folder."""
     if entry.has_suffix(ARCHIVE_SUFFIXES):
-        scan.reading.archives.append(entry.path)
+        scan.provenance.archives.append(entry.path)
         return scan.tree.opened(scan.depend_on(entry))[1]
     if not entry.is_folder:
         raise InputError(f"{entry}: should be a folder or an archive of images")

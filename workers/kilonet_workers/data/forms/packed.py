@@ -50,6 +50,6 @@ def open_packed(shards: Sequence[Entry], sidecars: Sequence[Entry]) -> Split | N
         )
     files = [*paths, *(str(folder / name) for name in (path.name, PLAN_FILE, CLASS_LIST, "_info.json"))]
     archives = tuple(Archive(shard, shard) for shard in paths)
-    reading = Provenance(labels=str(path), files=files)
+    provenance = Provenance(labels=str(path), files=files)
     stamps = {shard: stamp_of(Path(shard).stat()) for shard in paths}
-    return replace(split, source=str(folder), archives=archives, reading=reading, is_packed=True, stamps=stamps)
+    return replace(split, source=str(folder), archives=archives, provenance=provenance, is_packed=True, stamps=stamps)

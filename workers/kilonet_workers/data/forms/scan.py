@@ -60,10 +60,10 @@ class Scan:
     needs_labels: bool = True
     sidecars: list[Entry] = field(default_factory=list)  # the nearest first
     parents: list[Entry] = field(default_factory=list)  # the folders above the split, the nearest first
-    reading: Provenance = field(default_factory=Provenance)
+    provenance: Provenance = field(default_factory=Provenance)
 
     def __post_init__(self) -> None:
-        self.reading.role = self.split_name
+        self.provenance.role = self.split_name
 
     @property
     def is_training(self) -> bool:
@@ -71,13 +71,13 @@ class Scan:
 
     def setting(self, key: str) -> Any:
         """The value of a dataset.yaml key, or None. Asking for a key records that it had an effect."""
-        if key in self.keys and key not in self.reading.keys:
-            self.reading.keys.append(key)
+        if key in self.keys and key not in self.provenance.keys:
+            self.provenance.keys.append(key)
         return self.keys.get(key)
 
     def flag_ambiguity(self, problem: str, fix: YamlKeys | None = None, **details: Any) -> None:
         """Records an ambiguity, and lets the reader carry on. It takes the arguments of `Ambiguity`."""
-        self.reading.ambiguities.append(Ambiguity(problem, fix, **details))
+        self.provenance.ambiguities.append(Ambiguity(problem, fix, **details))
 
     def depend_on(self, entry: Entry) -> Entry:
         """Makes the cached index depend on the entry, and returns the entry."""
@@ -94,7 +94,7 @@ class Scan:
 
     def used(self, file: Entry) -> Entry:
         """Like `depend_on`, and also keeps the file out of the unused ones."""
-        self.reading.files.append(file.path)
+        self.provenance.files.append(file.path)
         return self.depend_on(file)
 
     def read(self, file: Entry) -> bytes:

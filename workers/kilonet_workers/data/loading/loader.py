@@ -3,11 +3,13 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from kilonet.backends.base import Backend
 from kilonet.errors import InputError
 from kilonet.graph.rng import derive
 from kilonet.graph.tensor import HostArray
@@ -16,6 +18,7 @@ from kilonet_workers.data.loading.pool import Pool
 from kilonet_workers.data.loading.worker import CropTask
 from kilonet_workers.data.sampling import SampledBatch
 from kilonet_workers.data.split import Split
+from kilonet_workers.distributed.job import Job, default_workers
 
 _PREFETCH = 4  # micro-batches in flight for each stream
 # Validation runs while the training stream holds the next epoch's first micro-batches.
@@ -104,3 +107,17 @@ class Loader(Pool):
         raise InputError(
             f"{next(iter(bad.values()))}, and {_MAX_REPLACEMENTS - 1} others sampled in its place are bad too"
         )
+
+
+@contextmanager
+def open_loader(
+    job: Job, micro_batch: int, image_bytes: int, backend: Backend[Any], workers: int | None
+) -> Iterator[Loader]:
+    """Starts a rank's loader, whose processes the job's watchdog then watches.
+
+    By default there are as many `workers` as the backend leaves cores for.
+    """
+    if workers is None:
+        workers = default_workers(job.cores, backend.on_host)
+    with Loader(micro_batch, image_bytes, workers) as loader, job.watchdog.watching("loader", loader.processes):
+        yield loader

@@ -6,13 +6,14 @@ import subprocess
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from multiprocessing import Pipe
 from typing import Any, Self, TypeVar
 
 from kilonet_workers.data.loading import worker
 from kilonet_workers.data.loading.worker import Task
+from kilonet_workers.distributed.job import Job
 from kilonet_workers.distributed.supervision import signals
 
 _TASKS_AHEAD = 3
@@ -118,3 +119,10 @@ class Pool:
     def _stop_workers(self) -> None:
         for started in self._workers:
             started.stop()
+
+
+@contextmanager
+def open_pool(job: Job, workers: int | None) -> Iterator[Pool]:
+    """Starts a pool that the job's watchdog watches, by default with one process for each of the rank's cores."""
+    with Pool(job.cores if workers is None else workers) as pool, job.watchdog.watching("loader", pool.processes):
+        yield pool

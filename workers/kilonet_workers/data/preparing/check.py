@@ -85,7 +85,7 @@ def _check_split(
     report = SplitReport(
         source=split.source,
         form=split.form,
-        labels=split.reading.labels,
+        labels=split.provenance.labels,
         images=len(split),
         per_class=dict(zip(classes, counts.tolist(), strict=True)),
         imbalance=float(counts.max() / counts[counts > 0].min()),
