@@ -163,7 +163,7 @@ class Check:
 
     @cached_property
     def _cores(self) -> int:
-        from kilonet.host.cores import core_count
+        from kilonet.host.resources import core_count
 
         return core_count()
 

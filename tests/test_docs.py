@@ -7,7 +7,8 @@ import pytest
 from pydantic import BaseModel
 
 from kilonet.config.catalog import shipped_recipes
-from kilonet.config.recipe import KINDS, Recipe
+from kilonet.config.choices import KINDS
+from kilonet.config.recipe import Recipe
 from kilonet.layers import LAYER_TYPES
 from kilonet.models.lookup import load_blueprint, model_names
 from tests.support.commands import REPOSITORY

@@ -9,7 +9,7 @@ import yaml
 from PIL import Image
 
 import kilonet
-from kilonet.errors import Use
+from kilonet.errors import RecipeUse
 from kilonet.formats import migrations
 from kilonet.formats.runs import list_checkpoints
 from kilonet.formats.snapshot import read_checkpoint, read_metadata
@@ -147,7 +147,7 @@ def test_a_run_goes_on_as_the_release_that_began_it_did(tmp_path, stored, began_
 )
 def test_a_stored_config_is_a_recipe_with_its_old_meaning_and_no_warning(stored):
     blueprint = load_blueprint(str(stored / "config.yaml"))
-    blueprint.check(Use.RUN)
+    blueprint.check(RecipeUse.RUN)
     recipe, written = blueprint.recipe, yaml.safe_load((stored / "config.yaml").read_text())
     assert recipe.active_keys() == read_checkpoint(list_checkpoints(stored)[-1]).recipe.active_keys()
     assert (recipe.optimizer.lr, recipe.epochs) == (written["optimizer"]["lr"], written["epochs"])

@@ -4,7 +4,7 @@ import struct
 
 import numpy as np
 
-from kilonet.optim.schedules import Course
+from kilonet.optim.schedules import ScheduleContext
 from tests.support.datasets import COLOURS, write_folders
 
 TINY_CFG = """\
@@ -91,4 +91,4 @@ def write_project(root):
 
 
 def darknet_lr(recipe, step, total_steps):
-    return recipe.schedule.lr(Course(recipe.peak_lr, 0, total_steps, recipe.seed), step)
+    return recipe.schedule.lr(ScheduleContext(recipe.peak_lr, 0, total_steps, recipe.seed), step)

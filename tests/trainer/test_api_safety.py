@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import kilonet
-from kilonet.host.memory import available_bytes
+from kilonet.host.resources import available_bytes
 from kilonet.runtime.replica import Replica
 from tests.support.commands import refusal
 

@@ -30,7 +30,7 @@ class InputError(ValueError):
         return str(self), *getattr(self, "__notes__", ())
 
 
-class Use(IntEnum):
+class RecipeUse(IntEnum):
     """What a recipe is used for. Each use depends on more of its keys than the one before."""
 
     PREDICT = 0
@@ -38,20 +38,20 @@ class Use(IntEnum):
     RUN = 2  # a whole training run on a data set
 
 
-class Objection(NamedTuple):
+class RecipeProblem(NamedTuple):
     """A problem in a recipe that rules out one use and every later one.
 
     Problems are collected instead of raised at once, so that a model that cannot be trained can still predict.
     """
 
     message: str
-    use: Use = Use.STEP
+    use: RecipeUse = RecipeUse.STEP
 
 
-def raise_objections(objections: Iterable[Objection], use: Use) -> None:
+def raise_problems(problems: Iterable[RecipeProblem], use: RecipeUse) -> None:
     """Raises InputError for the most basic of the problems that rule out `use`, if there is any."""
-    if found := [objection for objection in objections if objection.use <= use]:
-        raise InputError(min(found, key=lambda objection: objection.use).message)
+    if found := [problem for problem in problems if problem.use <= use]:
+        raise InputError(min(found, key=lambda problem: problem.use).message)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -18,8 +18,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kilonet.backends.selection import check_precision, gpu_for, open_backend
+from kilonet.config.choices import validation_crop
 from kilonet.config.recipe import DEFAULT_MICRO_BATCH, Precision
-from kilonet.errors import InputError, Use, raise_objections, suggestion
+from kilonet.errors import InputError, RecipeUse, raise_problems, suggestion
 from kilonet.formats.exporting import export
 from kilonet.formats.files import MAX_CLASSES
 from kilonet.formats.opening import open_snapshot
@@ -28,8 +29,7 @@ from kilonet.formats.snapshot import Snapshot
 from kilonet.graph.rng import Purpose, sample_keys
 from kilonet.graph.tensor import HostArray
 from kilonet.images.decoding import ImageSource, open_image
-from kilonet.images.transforms import validation_crop
-from kilonet.optim.schedules import Course
+from kilonet.optim.schedules import ScheduleContext
 from kilonet.runtime import self_test
 from kilonet.runtime.replica import Predictions, Replica, Totals
 
@@ -122,7 +122,7 @@ class Model:
             raise InputError(f"labels: should lie between 0 and {classes - 1}")
         if lr is not None and not (isinstance(lr, Real) and 0 <= lr <= np.finfo(np.float32).max):
             raise InputError(f"lr: should be a finite number that is not negative, not {lr!r}")
-        raise_objections(self._loaded.objections, Use.STEP)
+        raise_problems(self._loaded.problems, RecipeUse.STEP)
         self._loaded.network.check_trainable()
         # Signals interrupt only the main thread, so a step in another thread can stop between micro-batches.
         interrupted, pending_warnings = threading.Event(), list[str]()
@@ -205,7 +205,7 @@ class Model:
                 pending_warnings.append("the weights have finished their schedule, so it starts again")
         elif not recipe.schedule.counts_in_updates and not steps_per_epoch:
             return recipe.peak_lr
-        lr = recipe.schedule.lr(Course(recipe.peak_lr, steps_per_epoch or 0, total, recipe.seed), step)
+        lr = recipe.schedule.lr(ScheduleContext(recipe.peak_lr, steps_per_epoch or 0, total, recipe.seed), step)
         if step > total and not lr:
             raise InputError(
                 "lr: the schedule has ended at a learning rate of 0, so nothing would be learned; give lr="

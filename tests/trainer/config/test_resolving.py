@@ -10,8 +10,8 @@ from PIL import Image
 
 from kilonet import InputError
 from kilonet.config.catalog import shipped_recipes
-from kilonet.errors import Use
-from kilonet.images.transforms import validation_crop
+from kilonet.config.choices import validation_crop
+from kilonet.errors import RecipeUse
 from kilonet.models.lookup import load_blueprint, with_source
 
 PUBLISHED = [name for name, path in shipped_recipes().items() if "Published:" in path.read_text("utf-8")]
@@ -20,7 +20,7 @@ WIDE = "image_size=8", "image_width=24", "interpolation=darknet", "augment.name=
 
 def checked(name, *overrides, steps_per_epoch=100):
     blueprint = with_source(load_blueprint(str(name), overrides), steps_per_epoch=steps_per_epoch)
-    blueprint.check(Use.RUN)
+    blueprint.check(RecipeUse.RUN)
     return blueprint.recipe
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import kilonet
 from kilonet import InputError
-from kilonet.errors import Use
+from kilonet.errors import RecipeUse
 from kilonet.models.lookup import load_blueprint
 from tests.support.darknet import TINY_CFG, darknet_lr
 
@@ -48,7 +48,7 @@ def read(tmp_path_factory):
 )
 def test_a_file_as_people_save_it(read, saved):
     clean, found = read(TINY_CFG), read(saved)
-    assert (found.recipe, found.layers, found.objections) == (clean.recipe, clean.layers, [])
+    assert (found.recipe, found.layers, found.problems) == (clean.recipe, clean.layers, [])
 
 
 @pytest.mark.parametrize(
@@ -108,23 +108,23 @@ def test_refusals_name_the_line(read, text, message):
 def test_a_line_that_would_not_act_stops_training_until_the_override_that_it_names(read, text, message, override):
     text = f"{NET}batch=6\n{text}"
     with pytest.raises(InputError, match=message) as refused:
-        read(text).check(Use.RUN)
+        read(text).check(RecipeUse.RUN)
     if override:
         assert override in str(refused.value)
-        read(text, override).check(Use.RUN)
+        read(text, override).check(RecipeUse.RUN)
 
 
 def test_prediction_ignores_bad_training_keys_but_not_bad_layer_keys(read):
-    read(NET + "batch=1\nmosaic=1\nclip=2\nlearning_rat=1\n[conv]\nstopbackward=800").check(Use.PREDICT)
+    read(NET + "batch=1\nmosaic=1\nclip=2\nlearning_rat=1\n[conv]\nstopbackward=800").check(RecipeUse.PREDICT)
     with pytest.raises(InputError, match="fliters"):
-        read(NET + "[conv]\nfliters=4").check(Use.PREDICT)
+        read(NET + "[conv]\nfliters=4").check(RecipeUse.PREDICT)
 
 
 def test_a_batch_of_one_is_refused_until_it_is_overridden(read):
     with pytest.raises(InputError, match=r"line 5: .*for testing"):
-        read(NET + "batch=1\n[conv]").check(Use.RUN)
+        read(NET + "batch=1\n[conv]").check(RecipeUse.RUN)
     blueprint = read(NET + "batch=1\n[conv]", "batch=64", "subdivisions=4")
-    assert (blueprint.recipe.batch, blueprint.recipe.micro_batch, blueprint.objections) == (64, 16, [])
+    assert (blueprint.recipe.batch, blueprint.recipe.micro_batch, blueprint.problems) == (64, 16, [])
 
 
 def test_adam_moves_each_weight_by_the_learning_rate_in_its_first_update(read):

@@ -62,7 +62,7 @@ def test_an_export_reads_back_with_its_own_cfg_and_the_first(tmp_path, name):
         np.testing.assert_array_equal(again.forward(results["input"]), model.forward(results["input"]))
     written, read = (load_blueprint(str(cfg)) for cfg in (tmp_path / "net.cfg", original))
     assert written.recipe.model_dump(exclude={"model"}) == read.recipe.model_dump(exclude={"model"})
-    assert written.layers == read.layers and not written.objections
+    assert written.layers == read.layers and not written.problems
 
 
 def test_learning_rates(tmp_path):
@@ -113,7 +113,7 @@ def test_alexeyabs_cfgs_load_and_say_what_is_not_applied():
         blueprint, lines = load_blueprint(str(path)), path.read_text().split()
         assert blueprint.network().parameter_count > 100_000
         for key in ("mosaic", "blur"):
-            assert (f"{key}=1" in lines) == any(f"give {key}=0" in problem.message for problem in blueprint.objections)
+            assert (f"{key}=1" in lines) == any(f"give {key}=0" in problem.message for problem in blueprint.problems)
 
 
 def test_efficientnet_learns():

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from kilonet.config.fusion import Fusion
+from kilonet.config.recipe import Fusion
 from kilonet.graph import ops
 from kilonet.graph.parameters import FlatLayout
 from kilonet.graph.passes import buckets

@@ -99,7 +99,7 @@ def test_darknets_cutmix_has_a_box_for_each_image_in_half_the_micro_batches(tmp_
     )
     mixed = passes[passes[:, 0, 0] < 1]
     sides = (mixed[..., 4:] - mixed[..., 2:4]) / [100, 200]
-    assert not blueprint.objections and 170 < len(mixed) < 230 and (mixed[:, 0] != mixed[:, 1]).any(axis=1).all()
+    assert not blueprint.problems and 170 < len(mixed) < 230 and (mixed[:, 0] != mixed[:, 1]).any(axis=1).all()
     assert (sides.min(), sides.max()) == pytest.approx((0.3, 0.8), abs=0.011) and (mixed[..., 4:] <= [100, 200]).all()
     np.testing.assert_allclose(mixed[..., 0], 1 - sides.prod(axis=2), rtol=1e-5)
 

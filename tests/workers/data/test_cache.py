@@ -15,7 +15,7 @@ import pytest
 from filelock import FileLock
 
 from kilonet import InputError
-from kilonet.host.cores import core_count, usable_cores
+from kilonet.host.resources import core_count, usable_cores
 from kilonet_workers.data import cache, source
 from kilonet_workers.data.discovery import open_data_set, open_validation
 from tests.support import forms

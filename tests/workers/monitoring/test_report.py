@@ -16,7 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import kilonet as api
 from kilonet.config.catalog import shipped_recipes
-from kilonet.formats.imagenet import briefly
+from kilonet.formats.imagenet import short_name
 from kilonet_workers.monitoring.report.page import is_report, report_page
 from kilonet_workers.monitoring.status import status_of
 from kilonet_workers.run.directory import RunDirectory
@@ -258,4 +258,4 @@ def test_the_list_of_recipes():
 
 def test_imagenets_classes_are_captioned_with_their_first_word_and_others_as_they_are():
     given = "n01440764", "n01440764 tench, Tinca tinca", "n01440764 my fish", "n99999999", "cats, large"
-    assert list(map(briefly, given)) == ["tench (n01440764)", "tench (n01440764)", *given[2:]]
+    assert list(map(short_name, given)) == ["tench (n01440764)", "tench (n01440764)", *given[2:]]

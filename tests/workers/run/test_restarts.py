@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from kilonet import InputError
 from kilonet.formats.runs import list_checkpoints
 from kilonet.formats.snapshot import read_checkpoint
-from kilonet.host.cores import core_count
+from kilonet.host.resources import core_count
 from kilonet_workers.distributed.supervision.hostfile import placed, read_hostfile, with_slots_for
 from kilonet_workers.run import saving
 from kilonet_workers.run.claim import claim

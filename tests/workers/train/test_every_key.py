@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 import kilonet as api
-from kilonet.config.fusion import Fusion
-from kilonet.config.recipe import KINDS, SECTIONS, Recipe
+from kilonet.config.choices import KINDS
+from kilonet.config.recipe import SECTIONS, Fusion, Recipe
 from tests.support.commands import in_this_process, latest_tensors, records, saved_steps, success
 from tests.support.datasets import write_folders
 

@@ -8,7 +8,7 @@ from kilonet.backends.base import Backend
 from kilonet.backends.cuda.gpu.discovery import Gpu, current_gpu_index, find_gpus
 from kilonet.config.recipe import Precision
 from kilonet.errors import InputError, suggestion
-from kilonet.host.cores import core_count
+from kilonet.host.resources import core_count
 
 
 class DeviceName(StrEnum):

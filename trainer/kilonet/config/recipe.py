@@ -3,25 +3,23 @@
 import math
 from bisect import bisect_right
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from kilonet.config.fusion import Fusion
+from kilonet.config.choices import KINDS, NAMED_STATISTICS_DECAYS, AnyAugment, AnySchedule
 from kilonet.config.section import (
     Count,
-    Inactive,
+    Fraction,
+    InactiveKey,
+    Integer,
     NonNegative,
     Number,
     Positive,
+    PositiveFraction,
     Section,
-    Share,
-    UpToOne,
-    Whole,
     ascending,
 )
-from kilonet.darknet.recipe.augment import DarknetAugment
-from kilonet.darknet.recipe.schedule import DarknetSchedule
 from kilonet.formats.migrations import RECIPE_VERSION, VERSION_KEY
 from kilonet.graph.parameters import FlatLayout
 from kilonet.images.augment.resized_crop import ResizedCrop
@@ -46,30 +44,36 @@ VALIDATION_CROP_FRACTION = 0.875
 
 Precision = Literal["auto", "bf16", "fp32"]
 ImageSize = Annotated[Count, Field(le=MAX_IMAGE_SIZE)]
-AnySchedule = (
-    schedules.CosineSchedule
-    | schedules.ConstantSchedule
-    | schedules.StepSchedule
-    | schedules.PolynomialSchedule
-    | schedules.TriangularSchedule
-    | DarknetSchedule
-)
-AnyAugment = ResizedCrop | DarknetAugment
 
-# The sections whose `name` chooses their class. The first class of each is the default.
-KINDS: dict[str, dict[str, type[Section]]] = {
-    section: {kind.model_fields["name"].default: kind for kind in get_args(union)}
-    for section, union in (("optimizer", AnyOptimizer), ("schedule", AnySchedule), ("augment", AnyAugment))
-}
 SECTIONS = (*KINDS, "fusion")
-# What a name means as `statistics_momentum`: the fraction of a running statistic that each micro-batch keeps.
-NAMED_STATISTICS_DECAYS = {"darknet": 0.99}
 
 
 def _for_each_colour(value: Any) -> Any:
     """Expands a number or a short list to three values, by repeating the last."""
     values = list(value) if isinstance(value, list | tuple) else [value]
     return values + values[-1:] * (3 - len(values))
+
+
+class Fusion(Section):
+    """A switch for each pass of graph/passes/fusion. `fusion: true` or `fusion: false` sets them all."""
+
+    activations: bool = True
+    masks: bool = True
+    backward_sums: bool = True
+    pooling: bool = True
+    shortcuts: bool = True
+    prologues: bool = True
+    statistics: bool = True
+    stem: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_flag_for_all(cls, value: Any) -> Any:
+        return dict.fromkeys(cls.model_fields, value) if isinstance(value, bool) else value
+
+    @property
+    def enabled(self) -> frozenset[str]:
+        return frozenset(name for name, is_on in self if is_on)
 
 
 class Recipe(Section):
@@ -94,31 +98,31 @@ class Recipe(Section):
     decoding: Decoding = "viewer"
     mean: Annotated[tuple[Number, Number, Number], BeforeValidator(_for_each_colour)] = IMAGENET_MEAN
     std: Annotated[tuple[Positive, Positive, Positive], BeforeValidator(_for_each_colour)] = IMAGENET_STD
-    holdout: Share = 0.0
+    holdout: Fraction = 0.0
     sampling: Literal["shuffle", "balanced"] = "shuffle"
     epochs: Count = 90
     max_batches: Count | None = None
     batch: Count = 256
     micro_batch: Count = DEFAULT_MICRO_BATCH
-    seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
-    label_smoothing: Share = 0.0
+    seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
+    label_smoothing: Fraction = 0.0
     loss: Literal["model", "bce"] = "model"
-    bce_threshold: Share | None = None
-    stochastic_depth: Share = 0.0
+    bce_threshold: Fraction | None = None
+    stochastic_depth: Fraction = 0.0
     blurpool: bool = False
     zero_init: bool = True
-    ema_decay: Share = 0.0
+    ema_decay: Fraction = 0.0
     fit_classifier: bool = False
     freeze: Reference | None = None
     freeze_statistics: bool = False
-    statistics_momentum: UpToOne | Literal["darknet"] = 0.1
+    statistics_momentum: PositiveFraction | Literal["darknet"] = 0.1
     optimizer: AnyOptimizer = Field(SGD(), discriminator="name")
     schedule: AnySchedule = Field(schedules.CosineSchedule(), discriminator="name")
     augment: AnyAugment = Field(ResizedCrop(), discriminator="name")
     precision: Precision = "auto"
     reduce: Literal["exact", "fp32", "bf16"] = "exact"
     fusion: Fusion = Fusion()
-    max_bad_share: Share = 0.01
+    max_bad_share: Fraction = 0.01
     log_every: Count = 20
     validate_every: Count = 1
     checkpoint_every: Count | None = None
@@ -152,25 +156,25 @@ class Recipe(Section):
             raise ValueError("image_width and channels need interpolation: darknet and augment.name: darknet")
         return self
 
-    def inactive_keys(self) -> Iterator[Inactive]:
+    def inactive_keys(self) -> Iterator[InactiveKey]:
         """Yields the keys that the values of other keys leave without effect, by their full paths."""
         if self.start_size is None:
             for key in ("grow_epochs", "grow_step"):
-                yield Inactive(key, ("start_size",), "a start_size to grow from")
+                yield InactiveKey(key, ("start_size",), "a start_size to grow from")
         if RESIZING[self.interpolation].crops_first:
             same = (self.preprocessing.image_size,)
-            yield Inactive("val_resize", ("interpolation",), "interpolation=bilinear or bicubic", same)
+            yield InactiveKey("val_resize", ("interpolation",), "interpolation=bilinear or bicubic", same)
         if self.is_square:
-            yield Inactive("val_stretch", ("image_width",), "an image_width other than image_size", (True,))
+            yield InactiveKey("val_stretch", ("image_width",), "an image_width other than image_size", (True,))
         if self.max_batches:
-            yield Inactive("epochs", ("max_batches",), "max_batches=none")
+            yield InactiveKey("epochs", ("max_batches",), "max_batches=none")
         if self.loss != "bce":
-            yield Inactive("bce_threshold", ("loss",), "loss=bce")
+            yield InactiveKey("bce_threshold", ("loss",), "loss=bce")
         if self.freeze_statistics:
-            yield Inactive("statistics_momentum", ("freeze_statistics",), "freeze_statistics=false")
+            yield InactiveKey("statistics_momentum", ("freeze_statistics",), "freeze_statistics=false")
         if self.channels != 3:
             for key, neutral_values in self.augment.colour_keys.items():
-                yield Inactive(f"augment.{key}", ("channels",), "channels=3", neutral_values)
+                yield InactiveKey(f"augment.{key}", ("channels",), "channels=3", neutral_values)
         for section in KINDS:
             for inactive in getattr(self, section).inactive_keys():
                 causes = tuple(f"{section}.{cause}" for cause in inactive.causes)
@@ -213,7 +217,7 @@ class Recipe(Section):
 
     def learning_rate(self, steps_per_epoch: int, step: int) -> float:
         """The learning rate of update `step`, counted from 1."""
-        context = schedules.Course(self.peak_lr, steps_per_epoch, self.total_steps(steps_per_epoch), self.seed)
+        context = schedules.ScheduleContext(self.peak_lr, steps_per_epoch, self.total_steps(steps_per_epoch), self.seed)
         return self.schedule.lr(context, step)
 
     @property

@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from kilonet.config.choices import KINDS
 from kilonet.config.documents import Document
 from kilonet.config.inheritance import InheritedKeys, length_in_epochs
-from kilonet.config.recipe import KINDS, SECTIONS, Recipe, nested
-from kilonet.config.section import Inactive
+from kilonet.config.recipe import SECTIONS, Recipe, nested
+from kilonet.config.section import InactiveKey
 from kilonet.config.sources import Author, Source, merged
-from kilonet.errors import Objection, Use
+from kilonet.errors import RecipeProblem, RecipeUse
 from kilonet.host.formatting import counted
 
 _MAX_STD = 10
@@ -47,7 +48,7 @@ class Resolution:
         """The name of the shipped recipe that this is or extends, or an empty string."""
         return next((source.name for source in reversed(self.sources) if source.author is Author.SHIPPED), "")
 
-    def objections(self, also_inactive: Iterable[Inactive] = ()) -> Iterator[Objection]:
+    def problems(self, also_inactive: Iterable[InactiveKey] = ()) -> Iterator[RecipeProblem]:
         """Yields a problem for each of the user's keys that has no effect, or is a bad `mean` or `std`.
 
         A key that a later source made inactive was only inherited, so it is no problem.
@@ -64,32 +65,32 @@ class Resolution:
                     self.settings[cause].precedence > precedence for cause in causes if cause in self.settings
                 )
                 if value and value not in neutral_values and not is_inherited:
-                    yield self._objection(
+                    yield self._problem(
                         key, f"has no effect here, as it needs {requirement}. Give that, or leave it out"
                     )
 
-    def overruns(self) -> Iterator[Objection]:
+    def overruns(self) -> Iterator[RecipeProblem]:
         """Yields a problem for each of the user's keys that the run never reaches, such as a late milestone."""
         for key, problem, use in self._out_of_reach():
             if self._is_checked(key):
-                yield self._objection(key, problem, use)
+                yield self._problem(key, problem, use)
 
-    def _out_of_reach(self) -> Iterator[tuple[str, str, Use]]:
+    def _out_of_reach(self) -> Iterator[tuple[str, str, RecipeUse]]:
         recipe, schedule, epochs = (
             self.recipe,
             self.recipe.schedule,
             length_in_epochs(self.recipe, self.steps_per_epoch),
         )
         if recipe.start_size and recipe.start_size > recipe.image_size:
-            yield "start_size", f"is above image_size ({recipe.image_size}), and images only grow", Use.STEP
+            yield "start_size", f"is above image_size ({recipe.image_size}), and images only grow", RecipeUse.STEP
         if schedule.name != "constant" and (schedule.min_lr or 0) > recipe.peak_lr:
-            yield "schedule.min_lr", f"is above the peak learning rate, {recipe.peak_lr:g}", Use.STEP
+            yield "schedule.min_lr", f"is above the peak learning rate, {recipe.peak_lr:g}", RecipeUse.STEP
         updates = recipe.total_steps(self.steps_per_epoch) if self.steps_per_epoch else recipe.max_batches
         if updates and (last_drop := schedule.last_drop_in_updates()):
             key, last = last_drop
             if last > updates:
                 problem = f"{last} is past the run's {updates} updates; lower it, or raise max_batches"
-                yield f"schedule.{key}", problem, Use.RUN
+                yield f"schedule.{key}", problem, RecipeUse.RUN
         if epochs is None:
             return
         remedy = "lower it, or train for longer"
@@ -99,14 +100,14 @@ class Resolution:
             problem = (
                 f"the run ends after {epochs:g} epochs, so the learning rate would never fall at {max(milestones):g}"
             )
-            yield "schedule.milestones", f"{problem}; {remedy}", Use.STEP
+            yield "schedule.milestones", f"{problem}; {remedy}", RecipeUse.STEP
         if recipe.start_size and recipe.grow_epochs:
             last = math.ceil(epochs) - 1
             if recipe.grow_epochs[1] > last + 1 or recipe.size_in(last) < recipe.image_size:
                 problem = f"the run's last epoch is {last}, and the growth ends at {recipe.grow_epochs[1]:g}"
-                yield "grow_epochs", f"{problem}; {remedy}", Use.STEP
+                yield "grow_epochs", f"{problem}; {remedy}", RecipeUse.STEP
 
-    def _bad_normalization(self) -> Iterator[Objection]:
+    def _bad_normalization(self) -> Iterator[RecipeProblem]:
         for key, limit in (("mean", 1), ("std", _MAX_STD)):
             if not self._is_checked(key):
                 continue
@@ -114,12 +115,12 @@ class Resolution:
             if max(map(abs, values)) > limit:
                 fractions = ", ".join(f"{value / 255:.4g}" for value in values[:channels])
                 problem = f"is for pixels from 0 to 1, not to 255; write [{fractions}]"
-                yield self._objection(key, problem, Use.PREDICT)
+                yield self._problem(key, problem, RecipeUse.PREDICT)
             elif len(set(values)) > 1 and len(given) != channels:
                 problem = f"has {len(given)} values for {counted(channels, 'channel')}"
-                yield self._objection(key, f"{problem}; give one for each, or one for all", Use.PREDICT)
+                yield self._problem(key, f"{problem}; give one for each, or one for all", RecipeUse.PREDICT)
 
-    def _keys_of_other_names(self) -> Iterator[Inactive]:
+    def _keys_of_other_names(self) -> Iterator[InactiveKey]:
         """Yields the keys that belong to another optimiser, schedule or augmentation than the selected one."""
         for key in self.settings:
             section, _, inner_key = key.partition(".")
@@ -132,14 +133,14 @@ class Resolution:
                 is_multiplier = any(inner_key in KINDS[section][owner].multiplier_keys for owner in owners)
                 is_neutral_at_1 = is_multiplier or (inner_key, name) == ("power", "triangular")
                 requirement = f"{section}.name={' or '.join(owners)}, not {name}"
-                yield Inactive(key, (f"{section}.name",), requirement, (1,) if is_neutral_at_1 else ())
+                yield InactiveKey(key, (f"{section}.name",), requirement, (1,) if is_neutral_at_1 else ())
 
     def _is_checked(self, key: str) -> bool:
         """Whether the user wrote the key. An old config.yaml lists keys without effect, so it is exempt."""
         return key in self.settings and self.settings[key].source.author is Author.USER
 
-    def _objection(self, key: str, problem: str, use: Use = Use.STEP) -> Objection:
-        return Objection(str(self.document.error(key.split("."), problem)), use)
+    def _problem(self, key: str, problem: str, use: RecipeUse = RecipeUse.STEP) -> RecipeProblem:
+        return RecipeProblem(str(self.document.error(key.split("."), problem)), use)
 
     def _checked(self, values: dict[str, Any]) -> Recipe:
         return self.document.check(Recipe, nested(values))

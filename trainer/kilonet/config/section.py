@@ -10,7 +10,7 @@ from pydantic_core import PydanticCustomError
 from kilonet.errors import suggestion
 
 
-class Inactive(NamedTuple):
+class InactiveKey(NamedTuple):
     """A key that has no effect, because of the values of the keys in `causes`."""
 
     key: str
@@ -40,7 +40,7 @@ class Section(BaseModel):
             return {key: value for key, value in keys.items() if value is not None or key not in off}
         return keys
 
-    def inactive_keys(self) -> Iterator[Inactive]:
+    def inactive_keys(self) -> Iterator[InactiveKey]:
         """Yields the keys of this section that its other keys leave without effect."""
         yield from ()
 
@@ -66,10 +66,10 @@ def ascending(bounds: tuple[float, float]) -> tuple[float, float]:
 
 
 Number = Annotated[float, BeforeValidator(_read_number)]
-Whole = Annotated[int, BeforeValidator(_refuse_bool)]
-Count = Annotated[Whole, Field(ge=1, le=2**30)]
+Integer = Annotated[int, BeforeValidator(_refuse_bool)]
+Count = Annotated[Integer, Field(ge=1, le=2**30)]
 Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
-Share = Annotated[Number, Field(ge=0, lt=1)]
-UpToOne = Annotated[Positive, Field(le=1)]
-Chance = Annotated[NonNegative, Field(le=1)]
+Fraction = Annotated[Number, Field(ge=0, lt=1)]
+PositiveFraction = Annotated[Positive, Field(le=1)]
+Probability = Annotated[NonNegative, Field(le=1)]

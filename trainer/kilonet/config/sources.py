@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 from kilonet.config.catalog import shipped_recipes
 from kilonet.config.documents import Document, KeyPath, parse_document, read_document
-from kilonet.config.fusion import Fusion
-from kilonet.config.recipe import SECTIONS, Recipe
+from kilonet.config.recipe import SECTIONS, Fusion, Recipe
 from kilonet.errors import InputError, suggestion
 from kilonet.formats import migrations
 

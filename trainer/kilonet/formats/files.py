@@ -18,21 +18,21 @@ PRIVATE_MODE = 0o600
 Pieces = Sequence[bytes | memoryview]
 
 
-def publish(path: Path, *pieces: bytes | memoryview, private: bool = False) -> None:
-    """Writes bytes to a file atomically, as `publishing` does."""
-    with publishing(path, private=private) as file:
+def write_atomically(path: Path, *pieces: bytes | memoryview, private: bool = False) -> None:
+    """Writes bytes to a file atomically, as `open_atomically` does."""
+    with open_atomically(path, private=private) as file:
         file.writelines(pieces)
 
 
 @contextmanager
-def publishing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
+def open_atomically(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
     """Opens a file that appears at `path` only when the block ends. Only its owner can read a `private` one.
 
     It is flushed to disk and then renamed, so a crash leaves either the old file or the new one. This is for kilonet's
     own files, which have one writer at a time. `Outputs` writes those that a user names.
     """
     temporary = path.parent / f".{path.name}.partial"
-    with writing(path):
+    with naming_write_errors(path):
         temporary.unlink(missing_ok=True)  # what a killed writer left may have another mode
         with open(temporary, "xb", opener=partial(os.open, mode=PRIVATE_MODE if private else 0o666)) as file:
 
@@ -54,7 +54,7 @@ def publishing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def naming_write_errors(path: Path) -> Iterator[None]:
     """Turns a system error in the block into an InputError that says that `path` cannot be written."""
     try:
         yield

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from kilonet.errors import InputError
 from kilonet.formats.files import index_names
-from kilonet.formats.imagenet import plain_name
+from kilonet.formats.imagenet import canonical_name
+from kilonet.formats.pretrained import FUNCTION_KEYS, Pretrained, weights_source
 from kilonet.formats.snapshot import Snapshot
 from kilonet.formats.timm import is_of_head
-from kilonet.formats.weights import FUNCTION_KEYS, Pretrained, weights_source
 from kilonet.layers.network import Network
 from kilonet.models.blueprint import Blueprint, with_outputs
 from kilonet.models.definitions import dump_layers
@@ -22,7 +22,7 @@ class Transfer(NamedTuple):
     notes: list[str]
 
 
-def adopting(
+def adopt_recipe_keys(
     blueprint: Blueprint, pretrained: Pretrained, class_names: tuple[str, ...], is_branch: bool
 ) -> tuple[Blueprint, list[str]]:
     """Adds to the blueprint the recipe keys that decide what the weights compute, unless the user set them.
@@ -100,7 +100,7 @@ def _has_same_classes(pretrained: Pretrained, new: Snapshot) -> bool:
 
 
 def _same_names(first: tuple[str, ...], second: tuple[str, ...]) -> bool:
-    return list(map(plain_name, first)) == list(map(plain_name, second))
+    return list(map(canonical_name, first)) == list(map(canonical_name, second))
 
 
 def _layer_range(network: Network, tensors: list[str]) -> str:

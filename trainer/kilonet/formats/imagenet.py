@@ -21,50 +21,50 @@ def imagenet_names() -> tuple[str, ...]:
 
 @cache
 def _by_wnid() -> dict[str, str]:
-    return {plain_name(name): name for name in imagenet_names()}
+    return {canonical_name(name): name for name in imagenet_names()}
 
 
-def described(name: str) -> str:
+def with_description(name: str) -> str:
     """Adds ImageNet's description to a bare wnid. Any other name is returned unchanged."""
     return _by_wnid().get(name, name)
 
 
-def briefly(name: str) -> str:
+def short_name(name: str) -> str:
     """Shortens an ImageNet class to the form 'tench (n01440764)', which is still readable when it is truncated."""
-    if (words := _by_wnid().get(plain_name(name))) is None or described(name) != words:
+    if (words := _by_wnid().get(canonical_name(name))) is None or with_description(name) != words:
         return name
     wnid, _, synonyms = words.partition(" ")
     return f"{synonyms.partition(',')[0]} ({wnid})"
 
 
-def plain_name(name: str) -> str:
+def canonical_name(name: str) -> str:
     """The form in which class names are compared: a bare wnid, a number without leading zeros, or casefolded NFC."""
     if wnid := WNID.match(name):
         return wnid[0]
     if name.isdecimal():
         return name.lstrip("0") or "0"
-    return composed(name).casefold()
+    return nfc_normalized(name).casefold()
 
 
-def composed(name: str) -> str:
+def nfc_normalized(name: str) -> str:
     """The name in Unicode's NFC form. Accents in file names are usually composed on Linux, and not on macOS."""
     return unicodedata.normalize("NFC", name)
 
 
-def wnid_meant(name: str, numbers_are_indices: bool) -> str:
+def to_wnid(name: str, numbers_are_indices: bool) -> str:
     """The wnid of a class that is named by ImageNet's description, or by its index in PyTorch's order.
 
     For any other name it returns `plain_name(name)`.
     """
-    plain, names = plain_name(name), imagenet_names()
+    plain, names = canonical_name(name), imagenet_names()
     if numbers_are_indices and plain.isdecimal() and len(plain) < 4:
-        return plain_name(names[int(plain)])
+        return canonical_name(names[int(plain)])
     return _by_words().get(plain, plain)
 
 
 @cache
 def _by_words() -> dict[str, str]:
     """The wnid of each description, except those that two classes share, as the two cranes do."""
-    pairs = [(plain_name(name.partition(" ")[2]), plain_name(name)) for name in imagenet_names()]
+    pairs = [(canonical_name(name.partition(" ")[2]), canonical_name(name)) for name in imagenet_names()]
     counts = Counter(words for words, _ in pairs)
     return {words: wnid for words, wnid in pairs if counts[words] == 1}

@@ -5,17 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from kilonet.config.catalog import shipped_recipes
-from kilonet.darknet.data_file import DataFile, is_data_file
+from kilonet.darknet.files.data_file import DataFile, is_data_file
 from kilonet.darknet.files.loading import without_surplus_names
-from kilonet.errors import InputError, Use, raise_objections
+from kilonet.errors import InputError, RecipeUse, raise_problems
 from kilonet.formats import hub
 from kilonet.formats.files import index_names, read_class_names
 from kilonet.formats.fine_tuning import transfer
-from kilonet.formats.pretrained import read_pretrained
+from kilonet.formats.pretrained import Pretrained
+from kilonet.formats.reading import read_pretrained
 from kilonet.formats.runs import Which, list_checkpoints
 from kilonet.formats.snapshot import Snapshot
 from kilonet.formats.timm import ARCHITECTURES
-from kilonet.formats.weights import Pretrained
 from kilonet.layers import Softmax
 from kilonet.models.blueprint import Blueprint, with_outputs
 from kilonet.models.lookup import load_blueprint, model_names
@@ -46,7 +46,7 @@ def open_snapshot(
             snapshot = _with_other_weights(snapshot, read_pretrained(weights, which), classes)
     elif weights is not None:
         blueprint = load_blueprint(model)
-        raise_objections(blueprint.file_objections, Use.PREDICT)
+        raise_problems(blueprint.file_problems, RecipeUse.PREDICT)
         pretrained = read_pretrained(weights, which, blueprint, classes)
         snapshot = _with_weights(blueprint, pretrained, classes, may_be_untrained)
     elif may_be_untrained and which == Which.LATEST:
@@ -86,15 +86,15 @@ def _refuse_single_output(snapshot: Snapshot, origin: str) -> None:
 
 
 def _untrained(blueprint: Blueprint, classes: int | None) -> Snapshot:
-    blueprint.check(Use.STEP)
+    blueprint.check(RecipeUse.STEP)
     snapshot = _without_weights(blueprint, classes)
     return replace(snapshot, weights=snapshot.network.initial_weights(blueprint.recipe.seed))
 
 
 def _without_weights(blueprint: Blueprint, classes: int | None) -> Snapshot:
-    network, objections = blueprint.network(classes), tuple(blueprint.objections)
-    raise_objections(objections, Use.PREDICT)
-    return Snapshot(network, blueprint.recipe, index_names(network.classes), {}, objections=objections)
+    network, problems = blueprint.network(classes), tuple(blueprint.problems)
+    raise_problems(problems, RecipeUse.PREDICT)
+    return Snapshot(network, blueprint.recipe, index_names(network.classes), {}, problems=problems)
 
 
 def _whole_model(pretrained: Pretrained, classes: int | None) -> Snapshot:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from kilonet.errors import InputError
-from kilonet.formats.files import Pieces, flush_to_disk, is_stream, writing
+from kilonet.formats.files import Pieces, flush_to_disk, is_stream, naming_write_errors
 from kilonet.formats.runs import is_file_of_run
 
 # Tells whether an existing file is an earlier output of the kind being written, which may then be replaced.
@@ -18,7 +18,7 @@ IsEarlier = Callable[[Path], bool]
 _FIRST_BYTES = 4096
 
 
-def opening_of(path: Path) -> bytes:
+def first_bytes(path: Path) -> bytes:
     """The first few kilobytes of a file, which are enough to recognise its kind."""
     with path.open("rb") as file:
         return file.read(_FIRST_BYTES)
@@ -39,7 +39,7 @@ class Outputs:
 
     def check(self, path: Path, is_earlier: IsEarlier) -> None:
         """Raises InputError if `write` would refuse the path. Call it before long work, to fail early."""
-        with writing(path):
+        with naming_write_errors(path):
             if is_stream(path):
                 return
             target = _target(path)
@@ -62,7 +62,7 @@ class Outputs:
                 if path not in streams
             }
             for path, pieces in streams.items():
-                with writing(path), path.open("ab") as stream:
+                with naming_write_errors(path), path.open("ab") as stream:
                     stream.writelines(pieces or ())
             if staged:
                 with _folder_lock(_target(next(iter(staged))).parent):
@@ -98,7 +98,7 @@ def _staged(path: Path, pieces: Pieces) -> Iterator[Path]:
     target = _target(path)
     temporary = _temporary_name(target, "partial")
     try:
-        with writing(path), temporary.open("xb") as file:
+        with naming_write_errors(path), temporary.open("xb") as file:
             if target.exists():
                 earlier = target.stat()
                 with suppress(PermissionError):
@@ -131,12 +131,12 @@ def _move_into_place(staged: Mapping[Path, Path | None]) -> None:
     aside = {path: _temporary_name(targets[path], "old") for path in replaced}
     with ExitStack() as rollback:
         for path, old in aside.items():
-            with writing(path):
+            with naming_write_errors(path):
                 targets[path].rename(old)
             rollback.callback(old.rename, targets[path])
         for path, temporary in staged.items():
             if temporary:
-                with writing(path):
+                with naming_write_errors(path):
                     temporary.rename(targets[path])
                 if len(staged) > 1:
                     rollback.callback(targets[path].unlink)

@@ -17,10 +17,10 @@ from pydantic import TypeAdapter
 
 from kilonet.config.documents import Document
 from kilonet.config.recipe import Recipe
-from kilonet.errors import InputError, Objection
+from kilonet.errors import InputError, RecipeProblem
 from kilonet.formats import migrations
 from kilonet.formats.encoding import checksum, encode
-from kilonet.formats.files import Pieces, publish
+from kilonet.formats.files import Pieces, write_atomically
 from kilonet.formats.migrations import CHECKPOINT_VERSION, CHECKPOINT_VERSION_KEY, NewerFormatError
 from kilonet.graph.ops import blur_weights
 from kilonet.graph.tensor import HostArray, bfloat16
@@ -89,7 +89,7 @@ class Snapshot:
     # Images trained on, if imported weights brought that count: their batch may have differed. Stored as `seen`.
     images_counted: int | None = None
     score: Score | None = None  # the validation of exactly these weights
-    objections: tuple[Objection, ...] = ()  # what rules out training by its recipe; never stored
+    problems: tuple[RecipeProblem, ...] = ()  # what rules out training by its recipe; never stored
 
     @property
     def shown_names(self) -> tuple[str, ...]:
@@ -97,7 +97,7 @@ class Snapshot:
         return self.display_names or self.class_names
 
     @property
-    def standing(self) -> str:
+    def description(self) -> str:
         """The step and validation score, in words."""
         if not (score := self.score):
             return f"step {self.step}, with no validation score"
@@ -253,7 +253,7 @@ def write_checkpoint(path: Path, snapshot: Snapshot) -> None:
     """Writes the weights, training state and metadata atomically, with a checksum."""
     state = {f"{kind}.{name}": values for kind, tensors in snapshot.state.items() for name, values in tensors.items()}
     tensors, metadata = _as_float32(snapshot.weights | state), _metadata(snapshot)
-    publish(path, *encode(tensors, metadata | {_CHECKSUM_KEY: checksum(tensors, metadata)}))
+    write_atomically(path, *encode(tensors, metadata | {_CHECKSUM_KEY: checksum(tensors, metadata)}))
 
 
 def check_storable(snapshot: Snapshot) -> None:

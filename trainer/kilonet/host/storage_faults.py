@@ -22,7 +22,7 @@ class StorageError(OSError):
     """A read or a write failed through no fault of the input, so the job is worth restarting."""
 
 
-def is_passing(error: BaseException | None) -> bool:
+def is_transient(error: BaseException | None) -> bool:
     """Whether an error is a transient storage fault, or was raised while handling one.
 
     So a reader may wrap an OSError in an InputError that names its file, and the fault is still recognised.
@@ -34,9 +34,9 @@ def is_passing(error: BaseException | None) -> bool:
     return False
 
 
-def raise_if_passing(error: OSError) -> None:
+def raise_if_transient(error: OSError) -> None:
     """Raises a transient fault again. Call it wherever an OSError is taken to mean that a file is absent."""
-    if is_passing(error):
+    if is_transient(error):
         raise error
 
 
@@ -46,7 +46,7 @@ def retrying(work: Callable[[], Result], pauses_s: Sequence[float] = _PAUSES_S) 
         try:
             return work()
         except Exception as error:
-            if not is_passing(error):
+            if not is_transient(error):
                 raise
         time.sleep(pause_s)
     return work()

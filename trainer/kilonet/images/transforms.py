@@ -13,7 +13,7 @@ from kilonet.images.decoding import Picture, decode
 from kilonet.images.effects import Effects
 from kilonet.images.jpeg import REDUCTIONS, as_jpeg
 from kilonet.images.orientation import AS_STORED, Box, Orientation
-from kilonet.images.preprocessing import Decoding, ImageShape, Preprocessing
+from kilonet.images.preprocessing import Decoding, ImageShape
 
 _ATTEMPTS = 10
 # Past this aspect ratio only the centre is resized, as the whole could take gigabytes. Some pixels round differently.
@@ -166,13 +166,3 @@ def to_greyscale(picture: Picture) -> Picture:
 def warp_affine(picture: Picture, width: int, height: int, matrix: tuple[float, ...]) -> Picture:
     """Samples bilinearly through the 2 x 3 `matrix`, which maps output to input coordinates. Outside is black."""
     return picture.transform((width, height), Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR)
-
-
-def validation_crop(preprocessing: Preprocessing) -> ValidationCrop:
-    """The crop that prepares images for validation and prediction, as `preprocessing` describes it."""
-    if preprocessing.resizing.crops_first:
-        from kilonet.darknet.recipe.crops import CentreFrame
-
-        return CentreFrame(preprocessing)
-    is_bicubic = preprocessing.interpolation == "bicubic"
-    return CentreCrop(preprocessing.image_size, preprocessing.resize, is_bicubic, preprocessing.decoding)

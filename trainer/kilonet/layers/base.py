@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 import numpy as np
 from pydantic import StrictInt
 
-from kilonet.config.section import NonNegative, Section, Share
+from kilonet.config.section import Fraction, NonNegative, Section
 from kilonet.errors import InputError, suggestion
 from kilonet.graph import ops
 from kilonet.graph.graph import Graph
@@ -48,7 +48,7 @@ class Layer(Section):
     name: str | None = None
     input: Reference | None = None  # the layer that it reads; by default the one before
     lr_scale: NonNegative = 1.0
-    drop_path: Share = 0.0  # in training, the probability that an image's whole output is zeroed
+    drop_path: Fraction = 0.0  # in training, the probability that an image's whole output is zeroed
     stop_backward: bool = False  # neither this layer nor any before it gets a gradient
 
     def name_at(self, index: int) -> str:

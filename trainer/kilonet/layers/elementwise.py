@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from kilonet.config.section import Share
+from kilonet.config.section import Fraction
 from kilonet.graph import ops
 from kilonet.graph.graph import Graph
 from kilonet.graph.tensor import Tensor
@@ -19,7 +19,7 @@ class Activation(Layer):
 
 class Dropout(Layer):
     type: ClassVar[str] = "dropout"
-    probability: Share = 0.5
+    probability: Fraction = 0.5
 
     def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
         if not graph.training or self.probability == 0:

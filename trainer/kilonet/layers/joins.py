@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from kilonet.config.section import Count, Number, Whole
+from kilonet.config.section import Count, Integer, Number
 from kilonet.errors import InputError
 from kilonet.graph import ops
 from kilonet.graph.graph import Graph
@@ -55,7 +55,7 @@ class Route(Layer):
     type: ClassVar[str] = "route"
     layers: Annotated[tuple[Reference, ...], Field(min_length=1, max_length=MAX_ROUTED)]
     groups: Count = 1
-    group_id: Annotated[Whole, Field(ge=0)] = 0
+    group_id: Annotated[Integer, Field(ge=0)] = 0
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -47,7 +47,7 @@ class Network:
     classes: int
     preprocessing: Preprocessing
     freeze: Reference | None = None  # the last frozen layer; all before it are frozen too
-    places: tuple[str, ...] = ()  # for messages: the file and line of each layer, if it is from a cfg
+    locations: tuple[str, ...] = ()  # for messages: the file and line of each layer, if it is from a cfg
 
     def __getstate__(self) -> dict[str, object]:
         """Pickles the fields without the cached graph, whose initialisers cannot be sent to other ranks."""
@@ -107,7 +107,7 @@ class Network:
                 x = self._emit(graph, index, x)
             except InputError as error:
                 label = f"{layer.type} '{layer.name}'" if layer.name else layer.type
-                location = self.places[index] if self.places else self.source
+                location = self.locations[index] if self.locations else self.source
                 raise InputError(f"{location}: layer {index} ({label}): {error}") from None
             if index + 1 == stopped:
                 graph.without_gradient.update(graph.parameters)

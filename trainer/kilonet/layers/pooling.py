@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from kilonet.config.section import Count, Number, Whole
+from kilonet.config.section import Count, Integer, Number
 from kilonet.graph import ops
 from kilonet.graph.graph import Graph
 from kilonet.graph.tensor import DType, Tensor, ceil_div
@@ -12,7 +12,7 @@ from kilonet.layers.base import Layer, window_count
 
 # The argmax within a window is kept in one byte.
 MAX_POOL_SIZE = 16
-Padding = Annotated[Whole, Field(ge=0)]
+Padding = Annotated[Integer, Field(ge=0)]
 
 
 def _check_padding(padding: int, size: int) -> None:

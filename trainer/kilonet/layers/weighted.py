@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from kilonet.config.section import Count, Number, Whole
+from kilonet.config.section import Count, Integer, Number
 from kilonet.errors import InputError
 from kilonet.graph import ops
 from kilonet.graph.graph import Graph
@@ -65,7 +65,7 @@ class Convolution(_Weighted):
     filters: Width
     size: Count = 1
     stride: Annotated[Count, Field(le=MAX_STRIDE)] = 1
-    padding: Annotated[Whole, Field(ge=0)] | Literal["same"] = 0
+    padding: Annotated[Integer, Field(ge=0)] | Literal["same"] = 0
     groups: Count = 1
     blur: bool = False  # BlurPool: blur the input, so that the stride does not alias (Zhang 2019)
 

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from kilonet.config.recipe import NAMED_STATISTICS_DECAYS, Recipe
+from kilonet.config.choices import NAMED_STATISTICS_DECAYS
+from kilonet.config.recipe import Recipe
 from kilonet.config.resolving import Resolution
-from kilonet.config.section import Inactive
+from kilonet.config.section import InactiveKey
 from kilonet.darknet.cfg.parser import Cfg
-from kilonet.errors import Objection, Use, raise_objections
+from kilonet.errors import RecipeProblem, RecipeUse, raise_problems
 from kilonet.layers import BatchNorm, Connected, Convolution, Layer
 from kilonet.layers.network import Network, classifier_index
 from kilonet.models.modifiers import modified
@@ -36,18 +37,18 @@ class Blueprint:
         return self._network(self.layers, 1).output_size() if self.cfg else None
 
     @property
-    def file_objections(self) -> list[Objection]:
+    def file_problems(self) -> list[RecipeProblem]:
         """The problems that were found in parsing the model's file."""
-        return self.cfg.objections if self.cfg else []
+        return self.cfg.problems if self.cfg else []
 
     @property
-    def objections(self) -> list[Objection]:
+    def problems(self) -> list[RecipeProblem]:
         """The problems in the model's file, and the user's keys that have no effect."""
-        return [*self.file_objections, *self.resolution.objections(self._inactive_keys())]
+        return [*self.file_problems, *self.resolution.problems(self._inactive_keys())]
 
-    def check(self, use: Use) -> None:
+    def check(self, use: RecipeUse) -> None:
         """Raises InputError if something that the user set rules out that use, or cannot have its effect."""
-        raise_objections([*self.objections, *self.resolution.overruns()], use)
+        raise_problems([*self.problems, *self.resolution.overruns()], use)
 
     def network(self, classes: int | None = None) -> Network:
         """Builds the network for that many classes, which by default is `own_classes` or else ImageNet's 1,000.
@@ -64,11 +65,11 @@ class Blueprint:
         locations = self.cfg.locations if self.cfg else ()
         return Network(self.source, layers, classes, self.recipe.preprocessing, self.recipe.freeze, locations)
 
-    def _inactive_keys(self) -> Iterator[Inactive]:
+    def _inactive_keys(self) -> Iterator[InactiveKey]:
         """Yields the recipe keys that have no effect on these layers."""
         if not any(isinstance(layer, BatchNorm) or getattr(layer, "batch_norm", False) for layer in self.layers):
             defaults = Recipe.model_fields["statistics_momentum"].default, *NAMED_STATISTICS_DECAYS
-            yield Inactive("statistics_momentum", ("model",), "a model with batch norm", defaults)
+            yield InactiveKey("statistics_momentum", ("model",), "a model with batch norm", defaults)
 
 
 def with_outputs(layers: tuple[Layer, ...], outputs: int | str) -> tuple[Layer, ...]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import ClassVar, Literal
 
-from kilonet.config.section import Count, Inactive, NonNegative, Positive, Section, Share
+from kilonet.config.section import Count, Fraction, InactiveKey, NonNegative, Positive, Section
 from kilonet.optim.update import MOMENTUM, SQUARES, UpdateOps
 
 
@@ -31,9 +31,9 @@ class Optimizer(Section):
             return self.lr * float((batch / self.base_batch) ** 0.5)
         return self.lr * batch / self.base_batch
 
-    def inactive_keys(self) -> Iterator[Inactive]:
+    def inactive_keys(self) -> Iterator[InactiveKey]:
         if not self.weight_decay:
-            yield Inactive("decay_all", ("weight_decay",), "optimizer.weight_decay above 0")
+            yield InactiveKey("decay_all", ("weight_decay",), "optimizer.weight_decay above 0")
 
     def emit(self, update: UpdateOps) -> None:
         """Sets the update rule in `update`, and adds any ops that must run before the weights change."""
@@ -46,13 +46,13 @@ class SGD(Optimizer):
     state_kinds: ClassVar = (MOMENTUM,)
 
     name: Literal["sgd"] = "sgd"
-    momentum: Share = 0.9
+    momentum: Fraction = 0.9
     nesterov: bool = False
 
-    def inactive_keys(self) -> Iterator[Inactive]:
+    def inactive_keys(self) -> Iterator[InactiveKey]:
         yield from super().inactive_keys()
         if not self.momentum:
-            yield Inactive("nesterov", ("momentum",), "optimizer.momentum above 0")
+            yield InactiveKey("nesterov", ("momentum",), "optimizer.momentum above 0")
 
     def emit(self, update: UpdateOps) -> None:
         update.use_sgd(self.momentum, self.nesterov, self.weight_decay)
@@ -65,11 +65,11 @@ class LARS(SGD):
     trust: Positive = 0.001
     epsilon: Positive | None = None
 
-    def inactive_keys(self) -> Iterator[Inactive]:
+    def inactive_keys(self) -> Iterator[InactiveKey]:
         yield from super().inactive_keys()
         if not self.weight_decay:
             for key in ("trust", "epsilon"):
-                yield Inactive(key, ("weight_decay",), "optimizer.weight_decay above 0")
+                yield InactiveKey(key, ("weight_decay",), "optimizer.weight_decay above 0")
 
     def emit(self, update: UpdateOps) -> None:
         super().emit(update)
@@ -80,7 +80,7 @@ class LARS(SGD):
 class _AdamFamily(Optimizer):
     state_kinds: ClassVar = (MOMENTUM, SQUARES)
 
-    betas: tuple[Share, Share] = (0.9, 0.999)
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     epsilon: Positive | None = None
 
 

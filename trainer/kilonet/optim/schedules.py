@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 from typing import ClassVar, Literal, NamedTuple
 
-from kilonet.config.section import Chance, Inactive, NonNegative, Positive, Section
+from kilonet.config.section import InactiveKey, NonNegative, Positive, Probability, Section
 
 
-class Course(NamedTuple):
+class ScheduleContext(NamedTuple):
     """What a schedule needs to know about its run."""
 
     peak_lr: float
@@ -19,7 +19,7 @@ class Course(NamedTuple):
 class Schedule(Section):
     """The base of a recipe's `schedule` section: a linear warm-up, followed by the subclass's `_after_warmup`.
 
-    A schedule has no state. To add one, subclass this with a new `name`, and list it in the recipe's `AnySchedule`.
+    A schedule has no state. To add one, subclass this with a new `name`, and list it in config/choices.py.
     """
 
     # Whether it is defined in updates rather than epochs, and so applies even without a data set.
@@ -29,11 +29,11 @@ class Schedule(Section):
 
     name: str
     warmup_epochs: NonNegative = 0.0
-    warmup_start: Chance | None = None
+    warmup_start: Probability | None = None
 
-    def inactive_keys(self) -> Iterator[Inactive]:
+    def inactive_keys(self) -> Iterator[InactiveKey]:
         if not self.warmup_epochs:
-            yield Inactive("warmup_start", ("warmup_epochs",), "schedule.warmup_epochs above 0")
+            yield InactiveKey("warmup_start", ("warmup_epochs",), "schedule.warmup_epochs above 0")
 
     def warmup_steps(self, steps_per_epoch: int) -> int:
         return round(min(self.warmup_epochs, 2.0**62) * steps_per_epoch)
@@ -46,7 +46,7 @@ class Schedule(Section):
         """The key that gives the last drop of the learning rate as an update's number, and that number, if any."""
         return None
 
-    def lr(self, context: Course, step: int) -> float:
+    def lr(self, context: ScheduleContext, step: int) -> float:
         """The learning rate of update `step`, counted from 1. Past the end of the run it stays at the last update's."""
         peak, warmup = context.peak_lr, self.warmup_steps(context.steps_per_epoch)
         done = int(min(step, context.total_steps)) - 1
@@ -55,7 +55,7 @@ class Schedule(Section):
             return peak * (done + 1) / warmup if start is None else peak * (start + (1 - start) * done / warmup)
         return self._after_warmup(context, done, (done - warmup) / (context.total_steps - warmup))
 
-    def _after_warmup(self, context: Course, done: int, progress: float) -> float:
+    def _after_warmup(self, context: ScheduleContext, done: int, progress: float) -> float:
         """The learning rate after `done` updates, when `progress` from 0 to 1 of the rest of the run has passed."""
         raise NotImplementedError
 
@@ -63,7 +63,7 @@ class Schedule(Section):
 class ConstantSchedule(Schedule):
     name: Literal["constant"] = "constant"
 
-    def _after_warmup(self, context: Course, done: int, progress: float) -> float:
+    def _after_warmup(self, context: ScheduleContext, done: int, progress: float) -> float:
         return context.peak_lr
 
 
@@ -77,13 +77,13 @@ class StepSchedule(Schedule):
     milestones: tuple[Positive, ...] = (30.0, 60.0, 80.0)
     factor: Positive = 0.1
 
-    def inactive_keys(self) -> Iterator[Inactive]:
+    def inactive_keys(self) -> Iterator[InactiveKey]:
         yield from super().inactive_keys()
         if not self.milestones:
-            yield Inactive("factor", ("milestones",), "schedule.milestones", (1,))
-            yield Inactive("min_lr", ("milestones",), "schedule.milestones")
+            yield InactiveKey("factor", ("milestones",), "schedule.milestones", (1,))
+            yield InactiveKey("min_lr", ("milestones",), "schedule.milestones")
 
-    def _after_warmup(self, context: Course, done: int, progress: float) -> float:
+    def _after_warmup(self, context: ScheduleContext, done: int, progress: float) -> float:
         passed = sum(done >= epoch * context.steps_per_epoch for epoch in self.milestones)
         return max(context.peak_lr * self.factor**passed, self.min_lr)
 
@@ -93,7 +93,7 @@ class _Annealing(Schedule):
 
     min_lr: NonNegative = 0.0
 
-    def _after_warmup(self, context: Course, done: int, progress: float) -> float:
+    def _after_warmup(self, context: ScheduleContext, done: int, progress: float) -> float:
         return self.min_lr + (context.peak_lr - self.min_lr) * self._decay_factor(progress)
 
     def _decay_factor(self, progress: float) -> float:

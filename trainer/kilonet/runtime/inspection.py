@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kilonet.backends.base import Backend
-from kilonet.config.fusion import Fusion
-from kilonet.config.recipe import Recipe
+from kilonet.config.recipe import Fusion, Recipe
 from kilonet.graph import ops
 from kilonet.graph.ops import Op
 from kilonet.graph.parameters import OVERFLOW, Role

@@ -36,7 +36,7 @@ def feature_network(network: Network) -> Network:
     if not (is_linear and ends_in_softmax and isinstance(after[0], Softmax) and after[0].groups == 1):
         problem = f"{network.source} does not end in one linear layer and a softmax"
         raise InputError(f"fit_classifier: {problem}; give fit_classifier=false")
-    body = replace(network, layers=(*network.layers[:index], *([AvgPool()] if is_pointwise else [])), places=())
+    body = replace(network, layers=(*network.layers[:index], *([AvgPool()] if is_pointwise else [])), locations=())
     return replace(body, classes=network.parameters[network.head[0]].file_shape[1], freeze=None)
 
 

@@ -9,7 +9,7 @@ import typer
 from kilonet.backends.base import Limits
 from kilonet.backends.selection import DeviceName, check_precision, open_backend
 from kilonet.config.recipe import MAX_IMAGE_SIZE
-from kilonet.errors import InputError, Use
+from kilonet.errors import InputError, RecipeUse
 from kilonet.host.formatting import counted
 from kilonet.models.lookup import load_blueprint
 from kilonet.runtime import self_test
@@ -47,7 +47,7 @@ def step(
     """Time forward, backward and update on random images, with 1,000 classes and no loader."""
     size = [f"image_size={image_size}", "val_resize=null", "val_size=null"] if image_size else []
     blueprint = load_blueprint(model, [f"batch={batch}", f"micro_batch={batch}", *size, *(overrides or ())])
-    blueprint.check(Use.STEP)
+    blueprint.check(RecipeUse.STEP)
     recipe, network = blueprint.recipe, blueprint.network()
     backend = open_backend(device, recipe.precision, threads=threads)
     check_precision(recipe.precision, on_cpu=backend.uses_host_memory)

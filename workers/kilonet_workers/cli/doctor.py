@@ -12,8 +12,8 @@ from kilonet.backends.cuda.emulator import build
 from kilonet.backends.cuda.gpu import discovery
 from kilonet.backends.selection import open_backend
 from kilonet.errors import InputError
-from kilonet.host.cores import core_count
 from kilonet.host.release import VERSION
+from kilonet.host.resources import core_count
 from kilonet.runtime import self_test
 from kilonet_workers.cli.terminal import say, say_table
 from kilonet_workers.distributed.comm import mpi

@@ -11,7 +11,7 @@ from kilonet.backends.selection import DeviceName
 from kilonet.config.recipe import DEFAULT_MICRO_BATCH
 from kilonet.errors import InputError
 from kilonet.formats import exporting
-from kilonet.formats.imagenet import described
+from kilonet.formats.imagenet import with_description
 from kilonet.formats.outputs import Outputs
 from kilonet.formats.runs import Which
 from kilonet.images.decoding import Picture, open_image
@@ -86,7 +86,7 @@ def predict(
         for image, found in results:
             say(image)
             for entry in found:
-                say(f"  {entry['probability']:7.2%}  {described(str(entry['name']))}")
+                say(f"  {entry['probability']:7.2%}  {with_description(str(entry['name']))}")
     if device == DeviceName.AUTO and len(failures) < len(images):
         complain(f"running on {loaded.device}")
     for failure in failures:
@@ -129,6 +129,6 @@ def export(
     stored = StoredModel(model, weights, which, labels)
     snapshot = stored.open()
     first, *others = exporting.export(out, snapshot, Outputs(stored.files, force=force))
-    say_wrote(first, f": {snapshot.standing}")
+    say_wrote(first, f": {snapshot.description}")
     for path in others:
         say_wrote(path)

@@ -10,7 +10,7 @@ from kilonet.backends.cuda.gpu.discovery import find_gpus
 from kilonet.backends.cuda.target import cuda_target
 from kilonet.backends.selection import DeviceName
 from kilonet.backends.target import cpu_target
-from kilonet.errors import InputError, Use
+from kilonet.errors import InputError, RecipeUse
 from kilonet.formats.files import MAX_CLASSES
 from kilonet.graph.ops import OPEN
 from kilonet.models.lookup import load_blueprint
@@ -39,8 +39,8 @@ def summary(
 ) -> None:
     """Show a network's layers, and what each op of its plan computes, moves and holds. Needs no GPU."""
     blueprint = load_blueprint(recipe, overrides or ())
-    blueprint.check(Use.STEP)
-    for objection in blueprint.objections:
+    blueprint.check(RecipeUse.STEP)
+    for objection in blueprint.problems:
         complain(f"train would refuse this: {objection.message}")
     settings, network = blueprint.recipe, blueprint.network(classes)
     if device == DeviceName.AUTO:

@@ -13,7 +13,7 @@ import numpy as np
 from kilonet.errors import InputError
 from kilonet.graph.tensor import HostArray, ceil_div
 from kilonet.host.progress import Advance
-from kilonet.host.storage_faults import raise_if_passing
+from kilonet.host.storage_faults import raise_if_transient
 from kilonet.images.decoding import MAX_FILE_BYTES, BadImageError
 from kilonet_workers.data.classes import Classes
 from kilonet_workers.data.location import Location, file_size
@@ -107,7 +107,7 @@ def size_of(location: Location) -> int | None:
     try:
         return location.size if location.member else min(file_size(os.stat(location.path)), MAX_FILE_BYTES + 1)  # noqa: PTH116
     except OSError as error:
-        raise_if_passing(error)
+        raise_if_transient(error)
         return None
 
 

@@ -16,10 +16,10 @@ from typing import Any, BinaryIO
 from rich.filesize import decimal
 
 from kilonet.errors import InputError
-from kilonet.formats.files import PRIVATE_MODE, publish, publishing
+from kilonet.formats.files import PRIVATE_MODE, open_atomically, write_atomically
 from kilonet.graph.tensor import ceil_div
 from kilonet.host.cache import CACHE_VARIABLE, cache_folder
-from kilonet.host.storage_faults import StorageError, raise_if_passing
+from kilonet.host.storage_faults import StorageError, raise_if_transient
 from kilonet_workers.data.ambiguity import Ambiguity
 from kilonet_workers.data.builder import with_digests
 from kilonet_workers.data.index_file import read_index, write_index
@@ -96,7 +96,7 @@ def cached_value(key: object, build: Callable[[WatchedFiles], Any], *, rebuild: 
     # No lock is needed: of several writers the last one wins, and a reader takes a partial file for a missing one.
     with suppress(InputError, OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        publish(path, content.encode())
+        write_atomically(path, content.encode())
     return json.loads(content)[0]
 
 
@@ -113,7 +113,7 @@ def converted(original: str, write: Callable[[BinaryIO], object], variant: str =
                 shutil.rmtree(path.parent, ignore_errors=True)
                 check_room_to_convert([original], variant)
                 path.parent.mkdir(exist_ok=True)
-                with publishing(path, private=True) as file:
+                with open_atomically(path, private=True) as file:
                     write(file)
     elif path.stat().st_mode & 0o077:  # as earlier releases left it
         with suppress(OSError):
@@ -163,7 +163,7 @@ def exclusive(path: Path) -> Iterator[None]:
         path.parent.mkdir(parents=True, exist_ok=True)
         lease.take(math.inf)
     except OSError as error:
-        raise_if_passing(error)
+        raise_if_transient(error)
     try:
         yield
     finally:
@@ -234,7 +234,7 @@ def _stamp(path: str) -> Stamp:
     try:
         return stamp_of(os.stat(path))  # noqa: PTH116  (pathlib would take most of a cached start)
     except OSError as error:
-        raise_if_passing(error)
+        raise_if_transient(error)
         return []
 
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from kilonet.errors import InputError
 from kilonet.formats.files import MAX_CLASSES, index_names
-from kilonet.formats.imagenet import WNID, imagenet_names, plain_name, wnid_meant
+from kilonet.formats.imagenet import WNID, canonical_name, imagenet_names, to_wnid
 from kilonet_workers.data.ambiguity import first_few
 
 _ORDER_ADVICE = (
@@ -91,10 +91,10 @@ def match_classes(
 def _match_by_name(names: Sequence[str], model_names: Sequence[str], numbers_are_imagenets: bool) -> list[int]:
     """Each name's index in `model_names`, or -1. A name matches exactly, or by a spelling that only one class has."""
     table = [-1] * len(names)
-    is_imagenet = numbers_are_imagenets and sorted(map(plain_name, model_names)) == list(
-        map(plain_name, imagenet_names())
+    is_imagenet = numbers_are_imagenets and sorted(map(canonical_name, model_names)) == list(
+        map(canonical_name, imagenet_names())
     )
-    for key in (str, plain_name, lambda name: wnid_meant(name, is_imagenet)):
+    for key in (str, canonical_name, lambda name: to_wnid(name, is_imagenet)):
         if -1 in table:
             known: dict[str, int] = {}
             for index, name in enumerate(model_names):

@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from kilonet.errors import InputError
-from kilonet.formats.imagenet import plain_name
+from kilonet.formats.imagenet import canonical_name
 from kilonet.host.text import numbered_lines
 from kilonet_workers.data.ambiguity import Ambiguity, YamlKeys
 from kilonet_workers.data.builder import size_of
@@ -122,11 +122,13 @@ def _names_images_and_classes(file: Entry, splits: Mapping[str, Split]) -> bool:
     cells = {
         cell.strip(' "') for line in lines for mark in (*DELIMITERS, DELIMITERS) for cell in re.split(f"[{mark}]", line)
     }
-    if not any(plain_name(cell) in known for cell in cells if not cell.isdecimal()):
+    if not any(canonical_name(cell) in known for cell in cells if not cell.isdecimal()):
         return False
     images = [match.row.path for match in _matches([LabelledRow(0, cell, "") for cell in cells if cell], splits)]
     # A class list's indices may be some images' names too.
-    return len(images) > len(known) or any(not name.isdecimal() and plain_name(name) not in known for name in images)
+    return len(images) > len(known) or any(
+        not name.isdecimal() and canonical_name(name) not in known for name in images
+    )
 
 
 def _interpretations(table: Table, known: set[str], may_guess: bool) -> Iterator[tuple[list[LabelledRow], YamlKeys]]:
@@ -148,7 +150,7 @@ def _interpretations(table: Table, known: set[str], may_guess: bool) -> Iterator
         return
     columns = range(min(_MAX_COLUMNS, *(len(cells) for _, cells in head)) if head else 0)
     names = {name for name in known if not name.isdecimal()}
-    with_names = [index for index in columns if any(plain_name(cells[index]) in names for _, cells in head)]
+    with_names = [index for index in columns if any(canonical_name(cells[index]) in names for _, cells in head)]
     likely = list(dict.fromkeys([*with_names, *_with_likely_headings(table)]))
     if may_guess and head and path is not None and not likely:
         guess = likeliest_label_column(table, list(table.rows()), path)
@@ -163,7 +165,7 @@ def _interpretations(table: Table, known: set[str], may_guess: bool) -> Iterator
 
 
 def _plain_classes(splits: Mapping[str, Split]) -> set[str]:
-    return {plain_name(name) for split in splits.values() for name in split.class_names()}
+    return {canonical_name(name) for split in splits.values() for name in split.class_names()}
 
 
 def _with_likely_headings(table: Table) -> list[int]:
@@ -206,7 +208,7 @@ def _first_clash(pairs: Sequence[tuple[str, str]], known: set[str]) -> int | Non
     class_of_label: dict[str, str] = {}
     label_of_class: dict[str, str] = {}
     for index, pair in enumerate(pairs):
-        label, name = map(plain_name, pair)
+        label, name = map(canonical_name, pair)
         if label in known and label != name:
             return index
         if class_of_label.setdefault(label, name) != name or label_of_class.setdefault(name, label) != label:

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kilonet.darknet.data_file import DataFile, is_data_file
+from kilonet.darknet.files.data_file import DataFile, is_data_file
 from kilonet.errors import InputError
-from kilonet.formats.imagenet import briefly
+from kilonet.formats.imagenet import short_name
 from kilonet.formats.snapshot import DataFingerprint
 from kilonet_workers.data.ambiguity import Ambiguity, AmbiguousDataError, first_few
 from kilonet_workers.data.duplicates import describe_leak
@@ -71,7 +71,7 @@ class DataSet:
         train, validation = self.train, self.validation
         counts = f"{len(train):,} images to train, {len(validation):,} to validate"
         yield f"data    {len(self.class_names)} classes, {counts}"
-        yield f"classes {first_few(map(briefly, self.class_names), 5)}"
+        yield f"classes {first_few(map(short_name, self.class_names), 5)}"
         yield f"train   {train.source}, as {train.form}"
         yield f"val     {validation.source}, as {validation.form}"
         origins = dict.fromkeys((train.provenance.labels, validation.provenance.labels))

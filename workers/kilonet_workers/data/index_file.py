@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kilonet.errors import InputError
-from kilonet.formats.files import publishing
+from kilonet.formats.files import open_atomically
 from kilonet_workers.data.classes import Classes
 from kilonet_workers.data.split import Archive, Samples, Split
 
@@ -22,7 +22,7 @@ def write_index(path: Path, split: Split, validity: object) -> None:
     """Writes the index atomically. `validity` is any JSON that lets a reader check that it is still current."""
     stored = {field.name: getattr(split, field.name) for field in fields(split) if field.name not in _NOT_IN_HEADER}
     header = json.dumps({"format_version": FORMAT_VERSION, "split": stored, "validity": validity})
-    with publishing(path) as file:
+    with open_atomically(path) as file:
         np.savez(file, header=np.frombuffer(header.encode(), np.uint8), **split.samples._asdict())
 
 

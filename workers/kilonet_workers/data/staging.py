@@ -14,9 +14,9 @@ from typing import BinaryIO
 from rich.filesize import decimal
 
 from kilonet.errors import InputError
-from kilonet.formats.files import publishing
-from kilonet.host.memory import available_bytes
+from kilonet.formats.files import open_atomically
 from kilonet.host.progress import progress
+from kilonet.host.resources import available_bytes
 from kilonet_workers.data.cache import exclusive
 from kilonet_workers.data.discovery import DataSet
 from kilonet_workers.data.location import Location, Stamp
@@ -82,7 +82,7 @@ def _copy_to_disk(stamps: Mapping[str, Stamp], size_bytes: int, folder: Path) ->
     # Not flock: the folder may be one that nodes share, and two writers at once would fail each other's jobs.
     with exclusive(target):
         if not target.exists() or target.stat().st_size != size_bytes:
-            with publishing(target, private=True) as file:
+            with open_atomically(target, private=True) as file:
                 _check_room(size_bytes, shutil.disk_usage(folder).free, str(folder))
                 _concatenate(stamps, size_bytes, file)
     return str(target)

@@ -1,7 +1,7 @@
 """The exit statuses of commands other than 0, and the status and message that each kind of error gets."""
 
 from kilonet.errors import InputError
-from kilonet.host.storage_faults import is_passing
+from kilonet.host.storage_faults import is_transient
 
 FAILED = 1
 BAD_INPUT = 2
@@ -12,7 +12,7 @@ INTERRUPTED_UNSAVED = 130
 def status_for(error: Exception) -> int:
     """BAD_INPUT or FAILED. The Slurm script and --restarts retry a failure, but never bad input."""
     names_a_file = isinstance(error, OSError) and error.filename
-    return BAD_INPUT if (isinstance(error, InputError) or names_a_file) and not is_passing(error) else FAILED
+    return BAD_INPUT if (isinstance(error, InputError) or names_a_file) and not is_transient(error) else FAILED
 
 
 def lines_for(error: Exception) -> tuple[str, ...]:

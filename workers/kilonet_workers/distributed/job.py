@@ -8,7 +8,7 @@ from kilonet.backends.base import Backend
 from kilonet.backends.selection import open_backend
 from kilonet.config.recipe import Precision
 from kilonet.errors import InputError
-from kilonet.host.cores import core_count, usable_cores
+from kilonet.host.resources import core_count, usable_cores
 from kilonet.runtime import self_test
 from kilonet_workers.distributed.comm.base import Communicator
 from kilonet_workers.distributed.exit_status import BAD_INPUT, lines_for, status_for

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kilonet.config.choices import validation_crop
 from kilonet.graph.ops import TOP_K
 from kilonet.graph.tensor import ceil_div
-from kilonet.images.transforms import validation_crop
 from kilonet.runtime.replica import Replica
 from kilonet_workers.data.loading.bad_images import BadImages, max_tolerated
 from kilonet_workers.data.loading.loader import Batch, Loader

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kilonet.formats.outputs import opening_of
+from kilonet.formats.outputs import first_bytes
 from kilonet.graph.tensor import HostArray
 from kilonet_workers.data.split import Split
 from kilonet_workers.distributed.comm.base import Communicator
@@ -58,7 +58,7 @@ class SplitPredictions:
 
 def is_table_of_predictions(path: Path) -> bool:
     """Whether the file is one that `as_csv` made, and to which the user has added no column."""
-    return opening_of(path).startswith(f"{_HEADER}\r\n".encode())
+    return first_bytes(path).startswith(f"{_HEADER}\r\n".encode())
 
 
 def _as_text(cell: str) -> str:

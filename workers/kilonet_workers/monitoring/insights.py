@@ -13,7 +13,7 @@ from typing import Annotated, Literal, TypeVar
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
-from kilonet.formats.imagenet import briefly
+from kilonet.formats.imagenet import short_name
 from kilonet.graph.ops import apply_mixup
 from kilonet.host.storage_faults import StorageError
 from kilonet.images import thumbnails
@@ -129,7 +129,7 @@ class InsightWriter(Insights, callbacks.Callback):
         apply_mixup(batch.images, mixup_params, images := np.empty_like(batch.images), slice(_PICTURES))
         pictures = []
         for row, share in enumerate(mixup_params[:_PICTURES, 0].tolist()):
-            own, partner = (_storable(briefly(names[batch.labels[index]])) for index in (row, row - 1))
+            own, partner = (_storable(short_name(names[batch.labels[index]])) for index in (row, row - 1))
             captions = [own] if share == 1 else [f"{share:.0%} {own}", f"{1 - share:.0%} {partner}"]
             pictures.append(Picture(jpeg=thumbnails.of_pixels(images[row]), captions=captions))
         self._write("batch.json", Augmented(step=step, pictures=pictures))
@@ -137,7 +137,7 @@ class InsightWriter(Insights, callbacks.Callback):
     def on_validation(self, validation: callbacks.Validation) -> None:
         step, predictions = validation.step, validation.predictions
         labels, predicted = predictions.split.labels, predictions.predicted
-        names = [_storable(briefly(name)) for name in self._info.class_names]
+        names = [_storable(short_name(name)) for name in self._info.class_names]
         counts, hits = (
             np.bincount(own, minlength=len(names)).tolist() for own in (labels, labels[predictions.label_ranks == 0])
         )

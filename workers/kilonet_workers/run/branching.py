@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from kilonet.errors import InputError
-from kilonet.formats.imagenet import composed
+from kilonet.formats.imagenet import nfc_normalized
+from kilonet.formats.pretrained import Pretrained
 from kilonet.formats.snapshot import Snapshot
-from kilonet.formats.weights import Pretrained
 from kilonet.graph.tensor import HostArray
 from kilonet.optim.update import AVERAGE, SQUARES
 from kilonet_workers.run import differences
@@ -74,9 +74,9 @@ def _class_order(stored: Snapshot, new: Snapshot) -> list[int] | None:
     is_renamed = stored.data.names_digest == new.data.names_digest and stored.network.classes == new.network.classes
     if stored.class_names == new.class_names or is_renamed:
         return []
-    indices = {composed(name): index for index, name in enumerate(stored.class_names)}
+    indices = {nfc_normalized(name): index for index, name in enumerate(stored.class_names)}
     # Runs with checkpoints before version 5 may have a zip's UTF-8 names as code page 437.
-    spellings = ((composed(name), name.encode(errors="replace").decode("cp437")) for name in new.class_names)
+    spellings = ((nfc_normalized(name), name.encode(errors="replace").decode("cp437")) for name in new.class_names)
     order = [indices.get(right, indices.get(garbled, -1)) for right, garbled in spellings]
     return order if sorted(order) == list(range(len(stored.class_names))) else None
 

@@ -15,7 +15,7 @@ import yaml
 from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError
 from kilonet.formats import migrations
-from kilonet.formats.files import flush_to_disk, publish, publishing, writing
+from kilonet.formats.files import flush_to_disk, naming_write_errors, open_atomically, write_atomically
 from kilonet.formats.records import read_records
 from kilonet.formats.runs import checkpoint_name
 from kilonet.formats.snapshot import Snapshot, write_checkpoint
@@ -35,7 +35,7 @@ def claim(path: Path, token: str | None = None) -> Iterator["ClaimedRun"]:
     With --restarts, the process that started this job has already done that, and passes its lease's `token`.
     """
     with ExitStack() as cleanup:
-        with writing(path):
+        with naming_write_errors(path):
             if not token:
                 missing = list(takewhile(lambda folder: not folder.exists(), (path, *path.parents)))
                 for folder in reversed(missing):
@@ -107,7 +107,7 @@ class ClaimedRun(RunDirectory):
     @contextmanager
     def writing(self, path: Path) -> Iterator[None]:
         """Wraps every write: checks the claim first, and makes an error name `path` as the user knows it."""
-        with self.naming(), writing(path):
+        with self.naming(), naming_write_errors(path):
             self.check_claim()
             yield
 
@@ -122,7 +122,7 @@ class ClaimedRun(RunDirectory):
 
     def take_lease(self) -> None:
         """Takes or renews the lease with a new token, so that no rank with an earlier token can write."""
-        with writing(self.lease.path):
+        with naming_write_errors(self.lease.path):
             if not retrying(self.lease.renew):
                 self.lease.release()
                 if holder := retrying(lambda: self.lease.take(LEASE_TIMEOUT_S)):
@@ -153,9 +153,9 @@ class ClaimedRun(RunDirectory):
             # Before run.json names this job, so that an earlier job's final state is never taken for this one's.
             self.set_state(State.RUNNING)
             self._write_info(info._replace(job=self.token, has_saved=bool(self.checkpoints())))
-            with publishing(self._metrics_path) as file:
+            with open_atomically(self._metrics_path) as file:
                 file.writelines(line for line, _ in read_records(self.path, step))
-            publish(self._config_path, yaml.safe_dump(recipe.as_stored(), sort_keys=False).encode())
+            write_atomically(self._config_path, yaml.safe_dump(recipe.as_stored(), sort_keys=False).encode())
 
     def save(self, snapshot: Snapshot, folder: Path) -> Path:
         """Writes a checkpoint into `checkpoint_folder` or `replay_folder`, and returns its path."""
@@ -176,7 +176,7 @@ class ClaimedRun(RunDirectory):
     def publish(self, path: Path, content: bytes, *, private: bool = False) -> None:
         """Replaces a file atomically. Only its owner can read a `private` one."""
         with self.writing(path):
-            publish(path, content, private=private)
+            write_atomically(path, content, private=private)
 
     def record(self, **fields: object) -> None:
         """Appends a line to metrics.jsonl. If that raises, the line is kept and written before the next one."""
@@ -210,7 +210,7 @@ class ClaimedRun(RunDirectory):
     def _write_info(self, info: RunInfo) -> None:
         stored = {migrations.VERSION_KEY: migrations.RUN_VERSION} | info._asdict()
         stored["began"] = info.began._asdict() if info.began else None
-        publish(self._info_path, json.dumps(stored).encode() + b"\n")
+        write_atomically(self._info_path, json.dumps(stored).encode() + b"\n")
         self._has_recorded_save = bool(info.has_saved)
 
     def _write_records(self) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kilonet.errors import InputError
 from kilonet.formats import migrations
-from kilonet.formats.files import writing
+from kilonet.formats.files import naming_write_errors
 from kilonet.formats.records import latest_record, metrics_path
 from kilonet.formats.runs import checkpoint_folder, checkpoints_in, marker_path
 from kilonet_workers.data.forms.patterns import may_exist
@@ -176,7 +176,7 @@ class RunDirectory:
 
     def request_stop(self) -> None:
         """Asks the running job to save and exit, by creating run.stop."""
-        with writing(self._stop_path):
+        with naming_write_errors(self._stop_path):
             self._stop_path.touch()
 
     def is_asked_to_stop(self) -> bool:

@@ -12,14 +12,14 @@ import numpy as np
 
 from kilonet.config.resolving import Resolution
 from kilonet.config.sources import Author, Source
-from kilonet.errors import InputError, Use, raise_objections
+from kilonet.errors import InputError, RecipeUse, raise_problems
 from kilonet.formats.fine_tuning import transfer
 from kilonet.formats.hub import repository_in
-from kilonet.formats.pretrained import read_pretrained
+from kilonet.formats.reading import read_pretrained
 from kilonet.formats.records import records_of, validations_at
 from kilonet.formats.runs import checkpoint_name, checkpoints_in, first_intact
 from kilonet.formats.snapshot import DamagedFileError, Snapshot, read_checkpoint
-from kilonet.host.storage_faults import is_passing
+from kilonet.host.storage_faults import is_transient
 from kilonet.models.blueprint import Blueprint
 from kilonet.models.lookup import blueprint_of
 from kilonet.models.modifiers import MODIFYING_KEYS
@@ -85,7 +85,7 @@ class Resumption:
             )
         # Releases that did not record `began` accepted keys that had no effect, and their runs must still resume.
         if info.began:
-            raise_objections(self.blueprint.objections, Use.RUN)
+            raise_problems(self.blueprint.problems, RecipeUse.RUN)
         if weights := init or parent:
             self._check_same_initial_weights("--init" if init else "--from", weights)
         start = Start(
@@ -153,7 +153,7 @@ class Resumption:
             initial = read_checkpoint(self._run.replay_folder / checkpoint_name(self._info.first_step))
             given = read_pretrained(path, blueprint=self.blueprint, classes=initial.network.classes)
         except InputError as error:
-            if is_passing(error):
+            if is_transient(error):
                 raise
             return None
         try:

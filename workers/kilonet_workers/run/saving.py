@@ -15,12 +15,12 @@ import numpy as np
 from rich.filesize import decimal
 
 from kilonet.errors import InputError
-from kilonet.formats.files import writing
+from kilonet.formats.files import naming_write_errors
 from kilonet.formats.records import Record, validations_at
 from kilonet.formats.runs import best_of
 from kilonet.formats.snapshot import Snapshot
 from kilonet.graph.tensor import HostArray
-from kilonet.host.cores import core_count
+from kilonet.host.resources import core_count
 from kilonet.host.storage_faults import retrying
 from kilonet.optim.update import State
 from kilonet.runtime.replica import Replica
@@ -62,7 +62,7 @@ def check_disk_space(run: RunDirectory, start: Snapshot, updates: int, *, for_re
     needed_bytes = needed * checkpoint_bytes(start)
     folder = run.checkpoint_folder.absolute()
     nearest = next(path for path in (folder, *folder.parents) if path.exists())
-    with writing(run.checkpoint_folder if nearest == folder else run.path):
+    with naming_write_errors(run.checkpoint_folder if nearest == folder else run.path):
         tempfile.TemporaryFile(dir=nearest).close()
     disk = shutil.disk_usage(nearest)
     if disk.total and disk.free < needed_bytes:  # some file systems report no size

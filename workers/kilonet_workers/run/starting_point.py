@@ -10,11 +10,11 @@ from kilonet.backends.base import Backend
 from kilonet.backends.selection import check_precision
 from kilonet.config.recipe import Recipe
 from kilonet.config.sources import Author, Source, from_command_line, split_override
-from kilonet.errors import InputError, Use
-from kilonet.formats.fine_tuning import adopting, transfer
-from kilonet.formats.pretrained import read_pretrained
+from kilonet.errors import InputError, RecipeUse
+from kilonet.formats.fine_tuning import adopt_recipe_keys, transfer
+from kilonet.formats.pretrained import Pretrained
+from kilonet.formats.reading import read_pretrained
 from kilonet.formats.snapshot import Snapshot, check_storable
-from kilonet.formats.weights import Pretrained
 from kilonet.models.blueprint import Blueprint
 from kilonet.models.lookup import with_source
 from kilonet.runtime.costs import training_graph
@@ -56,7 +56,7 @@ class StartingPoint:
         if self._resumption:
             return self._resumption.blueprint.recipe
         blueprint = self._blueprint
-        blueprint.check(Use.RUN)
+        blueprint.check(RecipeUse.RUN)
         if blueprint.recipe.needs_weights and not (self.init or self.parent):
             raise InputError(
                 f"{blueprint.resolution.name}: is for fine-tuning, as it sets fit_classifier or freeze_statistics, so "
@@ -96,9 +96,9 @@ class StartingPoint:
             given = self._parent
         elif path := self.init or self.parent:
             given = read_pretrained(path, blueprint=blueprint, classes=len(data.class_names))
-            blueprint, notes = adopting(blueprint, given, data.class_names, is_branch=bool(self.parent))
+            blueprint, notes = adopt_recipe_keys(blueprint, given, data.class_names, is_branch=bool(self.parent))
         blueprint, new = _describe_run(blueprint, data, backend)
-        blueprint.check(Use.RUN)
+        blueprint.check(RecipeUse.RUN)
         if backend and blueprint.resolution.is_users("precision"):
             check_precision(new.recipe.precision, on_cpu=backend.uses_host_memory)
         snapshot, weights_notes = self._with_weights(new, given)

@@ -10,7 +10,7 @@ from platformdirs import user_config_path
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from kilonet.config.documents import MAX_BYTES, parse_document
-from kilonet.config.section import Count, Section, Whole
+from kilonet.config.section import Count, Integer, Section
 from kilonet.errors import InputError, suggestion
 from kilonet.host.text import read_limited
 
@@ -118,7 +118,7 @@ class Site(Section):
     environment: Variables = Field(default_factory=dict)
     sbatch: tuple[Annotated[Line, AfterValidator(_check_sbatch_option)], ...] = ()
     warning_s: Annotated[Count, Field(le=65535)] = 120
-    retries: Annotated[Whole, Field(ge=0, le=100)] = 2
+    retries: Annotated[Integer, Field(ge=0, le=100)] = 2
 
     def sbatch_value(self, option: str) -> str | None:
         """The last value of an option in `sbatch`. It is empty for a flag, and None if the option is not there."""

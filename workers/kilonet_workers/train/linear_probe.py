@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from kilonet.backends.base import Backend
+from kilonet.config.choices import validation_crop
 from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError
 from kilonet.formats.snapshot import Snapshot
 from kilonet.graph.tensor import HostArray
-from kilonet.images.transforms import validation_crop
 from kilonet.runtime.linear_probe import feature_network, fitted_classifier
 from kilonet.runtime.replica import Replica
 from kilonet_workers.data.loading.loader import Loader

@@ -14,7 +14,7 @@ from kilonet.backends.cuda.target import cuda_target
 from kilonet.backends.selection import open_backend
 from kilonet.graph import ops
 from kilonet.graph.tensor import DType, MemorySpace, Tensor
-from kilonet.host.memory import available_bytes
+from kilonet.host.resources import available_bytes
 from tests.simulated_gpu.machine import CARDS
 from tests.support.kernels import conv_ops, default_launches, properties_of
 from tests.support.networks import random_batch, replica_of

@@ -36,7 +36,7 @@ from kilonet.backends.target import cpu_target
 from kilonet.errors import InputError
 from kilonet.graph.ops import Op
 from kilonet.graph.tensor import HostArray, Tensor
-from kilonet.host.memory import available_bytes
+from kilonet.host.resources import available_bytes
 
 # For measuring the limits: a GEMM that fits the cache, and a copy that does not.
 _GEMM_SIDE, _GEMM_REPEATS = 192, 200

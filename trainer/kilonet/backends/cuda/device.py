@@ -12,7 +12,7 @@ from kilonet.backends.cuda.launch import DeviceArray, Launch
 from kilonet.backends.cuda.launchers.tiles import DeviceProperties
 from kilonet.backends.cuda.sources import Module
 from kilonet.graph.tensor import HostArray
-from kilonet.host.cores import core_count
+from kilonet.host.resources import core_count
 
 
 class Event(ABC):

@@ -7,7 +7,7 @@ from typing import Any
 from kilonet.config.sources import COMMAND_LINE, Author, Source, from_command_line
 from kilonet.darknet.cfg.parser import Cfg, read_cfg
 from kilonet.darknet.cfg.syntax import Options
-from kilonet.errors import InputError, Use
+from kilonet.errors import InputError, RecipeUse
 
 # Darknet's key: (the recipe's key, Darknet's default). An int default marks a whole number.
 NUMBERS: dict[str, tuple[str, int | float]] = {
@@ -36,11 +36,11 @@ COUNTS = {
 MIXES = ("cutmix", "mixup")
 ADAM = {"b1": 0.9, "b2": 0.999, "eps": 1e-7}
 _NOT_APPLIED = {
-    "mosaic": ("join four images into one", Use.RUN),
-    "blur": ("blur training images", Use.RUN),
-    "gaussian_noise": ("add noise to training images", Use.RUN),
-    "random": ("draw the image size at random", Use.RUN),
-    "clip": ("clamp the weights", Use.STEP),
+    "mosaic": ("join four images into one", RecipeUse.RUN),
+    "blur": ("blur training images", RecipeUse.RUN),
+    "gaussian_noise": ("add noise to training images", RecipeUse.RUN),
+    "random": ("draw the image size at random", RecipeUse.RUN),
+    "clip": ("clamp the weights", RecipeUse.STEP),
 }
 _UNUSED_BY_CLASSIFIERS = ("center", "inputs", "mosaic_bound", "letter_box")
 _OTHERS = (
@@ -81,7 +81,7 @@ class NetRecipe:
         if net.is_set("time_steps", 1):
             raise net.error("time_steps", "recurrent networks are not supported")
         net.ignore((*NET_KEYS, *_UNUSED_BY_CLASSIFIERS))
-        net.finish(unknown=Use.STEP)
+        net.finish(unknown=RecipeUse.STEP)
 
     def sources(self) -> list[Source]:
         return [self._defaults, self._file, from_command_line(self._recipe_overrides, self._command_line.keys)]
@@ -134,11 +134,11 @@ class NetRecipe:
             raise net.error("batch" if batch < 1 else "subdivisions", "should be at least 1")
         if batch == 1 and net.location_of("batch") != COMMAND_LINE:
             problem = "1 is for testing, as each update would see one image; give, say, batch=128 subdivisions=4"
-            net.add_problem("batch", problem, Use.RUN)
+            net.add_problem("batch", problem, RecipeUse.RUN)
         micro_batches = min(subdivisions, batch)
         if batch % subdivisions:
             problem = f"{subdivisions} does not divide the batch of {batch}; give one that does, such as subdivisions=1"
-            net.add_problem("subdivisions", problem, Use.RUN)
+            net.add_problem("subdivisions", problem, RecipeUse.RUN)
         self._set("batch", batch // micro_batches * micro_batches, "batch", "subdivisions")
         self._set("micro_batch", batch // micro_batches, "batch", "subdivisions")
 
@@ -153,7 +153,7 @@ class NetRecipe:
                 raise net.error("scales", f"has {len(scales)} values for {len(steps)} steps")
             if len(scales) > len(steps):
                 net.add_problem(
-                    "scales", f"has {len(scales)} values for {len(steps)} steps; give one for each", Use.RUN
+                    "scales", f"has {len(scales)} values for {len(steps)} steps; give one for each", RecipeUse.RUN
                 )
             self._set("schedule.steps", steps, "steps")
             self._set("schedule.scales", scales[: len(steps)], "scales")
@@ -168,7 +168,7 @@ class NetRecipe:
         if not net.is_set("adam"):
             for key, default in ADAM.items():
                 if net.is_set(key, default):
-                    net.add_problem(key, "has no effect without adam=1", Use.STEP, accepted=default)
+                    net.add_problem(key, "has no effect without adam=1", RecipeUse.STEP, accepted=default)
             return
         self._file.keys.pop("optimizer.momentum", None)
         self._set("optimizer.name", "adam", "adam")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kilonet.darknet.cfg.sections import FileKeys, kind_of, layer_of
 from kilonet.darknet.cfg.syntax import MAX_BYTES, Options, parse_sections
-from kilonet.errors import InputError, Objection
+from kilonet.errors import InputError, RecipeProblem
 from kilonet.host.text import read_limited
 from kilonet.layers import Layer, Route
 from kilonet.layers.network import MAX_LAYERS
@@ -28,9 +28,9 @@ class Cfg:
         return self.sections[0]
 
     @property
-    def objections(self) -> list[Objection]:
+    def problems(self) -> list[RecipeProblem]:
         """The problems in its sections. Those of [net] appear only once `NetRecipe` has read it."""
-        return [objection for section in self.sections for objection in section.objections]
+        return [problem for section in self.sections for problem in section.problems]
 
 
 def is_cfg(path: str | Path) -> bool:

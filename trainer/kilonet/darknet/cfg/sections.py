@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from kilonet import layers as L
 from kilonet.config.documents import Document, KeyPath
 from kilonet.darknet.cfg.syntax import Options, quoted
-from kilonet.errors import InputError, Use, suggestion
+from kilonet.errors import InputError, RecipeUse, suggestion
 
 Keys = dict[str, Any]
 
@@ -41,12 +41,12 @@ _REFUSED_KEYS = {
 }
 # Keys that change only training, with the use that they rule out.
 _NOT_APPLIED = {
-    "dontsave": ("leave a layer out of its files", Use.RUN),
-    "clip": ("clamp the weights", Use.STEP),
-    "dont_update": ("hold back one layer's update", Use.STEP),
-    "burnin_update": ("hold back one layer's update", Use.STEP),
-    "train_only_bn": ("train batch norm alone", Use.STEP),
-    "dropblock": ("drop whole blocks", Use.STEP),
+    "dontsave": ("leave a layer out of its files", RecipeUse.RUN),
+    "clip": ("clamp the weights", RecipeUse.STEP),
+    "dont_update": ("hold back one layer's update", RecipeUse.STEP),
+    "burnin_update": ("hold back one layer's update", RecipeUse.STEP),
+    "train_only_bn": ("train batch norm alone", RecipeUse.STEP),
+    "dropblock": ("drop whole blocks", RecipeUse.STEP),
 }
 _NEUTRAL_WORDS = ("0", "none")
 
@@ -83,11 +83,11 @@ def layer_of(options: Options) -> tuple[L.Layer, FileKeys]:
     )
     if (updates := options.integer("stopbackward", 0)) > 1:
         problem = f"kilonet cannot stop the gradient for just {updates} updates"
-        options.add_problem("stopbackward", f"{problem}, only for all with a value of 1", Use.STEP, accepted=0)
+        options.add_problem("stopbackward", f"{problem}, only for all with a value of 1", RecipeUse.STEP, accepted=0)
     for key in filter(options.is_set, _NOT_APPLIED):
         action, use = _NOT_APPLIED[key]
         options.add_problem(key, f"kilonet does not {action}", use, accepted=0)
-    options.finish(unknown=Use.PREDICT)
+    options.finish(unknown=RecipeUse.PREDICT)
     origins: dict[KeyPath, str] = {(key,): options.location_of(_DARKNET_KEYS.get(key, key)) for key in keys}
     return Document(options.location, None, origins).check(layer_type, keys), file_keys
 
@@ -142,7 +142,7 @@ def _maxpool(options: Options) -> Keys:
 def _crop(options: Options) -> Keys:
     for key, neutral in (("angle", 0), ("saturation", 1), ("exposure", 1), ("shift", 0)):
         if options.is_set(key, neutral):
-            options.add_problem(key, "kilonet's [crop] only cuts and mirrors", Use.RUN, accepted=neutral)
+            options.add_problem(key, "kilonet's [crop] only cuts and mirrors", RecipeUse.RUN, accepted=neutral)
     sides = {side: options.integer(f"crop_{side}", 1) for side in ("height", "width")}
     return sides | {"flip": options.is_set("flip"), "adjust": not options.is_set("noadjust")}
 
@@ -185,7 +185,7 @@ def _cost(options: Options) -> Keys:
     if (kind := options.word("type", "sse")) not in ("sse", "masked"):
         raise options.error("type", f"the cost {quoted(kind)} is not supported; sse and masked are")
     if options.is_set("scale", 1):
-        options.add_problem("scale", "kilonet does not scale the cost", Use.STEP, accepted=1)
+        options.add_problem("scale", "kilonet does not scale the cost", RecipeUse.STEP, accepted=1)
     return {}
 
 

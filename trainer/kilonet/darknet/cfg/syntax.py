@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kilonet.config.sources import COMMAND_LINE
-from kilonet.errors import InputError, Objection, Use, suggestion
+from kilonet.errors import InputError, RecipeProblem, RecipeUse, suggestion
 from kilonet.host.text import numbered_lines
 
 MAX_BYTES = 1 << 20
@@ -29,7 +29,7 @@ class Options:
     name: str
     location: str
     given: dict[str, Option] = field(default_factory=dict)
-    objections: list[Objection] = field(default_factory=list)
+    problems: list[RecipeProblem] = field(default_factory=list)
     _ambiguous: dict[str, str] = field(default_factory=dict)  # by key, the message that says why it is ambiguous
     _read_keys: set[str] = field(default_factory=set)
 
@@ -55,10 +55,10 @@ class Options:
     def error(self, key: str, problem: str) -> InputError:
         return InputError(f"{self.location_of(key)}: {key}: {problem}")
 
-    def add_problem(self, key: str, problem: str, use: Use, accepted: float | None = None) -> None:
+    def add_problem(self, key: str, problem: str, use: RecipeUse, accepted: float | None = None) -> None:
         """Records a problem that rules out `use`. The message suggests an override with the `accepted` value."""
         remedy = "" if accepted is None else f"; give {self._as_override(key, f'{accepted:g}')} to train without that"
-        self.objections.append(Objection(str(self.error(key, problem + remedy)), use))
+        self.problems.append(RecipeProblem(str(self.error(key, problem + remedy)), use))
 
     def _as_override(self, key: str, text: str) -> str:
         return f"{key}={text}" if self.name in ("net", "network") else f"{self.name}.{key}={text}"
@@ -94,13 +94,13 @@ class Options:
         """Accepts those keys without reading them."""
         self._read_keys.update(keys)
 
-    def finish(self, unknown: Use) -> None:
+    def finish(self, unknown: RecipeUse) -> None:
         """Records problems for ambiguous lines, and for the first unread key, which rules out the use `unknown`."""
         if (key := next((key for key in self.given if key not in self._read_keys), None)) is not None:
             hint = suggestion(key[:_MAX_QUOTED], self._read_keys)
             problem = f"{quoted(key)} is not a key of [{self.name}]; {hint if hint.endswith('?') else 'remove it'}"
-            self.objections.append(Objection(f"{self.given[key].location}: {problem}", unknown))
-        self.objections += (Objection(message, Use.RUN) for message in self._ambiguous.values())
+            self.problems.append(RecipeProblem(f"{self.given[key].location}: {problem}", unknown))
+        self.problems += (RecipeProblem(message, RecipeUse.RUN) for message in self._ambiguous.values())
 
     def _single_number(self, key: str, is_whole: bool) -> float:
         first, *others = self.numbers(key, is_whole=is_whole)

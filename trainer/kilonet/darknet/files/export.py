@@ -11,7 +11,7 @@ from kilonet.darknet.files.translation import Keys, Section, Translation
 from kilonet.darknet.files.weights import encoded_weights
 from kilonet.errors import InputError
 from kilonet.formats.files import Pieces, encoded_class_names, index_names
-from kilonet.formats.outputs import Outputs, opening_of
+from kilonet.formats.outputs import Outputs, first_bytes
 from kilonet.formats.snapshot import Snapshot
 from kilonet.layers import LocalResponseNorm
 
@@ -42,7 +42,7 @@ def export_darknet(path: Path, snapshot: Snapshot, outputs: Outputs) -> list[Pat
     for suffix, names in lists.items():
         add(path.with_suffix(suffix), encoded_class_names(names, path.with_suffix(suffix)).decode())
     checksums = " ".join(_crc(pieces) for pieces in files.values() if pieces)
-    about = f"# The weights are those of {snapshot.standing}.\n{_CHECKSUMS}{checksums}\n"
+    about = f"# The weights are those of {snapshot.description}.\n{_CHECKSUMS}{checksums}\n"
     sections = [Section("net", _net_keys(snapshot)), *translation.sections]
     add(cfg_path, _MARK + about + "".join(map(_as_text, sections)))
     outputs.write(files, is_earlier)
@@ -67,7 +67,7 @@ def _is_earlier(cfg: Path, path: Path) -> bool:
 
     The checksum shows that neither Darknet nor the user has written the file since.
     """
-    if not cfg.is_file() or not (header := opening_of(cfg).decode(errors="replace")).startswith(_MARK):
+    if not cfg.is_file() or not (header := first_bytes(cfg).decode(errors="replace")).startswith(_MARK):
         return False
     if path.samefile(cfg):
         return True

@@ -9,8 +9,8 @@ from kilonet.darknet.cfg.sections import FileKeys
 from kilonet.darknet.files.weights import is_named_as_weights, length_error, read_weights, whole_bytes
 from kilonet.darknet.recipe.augment import DarknetAugment
 from kilonet.errors import InputError
+from kilonet.formats.pretrained import Pretrained
 from kilonet.formats.snapshot import Snapshot, check_finite
-from kilonet.formats.weights import Pretrained
 from kilonet.layers.network import Network
 from kilonet.models.blueprint import Blueprint
 

@@ -8,9 +8,9 @@ from typing import Annotated, ClassVar, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from kilonet.config.section import Count, Inactive, NonNegative, Whole
+from kilonet.config.section import Count, InactiveKey, Integer, NonNegative
 from kilonet.graph.rng import Purpose, sample_keys, uniforms
-from kilonet.optim.schedules import Course, Schedule
+from kilonet.optim.schedules import Schedule, ScheduleContext
 
 _SGDR_MIN_LR = 1e-5
 _POLICIES_OF_KEY = {
@@ -36,11 +36,11 @@ class DarknetSchedule(Schedule):
     name: Literal["darknet"] = "darknet"
     min_lr: NonNegative | None = None
     policy: Literal["constant", "step", "steps", "poly", "exp", "sigmoid", "random", "sgdr"] = "constant"
-    burn_in: Annotated[Whole, Field(ge=0)] = 0
+    burn_in: Annotated[Integer, Field(ge=0)] = 0
     power: NonNegative = 2.0
     step: Count = 1
     scale: NonNegative = 1.0
-    steps: tuple[Whole, ...] = ()
+    steps: tuple[Integer, ...] = ()
     scales: tuple[NonNegative, ...] = ()
     gamma: NonNegative = 1.0
     cycle: Count | None = None
@@ -52,15 +52,15 @@ class DarknetSchedule(Schedule):
             raise ValueError(f"has {len(self.scales)} scales for {len(self.steps)} steps")
         return self
 
-    def inactive_keys(self) -> Iterator[Inactive]:
+    def inactive_keys(self) -> Iterator[InactiveKey]:
         yield from super().inactive_keys()
         for key, policies in _POLICIES_OF_KEY.items():
             if self.policy not in policies and not (key == "power" and self.burn_in):
                 causes = ("policy", "burn_in") if key == "power" else ("policy",)
                 neutral_values = (1,) if key in self.multiplier_keys else ()
-                yield Inactive(key, causes, f"the policy {' or '.join(policies)}", neutral_values)
+                yield InactiveKey(key, causes, f"the policy {' or '.join(policies)}", neutral_values)
         if self.policy == "sgdr" and self.cycle is None:
-            yield Inactive("cycle_factor", ("cycle",), "schedule.cycle")
+            yield InactiveKey("cycle_factor", ("cycle",), "schedule.cycle")
 
     def warmup_keys_in_updates(self) -> dict[str, int]:
         return {"burn_in": self.burn_in}
@@ -72,7 +72,7 @@ class DarknetSchedule(Schedule):
             return "steps", max((0, *self.steps))
         return None
 
-    def _after_warmup(self, context: Course, done: int, progress: float) -> float:
+    def _after_warmup(self, context: ScheduleContext, done: int, progress: float) -> float:
         step, peak = done + 1, context.peak_lr
         if step < self.burn_in:
             return peak * _power(step / self.burn_in, self.power)
@@ -82,7 +82,7 @@ class DarknetSchedule(Schedule):
             return floor + (peak - floor) * cosine
         return peak if self.policy == "constant" else max(self._decayed(context, step), self.min_lr or 0.0)
 
-    def _decayed(self, context: Course, step: int) -> float:
+    def _decayed(self, context: ScheduleContext, step: int) -> float:
         peak = context.peak_lr
         match self.policy:
             case "step":

@@ -9,7 +9,7 @@ from onnx import helper
 
 from kilonet.errors import InputError
 from kilonet.formats.onnx.nodes import Builder, translate
-from kilonet.formats.outputs import Outputs, opening_of
+from kilonet.formats.outputs import Outputs, first_bytes
 from kilonet.formats.snapshot import Snapshot
 from kilonet.host.release import VERSION
 
@@ -60,4 +60,4 @@ def export_onnx(path: Path, snapshot: Snapshot, outputs: Outputs) -> None:
 
 def _is_export(path: Path) -> bool:
     """Whether kilonet wrote an ONNX file. The producer's name follows the IR version, which takes two bytes."""
-    return opening_of(path)[2:].startswith(onnx.ModelProto(producer_name=_PRODUCER).SerializeToString())
+    return first_bytes(path)[2:].startswith(onnx.ModelProto(producer_name=_PRODUCER).SerializeToString())

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 from pydantic import Field, field_validator
 
-from kilonet.config.section import Chance, Count, Inactive, NonNegative, Section
+from kilonet.config.section import Count, InactiveKey, NonNegative, Probability, Section
 from kilonet.graph.ops import MixupParams
 from kilonet.graph.rng import Purpose, derive, uniforms
 from kilonet.graph.tensor import HostArray
@@ -30,10 +30,10 @@ class Augment(Section):
     rand_deviation: NonNegative = 0.5
     trivial: bool = False
     color_jitter: tuple[NonNegative, NonNegative, NonNegative, Annotated[NonNegative, Field(le=0.5)]] = (0, 0, 0, 0)
-    erase: Chance = 0.0
+    erase: Probability = 0.0
     mixup: NonNegative = 0.0
     cutmix: NonNegative = 0.0
-    mix_probability: Chance = 1.0
+    mix_probability: Probability = 1.0
     repeats: Count = 1
 
     @field_validator("color_jitter", mode="before")
@@ -49,12 +49,12 @@ class Augment(Section):
     def mixes(self) -> bool:
         return bool(self.mixup or self.cutmix)
 
-    def inactive_keys(self) -> Iterator[Inactive]:
+    def inactive_keys(self) -> Iterator[InactiveKey]:
         if not self.rand_magnitude:
             for key in ("rand_operations", "rand_deviation"):
-                yield Inactive(key, ("rand_magnitude",), "augment.rand_magnitude above 0")
+                yield InactiveKey(key, ("rand_magnitude",), "augment.rand_magnitude above 0")
         if not self.mixes:
-            yield Inactive("mix_probability", ("mixup", "cutmix"), "augment.mixup or augment.cutmix above 0")
+            yield InactiveKey("mix_probability", ("mixup", "cutmix"), "augment.mixup or augment.cutmix above 0")
 
     def crop(
         self, shape: ImageShape, final_size: int, mean: tuple[float, ...], bicubic: bool, decoding: Decoding

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator
 
-from kilonet.config.section import Positive, UpToOne, ascending
+from kilonet.config.section import Positive, PositiveFraction, ascending
 from kilonet.graph.ops import MixupParams
 from kilonet.graph.rng import uniforms
 from kilonet.images.augment.base import Augment
@@ -17,7 +17,7 @@ class ResizedCrop(Augment):
     """torchvision's RandomResizedCrop and horizontal flip, with one mixup or cutmix for a whole micro-batch."""
 
     name: Literal["resized_crop"] = "resized_crop"
-    crop_scale: Annotated[tuple[UpToOne, UpToOne], AfterValidator(ascending)] = (0.08, 1.0)
+    crop_scale: Annotated[tuple[PositiveFraction, PositiveFraction], AfterValidator(ascending)] = (0.08, 1.0)
     crop_ratio: Annotated[tuple[Positive, Positive], AfterValidator(ascending)] = (3 / 4, 4 / 3)
     reduced_decoding: bool = True
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kilonet.errors import InputError
 from kilonet.formats.files import MAX_CLASSES
-from kilonet.formats.imagenet import WNID, composed
+from kilonet.formats.imagenet import WNID, nfc_normalized
 from kilonet_workers.data.forms.entries import Entry
 from kilonet_workers.data.forms.scan import CLASS_LIST, Scan
 from kilonet_workers.data.forms.structured import json_value, matlab_variables
@@ -88,7 +88,7 @@ def _checked(listed: ClassList) -> ClassList:
         raise InputError(
             f"{listed.source}: has {count} names; it should name up to {MAX_CLASSES:,} classes, one on each line"
         )
-    name, count = Counter(map(composed, listed.names)).most_common(1)[0]
+    name, count = Counter(map(nfc_normalized, listed.names)).most_common(1)[0]
     if count > 1:
         raise InputError(f"{listed.source}: names '{name}' {count} times, and classes are matched by name. Rename one")
     return listed

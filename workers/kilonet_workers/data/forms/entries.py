@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kilonet.errors import InputError
 from kilonet.formats.runs import marker_path
-from kilonet.host.storage_faults import raise_if_passing
+from kilonet.host.storage_faults import raise_if_transient
 from kilonet_workers.data.forms.names import READ_SUFFIXES, TABLE_SUFFIXES, TRAIN, VALIDATION
 from kilonet_workers.data.location import Location
 
@@ -119,7 +119,7 @@ def on_disk(path: Path) -> Entry:
     try:
         is_folder = stat.S_ISDIR(path.stat().st_mode)
     except OSError as error:
-        raise_if_passing(error)
+        raise_if_transient(error)
     except ValueError:  # a NUL in the name
         pass
     return Entry(path.name, Location(str(path)), is_folder)
@@ -129,7 +129,7 @@ def _linked(item: os.DirEntry[str]) -> Entry:
     try:
         return Entry(item.name, Location(item.path), stat.S_ISDIR(item.stat().st_mode))
     except OSError as error:
-        raise_if_passing(error)
+        raise_if_transient(error)
         return Entry(item.name, Location(item.path), is_broken=True)
 
 

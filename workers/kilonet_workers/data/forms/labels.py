@@ -7,7 +7,7 @@ import numpy as np
 
 from kilonet.errors import InputError
 from kilonet.formats.files import MAX_CLASSES
-from kilonet.formats.imagenet import WNID, composed
+from kilonet.formats.imagenet import WNID, nfc_normalized
 from kilonet_workers.data.ambiguity import AmbiguousDataError, first_few
 from kilonet_workers.data.classes import Classes, class_index
 from kilonet_workers.data.forms.class_lists import ClassList
@@ -79,19 +79,19 @@ class Labels:
         """Numbers the names in sorted order. Those that differ only in Unicode normal form are merged, as NFC."""
         spellings: dict[str, str] = {}
         for text in self.numbers:
-            spellings[composed(text)] = composed(text) if composed(text) in spellings else text
+            spellings[nfc_normalized(text)] = nfc_normalized(text) if nfc_normalized(text) in spellings else text
         ranks = {name: rank for rank, name in enumerate(sorted(spellings.values()))}
         self._flag_letter_case(tuple(ranks))
-        return Classes(tuple(ranks)), [ranks[spellings[composed(text)]] for text in self.numbers]
+        return Classes(tuple(ranks)), [ranks[spellings[nfc_normalized(text)]] for text in self.numbers]
 
     def _as_listed(self, listed: ClassList) -> tuple[Classes, list[int]]:
         """Looks each name up in the class list. If the user gave the list, letter case and outer spaces may differ."""
-        exact = {composed(name): index for index, name in enumerate(listed.names)}
+        exact = {nfc_normalized(name): index for index, name in enumerate(listed.names)}
         loose: dict[str, int] = {}
         if listed.is_given:
             for name, index in exact.items():
                 loose[_folded(name)] = -1 if _folded(name) in loose else index
-        indices = [exact.get(composed(text), loose.get(_folded(text), -1)) for text in self.numbers]
+        indices = [exact.get(nfc_normalized(text), loose.get(_folded(text), -1)) for text in self.numbers]
         for text, where, index in zip(self.numbers, self._first_seen, indices, strict=True):
             if index < 0:
                 raise InputError(f"{where}: '{text[:60]}' is not among the classes of {listed.source}")
@@ -163,4 +163,4 @@ class Labels:
 
 
 def _folded(name: str) -> str:
-    return composed(name).casefold().strip()
+    return nfc_normalized(name).casefold().strip()

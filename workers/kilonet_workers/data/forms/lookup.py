@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Generic, TypeVar
 
-from kilonet.formats.imagenet import composed
+from kilonet.formats.imagenet import nfc_normalized
 from kilonet_workers.data.forms.names import image_stem
 
 Item = TypeVar("Item")
@@ -11,12 +11,12 @@ Item = TypeVar("Item")
 
 def stem_of(path: str) -> str:
     """An image's name without its folders and suffix, in lower case and Unicode NFC."""
-    return composed(image_stem(path.rpartition("/")[2])).lower()
+    return nfc_normalized(image_stem(path.rpartition("/")[2])).lower()
 
 
 def ends_with(path: str, end: str) -> bool:
     """Whether `end` is the last components of `path`, ignoring letter case and any missing suffix."""
-    path, end = composed(path).lower(), f"/{composed(end).lower().lstrip('/')}"
+    path, end = nfc_normalized(path).lower(), f"/{nfc_normalized(end).lower().lstrip('/')}"
     return path.endswith(end) or image_stem(path).endswith(end)
 
 
@@ -46,4 +46,4 @@ class ImageLookup(Generic[Item]):
 
 def _key_of(path: str) -> str:
     folder = path.rpartition("/")[0].rpartition("/")[2]
-    return f"{composed(folder).lower()}/{stem_of(path)}" if folder else stem_of(path)
+    return f"{nfc_normalized(folder).lower()}/{stem_of(path)}" if folder else stem_of(path)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from kilonet.darknet.data_file import DataFile, is_data_file
+from kilonet.darknet.files.data_file import DataFile, is_data_file
 from kilonet.errors import InputError
 from kilonet_workers.data.ambiguity import Ambiguity, AmbiguousDataError, first_few
 from kilonet_workers.data.forms.entries import Entry, on_disk

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from kilonet.errors import InputError
-from kilonet.formats.files import publishing
+from kilonet.formats.files import open_atomically
 from kilonet_workers.data.forms.archives import Members
 from kilonet_workers.data.forms.class_lists import class_list
 from kilonet_workers.data.forms.entries import Entry
@@ -87,7 +87,7 @@ def _samples_in(shard: Entry, members: Members) -> Iterator[tuple[Location, Loca
 
 def write_shard(path: Path, samples: Iterable[tuple[str, bytes, int]]) -> None:
     """Writes a shard atomically, from each sample's key, encoded image and label."""
-    with publishing(path) as file, tarfile.open(fileobj=file, mode="w") as archive:
+    with open_atomically(path) as file, tarfile.open(fileobj=file, mode="w") as archive:
         for key, image, label in samples:
             for suffix, content in (("jpg", image), ("cls", b"%d" % label)):
                 header = tarfile.TarInfo(f"{key}.{suffix}")

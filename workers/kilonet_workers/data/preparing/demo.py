@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from kilonet.errors import InputError
-from kilonet.formats.files import publish
+from kilonet.formats.files import write_atomically
 from kilonet.images.shapes import SHAPES, draw_jpeg
 from kilonet_workers.data.forms.scan import CLASS_LIST
 from kilonet_workers.data.forms.shards import write_shard
@@ -46,4 +46,4 @@ def write_demo_data(root: Path) -> None:
             (f"{seed}{index:04d}", draw_jpeg(names[label], generator), label) for index, label in enumerate(labels)
         )
         write_shard(root / shard, samples)
-    publish(root / CLASS_LIST, "".join(f"{name}\n" for name in names).encode())
+    write_atomically(root / CLASS_LIST, "".join(f"{name}\n" for name in names).encode())

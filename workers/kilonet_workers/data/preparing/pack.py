@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kilonet.errors import InputError
-from kilonet.formats.files import encoded_class_names, publish
+from kilonet.formats.files import encoded_class_names, write_atomically
 from kilonet.formats.migrations import PACK_VERSION, NewerFormatError, current_pack
 from kilonet.graph.rng import Purpose, sample_keys
 from kilonet.graph.tensor import HostArray, ceil_div
@@ -103,7 +103,7 @@ def _begin(out: Path, splits: Mapping[str, Split], settings: Settings) -> Settin
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"{out}: cannot be written: {error.strerror}") from None
-    publish(out / PLAN_FILE, json.dumps({"format_version": PACK_VERSION} | plan).encode() + b"\n")
+    write_atomically(out / PLAN_FILE, json.dumps({"format_version": PACK_VERSION} | plan).encode() + b"\n")
     return settings
 
 
@@ -147,9 +147,9 @@ def _finish(out: Path, shards: Mapping[str, Sequence[_Shard]], rewrite: bool) ->
         }
         for split_name, split_shards in shards.items()
     }
-    publish(out / "_info.json", json.dumps({"splits": described}, indent=1).encode() + b"\n")
+    write_atomically(out / "_info.json", json.dumps({"splits": described}, indent=1).encode() + b"\n")
     if names := next(iter(shards.values()))[0].split.classes.names:
-        publish(out / CLASS_LIST, encoded_class_names(names, out / CLASS_LIST))
+        write_atomically(out / CLASS_LIST, encoded_class_names(names, out / CLASS_LIST))
     for split_name, split_shards in shards.items():
         write_pack_index(index_path(out, split_name), _as_packed(split_shards))
 

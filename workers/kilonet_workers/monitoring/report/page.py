@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kilonet.formats.outputs import opening_of
+from kilonet.formats.outputs import first_bytes
 from kilonet.host.formatting import duration, printable
 from kilonet_workers.monitoring.report import comparison
 from kilonet_workers.monitoring.report.charts import colour_of
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 def is_report(path: Path) -> bool:
     """Whether the file is a report of this or an earlier release, which a new report may overwrite."""
-    opening = opening_of(path)
+    opening = first_bytes(path)
     return opening.startswith(b"<!doctype html>") and b"<title>kilonet: " in opening
 
 

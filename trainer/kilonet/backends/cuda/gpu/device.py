@@ -19,7 +19,7 @@ from kilonet.backends.cuda.launchers.tiles import DeviceProperties
 from kilonet.backends.cuda.sources import Module
 from kilonet.errors import InputError
 from kilonet.graph.tensor import HostArray
-from kilonet.host.memory import available_bytes
+from kilonet.host.resources import available_bytes
 
 
 class CupyEvent(Event):

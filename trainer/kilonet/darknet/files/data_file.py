@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kilonet.darknet.cfg.syntax import MAX_BYTES, Options, parse_sections
-from kilonet.errors import InputError, Use, raise_objections
+from kilonet.errors import InputError, RecipeUse, raise_problems
 from kilonet.formats.files import MAX_CLASSES, read_class_names
 from kilonet.host.text import read_limited
 
@@ -29,8 +29,8 @@ class DataFile:
         if others:
             raise InputError(f"{others[0].location}: a .data file has keys such as train= and labels=, and no sections")
         options.ignore(("classes", "train", "valid", "labels", "names", *_WITHOUT_EFFECT))
-        options.finish(unknown=Use.RUN)
-        raise_objections(options.objections, Use.RUN)
+        options.finish(unknown=RecipeUse.RUN)
+        raise_problems(options.problems, RecipeUse.RUN)
         return DataFile(path, options)
 
     @property
