@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 
 import pytest
 from pydantic import BaseModel
@@ -13,7 +14,9 @@ from kilonet.layers import LAYER_TYPES
 from kilonet.models.lookup import load_blueprint, model_names
 from tests.support.commands import REPOSITORY
 
-PAGE = (REPOSITORY / "docs/recipes.md").read_text("utf-8")
+RECIPES_PAGE = (REPOSITORY / "docs/recipes.md").read_text("utf-8")
+DARKNET_PAGE = (REPOSITORY / "docs/darknet.md").read_text("utf-8")
+TIMM_PAGE = (REPOSITORY / "docs/timm.md").read_text("utf-8")
 
 
 def keys_of(section, prefix=""):
@@ -26,9 +29,17 @@ def keys_of(section, prefix=""):
             yield prefix + (field.alias or name)
 
 
-def test_the_table_of_recipe_keys_is_the_codes():
-    table = PAGE.partition("\n## Keys\n")[2].partition("###")[0]
-    assert re.findall(r"^\| `([\w.]+)`", table, re.MULTILINE) == list(keys_of(Recipe))
+def keys_in_tables(page, heading, next_heading):
+    """Returns the first cell of each table row between the two headings."""
+    text = page.partition(f"\n{heading}\n")[2].partition(f"\n{next_heading}\n")[0]
+    return re.findall(r"^\| `([\w.]+)`", text, re.MULTILINE)
+
+
+def test_the_two_pages_list_each_top_level_key_once_in_the_codes_order():
+    general = keys_in_tables(RECIPES_PAGE, "## Keys", "### `optimizer`")
+    darknet = keys_in_tables(DARKNET_PAGE, "## Recipe keys", "### Darknet's optimiser")
+    assert darknet == [key for key in keys_of(Recipe) if key in darknet]
+    assert general == [key for key in keys_of(Recipe) if key not in darknet]
 
 
 @pytest.mark.parametrize("section", KINDS)
@@ -37,23 +48,27 @@ def test_a_sections_table_gives_each_key_with_the_names_that_take_it(section):
     for name, kind in KINDS[section].items():
         for key in keys_of(kind):
             expected.setdefault(key, []).append(name)
-    rows = re.findall(rf"^\| `{section}\.(\w+)` \| .*? \| (.*?) \|", PAGE, re.MULTILINE)
-    assert {key: names if cell == "all" else re.findall(r"\w+", cell) for key, cell in rows} == expected
+    rows = re.findall(rf"^\| `{section}\.(\w+)` \| .*? \| (.*?) \|", RECIPES_PAGE, re.MULTILINE)
+    documented = {key: list(names) if cell == "all" else re.findall(r"\w+", cell) for key, cell in rows}
+    for key in re.findall(rf"^\| `{section}\.(\w+)` \|", DARKNET_PAGE, re.MULTILINE):
+        documented.setdefault(key, []).append("darknet")
+    assert documented == expected
 
 
 def test_every_model_layer_and_layer_key_is_named():
     words = {*model_names(), *LAYER_TYPES, *(key for layer in LAYER_TYPES.values() for key in keys_of(layer))}
-    assert {word for word in words if f"`{word}`" not in PAGE} == set()
+    assert {word for word in words if f"`{word}`" not in RECIPES_PAGE} == set()
 
 
 @pytest.mark.parametrize(("language", "file"), [("yaml", "net.yaml"), ("python", "net.py")])
 def test_the_example_networks_build(tmp_path, language, file):
-    (tmp_path / file).write_text(re.search(f"```{language}\n(.*?)```", PAGE.partition("## Models")[2], re.DOTALL)[1])
+    text = RECIPES_PAGE.partition("\n## Models\n")[2]
+    (tmp_path / file).write_text(re.search(f"```{language}\n(.*?)```", text, re.DOTALL)[1])
     assert load_blueprint(str(tmp_path / file)).network(10).parameter_count > 1000
 
 
 def test_the_example_of_extending_follows_the_linear_rule(tmp_path):
-    (tmp_path / "mine.yaml").write_text(re.search("```yaml\n(.*?)```", PAGE, re.DOTALL)[1])
+    (tmp_path / "mine.yaml").write_text(re.search("```yaml\n(.*?)```", RECIPES_PAGE, re.DOTALL)[1])
     recipe = load_blueprint(str(tmp_path / "mine.yaml")).recipe
     assert (recipe.model, recipe.schedule.name, recipe.peak_lr) == ("resnet50", "cosine", 0.4)
 
@@ -65,12 +80,46 @@ def test_each_default_that_the_table_gives_as_a_value_is_the_codes():
             defaults |= {f"{section}.{key}": value for key, value in kind().model_dump(mode="json").items()}
     plain = Recipe(model="test").model_dump(mode="json")
     defaults |= plain | {f"fusion.{key}": value for key, value in plain["fusion"].items()}
-    for key, cell in re.findall(r"^\| `([\w.]+)` \| ([\d.e\[\], -]+|true|false|none|`\w+`) \|", PAGE, re.MULTILINE):
+    row = r"^\| `([\w.]+)` \| ([\d.e\[\], -]+|true|false|none|`\w+`) \|"
+    for key, cell in re.findall(row, RECIPES_PAGE + DARKNET_PAGE, re.MULTILINE):
         if key in defaults and cell.strip("`") not in defaults:
             value = cell.strip("`") if "`" in cell else json.loads(cell.replace("none", "null"))
             assert defaults[key] in (value, [value] * 4), key
             checked += 1
     assert checked > 70
+
+
+def test_every_recipe_key_on_the_timm_page_exists():
+    known = set(keys_of(Recipe))
+    for section, kinds in KINDS.items():
+        for kind in kinds.values():
+            known.update(keys_of(kind, f"{section}."))
+    flag_table = TIMM_PAGE.partition("\n## Flags\n")[2].partition("\n## ")[0]
+    kilonet_column = " ".join(re.findall(r"^\| `.*? \| (.*?) \|", flag_table, re.MULTILINE))
+    in_table = set(re.findall(r"`(\w[\w.]*)[`=]", kilonet_column))
+    # Elsewhere a key is told from other code by its dot or underscore, or by being given a value.
+    elsewhere = set(re.findall(r"`'?([a-z]+[._][a-z_.]+|[a-z]+(?==))", TIMM_PAGE)) - {"train.py"}
+    assert len(in_table) > 40
+    assert (in_table | elsewhere) - known == set()
+
+
+def test_each_setting_on_the_timm_page_loads():
+    settings = re.findall(r"`'?([\w.]+=[^`']+)", TIMM_PAGE)
+    assert len(settings) > 10
+    for setting in settings:
+        load_blueprint("resnet50", [setting])
+
+
+def test_the_translated_timm_command_loads_with_every_key_in_effect():
+    command = re.search(r"```sh\n(kilonet train .*?)```", TIMM_PAGE, re.DOTALL)[1]
+    words = shlex.split(command.replace("\\\n", " "))
+    blueprint = load_blueprint(words[2], [word for word in words if "=" in word])
+    assert blueprint.problems == []
+    recipe = blueprint.recipe
+    gpus = int(re.search(r"--nproc_per_node=(\d+)", TIMM_PAGE)[1])
+    batch_per_gpu = int(re.search(r" -b (\d+)", TIMM_PAGE)[1])
+    assert (recipe.micro_batch, recipe.batch) == (batch_per_gpu, batch_per_gpu * gpus)
+    assert recipe.peak_lr == float(re.search(r" --lr (\S+)", TIMM_PAGE)[1])
 
 
 def test_the_table_of_published_recipes_is_the_files():
@@ -90,5 +139,7 @@ def test_the_table_of_published_recipes_is_the_files():
 def test_every_link_leads_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / file if file else page
-        headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-        assert anchor in ("", *(re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings)), target
+        assert target.is_file(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], target
