@@ -1,6 +1,6 @@
-# Fine-tunes pretrained weights on your own dataset, even a small or imbalanced one.
+# Fine-tunes pretrained weights on your own data set, even a small or imbalanced one.
 #   kilonet train finetune --init hf:timm/resnet18.a1_in1k --data photos --out runs/photos
-# If the dataset has no validation split, a fifth of each class is held out. The architecture of the --init weights
+# If the data set has no validation split, a fifth of each class is held out. The architecture of the --init weights
 # replaces the model below. Images are not flipped, because that would confuse classes such as left and right.
 # docs/performance.md gives the measured accuracy.
 model: resnet18
