@@ -102,6 +102,6 @@ def test_it_runs_from_a_bare_checkout_with_wheels_for_what_is_lacking(simulate, 
     simulate(gpus=1, journal=None)
     python, before = tmp_path / "bare/bin/python", set(packages.iterdir())
     assert "lacks typer" in gpu_check("tests", status=2, python=python)
-    only_one = {"PYTEST_ADDOPTS": "-k test_only_exact_sums_are_the_same_in_any_order"}
+    only_one = {"PYTEST_ADDOPTS": "-k test_only_fixed_point_is_bitwise_identical_in_any_order"}
     rows = gpu_check("doctor", "tests", options=["--wheels", "wheels"], python=python, **only_one)
     assert rows["tests"] == ("passed", "1 tests") and set(packages.iterdir()) == before
