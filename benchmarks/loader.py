@@ -1,4 +1,4 @@
-"""Times kilonet's loader and torchvision's in turns, on a folder of photographs, with one worker each."""
+"""Compares the throughput of kilonet's loader and torchvision's, in alternating rounds, with one worker each."""
 
 import argparse
 import json
@@ -10,6 +10,7 @@ import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,13 +21,21 @@ KILONET = sys.executable, "-m", "kilonet_workers"
 CROPS_A_FILE = 20
 
 
-def images_per_s(command: list[object], variables: dict[str, str]) -> float:
-    return float(
-        json.loads(subprocess.check_output(list(map(str, command)), env=os.environ | variables))["images_per_s"]
-    )
+class Case(NamedTuple):
+    """A loader's benchmark command, its extra environment variables, and the name of the case it is compared with."""
+
+    command: list[object]
+    variables: dict[str, str]
+    baseline: str
+
+
+def images_per_s(case: Case) -> float:
+    output = subprocess.check_output(list(map(str, case.command)), env=os.environ | case.variables)
+    return float(json.loads(output)["images_per_s"])
 
 
 def compare(photographs: list[Path], torch_python: str, rounds: int, scratch: Path) -> None:
+    """Prints each case's median throughput, and the median and range of its ratio to its baseline in each round."""
     folders, packed, shim = scratch / "data/folders", scratch / "data/packed", scratch / "slow_reads.so"
     for number, path in enumerate(photographs):
         (folders / str(number % 2)).mkdir(parents=True, exist_ok=True)
@@ -36,30 +45,29 @@ def compare(photographs: list[Path], torch_python: str, rounds: int, scratch: Pa
     subprocess.run(["gcc", "-O2", "-shared", "-fPIC", HERE / "slow_reads.c", "-o", shim], check=True)
     slow = {"LD_PRELOAD": str(shim), "SLOW_FOLDER": str(scratch / "data")}
     brief = "--seconds", 2  # and many rounds, because a shared machine's speed drifts
-    ours, theirs = (
-        [*KILONET, "bench", "loader", "--json", *brief],
-        [torch_python, HERE / "torch_loader.py", folders, *brief],
-    )
-    # Each with the case that it is held against.
+    ours = [*KILONET, "bench", "loader", "--json", *brief]
+    theirs = [torch_python, HERE / "torch_loader.py", folders, *brief]
+    # kilonet returns uint8 and normalises on the device, so its baseline is torchvision returning uint8 too.
     cases = {
-        "torchvision": (theirs, {}, "torchvision"),
-        "kilonet": ([*ours, folders], {}, "torchvision"),
-        "kilonet, slow reads": ([*ours, folders], slow, "kilonet"),
-        "kilonet, packed": ([*ours, packed], {}, "torchvision"),
-        "kilonet, packed, slow reads": ([*ours, packed], slow, "kilonet, packed"),
-        "torchvision, left as uint8": ([*theirs, "--bytes"], {}, "torchvision"),
-        "torchvision, slow reads": (theirs, slow, "torchvision"),
+        "torchvision, uint8": Case([*theirs, "--bytes"], {}, baseline="torchvision, uint8"),
+        "kilonet": Case([*ours, folders], {}, baseline="torchvision, uint8"),
+        "kilonet, slow reads": Case([*ours, folders], slow, baseline="kilonet"),
+        "kilonet, packed": Case([*ours, packed], {}, baseline="torchvision, uint8"),
+        "kilonet, packed, slow reads": Case([*ours, packed], slow, baseline="kilonet, packed"),
+        "torchvision, float32": Case(theirs, {}, baseline="torchvision, uint8"),
+        "torchvision, float32, slow reads": Case(theirs, slow, baseline="torchvision, float32"),
     }
-    rates = [{name: images_per_s(*case[:2]) for name, case in cases.items()} for _ in range(rounds)]
-    for name, (_, _, peer) in cases.items():
-        ratios = [one[name] / one[peer] for one in rates]
+    throughputs = [{name: images_per_s(case) for name, case in cases.items()} for _ in range(rounds)]
+    for name, case in cases.items():
+        ratios = [one_round[name] / one_round[case.baseline] for one_round in throughputs]
         print(
-            f"{name:28} {statistics.median(one[name] for one in rates):6.0f} images/s, "
-            f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) of {peer}"
+            f"{name:32} {statistics.median(one_round[name] for one_round in throughputs):6.0f} images/s, "
+            f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) times {case.baseline}"
         )
 
 
 def pixel_difference(photographs: list[Path]) -> None:
+    """Prints how much decoding JPEGs at a reduced scale changes the training crops."""
     reduced = Recipe(model="").training_crop
     full, differences = replace(reduced, reduced_decoding=False), []
     for key, path in enumerate(photographs * CROPS_A_FILE):
