@@ -69,7 +69,7 @@ def compare_saving(replica: Replica, run: ClaimedRun, rounds: int) -> None:
                 steps += 1
             delays.append((time.perf_counter() - start) / plain_s - steps)
             saver.finish()
-            intervals_s.append(saver.spare_every_s)
+            intervals_s.append(saver.restart_interval_s)
             percentages.append(100 * delays[-1] * plain_s / intervals_s[-1])
     print(f"the wait for a checkpoint / a step: {summarised(waits)}")
     print(f"the same, plus the slowdown of the steps during the write: {summarised(delays)}")

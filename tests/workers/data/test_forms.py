@@ -16,7 +16,7 @@ from kilonet.runtime.replica import Replica
 from kilonet_workers.data.discovery import open_data_set, open_splits, open_validation
 from kilonet_workers.data.loading.bad_images import BadImages
 from kilonet_workers.data.loading.loader import Loader
-from kilonet_workers.distributed.comm.base import Solo
+from kilonet_workers.distributed.comm.base import SingleProcess
 from kilonet_workers.evaluation.metrics import evaluate
 from tests.support import commands, forms
 from tests.support.datasets import contents, shared, write_tar
@@ -56,7 +56,7 @@ def test_every_form_gives_the_same_accuracy(tmp_path, form, official_run):
     replica.load(snapshot.weights)
     with Loader(3, 16 * 16 * 3, 0) as loader:
         split = open_validation(form(tmp_path)).labelled_as(snapshot.class_names)
-        accuracy = evaluate(Solo(), replica, loader, split, BadImages(print))
+        accuracy = evaluate(SingleProcess(), replica, loader, split, BadImages(print))
     logged = commands.records(official_run, "val")[-1]
     assert (accuracy.images, accuracy.top1, accuracy.loss) == (7, logged["top1"], pytest.approx(logged["loss"]))
 

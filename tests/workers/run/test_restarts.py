@@ -133,7 +133,7 @@ def test_a_run_that_was_asked_to_stop_or_has_moved_is_not_restarted(train, run, 
 
 
 @pytest.mark.slow
-def test_spare_checkpoints_bound_the_loss_and_displace_no_other(train, run, tmp_path, finished_run):
+def test_restart_checkpoints_bound_the_loss_and_displace_no_other(train, run, tmp_path, finished_run):
     slow = f"Replica.update = lambda *a: (time.sleep(0.5), next(calls) == 8 and {once(KILL)}, original(*a))[-1]"
     model = hooked_model(tmp_path, slow, call=1)
     with (tmp_path / "net.py").open("a") as file:
@@ -159,7 +159,9 @@ def test_a_proxy_that_dies_before_it_calls_back_is_no_hang(train, run, tmp_path,
         assert_same_run(run, finished_run)
 
 
-def test_spares_come_within_a_minute_unless_they_would_take_a_hundredth_of_the_time(run, finished_run, monkeypatch):
+def test_restart_checkpoints_come_within_a_minute_unless_they_would_take_a_hundredth_of_the_time(
+    run, finished_run, monkeypatch
+):
     stored, clock = read_checkpoint(list_checkpoints(finished_run)[-1]), SimpleNamespace(now=0.0, used=0.0)
     monkeypatch.setattr(saving, "time", SimpleNamespace(monotonic=lambda: clock.now, thread_time=lambda: clock.used))
 
@@ -179,7 +181,7 @@ def test_spares_come_within_a_minute_unless_they_would_take_a_hundredth_of_the_t
                 saver.save(1, checked_s=checked_s)
                 saver.finish()
                 saved_at = clock.now
-                while not (saver.is_spare_due or saver.is_due):
+                while not (saver.is_restart_save_due or saver.is_due):
                     clock.now += 1
         return round(clock.now - saved_at)
 

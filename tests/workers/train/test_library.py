@@ -42,8 +42,8 @@ class Recorder(Callback):
     def __init__(self):
         self.events = []
 
-    def on_start(self, run):
-        self.events.append(("start", run.steps))
+    def on_start(self, plan):
+        self.events.append(("start", plan.steps))
 
     def on_log(self, logged):
         self.events.append(("log", logged.step, logged.loss))

@@ -40,8 +40,8 @@ def summary(
     """Show a network's layers, and what each op of its plan computes, moves and holds. Needs no GPU."""
     blueprint = load_blueprint(recipe, overrides or ())
     blueprint.check(RecipeUse.STEP)
-    for objection in blueprint.problems:
-        complain(f"train would refuse this: {objection.message}")
+    for problem in blueprint.problems:
+        complain(f"train would refuse this: {problem.message}")
     settings, network = blueprint.recipe, blueprint.network(classes)
     if device == DeviceName.AUTO:
         device = DeviceName.CUDA if find_gpus().gpus else DeviceName.CPU

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kilonet.errors import InputError
-from kilonet_workers.distributed.comm.base import Communicator, Solo
+from kilonet_workers.distributed.comm.base import Communicator, SingleProcess
 from kilonet_workers.distributed.comm.mpi import INSTALL_HINT, MpiCommunicator, library_description, library_version
 from kilonet_workers.distributed.mpiexec import Mpiexec, has_pmix, is_open_mpi, srun_plugin
 from kilonet_workers.distributed.supervision import relay
@@ -144,7 +144,7 @@ def refuse_launcher(command: str) -> None:
 def connect() -> Communicator:
     """Joins this process's MPI job, or gives a communicator of one rank if no launcher started it."""
     if (launched := launched_ranks()) == 1:
-        return Solo()
+        return SingleProcess()
     started = f"the launcher started {launched or 'its'} processes"
     if launched and _would_abort(library_description()):
         raise _mismatch(f"{started} in a way that MPI cannot join")

@@ -135,7 +135,7 @@ def _check_holdout_found(model: Path, trained: PriorRun | None, data: Path, spli
     directory = RunDirectory(model if model.is_dir() else model.parent.parent)
     if not (trained and trained.holdout) or split.is_held_out or not directory.is_run():
         return
-    recorded = directory.marker().data
+    recorded = directory.info().data
     if recorded and Path(recorded).resolve() == data.resolve() == Path(split.provenance.top).resolve():
         raise InputError(
             f"{data}: has changed so that there is no telling which images {model} held out. Put it back as it was, "

@@ -15,7 +15,7 @@ from kilonet_workers.monitoring.timing import RankTimes, Speed, mean_split
 
 
 @dataclass(frozen=True)
-class RunInfo:
+class TrainingPlan:
     """What is known of a run when a job starts on it. Steps and epochs count from 1."""
 
     path: Path
@@ -102,7 +102,7 @@ class Callback:
         """What it writes, for that warning."""
         return f"the output of {type(self).__name__}"
 
-    def on_start(self, run: RunInfo) -> None:
+    def on_start(self, plan: TrainingPlan) -> None:
         """Called once, before the first step."""
 
     def on_step_start(self, step: int) -> None:

@@ -103,12 +103,12 @@ class InsightWriter(Insights, callbacks.Callback):
         super().__init__(run)
         self._run, self._has_seen_a_batch = run, False
 
-    def on_start(self, run: callbacks.RunInfo) -> None:
+    def on_start(self, plan: callbacks.TrainingPlan) -> None:
         """Drops the history of the steps that this job will make again."""
-        self._info = run
+        self._plan = plan
         with self._run.writing(self._folder):
             self._folder.mkdir(exist_ok=True)
-        kept = (f"{moment.model_dump_json()}\n" for moment in self.history() if moment.step < run.steps.start)
+        kept = (f"{moment.model_dump_json()}\n" for moment in self.history() if moment.step < plan.steps.start)
         self._run.publish(self._history, "".join(kept).encode())
 
     def note_ratios(self, step: int, norms: Mapping[str, tuple[float, float]]) -> None:
@@ -124,7 +124,7 @@ class InsightWriter(Insights, callbacks.Callback):
         if self._has_seen_a_batch:
             return
         self._has_seen_a_batch = True
-        augment, names = self._info.recipe.augment, self._info.class_names
+        augment, names = self._plan.recipe.augment, self._plan.class_names
         mixup_params = augment.mixup_params(batch.sampled.dropout_keys, batch.images.shape[1], batch.images.shape[2])
         apply_mixup(batch.images, mixup_params, images := np.empty_like(batch.images), slice(_PICTURES))
         pictures = []
@@ -137,7 +137,7 @@ class InsightWriter(Insights, callbacks.Callback):
     def on_validation(self, validation: callbacks.Validation) -> None:
         step, predictions = validation.step, validation.predictions
         labels, predicted = predictions.split.labels, predictions.predicted
-        names = [_storable(short_name(name)) for name in self._info.class_names]
+        names = [_storable(short_name(name)) for name in self._plan.class_names]
         counts, hits = (
             np.bincount(own, minlength=len(names)).tolist() for own in (labels, labels[predictions.label_ranks == 0])
         )
@@ -146,7 +146,7 @@ class InsightWriter(Insights, callbacks.Callback):
         mistakes = []
         for index in wrong[np.argsort(-predictions.probabilities[wrong], kind="stable")[:_PICTURES]].tolist():
             location, confidence = predictions.split.location(index), f"{predictions.probabilities[index]:.0%}"
-            captions = [names[labels[index]], f"taken, at {confidence}, for", names[predicted[index]]]
+            captions = [names[labels[index]], f"predicted ({confidence}) as", names[predicted[index]]]
             with suppress(BadImageError, StorageError):  # no run should end for want of a thumbnail
                 jpeg = thumbnails.of_file(location.read(), "")
                 mistakes.append(Picture(jpeg=jpeg, captions=captions, file=_storable(str(location))))

@@ -5,7 +5,7 @@ import time
 from kilonet.errors import InputError
 from kilonet.host.progress import ProgressState
 from kilonet.host.storage_faults import retrying
-from kilonet_workers.monitoring.callbacks import Callback, LoggedStep, RunInfo, Validation
+from kilonet_workers.monitoring.callbacks import Callback, LoggedStep, TrainingPlan, Validation
 from kilonet_workers.monitoring.run_log import RunLog, logger
 from kilonet_workers.monitoring.timing import SlowRanks, Speedometer, mean_split
 from kilonet_workers.run.claim import ClaimedRun
@@ -21,11 +21,11 @@ class TextLogger(Callback):
     def __init__(self, log: RunLog) -> None:
         self._log, self._slow_ranks = log, SlowRanks()
 
-    def on_start(self, run: RunInfo) -> None:
-        self._run = run
+    def on_start(self, plan: TrainingPlan) -> None:
+        self._plan = plan
 
     def on_log(self, logged: LoggedStep) -> None:
-        position = f"epoch {logged.epoch}/{self._run.epochs}  step {logged.step}/{self._run.total_steps}"
+        position = f"epoch {logged.epoch}/{self._plan.epochs}  step {logged.step}/{self._plan.total_steps}"
         times = "{:,.0f} ms data, {:,.0f} compute, {:,.0f} communication".format(*mean_split(logged.rank_times))
         line = f"{position}  loss {logged.loss:.4f}  lr {logged.lr:.3g}  {logged.speed}  ({times})"
         self._log.info(line, is_step_line=True)
@@ -33,7 +33,7 @@ class TextLogger(Callback):
             self._log.warning(warning)
 
     def on_validation(self, validation: Validation) -> None:
-        epoch = f"epoch {validation.epoch}/{self._run.epochs}"
+        epoch = f"epoch {validation.epoch}/{self._plan.epochs}"
         self._log.info(f"{epoch}  validation  {validation.accuracy}")
         if validation.ema_accuracy:
             self._log.info(f"{epoch}  of the EMA  {validation.ema_accuracy}")
@@ -48,15 +48,15 @@ class ProgressBar(Callback):
         self._speedometer = speedometer
         self._loss, self._reported_at = "", 0.0
 
-    def on_start(self, run: RunInfo) -> None:
-        self._run = run
-        self._report(ProgressState("starting", run.steps.start - 1, run.total_steps))
+    def on_start(self, plan: TrainingPlan) -> None:
+        self._plan = plan
+        self._report(ProgressState("starting", plan.steps.start - 1, plan.total_steps))
 
     def on_step_end(self, step: int) -> None:
         if time.monotonic() - self._reported_at > _REDRAW_S:
-            epoch = f"epoch {self._run.epoch_of(step)}/{self._run.epochs}"
+            epoch = f"epoch {self._plan.epoch_of(step)}/{self._plan.epochs}"
             description = f"{epoch}{self._loss}  {self._speedometer.speed(step)}"
-            self._report(ProgressState(description, step, self._run.total_steps))
+            self._report(ProgressState(description, step, self._plan.total_steps))
 
     def on_log(self, logged: LoggedStep) -> None:
         self._loss = f"  loss {logged.loss:.4f}"

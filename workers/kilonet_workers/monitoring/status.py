@@ -89,7 +89,7 @@ def status_of(run: RunDirectory) -> Status:
     validations = validations_at(run.path, [*checkpoints, total_steps or 0])
     step = max([latest.get("step", 0), *checkpoints])
 
-    failure_cause = failures[-1].cause if failures and failures[-1].job == run.marker().job else None
+    failure_cause = failures[-1].cause if failures and failures[-1].job == run.info().job else None
     shown_state, detail = _shown_state(state, holder, failure_cause, has_final_validation=total_steps in validations)
     restarts = [failure for failure in failures if failure.restarted]
     updates_lost = sum(failure.updates_lost for failure in restarts)

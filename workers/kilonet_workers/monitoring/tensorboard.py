@@ -5,7 +5,7 @@ from typing import Any
 
 from kilonet.errors import InputError
 from kilonet.formats.records import Record, read_records
-from kilonet_workers.monitoring.callbacks import Callback, LoggedStep, RunInfo, Validation
+from kilonet_workers.monitoring.callbacks import Callback, LoggedStep, TrainingPlan, Validation
 from kilonet_workers.run.claim import ClaimedRun
 
 _NOT_PLOTTED = ("kind", "step", "ranks", "images")
@@ -34,7 +34,7 @@ class TensorBoardLogger(Callback):
         self._writer: Any = None
         self._has_failed = False
 
-    def on_start(self, run: RunInfo) -> None:
+    def on_start(self, plan: TrainingPlan) -> None:
         from tensorboardX import SummaryWriter
 
         with self._run.writing(self._folder):

@@ -8,7 +8,7 @@ from kilonet.graph.tensor import round_up
 from kilonet.host.formatting import table
 from kilonet.runtime.inspection import norm_of
 from kilonet.runtime.replica import Replica
-from kilonet_workers.monitoring.callbacks import Callback, RunInfo
+from kilonet_workers.monitoring.callbacks import Callback, TrainingPlan
 from kilonet_workers.monitoring.insights import INSIGHTS_OUTPUT, InsightWriter
 from kilonet_workers.monitoring.run_log import RunLog
 
@@ -30,16 +30,16 @@ class UpdateNorms(Callback):
         self._pending: dict[int, tuple[Reader, Reader]] = {}  # the weights before and after, by step
         self._free: list[tuple[Reader, Reader]] = []
 
-    def on_start(self, run: RunInfo) -> None:
-        self._run = run
+    def on_start(self, plan: TrainingPlan) -> None:
+        self._plan = plan
         # Logged steps, so that each is compared at once and one pair of buffers serves them all.
-        self._sample_every = round_up(max(run.total_steps // _SAMPLES, 1), run.recipe.log_every)
+        self._sample_every = round_up(max(plan.total_steps // _SAMPLES, 1), plan.recipe.log_every)
         # Allocating pinned memory may wait for the device, so it is done now. The first step is not a logged one.
         pairs = 2 if self._show else 1
         self._free = [(self._replica.weights_reader(), self._replica.weights_reader()) for _ in range(pairs)]
 
     def on_step_start(self, step: int) -> None:
-        if step % self._sample_every == 0 or step == self._run.steps[-1] or self._is_shown(step):
+        if step % self._sample_every == 0 or step == self._plan.steps[-1] or self._is_shown(step):
             before, _ = self._pending[step] = self._free.pop()
             before.start()
 
@@ -59,8 +59,8 @@ class UpdateNorms(Callback):
             self._insights.note_ratios(step, norms)
 
     def _is_shown(self, step: int) -> bool:
-        steps = self._run.steps
-        return self._show and (step % self._run.recipe.log_every == 0 or step in (steps[0], steps[-1]))
+        steps = self._plan.steps
+        return self._show and (step % self._plan.recipe.log_every == 0 or step in (steps[0], steps[-1]))
 
     def _norms(self, *readers: Reader) -> dict[str, tuple[float, float]]:
         """The norm of each weight matrix, and of its change."""

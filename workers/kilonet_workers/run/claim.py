@@ -115,7 +115,7 @@ class ClaimedRun(RunDirectory):
         """Raises LostClaimError if the run no longer belongs to this job."""
         holder = self.lease.read()
         # A user may have removed run.lock, thinking it stale. run.json has the token too.
-        current_token = holder.token if holder else self.marker().job
+        current_token = holder.token if holder else self.info().job
         if current_token != self.token:
             what = f"has been taken over by {holder.name}" if holder else "has been removed or taken over"
             raise LostClaimError(f"{self.shown_path}: {what}, so this job ends without writing to it")
@@ -165,7 +165,7 @@ class ClaimedRun(RunDirectory):
             with self.writing(path):
                 write_checkpoint(path, snapshot)
                 if folder == self.checkpoint_folder and not self._has_recorded_save:
-                    self._write_info(self.marker()._replace(has_saved=True))
+                    self._write_info(self.info()._replace(has_saved=True))
 
         retrying(write)
         return path

@@ -91,7 +91,7 @@ class RunDirectory:
         """Refuses a folder that is not a run, or whose run.json cannot be read."""
         if not self.is_run():
             raise InputError(f"{self.path}: not a run directory")
-        self.marker()
+        self.info()
 
     def check_usable(self) -> None:
         """Refuses an --out where a job would overwrite a user's files, or a run that has lost its checkpoints."""
@@ -121,7 +121,7 @@ class RunDirectory:
         if holder := self.lease.wait(LEASE_TIMEOUT_S, log_wait):
             raise in_use_error(self.path, holder)
 
-    def marker(self) -> RunInfo:
+    def info(self) -> RunInfo:
         """Reads run.json, of any format version. Returns the defaults if there is none."""
         if not self._info_path.exists():
             return RunInfo()
@@ -137,7 +137,7 @@ class RunDirectory:
 
     def recorded_data(self) -> Path:
         """The last job's --data. Raises InputError if it was not recorded or no longer exists."""
-        recorded = self.marker().data
+        recorded = self.info().data
         if recorded is None or not may_exist(Path(recorded)):
             where = f"its data is no longer at {recorded}" if recorded else "it does not say where its data is"
             raise InputError(f"{self.path}: {where}; give --data PATH")
@@ -145,7 +145,7 @@ class RunDirectory:
 
     def recorded_val(self, data: Path) -> Path | None:
         """The last job's --val, if any. One that was inside that job's --data is first looked for inside `data`."""
-        marker = self.marker()
+        marker = self.info()
         if marker.val is None or marker.data is None:
             return None
         path = Path(marker.val)
@@ -183,7 +183,7 @@ class RunDirectory:
         return self._stop_path.exists()
 
     def _has_saved(self) -> bool:
-        if (has_saved := self.marker().has_saved) is not None:
+        if (has_saved := self.info().has_saved) is not None:
             return has_saved
         # Before version 5 this was not recorded, but a job always saved before it validated or ended in order.
         has_ended_well = self.state() in (State.FINISHED, State.STOPPED, State.INTERRUPTED)

@@ -59,7 +59,7 @@ def _restarting(plan: Plan, relay: Relay, run: ClaimedRun) -> int:
             return status
         retrying(run.check_claim)
         run.take_lease()  # from here on, no rank that was cut off can write
-        has_begun = retrying(run.marker).job == token
+        has_begun = retrying(run.info).job == token
         obstacle = retrying(partial(_obstacle, plan, relay, run, restarts))
         failure = retrying(partial(_failure, run, token, ending.cause, has_begun, not obstacle))
         _report(run, failure, obstacle or f"restart {restarts + 1} of {plan.restarts}")
@@ -74,7 +74,7 @@ def _restarting(plan: Plan, relay: Relay, run: ClaimedRun) -> int:
 
 def _final_status(run: ClaimedRun, ending: Ending) -> int | None:
     """The command's exit status, or None if the attempt failed. The run's own state overrules the launcher's status."""
-    if run.marker().job != run.token:
+    if run.info().job != run.token:
         return ending.status if ending.status in (0, BAD_INPUT, INTERRUPTED_UNSAVED) else None
     if (state := run.state()) == State.STOPPED:
         return INTERRUPTED if ending.status and run.is_asked_to_stop() else 0

@@ -61,7 +61,7 @@ class Resumption:
     def __init__(self, run: RunDirectory, requested: Blueprint | None, overrides: Sequence[Source]) -> None:
         """`requested` is the recipe of a `train` command. For `resume` it is None, and only `overrides` are given."""
         run.check_is_run()
-        self._run, self._requested, self._info = run, requested, run.marker()
+        self._run, self._requested, self._info = run, requested, run.info()
         self._checkpoints = tuple(run.checkpoints().values())
         self._damaged: list[DamagedFileError] = []
         candidates = self._checkpoints or tuple(checkpoints_in(run.replay_folder).values())[:1]

@@ -112,14 +112,14 @@ class Saver:
         return time.monotonic() - self._last_regular_save_at >= 60 * minutes
 
     @property
-    def spare_every_s(self) -> float:
+    def restart_interval_s(self) -> float:
         """The current interval between restart checkpoints, which is infinite without --restarts."""
         return max(self._min_restart_interval_s, self._cost_s / _MAX_TIME_SHARE)
 
     @property
-    def is_spare_due(self) -> bool:
+    def is_restart_save_due(self) -> bool:
         """Whether a restart checkpoint is due, and no write is under way."""
-        return not self.is_writing and time.monotonic() - self._last_save_at >= self.spare_every_s
+        return not self.is_writing and time.monotonic() - self._last_save_at >= self.restart_interval_s
 
     @property
     def has_failed(self) -> bool:
@@ -127,10 +127,10 @@ class Saver:
         write = self._latest_write
         return write.done() and (write.exception() is not None or write.result() is not None)
 
-    def save(self, step: int, folder: Path | None = None, *, is_spare: bool = False, checked_s: float = 0) -> None:
+    def save(self, step: int, folder: Path | None = None, *, for_restart: bool = False, checked_s: float = 0) -> None:
         """Copies the replica's state and starts to write it to `folder`, by default the run's checkpoints/.
 
-        `is_spare` makes it a restart checkpoint. `checked_s` is how long training has already waited for the sake of
+        `for_restart` makes it a restart checkpoint. `checked_s` is how long training has already waited for the sake of
         this save, which counts towards its cost.
         """
         wait([self._latest_write])
@@ -140,10 +140,10 @@ class Saver:
         read_snapshot = self._replica.snapshot()
         self._last_save_at = time.monotonic()
         self._cost_s = checked_s + self._last_save_at - started_at
-        if not is_spare:
+        if not for_restart:
             self._last_regular_save_at = self._last_save_at
         folder = folder or self._run.checkpoint_folder
-        self._latest_write = self._thread.submit(self._write, folder, step, read_snapshot, is_spare)
+        self._latest_write = self._thread.submit(self._write, folder, step, read_snapshot, for_restart)
 
     def validated(self, record: Record) -> None:
         """Takes note of a validation's record, so that the best checkpoint is kept."""
@@ -156,7 +156,7 @@ class Saver:
         retrying(self._prune)
         return not_finite_after
 
-    def _write(self, folder: Path, step: int, read_snapshot: _SnapshotReader, is_spare: bool) -> int | None:
+    def _write(self, folder: Path, step: int, read_snapshot: _SnapshotReader, for_restart: bool) -> int | None:
         """Runs in the background thread. If the weights are not finite, it writes nothing and returns `step`."""
         thread_time_before = time.thread_time()
         weights, state = read_snapshot()
@@ -169,7 +169,7 @@ class Saver:
         path = self._run.save(replace(self._origin, weights=weights, state=state, step=step), folder)
         if folder == self._run.checkpoint_folder:
             superseded = self._restart_checkpoint
-            self._restart_checkpoint = path if is_spare else None
+            self._restart_checkpoint = path if for_restart else None
             retrying(lambda: self._prune(superseded))
         if self._replica.backend.on_host:  # training on the CPU has lost one of its cores for that long
             self._cost_s += (time.thread_time() - thread_time_before) / core_count()

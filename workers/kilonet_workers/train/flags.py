@@ -17,7 +17,7 @@ class Flags:
     # Only rank 0 can see these.
     stop_requested: int = 0
     checkpoint_due: int = 0
-    spare_checkpoint_due: int = 0
+    restart_checkpoint_due: int = 0
     save_failed: int = 0
 
     def synced(self, comm: Communicator) -> "Flags":

@@ -23,7 +23,7 @@ from kilonet_workers.data.spot_check import SpotCheck
 from kilonet_workers.distributed.job import Job, JobError, JobInputError
 from kilonet_workers.evaluation.metrics import evaluate
 from kilonet_workers.evaluation.predictions import SplitPredictions
-from kilonet_workers.monitoring.callbacks import Callbacks, LoggedStep, RunInfo, Validation
+from kilonet_workers.monitoring.callbacks import Callbacks, LoggedStep, TrainingPlan, Validation
 from kilonet_workers.monitoring.run_log import RunLog
 from kilonet_workers.monitoring.timing import Speedometer, Timekeeper
 from kilonet_workers.run.claim import ClaimedRun
@@ -56,7 +56,7 @@ class Loop:
     """One rank's training loop. The host waits for the device only to log, save or validate."""
 
     job: Job
-    info: RunInfo
+    plan: TrainingPlan
     replica: Replica
     loader: Loader
     data: DataSet
@@ -67,7 +67,7 @@ class Loop:
     writers: Writers | None
 
     def __post_init__(self) -> None:
-        self._recipe, self._comm = self.info.recipe, self.job.comm
+        self._recipe, self._comm = self.plan.recipe, self.job.comm
         self._own_micro_batches = len(rank_micro_batches(self._recipe.micro_batches, self._comm.rank, self._comm.size))
         self._timekeeper = Timekeeper(self.replica, self.job.name, self._own_micro_batches)
         self._bad_in_training = BadImages(partial(_warn, self.writers, "another image takes its place"))
@@ -80,7 +80,7 @@ class Loop:
         self.job.stall_limit.beat(COMPILING_S)
         try:
             if validate_first:
-                self._validate(self.info.steps.start - 1)
+                self._validate(self.plan.steps.start - 1)
             self._make_steps()
         except StopRequestedError:
             self._finish_saving()
@@ -88,38 +88,38 @@ class Loop:
         self._finish_saving()
 
     def _make_steps(self) -> None:
-        recipe, info, train = self._recipe, self.info, self.data.train
-        sampler = sample_training_batches(recipe, train.labels, info.steps, self._comm.rank, self._comm.size)
+        recipe, plan, train = self._recipe, self.plan, self.data.train
+        sampler = sample_training_batches(recipe, train.labels, plan.steps, self._comm.rank, self._comm.size)
         batches = self.loader.stream(train, recipe.training_crop, sampler)
-        for step in info.steps:
+        for step in plan.steps:
             self.callbacks.notify("on_step_start", step)
 
             # Batch: forward and backward on this rank's micro-batches.
             data_wait_s = self._accumulate_gradients(step, batches)
 
             # Step: the allreduce ends, and the optimiser updates the weights.
-            lr = recipe.learning_rate(info.steps_per_epoch, step)
-            self.replica.update(lr, recipe.micro_batches, step, recipe.warmup_steps(info.steps_per_epoch))
+            lr = recipe.learning_rate(plan.steps_per_epoch, step)
+            self.replica.update(lr, recipe.micro_batches, step, recipe.warmup_steps(plan.steps_per_epoch))
 
             # Sync flags: from here on, all ranks take the same branches.
             flags = self._sync_flags(data_wait_s)
             self.callbacks.notify("on_step_end", step)
-            if step % recipe.log_every == 0 or step == info.total_steps:
+            if step % recipe.log_every == 0 or step == plan.total_steps:
                 self._log(step, lr)
 
             # Save.
             if self._stop or self._has_too_many_bad_images() or flags.checkpoint_due or self._is_checkpoint_step(step):
                 self._save(step)
-            elif flags.spare_checkpoint_due:
-                self._save(step, is_spare=True)
+            elif flags.restart_checkpoint_due:
+                self._save(step, for_restart=True)
             if self._has_too_many_bad_images():
                 self._refuse_the_data(step)
 
             # Validate. It comes after the save, so that a kill during it does not cost the epoch.
-            if recipe.validates_after(step, info.steps_per_epoch):
+            if recipe.validates_after(step, plan.steps_per_epoch):
                 self._validate(step)
 
-            if self._stop and step != info.steps[-1]:
+            if self._stop and step != plan.steps[-1]:
                 raise StopRequestedError(step, self._stop)
 
     def _accumulate_gradients(self, step: int, batches: Iterator[Batch]) -> float:
@@ -144,7 +144,7 @@ class Loop:
         if self.writers:
             own.stop_requested = self._finds_stop_request(self.writers.run)
             own.checkpoint_due = self.writers.saver.is_due
-            own.spare_checkpoint_due = self.writers.saver.is_spare_due
+            own.restart_checkpoint_due = self.writers.saver.is_restart_save_due
             own.save_failed = self.writers.saver.has_failed
         syncing_at = time.monotonic()
         flags = own.synced(self._comm)
@@ -168,7 +168,7 @@ class Loop:
         rank_times = self._comm.allgather(self._timekeeper.take())
         logged = LoggedStep(
             step=step,
-            epoch=self.info.epoch_of(step),
+            epoch=self.plan.epoch_of(step),
             loss=totals.loss,
             top1=100 * totals.top1,
             top5=100 * totals.top5,
@@ -179,13 +179,13 @@ class Loop:
         self.callbacks.notify("on_log", logged)
         self.speedometer.restart_window(step)
 
-    def _save(self, step: int, *, is_spare: bool = False) -> None:
+    def _save(self, step: int, *, for_restart: bool = False) -> None:
         """Starts a checkpoint's write, unless the run has diverged or its data has changed."""
         self._finite_totals(step)
         checking_at = time.monotonic()
         self.job.on_all(self.spot_check.check)
         if self.writers:
-            self.writers.saver.save(step, is_spare=is_spare, checked_s=time.monotonic() - checking_at)
+            self.writers.saver.save(step, for_restart=for_restart, checked_s=time.monotonic() - checking_at)
 
     def _validate(self, step: int) -> None:
         with self.speedometer.paused(), self._timekeeper.paused():
@@ -220,7 +220,7 @@ class Loop:
                 ema_accuracy = score()
         return Validation(
             step=step,
-            epoch=self.info.epoch_of(step),
+            epoch=self.plan.epoch_of(step),
             accuracy=accuracy,
             ema_accuracy=ema_accuracy,
             predictions=predictions,
@@ -230,7 +230,7 @@ class Loop:
 
     def _is_checkpoint_step(self, step: int) -> bool:
         every = self._recipe.checkpoint_every
-        ends_epoch_or_job = step % self.info.steps_per_epoch == 0 or step == self.info.steps[-1]
+        ends_epoch_or_job = step % self.plan.steps_per_epoch == 0 or step == self.plan.steps[-1]
         return ends_epoch_or_job or (every is not None and step % every == 0)
 
     def _has_too_many_bad_images(self) -> bool:

@@ -157,7 +157,7 @@ def _state_before(run: RunDirectory, step: int, last_logged: int) -> tuple[Snaps
     if not earlier:
         hint = f"; the first that can be replayed is {min(saved) + 1}" if saved else ""
         raise InputError(f"--step {step}: {run.path} has no checkpoint before it{hint}")
-    path, start = first_intact(earlier, lambda error: logger.warning(f"passing over a damaged checkpoint, {error}"))
+    path, start = first_intact(earlier, lambda error: logger.warning(f"skipping a damaged checkpoint, {error}"))
     total, reached = start.recipe.total_steps(start.steps_per_epoch or 0), max(last_logged, *saved)
     # A job that died may have got as far as the next update that it would have logged.
     if step > min(total, reached + start.recipe.log_every):

@@ -22,7 +22,7 @@ from kilonet_workers.distributed.comm.allreduce import Reducer, open_reducer
 from kilonet_workers.distributed.job import Job
 from kilonet_workers.distributed.launch import attempt_token, is_restart
 from kilonet_workers.evaluation.metrics import Accuracy
-from kilonet_workers.monitoring.callbacks import Callback, Callbacks, RunInfo
+from kilonet_workers.monitoring.callbacks import Callback, Callbacks, TrainingPlan
 from kilonet_workers.monitoring.insights import InsightWriter
 from kilonet_workers.monitoring.loggers import MetricsLogger, ProgressBar, StepCounter, TextLogger
 from kilonet_workers.monitoring.run_log import RunLog, logger
@@ -63,8 +63,8 @@ def train(job: Job, request: TrainingRequest, callbacks: Sequence[Callback] = ()
     start, backend, data = _open_inputs(job, request, run)
     steps = steps_to_make(start.snapshot, request.stop_after)
     recipe = start.snapshot.recipe
-    info = RunInfo(run.path, recipe, start.snapshot.shown_names, steps, recipe.steps_per_epoch(len(data.train)))
-    untrained = Outcome(start.snapshot.step, info.total_steps)
+    plan = TrainingPlan(run.path, recipe, start.snapshot.shown_names, steps, recipe.steps_per_epoch(len(data.train)))
+    untrained = Outcome(start.snapshot.step, plan.total_steps)
     if not steps and (request.is_dry_run or job.on_first(lambda: _has_nothing_to_write(run, start))):
         if job.is_first:
             logger.info(_closing_line(run.path, untrained))
@@ -103,7 +103,7 @@ def train(job: Job, request: TrainingRequest, callbacks: Sequence[Callback] = ()
 
         claimed = _claim_run(job, run, start, cleanup)
         start = replace(start, snapshot=replace(start.snapshot, weights={}, state={}))  # frees their memory
-        speedometer = Speedometer(recipe, steps.start, info.steps_per_epoch)
+        speedometer = Speedometer(recipe, steps.start, plan.steps_per_epoch)
         writers, observers = None, Callbacks()
         if claimed:
             saver = cleanup.enter_context(Saver(claimed, replica, start.snapshot, for_restarts=request.has_restarts))
@@ -113,10 +113,10 @@ def train(job: Job, request: TrainingRequest, callbacks: Sequence[Callback] = ()
                 [*_built_in_callbacks(request, writers, replica, speedometer), *callbacks], writers.log
             )
         cleanup.callback(observers.notify, "close")
-        observers.notify("on_start", info)
+        observers.notify("on_start", plan)
         loop = Loop(
             job=job,
-            info=info,
+            plan=plan,
             replica=replica,
             loader=loader,
             data=data,
@@ -219,10 +219,10 @@ def _run_loop(loop: Loop, *, validate_first: bool) -> Outcome:
     """Trains, and records in the run directory how that ended."""
     try:
         loop.train(validate_first)
-        outcome = Outcome(loop.info.steps.start - 1 + len(loop.info.steps), loop.info.total_steps)
+        outcome = Outcome(loop.plan.steps.start - 1 + len(loop.plan.steps), loop.plan.total_steps)
         state = State.FINISHED if outcome.step == outcome.total_steps else State.STOPPED
     except StopRequestedError as stop:
-        outcome, state = Outcome(stop.step, loop.info.total_steps, was_interrupted=True), stop.state
+        outcome, state = Outcome(stop.step, loop.plan.total_steps, was_interrupted=True), stop.state
     loop.callbacks.notify("on_end")
     if loop.writers:
         loop.writers.run.set_state(state)

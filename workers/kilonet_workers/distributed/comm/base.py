@@ -33,7 +33,7 @@ class Communicator(Protocol):
         """Has the launcher end every rank, whatever it is doing."""
 
 
-class Solo:
+class SingleProcess:
     """The communicator of a single process, which needs no MPI."""
 
     rank = 0

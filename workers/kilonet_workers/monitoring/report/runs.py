@@ -24,7 +24,7 @@ class Run:
     def __init__(self, directory: RunDirectory, status: Status, colour: str) -> None:
         self.directory, self.status, self.colour = directory, status, colour
         self.name = status.run
-        self.info = directory.marker()
+        self.info = directory.info()
         self.header = read_run_header(directory)
         self.insights = Insights(directory)
         # The cells of its row in `kilonet status`, by heading.
