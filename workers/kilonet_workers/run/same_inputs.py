@@ -21,10 +21,10 @@ def check_same_recipe(job: Job, blueprint: Blueprint | None, stop_after: int | N
     check_agreement(job, "recipes", differences.between_ranks(found))
 
 
-def open_same_data(job: Job, root: Path, splitting: ValidationOptions) -> DataSet:
+def open_same_data(job: Job, root: Path, options: ValidationOptions) -> DataSet:
     """Opens the data set on every rank, and raises if their images or labels differ."""
     first, own = open_on_all(
-        job, lambda: open_data_set(root, splitting), lambda data: _paths(root, (data.train, data.validation))
+        job, lambda: open_data_set(root, options), lambda data: _paths(root, (data.train, data.validation))
     )
     first_fingerprint, own_fingerprint = first.fingerprint(), own.fingerprint()
     labelled = LabelledData(first.class_names, first_fingerprint), LabelledData(own.class_names, own_fingerprint)

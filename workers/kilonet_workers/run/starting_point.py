@@ -32,8 +32,8 @@ from kilonet_workers.run.start import Start
 class StartingPoint:
     """Decides whether a job resumes, branches, fine-tunes or trains from scratch. It writes nothing.
 
-    Call `early_recipe`, then `splitting` to open the data with, and then `start`. Only rank 0 does, so the other nodes
-    need not see the run directory.
+    Call `early_recipe`, then `validation_options` to open the data with, and then `start`. Only rank 0 does, so the
+    other nodes need not see the run directory.
 
     The run's own checkpoint wins over `init` and `parent`, so that the command that created a run also resumes it.
     """
@@ -64,7 +64,7 @@ class StartingPoint:
             )
         return blueprint.recipe
 
-    def splitting(self, val: Path | None) -> ValidationOptions:
+    def validation_options(self, val: Path | None) -> ValidationOptions:
         """Where the validation images come from, given the job's --val."""
         if resumption := self._resumption:
             holdout = resumption.blueprint.recipe.holdout

@@ -64,9 +64,9 @@ class Preflight:
         _refuse_missing([root, val])
         if not point.run.checkpoints():  # after that, the run no longer needs the weights that it started from
             _refuse_missing([request.init, request.parent])
-        splitting = point.splitting(val)._replace(val=val)
-        if not self._opened_data or self._opened_data[0] != splitting:
-            self._opened_data = splitting, open_data_set(root, splitting)
+        options = point.validation_options(val)._replace(val=val)
+        if not self._opened_data or self._opened_data[0] != options:
+            self._opened_data = options, open_data_set(root, options)
         data = self._opened_data[1]
         start = point.start(data, None)
         if steps := steps_to_make(start.snapshot, request.stop_after):

@@ -172,9 +172,8 @@ def _diverged_in_validation(run: RunDirectory, start: Snapshot, step: int) -> bo
 
 def _same_data(run: RunDirectory, start: Snapshot, root: Path | None) -> DataSet:
     root = root or run.recorded_data()
-    data = open_data_set(
-        root, ValidationOptions(run.recorded_val(root), start.recipe.holdout, False, PriorRun.of(start), True)
-    )
+    val, earlier = run.recorded_val(root), PriorRun.of(start)
+    data = open_data_set(root, ValidationOptions(val, start.recipe.holdout, earlier=earlier, is_same_run=True))
     then, now = LabelledData(start.class_names, start.data), LabelledData(data.class_names, data.fingerprint())
     if changes := differences.over_time(differences.in_training_data(then, now)):
         raise InputError(f"{root}: is not the data that {run.path} was trained on ({changes})")

@@ -39,7 +39,9 @@ def data_paths(point: StartingPoint, request: TrainingRequest) -> tuple[Path, Pa
         run = RunDirectory(parent if parent.is_dir() else parent.resolve().parent.parent)
     root = request.data or run.recorded_data()
     continues = request.recipe is None or (run is point.run and run.checkpoints())
-    return root, request.val or (run.recorded_val(root) if continues and not point.splitting(None).holdout else None)
+    return root, request.val or (
+        run.recorded_val(root) if continues and not point.validation_options(None).holdout else None
+    )
 
 
 def steps_to_make(start: Snapshot, stop_after: int | None) -> range:

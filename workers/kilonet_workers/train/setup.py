@@ -157,7 +157,8 @@ def _open_inputs(job: Job, request: TrainingRequest, run: RunDirectory) -> tuple
     root, val = job.on_first(lambda: data_paths(point, request))
     root, val = request.data or root, request.val or val  # a rank may have been given its own copy
     backend = job.open_backend(request.device, early.precision, request.threads, request.workers)
-    data = same_inputs.open_same_data(job, root, job.on_first(lambda: point.splitting(val))._replace(val=val))
+    options = job.on_first(lambda: point.validation_options(val))._replace(val=val)
+    data = same_inputs.open_same_data(job, root, options)
     start = job.on_first(lambda: point.start(data, backend))
     if is_restart() and (resuming := f"resuming after step {start.snapshot.step}") not in start.notes:
         start = replace(start, notes=(*start.notes, resuming))
