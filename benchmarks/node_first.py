@@ -27,7 +27,7 @@ def one_rank(placement: str) -> None:
     comm, values, times = MpiCommunicator(), np.zeros(BUCKET_VALUES, np.int64), []
     for is_flat in (True, False):
         if not is_flat:
-            comm.sum_within_hosts_first(placement)
+            comm.use_hierarchical_allreduce(placement)
         seconds = []
         for _ in range(ROUNDS):
             values[:] = comm.rank

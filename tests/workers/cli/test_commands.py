@@ -96,9 +96,9 @@ def test_bench_step(recipe, device):
     arguments = "bench", "step", recipe, "--batch", 4, "--image-size", 12, "--steps", 2, "--device", device, "--profile"
     result = kilonet_json(*arguments)
     assert result["images_per_s"] == pytest.approx(4000 / result["step_ms"]) and result["device"].startswith(device)
-    products = [kernel for kernel in result["kernels"] if kernel["flops"]]
-    assert products and result["kernels"][-1]["layer"] == "update"
-    for kernel in products:
+    gemms = [kernel for kernel in result["kernels"] if kernel["flops"]]
+    assert gemms and result["kernels"][-1]["layer"] == "update"
+    for kernel in gemms:
         assert kernel["compute_ms"] == pytest.approx(1e3 * kernel["flops"] / result["limits"]["flops_per_s"])
         assert kernel["ms"] > 0 and kernel["memory_ms"] > 0
     assert "of the limit" in kilonet(*arguments).stdout

@@ -34,7 +34,8 @@ def test_predictions_replace_earlier_ones_but_not_the_label_table(finished_run, 
 )
 def test_each_command_knows_its_own_earlier_output_from_another_file(finished_run, tmp_path, command, name):
     (path := tmp_path / name).write_text("a thesis")
-    arguments = command, finished_run, *["--out"] * (command == "report"), path
+    output = ("--out", path) if command == "report" else (path,)
+    arguments = command, finished_run, *output
     assert "is not an earlier output" in refusal(*arguments)
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "a thesis"
     success(*arguments, "--force")

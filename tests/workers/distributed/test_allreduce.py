@@ -9,7 +9,7 @@ import pytest
 
 from kilonet.backends.cpu.backend import CpuBackend
 from kilonet.graph.passes import buckets
-from kilonet_workers.distributed.comm.allreduce import RankGpu, gains_by_summing_within_hosts, obstacle_to_nccl
+from kilonet_workers.distributed.comm.allreduce import RankGpu, gains_from_hierarchical_allreduce, obstacle_to_nccl
 from tests.support.commands import HANG_S, launcher
 from tests.support.networks import EVERY_FUSION, random_batch, replica_of
 
@@ -34,7 +34,7 @@ def test_nccl_is_used_when_each_rank_has_its_own_gpu():
     ],
 )
 def test_ranks_sum_within_a_node_first_where_mpi_would_not(hosts, gains):
-    assert gains_by_summing_within_hosts(hosts) == gains
+    assert gains_from_hierarchical_allreduce(hosts) == gains
 
 
 BUCKETS = """
@@ -44,7 +44,7 @@ from kilonet_workers.distributed.comm.mpi import MpiCommunicator
 comm = MpiCommunicator()
 for hosts in None, "aab", "aba":
     if hosts:
-        comm.sum_within_hosts_first(hosts)
+        comm.use_hierarchical_allreduce(hosts)
     for dtype in np.int64, np.float32, ml_dtypes.bfloat16:
         for size in 1, 2_400_001:
             pattern = np.arange(size) % 37

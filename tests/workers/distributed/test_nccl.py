@@ -45,7 +45,7 @@ def ranks_of(machine, event):
 def test_nccl_gives_one_ranks_checkpoint_and_is_destroyed_on_every_rank(expected, simulate, train, run, ranks):
     machine = simulate()
     done = kilonet(*train, mpirun=ranks)
-    assert "sums through NCCL\n" in done.stdout and done.stderr == "" and checkpoint_of(run) == expected
+    assert "allreduce through NCCL\n" in done.stdout and done.stderr == "" and checkpoint_of(run) == expected
     assert ranks_of(machine, "ncclCommDestroy") == list(range(ranks)) and not machine.events("ncclCommAbort")
     # Three at the start, and one bucket in each update.
     assert Counter(ranks_of(machine, "ncclAllReduce")) == dict.fromkeys(range(ranks), 3 + 4)

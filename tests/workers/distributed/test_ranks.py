@@ -43,9 +43,9 @@ with join_job(None) as job:
         values = (pattern * (comm.rank + 1) + offset).astype(dtype)
         comm.allreduce_bucket(values, lambda: False)
         right.append(bool((values == (6 * pattern + 3 * offset).astype(dtype)).all()))
-    verdicts = comm.allgather((job.local_rank, all(right)))
+    results = comm.allgather((job.local_rank, all(right)))
     if comm.rank == 0:
-        print(verdicts)
+        print(results)
 """
     arguments = [launcher(), "-n", "3", sys.executable, "-c", program]
     assert subprocess.check_output(arguments, text=True, timeout=HANG_S) == "[(0, True), (1, True), (2, True)]\n"

@@ -22,7 +22,7 @@ def mapped():
 
 comm = connect()
 at_start = mapped()
-comm.sum_within_hosts_first(["here"] * comm.size)
+comm.use_hierarchical_allreduce(["here"] * comm.size)
 for _ in range(20):
     comm.allreduce(np.ones(3))
     comm.allreduce_bucket(np.ones(100_000, np.float32), lambda: False)

@@ -198,7 +198,7 @@ def test_stopping_the_gradient_leaves_later_layers_theirs(layers, last, fusion):
         replica.accumulate(*random_batch(3, 8), 3)
     later, found = whole.network.parameters_from(last + 1), part.gradients()
     for name, gradient in whole.gradients().items():
-        np.testing.assert_allclose(found[name], gradient * (name in later), atol=1e-10)
+        np.testing.assert_allclose(found[name], gradient if name in later else np.zeros_like(gradient), atol=1e-10)
 
 
 @pytest.mark.parametrize("as_shards", [False, True])

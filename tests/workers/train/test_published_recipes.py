@@ -1,4 +1,4 @@
-"""Every shipped recipe trains, and all that they use keeps the same bits."""
+"""Every shipped recipe trains, and all that they use stays bitwise identical."""
 
 import math
 
@@ -47,8 +47,10 @@ def test_each_trains_a_few_steps_scaled_down(name, data, run, tmp_path):
     recipe = load_blueprint(name).recipe
     size = 64 if recipe.model == "alexnet" else 32
     keys = [f"image_size={size}", f"val_size={size}", "val_resize=null", "batch=4", "max_batches=2", "log_every=1"]
-    keys += ["model=resnet18"] * (recipe.model == "resnet50" and name != "resnet50-a1")
-    keys += ["schedule.warmup_start=0.001"] * (recipe.schedule.warmup_epochs > 0)
+    if recipe.model == "resnet50" and name != "resnet50-a1":
+        keys.append("model=resnet18")
+    if recipe.schedule.warmup_epochs:
+        keys.append("schedule.warmup_start=0.001")
     if recipe.needs_weights:
         api.load(recipe.model, classes=10, device="cpu").save(start := tmp_path / "start.safetensors")
         keys += ["--init", start]

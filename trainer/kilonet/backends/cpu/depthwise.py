@@ -45,8 +45,8 @@ def backward_weights(
     partial_sums, calls = binder.scratch.take("out", len(tasks), *by_channel.shape), []
     for task, span in enumerate(tasks):
         taps = binder.scratch.take(("copy", binder.threads.thread_of(task)), *dweight.shape[1:3], g.channels)
-        summing = partial(_backward_weights, x, taps, lines[span], span.start, g.rows, g.stride, g.pad)
-        calls.append([summing, partial(np.copyto, partial_sums[task], taps.reshape(-1, g.channels).T)])
+        accumulate = partial(_backward_weights, x, taps, lines[span], span.start, g.rows, g.stride, g.pad)
+        calls.append([accumulate, partial(np.copyto, partial_sums[task], taps.reshape(-1, g.channels).T)])
     return [binder.threads.parallel(calls), add_partial_sums(binder, op, partial_sums, by_channel)]
 
 

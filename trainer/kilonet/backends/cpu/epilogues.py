@@ -32,8 +32,8 @@ class Epilogue:
 
     def on_rows(self, task: int, rows: slice) -> list[Call]:
         """Returns the calls that apply the epilogue to rows that the GEMM has finished."""
-        summing = [call for sums in self.sums for call in sums.on_rows(task, rows, self.output[rows])]
-        return [stage(rows) for stage in self.stages] + summing
+        reducing = [call for sums in self.sums for call in sums.on_rows(task, rows, self.output[rows])]
+        return [stage(rows) for stage in self.stages] + reducing
 
     def finish(self) -> list[Call]:
         return [sums.finish() for sums in self.sums]

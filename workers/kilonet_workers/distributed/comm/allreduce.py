@@ -44,7 +44,7 @@ def obstacle_to_nccl(gpus: Sequence[RankGpu]) -> str | None:
     return None
 
 
-def gains_by_summing_within_hosts(hosts: Sequence[str]) -> bool:
+def gains_from_hierarchical_allreduce(hosts: Sequence[str]) -> bool:
     """Whether a hierarchical allreduce beats MPI's own, given each rank's host.
 
     MPI pairs ranks by the bits of their numbers. That already sums within hosts first if each host has an equal run of
@@ -93,8 +93,8 @@ def open_reducer(comm: Communicator, backend: Backend[Any], beat: Beat, *, no_nc
 
 def _through_mpi(comm: Communicator, backend: Backend[Any], hosts: Sequence[str]) -> Reducer:
     route = "MPI"
-    if gains_by_summing_within_hosts(hosts):
-        comm.sum_within_hosts_first(hosts)
+    if gains_from_hierarchical_allreduce(hosts):
+        comm.use_hierarchical_allreduce(hosts)
         route += " (within each node first)"
     if isinstance(backend, CudaBackend):
         route += " by way of pinned host memory"

@@ -21,7 +21,7 @@ class Communicator(Protocol):
     def allreduce_bucket(self, values: HostArray, pause: Pause) -> None:
         """Sums a flat array over the ranks, in place, and pauses whenever it must wait for them."""
 
-    def sum_within_hosts_first(self, hosts: Sequence[str]) -> None:
+    def use_hierarchical_allreduce(self, hosts: Sequence[str]) -> None:
         """Makes later buckets, unless bf16, use a hierarchical allreduce. `hosts` has each rank's host."""
 
     def allgather(self, value: Value) -> list[Value]: ...
@@ -45,7 +45,7 @@ class SingleProcess:
     def allreduce_bucket(self, values: HostArray, pause: Pause) -> None:
         """The sum over one rank is already there."""
 
-    def sum_within_hosts_first(self, hosts: Sequence[str]) -> None:
+    def use_hierarchical_allreduce(self, hosts: Sequence[str]) -> None:
         """One rank has one host."""
 
     def allgather(self, value: Value) -> list[Value]:

@@ -101,7 +101,7 @@ class MpiCommunicator:
     def allreduce(self, values: HostArray) -> None:
         self._world.Allreduce(self._mpi.IN_PLACE, values)
 
-    def sum_within_hosts_first(self, hosts: Sequence[str]) -> None:
+    def use_hierarchical_allreduce(self, hosts: Sequence[str]) -> None:
         node = self._world.Split(hosts.index(hosts[self.rank]))
         leaders, in_place = self._world.Split(int(node.rank > 0)), self._mpi.IN_PLACE
         if node.rank == 0:

@@ -100,8 +100,8 @@ def _merge_with_shortcut(sequence: OpSequence, first: ops.BatchNormBackwardInput
 
     for second in sequence.readers(first.dy):
         if isinstance(second, ops.BatchNormBackwardInput) and is_plain(first) and is_plain(second):
-            summing = sequence.writer(second.means)
-            if summing and sequence.position(summing) < sequence.position(first) < sequence.position(second):
+            reducing = sequence.writer(second.means)
+            if reducing and sequence.position(reducing) < sequence.position(first) < sequence.position(second):
                 sequence.remove(second)
                 sequence.replace(first, replace(first, shortcut=second))
                 return
