@@ -32,7 +32,7 @@ _LATENCY_BYTES = 256
 
 @app.command()
 def step(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A model's or recipe's name, or its file.")],
+    model: Annotated[str, typer.Argument(metavar="RECIPE", help="A recipe's or model's name, or its file.")],
     overrides: options.Overrides = None,
     batch: Annotated[int, typer.Option(min=1, help="Images in the one micro-batch.")] = 32,
     image_size: Annotated[int | None, typer.Option(min=1, help="By default the recipe's, or 224.")] = None,
