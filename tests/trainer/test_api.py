@@ -147,7 +147,7 @@ print(sorted({"mpi4py", "cupy", "numba"} & set(sys.modules)))
 def test_a_start_with_its_loops_cached_loads_no_library_that_it_can_do_without():
     program = """
 import sys, numpy, kilonet, kilonet_workers.cli.app
-print("numba" in sys.modules)
+print(any(name in sys.modules for name in ("numba", "filelock", "urllib.request")))
 kilonet.load("demo", classes=2, device="cpu").forward(numpy.zeros((1, 3, 32, 32)))
 print("scipy.linalg" in sys.modules)
 import scipy.linalg.cython_blas

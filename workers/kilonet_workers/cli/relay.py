@@ -4,7 +4,6 @@ import json
 import sys
 
 from kilonet.errors import InputError
-from kilonet_workers.cli.console import logging_to_console
 from kilonet_workers.cli.streams import outlive_readers, write_or_drop
 from kilonet_workers.cli.terminal import complain, exit_at_once, show_cursor
 from kilonet_workers.distributed.exit_status import lines_for, status_for
@@ -29,7 +28,8 @@ def main() -> None:
 
 
 def _run_with_restarts(plan: Plan, relay: Relay) -> int:
-    # Imported late, because it needs most of kilonet, and a plain `-n` should cost little memory.
+    # Imported late, because these need most of kilonet, and a plain `-n` should cost little memory.
+    from kilonet_workers.cli.console import logging_to_console
     from kilonet_workers.run.restarts import supervise
 
     try:

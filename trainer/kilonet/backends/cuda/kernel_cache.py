@@ -12,8 +12,6 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from filelock import FileLock
-
 from kilonet.host.cache import cache_folder, local_code_folder
 from kilonet.host.storage_faults import naming_full_disk
 
@@ -28,6 +26,8 @@ def cached(name: str, key: object, build: Callable[[Path], object]) -> Path:
     shared = cache_folder() / "kernels" / name
     if os.access(shared, os.R_OK):
         return shared
+    from filelock import FileLock  # slow to import, and a cached start takes no lock
+
     local = local_code_folder() / name
     lock_path = local.with_name(f"{name}.lock")
     with ExitStack() as stack, naming_full_disk(local):

@@ -1,12 +1,9 @@
 """Downloads the data sets that need no account."""
 
 import hashlib
-import http.client
-import urllib.request
 from http import HTTPStatus
 from pathlib import Path
 from typing import NamedTuple
-from urllib.error import HTTPError
 
 from kilonet.errors import InputError, suggestion
 from kilonet.host.progress import progress
@@ -71,6 +68,11 @@ def fetch(name: str, folder: Path, mirror: str | None = None) -> Path:
 
 
 def _download(url: str, path: Path) -> None:
+    # Imported here, because every command imports this module, and these load OpenSSL.
+    import http.client
+    import urllib.request
+    from urllib.error import HTTPError
+
     with naming_full_disk(path), path.open("ab") as file:
         request = urllib.request.Request(url, headers={"Range": f"bytes={file.tell()}-"} if file.tell() else {})
         try:
