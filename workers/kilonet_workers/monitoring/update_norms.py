@@ -34,13 +34,15 @@ class UpdateNorms(Callback):
         self._plan = plan
         # Logged steps, so that each is compared at once and one pair of buffers serves them all.
         self._sample_every = round_up(max(plan.total_steps // _SAMPLES, 1), plan.recipe.log_every)
-        # Allocating pinned memory may wait for the device, so it is done now. The first step is not a logged one.
-        pairs = 2 if self._show else 1
-        self._free = [(self._replica.weights_reader(), self._replica.weights_reader()) for _ in range(pairs)]
+        # Allocating pinned memory may wait for a GPU, so there it is done now, with a second pair for --norms, whose
+        # first step is not a logged one. On the CPU the memory is better given back between samples.
+        self._keeps_buffers = not self._replica.backend.uses_host_memory
+        if self._keeps_buffers:
+            self._free = [self._new_readers() for _ in range(2 if self._show else 1)]
 
     def on_step_start(self, step: int) -> None:
         if step % self._sample_every == 0 or step == self._plan.steps[-1] or self._is_shown(step):
-            before, _ = self._pending[step] = self._free.pop()
+            before, _ = self._pending[step] = self._free.pop() if self._free else self._new_readers()
             before.start()
 
     def on_step_end(self, step: int) -> None:
@@ -50,13 +52,17 @@ class UpdateNorms(Callback):
 
     def on_device_idle(self) -> None:
         pending, self._pending = self._pending, {}
-        self._free += pending.values()
+        if self._keeps_buffers:
+            self._free += pending.values()
         norms_by_step = {step: self._norms(*readers) for step, readers in pending.items()}
         for step, norms in norms_by_step.items():
             if self._is_shown(step):
                 self._log_table(step, norms)
         for step, norms in norms_by_step.items():
             self._insights.note_ratios(step, norms)
+
+    def _new_readers(self) -> tuple[Reader, Reader]:
+        return self._replica.weights_reader(), self._replica.weights_reader()
 
     def _is_shown(self, step: int) -> bool:
         steps = self._plan.steps
