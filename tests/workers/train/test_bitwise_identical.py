@@ -78,7 +78,7 @@ class TestTheCudaKernels:
 @pytest.mark.slow
 @pytest.mark.parametrize(("reduce", "tolerance"), [("fp32", 2e-5), ("bf16", 1e-2)])
 def test_the_smaller_formats_agree_only_to_rounding(train, run, finished_run, reduce, tolerance):
-    assert f"with {reduce} sums" in kilonet(*train, f"reduce={reduce}", mpirun=3).stdout
+    assert f"with {reduce} allreduce" in kilonet(*train, f"reduce={reduce}", mpirun=3).stdout
     assert_same_to_rounding(run, finished_run, tolerance)
     with pytest.raises(AssertionError):
         assert_same_to_rounding(run, finished_run, tolerance / 1000)
