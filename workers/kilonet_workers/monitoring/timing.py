@@ -34,8 +34,11 @@ class Speedometer:
         self._batch = recipe.batch
         remaining = range(first_step, recipe.total_steps(steps_per_epoch) + 1)
         self._steps_by_size = recipe.steps_by_size(remaining, steps_per_epoch)
+        self._first_step = first_step
+
+    def start(self) -> None:
         self._started_at = time.monotonic()
-        self.restart_window(first_step - 1)
+        self.restart_window(self._first_step - 1)
 
     def restart_window(self, step: int) -> None:
         self._window_began_at, self._window_after_step, self._window_wait_s = time.monotonic(), step, 0.0

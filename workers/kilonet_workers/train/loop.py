@@ -78,6 +78,7 @@ class Loop:
     def train(self, validate_first: bool) -> None:
         """Makes the job's steps, and returns once the last is saved."""
         self.job.stall_limit.beat(COMPILING_S)
+        self.speedometer.start()
         try:
             if validate_first:
                 self._validate(self.plan.steps.start - 1)

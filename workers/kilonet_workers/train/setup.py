@@ -114,6 +114,7 @@ def train(job: Job, request: TrainingRequest, callbacks: Sequence[Callback] = ()
             )
         cleanup.callback(observers.notify, "close")
         observers.notify("on_start", plan)
+        job.comm.allgather(None)  # rewriting TensorBoard's history may be slow, so all wait under set-up's stall limit
         loop = Loop(
             job=job,
             plan=plan,
