@@ -1,8 +1,10 @@
-"""The folders where kilonet keeps what it can rebuild, such as compiled code and data indexes."""
+"""The folders where kilonet keeps what it can rebuild, such as compiled code and data indexes, and their lock."""
 
 import os
 import stat
 import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -32,3 +34,18 @@ def local_code_folder() -> Path:
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o022:
         raise InputError(f"{folder}: is not a folder of yours alone; remove it, or set TMPDIR to another place")
     return folder
+
+
+@contextmanager
+def build_lock(path: Path, timeout_s: float = -1) -> Iterator[None]:
+    """Waits for another process that is building the same cached file, as far as flock on `path` can tell.
+
+    Where flock is node-local, fails or times out, the block runs anyway, and the only cost is a repeated build.
+    """
+    from filelock import FileLock  # slow to import, and a cached start takes no lock
+
+    with ExitStack() as held:
+        with suppress(OSError):
+            # The OS releases a killed holder's flock. The fallback is a marker file, which would be left behind.
+            held.enter_context(FileLock(path, timeout=timeout_s, fallback_to_soft=False))
+        yield

@@ -8,7 +8,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,7 +18,7 @@ from rich.filesize import decimal
 from kilonet.errors import InputError
 from kilonet.formats.files import PRIVATE_MODE, open_atomically, write_atomically
 from kilonet.graph.tensor import ceil_div
-from kilonet.host.cache import CACHE_VARIABLE, cache_folder
+from kilonet.host.cache import CACHE_VARIABLE, build_lock, cache_folder
 from kilonet.host.storage_faults import StorageError, raise_if_transient
 from kilonet_workers.data.ambiguity import Ambiguity
 from kilonet_workers.data.builder import with_digests
@@ -64,7 +64,7 @@ def cached_index(key: object, build: Callable[[WatchedFiles], Split], *, rebuild
     path = cache_folder() / "indexes" / f"{_hash(_INDEX_GENERATION, key)}.npz"
     if not rebuild and (split := _load_if_current(path)):
         return split
-    with _index_lock(path):
+    with build_lock(Path(f"{path}.lock"), _INDEX_LOCK_TIMEOUT_S):
         if not rebuild and (split := _load_if_current(path)):
             return split
         split = build(watch := WatchedFiles())
@@ -168,21 +168,6 @@ def exclusive(path: Path) -> Iterator[None]:
         yield
     finally:
         lease.release()
-
-
-@contextmanager
-def _index_lock(path: Path) -> Iterator[None]:
-    """Waits for another process that is building the index at `path`, as far as flock can tell.
-
-    Where flock is node-local, fails or times out, the block runs anyway, and the only cost is a repeated scan.
-    """
-    from filelock import FileLock  # slow to import, and a cached start takes no lock
-
-    with ExitStack() as held:
-        with suppress(OSError):
-            # The fallback is a marker file, which a job that was killed on another node would leave behind.
-            held.enter_context(FileLock(f"{path}.lock", timeout=_INDEX_LOCK_TIMEOUT_S, fallback_to_soft=False))
-        yield
 
 
 def _load_if_current(path: Path) -> Split | None:

@@ -9,10 +9,9 @@ import hashlib
 import os
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from kilonet.host.cache import cache_folder, local_code_folder
+from kilonet.host.cache import build_lock, cache_folder, local_code_folder
 from kilonet.host.storage_faults import naming_full_disk
 
 
@@ -26,14 +25,9 @@ def cached(name: str, key: object, build: Callable[[Path], object]) -> Path:
     shared = cache_folder() / "kernels" / name
     if os.access(shared, os.R_OK):
         return shared
-    from filelock import FileLock  # slow to import, and a cached start takes no lock
-
     local = local_code_folder() / name
     lock_path = local.with_name(f"{name}.lock")
-    with ExitStack() as stack, naming_full_disk(local):
-        # Only flock, which the OS releases if its holder is killed. Without it, each rank builds the file itself.
-        with suppress(OSError):
-            stack.enter_context(FileLock(lock_path, fallback_to_soft=False))
+    with build_lock(lock_path), naming_full_disk(local):
         try:
             found = next((path for path in (shared, local) if os.access(path, os.R_OK)), None)
             return found or _build_into(shared, local, build)
