@@ -105,15 +105,18 @@ class Loop:
             # Sync flags: from here on, all ranks take the same branches.
             flags = self._sync_flags(data_wait_s)
             self.callbacks.notify("on_step_end", step)
-            if step % recipe.log_every == 0 or step == plan.total_steps:
-                self._log(step, lr)
+            too_many_bad = self._has_too_many_bad_images()
+            is_logged = step % recipe.log_every == 0 or step == plan.total_steps
+            is_saved = self._stop or too_many_bad or flags.checkpoint_due or self._is_checkpoint_step(step)
+            if is_logged or is_saved or flags.restart_checkpoint_due:
+                totals = self._finite_totals(step)  # so a run that has diverged is neither logged nor saved
+                if is_logged:
+                    self._log(step, lr, totals)
 
             # Save.
-            if self._stop or self._has_too_many_bad_images() or flags.checkpoint_due or self._is_checkpoint_step(step):
-                self._save(step)
-            elif flags.restart_checkpoint_due:
-                self._save(step, for_restart=True)
-            if self._has_too_many_bad_images():
+            if is_saved or flags.restart_checkpoint_due:
+                self._save(step, for_restart=not is_saved)
+            if too_many_bad:
                 self._refuse_the_data(step)
 
             # Validate. It comes after the save, so that a kill during it does not cost the epoch.
@@ -164,8 +167,7 @@ class Loop:
             self._stop = State.INTERRUPTED
         return flags
 
-    def _log(self, step: int, lr: float) -> None:
-        totals = self._finite_totals(step)
+    def _log(self, step: int, lr: float, totals: Totals) -> None:
         rank_times = self._comm.allgather(self._timekeeper.take())
         logged = LoggedStep(
             step=step,
@@ -180,9 +182,8 @@ class Loop:
         self.callbacks.notify("on_log", logged)
         self.speedometer.restart_window(step)
 
-    def _save(self, step: int, *, for_restart: bool = False) -> None:
-        """Starts a checkpoint's write, unless the run has diverged or its data has changed."""
-        self._finite_totals(step)
+    def _save(self, step: int, *, for_restart: bool) -> None:
+        """Starts a checkpoint's write, unless the run's data has changed."""
         checking_at = time.monotonic()
         self.job.on_all(self.spot_check.check)
         if self.writers:
