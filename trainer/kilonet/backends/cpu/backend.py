@@ -36,6 +36,7 @@ from kilonet.backends.target import cpu_target
 from kilonet.errors import InputError
 from kilonet.graph.ops import Op
 from kilonet.graph.tensor import HostArray, Tensor
+from kilonet.host.formatting import counted
 from kilonet.host.resources import available_bytes
 
 # For measuring the limits: a GEMM that fits the cache, and a copy that does not.
@@ -53,7 +54,7 @@ class CpuBackend(Backend[HostArray]):
 
     def __init__(self, dtype: DTypeLike = np.float32, threads: int = 1) -> None:
         self.target = cpu_target(dtype)
-        thread_count = f"{threads} threads" if threads > 1 else f"{threads} thread"
+        thread_count = counted(threads, "thread")
         self.description = f"cpu ({self.storage.floating}, {8 * VECTOR_BYTES}-bit vectors, {thread_count})"
         self._threads = Threads(threads)
         self._scratch = Scratch(self.storage.floating)

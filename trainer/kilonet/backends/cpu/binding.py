@@ -1,7 +1,7 @@
 """Binding turns an op into calls that take no arguments. All sizes, views and scratch memory are fixed at that time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, singledispatch
 from typing import Any, overload
@@ -35,7 +35,7 @@ class Binder:
         """The tensor's array as a matrix of pixels by channels."""
         return None if tensor is None else self.array(tensor).reshape(-1, tensor.channels)
 
-    def by_rows(self, loop: Callable[..., object], arrays: list[HostArray | None], *shared: object) -> Call:
+    def by_rows(self, loop: Callable[..., object], arrays: Sequence[HostArray | None], *shared: object) -> Call:
         """Returns a call that runs `loop(*arrays, *shared)` in parallel, each task on its rows of every array."""
         given = [array for array in arrays if array is not None]
         tasks = partition_rows(len(given[0]), max(array[0].size for array in given))
@@ -68,7 +68,7 @@ class Binder:
         return tuple(self.float_type(value) for value in values)
 
 
-def rows_of(arrays: list[HostArray | None], task: slice) -> list[HostArray | None]:
+def rows_of(arrays: Sequence[HostArray | None], task: slice) -> list[HostArray | None]:
     return [None if array is None else array[task] for array in arrays]
 
 

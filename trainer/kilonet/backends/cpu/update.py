@@ -52,13 +52,9 @@ class _AdamOptions(NamedTuple):
     l2: float
 
 
-def _by_chunk(binder: Binder, buffer: Tensor, size: int) -> HostArray:
-    """The first `size` elements of a flat buffer, as a matrix with one chunk in each row."""
-    return binder.array(buffer)[:size].reshape(-1, CHUNK)
-
-
-def _chunked(binder: Binder, size: int, *buffers: Tensor) -> list[HostArray | None]:
-    return [_by_chunk(binder, buffer, size) for buffer in buffers]
+def _chunked(binder: Binder, size: int, *buffers: Tensor) -> list[HostArray]:
+    """The first `size` elements of each flat buffer, as a matrix with one chunk in each row."""
+    return [binder.array(buffer)[:size].reshape(-1, CHUNK) for buffer in buffers]
 
 
 def _or_ones(binder: Binder, tensor: Tensor | None, size: int = 1) -> HostArray:
@@ -73,9 +69,8 @@ def _step_of(binder: Binder, op: ops.Update | ops.AdamDirection) -> _Step:
 @bind.register
 def _bind_update(op: ops.Update, binder: Binder) -> list[Call]:
     chunks = op.roles.shape[0]
-    weights, velocity, gradients = (
-        _by_chunk(binder, buffer, op.weights.shape[0]) for buffer in (op.weights, op.velocity, op.gradients)
-    )
+    weights, velocity, gradients = _chunked(binder, op.weights.shape[0], op.weights, op.velocity, op.gradients)
+    directions = _chunked(binder, op.weights.shape[0], op.direction)[0] if op.direction else None
     roles, lr_scales = binder.array(op.roles), _or_ones(binder, op.lr_scales, chunks)
     owners = binder.array(op.owners) if op.owners else np.zeros(chunks, np.int32)
     momentum, weight_decay, statistics_momentum = binder.scalars((op.momentum, op.weight_decay, op.statistics_momentum))
@@ -86,7 +81,7 @@ def _bind_update(op: ops.Update, binder: Binder) -> list[Call]:
 
     def call_for(rows: slice) -> Call:
         tables = _ChunkTables(roles[rows], lr_scales[rows], owners[rows])
-        direction = _by_chunk(binder, op.direction, op.weights.shape[0])[rows] if op.direction else None
+        direction = None if directions is None else directions[rows]
         return partial(_update, weights[rows], velocity[rows], gradients[rows], direction, tables, step, options)
 
     return [binder.threads.parallel([[call_for(rows)] for rows in partition_rows(chunks, CHUNK)])]

@@ -9,6 +9,7 @@ from kilonet.config.recipe import Recipe
 from kilonet.config.resolving import Resolution
 from kilonet.config.sources import from_file
 from kilonet.formats.records import Record, read_records
+from kilonet.graph.ops import TOP_K
 from kilonet_workers.monitoring.insights import Insights
 from kilonet_workers.monitoring.report.charts import Points
 from kilonet_workers.monitoring.status import HEADINGS, Status, read_run_header
@@ -40,7 +41,7 @@ class Run:
     @property
     def has_top5(self) -> bool:
         """Whether top-5 accuracy means anything for this run. With five classes or fewer it is always 100%."""
-        return self.header.classes is None or self.header.classes > 5
+        return self.header.classes is None or self.header.classes > TOP_K
 
     @cached_property
     def recipe(self) -> Recipe:
