@@ -19,10 +19,11 @@ from kilonet.host.resources import core_count, usable_cores
 from kilonet_workers.data import cache, source
 from kilonet_workers.data.discovery import open_data_set, open_validation
 from tests.support import forms
-from tests.support.commands import assert_same_run, kilonet, records, refusal
+from tests.support.commands import assert_same_run, kilonet, records, refusal, success
 from tests.support.datasets import contents, copy_as_shards
 from tests.support.forms import TRAIN, WNIDS, write_files
 from tests.support.jobs import hooked_model
+from tests.support.writers import suspended_writers
 
 
 @pytest.fixture
@@ -148,6 +149,16 @@ def test_a_lock_that_is_never_released_only_delays_indexing(tmp_path, own_cache,
         assert contents(open_validation(tmp_path)) == wanted and index.exists()
 
 
+def test_what_a_killed_job_had_begun_goes_when_the_index_is_made_again(tmp_path, own_cache):
+    open_data_set(forms.lists(tmp_path))
+    cached = [path for path in own_cache.glob("indexes/*") if path.suffix != ".lock"]
+    assert {path.suffix for path in cached} == {".npz", ".json"}
+    for path in cached:
+        path.unlink()
+    with suspended_writers(*cached):
+        open_data_set(tmp_path)
+
+
 def test_without_a_cache_only_conversion_fails(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("KILONET_CACHE", str(tmp_path / "file/cache"))
@@ -165,6 +176,15 @@ def test_staged_shards_give_the_same_run_without_the_originals(train, data, run,
     assert "staged " in output and len(list(disk.glob("*/*.staged"))) == (place == "disk")
     assert all(0 <= record["data_wait"] <= 1 for record in records(run, "train")) and "data wait" in output
     assert_same_run(run, finished_run)
+
+
+def test_a_half_staged_copy_does_not_keep_its_room(train, data, tmp_path):
+    staging = *train, "--data", copy_as_shards(data, tmp_path / "shards"), "--stage", tmp_path / "disk"
+    success(*staging, "--stop-after", 1)
+    (staged,) = tmp_path.glob("disk/*/*.staged")
+    staged.unlink()
+    with suspended_writers(staged):
+        success(*staging, "--stop-after", 2)
 
 
 def test_loose_files_are_not_staged(train, run):

@@ -5,6 +5,7 @@ import io
 import json
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
@@ -14,11 +15,12 @@ from PIL import Image
 
 from kilonet import InputError
 from kilonet_workers.data.discovery import open_data_set
-from kilonet_workers.data.preparing import fetch
+from kilonet_workers.data.preparing import demo, fetch, pack
 from tests.support import forms
-from tests.support.commands import assert_same_run, command, kilonet, kilonet_json, refusal, refusal_by_process
+from tests.support.commands import assert_same_run, command, kilonet, kilonet_json, refusal, refusal_by_process, success
 from tests.support.datasets import contents, write_folders
 from tests.support.jobs import RunningJob, kill
+from tests.support.writers import suspended_writers
 
 
 @pytest.mark.slow
@@ -92,6 +94,34 @@ def test_a_killed_pack_resumes(tmp_path):
         job.end()
     kilonet(*packing)
     assert contents(open_data_set(tmp_path / "out").train) == contents(open_data_set(data).train)
+
+
+def test_a_resumed_pack_removes_what_was_begun_of_its_own_files_alone(data, packed, tmp_path):
+    out = shutil.copytree(packed, tmp_path / "out")
+    (download := out / ".imagenette2.tgz.partial").touch()
+    with suspended_writers(*(out / path.name for path in packed.iterdir())):
+        success("data", "pack", data, out, "--shard-images", 10)
+    assert list(out.glob(".*")) == [download]
+
+
+def test_of_two_packs_that_start_together_with_other_settings_the_slower_is_refused(data, tmp_path, monkeypatch):
+    packing, exclusive = ("data", "pack", data, tmp_path / "out"), pack.exclusive
+
+    def be_overtaken(path):
+        kilonet(*packing, "--resize", 8)
+        return exclusive(path)
+
+    monkeypatch.setattr(pack, "exclusive", be_overtaken)
+    assert "packed with resize 8, not None" in refusal(*packing)
+    assert json.loads((tmp_path / "out/pack.json").read_text())["resize"] == 8
+
+
+def test_demos_that_start_together_draw_their_images_once(tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(demo, "draw_jpeg", lambda shape, _: drawn.append(shape) or b"image")
+    with suspended_writers(tmp_path / "shapes-train-0001.tar"), ThreadPoolExecutor(2) as threads:
+        list(threads.map(demo.write_demo_data, [tmp_path, tmp_path]))
+    assert len(drawn) == 6000 and not list(tmp_path.glob(".*"))
 
 
 def test_a_pack_shrinks_large_images_and_keeps_the_rest(tmp_path):

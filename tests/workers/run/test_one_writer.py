@@ -23,6 +23,7 @@ from tests.support.commands import (
     success,
 )
 from tests.support.jobs import Gate, RunningJob, hooked_model
+from tests.support.writers import suspended_writers
 
 # Bodies for flock(): how a node-local lock behaves on a second node, and how a mount without locks answers.
 LOCKS = {"node-local": "return 0;", "failing": "errno = ENOSYS; return -1;"}
@@ -94,6 +95,20 @@ def test_an_old_job_never_writes_into_a_new_run_of_the_same_name(train, run, tmp
     assert files_of(run) == before
     if how == "mv":
         assert_same_run(old, finished_run)
+
+
+def test_a_new_job_removes_the_files_that_the_last_one_had_begun(train, run, finished_run):
+    success(*train, "--stop-after", 4)
+    begun = [
+        *("run.json", "run.state", "config.yaml", "metrics.jsonl"),
+        *("checkpoints/step-00000005.safetensors", "replay/step-00000005.safetensors"),
+        *("insights/history.jsonl", "insights/validation.json", "insights/batch.json"),
+    ]
+    (export := run / ".model.onnx.0123456789ab.partial").touch()
+    with suspended_writers(*(run / name for name in begun)):
+        success(*train)
+    assert list(run.rglob("*.partial")) == [export]
+    assert_same_run(run, finished_run)
 
 
 def test_removing_the_lock_file_costs_a_job_nothing(train, run, tmp_path, finished_run):

@@ -1,6 +1,8 @@
 """Atomic writes of kilonet's own files, and lists of class names."""
 
+import glob
 import os
+import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
@@ -14,6 +16,7 @@ from kilonet.host.text import numbered_lines, read_limited
 MAX_CLASSES = 1_000_000
 _MAX_NAMES_BYTES = 64 << 20
 PRIVATE_MODE = 0o600
+_UNFINISHED = "partial"
 
 Pieces = Sequence[bytes | memoryview]
 
@@ -28,29 +31,41 @@ def write_atomically(path: Path, *pieces: bytes | memoryview, private: bool = Fa
 def open_atomically(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
     """Opens a file that appears at `path` only when the block ends. Only its owner can read a `private` one.
 
-    It is flushed to disk and then renamed, so a crash leaves either the old file or the new one. This is for kilonet's
-    own files, which have one writer at a time. `Outputs` writes those that a user names.
+    It is flushed to disk and then renamed, so a crash leaves either the old file or the new one, and of several writers
+    the last to finish wins. A killed writer leaves a hidden file for `remove_unfinished`. This is for kilonet's own
+    files. `Outputs` writes those that a user names.
     """
-    temporary = path.parent / f".{path.name}.partial"
+    temporary = temporary_name(path, _UNFINISHED)
     with naming_write_errors(path):
-        temporary.unlink(missing_ok=True)  # what a killed writer left may have another mode
         with open(temporary, "xb", opener=partial(os.open, mode=PRIVATE_MODE if private else 0o666)) as file:
-
-            def is_still_ours() -> bool:
-                """A writer that was suspended for long may wake to find that another has replaced its file."""
-                return temporary.exists() and os.path.samestat(temporary.stat(), os.fstat(file.fileno()))
-
             try:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-                if not is_still_ours():
-                    raise StorageError(f"{path}: was removed or begun again by another process while being written")
-                temporary.replace(path)
+                try:
+                    temporary.replace(path)
+                except FileNotFoundError:
+                    raise StorageError(f"{path}: was removed by another process while being written") from None
             finally:
-                if is_still_ours():
-                    temporary.unlink()
+                temporary.unlink(missing_ok=True)
         flush_to_disk(path.parent)
+
+
+def remove_unfinished(folder: Path, *prefixes: str) -> None:
+    """Removes what `open_atomically` has not finished of the files whose names begin with any of the prefixes.
+
+    Call it on taking those files over. That frees the room that killed writers took, and a writer that was only
+    suspended gets a StorageError when it wakes, in place of replacing the new owner's file.
+    """
+    with naming_write_errors(folder):
+        for prefix in prefixes:
+            for unfinished in folder.glob(f".{glob.escape(prefix)}*.{_UNFINISHED}"):
+                unfinished.unlink(missing_ok=True)
+
+
+def temporary_name(target: Path, purpose: str) -> Path:
+    """A hidden name beside the target that no other writer has."""
+    return target.with_name(f".{target.name[:40]}.{secrets.token_hex(6)}.{purpose}")
 
 
 @contextmanager

@@ -2,14 +2,13 @@
 
 import fcntl
 import os
-import secrets
 import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from kilonet.errors import InputError
-from kilonet.formats.files import Pieces, flush_to_disk, is_stream, naming_write_errors
+from kilonet.formats.files import Pieces, flush_to_disk, is_stream, naming_write_errors, temporary_name
 from kilonet.formats.runs import is_file_of_run
 
 # Tells whether an existing file is an earlier output of the kind being written, which may then be replaced.
@@ -87,16 +86,11 @@ def _target(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 
-def _temporary_name(target: Path, purpose: str) -> Path:
-    """A hidden name beside the target that no other writer has."""
-    return target.with_name(f".{target.name[:40]}.{secrets.token_hex(6)}.{purpose}")
-
-
 @contextmanager
 def _staged(path: Path, pieces: Pieces) -> Iterator[Path]:
     """Writes the content to a temporary file with the target's owner and mode, and yields its path."""
     target = _target(path)
-    temporary = _temporary_name(target, "partial")
+    temporary = temporary_name(target, "partial")
     try:
         with naming_write_errors(path), temporary.open("xb") as file:
             if target.exists():
@@ -128,7 +122,7 @@ def _move_into_place(staged: Mapping[Path, Path | None]) -> None:
     """
     targets = {path: _target(path) for path in staged}
     replaced: Sequence[Path] = [path for path in staged if len(staged) > 1 and targets[path].exists()]
-    aside = {path: _temporary_name(targets[path], "old") for path in replaced}
+    aside = {path: temporary_name(targets[path], "old") for path in replaced}
     with ExitStack() as rollback:
         for path, old in aside.items():
             with naming_write_errors(path):

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 from rich.filesize import decimal
 
 from kilonet.errors import InputError
-from kilonet.formats.files import PRIVATE_MODE, open_atomically, write_atomically
+from kilonet.formats.files import PRIVATE_MODE, open_atomically, remove_unfinished, write_atomically
 from kilonet.graph.tensor import ceil_div
 from kilonet.host.cache import CACHE_VARIABLE, build_lock, cache_folder
 from kilonet.host.storage_faults import StorageError, raise_if_transient
@@ -73,6 +73,7 @@ def cached_index(key: object, build: Callable[[WatchedFiles], Split], *, rebuild
         watch.add(*loose_files, *(archive.path for archive in split.archives))
         split = _with_stamps(split if split.content_digest else with_digests(split), watch.stamps)
         try:
+            remove_unfinished(path.parent, path.name)
             write_index(path, split, [watch.stamps, _provenance_to_json(split.provenance)])
         except StorageError:
             pass  # a process that does not share the lock is writing the same index
@@ -93,9 +94,10 @@ def cached_value(key: object, build: Callable[[WatchedFiles], Any], *, rebuild: 
         if not rebuild and _are_current(stamps):
             return value
     content = json.dumps([build(watch := WatchedFiles()), watch.stamps])
-    # No lock is needed: of several writers the last one wins, and a reader takes a partial file for a missing one.
+    # No lock is needed: of several writers the last one wins.
     with suppress(InputError, OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
+        remove_unfinished(path.parent, path.name)
         write_atomically(path, content.encode())
     return json.loads(content)[0]
 

@@ -14,7 +14,7 @@ from typing import BinaryIO
 from rich.filesize import decimal
 
 from kilonet.errors import InputError
-from kilonet.formats.files import open_atomically
+from kilonet.formats.files import open_atomically, remove_unfinished
 from kilonet.host.progress import progress
 from kilonet.host.resources import available_bytes
 from kilonet_workers.data.cache import exclusive
@@ -79,9 +79,10 @@ def _copy_to_disk(stamps: Mapping[str, Stamp], size_bytes: int, folder: Path) ->
     if user_folder.lstat().st_uid != os.getuid():
         raise InputError(f"--stage {folder}: {user_folder} belongs to another user")
     target = user_folder / f"{hashlib.sha256(ascii(stamps).encode()).hexdigest()[:16]}.staged"
-    # Not flock: the folder may be one that nodes share, and two writers at once would fail each other's jobs.
+    # Not flock: the folder may be one that nodes share, and one job would remove the copy that another is making.
     with exclusive(target):
         if not target.exists() or target.stat().st_size != size_bytes:
+            remove_unfinished(user_folder, target.name)
             with open_atomically(target, private=True) as file:
                 _check_room(size_bytes, shutil.disk_usage(folder).free, str(folder))
                 _concatenate(stamps, size_bytes, file)

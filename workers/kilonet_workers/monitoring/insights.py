@@ -13,6 +13,7 @@ from typing import Annotated, Literal, TypeVar
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
+from kilonet.formats.files import remove_unfinished
 from kilonet.formats.imagenet import short_name
 from kilonet.graph.ops import apply_mixup
 from kilonet.host.storage_faults import StorageError
@@ -26,6 +27,7 @@ from kilonet_workers.run.directory import RunDirectory
 
 INSIGHTS_OUTPUT = "notes for the report"
 
+_VALIDATION_FILE, _BATCH_FILE = "validation.json", "batch.json"
 _PICTURES = 16
 _PAIRS = 20
 
@@ -84,10 +86,10 @@ class Insights:
                 yield from (moment for line in lines if (moment := _parsed(Moment, line)))
 
     def validation(self) -> Validation | None:
-        return self._read("validation.json", Validation)
+        return self._read(_VALIDATION_FILE, Validation)
 
     def batch(self) -> Augmented | None:
-        return self._read("batch.json", Augmented)
+        return self._read(_BATCH_FILE, Augmented)
 
     def _read(self, name: str, kind: type[Note]) -> Note | None:
         path: Path = self._folder / name
@@ -108,6 +110,7 @@ class InsightWriter(Insights, callbacks.Callback):
         self._plan = plan
         with self._run.writing(self._folder):
             self._folder.mkdir(exist_ok=True)
+            remove_unfinished(self._folder, self._history.name, _VALIDATION_FILE, _BATCH_FILE)
         kept = (f"{moment.model_dump_json()}\n" for moment in self.history() if moment.step < plan.steps.start)
         self._run.publish(self._history, "".join(kept).encode())
 
@@ -132,7 +135,7 @@ class InsightWriter(Insights, callbacks.Callback):
             own, partner = (_storable(short_name(names[batch.labels[index]])) for index in (row, row - 1))
             captions = [own] if share == 1 else [f"{share:.0%} {own}", f"{1 - share:.0%} {partner}"]
             pictures.append(Picture(jpeg=thumbnails.of_pixels(images[row]), captions=captions))
-        self._write("batch.json", Augmented(step=step, pictures=pictures))
+        self._write(_BATCH_FILE, Augmented(step=step, pictures=pictures))
 
     def on_validation(self, validation: callbacks.Validation) -> None:
         step, predictions = validation.step, validation.predictions
@@ -152,7 +155,7 @@ class InsightWriter(Insights, callbacks.Callback):
                 mistakes.append(Picture(jpeg=jpeg, captions=captions, file=_storable(str(location))))
         classes = [row for row in zip(names, counts, hits, strict=True) if row[1]]
         confusions = [(names[label], names[other], count) for (label, other), count in pairs]
-        self._write("validation.json", Validation(step=step, classes=classes, confusions=confusions, mistakes=mistakes))
+        self._write(_VALIDATION_FILE, Validation(step=step, classes=classes, confusions=confusions, mistakes=mistakes))
         self._run.append(self._history, Moment(step=step, validation_s=round(validation.seconds, 3)).model_dump_json())
 
     def _write(self, name: str, note: _Note) -> None:

@@ -15,7 +15,13 @@ import yaml
 from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError
 from kilonet.formats import migrations
-from kilonet.formats.files import flush_to_disk, naming_write_errors, open_atomically, write_atomically
+from kilonet.formats.files import (
+    flush_to_disk,
+    naming_write_errors,
+    open_atomically,
+    remove_unfinished,
+    write_atomically,
+)
 from kilonet.formats.records import read_records
 from kilonet.formats.runs import checkpoint_name
 from kilonet.formats.snapshot import Snapshot, write_checkpoint
@@ -145,10 +151,11 @@ class ClaimedRun(RunDirectory):
         for folder in (self.checkpoint_folder, self.replay_folder):
             with self.writing(folder):
                 folder.mkdir(exist_ok=True)
-                for unfinished in folder.glob(".step-*.partial"):
-                    unfinished.unlink()
+                remove_unfinished(folder, "step-")
                 tempfile.TemporaryFile(dir=folder).close()  # better to fail now than at the first save
         with self.writing(self.path):
+            replaced = self._info_path, self._state_path, self._metrics_path, self._config_path
+            remove_unfinished(self.path, *(path.name for path in replaced))
             self._step_path.unlink(missing_ok=True)
             # Before run.json names this job, so that an earlier job's final state is never taken for this one's.
             self.set_state(State.RUNNING)

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from kilonet.errors import InputError
-from kilonet.formats.files import write_atomically
+from kilonet.formats.files import naming_write_errors, remove_unfinished, write_atomically
 from kilonet.images.shapes import SHAPES, draw_jpeg
+from kilonet_workers.data.cache import exclusive
 from kilonet_workers.data.forms.scan import CLASS_LIST
 from kilonet_workers.data.forms.shards import write_shard
 
@@ -27,17 +28,21 @@ def check_demo_folder(out: Path) -> None:
 
 
 def write_demo_data(root: Path) -> None:
-    """Writes the demo's data, unless it is already there. The class list comes last, and marks it as complete.
-
-    Each shard has its own seed, so the validation images differ from the training images.
-    """
+    """Writes the demo's data, unless it is already there. The class list comes last, and marks it as complete."""
     if (root / CLASS_LIST).exists():
         return
-    logger.info(f"drawing {sum(_SHARDS.values()) * _IMAGES_PER_SHARD:,} images of {len(SHAPES)} shapes into {root}")
-    try:
+    with naming_write_errors(root):
         root.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"{root}: cannot be written: {error.strerror}") from None
+    # A second demo must not write the shards again while the first is already training on them.
+    with exclusive(root / ".demo"):
+        if not (root / CLASS_LIST).exists():
+            remove_unfinished(root, *_FILES, CLASS_LIST)
+            _draw_shards(root)
+
+
+def _draw_shards(root: Path) -> None:
+    """Each shard has its own seed, so the validation images differ from the training images."""
+    logger.info(f"drawing {sum(_SHARDS.values()) * _IMAGES_PER_SHARD:,} images of {len(SHAPES)} shapes into {root}")
     names = list(SHAPES)
     for seed, shard in enumerate(_FILES):
         generator = np.random.default_rng(seed)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kilonet.errors import InputError
-from kilonet.formats.files import encoded_class_names, write_atomically
+from kilonet.formats.files import encoded_class_names, naming_write_errors, remove_unfinished, write_atomically
 from kilonet.formats.migrations import PACK_VERSION, NewerFormatError, current_pack
 from kilonet.graph.rng import Purpose, sample_keys
 from kilonet.graph.tensor import HostArray, ceil_div
@@ -37,6 +37,7 @@ logger = logging.getLogger(__name__)
 
 # As timm and Hugging Face name the splits.
 _SHARD_SPLIT_NAMES = {"train": "train", "val": "validation"}
+_SHARD_PREFIX, _INFO_FILE = "images-", "_info.json"
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,10 @@ def pack(job: Job, splits: Mapping[str, Split], out: Path, settings: Settings, p
     by_name = {_SHARD_SPLIT_NAMES[name]: split for name, split in splits.items()}
     shards = {split_name: _plan(split_name, split, out, settings.shard_images) for split_name, split in by_name.items()}
     all_shards = list(chain.from_iterable(shards.values()))
-    settings = job.on_first(lambda: _begin(out, by_name, settings))
+    job.on_first(lambda: _check(out, by_name, settings))  # before the lease creates anything in `out`
     # A second job waits here, and then finds nothing left to do. Not flock, as that job may be on other nodes.
     with exclusive(out / ".pack") if job.is_first else nullcontext():
+        settings = job.on_first(lambda: _begin(out, by_name, settings))
         missing = job.on_first(lambda: [number for number, shard in enumerate(all_shards) if not shard.path.exists()])
         if job.is_first and 0 < len(missing) < len(all_shards):
             logger.info(f"resuming: {len(all_shards) - len(missing)} of {len(all_shards)} shards are there already")
@@ -80,16 +82,19 @@ def _plan(split_name: str, split: Split, out: Path, shard_images: int) -> list[_
     count = ceil_div(len(split), shard_images)
     digits = max(len(str(count - 1)), 4)
     pieces = enumerate(np.array_split(order, count))
-    return [_Shard(out / f"images-{split_name}-{number:0{digits}d}.tar", split, indices) for number, indices in pieces]
+    stem = f"{_SHARD_PREFIX}{split_name}"
+    return [_Shard(out / f"{stem}-{number:0{digits}d}.tar", split, indices) for number, indices in pieces]
 
 
-def _begin(out: Path, splits: Mapping[str, Split], settings: Settings) -> Settings:
-    """Writes pack.json for a new pack, or checks that it matches when resuming. Returns the completed settings."""
+def _check(out: Path, splits: Mapping[str, Split], settings: Settings) -> Settings:
+    """Refuses an `out` that is neither empty nor a pack of the same images and settings. Returns those, completed."""
+    # The folder is listed first, because a job that is starting here writes pack.json before any other file.
+    is_occupied = out.exists() and (not out.is_dir() or on_disk(out).listing())
     earlier = _stored_plan(out / PLAN_FILE)
     settings = replace(settings, decoding=settings.decoding or earlier.get("decoding", "viewer"))
-    plan = {**asdict(settings), "sources": {split_name: split.digests for split_name, split in splits.items()}}
     encoded_class_names(next(iter(splits.values())).classes.names, out / CLASS_LIST)  # refuses them before the work
     if earlier:
+        plan = _plan_to_store(splits, settings)
         if key := next((key for key in plan if earlier.get(key) != plan[key]), None):
             change = "other images" if key == "sources" else f"{key} {earlier.get(key)}, not {plan[key]}"
             raise InputError(f"{out}: was packed with {change}; choose another folder, or remove this one")
@@ -97,14 +102,26 @@ def _begin(out: Path, splits: Mapping[str, Split], settings: Settings) -> Settin
     for split in splits.values():
         if out.resolve().is_relative_to(Path(split.source).resolve()) and not split.archives:
             raise InputError(f"{out}: lies inside {split.source}, where it would count as a class; choose another")
-    if out.exists() and (not out.is_dir() or on_disk(out).listing()):
+    if is_occupied:
         raise InputError(f"{out}: is not an empty folder, nor a pack to resume; choose another")
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"{out}: cannot be written: {error.strerror}") from None
-    write_atomically(out / PLAN_FILE, json.dumps({"format_version": PACK_VERSION} | plan).encode() + b"\n")
     return settings
+
+
+def _begin(out: Path, splits: Mapping[str, Split], settings: Settings) -> Settings:
+    """Writes pack.json for a new pack, and returns the completed settings. The caller holds the lease."""
+    settings = _check(out, splits, settings)  # again, as another job may have had the lease first
+    indexes = (index_path(out, split_name).name for split_name in splits)
+    remove_unfinished(out, PLAN_FILE, _SHARD_PREFIX, _INFO_FILE, CLASS_LIST, *indexes)
+    if not (out / PLAN_FILE).exists():
+        with naming_write_errors(out):
+            out.mkdir(parents=True, exist_ok=True)
+        plan = {"format_version": PACK_VERSION} | _plan_to_store(splits, settings)
+        write_atomically(out / PLAN_FILE, json.dumps(plan).encode() + b"\n")
+    return settings
+
+
+def _plan_to_store(splits: Mapping[str, Split], settings: Settings) -> dict[str, Any]:
+    return {**asdict(settings), "sources": {split_name: split.digests for split_name, split in splits.items()}}
 
 
 def _stored_plan(path: Path) -> dict[str, Any]:
@@ -147,7 +164,7 @@ def _finish(out: Path, shards: Mapping[str, Sequence[_Shard]], rewrite: bool) ->
         }
         for split_name, split_shards in shards.items()
     }
-    write_atomically(out / "_info.json", json.dumps({"splits": described}, indent=1).encode() + b"\n")
+    write_atomically(out / _INFO_FILE, json.dumps({"splits": described}, indent=1).encode() + b"\n")
     if names := next(iter(shards.values()))[0].split.classes.names:
         write_atomically(out / CLASS_LIST, encoded_class_names(names, out / CLASS_LIST))
     for split_name, split_shards in shards.items():
