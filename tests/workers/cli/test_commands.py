@@ -119,3 +119,9 @@ def test_doctor_names_what_it_finds_and_how_to_get_the_rest():
     rows = {line.split()[0]: line for line in output.splitlines() if not line.startswith(" ")}
     assert "MPICH" in rows["MPI"] and "NVRTC 1" in rows["CUDA"] and " 2." in rows["NCCL"]
     assert "not found" in rows["GPU"] and "not found" in rows["g++"] and "apt install g++" in output
+
+
+@pytest.mark.parametrize("name", [("summary",), ("bench", "step")])
+def test_a_run_in_place_of_a_recipe_is_pointed_to_its_own(finished_run, tmp_path, name):
+    assert refusal(*name, tmp_path).endswith("is a folder, where a recipe is needed; name a file")
+    assert refusal(*name, finished_run).endswith(f"; give {finished_run / 'config.yaml'}")

@@ -102,6 +102,10 @@ def _recipe_sources(name: str) -> list[Source]:
     if not path.exists():
         hint = "" if _looks_like_path(name) else f"; {suggestion(name, {*shipped_recipes(), *model_names()})}"
         raise InputError(f"{name}: no such recipe, model or file{hint}")
+    if path.is_dir():
+        stored = path / "config.yaml"
+        remedy = f"give {stored}" if stored.is_file() else "name a file"
+        raise InputError(f"{name}: is a folder, where a recipe is needed; {remedy}")
     if path.suffix.lower() == ".py":
         return as_model
     document = read_document(path)
