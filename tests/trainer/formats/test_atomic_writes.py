@@ -59,3 +59,10 @@ def test_taking_files_over_shuts_out_their_writers_and_no_others(tmp_path):
         write_atomically(taken, b"the new owner's")
         other.write(b"kept")
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"a": b"kept", "[ab]-1": b"the new owner's"}
+
+
+def test_the_longest_name_can_be_written_and_taken_over(tmp_path):
+    with suspended_writers(path := tmp_path / ("n" * 255)):
+        remove_unfinished(tmp_path, path.name)
+        write_atomically(path, b"new")
+    assert path.read_bytes() == b"new"

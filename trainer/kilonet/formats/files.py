@@ -17,6 +17,7 @@ MAX_CLASSES = 1_000_000
 _MAX_NAMES_BYTES = 64 << 20
 PRIVATE_MODE = 0o600
 _UNFINISHED = "partial"
+_NAME_KEPT = 40  # characters of a name in its temporary one, which must stay within the file system's limit
 
 Pieces = Sequence[bytes | memoryview]
 
@@ -59,13 +60,13 @@ def remove_unfinished(folder: Path, *prefixes: str) -> None:
     """
     with naming_write_errors(folder):
         for prefix in prefixes:
-            for unfinished in folder.glob(f".{glob.escape(prefix)}*.{_UNFINISHED}"):
+            for unfinished in folder.glob(f".{glob.escape(prefix[:_NAME_KEPT])}*.{_UNFINISHED}"):
                 unfinished.unlink(missing_ok=True)
 
 
 def temporary_name(target: Path, purpose: str) -> Path:
     """A hidden name beside the target that no other writer has."""
-    return target.with_name(f".{target.name[:40]}.{secrets.token_hex(6)}.{purpose}")
+    return target.with_name(f".{target.name[:_NAME_KEPT]}.{secrets.token_hex(6)}.{purpose}")
 
 
 @contextmanager
