@@ -1,6 +1,5 @@
 """Atomic writes of kilonet's own files, and lists of class names."""
 
-import glob
 import os
 import secrets
 from collections.abc import Iterator, Sequence
@@ -58,9 +57,10 @@ def remove_unfinished(folder: Path, *prefixes: str) -> None:
     Call it on taking those files over. That frees the room that killed writers took, and a writer that was only
     suspended gets a StorageError when it wakes, in place of replacing the new owner's file.
     """
+    hidden_prefixes = tuple(f".{prefix[:_NAME_KEPT]}" for prefix in prefixes)
     with naming_write_errors(folder):
-        for prefix in prefixes:
-            for unfinished in folder.glob(f".{glob.escape(prefix[:_NAME_KEPT])}*.{_UNFINISHED}"):
+        for unfinished in folder.glob(f".*.{_UNFINISHED}"):
+            if unfinished.name.startswith(hidden_prefixes):
                 unfinished.unlink(missing_ok=True)
 
 
