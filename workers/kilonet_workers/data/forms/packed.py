@@ -13,6 +13,7 @@ from kilonet_workers.data.location import Location, stamp_of
 from kilonet_workers.data.split import Archive, Provenance, Split
 
 PLAN_FILE = "pack.json"
+INFO_FILE = "_info.json"
 
 
 def index_path(folder: Path, split_name: str) -> Path:
@@ -48,7 +49,7 @@ def open_packed(shards: Sequence[Entry], sidecars: Sequence[Entry]) -> Split | N
         raise InputError(
             f"{min(added)}: is not part of this pack. Move it away, or remove {PLAN_FILE} to read all shards"
         )
-    files = [*paths, *(str(folder / name) for name in (path.name, PLAN_FILE, CLASS_LIST, "_info.json"))]
+    files = [*paths, *(str(folder / name) for name in (path.name, PLAN_FILE, CLASS_LIST, INFO_FILE))]
     archives = tuple(Archive(shard, shard) for shard in paths)
     provenance = Provenance(labels=str(path), files=files)
     stamps = {shard: stamp_of(Path(shard).stat()) for shard in paths}

@@ -25,7 +25,7 @@ from kilonet_workers.data.builder import with_digests
 from kilonet_workers.data.cache import exclusive
 from kilonet_workers.data.forms.archives import members_of
 from kilonet_workers.data.forms.entries import on_disk
-from kilonet_workers.data.forms.packed import PLAN_FILE, index_path, write_pack_index
+from kilonet_workers.data.forms.packed import INFO_FILE, PLAN_FILE, index_path, write_pack_index
 from kilonet_workers.data.forms.scan import CLASS_LIST
 from kilonet_workers.data.forms.shards import write_shard
 from kilonet_workers.data.loading.pool import Pool
@@ -37,7 +37,7 @@ logger = logging.getLogger(__name__)
 
 # As timm and Hugging Face name the splits.
 _SHARD_SPLIT_NAMES = {"train": "train", "val": "validation"}
-_SHARD_PREFIX, _INFO_FILE = "images-", "_info.json"
+_SHARD_PREFIX = "images-"
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def _begin(out: Path, splits: Mapping[str, Split], settings: Settings) -> Settin
     """Writes pack.json for a new pack, and returns the completed settings. The caller holds the lease."""
     settings = _check(out, splits, settings)  # again, as another job may have had the lease first
     indexes = (index_path(out, split_name).name for split_name in splits)
-    remove_unfinished(out, PLAN_FILE, _SHARD_PREFIX, _INFO_FILE, CLASS_LIST, *indexes)
+    remove_unfinished(out, PLAN_FILE, _SHARD_PREFIX, INFO_FILE, CLASS_LIST, *indexes)
     if not (out / PLAN_FILE).exists():
         with naming_write_errors(out):
             out.mkdir(parents=True, exist_ok=True)
@@ -164,7 +164,7 @@ def _finish(out: Path, shards: Mapping[str, Sequence[_Shard]], rewrite: bool) ->
         }
         for split_name, split_shards in shards.items()
     }
-    write_atomically(out / _INFO_FILE, json.dumps({"splits": described}, indent=1).encode() + b"\n")
+    write_atomically(out / INFO_FILE, json.dumps({"splits": described}, indent=1).encode() + b"\n")
     if names := next(iter(shards.values()))[0].split.classes.names:
         write_atomically(out / CLASS_LIST, encoded_class_names(names, out / CLASS_LIST))
     for split_name, split_shards in shards.items():
