@@ -150,6 +150,21 @@ def test_overrides_take_darknets_keys_and_ours(read):
     assert lasts == [18, 8, 7]
 
 
+def test_a_sections_override_goes_to_the_cfg_that_gives_the_layers(read, tmp_path):
+    (other := tmp_path / "other.cfg").write_text(NET + "[conv]\nfilters=2\n[avg]\n[soft]")
+    assert read(TINY_CFG, f"model={other}", "conv.filters=5").layers[0].filters == 5
+    with pytest.raises(InputError, match=r"other\.cfg has no \[conv\] that sets size"):
+        read(TINY_CFG, f"model={other}", "conv.size=1")
+
+
+@pytest.mark.parametrize("model", ["resnet18", "alexnet", "[{type: avgpool}]"])
+def test_a_sections_override_is_refused_for_layers_that_are_not_a_cfgs(read, model):
+    read(TINY_CFG)
+    for recipe in (str(read.path), "demo"):
+        with pytest.raises(InputError, match=r"conv\.filters: changes a section of a cfg, and .* has none"):
+            load_blueprint(recipe, [f"model={model}", "conv.filters=5"])
+
+
 def test_label_smoothing_gives_darknets_targets(read):
     read(NET + "batch=2\nlabel_smooth_eps=.3\n[conn]\noutput=4\nactivation=linear\n[soft]")
     model, x = kilonet.load(read.path, device="cpu"), np.random.default_rng(0).random((2, 3, 8, 8))

@@ -101,9 +101,9 @@ def test_shapes_and_file_sizes_of_pjreddies_cfgs(tmp_path):
         outputs = network.trace(2, training=True).layer_outputs.values()
         found = [(layer.type, [y.shape[3], *y.shape[1:3]]) for layer, y in zip(network.layers, outputs, strict=True)]
         assert found == [(layer["type"], [*layer["shape"], 1, 1][:3]) for layer in wanted["layers"]], name
-        assert whole_bytes(tmp_path / "empty.weights", network, blueprint.cfg.file_keys) == wanted["weights_bytes"], (
-            name
-        )
+        assert (
+            whole_bytes(tmp_path / "empty.weights", network, blueprint.definition.file_keys) == wanted["weights_bytes"]
+        ), name
 
 
 def test_alexeyabs_cfgs_load_and_say_what_is_not_applied():

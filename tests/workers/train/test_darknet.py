@@ -1,5 +1,7 @@
 """A Darknet project through the commands."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -84,6 +86,17 @@ def test_a_partial_file_and_a_cfg_for_other_classes(project, tmp_path, run):
     assert (
         "leaves out layers.3," in done.stdout and "has 10 outputs, so its classifier gets the data's 3" in done.stdout
     )
+
+
+def test_the_log_says_that_a_run_is_limited_only_if_its_recipe_asked_for_no_limit(project, tmp_path):
+    def log(recipe):
+        out = tmp_path / Path(recipe).stem
+        return kilonet("train", recipe, *TRAIN[2:], "--out", out, "--stop-after", 1, cwd=project).stdout
+
+    (endless := tmp_path / "endless.cfg").write_text(TINY_CFG.replace("max_batches=18", ""))
+    assert "endless.cfg sets no max_batches, so the run ends after 90 epochs" in log(endless)
+    (recipe := tmp_path / "layers.yaml").write_text(f"model: {project / 'cfg/tiny.cfg'}\nbatch: 12\nimage_size: 16")
+    assert "sets no max_batches" not in log(recipe)
 
 
 def test_a_misspelt_key_is_refused_before_anything_is_written(project, tmp_path, run):

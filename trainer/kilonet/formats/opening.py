@@ -46,7 +46,7 @@ def open_snapshot(
             snapshot = _with_other_weights(snapshot, read_pretrained(weights, which), classes)
     elif weights is not None:
         blueprint = load_blueprint(model)
-        raise_problems(blueprint.file_problems, RecipeUse.PREDICT)
+        raise_problems(blueprint.definition.problems, RecipeUse.PREDICT)
         pretrained = read_pretrained(weights, which, blueprint, classes)
         snapshot = _with_weights(blueprint, pretrained, classes, may_be_untrained)
     elif may_be_untrained and which == Which.LATEST:

@@ -8,9 +8,9 @@ from kilonet.config.choices import NAMED_STATISTICS_DECAYS
 from kilonet.config.recipe import Recipe
 from kilonet.config.resolving import Resolution
 from kilonet.config.section import InactiveKey
-from kilonet.darknet.cfg.parser import Cfg
 from kilonet.errors import RecipeProblem, RecipeUse, raise_problems
 from kilonet.layers import BatchNorm, Connected, Convolution, Layer
+from kilonet.layers.layer_list import LayerList
 from kilonet.layers.network import Network, classifier_index
 from kilonet.models.modifiers import modified
 
@@ -27,24 +27,22 @@ class Blueprint:
 
     recipe: Recipe
     resolution: Resolution
-    layers: tuple[Layer, ...]
+    definition: LayerList
     source: str  # what messages call the model
-    cfg: Cfg | None = None  # the parsed file, if the model is a cfg
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return self.definition.layers
 
     @cached_property
     def own_classes(self) -> int | None:
         """The number of outputs that the model's file fixes, as a cfg does. None if it takes any."""
-        return self._network(self.layers, 1).output_size() if self.cfg else None
-
-    @property
-    def file_problems(self) -> list[RecipeProblem]:
-        """The problems that were found in parsing the model's file."""
-        return self.cfg.problems if self.cfg else []
+        return self._network(self.layers, 1).output_size() if self.definition.fixes_class_count else None
 
     @property
     def problems(self) -> list[RecipeProblem]:
         """The problems in the model's file, and the user's keys that have no effect."""
-        return [*self.file_problems, *self.resolution.problems(self._inactive_keys())]
+        return [*self.definition.problems, *self.resolution.problems(self._inactive_keys())]
 
     def check(self, use: RecipeUse) -> None:
         """Raises InputError if something that the user set rules out that use, or cannot have its effect."""
@@ -62,7 +60,7 @@ class Blueprint:
         return self._network(layers, classes)
 
     def _network(self, layers: tuple[Layer, ...], classes: int) -> Network:
-        locations = self.cfg.locations if self.cfg else ()
+        locations = self.definition.locations
         return Network(self.source, layers, classes, self.recipe.preprocessing, self.recipe.freeze, locations)
 
     def _inactive_keys(self) -> Iterator[InactiveKey]:

@@ -13,6 +13,7 @@ from kilonet.darknet.cfg.net import read_cfg_as_recipe
 from kilonet.darknet.cfg.parser import is_cfg, is_layer_override, read_cfg
 from kilonet.errors import InputError, suggestion
 from kilonet.layers import Layer
+from kilonet.layers.layer_list import LayerList
 from kilonet.models.blueprint import Blueprint
 from kilonet.models.definitions import parse_layers, run_python_file
 from kilonet.models.resnet import RESNETS, resnet
@@ -32,12 +33,7 @@ def load_blueprint(name: str, overrides: Sequence[str] = ()) -> Blueprint:
     pairs = [(key, text) for key, text in pairs if key not in layer_overrides]
     if is_cfg(name):
         return _from_cfg(name, pairs, layer_overrides)
-    blueprint = _with_model(Resolution(name, [*_recipe_sources(name), from_command_line(pairs)]), layer_overrides)
-    if layer_overrides and not blueprint.cfg:
-        raise InputError(
-            f"command line: {next(iter(layer_overrides))}: changes a section of a cfg, and {name} has none"
-        )
-    return blueprint
+    return _with_model(Resolution(name, [*_recipe_sources(name), from_command_line(pairs)]), layer_overrides)
 
 
 def blueprint_of(resolution: Resolution, *known: Blueprint) -> Blueprint:
@@ -62,13 +58,14 @@ def with_source(blueprint: Blueprint, *added: Source, steps_per_epoch: int | Non
 
 
 def _from_cfg(name: str, overrides: list[tuple[str, str]], layer_overrides: Mapping[str, str]) -> Blueprint:
-    cfg, net = read_cfg_as_recipe(name, overrides, layer_overrides)
+    has_other_model = "model" in dict(overrides)  # the cfg then gives only its [net] section
+    cfg, net = read_cfg_as_recipe(name, overrides, {} if has_other_model else layer_overrides)
 
     def resolved() -> Blueprint:
         resolution = Resolution(name, net.sources())
-        if "model" in dict(overrides):
-            return _with_model(resolution, {})
-        return Blueprint(resolution.recipe, resolution, cfg.layers, name, cfg)
+        if has_other_model:
+            return _with_model(resolution, layer_overrides)
+        return Blueprint(resolution.recipe, resolution, cfg, name)
 
     if net.needs_class_count:
         net.set_class_count(resolved().own_classes)
@@ -77,21 +74,24 @@ def _from_cfg(name: str, overrides: list[tuple[str, str]], layer_overrides: Mapp
 
 def _with_model(resolution: Resolution, layer_overrides: Mapping[str, str]) -> Blueprint:
     """Reads the layers that the recipe's `model` key lists or names."""
-    recipe, document = resolution.recipe, resolution.document
-    if isinstance(recipe.model, list):
-        return Blueprint(recipe, resolution, parse_layers(document, recipe.model, ("model",)), resolution.name)
-    model = recipe.model
-    if model in RESNETS:
-        return Blueprint(recipe, resolution, tuple(resnet(model)), model)
-    path = shipped_models().get(model)
-    if path is None:
-        path = _model_file(document, model, resolution.settings["model"].source.folder)
-        # The resolved recipe must find the file from wherever it is saved.
-        recipe = recipe.model_copy(update={"model": str(path.resolve())})
-    if is_cfg(path):
-        cfg = read_cfg(path, layer_overrides)
-        return Blueprint(recipe, resolution, cfg.layers, model, cfg)
-    return Blueprint(recipe, resolution, _read_layers(path), model)
+    recipe, document, model = resolution.recipe, resolution.document, resolution.recipe.model
+    if isinstance(model, list):
+        source, layers = resolution.name, parse_layers(document, model, ("model",))
+    elif model in RESNETS:
+        source, layers = model, tuple(resnet(model))
+    else:
+        path = shipped_models().get(model)
+        if path is None:
+            path = _model_file(document, model, resolution.settings["model"].source.folder)
+            # The resolved recipe must find the file from wherever it is saved.
+            recipe = recipe.model_copy(update={"model": str(path.resolve())})
+        if is_cfg(path):
+            return Blueprint(recipe, resolution, read_cfg(path, layer_overrides), model)
+        source, layers = model, _read_layers(path)
+    if layer_overrides:
+        key = next(iter(layer_overrides))
+        raise InputError(f"command line: {key}: changes a section of a cfg, and {source} has none")
+    return Blueprint(recipe, resolution, LayerList(layers), source)
 
 
 def _recipe_sources(name: str) -> list[Source]:

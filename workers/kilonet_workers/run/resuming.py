@@ -20,6 +20,7 @@ from kilonet.formats.records import records_of, validations_at
 from kilonet.formats.runs import checkpoint_name, checkpoints_in, first_intact
 from kilonet.formats.snapshot import DamagedFileError, Snapshot, read_checkpoint
 from kilonet.host.storage_faults import is_transient
+from kilonet.layers.layer_list import LayerList
 from kilonet.models.blueprint import Blueprint
 from kilonet.models.lookup import blueprint_of
 from kilonet.models.modifiers import MODIFYING_KEYS
@@ -41,7 +42,8 @@ def stored_blueprint(
     reusable = [requested] if requested else []
     if all(getattr(resolution.recipe, key) == getattr(stored.recipe, key) for key in MODIFYING_KEYS):
         stored_resolution = Resolution(origin, [stored_source])
-        reusable.append(Blueprint(stored.recipe, stored_resolution, stored.network.layers, stored.network.source))
+        definition = LayerList(stored.network.layers)
+        reusable.append(Blueprint(stored.recipe, stored_resolution, definition, stored.network.source))
     return blueprint_of(resolution, *reusable)
 
 

@@ -106,7 +106,7 @@ class StartingPoint:
             feature_network(new.network)  # refuses a network whose classifier cannot be fitted
         began = FirstCommand(blueprint.resolution.shipped_name, absolute_name(self.init), absolute_name(self.parent))
         info = RunInfo(first_step=snapshot.step, began=began, validation_set=new.data.validation_digest)
-        all_notes = *_cfg_notes(blueprint, new), *notes, *weights_notes
+        all_notes = *_departure_notes(blueprint, new), *notes, *weights_notes
         return Start(snapshot, info, needs_fitting=needs_fitting, notes=all_notes)
 
     def _with_weights(self, new: Snapshot, given: Pretrained | None) -> tuple[Snapshot, list[str]]:
@@ -164,10 +164,10 @@ def _describe_run(blueprint: Blueprint, data: DataSet, backend: Backend[Any] | N
     return blueprint, new
 
 
-def _cfg_notes(blueprint: Blueprint, new: Snapshot) -> Iterator[str]:
-    """Notes for the log about where the run departs from the model's file."""
-    recipe, classes, source = new.recipe, new.network.classes, blueprint.source
+def _departure_notes(blueprint: Blueprint, new: Snapshot) -> Iterator[str]:
+    """Notes for the log about where the run departs from the model's file or the recipe's."""
+    recipe, classes, source, resolution = new.recipe, new.network.classes, blueprint.source, blueprint.resolution
     if blueprint.own_classes not in (None, classes):
-        yield f"cfg     {source} has {blueprint.own_classes} outputs, so its classifier gets the data's {classes}"
-    if blueprint.cfg and not recipe.max_batches and "epochs" not in blueprint.resolution.settings:
-        yield f"cfg     {source} sets no max_batches, so the run ends after {recipe.epochs} epochs"
+        yield f"model   {source} has {blueprint.own_classes} outputs, so its classifier gets the data's {classes}"
+    if "max_batches" in resolution.settings and "epochs" not in resolution.settings and not recipe.max_batches:
+        yield f"recipe  {resolution.name} sets no max_batches, so the run ends after {recipe.epochs} epochs"

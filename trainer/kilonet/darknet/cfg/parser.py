@@ -3,24 +3,26 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from kilonet.darknet.cfg.sections import FileKeys, kind_of, layer_of
 from kilonet.darknet.cfg.syntax import MAX_BYTES, Options, parse_sections
 from kilonet.errors import InputError, RecipeProblem
 from kilonet.host.text import read_limited
-from kilonet.layers import Layer, Route
+from kilonet.layers import Route
+from kilonet.layers.layer_list import LayerList
 from kilonet.layers.network import MAX_LAYERS
 
 _MAX_ROUTED = 4 * MAX_LAYERS
 
 
-@dataclass(frozen=True)
-class Cfg:
+@dataclass(frozen=True, kw_only=True)
+class Cfg(LayerList):
     """A parsed cfg: its sections, and one of kilonet's layers for each section after [net]."""
 
+    fixes_class_count: ClassVar[bool] = True
+
     sections: tuple[Options, ...]
-    layers: tuple[Layer, ...]
-    locations: tuple[str, ...]  # the file and line of each layer
     file_keys: tuple[FileKeys, ...]
 
     @property
@@ -66,4 +68,5 @@ def parse_cfg(content: bytes, name: str, overrides: Mapping[str, str] | None = N
     layers, file_keys = zip(*map(layer_of, others), strict=True)
     if sum(len(layer.layers) for layer in layers if isinstance(layer, Route)) > _MAX_ROUTED:
         raise InputError(f"{name}: its routes name more than {_MAX_ROUTED} layers in all, which is the limit")
-    return Cfg(tuple(sections), layers, tuple(section.location for section in others), file_keys)
+    locations = tuple(section.location for section in others)
+    return Cfg(layers, locations, sections=tuple(sections), file_keys=file_keys)

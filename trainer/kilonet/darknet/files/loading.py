@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
+from kilonet.darknet.cfg.parser import Cfg
 from kilonet.darknet.cfg.sections import FileKeys
 from kilonet.darknet.files.weights import is_named_as_weights, length_error, read_weights, whole_bytes
 from kilonet.darknet.recipe.augment import DarknetAugment
@@ -56,26 +57,26 @@ class DarknetWeights(Pretrained):
 
 def is_darknet_weights(path: Path, blueprint: Blueprint | None) -> bool:
     """Whether a file is Darknet's. The format has no signature, so its name and the model's definition decide."""
-    if blueprint and blueprint.cfg:
+    if blueprint and isinstance(blueprint.definition, Cfg):
         return path.suffix.lower() != ".safetensors"
     return is_named_as_weights(path) and path.is_file()
 
 
 def read_darknet_weights(path: Path, blueprint: Blueprint | None, classes: int | None) -> DarknetWeights:
     """Reads a file for the blueprint's cfg. It may have the cfg's number of classes, or else `classes`."""
-    if not (blueprint and blueprint.cfg):
+    if not (blueprint and isinstance(cfg := blueprint.definition, Cfg)):
         raise InputError(f"{path}: Darknet's weights need their .cfg, as the model or recipe")
     if not path.is_file():
         raise InputError(f"{path}: no such file")
     networks = [blueprint.network(count) for count in dict.fromkeys((None, classes))]
-    weights = read_weights(path, networks, blueprint.cfg.file_keys, blueprint.recipe.seed)
+    weights = read_weights(path, networks, cfg.file_keys, blueprint.recipe.seed)
     check_finite(weights.tensors, path)
     return DarknetWeights(
         str(path),
         weights.tensors,
         recipe_keys=_RECIPE_KEYS,
         images_seen=weights.seen,
-        file_keys=blueprint.cfg.file_keys,
+        file_keys=cfg.file_keys,
         is_partial=weights.is_partial,
     )
 
