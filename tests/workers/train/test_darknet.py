@@ -1,7 +1,5 @@
 """A Darknet project through the commands."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 from PIL import Image
@@ -90,7 +88,7 @@ def test_a_partial_file_and_a_cfg_for_other_classes(project, tmp_path, run):
 
 def test_the_log_says_that_a_run_is_limited_only_if_its_recipe_asked_for_no_limit(project, tmp_path):
     def log(recipe):
-        out = tmp_path / Path(recipe).stem
+        out = tmp_path / recipe.stem
         return kilonet("train", recipe, *TRAIN[2:], "--out", out, "--stop-after", 1, cwd=project).stdout
 
     (endless := tmp_path / "endless.cfg").write_text(TINY_CFG.replace("max_batches=18", ""))
