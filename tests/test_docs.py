@@ -7,16 +7,19 @@ import shlex
 import pytest
 from pydantic import BaseModel
 
+from kilonet import nn
 from kilonet.config.catalog import shipped_recipes
 from kilonet.config.choices import KINDS
 from kilonet.config.recipe import Recipe
+from kilonet.graph.function import FUNCTIONS
 from kilonet.layers import LAYER_TYPES
 from kilonet.models.lookup import load_blueprint, model_names
 from tests.support.commands import REPOSITORY
 
-RECIPES_PAGE = (REPOSITORY / "docs/recipes.md").read_text("utf-8")
-DARKNET_PAGE = (REPOSITORY / "docs/darknet.md").read_text("utf-8")
-TIMM_PAGE = (REPOSITORY / "docs/timm.md").read_text("utf-8")
+RECIPES_PAGE, DARKNET_PAGE, TIMM_PAGE, LAYERS_PAGE, MODELS_PAGE, FORMATS_PAGE = (
+    (REPOSITORY / f"docs/{name}.md").read_text("utf-8")
+    for name in ("recipes", "darknet", "timm", "layers", "models", "formats")
+)
 
 
 def keys_of(section, prefix=""):
@@ -57,14 +60,30 @@ def test_a_sections_table_gives_each_key_with_the_names_that_take_it(section):
 
 def test_every_model_layer_and_layer_key_is_named():
     words = {*model_names(), *LAYER_TYPES, *(key for layer in LAYER_TYPES.values() for key in keys_of(layer))}
-    assert {word for word in words if f"`{word}`" not in RECIPES_PAGE} == set()
+    assert {word for word in words if f"`{word}`" not in RECIPES_PAGE + LAYERS_PAGE} == set()
 
 
 @pytest.mark.parametrize(("language", "file"), [("yaml", "net.yaml"), ("python", "net.py")])
 def test_the_example_networks_build(tmp_path, language, file):
-    text = RECIPES_PAGE.partition("\n## Models\n")[2]
-    (tmp_path / file).write_text(re.search(f"```{language}\n(.*?)```", text, re.DOTALL)[1])
+    (tmp_path / file).write_text(re.search(f"```{language}\n(.*?)```", LAYERS_PAGE, re.DOTALL)[1])
     assert load_blueprint(str(tmp_path / file)).network(10).parameter_count > 1000
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_the_example_modules_build(tmp_path, index):
+    (tmp_path / "net.py").write_text(re.findall("```python\n(.*?)```", MODELS_PAGE, re.DOTALL)[index])
+    assert load_blueprint(str(tmp_path / "net.py")).network(10).parameter_count > 100_000
+
+
+def test_the_page_on_models_names_all_of_nn():
+    initializers = [name for name in vars(nn.init) if name.endswith("_") and not name.startswith("_")]
+    assert {name for name in (*nn.__all__, *initializers) if not re.search(rf"`(nn\.)?{name}\b", MODELS_PAGE)} == {
+        "Value"
+    }
+
+
+def test_the_page_on_files_names_every_kind_of_node():
+    assert {kind for kind in FUNCTIONS if f"`{kind}`" not in FORMATS_PAGE} == set()
 
 
 def test_the_example_of_extending_follows_the_linear_rule(tmp_path):
@@ -114,7 +133,7 @@ def test_the_translated_timm_command_loads_with_every_key_in_effect():
     command = re.search(r"```sh\n(kilonet train .*?)```", TIMM_PAGE, re.DOTALL)[1]
     words = shlex.split(command.replace("\\\n", " "))
     blueprint = load_blueprint(words[2], [word for word in words if "=" in word])
-    assert blueprint.problems == []
+    assert blueprint.problems(blueprint.network()) == []
     recipe = blueprint.recipe
     gpus = int(re.search(r"--nproc_per_node=(\d+)", TIMM_PAGE)[1])
     batch_per_gpu = int(re.search(r" -b (\d+)", TIMM_PAGE)[1])

@@ -9,11 +9,12 @@ import yaml
 from PIL import Image
 
 import kilonet
+from kilonet import nn
 from kilonet.errors import RecipeUse
 from kilonet.formats import migrations
 from kilonet.formats.runs import list_checkpoints
 from kilonet.formats.snapshot import read_checkpoint, read_metadata
-from kilonet.models.lookup import load_blueprint
+from kilonet.models.lookup import MODELS, load_blueprint
 from kilonet_workers.data.discovery import ValidationOptions, open_data_set
 from tests.support import commands
 from tests.support.datasets import COLOURS, contents
@@ -25,6 +26,9 @@ RUN_V3 = commands.REPOSITORY / "tests/stored/run-v3"  # its checkpoints' version
 RUN_V4 = commands.REPOSITORY / "tests/stored/run-v4"  # the directory's is 3, and the recipe's 2
 RUN_V5 = commands.REPOSITORY / "tests/stored/run-v5"  # the directory's is 4, and the recipe's 3
 RUN_V6 = commands.REPOSITORY / "tests/stored/run-v6"  # the directory's is 5, and it has been restarted once
+RUN_V7 = commands.REPOSITORY / "tests/stored/run-v7"  # its checkpoints' is 6, of a model in nn whose file is gone
+EXPORT_V6 = commands.REPOSITORY / "tests/stored/export-v6-layers.safetensors"  # with the nodes that nn does not make
+RANDOM_V3 = commands.REPOSITORY / "tests/stored/run-v3-random"  # with dropout, drop path, a crop and a frozen layer
 RUN_ON_A_ZIP = commands.REPOSITORY / "tests/stored/run-v3-zip"  # whose UTF-8 names it took for code page 437
 # With run-v3's versions. They were begun under shipped recipes that have changed since.
 RESNET50_V1, FINETUNE = (commands.REPOSITORY / f"tests/stored/run-v3-{name}" for name in ("resnet50-v1", "finetune"))
@@ -230,10 +234,47 @@ def test_a_version_5_directory_resumes_and_keeps_its_restarts(tmp_path):
     assert "1 restart, 1 update made again; last failure: rank 0 was killed" in commands.success("status", run)
 
 
+def test_a_migrated_list_of_layers_keeps_its_random_masks(tmp_path):
+    run, data = shutil.copytree(RANDOM_V3, tmp_path / "run"), write_version_2_data(tmp_path / "data")
+    for stop in (6, 12):  # the second time from a checkpoint that holds the graph
+        commands.success("resume", run, "--data", data, "--stop-after", stop, *ON_CPU)
+    losses = [record["loss"] for record in commands.records(run, "train")[3:]]
+    # As the release that began the run went on.
+    expected = [0.70031, 0.58534, 0.61957, 0.82676, 0.53828, 0.6331, 0.4884, 0.37344, 0.43758]
+    assert losses == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_version_6_checkpoint_gives_its_probabilities_and_resumes(tmp_path):
+    scores = kilonet.load(RUN_V7, device="cpu").forward(np.linspace(-1, 1, 432).reshape(1, 3, 12, 12))
+    assert scores[0] == pytest.approx([0.33606496, 0.28054398, 0.38339096], abs=1e-5)
+    run = shutil.copytree(RUN_V7, tmp_path / "run")
+    commands.success("resume", run, "--data", write_version_2_data(tmp_path / "data"), "--stop-after", 7, *ON_CPU)
+    losses = [record["loss"] for record in commands.records(run, "train")[3:]]
+    assert losses == pytest.approx([1.00051, 0.84661, 0.87195, 0.73211], abs=1e-3)
+
+
+def test_a_version_6_export_of_a_list_of_layers_gives_its_scores():
+    scores = kilonet.load(EXPORT_V6, device="cpu").forward(np.linspace(-1, 1, 1200).reshape(1, 3, 20, 20))
+    assert scores[0, :4] == pytest.approx([0.15278256, 0.18257111, 0.13538295, 0.16240802], abs=1e-5)
+
+
+def test_a_run_keeps_its_graph_when_the_shipped_model_is_written_another_way(tmp_path, monkeypatch, data):
+    def small(activation):
+        return lambda classes: nn.Sequential(nn.GlobalAvgPool(), activation(), nn.Linear(3, classes))
+
+    command = "train", "resnet18", *SMALL[1:], "--data", data, *ON_CPU
+    monkeypatch.setitem(MODELS, "resnet18", small(nn.Tanh))
+    commands.success(*command, "--out", tmp_path / "whole")
+    commands.success(*command, "--out", tmp_path / "run", "--stop-after", 2)
+    monkeypatch.setitem(MODELS, "resnet18", small(nn.ReLU))
+    commands.success(*command, "--out", tmp_path / "run")
+    commands.assert_same_run(tmp_path / "run", tmp_path / "whole")
+
+
 def test_the_newest_sample_has_todays_versions():
-    marker, config = (yaml.safe_load((RUN_V6 / name).read_text()) for name in ("run.json", "config.yaml"))
+    marker, config = (yaml.safe_load((RUN_V7 / name).read_text()) for name in ("run.json", "config.yaml"))
     assert (marker["format_version"], config["format_version"]) == (migrations.RUN_VERSION, migrations.RECIPE_VERSION)
-    assert read_metadata(list_checkpoints(RUN_V6)[-1])["kilonet_format_version"] == str(migrations.CHECKPOINT_VERSION)
+    assert read_metadata(list_checkpoints(RUN_V7)[-1])["kilonet_format_version"] == str(migrations.CHECKPOINT_VERSION)
     assert yaml.safe_load((PACK_V2 / "pack.json").read_text())["format_version"] == migrations.PACK_VERSION
 
 

@@ -10,8 +10,6 @@ from safetensors.torch import load_file
 
 import kilonet
 from kilonet.backends.cpu.backend import CpuBackend
-from kilonet.layers import Dropout
-from kilonet.layers.network import Network
 from kilonet.models.lookup import load_blueprint
 from kilonet.optim.optimizers import SGD
 from kilonet.runtime.replica import Replica
@@ -52,10 +50,10 @@ def test_output_loss_gradients_and_five_updates(name, size, nesterov):
     ]
     sgd = torch.optim.SGD(groups, lr=0.01, momentum=0.9, nesterov=nesterov)
 
-    blueprint = load_blueprint(name, [f"image_size={size}", "label_smoothing=0.1", "reduce=fp32"])
+    without_dropout = ["model_args.dropout=0"] if name == "alexnet" else []
+    blueprint = load_blueprint(name, [f"image_size={size}", "label_smoothing=0.1", "reduce=fp32", *without_dropout])
     recipe = blueprint.recipe.model_copy(update={"optimizer": SGD(nesterov=nesterov, weight_decay=5e-4)})
-    layers = tuple(Dropout(probability=0) if isinstance(layer, Dropout) else layer for layer in blueprint.layers)
-    replica = Replica(Network(name, layers, 10, recipe.preprocessing), recipe, CpuBackend(np.float64, threads=2))
+    replica = Replica(blueprint.network(10), recipe, CpuBackend(np.float64, threads=2))
     start = state_of(peer)
     replica.load(start)
 

@@ -15,6 +15,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from kilonet import layers as L
 from kilonet.config.recipe import Recipe
+from kilonet.graph.ops.pointwise import DropoutFunction
 from kilonet.models.lookup import load_blueprint
 from kilonet.runtime.linear_probe import PENALTY, fitted_classifier
 from tests.support.networks import random_batch, replica_of
@@ -168,8 +169,9 @@ def test_blurring_is_timms_with_zeros_outside():
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])
 def test_stochastic_depth_drops_the_branches_that_timm_drops(name):
-    peer, last = timm.create_model(name, drop_path_rate=0.3), "conv2" if name == "resnet18" else "conv3"
+    peer = timm.create_model(name, drop_path_rate=0.3)
     dropped = {key: own.drop_prob for key, own in peer.named_modules() if key.endswith("drop_path")}
-    layers = load_blueprint(name, ["stochastic_depth=0.3"]).network().layers
-    found = {layer.name: layer.drop_path for layer in layers if layer.drop_path}
-    assert found == pytest.approx({key.replace("drop_path", last): rate for key, rate in dropped.items()})
+    definition = load_blueprint(name, ["stochastic_depth=0.3"]).network().definition
+    drops = definition.indexed(DropoutFunction)
+    found = {definition.nodes[index].module: drop.probability for index, drop in drops if drop.probability}
+    assert found == pytest.approx(dropped)

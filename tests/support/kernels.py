@@ -6,19 +6,25 @@ from unittest.mock import patch
 
 import numpy as np
 
+from kilonet import nn
 from kilonet.backends import isolated
 from kilonet.backends.cpu.backend import CpuBackend
 from kilonet.backends.cuda.backend import CudaBackend
 from kilonet.backends.cuda.emulator.device import EmulatedDevice
 from kilonet.backends.cuda.launchers import tiles
 from kilonet.graph import ops
+from kilonet.graph.activations import Activation, X, leaky_relu
 from kilonet.graph.ops import GRADIENT_SCALE
+from kilonet.graph.ops.pooling import window_count
+from kilonet.graph.passes.fixed_point import with_fixed_point
 from kilonet.graph.tensor import DType, MemorySpace, Tensor, unpadded
 from kilonet.models.lookup import load_blueprint
+from kilonet.models.resnet import Bottleneck
 from kilonet.runtime.costs import StepCosts
 from tests.simulated_gpu.machine import CARDS
 
 REFERENCE = CpuBackend(np.float64)
+RAMP = Activation(leaky_relu(X, 0.1, above=1.1))
 
 
 @contextmanager
@@ -33,13 +39,23 @@ def properties_of(card_name):
     return tiles.DeviceProperties(card.multiprocessors, card.shared_kib << 10, card.max_block_shared_bytes)
 
 
-def default_launches(model, properties):
+def default_launches(model, properties, *keys):
     """Returns the launches of a bf16 training step at micro-batch 256, before any tuning."""
-    blueprint, device = load_blueprint(model, ["micro_batch=256"]), EmulatedDevice()
+    blueprint, device = load_blueprint(model, ["micro_batch=256", *keys]), EmulatedDevice()
     device.properties = properties
     backend = CudaBackend(device, "bf16")
     step_costs = StepCosts(blueprint.network(1000), blueprint.recipe, backend.target)
     return [launch for op in step_costs.ops for launch in backend.launches(op.op)]
+
+
+def small_resnet(activation, drop_path=0.0):
+    """A stem and three blocks, with the activation in each kind of prologue and epilogue. It has 7 classes."""
+    stem = nn.Conv2d(3, 12, 5, 2, 2, bias=False), nn.BatchNorm2d(12), nn.make_activation(activation)
+    plain = nn.MaxPool2d(3, 2, 1), nn.Conv2d(12, 12, 5, padding=2), nn.make_activation(activation), nn.Conv2d(12, 12, 1)
+    blocks = [Bottleneck(*sizes, activation) for sizes in [(12, 3, 1), (12, 5, 2), (20, 5, 1)]]
+    for block in blocks:
+        block.drop_path = nn.DropPath(drop_path)
+    return nn.Sequential(*stem, *plain, *blocks, nn.GlobalAvgPool(), nn.Linear(20, 7))
 
 
 def plant(file, right, wrong):
@@ -79,23 +95,35 @@ def counting(backend):
         backend.device.counts = None
 
 
-def conv_ops(images, height, width, channels, filters, size, stride=1, pad=0, groups=1, extras=True):
+def fixed_point(op):
+    return with_fixed_point([op], 1)[0]
+
+
+def conv_ops(images, height, width, channels, filters, size, stride=1, pad=0, groups=1, extras=True, dilation=1):
     """Returns a convolution's forward, input-gradient and weight-gradient ops.
 
-    `extras` adds a bias and an activation to the first, and an addend to the second.
+    The size, stride, pad and dilation are each a number, or a pair for the rows and the columns. `extras` adds a bias
+    and an activation to the first op, and an addend to the second.
     """
-    rows, columns = ((extent + 2 * pad - size) // stride + 1 for extent in (height, width))
+    size, stride, pad, dilation = (
+        pair if isinstance(pair, tuple) else (pair, pair) for pair in (size, stride, pad, dilation)
+    )
+    rows, columns = map(window_count, (height, width), (np.subtract(size, 1) * dilation + 1).tolist(), stride, pad)
     x, y = Tensor("x", (images, height, width, channels)), Tensor("y", (images, rows, columns, filters))
     padded_axes = (0, 3) if groups == 1 else ()
-    weight = Tensor(
-        "weight", (filters, size, size, channels // groups), space=MemorySpace.WEIGHTS, channel_axes=padded_axes
-    )
-    shape = ops.ConvShape(stride, pad, groups)
+    weight = Tensor("weight", (filters, *size, channels // groups), space=MemorySpace.WEIGHTS, channel_axes=padded_axes)
+    shape = ops.ConvShape(stride, pad, dilation, groups)
     forward, backward = ops.Conv(x, weight, None, y, shape), ops.ConvBackwardInput(y, weight, None, x, shape)
     if extras:
-        forward = replace(forward, bias=Tensor("bias", (filters,), DType.FLOAT), slopes=ops.Slopes(1.1, 0.1))
+        forward = replace(forward, bias=Tensor("bias", (filters,), DType.FLOAT), activation=RAMP)
         backward = replace(backward, addend=x.like("addend"))
     return forward, backward, ops.ConvBackwardWeights(x, y, weight.gradient(), shape)
+
+
+def batch_norm_of(x, activation, name="norm"):
+    moments = Tensor(f"{name}.moments", (2, x.channels), DType.FLOAT)
+    vectors = (Tensor(f"{name}.{role}", (x.channels,), DType.FLOAT, MemorySpace.WEIGHTS) for role in ("scale", "bias"))
+    return ops.BatchNorm(x, moments, *vectors, x.like(f"{name}.y"), activation=activation)
 
 
 def random_values(op, storage, seed=0):
@@ -113,7 +141,11 @@ def random_values(op, storage, seed=0):
             drawn = generator.standard_normal(tensor.shape)
             drawn = abs(drawn) if role == "variance" else drawn
         else:
-            limits = {"labels": lambda: op.x.channels, "argmax": lambda: op.window.span**2, "label_ranks": lambda: 9}
+            limits = {
+                "labels": lambda: op.x.channels,
+                "argmax": lambda: op.rows.span * op.columns.span,
+                "label_ranks": lambda: 9,
+            }
             drawn = generator.integers(0, limits[role]() if role in limits else 256, tensor.shape)
         values[tensor] = drawn.astype(storage.dtype(tensor))
     return values
@@ -147,8 +179,4 @@ def assert_close(found, expected, what):
         tolerance = 2e-5 * np.nanmax(abs(wanted), initial=0.1)
         np.testing.assert_allclose(unpadded(stored, tensor), wanted, rounding, tolerance, err_msg=label)
         unpadded(stored, tensor)[...] = 0
-        # The padding's inverse std is not zero, but only ever multiplies zeros.
-        if tensor.name.endswith("moments"):
-            assert np.isfinite(stored).all(), f"{label}: padding"
-        else:
-            assert not stored.any(), f"{label}: padding"
+        assert not stored.any(), f"{label}: padding"

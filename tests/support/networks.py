@@ -6,13 +6,16 @@ import numpy as np
 from hypothesis import strategies as st
 
 from kilonet import layers as L
+from kilonet import nn
 from kilonet.backends.cpu.backend import CpuBackend
 from kilonet.config.recipe import Recipe
 from kilonet.formats.files import index_names
 from kilonet.formats.snapshot import Snapshot
-from kilonet.layers.network import Network
+from kilonet.layers.layer_list import LayerList
 from kilonet.model import Model
 from kilonet.models.lookup import load_blueprint
+from kilonet.network.network import Network
+from kilonet.nn.tracing import trace
 from kilonet.runtime.replica import Replica
 
 # Most layer types, with channel counts that need padding.
@@ -106,10 +109,20 @@ def branching_layers(draw, width=4):
     return [*layers, L.Connected(outputs="classes"), L.Softmax()]
 
 
+def network_of(model, classes, preprocessing, freeze=None):
+    """The network of a list of layers, of a module, or of a shipped model's name."""
+    if isinstance(model, nn.Module):
+        definition = trace(model, "test", preprocessing.shape, classes)
+    else:
+        source = load_blueprint(model).model if isinstance(model, str) else LayerList(tuple(model))
+        definition = source.define("test", preprocessing.shape, classes)
+    return Network("test", definition, preprocessing, freeze)
+
+
 def replica_of(layers, backend=None, *, size=8, classes=7, bind_allreduce=None, **recipe_keys):
     """A replica, in float64 unless a backend is given. No tensor starts at zero or one, which would hide mistakes."""
     recipe = Recipe(model="test", image_size=size, **recipe_keys)
-    network = Network("test", tuple(layers), classes, recipe.preprocessing)
+    network = network_of(layers, classes, recipe.preprocessing)
     replica = Replica(network, recipe, backend or CpuBackend(np.float64), bind_allreduce)
     generator = np.random.default_rng(1)
     weights = network.initial_weights(0)
@@ -118,10 +131,9 @@ def replica_of(layers, backend=None, *, size=8, classes=7, bind_allreduce=None, 
 
 
 def model_of(layers, *, size, classes=7):
-    """A CPU model of those layers or that name. Its biases, scales and statistics are not zeros and ones."""
+    """A CPU model of what `network_of` takes. Its biases, scales and statistics are not zeros and ones."""
     recipe, generator = Recipe(model="test", image_size=size), np.random.default_rng(1)
-    layer_list = load_blueprint(layers).layers if isinstance(layers, str) else tuple(layers)
-    network = Network("test", layer_list, classes, recipe.preprocessing)
+    network = network_of(layers, classes, recipe.preprocessing)
     weights = {n: w + generator.uniform(0, 0.3, w.shape) * (w.ndim == 1) for n, w in network.initial_weights(0).items()}
     return Model(Snapshot(network, recipe, index_names(classes), weights), "cpu")
 

@@ -1,13 +1,15 @@
 """kilonet's trainer: everything that one process computes. `kilonet.load` opens a model."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from kilonet.errors import InputError
 
 if TYPE_CHECKING:
+    from kilonet import nn
     from kilonet.model import Model, load
 
-__all__ = ["InputError", "Model", "load"]
+__all__ = ["InputError", "Model", "load", "nn"]
 
 
 def __getattr__(name: str) -> Any:
@@ -16,4 +18,6 @@ def __getattr__(name: str) -> Any:
         from kilonet import model
 
         return getattr(model, name)
+    if name == "nn":
+        return importlib.import_module("kilonet.nn")
     raise AttributeError(f"module 'kilonet' has no attribute {name!r}")

@@ -59,8 +59,9 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     choices, word = sorted(known), word.lower()
     if (ours := _OTHER_NAMES.get(word)) in choices:
         return f"write {ours}"
-    completions = [choice for choice in choices if choice.startswith(word)]
-    nearest = completions if len(completions) == 1 else difflib.get_close_matches(word, choices, n=1)
+    spellings = {choice.lower(): choice for choice in choices}
+    completions = [spelling for spelling in spellings if spelling.startswith(word)]
+    nearest = completions if len(completions) == 1 else difflib.get_close_matches(word, spellings, n=1)
     if nearest and word not in _OTHER_NAMES:
-        return f"did you mean '{nearest[0]}'?"
+        return f"did you mean '{spellings[nearest[0]]}'?"
     return f"choose from {', '.join(choices)}"

@@ -29,6 +29,7 @@ from kilonet.formats.snapshot import Snapshot
 from kilonet.graph.rng import Purpose, sample_keys
 from kilonet.graph.tensor import HostArray
 from kilonet.images.decoding import ImageSource, open_image
+from kilonet.network.network import Network
 from kilonet.optim.schedules import ScheduleContext
 from kilonet.runtime import self_test
 from kilonet.runtime.replica import Predictions, Replica, Totals
@@ -101,11 +102,22 @@ class Model:
         crop = validation_crop(self.preprocessing)
         sources: Iterable[ImageSource] = images if is_several else [images]  # type: ignore[assignment, list-item]
         pictures = (open_image(source, self.preprocessing.decoding) for source in sources)
-        return self._batched_scores(map(crop, pictures), self._replica.evaluate)
+        return self._batched_scores(map(crop, pictures), self._replica.evaluate, len(self.class_names))
 
     def forward(self, x: ArrayLike) -> HostArray:
         """Returns (N, classes) probabilities for preprocessed N,C,H,W images."""
-        return self._batched_scores(iter(self._channels_last(x)), self._replica.infer)
+        return self._scores_of(None, x)
+
+    def logits(self, x: ArrayLike) -> HostArray:
+        """Returns (N, classes) logits for preprocessed N,C,H,W images: what the softmax takes."""
+        return self._scores_of(self._loaded.network.giving_logits, x)
+
+    def features(self, x: ArrayLike) -> HostArray:
+        """Returns (N, width) features for preprocessed N,C,H,W images: what the classifier reads.
+
+        The classifier is the last linear layer or convolution. If it reads each pixel, the pixels are averaged.
+        """
+        return self._scores_of(self._loaded.network.giving_features, x)
 
     def train_step(self, x: ArrayLike, labels: ArrayLike, *, lr: float | None = None) -> float:
         """Makes one update on preprocessed N,C,H,W images, and returns their mean loss.
@@ -216,11 +228,15 @@ class Model:
             )
         return lr
 
+    def _scores_of(self, part: Network | None, x: ArrayLike) -> HostArray:
+        width = (part or self._loaded.network).classes
+        return self._batched_scores(iter(self._channels_last(x)), partial(self._replica.infer, part=part), width)
+
     def _batched_scores(
-        self, images: Iterator[HostArray], score: Callable[[HostArray, HostArray], Predictions]
+        self, images: Iterator[HostArray], score: Callable[[HostArray, HostArray], Predictions], width: int
     ) -> HostArray:
         """Runs `score` on the images in batches of one size, the last of which is padded."""
-        scores = [np.empty((0, len(self.class_names)), np.float32)]
+        scores = [np.empty((0, width), np.float32)]
         size = DEFAULT_MICRO_BATCH
         while chunk := list(islice(images, size)):
             if len(scores) == 1:

@@ -91,14 +91,20 @@ void define_integer(Operations& table) {
     }
 }
 
-inline uint32_t low_bits(uint32_t count) { return count < 32 ? (1u << count) - 1 : ~0u; }
+template <typename T>
+T low_bits(uint32_t count) {
+    return count < 8 * sizeof(T) ? (T{1} << count) - 1 : ~T{0};
+}
 
-inline void define_bit_fields(Operations& table) {
-    define(table, "bfe.u32", [](uint32_t a, uint8_t start, uint8_t length) {
-        return start < 32 ? a >> start & low_bits(length) : 0;
+template <typename T>
+void define_bit_fields(Operations& table) {
+    constexpr uint32_t BITS = 8 * sizeof(T);
+    define(table, "bfe" + suffix<T>(), [](T a, uint8_t start, uint8_t length) -> T {
+        return start < BITS ? a >> start & low_bits<T>(length) : 0;
     });
-    define(table, "bfi.u32", [](uint32_t field, uint32_t base, uint8_t start, uint8_t length) {
-        return start < 32 ? (base & ~(low_bits(length) << start)) | (field & low_bits(length)) << start : base;
+    define(table, "bfi" + suffix<T>(), [](T field, T base, uint8_t start, uint8_t length) -> T {
+        const T mask = low_bits<T>(length);
+        return start < BITS ? (base & ~(mask << start)) | (field & mask) << start : base;
     });
 }
 
@@ -164,7 +170,8 @@ inline void define_arithmetic(Operations& table) {
     define_integer<uint32_t, uint64_t>(table);
     define_integer<int64_t, __int128>(table);
     define_integer<uint64_t, unsigned __int128>(table);
-    define_bit_fields(table);
+    define_bit_fields<uint32_t>(table);
+    define_bit_fields<uint64_t>(table);
     define_float(table);
     define_conversions_to<uint16_t, int32_t, uint32_t, int64_t, uint64_t, float>(table);
     define_rounding_to<int32_t>(table);

@@ -48,7 +48,7 @@ def read(tmp_path_factory):
 )
 def test_a_file_as_people_save_it(read, saved):
     clean, found = read(TINY_CFG), read(saved)
-    assert (found.recipe, found.layers, found.problems) == (clean.recipe, clean.layers, [])
+    assert (found.recipe, found.model.layers, found.problems(found.network())) == (clean.recipe, clean.model.layers, [])
 
 
 @pytest.mark.parametrize(
@@ -114,6 +114,13 @@ def test_a_line_that_would_not_act_stops_training_until_the_override_that_it_nam
         read(text, override).check(RecipeUse.RUN)
 
 
+def test_a_key_of_net_stops_training_with_another_model_too(read):
+    read(NET + "batch=6\nmosaic=1\n[conv]")
+    with pytest.raises(InputError, match=r"line 6: mosaic: kilonet does not.*mosaic=0"):
+        load_blueprint(str(read.path), ["model=resnet18"]).check(RecipeUse.RUN)
+    load_blueprint(str(read.path), ["model=resnet18", "mosaic=0"]).check(RecipeUse.RUN)
+
+
 def test_prediction_ignores_bad_training_keys_but_not_bad_layer_keys(read):
     read(NET + "batch=1\nmosaic=1\nclip=2\nlearning_rat=1\n[conv]\nstopbackward=800").check(RecipeUse.PREDICT)
     with pytest.raises(InputError, match="fliters"):
@@ -124,7 +131,11 @@ def test_a_batch_of_one_is_refused_until_it_is_overridden(read):
     with pytest.raises(InputError, match=r"line 5: .*for testing"):
         read(NET + "batch=1\n[conv]").check(RecipeUse.RUN)
     blueprint = read(NET + "batch=1\n[conv]", "batch=64", "subdivisions=4")
-    assert (blueprint.recipe.batch, blueprint.recipe.micro_batch, blueprint.problems) == (64, 16, [])
+    assert (blueprint.recipe.batch, blueprint.recipe.micro_batch, blueprint.problems(blueprint.network())) == (
+        64,
+        16,
+        [],
+    )
 
 
 def test_adam_moves_each_weight_by_the_learning_rate_in_its_first_update(read):
@@ -152,7 +163,7 @@ def test_overrides_take_darknets_keys_and_ours(read):
 
 def test_a_sections_override_goes_to_the_cfg_that_gives_the_layers(read, tmp_path):
     (other := tmp_path / "other.cfg").write_text(NET + "[conv]\nfilters=2\n[avg]\n[soft]")
-    assert read(TINY_CFG, f"model={other}", "conv.filters=5").layers[0].filters == 5
+    assert read(TINY_CFG, f"model={other}", "conv.filters=5").model.layers[0].filters == 5
     with pytest.raises(InputError, match=r"other\.cfg has no \[conv\] that sets size"):
         read(TINY_CFG, f"model={other}", "conv.size=1")
 
@@ -262,10 +273,10 @@ def test_any_edit_loads_or_is_refused(read):
 @given(st.binary(max_size=60))
 def test_any_bytes_leave_the_layer_or_are_refused_and_in_a_comment_change_nothing(read, content):
     start = f"{NET}[conv]\n".encode()
-    expected = read(start).layers
+    expected = read(start).model.layers
     try:
-        assert read(start + content).layers[0] == expected[0]
+        assert read(start + content).model.layers[0] == expected[0]
     except InputError as error:
         assert str(error).startswith(str(read.path))
     comment = "".join(filter(str.isprintable, content.decode("latin-1")))
-    assert read(start + f"# {comment}".encode()).layers == expected
+    assert read(start + f"# {comment}".encode()).model.layers == expected

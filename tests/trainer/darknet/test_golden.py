@@ -62,7 +62,10 @@ def test_an_export_reads_back_with_its_own_cfg_and_the_first(tmp_path, name):
         np.testing.assert_array_equal(again.forward(results["input"]), model.forward(results["input"]))
     written, read = (load_blueprint(str(cfg)) for cfg in (tmp_path / "net.cfg", original))
     assert written.recipe.model_dump(exclude={"model"}) == read.recipe.model_dump(exclude={"model"})
-    assert written.layers == read.layers and not written.problems
+    assert written.network().definition == read.network().definition and not written.problems(written.network())
+    (own := tmp_path / "own.cfg").write_bytes(original.read_bytes())
+    model.save(tmp_path / "own.weights")
+    assert own.read_bytes() == original.read_bytes()
 
 
 def test_learning_rates(tmp_path):
@@ -98,12 +101,10 @@ def test_shapes_and_file_sizes_of_pjreddies_cfgs(tmp_path):
     for name, wanted in expected.items():
         blueprint = load_blueprint(str(shared(f"darknet/cfgs/pjreddie/{name}")))
         network = blueprint.network()
-        outputs = network.trace(2, training=True).layer_outputs.values()
-        found = [(layer.type, [y.shape[3], *y.shape[1:3]]) for layer, y in zip(network.layers, outputs, strict=True)]
+        layers = zip(blueprint.model.layers, network.trace(2, training=True).module_outputs.values(), strict=True)
+        found = [(layer.type, [y.shape[3], *y.shape[1:3]]) for layer, y in layers]
         assert found == [(layer["type"], [*layer["shape"], 1, 1][:3]) for layer in wanted["layers"]], name
-        assert (
-            whole_bytes(tmp_path / "empty.weights", network, blueprint.definition.file_keys) == wanted["weights_bytes"]
-        ), name
+        assert whole_bytes(tmp_path / "empty.weights", network, blueprint.model) == wanted["weights_bytes"], name
 
 
 def test_alexeyabs_cfgs_load_and_say_what_is_not_applied():
@@ -111,9 +112,11 @@ def test_alexeyabs_cfgs_load_and_say_what_is_not_applied():
     assert len(paths) == 22
     for path in paths:
         blueprint, lines = load_blueprint(str(path)), path.read_text().split()
-        assert blueprint.network().parameter_count > 100_000
+        assert (network := blueprint.network()).parameter_count > 100_000
         for key in ("mosaic", "blur"):
-            assert (f"{key}=1" in lines) == any(f"give {key}=0" in problem.message for problem in blueprint.problems)
+            assert (f"{key}=1" in lines) == any(
+                f"give {key}=0" in problem.message for problem in blueprint.problems(network)
+            )
 
 
 def test_efficientnet_learns():

@@ -141,7 +141,7 @@ def test_our_own_networks_export_with_their_normalisation(tmp_path, name):
 
 
 def test_what_darknet_cannot_express_is_refused(tmp_path):
-    with pytest.raises(InputError, match=r"Darknet cannot express it, as 'layers\.8' averages over windows"):
+    with pytest.raises(InputError, match=r"Darknet cannot express it, as 'avgpool' averages over windows"):
         model_of("alexnet", size=64).save(tmp_path / "net.weights")
     assert not list(tmp_path.iterdir())
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from kilonet.backends.cpu.backend import CpuBackend
 from kilonet.graph import ops
+from kilonet.graph.activations import X
 from kilonet.graph.passes.fixed_point import with_fixed_point
 from tests.support.devices import open_or_skip
 from tests.support.kernels import conv_ops, random_values, run_op
@@ -30,23 +31,37 @@ def float32_backend(request):
 def test_an_addend_is_rounded_once_or_sets_the_overflow_flag(float32_backend, addends, micro_batches):
     # One pixel of dy against an input of 1, so the gradients are the addends themselves.
     floating = conv_ops(1, 1, 1, 1, 8, 1)[2]
-    bias = ops.BiasBackward(floating.dy, conv_ops(1, 1, 1, 1, 8, 1)[0].bias.gradient())
+    bias = ops.PointwiseSum(X, (floating.dy,), conv_ops(1, 1, 1, 1, 8, 1)[0].bias.gradient())
     scaled = [Fraction(value) * 2**40 if np.isfinite(value) else 2**99 for value in addends]
     fits = [abs(value) < 2**62 // micro_batches for value in scaled]
     expected = [2**60 + 1 + round(value) * fit for value, fit in zip(scaled, fits, strict=True)]
-    for op in (with_fixed_point(op, micro_batches) for op in (floating, bias)):
+    for op in with_fixed_point([floating, bias], micro_batches):
         gradients, overflow = op.outputs()
-        given = {floating.x: 1, op.dy: addends, gradients: 2**60 + 1, overflow: 0}
+        given = {floating.x: 1, floating.dy: addends, gradients: 2**60 + 1, overflow: 0}
         found = run_op(op, float32_backend, given)
         assert found[gradients].reshape(8, -1)[:, 0].tolist() == expected
         assert found[overflow].tolist() == [not all(fits)]
+
+
+@pytest.mark.parametrize("writers", [1, 2, 8])
+def test_the_writers_of_a_shared_parameter_share_its_limit(float32_backend, writers):
+    forward, micro_batches = conv_ops(1, 1, 1, 1, 8, 1)[0], 4
+    writer = ops.PointwiseSum(X, (forward.y,), forward.bias.gradient())
+    op, *_ = with_fixed_point([writer] * writers, micro_batches)
+    limit = 2**22 / (writers * micro_batches)
+    largest = float(np.nextafter(np.float32(limit), 0))
+    found = {op.y: 0, op.overflow: 0}
+    for _ in range(writers * micro_batches):
+        found = run_op(op, float32_backend, found | {forward.y: largest})
+    assert set(found[op.y].tolist()) == {writers * micro_batches * int(largest * 2**40)} and not found[op.overflow]
+    assert run_op(op, float32_backend, found | {forward.y: limit})[op.overflow]
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 3, 70, 600, 3), (2, 3, 3, 600, 70, 3), (5, 30, 21, 6, 8, 3)])
 def test_every_cpu_path_gives_the_float_gradient_in_fixed_point(shape):
     backend = CpuBackend(np.float64, threads=2)
     floating = conv_ops(*shape, groups=2)[2]
-    exact, values = with_fixed_point(floating, 1), random_values(floating, backend.storage)
+    (exact,), values = with_fixed_point([floating], 1), random_values(floating, backend.storage)
     expected = run_op(floating, backend, values | {floating.dweight: 0})[floating.dweight]
     found = run_op(exact, backend, values | {exact.dweight: 0, exact.overflow: 0})[exact.dweight]
     np.testing.assert_array_equal(found, np.rint(expected * 2**40))

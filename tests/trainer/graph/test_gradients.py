@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kilonet import layers as L
-from kilonet.layers.base import FUNCTIONS
+from kilonet.layers.activations import ACTIVATIONS
 from tests.support.networks import DARKNET_LAYERS, EVERY_FUSION, EVERY_LAYER, random_batch, replica_of
 
 CASES = {
@@ -47,7 +47,7 @@ CASES = {
     "route": [L.Convolution(filters=3), L.Route(layers=(1, 0, 1))],
     "route groups": [L.Convolution(filters=9), L.Route(layers=(0, 1), groups=3, group_id=1)],
     "scale channels": [L.AvgPool(), L.Activation(activation="logistic"), L.ScaleChannels(source=0)],
-    **{name: [L.Activation(activation=name)] for name in FUNCTIONS},
+    **{name: [L.Activation(activation=name)] for name in ACTIVATIONS},
 }
 
 

@@ -58,7 +58,7 @@ def test_tensors_alive_together_share_no_memory(layers, training, fusions):
 def test_resnet_needs_no_op_of_its_own_for_an_activation_or_a_sum():
     graph = load_blueprint("resnet50").network(1000).trace(8, training=True)
     plan, plain = make_plan(graph, STORAGE, 8, {ACTIVATIONS}), make_plan(graph, STORAGE, 8, set(), reuse_buffers=False)
-    assert not any(isinstance(op, ops.Activate | ops.ActivateBackward | ops.Add) for op in plan.ops)
+    assert not any(isinstance(op, ops.Pointwise) for op in plan.ops)
     assert plan.arena_bytes < plain.arena_bytes / 3
 
 
@@ -67,7 +67,7 @@ def test_a_recipe_can_switch_off_each_pass():
 
 
 def test_backward_finishes_the_flat_buffer_from_its_start():
-    replica = replica_of(load_blueprint("resnet18").layers, size=32)
+    replica = replica_of("resnet18", size=32)
     plan = make_plan(replica.network.trace(2, training=True), STORAGE, 2, ALL_FUSIONS)
     offsets = [replica.layout.offsets[op.dweight.name] for op in plan.ops if isinstance(op, ops.ConvBackwardWeights)]
     assert len(offsets) == 21 and offsets == sorted(offsets)

@@ -8,6 +8,7 @@ from kilonet.backends.cpu.backend import CpuBackend
 from kilonet.graph import ops
 from kilonet.graph.graph import Graph, Objective
 from kilonet.graph.tensor import Tensor
+from kilonet.layers.layer_list import LayerList
 from tests.support.kernels import REFERENCE, run_op
 from tests.support.networks import random_batch, replica_of
 
@@ -15,8 +16,9 @@ from tests.support.networks import random_batch, replica_of
 def apply(layer, x, keys=None):
     """Runs a layer that has one op and no parameters."""
     source = Tensor("x", x.shape)
-    graph = Graph(source, classes=2, training=True, objective=Objective())
-    y = layer.emit(graph, "y", source)
+    graph = Graph(source, classes=2, training=True)
+    _, node = LayerList((layer,)).define("test", x.shape[1:], 2).nodes
+    y = node.function.emit(graph, source)
     (op,) = graph.ops
     return run_op(op, REFERENCE, {source: x, graph.keys: keys})[y]
 

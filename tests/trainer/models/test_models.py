@@ -34,8 +34,8 @@ def test_parameter_count_is_torchvisions(name, published):
 def test_shapes_and_size_are_darknets(name):
     expected = json.loads(shared("darknet/cfgs/expected.json").read_text())[f"{name}.cfg"]
     network = load_blueprint(name, ["image_size=256"]).network(1000)
-    shapes = [[y.shape[3], *y.shape[1:3]] for y in network.trace(1, training=False).layer_outputs.values()]
-    assert [layer.type for layer in network.layers] == [layer["type"] for layer in expected["layers"]]
+    shapes = [[y.shape[3], *y.shape[1:3]] for y in network.trace(1, training=False).module_outputs.values()]
+    assert list(network.modules().values()) == [layer["type"] for layer in expected["layers"]]
     assert shapes[:-1] == [layer["shape"] for layer in expected["layers"][:-1]]
     header_bytes, values = 20, sum(math.prod(parameter.file_shape) for parameter in network.parameters.values())
     assert header_bytes + 4 * values == expected["weights_bytes"]
@@ -75,7 +75,14 @@ def layers():
     yaml = (
         "[{type: convolutional, filters: 4, size: 3}, {type: shortcut, from: 0}, {type: connected, outputs: classes}]"
     )
-    assert network_from(tmp_path, python, "net.py").layers == network_from(tmp_path, yaml).layers
+    assert network_from(tmp_path, python, "net.py").definition == network_from(tmp_path, yaml).definition
+
+
+def test_a_helper_called_model_does_not_hide_layers(tmp_path):
+    python = (
+        "def model(width):\n    return [{'type': 'connected', 'outputs': width}]\nlayers = lambda: model('classes')"
+    )
+    assert network_from(tmp_path, python, "net.py").head[0] == "layers.0.weight"
 
 
 def test_a_recipe_finds_its_model_beside_itself(tmp_path):
@@ -86,7 +93,7 @@ def test_a_recipe_finds_its_model_beside_itself(tmp_path):
 
 def test_a_python_file_imports_its_neighbours(tmp_path):
     (tmp_path / "own_blocks.py").write_text("HEAD = {'type': 'connected', 'outputs': 'classes'}")
-    assert len(network_from(tmp_path, "from own_blocks import HEAD\nlayers = lambda: [HEAD]", "net.py").layers) == 2
+    assert len(network_from(tmp_path, "from own_blocks import HEAD\nlayers = lambda: [HEAD]", "net.py").modules()) == 2
 
 
 @pytest.mark.parametrize(
@@ -120,7 +127,7 @@ def test_a_bad_layer_is_named(tmp_path, text, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("x = 1", "should define a function layers"),
+        ("x = 1", r"should define a function .*layers\(\)"),
         ("def layers(:", "line 1: SyntaxError"),
         ("def layers():\n    return [1 / 0]", "line 2: ZeroDivisionError"),
         (

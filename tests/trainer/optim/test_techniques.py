@@ -28,7 +28,7 @@ def test_a_recipe_overrides_the_keys_of_the_one_that_it_extends(tmp_path):
     blueprint = load_blueprint(str(tmp_path / "second.yaml"), ["optimizer.base_batch=16"])
     recipe, optimizer = blueprint.recipe, blueprint.recipe.optimizer
     assert (recipe.peak_lr, optimizer.nesterov, optimizer.weight_decay) == (1.5, True, 5e-4)
-    assert (recipe.total_steps(10), recipe.micro_batch, len(blueprint.layers)) == (20, 8, 2)
+    assert (recipe.total_steps(10), recipe.micro_batch, len(blueprint.model.layers)) == (20, 8, 2)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_darknets_cutmix_has_a_box_for_each_image_in_half_the_micro_batches(tmp_
     )
     mixed = passes[passes[:, 0, 0] < 1]
     sides = (mixed[..., 4:] - mixed[..., 2:4]) / [100, 200]
-    assert not blueprint.problems and 170 < len(mixed) < 230 and (mixed[:, 0] != mixed[:, 1]).any(axis=1).all()
+    assert not blueprint.problems() and 170 < len(mixed) < 230 and (mixed[:, 0] != mixed[:, 1]).any(axis=1).all()
     assert (sides.min(), sides.max()) == pytest.approx((0.3, 0.8), abs=0.011) and (mixed[..., 4:] <= [100, 200]).all()
     np.testing.assert_allclose(mixed[..., 0], 1 - sides.prod(axis=2), rtol=1e-5)
 
@@ -109,7 +109,7 @@ def test_drop_path_takes_whole_images_and_keeps_the_mean():
         [L.Convolution(filters=2, drop_path=0.25), L.Connected(outputs="classes"), L.Softmax()], size=2, fusion=False
     )
     outputs = [next(iter(written.values())) for _, _, written in replica.run_by_op(*random_batch(2000, 2), 2000)]
-    ratios = (outputs[2] / outputs[1]).reshape(2000, -1)
+    ratios = (outputs[3] / outputs[1]).reshape(2000, -1)
     assert np.ptp(ratios, axis=1).max() < 1e-12 and set(ratios.round(3).flat) == {0, 1.333}
     assert ratios.mean() == pytest.approx(1, abs=0.04)
 

@@ -117,7 +117,10 @@ def two_ranks(train, *changes):
     ("changes", "message"),
     [
         (["optimizer.lr=0.2"], "optimizer.lr is 0.2 here and 0.1 on rank 0"),
-        (["model=alexnet", "--stop-after", 3], "--stop-after is 3 here and None on rank 0; the number of layers"),
+        (
+            ["model=alexnet", "--stop-after", 3],
+            "the model is alexnet here and a list of 7 layers on rank 0; --stop-after is 3 here and None on rank 0",
+        ),
     ],
 )
 def test_ranks_with_different_recipes_are_refused(train, run, changes, message):

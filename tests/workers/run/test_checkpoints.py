@@ -157,7 +157,7 @@ def test_a_small_or_read_only_disk_is_refused_at_the_start(train, disk):
     [
         lambda metadata: {"kilonet_format_version": "99"},
         lambda metadata: {"recipe": metadata["recipe"].replace('"seed"', '"future": 1, "seed"')},
-        lambda metadata: {"layers": metadata["layers"].replace("maxpool", "attention")},
+        lambda metadata: {"graph": metadata["graph"].replace("max_pool", "attention")},
     ],
     ids=["version", "key", "layer"],
 )

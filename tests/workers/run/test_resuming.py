@@ -96,7 +96,7 @@ def test_a_changed_recipe_is_refused_with_the_difference(train, run, halfway, tm
     shutil.copytree(halfway, run)
     (tmp_path / "edited.yaml").write_text(TINY_RECIPE.replace("probability: 0.2", "probability: 0.3"))
     message = refusal("train", tmp_path / "edited.yaml", *train[2:], "optimizer.lr=0.2", "reduce=fp32")
-    changes = "optimizer.lr was 0.1 and is now 0.2; reduce was exact and is now fp32; layer 2's probability was 0.2"
+    changes = "optimizer.lr was 0.1 and is now 0.2; reduce was exact and is now fp32; layers.2's probability was 0.2"
     assert changes in message and "--from" in message
     assert files_of(run) == files_of(halfway)
 

@@ -171,6 +171,12 @@ def test_a_key_outside_the_sections(train, key):
     assert_acts(train, key)
 
 
+def test_model_args(train):
+    smaller = "model=resnet18", "epochs=1"
+    assert train(*smaller, "model_args.activation=silu")[0] != train(*smaller)[0]
+    assert "model_args.activation" in train("model_args.activation=silu")
+
+
 @pytest.mark.parametrize(
     ("section", "name", "key"), [(own, name, key) for own in KINDS for name in KINDS[own] for key in keys_in(own)]
 )

@@ -18,8 +18,12 @@ class ConvGeometry(NamedTuple):
     filters: int
     kernel_rows: int
     kernel_columns: int
-    stride: int
-    pad: int
+    row_stride: int
+    column_stride: int
+    row_pad: int
+    column_pad: int
+    row_dilation: int
+    column_dilation: int
     groups: int
     group_channels: int
     group_filters: int
@@ -30,11 +34,12 @@ class ConvGeometry(NamedTuple):
         images, height, width, channels = x
         weight_filters, kernel_rows, kernel_columns, group_channels = weight
         _, rows, columns, filters = y
-        stride, pad, groups = shape
-        if (kernel_rows, kernel_columns, pad, groups) == (height, width, 0, 1):
+        stride, pad, dilation, groups = shape
+        if shape.is_fully_connected(x, weight):
             # One window covers the input, as in a fully connected layer: the same memory is a 1x1 convolution's.
             channels = group_channels = height * width * channels
-            height = width = kernel_rows = kernel_columns = stride = 1
+            height = width = kernel_rows = kernel_columns = 1
+            stride = 1, 1
         return ConvGeometry(
             images=images,
             height=height,
@@ -45,8 +50,12 @@ class ConvGeometry(NamedTuple):
             filters=filters,
             kernel_rows=kernel_rows,
             kernel_columns=kernel_columns,
-            stride=stride,
-            pad=pad,
+            row_stride=stride[0],
+            column_stride=stride[1],
+            row_pad=pad[0],
+            column_pad=pad[1],
+            row_dilation=dilation[0],
+            column_dilation=dilation[1],
             groups=groups,
             group_channels=group_channels,
             group_filters=weight_filters // groups,

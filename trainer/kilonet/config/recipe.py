@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from kilonet.config.choices import KINDS, NAMED_STATISTICS_DECAYS, AnyAugment, AnySchedule
 from kilonet.config.section import (
@@ -33,7 +33,7 @@ from kilonet.images.preprocessing import (
     Preprocessing,
 )
 from kilonet.images.transforms import TrainingCrop
-from kilonet.layers.base import Reference
+from kilonet.network.network import Reference
 from kilonet.optim import schedules
 from kilonet.optim.optimizers import SGD, AnyOptimizer
 from kilonet.optim.update import AVERAGE, UpdateOps
@@ -45,13 +45,20 @@ VALIDATION_CROP_FRACTION = 0.875
 Precision = Literal["auto", "bf16", "fp32"]
 ImageSize = Annotated[Count, Field(le=MAX_IMAGE_SIZE)]
 
-SECTIONS = (*KINDS, "fusion")
+SECTIONS = (*KINDS, "fusion", "model_args")
 
 
 def _for_each_colour(value: Any) -> Any:
     """Expands a number or a short list to three values, by repeating the last."""
     values = list(value) if isinstance(value, list | tuple) else [value]
     return values + values[-1:] * (3 - len(values))
+
+
+def _not_a_decimal(value: Any) -> Any:
+    """YAML reads the module names 1.1 and 1.10 as one number."""
+    if isinstance(value, float):
+        raise ValueError("should be in quotes if it is a module's name")
+    return value
 
 
 class Fusion(Section):
@@ -83,7 +90,8 @@ class Recipe(Section):
     ranks. `config.resolving` builds one from its sources, and every checkpoint stores one.
     """
 
-    model: str | list[Any]
+    model: str | list[Any] | dict[str, Any]
+    model_args: dict[str, JsonValue] = Field({})
     image_size: ImageSize = 224
     image_width: ImageSize | None = None
     channels: Annotated[Count, Field(le=3)] = 3
@@ -113,7 +121,7 @@ class Recipe(Section):
     zero_init: bool = True
     ema_decay: Fraction = 0.0
     fit_classifier: bool = False
-    freeze: Reference | None = None
+    freeze: Annotated[Reference | None, BeforeValidator(_not_a_decimal)] = None
     freeze_statistics: bool = False
     statistics_momentum: PositiveFraction | Literal["darknet"] = 0.1
     optimizer: AnyOptimizer = Field(SGD(), discriminator="name")

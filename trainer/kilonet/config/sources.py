@@ -19,8 +19,8 @@ COMMAND_LINE = "command line"
 _MAX_DEPTH = 16
 # Setting the first undoes an earlier setting of the second, which would otherwise win or contradict it.
 _DISPLACED = {"epochs": "max_batches", "max_batches": "epochs", "image_size": "image_width"}
-# These name a file or a layer. Any other text is a word from a list, or a number in quotes.
-_NAMING_KEYS = ("model", "freeze")
+# These name a file or a module, or go to the user's code. Any other text is a word from a list, or a number in quotes.
+_NAMING_KEYS = ("model", "model_args", "freeze")
 
 
 class Author(IntEnum):
@@ -133,7 +133,10 @@ def from_command_line(overrides: Iterable[tuple[str, str]], first: dict[str, Any
     """A source of KEY=VALUE overrides, applied after the keys in `first`. Of two that clash, the later wins."""
     keys, document = dict(first or {}), Document(COMMAND_LINE, None)
     for key, text in overrides:
-        for full, value in _flattened(document, key, parse_document(text, f"{COMMAND_LINE}: {key}").content):
+        content = parse_document(text, f"{COMMAND_LINE}: {key}").content
+        if key == "freeze" and isinstance(content, float):  # a module's name, such as 2.1
+            content = text.strip()
+        for full, value in _flattened(document, key, content):
             if full != "image_size":  # which does not clash with a width that is given beside it
                 _drop_displaced(keys, full, value)
             if full == "batch" and _is_under(value, keys.get("micro_batch")):

@@ -25,7 +25,7 @@ def export(path: Path, snapshot: Snapshot, outputs: Outputs) -> list[Path]:
 
 def _export_onnx(path: Path, snapshot: Snapshot, outputs: Outputs) -> None:
     try:
-        from kilonet.formats.onnx.export import export_onnx
+        from kilonet.formats.onnx import export_onnx
     except ModuleNotFoundError:
         raise InputError(f"{path}: writing it needs onnx; pip install '.[onnx]'") from None
     export_onnx(path, snapshot, outputs)

@@ -9,10 +9,10 @@ from kilonet.formats.imagenet import canonical_name
 from kilonet.formats.pretrained import FUNCTION_KEYS, Pretrained, weights_source
 from kilonet.formats.snapshot import Snapshot
 from kilonet.formats.timm import is_of_head
-from kilonet.layers.network import Network
-from kilonet.models.blueprint import Blueprint, with_outputs
-from kilonet.models.definitions import dump_layers
+from kilonet.models.blueprint import Blueprint
 from kilonet.models.lookup import model_names, with_source
+from kilonet.network.network import Network
+from kilonet.network.storing import dump_definition
 
 
 class Transfer(NamedTuple):
@@ -32,6 +32,7 @@ def adopt_recipe_keys(
     # Fine-tuning decodes photographs upright, however the weights' own data was decoded. A branch keeps its parent's.
     wanted = (*FUNCTION_KEYS, "decoding") if is_branch else FUNCTION_KEYS
     keys = {key: pretrained.recipe_keys[key] for key in wanted if key in pretrained.recipe_keys}
+    keys |= {key: value for key, value in pretrained.recipe_keys.items() if key.startswith("model_args.")}
     if blueprint.recipe.needs_weights and (model := _model_of(pretrained)):
         keys["model"] = model
     has_same_classes = pretrained.class_names != index_names(len(class_names)) and _same_names(
@@ -41,7 +42,10 @@ def adopt_recipe_keys(
     adopted = with_source(blueprint, weights_source(pretrained.origin, source_keys))
     notes = []
     for key, value in keys.items():
-        if value != getattr(blueprint.recipe, key) and not isinstance(value, list):
+        section, _, argument = key.partition(".")
+        before = blueprint.recipe.model_args.get(argument) if argument else getattr(blueprint.recipe, section)
+        is_dropped = argument and argument not in adopted.recipe.model_args
+        if value != before and not (is_dropped or isinstance(value, dict)):
             outcome = "not taken over, as you set it" if adopted.resolution.is_users(key) else "taken over"
             notes.append(f"init    {key} {value} is {outcome}")
     return adopted, notes
@@ -53,7 +57,7 @@ def transfer(pretrained: Pretrained, new: Snapshot) -> Transfer:
     tensors, head = pretrained.tensors_for(network), network.head
     keeps_head = _has_same_classes(pretrained, new)
     if not keeps_head:
-        layer = network.layer_of(head[0])
+        layer = network.module_of(head[0])
         body = network.parameters.keys() - head
         tensors = {
             name: values
@@ -78,12 +82,12 @@ def transfer(pretrained: Pretrained, new: Snapshot) -> Transfer:
 
 
 def _model_of(pretrained: Pretrained) -> object:
-    """The weights' model as a value for the `model` key: its name, or else its layers, as its file may be gone."""
+    """The weights' model as a value for the `model` key: its name, or else its graph, as its file may be gone."""
     if not (stored := pretrained.stored):
         return pretrained.architecture
     if stored.recipe.model in model_names():
         return stored.recipe.model
-    return dump_layers(with_outputs(stored.network.layers, "classes"))
+    return dump_definition(stored.network.definition)
 
 
 def _has_same_classes(pretrained: Pretrained, new: Snapshot) -> bool:
@@ -104,5 +108,5 @@ def _same_names(first: tuple[str, ...], second: tuple[str, ...]) -> bool:
 
 
 def _layer_range(network: Network, tensors: list[str]) -> str:
-    first, last = (network.layer_of(name) for name in (tensors[0], tensors[-1]))
+    first, last = (network.module_of(name) for name in (tensors[0], tensors[-1]))
     return first if first == last else f"{first} to {last}"

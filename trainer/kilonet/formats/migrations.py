@@ -101,6 +101,11 @@ def _checkpoint_4_to_5(old: Stored) -> Stored:
     }
 
 
+def _checkpoint_5_to_6(old: Stored) -> Stored:
+    """The graph may be given as a list of layers, which is then built as a YAML model's is."""
+    return {"graph" if key == "layers" else key: value for key, value in old.items()}
+
+
 def _run_1_to_2(old: Stored) -> Stored:
     return old | {"data": None, "first_step": 0}
 
@@ -123,7 +128,7 @@ def _pack_1_to_2(old: Stored) -> Stored:
 
 _PACK_STEPS = (_pack_1_to_2,)
 _RECIPE_STEPS = _recipe_1_to_2, _recipe_2_to_3
-_CHECKPOINT_STEPS = _checkpoint_1_to_2, _checkpoint_2_to_3, _checkpoint_3_to_4, _checkpoint_4_to_5
+_CHECKPOINT_STEPS = _checkpoint_1_to_2, _checkpoint_2_to_3, _checkpoint_3_to_4, _checkpoint_4_to_5, _checkpoint_5_to_6
 _RUN_STEPS = _run_1_to_2, _run_2_to_3, _run_3_to_4, _run_4_to_5
 
 RECIPE_VERSION, CHECKPOINT_VERSION, RUN_VERSION, PACK_VERSION = (

@@ -16,8 +16,8 @@ from kilonet.formats.reading import read_pretrained
 from kilonet.formats.runs import Which, list_checkpoints
 from kilonet.formats.snapshot import Snapshot
 from kilonet.formats.timm import ARCHITECTURES
-from kilonet.layers import Softmax
-from kilonet.models.blueprint import Blueprint, with_outputs
+from kilonet.graph.ops.loss import CrossEntropyFunction
+from kilonet.models.blueprint import Blueprint
 from kilonet.models.lookup import load_blueprint, model_names
 
 _DEFINITION_SUFFIXES = (".yaml", ".yml", ".py", ".cfg")
@@ -46,7 +46,7 @@ def open_snapshot(
             snapshot = _with_other_weights(snapshot, read_pretrained(weights, which), classes)
     elif weights is not None:
         blueprint = load_blueprint(model)
-        raise_problems(blueprint.definition.problems, RecipeUse.PREDICT)
+        raise_problems(blueprint.model.problems, RecipeUse.PREDICT)
         pretrained = read_pretrained(weights, which, blueprint, classes)
         snapshot = _with_weights(blueprint, pretrained, classes, may_be_untrained)
     elif may_be_untrained and which == Which.LATEST:
@@ -78,7 +78,7 @@ def with_labels(snapshot: Snapshot, path: Path, *, matches_data: bool = False) -
 
 def _refuse_single_output(snapshot: Snapshot, origin: str) -> None:
     network = snapshot.network
-    if any(isinstance(layer, Softmax) and layer.groups == network.classes for layer in network.layers):
+    if any(loss.groups == network.classes for _, loss in network.definition.indexed(CrossEntropyFunction)):
         raise InputError(
             f"{origin}: has a single output for its softmax, which would give every image 100%. kilonet needs one for "
             "each class: fine-tune it with --init, or put a row of zeros before a binary classifier's weight and bias"
@@ -88,11 +88,13 @@ def _refuse_single_output(snapshot: Snapshot, origin: str) -> None:
 def _untrained(blueprint: Blueprint, classes: int | None) -> Snapshot:
     blueprint.check(RecipeUse.STEP)
     snapshot = _without_weights(blueprint, classes)
+    raise_problems(snapshot.problems, RecipeUse.STEP)
     return replace(snapshot, weights=snapshot.network.initial_weights(blueprint.recipe.seed))
 
 
 def _without_weights(blueprint: Blueprint, classes: int | None) -> Snapshot:
-    network, problems = blueprint.network(classes), tuple(blueprint.problems)
+    network = blueprint.network(classes)
+    problems = tuple(blueprint.problems(network))
     raise_problems(problems, RecipeUse.PREDICT)
     return Snapshot(network, blueprint.recipe, index_names(network.classes), {}, problems=problems)
 
@@ -117,7 +119,7 @@ def _with_other_weights(stored: Snapshot, pretrained: Pretrained, classes: int |
         network.check_weights(tensors, pretrained.origin)
         return Snapshot(network, stored.recipe, stored.class_names, tensors, stored.display_names)
     assert classes
-    network = replace(network, layers=with_outputs(network.layers, "classes"), classes=classes)
+    network = replace(network, definition=network.definition.with_classes(classes))
     return transfer(pretrained, Snapshot(network, stored.recipe, index_names(classes), {})).snapshot
 
 
@@ -126,7 +128,7 @@ def _with_weights(
 ) -> Snapshot:
     """Builds the blueprint's network and loads the weights, with a new classifier if `classes` is not their count."""
     blueprint = pretrained.configure(blueprint)
-    pretrained_classes = len(pretrained.class_names) or _count_classes(blueprint, pretrained)
+    pretrained_classes = len(pretrained.class_names) or _count_classes(blueprint, pretrained, classes)
     new = _without_weights(blueprint, classes or pretrained_classes)
     if not may_be_untrained:
         pretrained.check_complete(new.network)
@@ -135,12 +137,12 @@ def _with_weights(
     return pretrained.load_into(new)
 
 
-def _count_classes(blueprint: Blueprint, pretrained: Pretrained) -> int:
+def _count_classes(blueprint: Blueprint, pretrained: Pretrained, requested: int | None) -> int:
     """The number of classes of the weights: the rows of their classifier.
 
-    If that has the shape that the blueprint expects, the blueprint's own count is returned.
+    If that has the shape that the blueprint expects, the count that it was built for is returned.
     """
-    network = blueprint.network()
+    network = blueprint.network(blueprint.own_classes or requested)
     tensors = pretrained.tensors_for(network)
     if network.head and network.head[0] in tensors:
         weight, expected = tensors[network.head[0]], network.parameters[network.head[0]]

@@ -7,9 +7,9 @@ from kilonet.config.sources import Author, Source
 from kilonet.formats import timm
 from kilonet.formats.snapshot import Snapshot
 from kilonet.graph.tensor import HostArray
-from kilonet.layers.network import Network
 from kilonet.models.blueprint import Blueprint
 from kilonet.models.lookup import with_source
+from kilonet.network.network import Network
 
 # The recipe keys that decide what function the weights compute.
 FUNCTION_KEYS = ("mean", "std", "interpolation", "blurpool")
@@ -37,7 +37,8 @@ class Pretrained:
 
     def tensors_for(self, network: Network) -> dict[str, HostArray]:
         """The tensors under the network's names, without a wrapper's prefix such as `module.`."""
-        return timm.without_prefix(self.tensors, next(iter(network.parameters), ""))
+        unwrapped = timm.without_prefix(self.tensors, next(iter(network.parameters), ""))
+        return network.without_aliases(unwrapped, self.origin)
 
     def configure(self, blueprint: Blueprint) -> Blueprint:
         """Adds the weights' recipe keys to a blueprint. The user's keys win, as do a recipe's keys for validation."""

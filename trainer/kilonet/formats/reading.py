@@ -70,7 +70,7 @@ def _from_kilonet_file(file: TensorFile) -> Pretrained:
     del keys["model"]
     return Pretrained(
         origin,
-        file.weights,
+        stored.weights,
         stored,
         class_names=stored.class_names,
         display_names=stored.display_names,

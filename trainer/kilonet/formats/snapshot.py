@@ -23,11 +23,13 @@ from kilonet.formats.encoding import checksum, encode
 from kilonet.formats.files import Pieces, write_atomically
 from kilonet.formats.migrations import CHECKPOINT_VERSION, CHECKPOINT_VERSION_KEY, NewerFormatError
 from kilonet.graph.ops import blur_weights
+from kilonet.graph.ops.convolution import ConvFunction
 from kilonet.graph.tensor import HostArray, bfloat16
 from kilonet.images.preprocessing import Preprocessing
-from kilonet.layers import Convolution
-from kilonet.layers.network import Network
-from kilonet.models.definitions import dump_layers, parse_layers
+from kilonet.layers.layer_list import LayerList
+from kilonet.models.layer_lists import parse_layers
+from kilonet.network.network import Network
+from kilonet.network.storing import dump_definition, parse_definition
 from kilonet.optim.update import AVERAGE, MOMENTUM, SQUARES, State
 
 # An export has such a tensor for each convolution that blurs, so that a network that does not rejects it.
@@ -130,7 +132,7 @@ class TensorFile:
         """The model that the metadata describes. Raises DamagedFileError or NewerFormatError."""
         try:
             snapshot = self._decode()
-            snapshot.network.check_weights(self.weights, str(self.path))
+            snapshot.network.check_weights(snapshot.weights, str(self.path))
         except NewerFormatError:
             raise
         except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
@@ -154,18 +156,24 @@ class TensorFile:
         if unknown := json.loads(stored["preprocessing"]).keys() - {known.name for known in fields(Preprocessing)}:
             raise InputError(f"preprocessing: {min(unknown)[:40]}: unknown key")
         preprocessing = parsed("preprocessing", Preprocessing)
-        layers = parse_layers(Document(str(self.path), None), json.loads(stored["layers"]), ("layers",), as_stored=True)
+        document, graph = Document(str(self.path), None), json.loads(stored["graph"])
+        if isinstance(graph, list):
+            layers = LayerList(parse_layers(document, graph, ("layers",), as_stored=True))
+            definition = layers.define(stored["model"], preprocessing.shape, len(class_names))
+        else:
+            definition = parse_definition(document, graph, ("graph",))
         recipe = stored_recipe(stored, self.path)
-        if len(display_names) not in (0, len(class_names)):
-            raise ValueError("its display names do not match its classes")
+        if len(display_names) not in (0, len(class_names)) or definition.classes != len(class_names):
+            raise ValueError("its names do not match its classes")
+        network = Network(stored["model"], definition, preprocessing, recipe.freeze)
         return Snapshot(
-            network=Network(stored["model"], layers, len(class_names), preprocessing, recipe.freeze),
+            network=network,
             recipe=recipe,
             display_names=display_names,
             images_counted=parsed("seen", int | None),
             score=parsed("score", Score | None),
             class_names=class_names,
-            weights=self.weights,
+            weights=network.without_aliases(self.weights, str(self.path)),
             state=self.state,
             step=int(stored["step"]),
             steps_per_epoch=json.loads(stored["steps_per_epoch"]),
@@ -273,14 +281,16 @@ def check_storable(snapshot: Snapshot) -> None:
 
 def encoded_export(snapshot: Snapshot) -> Pieces:
     """The content of an exported safetensors file. It has no checksum, which other tools' edits would break."""
-    layers = enumerate(snapshot.network.layers)
-    blurring = (layer.name_at(index) for index, layer in layers if isinstance(layer, Convolution) and layer.blur)
+    definition = snapshot.network.definition
+    blurring = (definition.nodes[index].module for index, conv in definition.indexed(ConvFunction) if conv.blur)
     filters = {name + BLUR_SUFFIX: blur_weights(1) for name in blurring}
-    return encode(_as_float32(snapshot.weights | filters), _metadata(snapshot))
+    # PyTorch's strict loading wants a shared tensor under each of its names.
+    shared = {alias: snapshot.weights[name] for alias, name in definition.aliases.items() if name in snapshot.weights}
+    return encode(_as_float32(snapshot.weights | shared | filters), _metadata(snapshot))
 
 
 def _as_float32(tensors: Mapping[str, HostArray]) -> dict[str, HostArray]:
-    return {name: np.ascontiguousarray(values, np.float32) for name, values in tensors.items()}
+    return {name: np.asarray(values, np.float32, order="C") for name, values in tensors.items()}
 
 
 def _metadata(snapshot: Snapshot) -> dict[str, str]:
@@ -288,7 +298,7 @@ def _metadata(snapshot: Snapshot) -> dict[str, str]:
     return {
         CHECKPOINT_VERSION_KEY: str(CHECKPOINT_VERSION),
         "model": snapshot.network.source.encode(errors="replace").decode(),
-        "layers": json.dumps(dump_layers(snapshot.network.layers)),
+        "graph": json.dumps(dump_definition(snapshot.network.definition)),
         "class_names": json.dumps(snapshot.class_names),
         "display_names": json.dumps(snapshot.display_names),
         "preprocessing": json.dumps(asdict(snapshot.network.preprocessing)),

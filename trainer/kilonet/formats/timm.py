@@ -11,11 +11,10 @@ from kilonet.errors import InputError
 from kilonet.graph.tensor import HostArray
 from kilonet.host.text import read_limited
 from kilonet.images.preprocessing import IMAGENET_MEAN, IMAGENET_STD
-from kilonet.models.lookup import load_blueprint
-from kilonet.models.resnet import RESNETS
+from kilonet.models.lookup import MODELS, load_blueprint
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
-ARCHITECTURES = (*RESNETS, "vgg16", "alexnet")
+ARCHITECTURES = tuple(MODELS)
 
 _MAX_CONFIG_BYTES = 64 << 20
 # timm's VGG has convolutions where torchvision's has connected layers. The values are in the same order.
@@ -138,7 +137,7 @@ def recognise(tensors: Mapping[str, HostArray]) -> tuple[str, int] | None:
         return None
     for architecture in ARCHITECTURES:
         network = load_blueprint(architecture).network()
-        weight, layer = network.head[0], network.layer_of(network.head[0])
+        weight, layer = network.head[0], network.module_of(network.head[0])
         wanted = {name: network.parameters[name].file_shape for name in network.parameters.keys() - network.head}
         found = {
             name: values.shape for name, values in tensors.items() if name in wanted or not is_of_head(name, layer)

@@ -20,7 +20,10 @@ OVERFLOW = Tensor("overflow", (1,), DType.FIXED_POINT, MemorySpace.GRADIENTS, ()
 
 
 class Role(IntEnum):
-    """How an update treats a parameter: without weight decay, with it, or as a running statistic."""
+    """How an update treats a parameter: without weight decay, with it, or as a running statistic.
+
+    A constant is a statistic whose `lr_scale` is 0.
+    """
 
     UNDECAYED = 0
     DECAYED = 1
@@ -36,11 +39,13 @@ class Parameter:
     role: Role
     sample: Callable[[np.random.Generator, tuple[int, ...]], HostArray]
     lr_scale: float = 1.0  # multiplies the learning rate, or a statistic's momentum
+    momentum: float | None = None  # a statistic's own, in place of the recipe's
+    is_channels_first: bool = False  # whether files have the tensor's last axis second, as a convolution's weights do
 
     def as_stored(self, values: HostArray) -> HostArray:
         """Transposes values from PyTorch's layout to the tensor's. For a contiguous array this is a view."""
-        if len(self.tensor.shape) == 1:
-            return values
+        if not self.is_channels_first:
+            return values.reshape(self.tensor.shape)
         filters, height, width, channels = self.tensor.shape
         return values.reshape(filters, channels, height, width).transpose(0, 2, 3, 1)
 
@@ -67,9 +72,15 @@ class FlatLayout:
         """The `Role` of each chunk."""
         return self._by_chunk(lambda parameter: parameter.role, np.uint8)
 
-    def lr_scales(self) -> HostArray:
-        """The learning-rate multiplier of each chunk."""
-        return self._by_chunk(lambda parameter: parameter.lr_scale, np.float64)
+    def lr_scales(self, statistics_momentum: float) -> HostArray:
+        """The multiplier of each chunk's learning rate, or of `statistics_momentum` for a running statistic."""
+
+        def scale_of(parameter: Parameter) -> float:
+            if parameter.momentum is None or not statistics_momentum:
+                return parameter.lr_scale
+            return parameter.lr_scale * parameter.momentum / statistics_momentum
+
+        return self._by_chunk(scale_of, np.float64)
 
     def owners(self) -> HostArray:
         """The index of the tensor that each chunk belongs to, counted from the start of the buffer."""

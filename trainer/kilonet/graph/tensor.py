@@ -71,6 +71,16 @@ class Tensor:
     def pixels(self) -> int:
         return math.prod(self.shape[:-1])
 
+    @property
+    def nhwc(self) -> tuple[int, ...]:
+        """The shape with ones put before it up to four dimensions, as broadcasting sees it."""
+        return (1,) * (4 - len(self.shape)) + self.shape
+
+    def describe(self) -> str:
+        """The shape for messages, such as (N, 7, 7, 512)."""
+        has_batch = len(self.shape) == 4 and self.shape[0] > 1
+        return f"(N, {', '.join(map(str, self.shape[1:]))})" if has_batch else str(self.shape)
+
 
 @dataclass(frozen=True)
 class Storage:

@@ -1,9 +1,8 @@
-"""Layers. Each checks its input's shape, declares its parameters and emits ops, once for all devices."""
+"""Layer lists: the front end that YAML files, `layers()` and Darknet's cfgs share. It builds the same graph as `nn`."""
 
+from kilonet.graph.initializers import Constant, HeNormal, Normal, Uniform
 from kilonet.layers.base import Layer
-from kilonet.layers.cropping import Crop
-from kilonet.layers.elementwise import Activation, Dropout
-from kilonet.layers.initializers import Constant, HeNormal, Normal, Uniform
+from kilonet.layers.elementwise import Activation, Crop, Dropout
 from kilonet.layers.joins import Route, ScaleChannels, Shortcut
 from kilonet.layers.losses import Cost, Softmax, SquaredError
 from kilonet.layers.normalization import BatchNorm, LocalResponseNorm

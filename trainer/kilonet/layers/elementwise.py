@@ -1,29 +1,39 @@
-"""Layers that keep their input's shape and have no parameters."""
+"""Layers that have no parameters and mix no pixels: an activation, dropout and a crop."""
 
 from typing import ClassVar
 
-from kilonet.config.section import Fraction
-from kilonet.graph import ops
-from kilonet.graph.graph import Graph
-from kilonet.graph.tensor import Tensor
-from kilonet.layers.base import ActivationName, Layer, activate
+from kilonet.config.section import Count, Fraction
+from kilonet.graph.ops.layout import CropFunction
+from kilonet.graph.ops.pointwise import DropoutFunction
+from kilonet.layers.activations import ActivationName
+from kilonet.layers.base import Layer, LayerScope
 
 
 class Activation(Layer):
     type: ClassVar[str] = "activation"
     activation: ActivationName
 
-    def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
-        return activate(graph, x, self.activation)
+    def build(self, scope: LayerScope, x: int) -> int:
+        return scope.activate(x, self.activation)
 
 
 class Dropout(Layer):
     type: ClassVar[str] = "dropout"
     probability: Fraction = 0.5
 
-    def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
-        if not graph.training or self.probability == 0:
-            return x
-        y = x.like(name)
-        graph.ops.append(ops.Dropout(x, graph.keys, y, self.probability, salt=len(graph.layer_outputs)))
-        return y
+    def build(self, scope: LayerScope, x: int) -> int:
+        return scope.add(DropoutFunction(probability=self.probability, salt=scope.index), x)
+
+
+class Crop(Layer):
+    """Cuts a random window from each image in training, and otherwise the central one. `adjust` maps x to 2x - 1."""
+
+    type: ClassVar[str] = "crop"
+    height: Count
+    width: Count
+    flip: bool = False
+    adjust: bool = False
+
+    def build(self, scope: LayerScope, x: int) -> int:
+        crop = CropFunction(height=self.height, width=self.width, flip=self.flip, adjust=self.adjust, salt=scope.index)
+        return scope.add(crop, x)

@@ -6,21 +6,19 @@ from pydantic import Field, model_validator
 
 from kilonet.config.section import Count, Integer, Number
 from kilonet.errors import InputError
-from kilonet.graph import ops
-from kilonet.graph.graph import Graph
-from kilonet.graph.ops import CopySlice, Region, Span
-from kilonet.graph.tensor import Tensor
-from kilonet.layers.base import ActivationName, Layer, Reference, activate, describe_shape, earlier_output
+from kilonet.graph.activations import X
+from kilonet.graph.expressions import variable
+from kilonet.graph.ops.layout import ConcatFunction, ShortcutFunction, SliceFunction, describe_image
+from kilonet.graph.ops.pointwise import PointwiseFunction
+from kilonet.layers.activations import ActivationName
+from kilonet.layers.base import Layer, LayerScope
+from kilonet.network.network import Reference
 
 MAX_ROUTED = 64
 
 
 class Shortcut(Layer):
-    """A residual addition: alpha * its input + beta * an earlier layer's output.
-
-    With `uneven` their shapes may differ, as in Darknet: the larger is subsampled, and only the channels that both have
-    are added.
-    """
+    """A residual addition: alpha * its input + beta * an earlier layer's output. See `ShortcutFunction`."""
 
     type: ClassVar[str] = "shortcut"
     source: Reference = Field(alias="from")
@@ -29,24 +27,9 @@ class Shortcut(Layer):
     beta: Number = 1.0
     uneven: bool = False
 
-    def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
-        other, y = earlier_output(graph, self.source), x.like(name)
-        rows, columns = (_strided_span(other.shape[axis], x.shape[axis]) for axis in (1, 2))
-        has_same_shape = other.shape == x.shape
-        if not (has_same_shape or self.uneven) or (rows.x_step, rows.y_step) != (columns.x_step, columns.y_step):
-            raise InputError(
-                f"cannot add {describe_shape(other)} from {self.source!r} to its {describe_shape(x)} input"
-            )
-        if has_same_shape and self.alpha == self.beta == 1:
-            graph.ops.append(ops.Add(x, other, y))
-        else:
-            region = Region(rows, columns, Span(min(x.channels, other.channels)))
-            graph.ops.append(CopySlice(other, x, y, region, self.beta, self.alpha))
-        return activate(graph, y, self.activation)
-
-
-def _strided_span(source: int, target: int) -> Span:
-    return Span(min(source, target), x_step=max(source // target, 1), y_step=max(target // source, 1))
+    def build(self, scope: LayerScope, x: int) -> int:
+        shortcut = ShortcutFunction(alpha=self.alpha, beta=self.beta, uneven=self.uneven)
+        return scope.activate(scope.add(shortcut, x, scope.earlier(self.source)), self.activation)
 
 
 class Route(Layer):
@@ -63,25 +46,20 @@ class Route(Layer):
             raise ValueError(f"group_id {self.group_id} should be under groups, {self.groups}")
         return self
 
-    def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
-        joined = None
+    def build(self, scope: LayerScope, x: int) -> int:
+        parts, first = [], scope.tensor(scope.earlier(self.layers[0]))
         for reference in self.layers:
-            part = earlier_output(graph, reference)
-            if joined and part.shape[:3] != joined.shape[:3]:
-                raise InputError(f"cannot join {describe_shape(part)} from {reference!r} to {describe_shape(joined)}")
-            if part.channels % self.groups:
-                raise InputError(f"{self.groups} groups must divide the {part.channels} channels from {reference!r}")
-            if joined is None and self.groups == 1:
-                joined = part
-                continue
-            width, start = part.channels // self.groups, joined.channels if joined else 0
-            y = Tensor(name, (*part.shape[:3], start + width))
-            graph.ops.append(
-                CopySlice(part, joined, y, Region.of_channels(y, Span(width, self.group_id * width, start)))
-            )
-            joined = y
-        assert joined
-        return joined
+            part = scope.earlier(reference)
+            whole = scope.tensor(part)
+            if whole.shape[:3] != first.shape[:3]:
+                raise InputError(f"cannot join {describe_image(whole)} from {reference!r} to {describe_image(first)}")
+            if whole.channels % self.groups:
+                raise InputError(f"{self.groups} groups must divide the {whole.channels} channels from {reference!r}")
+            if self.groups > 1:
+                width = whole.channels // self.groups
+                part = scope.add(SliceFunction(start=self.group_id * width, stop=(self.group_id + 1) * width), part)
+            parts.append(part)
+        return scope.add(ConcatFunction(), *parts)
 
 
 class ScaleChannels(Layer):
@@ -91,13 +69,11 @@ class ScaleChannels(Layer):
     source: Reference = Field(alias="from")
     activation: ActivationName = "linear"
 
-    def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
-        other = earlier_output(graph, self.source)
-        if x.shape[1:] != (1, 1, other.channels):
+    def build(self, scope: LayerScope, x: int) -> int:
+        other = scope.earlier(self.source)
+        if scope.tensor(x).shape[1:] != (1, 1, scope.tensor(other).channels):
             raise InputError(
-                f"needs one value for each channel of {describe_shape(other)} from {self.source!r}, "
-                f"but gets {describe_shape(x)}"
+                f"needs one value for each channel of {describe_image(scope.tensor(other))} from {self.source!r}, "
+                f"but gets {describe_image(scope.tensor(x))}"
             )
-        y = other.like(name)
-        graph.ops.append(ops.ScaleChannels(other, x, y))
-        return activate(graph, y, self.activation)
+        return scope.activate(scope.add(PointwiseFunction(expression=X * variable(1)), other, x), self.activation)

@@ -1,51 +1,28 @@
 """The layers that end a network."""
 
 import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from kilonet.config.section import Count, Positive
 from kilonet.errors import InputError
-from kilonet.graph import ops
-from kilonet.graph.graph import Graph
-from kilonet.graph.tensor import Tensor
-from kilonet.layers.base import Layer, describe_shape
+from kilonet.graph.ops.layout import describe_image
+from kilonet.graph.ops.loss import CrossEntropyFunction, LossFunction, SquaredErrorFunction
+from kilonet.layers.base import Layer, LayerScope
 
 
 class LossLayer(Layer):
     """The base of the layers that end a network. The input is flattened in C,H,W order, to one value a class."""
 
-    def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
-        if math.prod(x.shape[1:]) != graph.classes:
+    def build(self, scope: LayerScope, x: int) -> int:
+        if math.prod(scope.tensor(x).shape[1:]) != scope.classes:
             raise InputError(
-                f"needs one value for each of the {graph.classes} classes, but gets {describe_shape(x)}; "
+                f"needs one value for each of the {scope.classes} classes, but gets {describe_image(scope.tensor(x))}; "
                 "end the network with {type: connected, outputs: classes}"
             )
-        if x.channels != graph.classes:
-            flat = Tensor(name, (x.shape[0], 1, 1, graph.classes))
-            graph.ops.append(ops.Flatten(x, flat))
-            x = flat
-        objective = graph.objective
-        shared: dict[str, Any] = {
-            "x": x,
-            "labels": graph.labels,
-            "scores": graph.scores,
-            "losses": graph.losses,
-            "smoothing": objective.label_smoothing,
-            "mixup_params": graph.mixup_params,
-        }
-        loss = self._loss(graph, shared)
-        if objective.binary:  # the recipe's loss replaces the model's
-            loss = ops.BinaryCrossEntropy(**shared, threshold=objective.threshold)
-        ranked = x if self._logits_rank_classes() else graph.scores
-        graph.ops += loss, ops.LabelRank(ranked, graph.labels, graph.label_ranks)
-        return x
+        return scope.add(self._function(), x)
 
-    def _loss(self, graph: Graph, shared: dict[str, Any]) -> ops.Loss:
-        """The layer's own loss op. `shared` holds the fields that every loss has."""
-        return ops.SquaredError(**shared)
-
-    def _logits_rank_classes(self) -> bool:
-        return True
+    def _function(self) -> LossFunction:
+        return SquaredErrorFunction()
 
 
 class Softmax(LossLayer):
@@ -55,14 +32,8 @@ class Softmax(LossLayer):
     groups: Count = 1
     temperature: Positive = 1.0
 
-    def _loss(self, graph: Graph, shared: dict[str, Any]) -> ops.Loss:
-        if graph.classes % self.groups:
-            raise InputError(f"{self.groups} groups must divide the {graph.classes} classes")
-        return ops.SoftmaxCrossEntropy(**shared, groups=self.groups, temperature=self.temperature)
-
-    def _logits_rank_classes(self) -> bool:
-        """Logits of different groups cannot be compared, as each group has its own normaliser."""
-        return self.groups == 1
+    def _function(self) -> LossFunction:
+        return CrossEntropyFunction(groups=self.groups, temperature=self.temperature)
 
 
 class SquaredError(LossLayer):
@@ -76,5 +47,6 @@ class Cost(LossLayer):
 
     type: ClassVar[str] = "cost"
 
-    def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
-        return x if graph.has_loss else super().emit(graph, name, x)
+    def build(self, scope: LayerScope, x: int) -> int:
+        has_loss = any(isinstance(node.function, LossFunction) for node in scope.builder.nodes)
+        return x if has_loss else super().build(scope, x)

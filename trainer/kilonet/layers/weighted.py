@@ -1,23 +1,17 @@
 """Convolutional and fully connected layers."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
-from pydantic import Field
-
-from kilonet.config.section import Count, Integer, Number
-from kilonet.errors import InputError
-from kilonet.graph import ops
-from kilonet.graph.graph import Graph
-from kilonet.graph.parameters import Parameter, Role
-from kilonet.graph.tensor import MemorySpace, Tensor
-from kilonet.layers.base import ActivationName, Layer, activate, declare, declare_vector, window_count
-from kilonet.layers.initializers import Constant, Fans, HeNormal, Initializer, Uniform
+from kilonet.config.section import Count, Number
+from kilonet.graph.initializers import Constant, Fans, HeNormal, Initializer, Uniform
+from kilonet.graph.ops.convolution import ConvFunction, LinearFunction, Stride, WeightedFunction
+from kilonet.graph.ops.pooling import Padding
+from kilonet.layers.activations import ActivationName
+from kilonet.layers.base import Layer, LayerScope
 from kilonet.layers.normalization import normalize
 
 # "classes" stands for the number of classes in the data.
 Width = Count | Literal["classes"]
-
-MAX_STRIDE = 64
 
 
 class _Weighted(Layer):
@@ -31,31 +25,17 @@ class _Weighted(Layer):
     bias_init: Initializer = Constant()
     scale_init: Number = 1.0
 
-    def _emit_weighted(
-        self,
-        graph: Graph,
-        x: Tensor,
-        y: Tensor,
-        file_shape: tuple[int, ...],
-        kernel: tuple[int, int],
-        shape: ops.ConvShape,
-    ) -> Tensor:
-        name, filters, channels = y.name, y.channels, x.channels // shape.groups
-        kernel_area = kernel[0] * kernel[1]
-        fans = Fans(channels * kernel_area, filters * kernel_area if len(file_shape) == 4 else filters)
-        # Padding inside a grouped weight would shift the groups against their channels.
-        channel_axes = (0, 3) if shape.groups == 1 else ()
-        weight = Tensor(
-            f"{name}.weight", (filters, *kernel, channels), space=MemorySpace.WEIGHTS, channel_axes=channel_axes
+    def _build(self, scope: LayerScope, x: int, kind: type[WeightedFunction], width: Width, **fields: Any) -> int:
+        weight = scope.parameter(f"{scope.name}.weight", self.weight_init, weight_decay=True)
+        bias = scope.parameter(f"{scope.name}.bias", self.bias_init) if self.bias and not self.batch_norm else None
+        y = scope.add(
+            kind(outputs=scope.classes if width == "classes" else width, weight=weight, bias=bias, **fields), x
         )
-        declare(graph, Parameter(weight, file_shape, Role.DECAYED, self.weight_init.sampler(fans)))
-        sample_bias = self.bias_init.sampler(fans)
-        has_bias = self.bias and not self.batch_norm
-        bias = declare_vector(graph, f"{name}.bias", filters, Role.UNDECAYED, sample_bias) if has_bias else None
-        graph.ops.append(ops.Conv(x, weight, bias, y, shape))
         if self.batch_norm:
-            y = normalize(graph, self.norm_name or f"{name}.bn", y, self.scale_init, sample_bias)
-        return activate(graph, y, self.activation)
+            file_shape = scope.builder.graph.parameters[weight.name].file_shape
+            fans = None if isinstance(self.bias_init, Constant) else Fans.of(file_shape)
+            y = normalize(scope, self.norm_name or f"{scope.name}.bn", y, self.scale_init, self.bias_init, fans)
+        return scope.activate(y, self.activation)
 
 
 class Convolution(_Weighted):
@@ -64,26 +44,15 @@ class Convolution(_Weighted):
     type: ClassVar[str] = "convolutional"
     filters: Width
     size: Count = 1
-    stride: Annotated[Count, Field(le=MAX_STRIDE)] = 1
-    padding: Annotated[Integer, Field(ge=0)] | Literal["same"] = 0
+    stride: Stride = 1
+    padding: Padding | Literal["same"] = 0
     groups: Count = 1
     blur: bool = False  # BlurPool: blur the input, so that the stride does not alias (Zhang 2019)
 
-    def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
-        count, height, width, channels = x.shape
-        filters = graph.classes if self.filters == "classes" else self.filters
-        if channels % self.groups or filters % self.groups:
-            raise InputError(f"{self.groups} groups must divide its {channels} input channels and {filters} filters")
+    def build(self, scope: LayerScope, x: int) -> int:
         padding = self.size // 2 if self.padding == "same" else self.padding
-        rows, columns = (window_count(extent, self.size, self.stride, padding) for extent in (height, width))
-        y = Tensor(name, (count, rows, columns, filters))
-        if self.blur:
-            blurred = x.like(f"blur({x.name})")
-            graph.ops.append(ops.Blur(x, blurred))
-            x = blurred
-        kernel = (self.size, self.size)
-        file_shape = (filters, channels // self.groups, *kernel)
-        return self._emit_weighted(graph, x, y, file_shape, kernel, ops.ConvShape(self.stride, padding, self.groups))
+        window = {"kernel": (self.size,) * 2, "stride": (self.stride,) * 2, "padding": (padding,) * 2}
+        return self._build(scope, x, ConvFunction, self.filters, **window, groups=self.groups, blur=self.blur)
 
 
 class Connected(_Weighted):
@@ -93,10 +62,5 @@ class Connected(_Weighted):
     outputs: Width
     weight_init: Initializer = Uniform()
 
-    def emit(self, graph: Graph, name: str, x: Tensor) -> Tensor:
-        count, height, width, channels = x.shape
-        outputs = graph.classes if self.outputs == "classes" else self.outputs
-        y = Tensor(name, (count, 1, 1, outputs))
-        return self._emit_weighted(
-            graph, x, y, (outputs, channels * height * width), (height, width), ops.ConvShape(1, 0, 1)
-        )
+    def build(self, scope: LayerScope, x: int) -> int:
+        return self._build(scope, x, LinearFunction, self.outputs, flattens=True)

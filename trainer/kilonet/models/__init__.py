@@ -1,1 +1,1 @@
-"""Model definitions, and the lookup from what a user names (a model, a recipe or a file) to its layers."""
+"""The shipped models, one file for each family, and the lookup from what a user names to a recipe and its model."""

@@ -1,4 +1,4 @@
-"""A recipe together with its model's layers."""
+"""A recipe together with its model."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,17 +9,18 @@ from kilonet.config.recipe import Recipe
 from kilonet.config.resolving import Resolution
 from kilonet.config.section import InactiveKey
 from kilonet.errors import RecipeProblem, RecipeUse, raise_problems
-from kilonet.layers import BatchNorm, Connected, Convolution, Layer
-from kilonet.layers.layer_list import LayerList
-from kilonet.layers.network import Network, classifier_index
-from kilonet.models.modifiers import modified
+from kilonet.graph.ops.batch_norm import BatchNormFunction
+from kilonet.network.definition import Definition
+from kilonet.network.modifiers import with_blurpool, with_stochastic_depth, without_zero_init
+from kilonet.network.network import Network
+from kilonet.network.source import ModelSource
 
 IMAGENET_CLASSES = 1000
 
 
 @dataclass(frozen=True)
 class Blueprint:
-    """A resolved recipe and its model's layers: all that is needed to build a network except the class count.
+    """A resolved recipe and its model: all that is needed to build a network except the class count.
 
     The class count comes from the data or the weights, which are opened later. `load_blueprint` makes one from the
     RECIPE argument, and `network(classes)` then gives the `Network`.
@@ -27,54 +28,54 @@ class Blueprint:
 
     recipe: Recipe
     resolution: Resolution
-    definition: LayerList
+    model: ModelSource
     source: str  # what messages call the model
-
-    @property
-    def layers(self) -> tuple[Layer, ...]:
-        return self.definition.layers
+    is_final: bool = (
+        False  # whether the model already has the recipe's `model_args` and modifiers, as a run's graph does
+    )
+    recipe_problems: tuple[RecipeProblem, ...] = ()  # from a cfg that gives the recipe but not the model
 
     @cached_property
     def own_classes(self) -> int | None:
         """The number of outputs that the model's file fixes, as a cfg does. None if it takes any."""
-        return self._network(self.layers, 1).output_size() if self.definition.fixes_class_count else None
+        return self.model.own_classes(self.source, self.recipe.preprocessing.shape)
 
-    @property
-    def problems(self) -> list[RecipeProblem]:
-        """The problems in the model's file, and the user's keys that have no effect."""
-        return [*self.definition.problems, *self.resolution.problems(self._inactive_keys())]
+    def problems(self, network: Network | None = None) -> list[RecipeProblem]:
+        """The problems in the model's file, and the user's keys that have no effect. Some show only in the network."""
+        inactive = _inactive_keys(network.definition) if network else ()
+        return [*self.recipe_problems, *self.model.problems, *self.resolution.problems(inactive)]
 
-    def check(self, use: RecipeUse) -> None:
+    def check(self, use: RecipeUse, network: Network | None = None) -> None:
         """Raises InputError if something that the user set rules out that use, or cannot have its effect."""
-        raise_problems([*self.problems, *self.resolution.overruns()], use)
+        raise_problems([*self.problems(network), *self.resolution.overruns()], use)
 
     def network(self, classes: int | None = None) -> Network:
         """Builds the network for that many classes, which by default is `own_classes` or else ImageNet's 1,000.
 
         If the file fixes another number, its classifier is resized.
         """
-        classes = classes or self.own_classes or IMAGENET_CLASSES
-        layers = modified(self.layers, self.recipe)
-        if self.own_classes not in (None, classes):
-            layers = with_outputs(layers, classes)
-        return self._network(layers, classes)
-
-    def _network(self, layers: tuple[Layer, ...], classes: int) -> Network:
-        locations = self.definition.locations
-        return Network(self.source, layers, classes, self.recipe.preprocessing, self.recipe.freeze, locations)
-
-    def _inactive_keys(self) -> Iterator[InactiveKey]:
-        """Yields the recipe keys that have no effect on these layers."""
-        if not any(isinstance(layer, BatchNorm) or getattr(layer, "batch_norm", False) for layer in self.layers):
-            defaults = Recipe.model_fields["statistics_momentum"].default, *NAMED_STATISTICS_DECAYS
-            yield InactiveKey("statistics_momentum", ("model",), "a model with batch norm", defaults)
+        recipe, classes = self.recipe, classes or self.own_classes or IMAGENET_CLASSES
+        model = self.model.configured(recipe.model_args, recipe.seed)
+        definition = model.define(self.source, recipe.preprocessing.shape, self.own_classes or classes).with_classes(
+            classes
+        )
+        if not self.is_final:
+            definition = _modified(definition, recipe)
+        return Network(self.source, definition, recipe.preprocessing, recipe.freeze)
 
 
-def with_outputs(layers: tuple[Layer, ...], outputs: int | str) -> tuple[Layer, ...]:
-    """The layers with the classifier resized to `outputs`, which is a number or "classes"."""
-    if (index := classifier_index(layers)) is None:
-        return layers
-    classifier = layers[index]
-    assert isinstance(classifier, Connected | Convolution)
-    width = "outputs" if isinstance(classifier, Connected) else "filters"
-    return *layers[:index], classifier.model_copy(update={width: outputs}), *layers[index + 1 :]
+def _modified(definition: Definition, recipe: Recipe) -> Definition:
+    if recipe.blurpool:
+        definition = with_blurpool(definition)
+    if not recipe.zero_init:
+        definition = without_zero_init(definition)
+    return with_stochastic_depth(definition, recipe.stochastic_depth) if recipe.stochastic_depth else definition
+
+
+def _inactive_keys(definition: Definition) -> Iterator[InactiveKey]:
+    """Yields the recipe keys that have no effect on that network."""
+    norms = [norm for _, norm in definition.indexed(BatchNormFunction)]
+    if all(norm.momentum is not None for norm in norms):
+        defaults = Recipe.model_fields["statistics_momentum"].default, *NAMED_STATISTICS_DECAYS
+        requirement = "a batch norm without a momentum of its own" if norms else "a model with batch norm"
+        yield InactiveKey("statistics_momentum", ("model",), requirement, defaults)

@@ -1,7 +1,7 @@
-"""Turns the RECIPE argument and its KEY=VALUE overrides into a checked recipe and its layers."""
+"""Turns the RECIPE argument and its KEY=VALUE overrides into a checked recipe and its model."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,17 +10,24 @@ from kilonet.config.documents import Document, read_document
 from kilonet.config.resolving import Resolution
 from kilonet.config.sources import Author, Source, from_command_line, from_file, split_override
 from kilonet.darknet.cfg.net import read_cfg_as_recipe
-from kilonet.darknet.cfg.parser import is_cfg, is_layer_override, read_cfg
+from kilonet.darknet.cfg.parser import Cfg, is_cfg, is_layer_override, read_cfg
 from kilonet.errors import InputError, suggestion
-from kilonet.layers import Layer
 from kilonet.layers.layer_list import LayerList
+from kilonet.models.alexnet import alexnet
 from kilonet.models.blueprint import Blueprint
-from kilonet.models.definitions import parse_layers, run_python_file
-from kilonet.models.resnet import RESNETS, resnet
+from kilonet.models.layer_lists import parse_layers
+from kilonet.models.python import PythonModel, read_python_file
+from kilonet.models.resnet import RESNETS
+from kilonet.models.vgg import vgg16
+from kilonet.network.source import ModelSource
+from kilonet.network.storing import StoredGraph, parse_definition
+
+# The models that are written in nn, each as a function from the number of classes to a module.
+MODELS: dict[str, Callable[..., object]] = {**RESNETS, "vgg16": vgg16, "alexnet": alexnet}
 
 
 def model_names() -> list[str]:
-    return [*RESNETS, *shipped_models()]
+    return [*MODELS, *shipped_models()]
 
 
 def load_blueprint(name: str, overrides: Sequence[str] = ()) -> Blueprint:
@@ -39,13 +46,13 @@ def load_blueprint(name: str, overrides: Sequence[str] = ()) -> Blueprint:
 def blueprint_of(resolution: Resolution, *known: Blueprint) -> Blueprint:
     """The blueprint of a resolved recipe.
 
-    It reuses the layers of a `known` blueprint whose model comes from the same source, so that no Python file runs
+    It reuses the model of a `known` blueprint whose model comes from the same source, so that no Python file runs
     twice.
     """
     for other in known:
         if other.resolution.settings["model"].source is resolution.settings["model"].source:
             recipe = resolution.recipe.model_copy(update={"model": other.recipe.model})
-            return replace(other, recipe=recipe, resolution=resolution)
+            return _with_arguments(replace(other, recipe=recipe, resolution=resolution))
     return _with_model(resolution, {})
 
 
@@ -64,8 +71,8 @@ def _from_cfg(name: str, overrides: list[tuple[str, str]], layer_overrides: Mapp
     def resolved() -> Blueprint:
         resolution = Resolution(name, net.sources())
         if has_other_model:
-            return _with_model(resolution, layer_overrides)
-        return Blueprint(resolution.recipe, resolution, cfg, name)
+            return replace(_with_model(resolution, layer_overrides), recipe_problems=tuple(cfg.net.problems))
+        return _with_arguments(Blueprint(resolution.recipe, resolution, cfg, name))
 
     if net.needs_class_count:
         net.set_class_count(resolved().own_classes)
@@ -73,25 +80,45 @@ def _from_cfg(name: str, overrides: list[tuple[str, str]], layer_overrides: Mapp
 
 
 def _with_model(resolution: Resolution, layer_overrides: Mapping[str, str]) -> Blueprint:
-    """Reads the layers that the recipe's `model` key lists or names."""
-    recipe, document, model = resolution.recipe, resolution.document, resolution.recipe.model
-    if isinstance(model, list):
-        source, layers = resolution.name, parse_layers(document, model, ("model",))
-    elif model in RESNETS:
-        source, layers = model, tuple(resnet(model))
+    """Reads the model that the recipe's `model` key names, or holds as a list of layers or a stored graph."""
+    recipe, document, given = resolution.recipe, resolution.document, resolution.recipe.model
+    source = given if isinstance(given, str) else resolution.name
+    model: ModelSource
+    if isinstance(given, list):
+        model = LayerList(parse_layers(document, given, ("model",)))
+    elif isinstance(given, dict):
+        if "nodes" not in given:
+            raise document.error(
+                ("model",), "should be a model's name, a file or a list of layers; see also model_args"
+            )
+        model = StoredGraph(parse_definition(document, given, ("model",)))
+    elif given in MODELS:
+        model = PythonModel(MODELS[given], given)
     else:
-        path = shipped_models().get(model)
+        path = shipped_models().get(given)
         if path is None:
-            path = _model_file(document, model, resolution.settings["model"].source.folder)
+            path = _model_file(document, given, resolution.settings["model"].source.folder)
             # The resolved recipe must find the file from wherever it is saved.
             recipe = recipe.model_copy(update={"model": str(path.resolve())})
-        if is_cfg(path):
-            return Blueprint(recipe, resolution, read_cfg(path, layer_overrides), model)
-        source, layers = model, _read_layers(path)
-    if layer_overrides:
+        model = _read_model(path, layer_overrides)
+    if layer_overrides and not isinstance(model, Cfg):
         key = next(iter(layer_overrides))
         raise InputError(f"command line: {key}: changes a section of a cfg, and {source} has none")
-    return Blueprint(recipe, resolution, LayerList(layers), source)
+    return _with_arguments(Blueprint(recipe, resolution, model, source))
+
+
+def _with_arguments(blueprint: Blueprint) -> Blueprint:
+    """Refuses a key of `model_args` that the model does not take, or drops it if it was written for another model."""
+    resolution, given, known = blueprint.resolution, blueprint.recipe.model_args, blueprint.model.argument_names
+    if known is None or blueprint.is_final:
+        return blueprint
+    for name in (name for name in given if name not in known):
+        key = f"model_args.{name}"
+        if resolution.is_users(key) and resolution.settings[key].precedence >= resolution.settings["model"].precedence:
+            hint = suggestion(name, known) if known else "it takes none"
+            raise resolution.document.error(("model_args", name), f"{blueprint.source} has no such argument; {hint}")
+    kept = {name: value for name, value in given.items() if name in known}
+    return replace(blueprint, recipe=blueprint.recipe.model_copy(update={"model_args": kept}))
 
 
 def _recipe_sources(name: str) -> list[Source]:
@@ -125,11 +152,13 @@ def _model_file(document: Document, model: str, folder: Path) -> Path:
     raise document.error(("model",), f"'{model}' is not known; {suggestion(model, model_names())}")
 
 
-def _read_layers(path: Path) -> tuple[Layer, ...]:
+def _read_model(path: Path, layer_overrides: Mapping[str, str]) -> ModelSource:
+    if is_cfg(path):
+        return read_cfg(path, layer_overrides)
     if path.suffix.lower() == ".py":
-        return run_python_file(path)
+        return read_python_file(path)
     layers = read_document(path)
-    return parse_layers(layers, layers.content)
+    return LayerList(parse_layers(layers, layers.content))
 
 
 def _looks_like_path(name: str) -> bool:

@@ -1,60 +1,107 @@
 """ResNets (He et al. 2015) with torchvision's shapes, initial distributions and tensor names."""
 
-from kilonet.layers import AvgPool, Connected, Convolution, HeNormal, Layer, MaxPool, Shortcut, Softmax, Uniform
-from kilonet.layers.base import ActivationName
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
-# name: (blocks in each stage, whether they are bottlenecks)
+from kilonet import nn
+
+Activation = str | Callable[..., nn.Value]
+
+
+class BasicBlock(nn.Module):
+    expansion = 1
+
+    def __init__(self, channels: int, width: int, stride: int, activation: Activation) -> None:
+        self.conv1, self.bn1, self.act1 = (
+            _conv(channels, width, 3, stride),
+            nn.BatchNorm2d(width),
+            nn.make_activation(activation),
+        )
+        self.conv2, self.bn2, self.act2 = _conv(width, width, 3), _last_norm(width), nn.make_activation(activation)
+        self.drop_path, self.downsample = nn.DropPath(), _shortcut(channels, width, stride)
+
+    def forward(self, x: nn.Value) -> Any:
+        branch = self.act1(self.bn1(self.conv1(x)))
+        branch = self.bn2(self.conv2(branch))
+        return self.act2(self.drop_path(branch) + self.downsample(x))
+
+
+class Bottleneck(nn.Module):
+    """It strides in its 3x3 convolution: "ResNet v1.5"."""
+
+    expansion = 4
+
+    def __init__(self, channels: int, width: int, stride: int, activation: Activation) -> None:
+        outputs = self.expansion * width
+        self.conv1, self.bn1, self.act1 = (
+            _conv(channels, width, 1),
+            nn.BatchNorm2d(width),
+            nn.make_activation(activation),
+        )
+        self.conv2, self.bn2, self.act2 = (
+            _conv(width, width, 3, stride),
+            nn.BatchNorm2d(width),
+            nn.make_activation(activation),
+        )
+        self.conv3, self.bn3, self.act3 = _conv(width, outputs, 1), _last_norm(outputs), nn.make_activation(activation)
+        self.drop_path, self.downsample = nn.DropPath(), _shortcut(channels, outputs, stride)
+
+    def forward(self, x: nn.Value) -> Any:
+        branch = self.act1(self.bn1(self.conv1(x)))
+        branch = self.act2(self.bn2(self.conv2(branch)))
+        branch = self.bn3(self.conv3(branch))
+        return self.act3(self.drop_path(branch) + self.downsample(x))
+
+
+def resnet(
+    block: type[BasicBlock | Bottleneck],
+    depths: Sequence[int],
+    classes: int,
+    activation: Activation = "relu",
+    in_chans: int = 3,
+) -> nn.Module:
+    """`activation` is whatever nn.make_activation takes."""
+    modules = {
+        "conv1": _conv(in_chans, 64, 7, 2),
+        "bn1": nn.BatchNorm2d(64),
+        "act1": nn.make_activation(activation),
+        "maxpool": nn.MaxPool2d(3, stride=2, padding=1),
+    }
+    channels = 64
+    for stage, depth in enumerate(depths):
+        width, blocks = 64 << stage, nn.Sequential()
+        for index in range(depth):
+            blocks.append(block(channels, width, 2 if stage > 0 and index == 0 else 1, activation))
+            channels = block.expansion * width
+        modules[f"layer{stage + 1}"] = blocks
+    return nn.Sequential(modules | {"avgpool": nn.GlobalAvgPool(), "fc": nn.Linear(channels, classes)})
+
+
 RESNETS = {
-    "resnet18": ((2, 2, 2, 2), False),
-    "resnet34": ((3, 4, 6, 3), False),
-    "resnet50": ((3, 4, 6, 3), True),
-    "resnet101": ((3, 4, 23, 3), True),
-    "resnet152": ((3, 8, 36, 3), True),
+    "resnet18": partial(resnet, BasicBlock, (2, 2, 2, 2)),
+    "resnet34": partial(resnet, BasicBlock, (3, 4, 6, 3)),
+    "resnet50": partial(resnet, Bottleneck, (3, 4, 6, 3)),
+    "resnet101": partial(resnet, Bottleneck, (3, 4, 23, 3)),
+    "resnet152": partial(resnet, Bottleneck, (3, 8, 36, 3)),
 }
 
 
-def resnet(name: str) -> list[Layer]:
-    depths, bottleneck = RESNETS[name]
-    layers = [_conv("conv1", "bn1", 64, 7, 2, "relu"), MaxPool(name="maxpool", size=3, stride=2, padding=1)]
-    previous, channels = "maxpool", 64
-    for stage, depth in enumerate(depths):
-        width = 64 << stage
-        for index in range(depth):
-            stride = 2 if stage > 0 and index == 0 else 1
-            # (filters, size, stride). A bottleneck strides in its 3x3 convolution: "ResNet v1.5".
-            convs = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
-            if not bottleneck:
-                convs = [(width, 3, stride), (width, 3, 1)]
-            block = f"layer{stage + 1}.{index}"
-            layers += _block(block, previous, convs, stride, project=stride > 1 or channels != convs[-1][0])
-            previous, channels = block, convs[-1][0]
-    classifier = Connected(name="fc", outputs="classes", weight_init=Uniform(), bias_init=Uniform())
-    return [*layers, AvgPool(name="avgpool"), classifier, Softmax()]
+def _conv(channels: int, filters: int, size: int, stride: int = 1) -> nn.Module:
+    conv = nn.Conv2d(channels, filters, size, stride, padding=size // 2, bias=False)
+    nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
+    return conv
 
 
-def _block(block: str, source: str, convs: list[tuple[int, int, int]], stride: int, project: bool) -> list[Layer]:
-    layers = [
-        _conv(f"{block}.conv{number}", f"{block}.bn{number}", *conv, "relu")
-        for number, conv in enumerate(convs, start=1)
-    ]
-    # With its last scale at zero a block starts as the identity (Goyal et al. 2017).
-    layers[-1] = layers[-1].model_copy(update={"activation": "linear", "scale_init": 0.0})
-    if project:
-        projection = _conv(f"{block}.downsample.0", f"{block}.downsample.1", convs[-1][0], 1, stride, "linear")
-        layers.append(projection.model_copy(update={"input": source}))
-        source = f"{block}.conv{len(convs)}"
-    return [*layers, Shortcut(name=block, source=source, activation="relu")]
+def _last_norm(channels: int) -> nn.Module:
+    """With its branch's last scale at zero, a block starts as the identity (Goyal et al. 2017)."""
+    norm = nn.BatchNorm2d(channels)
+    assert norm.weight is not None
+    nn.init.zeros_(norm.weight)
+    return norm
 
 
-def _conv(name: str, norm_name: str, filters: int, size: int, stride: int, activation: ActivationName) -> Layer:
-    return Convolution(
-        name=name,
-        norm_name=norm_name,
-        filters=filters,
-        size=size,
-        stride=stride,
-        padding="same",
-        batch_norm=True,
-        activation=activation,
-        weight_init=HeNormal(fan="out"),
-    )
+def _shortcut(channels: int, outputs: int, stride: int) -> nn.Module:
+    if stride == 1 and channels == outputs:
+        return nn.Identity()
+    return nn.Sequential(_conv(channels, outputs, 1, stride), nn.BatchNorm2d(outputs))

@@ -47,7 +47,7 @@ class UpdateOps:
             latest=flat_buffer("latest", 3),
             counts=flat_buffer("counts", 2, DType.INDEX),
         )
-        roles, lr_scales = layout.roles(), layout.lr_scales()
+        roles, lr_scales = layout.roles(), layout.lr_scales(statistics_momentum)
         if decay_all:
             roles[roles == Role.UNDECAYED] = Role.DECAYED
         self.update = ops.Update(

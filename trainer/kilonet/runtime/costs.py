@@ -14,7 +14,7 @@ from kilonet.graph.graph import Graph, Objective
 from kilonet.graph.ops import Op
 from kilonet.graph.parameters import FlatLayout
 from kilonet.graph.passes.plan import Plan, make_plan
-from kilonet.layers.network import Network
+from kilonet.network.network import Network
 
 # Memory kept free for compiled code, graphs and the driver's rounding.
 _RESERVE_BYTES = 512 << 20
@@ -77,7 +77,7 @@ class StepCosts:
         """The costs of each op of a forward and backward pass, and then of the optimiser step."""
         plan, costs = self.plan, self._target.costs
         in_pass = [
-            OpCosts(plan.graph.op_layers.get(origin, "input"), op, costs(op), live, self._recipe.micro_batches)
+            OpCosts(plan.graph.op_modules[origin], op, costs(op), live, self._recipe.micro_batches)
             for op, origin, live in zip(plan.ops, plan.origins, plan.live_bytes, strict=True)
         ]
         return in_pass + [OpCosts("update", op, costs(op), 0, self.ranks) for op in self._optimizer.ops]

@@ -12,8 +12,8 @@ from kilonet.config.recipe import Fusion, Recipe
 from kilonet.graph import ops
 from kilonet.graph.ops import Op
 from kilonet.graph.parameters import OVERFLOW, Role
-from kilonet.graph.tensor import DType, HostArray, MemorySpace, Tensor
-from kilonet.layers.network import Network
+from kilonet.graph.tensor import DType, HostArray, Tensor
+from kilonet.network.network import Network
 from kilonet.runtime.replica import Replica
 
 
@@ -55,8 +55,8 @@ class Inspection:
     def follow(self, images: HostArray, labels: HostArray, keys: HostArray | None, batch: int | None) -> None:
         """Runs one micro-batch: forward and backward as part of `batch` images, or inference if that is None."""
         for plan, index, written in self._replica.run_by_op(images, labels, keys, batch):
-            op, layer = plan.ops[index], plan.graph.op_layers.get(plan.origins[index], "input")
-            for name, output in plan.graph.layer_outputs.items():
+            op, layer = plan.ops[index], plan.graph.op_modules[plan.origins[index]]
+            for name, output in plan.graph.module_outputs.items():
                 if output in written:
                     self._squares[name] += norm_of([written[output]]) ** 2
             what = _describe_output(op, plan.origins[index])
@@ -77,9 +77,8 @@ class Inspection:
     def norms(self, after: Mapping[str, HostArray] | None) -> list[LayerNorms]:
         """Returns each layer's norms. `after` is the weights after the update, if one was made."""
         gradients, before, rows = self._replica.gradients(), self._weights, []
-        for index, layer in enumerate(self._replica.network.layers):
-            name = layer.name_at(index)
-            row = LayerNorms(name, layer.type, math.sqrt(self._squares[name]), None, None, None)
+        for name, kind in self._replica.network.modules().items():
+            row = LayerNorms(name, kind, math.sqrt(self._squares[name]), None, None, None)
             if keys := self._parameters.get(name):
                 gradient = math.nan if name in self._gradient_overflowed else norm_of(gradients[key] for key in keys)
                 update = (
@@ -91,11 +90,10 @@ class Inspection:
 
 
 def _parameters_by_layer(network: Network) -> dict[str, list[str]]:
-    graph, found = network.trace(1, training=False), defaultdict(list)
-    for op, layer in graph.op_layers.items():
-        for tensor in op.inputs():
-            if tensor.space is MemorySpace.WEIGHTS and graph.parameters[tensor.name].role is not Role.STATISTIC:
-                found[layer].append(tensor.name)
+    found = defaultdict(list)
+    for name, parameter in network.parameters.items():
+        if parameter.role is not Role.STATISTIC:
+            found[network.module_of(name)].append(name)
     return dict(found)
 
 

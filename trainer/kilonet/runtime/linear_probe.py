@@ -3,14 +3,16 @@
 Fine-tuning then starts from a good classifier, whose gradients do not wreck the features (Kumar et al. 2022).
 """
 
-from dataclasses import replace
-
 import numpy as np
 
 from kilonet.errors import InputError
+from kilonet.graph.ops.convolution import ConvFunction, LinearFunction
+from kilonet.graph.ops.layout import FlattenFunction
+from kilonet.graph.ops.loss import CrossEntropyFunction
+from kilonet.graph.ops.parameter import IdentityFunction
+from kilonet.graph.ops.pooling import AdaptiveAvgPoolFunction
 from kilonet.graph.tensor import HostArray
-from kilonet.layers import AvgPool, Connected, Convolution, Cost, Softmax
-from kilonet.layers.network import Network, classifier_index
+from kilonet.network.network import Network
 
 # The L2 penalty added to the summed loss, relative to the features' variance, so that their scale does not matter.
 PENALTY = 1.0
@@ -22,22 +24,22 @@ def feature_network(network: Network) -> Network:
 
     Raises InputError if the logits are not a linear function of those.
     """
-    index = classifier_index(network.layers) or 0
-    classifier, *after = network.layers[index:]
-    is_pointwise = isinstance(classifier, Convolution) and (classifier.size, classifier.stride) == (1, 1)
-    if is_pointwise and after and isinstance(after[0], AvgPool) and not (after[0].size or after[0].output_size):
-        del after[0]
-    is_linear = (
-        isinstance(classifier, Connected | Convolution)
-        and (classifier.activation, classifier.batch_norm, classifier.input) == ("linear", False, None)
-        and (isinstance(classifier, Connected) or (is_pointwise and classifier.groups == 1))
+    definition = network.definition
+    index = definition.classifier or 0
+    classifier, after = definition.nodes[index].function, list(enumerate(definition.nodes))[index + 1 :]
+    is_linear = isinstance(classifier, LinearFunction) or (
+        isinstance(classifier, ConvFunction)
+        and (classifier.kernel, classifier.stride, classifier.padding, classifier.groups) == ((1, 1), (1, 1), (0, 0), 1)
     )
-    ends_in_softmax = after and all(isinstance(layer, Softmax | Cost) for layer in after)
-    if not (is_linear and ends_in_softmax and isinstance(after[0], Softmax) and after[0].groups == 1):
-        problem = f"{network.source} does not end in one linear layer and a softmax"
-        raise InputError(f"fit_classifier: {problem}; give fit_classifier=false")
-    body = replace(network, layers=(*network.layers[:index], *([AvgPool()] if is_pointwise else [])), locations=())
-    return replace(body, classes=network.parameters[network.head[0]].file_shape[1], freeze=None)
+    is_chain = all(node.inputs == (position - 1,) for position, node in after)
+    match [node.function for _, node in after if not isinstance(node.function, IdentityFunction | FlattenFunction)]:
+        case [AdaptiveAvgPoolFunction(output_size=(1, 1)), CrossEntropyFunction(groups=1)] | [
+            CrossEntropyFunction(groups=1)
+        ]:
+            if is_linear and is_chain and network.node_outputs[index].channels == network.classes:
+                return network.giving_features
+    problem = f"{network.source} does not end in one linear layer and a softmax"
+    raise InputError(f"fit_classifier: {problem}; give fit_classifier=false")
 
 
 def fitted_classifier(network: Network, features: HostArray, labels: HostArray) -> dict[str, HostArray]:
@@ -46,7 +48,7 @@ def fitted_classifier(network: Network, features: HostArray, labels: HostArray) 
     centre = features.mean(axis=0) if bias_name else np.zeros(features.shape[1], np.float32)
     deviation = float(np.sqrt(features.var(axis=0, dtype=np.float64).sum())) or 1.0
     weight, bias = _logistic_regression((features - centre) / deviation, labels, network.classes, bool(bias_name))
-    temperature = next(layer.temperature for layer in network.layers if isinstance(layer, Softmax))
+    temperature = next(loss.temperature for _, loss in network.definition.indexed(CrossEntropyFunction))
     weight = weight * temperature / deviation
     tensors = dict(zip(network.head, (weight, bias * temperature - weight @ centre), strict=False))
     tensors[weight_name] = weight.reshape(network.parameters[weight_name].file_shape)

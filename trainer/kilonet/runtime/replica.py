@@ -14,7 +14,7 @@ from kilonet.graph.ops import GRADIENT_SCALE, accumulator_unit, rank_labels
 from kilonet.graph.parameters import OVERFLOW, FlatLayout, Role
 from kilonet.graph.passes.plan import Plan
 from kilonet.graph.tensor import HostArray, Tensor
-from kilonet.layers.network import Network
+from kilonet.network.network import Network
 from kilonet.optim.update import AVERAGE, State
 from kilonet.runtime.buffers import Buffers
 from kilonet.runtime.costs import plan_of, training_graph
@@ -122,9 +122,9 @@ class Replica:
         if self._reduction:
             self._reduction.release_all()  # a rank with no micro-batch has no pass to do so
 
-    def infer(self, images: HostArray, labels: HostArray) -> Predictions:
-        """Runs the forward pass in eval mode."""
-        program = self._program_with_inputs(images, labels, None, None)
+    def infer(self, images: HostArray, labels: HostArray, part: Network | None = None) -> Predictions:
+        """Runs the forward pass in eval mode, of the whole network or of a `part` that has some of its weights."""
+        program = self._program_with_inputs(images, labels, None, None, part)
         program.run()
         return Predictions(*(self.backend.read(program.array(tensor)) for tensor in program.plan.graph.outputs))
 
@@ -222,17 +222,22 @@ class Replica:
         return chain_calls(self.backend.bind(self._optimizer.swap, self.buffers.array))
 
     def _program_with_inputs(
-        self, images: HostArray, labels: HostArray, keys: HostArray | None, batch: int | None
+        self,
+        images: HostArray,
+        labels: HostArray,
+        keys: HostArray | None,
+        batch: int | None,
+        part: Network | None = None,
     ) -> Program:
-        program = self._program(images.shape, images.dtype == np.uint8, batch)
+        program = self._program(images.shape, images.dtype == np.uint8, batch, part)
         inputs = [images, labels, np.zeros(len(labels), np.uint64) if keys is None else keys]
         if program.plan.graph.mixup_params:
             inputs.append(self.recipe.augment.mixup_params(inputs[2], images.shape[1], images.shape[2]))
         program.feed(inputs)
         return program
 
-    def _program(self, shape: tuple[int, ...], raw: bool, batch: int | None) -> Program:
-        key = (shape, raw, batch)
+    def _program(self, shape: tuple[int, ...], raw: bool, batch: int | None, part: Network | None = None) -> Program:
+        key = (shape, raw, batch, part)
         if key not in self._programs:
             # When a run's images grow, the device may have room for only one arena.
             evicted = [old for old in self._programs if raw and batch and old[1:] == key[1:]]
@@ -241,11 +246,11 @@ class Replica:
             for old in evicted:
                 self.backend.synchronize()
                 del self._programs[old]
-            self._programs[key] = self._build(shape, raw, batch)
+            self._programs[key] = self._build(part or self.network, shape, raw, batch)
         return self._programs[key]
 
-    def _build(self, shape: tuple[int, ...], raw: bool, batch: int | None) -> Program:
-        (count, height, width, _), network = shape, self.network
+    def _build(self, network: Network, shape: tuple[int, ...], raw: bool, batch: int | None) -> Program:
+        count, height, width, _ = shape
         if batch is None:
             graph = network.fitting(network.trace(count, training=False, raw=raw, size=(height, width)))
         else:

@@ -28,7 +28,8 @@ from kilonet.graph.ops import Op
 from kilonet.graph.passes.plan import Plan, make_plan
 from kilonet.graph.tensor import DType, HostArray, MemorySpace, Tensor, unpadded
 from kilonet.host.release import release
-from kilonet.layers.network import Network
+from kilonet.layers.layer_list import LayerList
+from kilonet.network.network import Network
 from kilonet.runtime.costs import training_graph
 from kilonet.runtime.replica import Replica
 
@@ -46,7 +47,10 @@ _LAYERS = (
     layers.Convolution(filters=32, batch_norm=True, activation="relu", name="narrow"),
     layers.Convolution(filters=264, batch_norm=True, name="widen"),
     layers.Shortcut(source="block", activation="relu"),
+    # Generated code with transcendental functions, both fused and in pointwise kernels.
+    layers.BatchNorm(activation="swish", name="smooth"),
     layers.AvgPool(),
+    layers.Activation(activation="tanh", name="pointwise"),
     layers.Connected(outputs="classes", name="classifier"),
     layers.Softmax(name="loss"),
 )
@@ -110,7 +114,9 @@ class _SelfTest:
         self._gpu.tunes = False
         self._cpu, self._tolerance = open_backend("cpu", threads=1), _TOLERANCES[backend.precision]
         self._recipe = Recipe(model="self-test", image_size=_IMAGE_SIZE, batch=_IMAGES, micro_batch=_IMAGES)
-        self._network = Network("self-test", _LAYERS, _CLASSES, self._recipe.preprocessing)
+        preprocessing = self._recipe.preprocessing
+        definition = LayerList(_LAYERS).define("self-test", preprocessing.shape, _CLASSES)
+        self._network = Network("self-test", definition, preprocessing)
 
     def run(self) -> None:
         gpu, graph = self._gpu, training_graph(self._network, self._recipe)
@@ -152,7 +158,7 @@ class _SelfTest:
                     given[tensor] = generator.integers(0, 256 if tensor.dtype is DType.BYTE else _CLASSES, tensor.shape)
             expected = run_op(op, self._cpu, given)
             integers |= expected
-            yield _Case(op, plan.graph.op_layers.get(origin, "input"), given, expected)
+            yield _Case(op, plan.graph.op_modules.get(origin, "input"), given, expected)
 
     def _check_op(self, case: _Case, tile: TensorCoreTile | None) -> None:
         subject = f"{type(case.op).__name__} of layer {case.layer}"

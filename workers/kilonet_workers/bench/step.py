@@ -9,7 +9,7 @@ import numpy as np
 
 from kilonet.backends.base import Backend, Limits
 from kilonet.config.recipe import Recipe
-from kilonet.layers.network import Network
+from kilonet.network.network import Network
 from kilonet.runtime.costs import StepCosts, check_memory
 from kilonet.runtime.replica import Replica
 

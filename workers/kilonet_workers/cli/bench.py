@@ -49,6 +49,7 @@ def step(
     blueprint = load_blueprint(model, [f"batch={batch}", f"micro_batch={batch}", *size, *(overrides or ())])
     blueprint.check(RecipeUse.STEP)
     recipe, network = blueprint.recipe, blueprint.network()
+    blueprint.check(RecipeUse.STEP, network)
     backend = open_backend(device, recipe.precision, threads=threads)
     check_precision(recipe.precision, on_cpu=backend.uses_host_memory)
     self_test.run_once(backend)

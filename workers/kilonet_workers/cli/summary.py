@@ -12,7 +12,7 @@ from kilonet.backends.selection import DeviceName
 from kilonet.backends.target import cpu_target
 from kilonet.errors import InputError, RecipeUse
 from kilonet.formats.files import MAX_CLASSES
-from kilonet.graph.ops import OPEN
+from kilonet.graph.ops import NO_ACTIVATION
 from kilonet.models.lookup import load_blueprint
 from kilonet.runtime.costs import OpCosts, StepCosts
 from kilonet_workers.bench.allreduce import AllreduceTimes, Mode
@@ -40,18 +40,17 @@ def summary(
     """Show a network's layers, and what each op of its plan computes, moves and holds. Needs no GPU."""
     blueprint = load_blueprint(recipe, overrides or ())
     blueprint.check(RecipeUse.STEP)
-    for problem in blueprint.problems:
-        complain(f"train would refuse this: {problem.message}")
     settings, network = blueprint.recipe, blueprint.network(classes)
+    blueprint.check(RecipeUse.STEP, network)
+    for problem in blueprint.problems(network):
+        complain(f"train would refuse this: {problem.message}")
     if device == DeviceName.AUTO:
         device = DeviceName.CUDA if find_gpus().gpus else DeviceName.CPU
     target = cpu_target() if device == DeviceName.CPU else cuda_target(settings.precision)
     costs = StepCosts(network, settings, target, ranks)
     graph, predictions = costs.plan.graph, _predictions(costs, settings.reduce, allreduce, step_ms)
-    layers = [
-        (name, layer.type, [y.shape[3], y.shape[1], y.shape[2]])
-        for layer, (name, y) in zip(network.layers, graph.layer_outputs.items(), strict=True)
-    ]
+    types, sizes = network.modules(), graph.module_sizes()
+    layers = [(name, types[name], [y.nhwc[3], y.nhwc[1], y.nhwc[2]]) for name, y in graph.module_outputs.items()]
     if as_json:
         options.print_json(
             {
@@ -68,7 +67,7 @@ def summary(
             }
         )
         return
-    rows = [(name, kind, " x ".join(map(str, shape)), f"{graph.layer_sizes[name]:,}") for name, kind, shape in layers]
+    rows = [(name, kind, " x ".join(map(str, shape)), f"{sizes[name]:,}") for name, kind, shape in layers]
     say_table([("layer", "type", "output", "parameters"), *rows], left_columns=2)
     say()
     say_table([("layer", "op", "MFLOP", "MB moved", "MB of arena"), *map(_op_row, costs.ops)], left_columns=2)
@@ -106,6 +105,6 @@ def _op_as_json(op: OpCosts) -> dict[str, object]:
 
 
 def _op_row(op: OpCosts) -> tuple[str, ...]:
-    parts = (role for role, part in op.op.parts().items() if part is not OPEN)
+    parts = (role for role, part in op.op.parts().items() if part is not NO_ACTIVATION)
     figures = (f"{figure / 1e6:,.1f}" for figure in (op.flops, op.bytes_moved, op.live_bytes))
     return op.layer, " + ".join([type(op.op).__name__, *parts]), *figures

@@ -4,7 +4,7 @@ Resuming and branching compare a stored run with the new job, and start-up compa
 """
 
 import platform
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.metadata import version
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -14,10 +14,10 @@ from kilonet.backends.base import Backend
 from kilonet.config.recipe import Recipe
 from kilonet.formats.snapshot import DataFingerprint, Snapshot
 from kilonet.host.release import release
-from kilonet.layers import Layer
-from kilonet.models.definitions import dump_layers
+from kilonet.network.definition import Definition
 
 _MAX_SHOWN = 5
+_MODEL_KEYS = ("model", "model_args")
 # Recipe keys that have no effect on the trained weights.
 _BOOKKEEPING_KEYS = (
     "log_every",
@@ -79,9 +79,11 @@ def in_keys(first: Mapping[str, object], second: Mapping[str, object]) -> Iterat
 def all_keys(recipe: Recipe) -> dict[str, object]:
     """The values of the recipe's active keys, by dotted path, such as "optimizer.lr".
 
-    `model` is left out, because models are compared by their layers and not by the path of their file.
+    `model` is left out, because models are compared by their graphs and not by the path of their file. `model_args`
+    is one value, as two recipes need not have the same keys in it.
     """
-    return {key: value for key, value in recipe.active_keys().items() if key != "model"}
+    keys = {key: value for key, value in recipe.active_keys().items() if key.partition(".")[0] not in _MODEL_KEYS}
+    return keys | {"model_args": recipe.model_args}
 
 
 def result_keys(recipe: Recipe) -> dict[str, object]:
@@ -92,27 +94,33 @@ def result_keys(recipe: Recipe) -> dict[str, object]:
 
 
 def in_runs(stored: Snapshot, new: Snapshot) -> Iterator[Difference]:
-    """The differences in recipe, layers and training data that can change a run's results."""
+    """The differences in recipe, graph and training data that can change a run's results."""
     # The `precision` key counts only if the precision in use changes: "auto" and "fp32" are the same on a CPU.
     stored_precision = stored.environment.get("precision")
     has_same_precision = new.environment.get("precision", stored_precision) == stored_precision
     for change in in_keys(result_keys(stored.recipe), result_keys(new.recipe)):
         if not (change.what == "precision" and has_same_precision):
             yield change
-    yield from in_layers(stored.network.layers, new.network.layers)
+    yield from in_definitions(stored.network.definition, new.network.definition)
     yield from in_training_data(LabelledData(stored.class_names, stored.data), LabelledData(new.class_names, new.data))
 
 
-def in_layers(first: Sequence[Layer], second: Sequence[Layer]) -> Iterator[Difference]:
-    if len(first) != len(second):
-        yield Difference("the number of layers", len(first), len(second))
-        return
-    for index, (one, other) in enumerate(zip(dump_layers(first), dump_layers(second), strict=True)):
-        if one["type"] != other["type"]:
-            yield Difference(f"layer {index}", one["type"], other["type"])
-        else:
-            for change in in_keys(one, other):
-                yield change._replace(what=f"layer {index}'s {change.what}")
+def in_definitions(first: Definition, second: Definition) -> Iterator[Difference]:
+    """The differences between two graphs. After the first node that is another, all later ones would differ too."""
+    if first.classes != second.classes:  # that is a difference in the data
+        second = second.with_classes(first.classes)
+    if len(first.nodes) != len(second.nodes):
+        yield Difference("the number of nodes in the model's graph", len(first.nodes), len(second.nodes))
+    for index, (one, other) in enumerate(zip(first.nodes, second.nodes, strict=False)):
+        before, after = (f"a {node.function.kind} in {node.module}" for node in (one, other))
+        if before != after:
+            yield Difference(f"node {index} of the model's graph", before, after)
+            return
+        settings = ({"inputs": node.inputs, **node.function.model_dump(mode="json")} for node in (one, other))
+        for change in in_keys(*settings):
+            is_long = change.what == "expression"
+            shown = change._replace(first="one formula", second="another") if is_long else change
+            yield shown._replace(what=f"{one.module}'s {change.what}")
 
 
 def in_training_data(first: LabelledData, second: LabelledData) -> Iterator[Difference]:

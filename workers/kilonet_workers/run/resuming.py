@@ -20,10 +20,10 @@ from kilonet.formats.records import records_of, validations_at
 from kilonet.formats.runs import checkpoint_name, checkpoints_in, first_intact
 from kilonet.formats.snapshot import DamagedFileError, Snapshot, read_checkpoint
 from kilonet.host.storage_faults import is_transient
-from kilonet.layers.layer_list import LayerList
 from kilonet.models.blueprint import Blueprint
-from kilonet.models.lookup import blueprint_of
-from kilonet.models.modifiers import MODIFYING_KEYS
+from kilonet.models.lookup import blueprint_of, model_names
+from kilonet.network.modifiers import MODIFYING_KEYS
+from kilonet.network.storing import StoredGraph
 from kilonet_workers.data.holdout import PriorRun
 from kilonet_workers.run import differences
 from kilonet_workers.run.directory import RunDirectory
@@ -35,16 +35,22 @@ def stored_blueprint(
 ) -> Blueprint:
     """The blueprint of a checkpoint's recipe, overridden by `sources`. `origin` names the checkpoint in messages.
 
-    The checkpoint's layers are reused unless a source changes the model, so the model's file need not exist any more.
+    The checkpoint's graph is reused unless a source changes the model, so the model's file need not exist any more.
+    Naming the same shipped model again is no change, even if a later release has written that model another way.
     """
     stored_source = Source(origin, Author.RUN, stored.recipe.active_keys())
     resolution = Resolution(stored.network.source, [stored_source, *sources])
-    reusable = [requested] if requested else []
-    if all(getattr(resolution.recipe, key) == getattr(stored.recipe, key) for key in MODIFYING_KEYS):
-        stored_resolution = Resolution(origin, [stored_source])
-        definition = LayerList(stored.network.layers)
-        reusable.append(Blueprint(stored.recipe, stored_resolution, definition, stored.network.source))
-    return blueprint_of(resolution, *reusable)
+    recipe, model_setting = resolution.recipe, resolution.settings["model"]
+    is_same_model = model_setting.source is stored_source or (
+        recipe.model == stored.recipe.model and recipe.model in model_names()
+    )
+    if is_same_model and all(
+        getattr(recipe, key) == getattr(stored.recipe, key) for key in ("model_args", *MODIFYING_KEYS)
+    ):
+        return Blueprint(
+            recipe, resolution, StoredGraph(stored.network.definition), stored.network.source, is_final=True
+        )
+    return blueprint_of(resolution, *filter(None, [requested]))
 
 
 def absolute_name(path: Path | None) -> str | None:
@@ -87,7 +93,7 @@ class Resumption:
             )
         # Releases that did not record `began` accepted keys that had no effect, and their runs must still resume.
         if info.began:
-            raise_problems(self.blueprint.problems, RecipeUse.RUN)
+            raise_problems(self.blueprint.problems(new.network), RecipeUse.RUN)
         if weights := init or parent:
             self._check_same_initial_weights("--init" if init else "--from", weights)
         start = Start(

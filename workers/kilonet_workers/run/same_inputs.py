@@ -14,10 +14,9 @@ from kilonet_workers.run.differences import LabelledData
 
 def check_same_recipe(job: Job, blueprint: Blueprint | None, stop_after: int | None) -> None:
     """Raises if the ranks were given different recipes. Without a blueprint, all will use rank 0's stored one."""
-    keys, layers = (differences.all_keys(blueprint.recipe), blueprint.layers) if blueprint else ({}, ())
+    keys = {**differences.all_keys(blueprint.recipe), **blueprint.model.identity()} if blueprint else {}
     keys["--stop-after"] = stop_after
-    first_keys, first_layers = job.comm.broadcast((keys, layers))
-    found = [*differences.in_keys(first_keys, keys), *differences.in_layers(first_layers, layers)]
+    found = differences.in_keys(job.comm.broadcast(keys), keys)
     check_agreement(job, "recipes", differences.between_ranks(found))
 
 

@@ -98,7 +98,7 @@ class StartingPoint:
             given = read_pretrained(path, blueprint=blueprint, classes=len(data.class_names))
             blueprint, notes = adopt_recipe_keys(blueprint, given, data.class_names, is_branch=bool(self.parent))
         blueprint, new = _describe_run(blueprint, data, backend)
-        blueprint.check(RecipeUse.RUN)
+        blueprint.check(RecipeUse.RUN, new.network)
         if backend and blueprint.resolution.is_users("precision"):
             check_precision(new.recipe.precision, on_cpu=backend.uses_host_memory)
         snapshot, weights_notes = self._with_weights(new, given)

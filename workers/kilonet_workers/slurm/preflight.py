@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kilonet.backends.selection import DeviceName, check_precision
-from kilonet.errors import InputError
+from kilonet.errors import InputError, RecipeUse
 from kilonet.formats.files import index_names
 from kilonet.formats.hub import repository_in
 from kilonet.formats.snapshot import Snapshot
@@ -49,6 +49,8 @@ class Preflight:
             start, data = self._start(point, request)
         else:
             network = requested.network(None)
+            if not run.checkpoints():
+                requested.check(RecipeUse.RUN, network)
             start, data = Snapshot(network, recipe, index_names(network.classes), {}), None
         return self._allocation.memory_mb(start, data, request.workers, request.stage)
 

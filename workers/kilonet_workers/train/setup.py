@@ -235,8 +235,8 @@ def _run_loop(loop: Loop, *, validate_first: bool) -> Outcome:
 def _description(replica: Replica, data: DataSet, route: str, ranks: int) -> Iterator[str]:
     network, recipe = replica.network, replica.recipe
     yield f"model   {network.source}, {network.parameter_count:,} parameters, {_image_sizes(recipe)}"
-    if frozen := network.frozen_layers:
-        yield f"frozen  every layer up to {network.layers[frozen - 1].name_at(frozen - 1)}"
+    if frozen := network.last_frozen_module:
+        yield f"frozen  every layer up to {frozen}"
     yield from data.summary_lines()
     yield f"device  {replica.backend.description}"
     yield f"ranks   {ranks}, with {recipe.reduce} allreduce through {route}" if ranks > 1 else "ranks   1, without MPI"

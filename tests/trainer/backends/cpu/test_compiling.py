@@ -177,19 +177,22 @@ def test_a_loop_is_compiled_again_for_another_processor_or_version_of_a_library(
 
 TRAINING_STEP = """
 import sys
+from unittest.mock import patch
 from numba.core import event
 from kilonet import layers as L
+from kilonet.backends.cpu import machine_code
 from kilonet.backends.cpu.backend import CpuBackend
 from tests.support.networks import EVERY_FUSION, EVERY_LAYER, random_batch, replica_of
 
 WINOGRAD = L.Convolution(filters=32), L.Convolution(filters=32, size=3, padding=1)
+generating = patch.object(machine_code, "_compile", wraps=machine_code._compile).start()
 with event.install_recorder("numba:compile") as compilations:
     for layers, optimizer in (EVERY_LAYER, "sgd"), (EVERY_FUSION, "lamb"):
         recipe_keys = {"optimizer": {"name": optimizer}, "ema_decay": 0.9}
         replica = replica_of([*WINOGRAD, *layers], CpuBackend(), size=16, **recipe_keys)
         replica.accumulate(*random_batch(8, 16), 8)
         replica.update(0.1, 1)
-print(bool(compilations.buffer), "numba.np.arraymath" in sys.modules)
+print(bool(compilations.buffer), generating.called, "numba.np.arraymath" in sys.modules)
 """
 
 
@@ -197,7 +200,28 @@ print(bool(compilations.buffer), "numba.np.arraymath" in sys.modules)
 def test_a_second_start_compiles_nothing_and_leaves_numbas_slow_imports_out(tmp_path):
     """numba.np.arraymath is imported with the rest of the compiler, and imports SciPy's linear algebra."""
     starts = [run(TRAINING_STEP, tmp_path, PYTHONPATH=str(REPOSITORY)) for _ in range(2)]
-    assert starts == [["True", "True"], ["False", "False"]]
+    assert starts == [["True", "True", "True"], ["False", "False", "False"]]
+
+
+GENERATED_LOOP = """
+import numpy as np
+from unittest.mock import patch
+from kilonet.backends.cpu import machine_code
+from kilonet.backends.cpu.expression_loop import ExpressionLoop
+from kilonet.graph.activations import X
+
+y = np.zeros(1)
+with patch.object(machine_code, "_compile", wraps=machine_code._compile) as compiling:
+    ExpressionLoop([{}], 1).call([np.full(1, 5.0)], [y])()
+print(int(y[0]), compiling.call_count)
+"""
+
+
+@pytest.mark.slow
+def test_a_generated_loop_is_compiled_once_for_each_formula_and_processor(tmp_path):
+    starts = [run(GENERATED_LOOP.format(formula), tmp_path) for formula in ("X * 2", "X * 3", "X + 3")]
+    assert starts == [["10", "1"], ["15", "0"], ["8", "1"]]
+    assert run(GENERATED_LOOP.format("X * 2"), tmp_path, NUMBA_CPU_NAME="generic") == ["10", "1"]
 
 
 def test_numba_still_has_the_private_api_that_the_cache_uses(tmp_path, monkeypatch):

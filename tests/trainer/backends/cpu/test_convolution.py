@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
@@ -15,6 +16,9 @@ from kilonet.backends.convolution import ConvGeometry
 from kilonet.backends.cpu import winograd
 from kilonet.backends.cpu.backend import CpuBackend
 from kilonet.backends.cpu.winograd_transforms import Scheme
+from kilonet.graph import ops
+from kilonet.graph.activations import Activation, X, silu
+from kilonet.graph.tensor import Tensor
 from tests.support.commands import REPOSITORY
 from tests.support.kernels import conv_ops, random_values, run_op
 from tests.support.networks import EVERY_FUSION, EVERY_LAYER, random_batch, relative_error, replica_of
@@ -23,18 +27,20 @@ BACKEND = CpuBackend(np.float64, threads=2)
 SCHEMES = [Scheme(4, 3), Scheme(6, 3), Scheme(6, 5)]
 
 
-def by_definition(x, weight, dy, stride, pad, groups):
+def by_definition(x, weight, dy, shape):
     """y, dx and dweight, one tap and group at a time."""
-    x = np.pad(x, [(0, 0), (pad, pad), (pad, pad), (0, 0)])
+    (down, across), (top, left), (row_gap, column_gap), groups = shape
+    x = np.pad(x, [(0, 0), (top, top), (left, left), (0, 0)])
     y, dx, dweight = np.zeros_like(dy), np.zeros_like(x), np.zeros_like(weight)
     filters, channels = len(weight) // groups, weight.shape[3]
     for group, r, s in np.ndindex(groups, *weight.shape[1:3]):
         k, c = slice(group * filters, (group + 1) * filters), slice(group * channels, (group + 1) * channels)
-        seen = np.s_[:, r : r + stride * y.shape[1] : stride, s : s + stride * y.shape[2] : stride, c]
+        h, w = r * row_gap, s * column_gap
+        seen = np.s_[:, h : h + down * y.shape[1] : down, w : w + across * y.shape[2] : across, c]
         y[..., k] += x[seen] @ weight[k, r, s].T
         dx[seen] += dy[..., k] @ weight[k, r, s]
         dweight[k, r, s] = np.tensordot(dy[..., k], x[seen], ([0, 1, 2], [0, 1, 2]))
-    return y, dx[:, pad : x.shape[1] - pad, pad : x.shape[2] - pad], dweight
+    return y, dx[:, top : x.shape[1] - top, left : x.shape[2] - left], dweight
 
 
 small = st.integers(1, 4)
@@ -89,12 +95,11 @@ def test_shape_chooses_the_method():
 
 
 def check(*shape):
-    stride, pad, groups = shape[-3:]
     forward, backward, weights = conv_ops(*shape)
     values = {
         tensor: v for op in (forward, backward, weights) for tensor, v in random_values(op, BACKEND.storage).items()
     }
-    y, dx, dweight = by_definition(values[forward.x], values[forward.weight], values[forward.y], stride, pad, groups)
+    y, dx, dweight = by_definition(values[forward.x], values[forward.weight], values[forward.y], forward.shape)
     y += values[forward.bias]
     expected = np.maximum(y, 0) + 0.1 * y, dx + values[backward.addend], dweight + values[weights.dweight]
     for op, wanted in zip((forward, backward, weights), expected, strict=True):
@@ -102,6 +107,56 @@ def check(*shape):
     plain = conv_ops(*shape, extras=False)[1]
     plain_values = {plain.dy: values[forward.y], plain.weight: values[forward.weight]}
     np.testing.assert_allclose(run_op(plain, BACKEND, plain_values)[plain.dx], dx, atol=1e-9)
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+def check_oblong(backend, images, sides, widths, kernel, shape, tolerance):
+    axes = zip(sides, kernel, *shape[:3], strict=True)
+    outputs = [(side + 2 * pad - (size - 1) * gap - 1) // stride + 1 for side, size, stride, pad, gap in axes]
+    assume(min(outputs) > 0)
+    channels, filters = (width * shape.groups for width in widths)
+    x, y = Tensor("x", (images, *sides, channels)), Tensor("y", (images, *outputs, filters))
+    weight = Tensor("weight", (filters, *kernel, widths[0]))
+    forward, weights = ops.Conv(x, weight, None, y, shape), ops.ConvBackwardWeights(x, y, weight.gradient(), shape)
+    moments, scale, bias = Tensor("moments", (2, channels)), Tensor("scale", (channels,)), Tensor("bias", (channels,))
+    generator, values = np.random.default_rng(0), {weights.dweight: 0}
+    values |= {tensor: generator.standard_normal(tensor.shape) for tensor in (x, weight, y, moments, scale, bias)}
+
+    def check_op(op, expected):
+        np.testing.assert_allclose(*run_op(op, backend, values).values(), expected, atol=tolerance)
+
+    expected = by_definition(values[x], values[weight], values[y], shape)
+    for op, wanted in zip((forward, ops.ConvBackwardInput(y, weight, None, x, shape), weights), expected, strict=True):
+        check_op(op, wanted)
+    if shape.groups == 1 and not shape.is_fully_connected(x.shape, weight.shape):
+        prologue = ops.Normalization(moments, scale, bias, Activation(silu(X)))
+        z = (values[x] - values[moments][0]) * values[moments][1] * values[scale] + values[bias]
+        expected = by_definition(z / (1 + np.exp(-z)), values[weight], values[y], shape)
+        check_op(replace(forward, prologue=prologue), expected[0])
+        check_op(replace(weights, prologue=prologue), expected[2])
+
+
+conv_shapes = st.builds(ops.ConvShape, pairs(1, 3), pairs(0, 4), pairs(1, 3), st.sampled_from([1, 1, 3]))
+# Channels and filters in a group: depthwise, read in place, gathered, and more filters than pixels.
+group_widths = st.sampled_from([(1, 1), (2, 5), (9, 4), (9, 200)])
+
+
+@settings(max_examples=150)
+@given(st.integers(1, 3), pairs(1, 14), group_widths, pairs(1, 4), conv_shapes)
+@example(3, (61, 50), (40, 9), (1, 7), ops.ConvShape((1, 1), (0, 3)))  # several chunks in a task
+@example(3, (61, 50), (40, 9), (3, 2), ops.ConvShape((2, 1), (4, 0), (4, 2)))
+@example(2, (5, 6), (9, 4), (1, 1), ops.ConvShape((1, 2)))  # not to be read in place
+@example(2, (5, 6), (9, 4), (1, 1), ops.ConvShape((1, 1), (0, 1)))
+def test_any_kernel_stride_padding_and_dilation_along_each_axis(images, sides, widths, kernel, shape):
+    check_oblong(BACKEND, images, sides, widths, kernel, shape, 1e-9)
+
+
+@given(st.sampled_from([ops.ConvShape(stride=(1, 2)), ops.ConvShape(pad=(1, 0)), ops.ConvShape(dilation=(1, 2))]))
+def test_winograd_is_not_used_where_the_axes_differ_or_taps_are_apart(shape):
+    check_oblong(CpuBackend(), 2, (12, 12), (32, 32), (3, 3), shape, 1e-3)
 
 
 WIDE = [L.Convolution(filters=32, size=3), L.Convolution(filters=48, size=3, batch_norm=True, activation="relu")]
@@ -129,12 +184,24 @@ def test_fusion_changes_nothing_in_one_chunk_or_in_many(size, count):
 
 VECTOR_WIDTH = """
 import hashlib
+from kilonet.graph.activations import gelu, relu
+from kilonet.graph.tensor import DType
 from tests.trainer.backends.cpu.test_convolution import *
 backend = CpuBackend()
 digest = hashlib.sha256()
 for shape in (3, 9, 11, 5, 70, 3, 2, 1), (3, 9, 11, 32, 80, 3, 1, 1):
     for op in conv_ops(*shape, extras=False):
         digest.update(*run_op(op, backend, random_values(op, backend.storage)).values())
+for channels in 5, 11, 16, 43:  # a mask takes one byte of a vector, or two
+    x, vector = Tensor("x", (2, 3, 3, channels)), Tensor("vector", (channels,))
+    moments, signs = Tensor("moments", (2, channels)), Tensor("signs", (18, (channels + 7) // 8), DType.BYTE)
+    gradient = ops.ActivationGradient(Activation(relu(X)).slope, signs=signs)
+    for op in (
+        ops.BatchNorm(x, moments, vector, vector, x.like("y"), activation=Activation(gelu(X)), signs=signs),
+        ops.BatchNormBackwardInput(x, x, gradient, moments, moments, vector, x.like("dx"), None),
+    ):
+        for values in run_op(op, backend, random_values(op, backend.storage)).values():
+            digest.update(values)
 print(digest.hexdigest())
 """
 

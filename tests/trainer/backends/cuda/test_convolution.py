@@ -1,13 +1,17 @@
 """The convolution kernels against the CPU backend."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
+from kilonet.backends import isolated
 from kilonet.backends.cuda.launchers import tiles
 from kilonet.backends.cuda.launchers.base import FastDivmod
-from kilonet.graph.passes.fixed_point import with_fixed_point
-from tests.support.kernels import assert_matches_cpu, conv_ops, on_tile, tile_name
+from kilonet.graph.activations import Activation, X, gelu
+from tests.support.devices import open_or_skip
+from tests.support.kernels import assert_matches_cpu, conv_ops, counting, fixed_point, on_tile, random_values, tile_name
 
 sides = st.integers(1, 14)
 widths = st.integers(1, 20) | st.sampled_from([8, 16, 24, 72, 136])
@@ -18,7 +22,7 @@ tile_shapes = st.sampled_from(DEFAULT_TILES)
 def check(backend, tile, *shape, extras=True, exact=True):
     with on_tile(tile):
         for op in conv_ops(*shape, extras=extras):
-            assert_matches_cpu(with_fixed_point(op, 1) if exact else op, backend)
+            assert_matches_cpu(fixed_point(op) if exact else op, backend)
 
 
 @pytest.mark.slow
@@ -57,7 +61,48 @@ def test_narrow_groups(backend, images, grouping, window, extras):
     assume(min(images[1:]) + 2 * pad >= size)
     for op in conv_ops(*images, width * groups, width * groups, *window, groups, extras=extras):
         assert backend.target.costs(op)[0].kernel.startswith("narrow")
-        assert_matches_cpu(with_fixed_point(op, 1), backend)
+        assert_matches_cpu(fixed_point(op), backend)
+
+
+@st.composite
+def conv_axes(draw):
+    """The input's extent, and the kernel's size, stride, pad and dilation, along one axis."""
+    size, stride, pad, dilation = (draw(st.integers(low, high)) for low, high in ((1, 4), (1, 6), (0, 5), (1, 6)))
+    return max((size - 1) * dilation + 1 - 2 * pad, 1) + draw(st.integers(0, 9)), size, stride, pad, dilation
+
+
+# Channels, filters and groups: on tensor cores, in groups of any width, and narrow.
+groupings = st.sampled_from([(5, 11, 1), (16, 16, 2), (6, 9, 3), (11, 11, 11)])
+
+
+@settings(max_examples=40)
+@given(conv_axes(), conv_axes(), groupings)
+@example((13, 3, 2, 2, 2), (14, 4, 6, 3, 4), (5, 11, 1))  # the stride and the dilation have a common factor
+@example((13, 3, 2, 2, 2), (14, 4, 6, 3, 4), (11, 11, 11))
+@example((17, 4, 5, 1, 3), (9, 3, 3, 0, 2), (5, 11, 1))  # they have none, so a phase's first tap is not its offset
+@example((17, 4, 5, 1, 3), (9, 3, 3, 0, 2), (11, 11, 11))
+@example((3, 3, 1, 0, 1), (2, 2, 2, 0, 1), (5, 11, 1))  # one window covers the input
+def test_each_axis_has_its_own_size_stride_pad_and_dilation(backend, rows, columns, grouping):
+    (sides, size, stride, pad, dilation), (channels, filters, groups) = zip(rows, columns, strict=True), grouping
+    for op in conv_ops(2, *sides, channels, filters, size, stride, pad, groups, dilation=dilation):
+        assert_matches_cpu(fixed_point(op), backend)
+
+
+@settings(max_examples=20)
+@given(conv_axes(), conv_axes(), st.sampled_from([1, 8]))
+def test_the_plan_counts_only_the_pixels_that_a_convolution_reads(rows, columns, groups):
+    backend = open_or_skip("cuda-emu", "bf16")
+    sides, size, stride, pad, dilation = zip(rows, columns, strict=True)
+    op = conv_ops(2, *sides, 8, 8, size, stride, pad, groups, dilation=dilation)[0]
+    with counting(backend) as counts:
+        isolated.run_op(op, backend, random_values(op, backend.storage))
+    assert [count.bytes_moved for count in counts] == [cost.bytes_moved for cost in backend.target.costs(op)]
+
+
+@pytest.mark.parametrize("grouping", [(5, 11, 1), (6, 9, 3), (11, 11, 11)], ids=["dense", "grouped", "depthwise"])
+def test_a_smooth_activation_keeps_its_input(backend, grouping):
+    op = conv_ops(2, 9, 7, *grouping[:2], 3, 1, 1, grouping[2])[0]
+    assert_matches_cpu(replace(op, activation=Activation(gelu(X)), pre_activation=op.y.like("z")), backend)
 
 
 @pytest.mark.slow

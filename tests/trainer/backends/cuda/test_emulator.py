@@ -112,7 +112,8 @@ def test_a_bad_launch_is_refused(launches):
 def test_a_struct_of_the_right_size_with_the_wrong_fields_is_refused(kernels):
     (kernels / "struct.cu").write_text(
         '#include "common.cuh"\n'
-        "struct Fields { const float* values; int count; FastDivmod divisor; Slopes slopes; };\n"
+        "struct Pair { float first, second; };\n"
+        "struct Fields { const float* values; int count; FastDivmod divisor; Pair pair; };\n"
         "KERNEL(BLOCK) takes(Fields) {}"
     )
     device, module = EmulatedDevice(), sources.Module("struct.cu", (("OPERAND", "float"),))

@@ -14,12 +14,24 @@ from kilonet.backends.cuda.launchers import bitwise_identical_tiles, tiles
 from kilonet.backends.cuda.launchers.tiles import ALL_TILES
 from kilonet.backends.cuda.target import cuda_target
 from kilonet.graph import ops
-from kilonet.graph.passes.fixed_point import with_fixed_point
+from kilonet.graph.activations import Activation, X, gelu, silu
 from kilonet.graph.tensor import DType, MemorySpace, Tensor, ceil_div, unpadded
 from tests.support.devices import open_or_skip
-from tests.support.kernels import REFERENCE, assert_close, conv_ops, counting, on_tile, random_values, run_op, tile_name
+from tests.support.kernels import (
+    RAMP,
+    REFERENCE,
+    assert_close,
+    batch_norm_of,
+    conv_ops,
+    counting,
+    fixed_point,
+    on_tile,
+    random_values,
+    run_op,
+    tile_name,
+)
 
-LEAKY = ops.Slopes(1.0, 0.125)
+SILU, GELU = Activation(silu(X)), Activation(gelu(X))
 widths = st.integers(1, 20) | st.sampled_from([72, 136])
 few = settings(max_examples=25)
 
@@ -35,37 +47,39 @@ def vector(name, channels, space=MemorySpace.WEIGHTS):
     return Tensor(name, (channels,), DType.FLOAT, space)
 
 
-def norm_of(x, name="norm"):
-    moments = Tensor(f"{name}.moments", (2, x.channels), DType.FLOAT)
-    return ops.Normalization(moments, vector(f"{name}.scale", x.channels), vector(f"{name}.bias", x.channels), LEAKY)
+def norm_of(x, name="norm", activation=RAMP):
+    return batch_norm_of(x, activation, name).normalization()
 
 
 def with_statistics(conv):
     running = (vector(name, conv.y.channels, MemorySpace.GRADIENTS) for name in ("mean", "variance"))
     moments = ops.BatchMoments(conv.y, norm_of(conv.y).moments, *running, 1e-5)
-    return replace(conv, statistics=with_fixed_point(moments, 1))
+    return replace(conv, statistics=fixed_point(moments))
 
 
 def backward_sums(dx, name):
     norm = norm_of(dx, name)
     outputs = norm.moments.like(f"{name}.means"), norm.scale.gradient(), norm.bias.gradient()
-    return with_fixed_point(ops.BatchNormBackwardSums(dx.like(f"{name}.x"), dx, ops.OPEN, norm.moments, *outputs), 1)
+    return fixed_point(ops.BatchNormBackwardSums(dx.like(f"{name}.x"), dx, ops.NO_ACTIVATION, norm.moments, *outputs))
 
 
-def with_epilogue(gradient, mask, addend_stride=1):
+def with_epilogue(gradient, source, addend_stride=1, activation=RAMP, drops_paths=False):
+    """`source` is the field of the ActivationGradient that gives the activation's input."""
     dx, sums = gradient.dx, backward_sums(gradient.dx, "own")
     images, height, width, channels = dx.shape
-    gates = {
-        "y": ops.Gate(LEAKY, y=dx.like("output")),
-        "signs": ops.Gate(
-            LEAKY, signs=Tensor("signs", (dx.pixels, ceil_div(channels, 8)), DType.BYTE, MemorySpace.ARENA, ())
-        ),
-        "norm": ops.Gate(LEAKY, norm=replace(norm_of(dx), moments=sums.moments)),
+    sources = {
+        "saved": dx.like("saved"),
+        "signs": Tensor("signs", (dx.pixels, ceil_div(channels, 8)), DType.BYTE, MemorySpace.ARENA, ()),
+        "norm": replace(norm_of(dx, activation=activation), moments=sums.moments),
     }
-    addend = Tensor("addend", (images, ceil_div(height, addend_stride), ceil_div(width, addend_stride), channels))
-    shortcut = backward_sums(dx, "shortcut") if mask == "signs" else None
+    image_scale = Tensor("image_scale", (images, 1, 1, 1), DType.FLOAT) if drops_paths else None
     return replace(
-        gradient, addend=addend, addend_stride=addend_stride, gate=gates[mask], sums=sums, shortcut_sums=shortcut
+        gradient,
+        addend=Tensor("addend", (images, ceil_div(height, addend_stride), ceil_div(width, addend_stride), channels)),
+        addend_stride=addend_stride,
+        activation_gradient=ops.ActivationGradient(activation.slope, **{source: sources[source]}),
+        sums=replace(sums, image_scale=image_scale),
+        shortcut_sums=backward_sums(dx, "shortcut") if source != "norm" and not drops_paths else None,
     )
 
 
@@ -88,17 +102,19 @@ def need_shared_memory(backend, tile):
 
 @pytest.mark.slow
 @few
-@given(st.sampled_from(ALL_TILES), shapes())
-@example(ALL_TILES[0], (2, 9, 9, 72, 16, 3, 1, 1))  # more K tiles than stages, with padding in each
-def test_a_prologue_is_bitwise_identical_to_a_stored_batch_norm(backend, tile, shape):
+@given(st.sampled_from(ALL_TILES), shapes(), st.just(RAMP))
+@example(ALL_TILES[0], (2, 9, 9, 72, 16, 3, 1, 1), RAMP)  # more K tiles than stages, with padding in each
+@example(ALL_TILES[3], (2, 9, 9, 70, 16, 3, 1, 1), SILU)
+@example(ALL_TILES[3], (2, 9, 9, 70, 16, 3, 1, 1), GELU)
+def test_a_prologue_is_bitwise_identical_to_a_stored_batch_norm(backend, tile, shape, activation):
     need_shared_memory(backend, tile)
     forward, _, weights = conv_ops(*shape)
-    prologue, raw = norm_of(forward.x), forward.x.like("raw")
-    norm = ops.BatchNorm(raw, prologue.moments, prologue.scale, prologue.bias, forward.x, slopes=LEAKY)
+    norm = replace(batch_norm_of(forward.x.like("raw"), activation), y=forward.x)
+    prologue, raw = norm.normalization(), norm.x
     values = random_values(norm, backend.storage, seed=1)
     values[forward.x] = unpadded(run_op(norm, backend, values)[forward.x], forward.x)
     with on_tile(tile):
-        for op in (forward, with_fixed_point(weights, 1)):
+        for op in (forward, fixed_point(weights)):
             given = random_values(op, backend.storage) | values
             fused, plain = (run_op(variant, backend, given) for variant in (replace(op, x=raw, prologue=prologue), op))
             assert all(fused[tensor].tobytes() == plain[tensor].tobytes() for tensor in plain)
@@ -127,36 +143,56 @@ def test_statistics_keep_a_small_variance_beside_a_large_mean(backend):
     np.testing.assert_allclose(found[op.statistics.moments][1], 1 / deviations, rtol=1e-4)
 
 
-def positive(op, values):
-    gate, shape = op.gate, op.dx.shape
-    if gate.y:
-        return values[gate.y] > 0
-    if gate.signs:
-        return np.unpackbits(values[gate.signs], axis=1, count=shape[3], bitorder="little").reshape(shape) > 0
-    (mean, inverse_std), x = values[gate.norm.moments], values[op.sums.x].astype(np.float64)
-    return (x - mean) * inverse_std * values[gate.norm.scale] + values[gate.norm.bias] > 0
+def activation_input(op, values, storage):
+    """What the op takes the slope at. Where it recomputes that, it does so in float32, and rounds it as if stored."""
+    gradient, shape = op.activation_gradient, op.dx.shape
+    if gradient.saved:
+        return values[gradient.saved]
+    if gradient.signs:
+        return np.unpackbits(values[gradient.signs], axis=1, count=shape[3], bitorder="little").reshape(shape) - 0.5
+    (mean, inverse_std), x = values[gradient.norm.moments], values[op.sums.x].astype(np.float64)
+    gain = np.float64(inverse_std * values[gradient.norm.scale])
+    return np.float32(x * gain + np.float32(values[gradient.norm.bias] - mean * gain)).astype(storage.operand)
+
+
+SLOPES = {
+    RAMP: lambda z: np.where(z > 0, 1.1, 0.1),
+    SILU: lambda z: (1 + z / (1 + np.exp(z))) / (1 + np.exp(-z)),
+}
 
 
 @few
-@given(st.sampled_from(ALL_TILES), shapes(), st.sampled_from(["y", "signs", "norm"]), st.integers(1, 3))
-@example(ALL_TILES[0], (3, 15, 13, 136, 8, 3, 2, 1), "signs", 2)  # phases of unequal size, in several tiles
-def test_the_input_gradients_epilogue_adds_masks_and_reduces(backend, tile, shape, mask, addend_stride):
+@given(
+    st.sampled_from(ALL_TILES),
+    shapes(),
+    st.sampled_from(["saved", "signs", "norm"]),
+    st.integers(1, 3),
+    st.just(RAMP),
+    st.booleans(),
+)
+@example(ALL_TILES[0], (3, 15, 13, 136, 8, 3, 2, 1), "signs", 2, RAMP, False)  # unequal phases, in several tiles
+@example(ALL_TILES[3], (3, 9, 7, 11, 8, 3, 2, 1), "saved", 1, SILU, False)
+@example(ALL_TILES[3], (3, 9, 7, 11, 8, 3, 2, 1), "norm", 2, SILU, True)
+def test_the_input_gradients_epilogue_adds_masks_and_reduces(
+    backend, tile, shape, source, addend_stride, activation, drops_paths
+):
     need_shared_memory(backend, tile)
     plain = conv_ops(*shape, extras=False)[1]
-    op = with_epilogue(plain, mask, addend_stride)
+    op = with_epilogue(plain, source, addend_stride, activation, drops_paths)
     values = values_for(op, backend)
     with on_tile(tile):
         found = run_op(op, backend, values)
     dx = run_op(plain, REFERENCE, values)[op.dx]
     dx[:, ::addend_stride, ::addend_stride] += values[op.addend].astype(np.float64)
-    assert_close(found, {op.dx: dx * np.where(positive(op, values), *LEAKY)}, "dx")
+    slope = SLOPES[activation](activation_input(op, values, backend.storage).astype(np.float64))
+    assert_close(found, {op.dx: dx * slope}, "dx")
     for sums in filter(None, (op.sums, op.shortcut_sums)):
         assert_part_matches_cpu(sums, values, found, op.dx)
 
 
 def every_variant(*shape):
     forward, gradient, weights = conv_ops(*shape)
-    prologue, weights = norm_of(forward.x), with_fixed_point(weights, 1)
+    prologue, weights = norm_of(forward.x), fixed_point(weights)
     fused = with_statistics(replace(forward, prologue=prologue)), with_epilogue(gradient, "signs")
     return forward, gradient, weights, *fused, replace(weights, prologue=prologue)
 

@@ -1,5 +1,6 @@
 """Fused graphs against unfused ones, and the plan's count of bytes against what the kernels touch."""
 
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -8,12 +9,22 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from kilonet.backends.cuda.target import cuda_target
+from kilonet.graph.ops.convolution import WeightedFunction
 from kilonet.graph.passes.fusion import ALL_FUSIONS
 from kilonet.models.lookup import load_blueprint
 from kilonet.runtime.costs import StepCosts
+from tests.support import networks
 from tests.support.devices import has_real_gpu, open_or_skip
-from tests.support.kernels import counting, is_emulator
-from tests.support.networks import EVERY_FUSION, EVERY_LAYER, branching_layers, random_batch, relative_error, replica_of
+from tests.support.kernels import counting, is_emulator, small_resnet
+from tests.support.networks import (
+    EVERY_FUSION,
+    EVERY_LAYER,
+    branching_layers,
+    network_of,
+    random_batch,
+    relative_error,
+    replica_of,
+)
 
 # The other passes change an order of summation.
 BITWISE_IDENTICAL = ("masks", "pooling", "prologues", "shortcuts")
@@ -27,14 +38,15 @@ def without(*names):
     return dict.fromkeys(names, False)
 
 
-def narrowed(layers):
+def narrowed_network_of(*arguments):
     """Shrinks wide layers, which would take minutes without a GPU. Widths stay distinct, and the widest fill a tile."""
-
-    def narrow(layer):
-        widths = {key: value for key, value in layer if key in ("filters", "outputs") and value != "classes"}
-        return layer.model_copy(update={key: min(width, 64 + width // 16) for key, width in widths.items()})
-
-    return list(map(narrow, layers))
+    network = network_of(*arguments)
+    changes = {
+        index: {"outputs": min(function.outputs, 64 + function.outputs // 16)}
+        for index, function in enumerate(network.definition.functions())
+        if isinstance(function, WeightedFunction)
+    }
+    return replace(network, definition=network.definition.with_fields(changes))
 
 
 def after_a_pass(layers, backend, fusion, size, count=4, validate=True):
@@ -61,6 +73,28 @@ def assert_agree(found, expected, tolerance):
 def test_any_graph_with_any_passes_matches_the_unfused_cpu(float32_backend, layers, off):
     found = after_a_pass(layers, float32_backend, without(*off), 15, count=6)
     assert_agree(found, after_a_pass(layers, None, False, 15, count=6), 1e-3)
+
+
+@pytest.mark.slow
+@settings(max_examples=12)
+@given(
+    st.sampled_from(["relu", "silu", "gelu"]),
+    st.sampled_from([0, 0.3]),
+    st.sets(st.sampled_from(sorted(ALL_FUSIONS)), max_size=3),
+)
+@example("silu", 0, set())
+@example("gelu", 0.3, set())
+@example("relu", 0.3, set())
+def test_smooth_activations_and_drop_path_match_the_unfused_cpu(float32_backend, activation, drop_path, off):
+    found = after_a_pass(small_resnet(activation, drop_path), float32_backend, without(*off), 21, count=6)
+    assert_agree(found, after_a_pass(small_resnet(activation, drop_path), None, False, 21, count=6), 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("activation", "drop_path"), [("silu", 0), ("gelu", 0.3), ("relu", 0.3)])
+def test_the_bitwise_identical_passes_are_so_with_smooth_activations_and_drop_path(bf16_backend, activation, drop_path):
+    fusions = True, without(*BITWISE_IDENTICAL)
+    assert_agree(*(after_a_pass(small_resnet(activation, drop_path), bf16_backend, on, 21) for on in fusions), 0)
 
 
 @pytest.mark.slow
@@ -92,32 +126,42 @@ def test_fusion_brings_bf16_no_further_from_float64(backend):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
-def test_published_models_agree_fused_and_unfused(backend, model):
-    layers = load_blueprint(model).layers
+def test_published_models_agree_fused_and_unfused(backend, model, monkeypatch):
     if is_emulator(backend) or not has_real_gpu():
-        layers = narrowed(layers)
+        monkeypatch.setattr(networks, "network_of", narrowed_network_of)
     is_bf16 = backend.storage.operand.itemsize == 2
     # A deep untrained network amplifies one changed bf16 rounding beyond any useful tolerance.
     fusions = True, without(*BITWISE_IDENTICAL) if is_bf16 else False
-    fused, unfused = (after_a_pass(layers, backend, fusion, MODELS[model], validate=False) for fusion in fusions)
+    fused, unfused = (after_a_pass(model, backend, fusion, MODELS[model], validate=False) for fusion in fusions)
     assert_agree(fused, unfused, 0 if is_bf16 else 1e-3)
 
 
+def resnet_50_costs(*keys):
+    blueprint = load_blueprint("resnet50", ["micro_batch=256", "batch=256", *keys])
+    return StepCosts(blueprint.network(1000), blueprint.recipe, cuda_target("bf16"))
+
+
+@pytest.mark.parametrize("key", ["model_args.activation=silu", "model_args.activation=gelu", "stochastic_depth=0.1"])
+def test_resnet_50_stays_fused_with_another_activation_or_drop_path(key):
+    assert resnet_50_costs(key).bytes_moved_per_image <= 300e6
+
+
 def test_resnet_50_meets_its_budget():
-    blueprint = load_blueprint("resnet50", ["micro_batch=256"])
-    step_costs = StepCosts(blueprint.network(1000), blueprint.recipe, cuda_target("bf16"))
-    assert step_costs.bytes_moved_per_image <= 280e6 and step_costs.plan.arena_bytes <= 12e9
+    step_costs = resnet_50_costs()
+    assert step_costs.bytes_moved_per_image <= 277e6 and step_costs.plan.arena_bytes <= 12e9
+    assert sum(len(op.kernels) for op in step_costs.ops) <= 420
     # Three GEMMs for each of torchvision's 4.09 G multiply-adds, less the stem's input gradient.
     assert step_costs.flops_per_image == pytest.approx(2 * (3 * 4.089e9 - 0.118e9), rel=0.005)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("model", "fusion"), [("resnet50", True), *product(["every layer", "every fusion"], [True, False])]
+    ("model", "fusion"),
+    [("resnet50", True), ("smooth", True), *product(["every layer", "every fusion"], [True, False])],
 )
 def test_the_plan_counts_the_bytes_that_each_kernel_touches(model, fusion):
-    layers = {"every layer": EVERY_LAYER, "every fusion": EVERY_FUSION}.get(model)
-    layers = layers or load_blueprint(model).layers
+    named = {"every layer": EVERY_LAYER, "every fusion": EVERY_FUSION, "smooth": small_resnet("silu", 0.3)}
+    layers = named.get(model, model)
     backend = open_or_skip("cuda-emu", "bf16")
     replica = replica_of(layers, backend, size=64, batch=2, fusion=fusion)
     images, labels, keys = random_batch(2, 64)
@@ -134,7 +178,7 @@ def test_the_plan_counts_the_bytes_that_each_kernel_touches(model, fusion):
     assert sum(cost.bytes_moved for cost in costs) == pytest.approx(sum(count.bytes_moved for count in counts), 0.005)
 
 
-@pytest.mark.parametrize(("recipe", "on_one", "on_eight"), [("resnet50-v1", 325, 348), ("resnet50-a1", 349, 356)])
+@pytest.mark.parametrize(("recipe", "on_one", "on_eight"), [("resnet50-v1", 325, 348), ("resnet50-a1", 278, 285)])
 def test_each_ranks_update_is_charged_to_its_own_images(recipe, on_one, on_eight):
     blueprint = load_blueprint(recipe)
     all_step_costs = (

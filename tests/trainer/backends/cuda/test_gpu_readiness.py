@@ -10,7 +10,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from kilonet import InputError
+from kilonet import InputError, nn
 from kilonet import layers as L
 from kilonet.backends.cuda import limits, sources
 from kilonet.backends.cuda.backend import CudaBackend
@@ -21,43 +21,81 @@ from kilonet.backends.cuda.launch import DeviceArray
 from kilonet.backends.cuda.launchers import launches_for, tiles
 from kilonet.backends.cuda.target import cuda_target
 from kilonet.config.recipe import Recipe
-from kilonet.graph.ops import Convert, flat_buffer
+from kilonet.graph.activations import LINEAR, Activation, X, relu
+from kilonet.graph.ops import ActivationGradient, Convert, flat_buffer
 from kilonet.graph.parameters import FlatLayout
 from kilonet.graph.tensor import DType
-from kilonet.layers.network import Network
 from kilonet.models.lookup import load_blueprint
 from kilonet.runtime.costs import plan_of, training_graph
-from tests.support.kernels import default_launches, on_tile, properties_of
-from tests.support.networks import DARKNET_LAYERS, EVERY_FUSION, EVERY_LAYER, RECIPE_LAYERS
+from tests.simulated_gpu.machine import CARDS
+from tests.support.kernels import default_launches, on_tile, properties_of, small_resnet
+from tests.support.networks import DARKNET_LAYERS, EVERY_FUSION, EVERY_LAYER, RECIPE_LAYERS, network_of
 
 TARGETS = [("bf16", 80), ("bf16", 90), ("fp32", 80), ("fp32", 90)]
 if cuda_versions()["NVRTC"].startswith("12"):  # CUDA 13 has dropped sm_70
     TARGETS.append(("fp32", 70))
 
 
+class NormsAndTokens(nn.Module):
+    """Has the ops that no layer list can name."""
+
+    def __init__(self):
+        self.stem = nn.Sequential(nn.Conv2d(3, 8, 1), nn.GroupNorm(2, 8))
+        self.positions, self.norm = nn.Parameter(np.zeros((1, 4, 8))), nn.LayerNorm(8)
+        self.head = nn.Sequential(nn.GlobalAvgPool(), nn.Linear(8, 14))
+
+    def forward(self, x):
+        x = self.stem(x)
+        tokens = nn.to_tokens(x) + nn.resample_positions(self.positions, (2, 2), x)
+        return self.head(nn.to_pixels(nn.softmax(self.norm(tokens)), x))
+
+
+def launches_on(tile_shapes, ops, storage):
+    launches = []
+    for tile in tile_shapes:
+        with on_tile(tile):
+            launches += [launch for op in ops for launch in launches_for(op, storage)]
+    return launches
+
+
 @cache
 def all_launches(precision):
-    """Returns the launches of training and inference, fused and unfused, on every tile."""
+    """Returns the launches of training and inference, fused and unfused. Those with ReLU or none are on every tile."""
     target, found = cuda_target(precision), []
     grouped = [L.Convolution(filters=8, groups=groups) for groups in (1, 2, 4, 8)]
-    networks = EVERY_LAYER, EVERY_FUSION, DARKNET_LAYERS, (*grouped, EVERY_LAYER[-2], L.SquaredError())
+    networks = (
+        EVERY_LAYER,
+        EVERY_FUSION,
+        DARKNET_LAYERS,
+        (*grouped, EVERY_LAYER[-2], L.SquaredError()),
+        NormsAndTokens(),
+    )
     for layers, fusion, training, raw in product(networks, *[(True, False)] * 3):
         recipe = Recipe(model="test", image_size=32, fusion=fusion, reduce="exact" if raw else "fp32")
-        network = Network("test", layers, 14, recipe.preprocessing)
+        network = network_of(layers, 14, recipe.preprocessing)
         found += plan_of(network.trace(4, training=training, raw=raw), recipe, target, 4).ops
         found += recipe.update_ops(FlatLayout(network.parameters.values(), target.storage)).ops
     keys = {"optimizer": {"name": "lamb", "clip_norm": 1}, "augment": {"mixup": 1}, "ema_decay": 0.9, "loss": "bce"}
     recipe = Recipe(model="test", image_size=32, batch=4, **keys)
-    network = Network("test", RECIPE_LAYERS, 7, recipe.preprocessing)
+    network = network_of(RECIPE_LAYERS, 7, recipe.preprocessing)
     optimizer = recipe.update_ops(FlatLayout(network.parameters.values(), target.storage))
     found += *plan_of(training_graph(network, recipe), recipe, target, 4).ops, *optimizer.ops, optimizer.swap
     wide, narrow = flat_buffer("wide", 64), flat_buffer("narrow", 64, DType.BF16)
     found += Convert(wide, narrow), Convert(narrow, wide)
-    launches = [limits.peak_flops_launch(target.storage, None, 1, 1)]
-    for tile in tiles.ALL_TILES:
-        with on_tile(tile):
-            launches += [launch for op in found for launch in launches_for(op, target.storage)]
-    return launches
+    # Each activation has GEMM modules of its own.
+    rectified = [op for op in found if fused_slopes(op) <= {LINEAR.slope, Activation(relu(X)).slope}]
+    return [
+        limits.peak_flops_launch(target.storage, None, 1, 1),
+        *launches_on(tiles.TENSOR_CORE_TILES[-1:], found, target.storage),
+        *launches_on(tiles.ALL_TILES, rectified, target.storage),
+    ]
+
+
+def fused_slopes(op):
+    """The derivative of each activation in an op's prologue and epilogue."""
+    parts = op, *op.parts().values()
+    forward = {part.activation.slope for part in parts if hasattr(part, "activation")}
+    return forward | {part.slope for part in parts if isinstance(part, ActivationGradient)}
 
 
 def test_the_networks_used_here_launch_every_kernel():
@@ -91,6 +129,19 @@ def assert_compiles_without_spills(module, capability):
 def test_every_kernel_compiles_without_spills(precision, capability):
     for module in modules_of(precision):
         assert_compiles_without_spills(module, capability)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+@pytest.mark.parametrize(("precision", "card"), [("bf16", "A100"), ("bf16", "H100"), ("fp32", "H100")])
+def test_smooth_activations_do_not_spill_on_the_tiles_that_a_card_prefers(precision, card, activation):
+    target, recipe = cuda_target(precision), Recipe(model="test", image_size=32, batch=4)
+    graph = training_graph(network_of(small_resnet(activation, 0.1), 7, recipe.preprocessing), recipe)
+    smooth = [op for op in plan_of(graph, recipe, target, 4).ops if fused_slopes(op) - {LINEAR.slope}]
+    launches = launches_on(tiles.default_tiles(properties_of(card)), smooth, target.storage)
+    assert {"conv_forward", "conv_backward_input", "conv_backward_weights"} < {launch.kernel for launch in launches}
+    for module in {launch.module for launch in launches}:
+        assert_compiles_without_spills(module, CARDS[card].capability)
 
 
 @pytest.mark.slow
@@ -152,7 +203,7 @@ def test_full_size_launches_are_within_cudas_limits(model):
     launches = default_launches(model, device.properties)
     for launch in launches:
         device.bind(launch.resolved(lambda tensor: DeviceArray(0, tensor.shape, storage.dtype(tensor), None)))
-    assert len(launches) > 2 * len(load_blueprint(model).layers)
+    assert len(launches) > 2 * len({node.layer for node in load_blueprint(model).network().definition.nodes[1:]})
 
 
 def test_float32_fits_the_shared_memory_of_sm_75():

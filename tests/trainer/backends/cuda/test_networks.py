@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from kilonet import nn
 from kilonet.backends.base import chain_calls
 from kilonet.backends.cpu.backend import CpuBackend
 from kilonet.graph.tensor import unpadded
@@ -44,6 +45,34 @@ def test_an_update_of_darknets_layers_follows_the_cpu(backend):
         changes.append({name: values - start[name] for name, values in replica.weights().items()})
     for name, change in changes[0].items():
         assert relative_error(change, changes[1][name]) < (0.1 if backend.storage.operand.itemsize == 2 else 1e-3), name
+
+
+class Broadcasts(nn.Module):
+    """Pointwise ops and sums over many shapes, between dilated and rectangular windows."""
+
+    def __init__(self):
+        self.stem = nn.Sequential(nn.Conv2d(3, 11, (3, 2), (1, 2), (2, 1), dilation=2), nn.PReLU(11))
+        self.spatial, self.squeeze = nn.Conv2d(11, 1, (1, 3), padding=(0, 1)), nn.Conv2d(11, 11, 1)
+        self.norm, self.dropout = nn.BatchNorm2d(11, eps=0, affine=False), nn.Dropout(0.2)
+        self.layer_scale, self.temperature = nn.Parameter(np.full(11, 0.5)), nn.Parameter(np.ones(1))
+        pool = nn.AvgPool2d((3, 2), 2, (1, 0), ceil_mode=True, count_include_pad=False)
+        self.head = nn.Sequential(pool, nn.Conv2d(11, 7, 1), nn.GlobalAvgPool())
+
+    def forward(self, x):
+        x = self.stem(x)
+        branch = nn.gelu(self.norm(x))
+        branch = branch * nn.sigmoid(self.spatial(x)) * nn.sigmoid(self.squeeze(nn.mean(x, (1, 2))))
+        x = x + self.layer_scale * self.dropout(branch)
+        return self.head(x / nn.sqrt(nn.mean(x * x) + 0.1)) * self.temperature
+
+
+def test_the_gradients_of_a_model_that_broadcasts_follow_the_cpu(backend):
+    replicas = [replica_of(Broadcasts(), either, size=11) for either in (backend, CpuBackend(np.float64))]
+    for replica in replicas:
+        replica.accumulate(*random_batch(6, 11), 6)
+    found, expected = (replica.gradients() for replica in replicas)
+    for name, gradient in expected.items():
+        assert relative_error(found[name], gradient) < (0.1 if backend.storage.operand.itemsize == 2 else 1e-4), name
 
 
 def test_repeating_the_updates_gives_bitwise_identical_weights(backend):

@@ -1,6 +1,7 @@
 """Every kernel but the convolutions, against the CPU backend."""
 
 from dataclasses import replace
+from itertools import product
 
 import ml_dtypes
 import numpy as np
@@ -12,15 +13,16 @@ from kilonet import InputError
 from kilonet import layers as L
 from kilonet.config.recipe import Recipe
 from kilonet.graph import ops
+from kilonet.graph.activations import LINEAR, Activation, X, silu
 from kilonet.graph.graph import Objective
 from kilonet.graph.ops import RecordTotals, Update
 from kilonet.graph.parameters import CHUNK, Role
 from kilonet.graph.passes.fusion import ACTIVATIONS
 from kilonet.graph.passes.plan import make_plan
-from kilonet.graph.tensor import DType, MemorySpace, Tensor
-from kilonet.layers.base import FUNCTIONS
-from kilonet.layers.network import Network
-from tests.support.kernels import assert_matches_cpu, random_values, run_op
+from kilonet.graph.tensor import DType, MemorySpace, Tensor, ceil_div
+from kilonet.layers.activations import ACTIVATIONS as NAMED_ACTIVATIONS
+from tests.support.kernels import REFERENCE, assert_matches_cpu, batch_norm_of, fixed_point, random_values, run_op
+from tests.support.networks import network_of
 
 CONVOLUTIONS = ops.Conv | ops.ConvBackwardInput | ops.ConvBackwardWeights
 PREPROCESSING = Recipe(model="test").preprocessing
@@ -34,7 +36,7 @@ def ops_of(backend, layers, shape, *, training=True, raw=True, classes=3, loss=N
     """Returns the ops, except convolutions, of a network that gives these layers an input of that shape."""
     count, height, width, channels = shape
     body = (L.Convolution(filters=channels), *layers, L.Connected(outputs="classes"), loss or L.Softmax())
-    network = Network("test", body, classes, PREPROCESSING)
+    network = network_of(body, classes, PREPROCESSING)
     try:
         graph = network.trace(count, training=training, raw=raw, size=(height, width), objective=Objective(0.1))
     except InputError:
@@ -59,6 +61,20 @@ def test_batch_norm(backend, shape, activation, residual, training):
     check(backend, ops.BatchNorm, added if residual else [L.BatchNorm(activation=activation)], shape, training=training)
 
 
+@few
+@given(shapes, st.sampled_from([LINEAR, Activation(silu(X))]), st.booleans(), st.booleans())
+def test_batch_norm_with_drop_path_and_without_parameters(backend, shape, activation, learns_scale, learns_bias):
+    x, factors = Tensor("x", shape), Tensor("factors", (shape[0], 1, 1, 1), DType.FLOAT)
+    z, dz = (None, None) if activation == LINEAR else (x.like("z"), x.like("dz"))
+    norm = replace(batch_norm_of(x, activation), image_scale=factors, residual=x.like("residual"), pre_activation=z)
+    gradient = ops.ActivationGradient(activation.slope, z) if z else ops.NO_ACTIVATION
+    shared = x, x.like("dy"), gradient, norm.moments, norm.moments.like("means")
+    dscale, dbias = norm.scale.gradient() if learns_scale else None, norm.bias.gradient() if learns_bias else None
+    sums = fixed_point(ops.BatchNormBackwardSums(*shared, dscale, dbias, factors))
+    for op in norm, sums, ops.BatchNormBackwardInput(*shared, norm.scale, x.like("dx"), dz, factors):
+        assert_matches_cpu(op, backend)
+
+
 def test_batch_norm_keeps_a_small_variance_beside_a_large_mean(backend):
     (op,) = (op for op in ops_of(backend, [L.BatchNorm()], (4, 30, 30, 8)) if isinstance(op, ops.BatchMoments))
     x = (200 + np.random.default_rng(0).standard_normal(op.x.shape)).astype(backend.storage.operand)
@@ -70,16 +86,17 @@ def test_batch_norm_keeps_a_small_variance_beside_a_large_mean(backend):
 @given(shapes, activations, st.booleans())
 def test_activations_additions_and_input(backend, shape, activation, raw):
     layers = [L.Activation(activation=activation), L.Shortcut(source=0, activation=activation)]
-    check(backend, ops.Add, layers, shape, raw=raw)
+    check(backend, ops.Pointwise, layers, shape, raw=raw)
 
 
-@pytest.mark.parametrize("name", [name for name, kind in FUNCTIONS.items() if not isinstance(kind, ops.Slopes)])
+@pytest.mark.parametrize("name", [name for name, kind in NAMED_ACTIVATIONS.items() if not Activation(kind).slopes])
 def test_curves_far_from_zero_too(backend, name):
-    for op in ops_of(backend, [L.Activation(activation=name)], (2, 3, 7, 11)):
-        if isinstance(op, ops.Bend | ops.BendBackward):
-            for reach in (8, 200):
-                x = np.linspace(-reach, reach, 462).reshape(op.x.shape).astype(backend.storage.operand)
-                assert_matches_cpu(op, backend, {op.x: x})
+    # The pool keeps the activation out of the convolution's epilogue.
+    found = ops_of(backend, [L.MaxPool(size=1), L.Activation(activation=name)], (2, 3, 7, 11))
+    forward, backward = (op for op in found if isinstance(op, ops.Pointwise))
+    for op, reach in product((forward, backward), (8, 200)):
+        x = np.linspace(-reach, reach, 462).reshape(forward.y.shape).astype(backend.storage.operand)
+        assert_matches_cpu(op, backend, {forward.operands[0]: x})
 
 
 @few
@@ -88,7 +105,7 @@ def test_curves_far_from_zero_too(backend, name):
 def test_uneven_shortcut(backend, shape, filters, stride, enlarges, alpha):
     ends = {"source": 1, "input": 0} if enlarges else {"source": 0}
     layers = [L.Convolution(filters=filters, stride=stride), L.Shortcut(uneven=True, alpha=alpha, beta=0.7, **ends)]
-    check(backend, ops.CopySlice, layers, shape)
+    check(backend, ops.CopySlice | ops.Pointwise, layers, shape)  # pointwise where the shapes are equal
 
 
 @pytest.mark.slow
@@ -110,7 +127,7 @@ def test_crop(backend, shape, down, across, flip, training):
 @few
 @given(shapes)
 def test_scale_channels(backend, shape):
-    check(backend, ops.ChannelProducts, [L.AvgPool(), L.ScaleChannels(source=0)], (shape[0], 7, *shape[2:]))
+    check(backend, ops.PointwiseSum, [L.AvgPool(), L.ScaleChannels(source=0)], (shape[0], 7, *shape[2:]))
 
 
 @few
@@ -123,7 +140,7 @@ def test_flatten(backend, shape, reverse):
 @few
 @given(shapes, st.floats(0.05, 0.95))
 def test_dropout(backend, shape, probability):
-    check(backend, ops.Dropout, [L.Dropout(probability=probability)], shape)
+    check(backend, ops.Pointwise, [L.Dropout(probability=probability)], shape)
 
 
 @few
@@ -139,6 +156,27 @@ def test_max_pool(backend, shape, size, stride, padding, ceil):
 def test_average_pool(backend, shape, size, stride, padding):
     layers = [L.AvgPool(size=size, stride=stride, padding=min(padding, size // 2)), L.AvgPool(output_size=size)]
     check(backend, ops.AvgPoolBackward, layers, shape)
+
+
+@st.composite
+def pool_axes(draw):
+    """The input's and the output's extent along one axis, and a window, which may overhang the padding."""
+    inputs, size, stride = draw(st.integers(1, 12)), draw(st.integers(1, 5)), draw(st.integers(1, 4))
+    pad = draw(st.integers(0, size // 2))
+    outputs = draw(st.integers(1, ceil_div(inputs + pad, stride)))
+    return inputs, outputs, ops.Window.sliding(size, stride, pad, counts_pad=draw(st.booleans()))
+
+
+@few
+@given(pool_axes(), pool_axes(), st.integers(1, 20))
+def test_each_axis_of_a_pool_has_its_own_window(backend, rows, columns, channels):
+    x, y = (Tensor(name, (2, rows[index], columns[index], channels)) for index, name in enumerate("xy"))
+    argmax, windows = Tensor("argmax", y.shape, DType.BYTE), (rows[2], columns[2])
+    forward = ops.MaxPool(x, y, argmax, *windows)
+    for op in forward, ops.AvgPool(x, y, *windows), ops.AvgPoolBackward(y, x, *windows):
+        assert_matches_cpu(op, backend)
+    chosen = run_op(forward, REFERENCE, random_values(forward, backend.storage))[argmax]
+    assert_matches_cpu(ops.MaxPoolBackward(y, argmax, x, *windows), backend, {argmax: chosen})
 
 
 @few

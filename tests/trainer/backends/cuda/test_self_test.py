@@ -47,6 +47,7 @@ def test_other_cards_pass(new_gpu, card):
         ("conv_backward_input.cu", "g += inputs.addend.unpack();", "", "ConvBackwardInput of layer narrow"),
         ("conv_backward_weights.cu", "* split_pixels;", "* split_pixels + (TILE_ROWS == 256);", "256 x 128 tile"),
         ("conv_forward.cu", "run + i >= result.rows", "run + i > result.rows", "Conv of .* illegal address"),
+        ("expression.cuh", "expf(-a)", "expf(a)", "BatchNorm of layer smooth"),
         (
             "space_to_depth.cuh",
             "row * side.value - pad",
@@ -54,7 +55,7 @@ def test_other_cards_pass(new_gpu, card):
             "a whole update through CUDA graphs",
         ),
     ],
-    ids=["the main loop", "an epilogue", "one tile", "a crash", "the folded stem"],
+    ids=["the main loop", "an epilogue", "one tile", "a crash", "a smooth activation", "the folded stem"],
 )
 def test_a_planted_bug_stops_the_run_and_is_named(kernels, new_gpu, train, run, file, right, wrong, named):
     new_gpu()

@@ -12,12 +12,11 @@ from kilonet.backends.cuda import sources
 from kilonet.backends.cuda.launch import Launch
 from kilonet.backends.selection import open_backend
 from kilonet.graph import ops
-from kilonet.graph.passes.fixed_point import with_fixed_point
 from kilonet.graph.tensor import DType, Tensor
 from tests.simulated_gpu import ptx
 from tests.simulated_gpu.errors import SimulationError
 from tests.support.commands import HANG_S, REPOSITORY, command
-from tests.support.kernels import assert_matches_cpu, conv_ops, plant, run_op
+from tests.support.kernels import RAMP, assert_matches_cpu, conv_ops, fixed_point, plant, run_op
 
 
 @pytest.fixture
@@ -31,12 +30,12 @@ def check_forward(gpu):
 
 
 def check_weight_gradient(gpu):
-    assert_matches_cpu(with_fixed_point(conv_ops(1, 7, 9, 24, 24, 3, 1, 1)[2], 1), gpu)
+    assert_matches_cpu(fixed_point(conv_ops(1, 7, 9, 24, 24, 3, 1, 1)[2]), gpu)
 
 
 def check_activation(gpu):
     x = Tensor("x", (2, 3, 3, 8))
-    assert_matches_cpu(ops.Activate(x, x.like("y"), ops.Slopes(1.0, 0.1)), gpu)
+    assert_matches_cpu(ops.Pointwise(RAMP.function, (x,), x.like("y")), gpu)
 
 
 def check_label_ranks(gpu):
@@ -45,7 +44,7 @@ def check_label_ranks(gpu):
 
 
 def check_overflow(gpu):
-    op = with_fixed_point(conv_ops(1, 1, 1, 8, 8, 1)[2], 1)
+    op = fixed_point(conv_ops(1, 1, 1, 8, 8, 1)[2])
     assert run_op(op, gpu, {op.x: 1, op.dy: np.inf, op.dweight: 0, op.overflow: 0})[op.overflow].tolist() == [1]
 
 

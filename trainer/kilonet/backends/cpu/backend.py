@@ -12,19 +12,6 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from kilonet.backends.base import Backend, Call, Feed, HostCallback, Limits, Reader, Stream, StreamEvent, chain_calls
-from kilonet.backends.cpu import (  # noqa: F401  (each module registers its ops)
-    batch_norm,
-    convolution,
-    curves,
-    elementwise,
-    inputs,
-    layout,
-    local_response,
-    loss,
-    pooling,
-    tensor_norms,
-    update,
-)
 from kilonet.backends.cpu.binding import Binder, bind
 from kilonet.backends.cpu.gemm import TILE_ROWS, gemm, panels_shape
 from kilonet.backends.cpu.network_thread import NetworkThread
@@ -37,7 +24,10 @@ from kilonet.errors import InputError
 from kilonet.graph.ops import Op
 from kilonet.graph.tensor import HostArray, Tensor
 from kilonet.host.formatting import counted
+from kilonet.host.modules import import_submodules
 from kilonet.host.resources import available_bytes
+
+import_submodules("kilonet.backends.cpu")
 
 # For measuring the limits: a GEMM that fits the cache, and a copy that does not.
 _GEMM_SIDE, _GEMM_REPEATS = 192, 200
@@ -116,7 +106,7 @@ class CpuBackend(Backend[HostArray]):
         self._network.wait()
 
     def prepare(self, ops: Sequence[Op]) -> None:
-        """Does nothing, as numba compiles each loop when it is first needed."""
+        """Does nothing, as each loop is compiled when it is first needed."""
 
     def bind(self, op: Op, array_of: Callable[[Tensor], HostArray], stream: Stream = Stream.COMPUTE) -> list[Call]:
         dtype = self.storage.floating

@@ -1,4 +1,4 @@
-"""Batch norm and the bias gradient.
+"""Batch norm.
 
 Sums over pixels are taken in float64, first within each task and then over the tasks in order.
 """
@@ -13,23 +13,26 @@ from kilonet.backends.cpu import batch_norm_loops as loops
 from kilonet.backends.cpu.accumulation import accumulator
 from kilonet.backends.cpu.binding import Binder, bind
 from kilonet.backends.cpu.pooling import unpool
-from kilonet.backends.cpu.threads import MAX_TASKS
+from kilonet.backends.cpu.row_operands import CHUNK, RowOperands
+from kilonet.backends.cpu.threads import MAX_TASKS, partition_rows
 from kilonet.graph import ops
-from kilonet.graph.tensor import HostArray, Tensor
+from kilonet.graph.tensor import HostArray
+
+ChunkCalls = Callable[[int, slice, HostArray], list[Call]]
 
 
 class ChannelSums:
     """A reduction over pixels that gives two sums for each channel.
 
-    `add(rows, values, sums)` returns the call that adds one chunk to its task's (2, C) partial sums. `use_totals` gets
-    the (2, C) totals at the end. Reductions that run at the same time need different `slot`s.
+    `add(task, rows, values, sums)` returns the calls that add one chunk to its task's (2, C) partial sums. `use_totals`
+    gets the (2, C) totals at the end. Reductions that run at the same time need different `slot`s.
     """
 
     def __init__(
         self,
         binder: Binder,
         channels: int,
-        add: Callable[[slice, HostArray, HostArray], Call],
+        add: Callable[[int, slice, HostArray, HostArray], list[Call]],
         use_totals: Callable[[HostArray], None],
         slot: int = 0,
     ) -> None:
@@ -39,8 +42,8 @@ class ChannelSums:
     def on_rows(self, task: int, rows: slice, values: HostArray) -> list[Call]:
         """Returns the calls that add one chunk of a task. Tasks must be bound in order."""
         is_new, self._tasks, sums = task == self._tasks, task + 1, self._sums[task]
-        add = self._add(rows, values, sums)
-        return [partial(sums.fill, 0), add] if is_new else [add]
+        adding = self._add(task, rows, values, sums)
+        return [partial(sums.fill, 0), *adding] if is_new else adding
 
     def finish(self) -> Call:
         """Returns the call that adds up the tasks' partial sums and passes them to `use_totals`."""
@@ -55,6 +58,9 @@ def moments_of(binder: Binder, op: ops.BatchMoments) -> ChannelSums:
     )
     moments, count = binder.array(op.moments), op.x.pixels
 
+    def add(task: int, rows: slice, values: HostArray, sums: HostArray) -> list[Call]:
+        return [partial(loops.sum_values_and_squares, values, sums)]
+
     def use_totals(totals: HostArray) -> None:
         mean, mean_square = totals / count
         variance = np.maximum(mean_square - mean * mean, 0)
@@ -62,61 +68,42 @@ def moments_of(binder: Binder, op: ops.BatchMoments) -> ChannelSums:
         add_mean(mean)
         add_variance(variance * count / (count - 1))
 
-    return ChannelSums(binder, op.x.channels, _add_values_and_squares, use_totals)
-
-
-def _add_values_and_squares(rows: slice, values: HostArray, sums: HostArray) -> Call:
-    return partial(loops.sum_values_and_squares, values, sums)
+    return ChannelSums(binder, op.x.channels, add, use_totals)
 
 
 def backward_sums_of(binder: Binder, op: ops.BatchNormBackwardSums, slot: int = 0) -> ChannelSums:
-    """The reduction that computes the gradients of a batch norm's scale and bias."""
-    add_dscale, add_dbias = (accumulator(binder, op, binder.array(tensor)) for tensor in (op.dscale, op.dbias))
+    """The reduction that computes the gradients of a batch norm's scale and bias, from chunks of the unpooled dy."""
     x, (mean, inverse_std), means = binder.matrix(op.x), binder.array(op.moments), binder.array(op.means)
+    gradients = enumerate((op.dbias, op.dscale))
+    adders = {row: accumulator(binder, op, binder.array(tensor)) for row, tensor in gradients if tensor}
+    operands = RowOperands(binder, op.x.channels)
+    upstream = operands.times_image_scale(CHUNK * operands.slope(op.activation_gradient, op.x), op)
+    loop = None if upstream == CHUNK else operands.loop(upstream)
 
-    def add(rows: slice, g: HostArray, sums: HostArray) -> Call:
-        return partial(loops.sum_gradients, x[rows], g, mean, sums)
+    def add(task: int, rows: slice, dy: HostArray, sums: HostArray) -> list[Call]:
+        g = binder.workspace(task, rows, op.x) if loop else dy
+        return [*(loop(rows, dy, [g]) if loop else ()), partial(loops.sum_gradients, x[rows], g, mean, sums)]
 
     def use_totals(totals: HostArray) -> None:
         totals[1] *= inverse_std
         means[:] = totals / op.divisor
-        add_dbias(totals[0])
-        add_dscale(totals[1])
+        for row, adder in adders.items():
+            adder(totals[row])
 
     return ChannelSums(binder, op.x.channels, add, use_totals, slot)
 
 
-def gated(binder: Binder, gate: ops.Gate, x: Tensor | None, rows: slice, g: HostArray) -> Call:
-    """Returns a call that applies the activation mask to `g`, which is those rows of a gradient, in place.
+def _by_chunks_of_dy(binder: Binder, op: ops.NormBackward, calls_for: ChunkCalls) -> Call:
+    """Returns a call that runs `calls_for(task, rows, dy)` for each chunk of dy, which it unpools first if need be."""
 
-    x is the batch norm's input.
-    """
-    if gate.norm:
-        assert x
-        return partial(loops.gate_by_input, g, binder.matrix(x)[rows], binder.norm(gate.norm))
-    slopes = binder.scalars(gate.slopes)
-    if gate.signs:
-        return partial(loops.gate_by_signs, g, binder.matrix(gate.signs)[rows], *slopes)
-    assert gate.y
-    return partial(loops.gate_by_output, g, binder.array(gate.y).reshape(-1, g.shape[1])[rows], *slopes)
+    def with_dy(task: int, rows: slice) -> list[Call]:
+        if op.unpooling is None:
+            return calls_for(task, rows, binder.matrix(op.dy)[rows])
+        dy = binder.workspace(task, rows, op.x)
+        return unpool(binder, op.dy, op.unpooling, op.x, rows, dy) + calls_for(task, rows, dy)
 
-
-def _upstream(binder: Binder, op: ops.NormBackward, task: int, rows: slice) -> tuple[list[Call], HostArray]:
-    """Returns the calls that compute those rows of g, the unpooled and masked dy, and the array that will hold them."""
-    kept = op.dresidual if isinstance(op, ops.BatchNormBackwardInput) else None
-    if op.gate is ops.OPEN and not (op.unpooling or kept):
-        return [], binder.matrix(op.dy)[rows]
-    g = binder.matrix(kept)[rows] if kept else binder.workspace(task, rows, op.x)
-    if op.unpooling:
-        filling = unpool(binder, op.dy, op.unpooling, op.x, rows, g)
-    else:
-        filling = [partial(np.copyto, g, binder.matrix(op.dy)[rows])]
-    return filling if op.gate is ops.OPEN else [*filling, gated(binder, op.gate, op.x, rows, g)], g
-
-
-def _by_chunks(binder: Binder, op: ops.NormBackward, calls_for: Callable[[int, slice], list[Call]]) -> Call:
     # Unpooling fills whole rows of an image.
-    return binder.by_chunks((op.x.pixels, op.x.channels), calls_for, op.x.shape[2] if op.unpooling else 1)
+    return binder.by_chunks((op.x.pixels, op.x.channels), with_dy, op.x.shape[2] if op.unpooling else 1)
 
 
 @bind.register
@@ -137,47 +124,33 @@ def _running_moments(op: ops.RunningMoments, binder: Binder) -> list[Call]:
 
 @bind.register
 def _forward(op: ops.BatchNorm, binder: Binder) -> list[Call]:
-    x, y, norm = binder.matrix(op.x), binder.matrix(op.y), binder.norm(op.normalization())
-
-    def calls_for(task: int, rows: slice) -> list[Call]:
-        calls: list[Call] = []
-        residual = binder.matrix(op.residual)[rows] if op.residual else None
-        if op.residual_prologue and residual is not None:
-            raw, residual = residual, binder.workspace(task, rows, op.x)
-            calls.append(partial(loops.normalize, raw, None, residual, binder.norm(op.residual_prologue)))
-        calls.append(partial(loops.normalize, x[rows], residual, y[rows], norm))
-        return [*calls, partial(loops.store_signs, y[rows], binder.matrix(op.signs)[rows])] if op.signs else calls
-
-    return [binder.by_chunks(x.shape, calls_for)]
+    x, operands = binder.matrix(op.x), RowOperands(binder, op.x.channels)
+    z = operands.times_image_scale(operands.normalized(CHUNK, op.normalization()), op)
+    if op.residual:
+        residual, prologue = operands.matrix(op.residual), op.residual_prologue
+        z += prologue.activation.function(operands.normalized(residual, prologue)) if prologue else residual
+    results = {op.y: op.activation.function(z), op.pre_activation: z, op.signs: z > 0}
+    outputs = [tensor for tensor in results if tensor]
+    loop, arrays = operands.loop(*(results[tensor] for tensor in outputs)), [binder.matrix(out) for out in outputs]
+    tasks = partition_rows(*x.shape)
+    return [binder.threads.parallel([loop(rows, x[rows], [array[rows] for array in arrays]) for rows in tasks])]
 
 
 @bind.register
 def _backward_sums(op: ops.BatchNormBackwardSums, binder: Binder) -> list[Call]:
     sums = backward_sums_of(binder, op)
-
-    def calls_for(task: int, rows: slice) -> list[Call]:
-        calls, g = _upstream(binder, op, task, rows)
-        return calls + sums.on_rows(task, rows, g)
-
-    return [_by_chunks(binder, op, calls_for), sums.finish()]
+    return [_by_chunks_of_dy(binder, op, sums.on_rows), sums.finish()]
 
 
 @bind.register
 def _backward_input(op: ops.BatchNormBackwardInput, binder: Binder) -> list[Call]:
-    norms = [
-        (binder.matrix(norm.x), binder.matrix(norm.dx), [*map(binder.array, (norm.moments, norm.means, norm.scale))])
-        for norm in filter(None, (op, op.shortcut))
-    ]
-
-    def calls_for(task: int, rows: slice) -> list[Call]:
-        calls, g = _upstream(binder, op, task, rows)
-        return calls + [partial(loops.input_gradient, x[rows], g, dx[rows], *constants) for x, dx, constants in norms]
-
-    return [_by_chunks(binder, op, calls_for)]
-
-
-@bind.register
-def _backward_bias(op: ops.BiasBackward, binder: Binder) -> list[Call]:
-    dy, add = binder.matrix(op.dy), accumulator(binder, op, binder.array(op.dbias))
-    sums = ChannelSums(binder, op.dy.channels, _add_values_and_squares, lambda totals: add(totals[0]))
-    return [binder.by_chunks(dy.shape, lambda task, rows: sums.on_rows(task, rows, dy[rows])), sums.finish()]
+    operands = RowOperands(binder, op.x.channels)
+    dz = CHUNK * operands.slope(op.activation_gradient, op.x)
+    g, results = operands.times_image_scale(dz, op), {op.dresidual: dz} if op.dresidual else {}
+    for norm in filter(None, (op, op.shortcut)):
+        vectors = *binder.array(norm.moments), *binder.array(norm.means), binder.array(norm.scale)
+        mean, inverse_std, plain, weighted, scale = map(operands.vector, vectors)
+        xhat = (operands.matrix(norm.x) - mean) * inverse_std
+        results[norm.dx] = scale * inverse_std * (g - plain - xhat * weighted)
+    loop, arrays = operands.loop(*results.values()), [binder.matrix(tensor) for tensor in results]
+    return [_by_chunks_of_dy(binder, op, lambda _, rows, dy: loop(rows, dy, [array[rows] for array in arrays]))]

@@ -9,10 +9,9 @@ from typing import Any, overload
 import numpy as np
 
 from kilonet.backends.base import Call
-from kilonet.backends.cpu.batch_norm_loops import Norm
 from kilonet.backends.cpu.scratch import Scratch
 from kilonet.backends.cpu.threads import CHUNK_ELEMENTS, Threads, partition_rows, split
-from kilonet.graph.ops import Normalization, Op
+from kilonet.graph.ops import Op
 from kilonet.graph.tensor import HostArray, Tensor, ceil_div, round_up
 
 
@@ -58,10 +57,6 @@ class Binder:
     def workspace(self, task: int, rows: slice, like: Tensor) -> HostArray:
         """Scratch memory of the task's thread, shaped as those pixels of the tensor by its channels."""
         return self.scratch.take(("out", self.threads.thread_of(task)), rows.stop - rows.start, like.channels)
-
-    def norm(self, norm: Normalization) -> Norm:
-        above, below = self.scalars(norm.slopes)
-        return Norm(self.array(norm.moments), self.array(norm.scale), self.array(norm.bias), above, below)
 
     def scalars(self, values: tuple[float, ...]) -> tuple[Any, ...]:
         """Converts scalars to the arrays' dtype. Python floats would make a float32 loop compute in float64."""

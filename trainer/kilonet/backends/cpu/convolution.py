@@ -40,7 +40,7 @@ def _forward(op: ops.Conv, binder: Binder) -> list[Call]:
     if depthwise.fits(operands.geometry):
         return [*depthwise.forward(binder, operands.geometry, *operands.arrays), *epilogue.as_separate_pass()]
     if operands.scheme and not op.prologue:
-        return winograd.forward(binder, operands.scheme, *operands.arrays, op.shape.pad, epilogue)
+        return winograd.forward(binder, operands.scheme, *operands.arrays, operands.geometry.row_pad, epilogue)
     groups = zip(operands.groups(op.prologue), operands.epilogues(epilogue), strict=True)
     return [call for group, group_epilogue in groups for call in direct.forward(binder, *group, group_epilogue)]
 
@@ -52,7 +52,7 @@ def _backward_input(op: ops.ConvBackwardInput, binder: Binder) -> list[Call]:
     if depthwise.fits(operands.geometry):
         return [*depthwise.backward_input(binder, operands.geometry, *operands.arrays), *epilogue.as_separate_pass()]
     if operands.scheme:
-        return winograd.backward_input(binder, operands.scheme, *operands.arrays, op.shape.pad, epilogue)
+        return winograd.backward_input(binder, operands.scheme, *operands.arrays, operands.geometry.row_pad, epilogue)
     groups = zip(operands.groups(), operands.epilogues(epilogue), strict=True)
     return [call for group, group_epilogue in groups for call in direct.backward_input(binder, *group, group_epilogue)]
 
@@ -63,5 +63,5 @@ def _backward_weights(op: ops.ConvBackwardWeights, binder: Binder) -> list[Call]
     if depthwise.fits(operands.geometry):
         return depthwise.backward_weights(binder, operands.geometry, *operands.arrays, op)
     if operands.scheme and not op.prologue:
-        return winograd.backward_weights(binder, operands.scheme, *operands.arrays, op.shape.pad, op)
+        return winograd.backward_weights(binder, operands.scheme, *operands.arrays, operands.geometry.row_pad, op)
     return [call for group in operands.groups(op.prologue) for call in backward_weights(binder, *group, op)]

@@ -25,7 +25,7 @@ def forward(binder: Binder, g: ConvGeometry, x: HostArray, weight: HostArray, y:
     copying, taps = _by_tap(binder, weight)
     lines = y.reshape(-1, *y.shape[2:])
     tasks = partition_rows(len(lines), lines[0].size)
-    calls = [[partial(_forward, x, taps, lines[span], span.start, g.rows, g.stride, g.pad)] for span in tasks]
+    calls = [[partial(_forward, x, taps, lines[span], span.start, g)] for span in tasks]
     return [copying, binder.threads.parallel(calls)]
 
 
@@ -33,7 +33,7 @@ def backward_input(binder: Binder, g: ConvGeometry, dx: HostArray, weight: HostA
     copying, taps = _by_tap(binder, weight)
     lines = dx.reshape(-1, *dx.shape[2:])
     tasks = partition_rows(len(lines), lines[0].size)
-    calls = [[partial(_backward_input, dy, taps, lines[span], span.start, g.height, g.stride, g.pad)] for span in tasks]
+    calls = [[partial(_backward_input, dy, taps, lines[span], span.start, g)] for span in tasks]
     return [copying, binder.threads.parallel(calls)]
 
 
@@ -45,7 +45,7 @@ def backward_weights(
     partial_sums, calls = binder.scratch.take("out", len(tasks), *by_channel.shape), []
     for task, span in enumerate(tasks):
         taps = binder.scratch.take(("copy", binder.threads.thread_of(task)), *dweight.shape[1:3], g.channels)
-        accumulate = partial(_backward_weights, x, taps, lines[span], span.start, g.rows, g.stride, g.pad)
+        accumulate = partial(_backward_weights, x, taps, lines[span], span.start, g)
         calls.append([accumulate, partial(np.copyto, partial_sums[task], taps.reshape(-1, g.channels).T)])
     return [binder.threads.parallel(calls), add_partial_sums(binder, op, partial_sums, by_channel)]
 
@@ -54,7 +54,8 @@ def backward_weights(
 def _blur(op: Blur, binder: Binder) -> list[Call]:
     x, y = binder.array(op.x), binder.array(op.y)
     weight = blur_weights(op.x.channels).transpose(0, 2, 3, 1)
-    return forward(binder, ConvGeometry.of(x.shape, weight.shape, y.shape, ConvShape(1, 1, len(weight))), x, weight, y)
+    shape = ConvShape(pad=(1, 1), groups=len(weight))
+    return forward(binder, ConvGeometry.of(x.shape, weight.shape, y.shape, shape), x, weight, y)
 
 
 def _by_tap(binder: Binder, weight: HostArray) -> tuple[Call, HostArray]:
@@ -70,49 +71,49 @@ def _add_products(total: HostArray, first: HostArray, second: HostArray) -> None
 
 
 @inlined
-def _columns_inside(s: int, width: int, columns: int, stride: int, pad: int) -> tuple[int, int]:
-    """The range of output columns for which column s of the kernel lies inside the input."""
-    return max((pad - s + stride - 1) // stride, 0), min((width - 1 + pad - s) // stride + 1, columns)
+def _columns_inside(s: int, g: ConvGeometry) -> tuple[int, int, int]:
+    """The range of output columns for which column s of the kernel lies inside the input, and what it reads at 0."""
+    left = s * g.column_dilation - g.column_pad
+    return max(-(left // g.column_stride), 0), min((g.width - 1 - left) // g.column_stride + 1, g.columns), left
 
 
 @compiled
-def _forward(x: HostArray, taps: HostArray, lines: HostArray, first: int, rows: int, stride: int, pad: int) -> None:
+def _forward(x: HostArray, taps: HostArray, lines: HostArray, first: int, g: ConvGeometry) -> None:
     for index, line in enumerate(lines):
-        image, row = divmod(first + index, rows)
-        top = row * stride - pad
+        image, row = divmod(first + index, g.rows)
         line[:] = 0
-        for r in range(max(-top, 0), min(x.shape[1] - top, len(taps))):
-            for s in range(taps.shape[1]):
-                start, end = _columns_inside(s, x.shape[2], len(line), stride, pad)
-                for column in range(start, end):
-                    _add_products(line[column], x[image, top + r, column * stride - pad + s], taps[r, s])
+        for r in range(g.kernel_rows):
+            h = row * g.row_stride - g.row_pad + r * g.row_dilation
+            if 0 <= h < g.height:
+                for s in range(g.kernel_columns):
+                    start, end, left = _columns_inside(s, g)
+                    for column in range(start, end):
+                        _add_products(line[column], x[image, h, left + column * g.column_stride], taps[r, s])
 
 
 @compiled
-def _backward_input(
-    dy: HostArray, taps: HostArray, lines: HostArray, first: int, height: int, stride: int, pad: int
-) -> None:
+def _backward_input(dy: HostArray, taps: HostArray, lines: HostArray, first: int, g: ConvGeometry) -> None:
     for index, line in enumerate(lines):
-        image, y = divmod(first + index, height)
+        image, h = divmod(first + index, g.height)
         line[:] = 0
-        for row in range(max((y + pad - len(taps)) // stride + 1, 0), min((y + pad) // stride + 1, dy.shape[1])):
-            r = y + pad - row * stride
-            for s in range(taps.shape[1]):
-                start, end = _columns_inside(s, len(line), dy.shape[2], stride, pad)
-                for column in range(start, end):
-                    _add_products(line[column * stride - pad + s], dy[image, row, column], taps[r, s])
+        for r in range(g.kernel_rows - 1, -1, -1):
+            row, remainder = divmod(h + g.row_pad - r * g.row_dilation, g.row_stride)
+            if remainder == 0 and 0 <= row < g.rows:
+                for s in range(g.kernel_columns):
+                    start, end, left = _columns_inside(s, g)
+                    for column in range(start, end):
+                        _add_products(line[left + column * g.column_stride], dy[image, row, column], taps[r, s])
 
 
 @compiled
-def _backward_weights(
-    x: HostArray, taps: HostArray, lines: HostArray, first: int, rows: int, stride: int, pad: int
-) -> None:
+def _backward_weights(x: HostArray, taps: HostArray, lines: HostArray, first: int, g: ConvGeometry) -> None:
     taps[:] = 0
     for index, line in enumerate(lines):
-        image, row = divmod(first + index, rows)
-        top = row * stride - pad
-        for r in range(max(-top, 0), min(x.shape[1] - top, len(taps))):
-            for s in range(taps.shape[1]):
-                start, end = _columns_inside(s, x.shape[2], len(line), stride, pad)
-                for column in range(start, end):
-                    _add_products(taps[r, s], x[image, top + r, column * stride - pad + s], line[column])
+        image, row = divmod(first + index, g.rows)
+        for r in range(g.kernel_rows):
+            h = row * g.row_stride - g.row_pad + r * g.row_dilation
+            if 0 <= h < g.height:
+                for s in range(g.kernel_columns):
+                    start, end, left = _columns_inside(s, g)
+                    for column in range(start, end):
+                        _add_products(taps[r, s], x[image, h, left + column * g.column_stride], line[column])

@@ -4,16 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
 from kilonet.backends.base import Call
-from kilonet.backends.cpu.batch_norm import ChannelSums, backward_sums_of, gated, moments_of
+from kilonet.backends.cpu.batch_norm import ChannelSums, backward_sums_of, moments_of
 from kilonet.backends.cpu.binding import Binder
 from kilonet.backends.cpu.compiling import compiled
+from kilonet.backends.cpu.row_operands import CHUNK, RowOperands
 from kilonet.graph import ops
 from kilonet.graph.tensor import HostArray, Tensor
 
-Stage = Callable[[slice], Call]
+Stage = Callable[[slice], list[Call]]
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Epilogue:
     def on_rows(self, task: int, rows: slice) -> list[Call]:
         """Returns the calls that apply the epilogue to rows that the GEMM has finished."""
         reducing = [call for sums in self.sums for call in sums.on_rows(task, rows, self.output[rows])]
-        return [stage(rows) for stage in self.stages] + reducing
+        return [call for stage in self.stages for call in stage(rows)] + reducing
 
     def finish(self) -> list[Call]:
         return [sums.finish() for sums in self.sums]
@@ -47,15 +46,17 @@ class Epilogue:
 
 def after_forward(binder: Binder, op: ops.Conv) -> Epilogue:
     """The epilogue of a forward convolution: its bias, its activation and the next batch norm's statistics."""
-    y, stages = binder.matrix(op.y), list[Stage]()
-    if op.bias is not None or op.slopes != ops.LINEAR:
-        bias = np.zeros(op.y.channels, binder.float_type) if op.bias is None else binder.array(op.bias)
-        stages.append(lambda rows: partial(_add_bias_and_activate, y[rows], bias, *binder.scalars(op.slopes)))
+    y, operands, stages = binder.matrix(op.y), RowOperands(binder, op.y.channels), list[Stage]()
+    z = CHUNK + operands.vector(binder.array(op.bias)) if op.bias else CHUNK
+    results = {op.y: op.activation.function(z)} | ({op.pre_activation: z} if op.pre_activation else {})
+    if results != {op.y: CHUNK}:
+        loop, arrays = operands.loop(*results.values()), [binder.matrix(tensor) for tensor in results]
+        stages.append(lambda rows: loop(rows, y[rows], [array[rows] for array in arrays]))
     return Epilogue(binder, y, stages, [moments_of(binder, op.statistics)] if op.statistics else [])
 
 
 def after_input_gradient(binder: Binder, op: ops.ConvBackwardInput, row_elements: int) -> Epilogue:
-    """The epilogue of an input gradient: the addend, the activation mask and batch norm's backward sums.
+    """The epilogue of an input gradient: the addend, the activation's gradient and batch norm's backward sums.
 
     A row of the GEMM is `row_elements` of dx: a pixel, or for a fully connected layer an image.
     """
@@ -63,34 +64,20 @@ def after_input_gradient(binder: Binder, op: ops.ConvBackwardInput, row_elements
     def matrix(tensor: Tensor) -> HostArray:
         return binder.array(tensor).reshape(-1, row_elements)
 
-    dx, stages = matrix(op.dx), list[Stage]()
+    dx, operands, stages, total = matrix(op.dx), RowOperands(binder, row_elements), list[Stage](), CHUNK
     if op.addend and op.addend_stride == 1:
-        addend = matrix(op.addend)
-        stages.append(lambda rows: partial(_add, dx[rows], addend[rows]))
+        total += operands.matrix(op.addend)
     elif op.addend:
         sparse = binder.array(op.addend), op.addend_stride, op.dx.shape[1], op.dx.shape[2]
-        stages.append(lambda rows: partial(_add_strided, dx[rows], rows.start, *sparse))
-    if op.gate is not ops.OPEN:
-        stages.append(lambda rows: gated(binder, op.gate, op.sums.x if op.sums else None, rows, dx[rows]))
+        stages.append(lambda rows: [partial(_add_strided, dx[rows], rows.start, *sparse)])
+    result = total * operands.slope(op.activation_gradient, op.sums.x if op.sums else None)
+    if result != CHUNK:
+        loop = operands.loop(result)
+        stages.append(lambda rows: loop(rows, dx[rows], [dx[rows]]))
     sums = [backward_sums_of(binder, part, slot) for slot, part in enumerate((op.sums, op.shortcut_sums)) if part]
-    read = [op.addend if op.addend_stride == 1 else None, op.gate.y]
+    read = [op.addend if op.addend_stride == 1 else None, op.activation_gradient.saved]
     read += (part.x for part in (op.sums, op.shortcut_sums) if part)
     return Epilogue(binder, dx, stages, sums, [matrix(tensor) for tensor in read if tensor])
-
-
-@compiled
-def _add_bias_and_activate(y: HostArray, bias: HostArray, above: float, below: float) -> None:
-    for pixel in range(y.shape[0]):
-        for c in range(y.shape[1]):
-            value = y[pixel, c] + bias[c]
-            y[pixel, c] = value * (above if value > 0 else below)
-
-
-@compiled
-def _add(dx: HostArray, addend: HostArray) -> None:
-    for pixel in range(dx.shape[0]):
-        for c in range(dx.shape[1]):
-            dx[pixel, c] += addend[pixel, c]
 
 
 @compiled

@@ -99,7 +99,7 @@ def _micro_kernel(_: Any, like: Any, left: Any, right: Any, out: Any, extents: A
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: list[Value]) -> None:
-        vectors = Vectors(context, builder, like)
+        vectors = Vectors(builder, like.dtype)
         (a, a_row_offsets, a_k_offsets), (b, b_k_stride), (c, c_row), (rows, columns, k) = (
             cgutils.unpack_tuple(builder, argument) for argument in arguments[1:5]
         )

@@ -6,11 +6,11 @@ import numpy as np
 
 from kilonet.backends.base import Call
 from kilonet.backends.convolution import ConvGeometry
-from kilonet.backends.cpu.batch_norm_loops import normalize
 from kilonet.backends.cpu.binding import Binder
 from kilonet.backends.cpu.compiling import compiled, inlined
 from kilonet.backends.cpu.gemm import IndirectMatrix
 from kilonet.backends.cpu.packing import COPY_BYTES, copy_vector
+from kilonet.backends.cpu.row_operands import prologue_loop
 from kilonet.graph.ops import Normalization
 from kilonet.graph.tensor import HostArray
 
@@ -28,10 +28,11 @@ class PatchMatrix:
         self, binder: Binder, geometry: ConvGeometry, x: HostArray, group: int, prologue: Normalization | None
     ) -> None:
         self.geometry = g = geometry
-        self._binder, self._norm = binder, binder.norm(prologue) if prologue else None
+        self._binder, self._normalize = binder, prologue_loop(binder, prologue) if prologue else None
         self._x, self._first_channel = x.reshape(-1, g.channels), group * g.group_channels
         self._group_x = self._x[:, self._first_channel : self._first_channel + g.group_channels]
-        self._is_pointwise = (g.kernel_rows, g.kernel_columns, g.stride, g.pad) == (1, 1, 1, 0)
+        is_unpadded = g.row_pad == g.column_pad == 0
+        self._is_pointwise = is_unpadded and g.kernel_rows == g.kernel_columns == g.row_stride == g.column_stride == 1
         self.in_place = self._group_x if self._is_pointwise and not prologue else None
         self.is_indirect = g.channels < _MIN_GATHERED_CHANNELS and not (self._is_pointwise or prologue)
 
@@ -56,9 +57,9 @@ class PatchMatrix:
         """Returns the call that makes a padded copy of x, and the whole matrix as offsets into that copy."""
         g = self.geometry
         padded = self._binder.scratch.take(
-            "input", g.images, g.height + 2 * g.pad, g.width + 2 * g.pad, g.group_channels
+            "input", g.images, g.height + 2 * g.row_pad, g.width + 2 * g.column_pad, g.group_channels
         )
-        inside = padded[:, g.pad : g.pad + g.height, g.pad : g.pad + g.width]
+        inside = padded[:, g.row_pad : g.row_pad + g.height, g.column_pad : g.column_pad + g.width]
         group_x = self._group_x.reshape(inside.shape)
 
         def calls_for(task: int, images: slice) -> list[Call]:
@@ -88,25 +89,25 @@ class PatchMatrix:
         return partial(_scatter_add, self._x.reshape(-1), workspace, rows.start, self._first_channel, self.geometry)
 
     def _gathering(self, task: int, rows: slice, workspace: HostArray) -> list[Call]:
-        if self._norm is None:
+        if self._normalize is None:
             return [partial(_gather, self._x.reshape(-1), workspace, rows.start, self._first_channel, self.geometry)]
         seen = self._input_pixels(rows)
         calls, x = self._normalized(task, seen)
         return [*calls, partial(_gather, x.reshape(-1), workspace, rows.start, -seen.start * x.shape[1], self.geometry)]
 
     def _normalized(self, task: int, pixels: slice) -> tuple[list[Call], HostArray]:
-        assert self._norm
+        assert self._normalize
         workspace = self._binder.scratch.take(("input", self._binder.threads.thread_of(task)), *self._x[pixels].shape)
-        return [partial(normalize, self._x[pixels], None, workspace, self._norm)], workspace
+        return self._normalize(pixels, self._x[pixels], [workspace]), workspace
 
     def _input_pixels(self, rows: slice) -> slice:
         g = self.geometry
 
-        def line_start(pixel: int, taps: int) -> int:
+        def line_start(pixel: int, below: int) -> int:
             image, row = divmod(pixel // g.columns, g.rows)
-            return (image * g.height + min(max(row * g.stride - g.pad + taps, 0), g.height)) * g.width
+            return (image * g.height + min(max(row * g.row_stride - g.row_pad + below, 0), g.height)) * g.width
 
-        return slice(line_start(rows.start, 0), line_start(rows.stop - 1, g.kernel_rows))
+        return slice(line_start(rows.start, 0), line_start(rows.stop - 1, (g.kernel_rows - 1) * g.row_dilation + 1))
 
 
 @lru_cache(8)
@@ -115,50 +116,72 @@ def _patch_offsets(g: ConvGeometry, strides: tuple[int, ...]) -> tuple[HostArray
     image, row, column, channel = strides
     images, rows, columns = np.ogrid[: g.images, : g.rows, : g.columns]
     r, s, c = np.ogrid[: g.kernel_rows, : g.kernel_columns, : g.group_channels]
-    corners = images * image + (rows * row + columns * column) * g.stride
-    return corners.ravel(), (r * row + s * column + c * channel).ravel()
+    corners = images * image + rows * g.row_stride * row + columns * g.column_stride * column
+    return corners.ravel(), (r * g.row_dilation * row + s * g.column_dilation * column + c * channel).ravel()
 
 
 @compiled
 def _gather(x: HostArray, patches: HostArray, first_pixel: int, shift: int, g: ConvGeometry) -> None:
     """Fills rows of the patch matrix from the flat x. `shift` is added to every index into x."""
     height, width, channels, rows, columns = g.height, g.width, g.channels, g.rows, g.columns
-    kernel_rows, kernel_columns, stride, pad = g.kernel_rows, g.kernel_columns, g.stride, g.pad
-    group_channels = g.group_channels
-    line = kernel_columns * group_channels
+    kernel_rows, kernel_columns, group_channels = g.kernel_rows, g.kernel_columns, g.group_channels
+    line, down, across = (
+        kernel_columns * group_channels,
+        g.row_dilation * width * channels,
+        g.column_dilation * channels,
+    )
+    last_top, last_left = (
+        height - 1 - (kernel_rows - 1) * g.row_dilation,
+        width - 1 - (kernel_columns - 1) * g.column_dilation,
+    )
     image, row, column = first_pixel // (rows * columns), first_pixel // columns % rows, first_pixel % columns
     for target in patches:
-        top, left = row * stride - pad, column * stride - pad
+        top, left = row * g.row_stride - g.row_pad, column * g.column_stride - g.column_pad
         corner = ((image * height + top) * width + left) * channels + shift
-        is_inside = 0 <= top <= height - kernel_rows and 0 <= left <= width - kernel_columns
-        if is_inside and group_channels == channels:  # the taps of a kernel row are one run of memory
+        is_inside = 0 <= top <= last_top and 0 <= left <= last_left
+        if is_inside and group_channels == across:  # the taps of a kernel row are one run of memory
             for r in range(kernel_rows):
-                _copy(x, corner + r * width * channels, target, r * line, line)
+                _copy(x, corner + r * down, target, r * line, line)
         else:
             if not is_inside:
                 target[:] = 0
-            for r in range(max(-top, 0), min(height - top, kernel_rows)):
-                for s in range(max(-left, 0), min(width - left, kernel_columns)):
-                    _copy(x, corner + (r * width + s) * channels, target, r * line + s * group_channels, group_channels)
+            first_r, end_r = _taps_inside(top, height, kernel_rows, g.row_dilation)
+            first_s, end_s = _taps_inside(left, width, kernel_columns, g.column_dilation)
+            for r in range(first_r, end_r):
+                for s in range(first_s, end_s):
+                    _copy(x, corner + r * down + s * across, target, r * line + s * group_channels, group_channels)
         image, row, column = _next_pixel(image, row, column, rows, columns)
 
 
 @compiled
 def _scatter_add(dx: HostArray, patches: HostArray, first_pixel: int, first_channel: int, g: ConvGeometry) -> None:
     height, width, channels, rows, columns = g.height, g.width, g.channels, g.rows, g.columns
-    kernel_rows, kernel_columns, stride, pad = g.kernel_rows, g.kernel_columns, g.stride, g.pad
-    group_channels = g.group_channels
-    line = kernel_columns * group_channels
+    kernel_rows, kernel_columns, group_channels = g.kernel_rows, g.kernel_columns, g.group_channels
+    line, down, across = (
+        kernel_columns * group_channels,
+        g.row_dilation * width * channels,
+        g.column_dilation * channels,
+    )
     image, row, column = first_pixel // (rows * columns), first_pixel // columns % rows, first_pixel % columns
     for source in patches:
-        top, left = row * stride - pad, column * stride - pad
-        first_tap, end_tap = max(-left, 0), min(width - left, kernel_columns)
-        taps_per_run = max(end_tap - first_tap, 1) if group_channels == channels else 1
-        for r in range(max(-top, 0), min(height - top, kernel_rows)):
-            origin = ((image * height + top + r) * width + left) * channels + first_channel
-            for s in range(first_tap, end_tap, taps_per_run):
-                _add(source, r * line + s * group_channels, dx, origin + s * channels, taps_per_run * group_channels)
+        top, left = row * g.row_stride - g.row_pad, column * g.column_stride - g.column_pad
+        corner = ((image * height + top) * width + left) * channels + first_channel
+        first_r, end_r = _taps_inside(top, height, kernel_rows, g.row_dilation)
+        first_s, end_s = _taps_inside(left, width, kernel_columns, g.column_dilation)
+        taps_per_run = max(end_s - first_s, 1) if group_channels == across else 1
+        for r in range(first_r, end_r):
+            origin = corner + r * down
+            for s in range(first_s, end_s, taps_per_run):
+                _add(source, r * line + s * group_channels, dx, origin + s * across, taps_per_run * group_channels)
         image, row, column = _next_pixel(image, row, column, rows, columns)
+
+
+@inlined
+def _taps_inside(start: int, extent: int, taps: int, dilation: int) -> tuple[int, int]:
+    """Along one axis, the range of taps that lie inside the input when the first is at `start`."""
+    if dilation == 1:  # saves two divisions for each patch
+        return max(-start, 0), min(extent - start, taps)
+    return max(-(start // dilation), 0), min(-((start - extent) // dilation), taps)
 
 
 @inlined

@@ -12,6 +12,7 @@ from numba.extending import intrinsic
 
 from kilonet.backends.cpu.compiling import compiled, inlined
 from kilonet.backends.cpu.simd import VECTOR_BYTES, Value, Vectors
+from kilonet.graph.ops import Window
 from kilonet.graph.tensor import HostArray
 
 _LANES = VECTOR_BYTES // 4
@@ -24,7 +25,7 @@ def _keep_larger(_: Any, like: Any, values: Any, best: Any, argmax: Any, positio
 
     def generate(context: Any, builder: Any, signature: Any, arguments: list[Value]) -> None:
         vectors, positions = (
-            Vectors(context, builder, like, _LANES),
+            Vectors(builder, like.dtype, _LANES),
             builder.inttoptr(arguments[3], _POSITIONS.as_pointer()),
         )
         new, old = vectors.load(arguments[1]), vectors.load(arguments[2])
@@ -43,7 +44,7 @@ def _add_if_argmax(_: Any, like: Any, gradient: Any, target: Any, argmax: Any, p
 
     def generate(context: Any, builder: Any, signature: Any, arguments: list[Value]) -> None:
         vectors, positions = (
-            Vectors(context, builder, like, _LANES),
+            Vectors(builder, like.dtype, _LANES),
             builder.inttoptr(arguments[3], _POSITIONS.as_pointer()),
         )
         is_argmax = builder.icmp_unsigned("==", builder.load(positions, align=1), vectors.broadcast(arguments[4]))
@@ -59,19 +60,19 @@ def _address(row: HostArray, index: int) -> Any:
 
 
 @compiled
-def max_pool(x: HostArray, y: HostArray, argmax: HostArray, size: int, stride: int, pad: int) -> None:
+def max_pool(x: HostArray, y: HostArray, argmax: HostArray, rows: Window, columns: Window) -> None:
     """Sets y and its argmax. NaN counts as the maximum, so that it reaches the loss."""
     images, height, width, channels = x.shape
     in_vectors = channels - channels % _LANES
     for image, row, column in np.ndindex(images, y.shape[1], y.shape[2]):
         best, best_position = y[image, row, column], argmax[image, row, column]
-        top, left = row * stride - pad, column * stride - pad
+        top, left = row * rows.step - rows.pad, column * columns.step - columns.pad
         first_r, first_s = max(-top, 0), max(-left, 0)
         best[:] = -np.inf
-        best_position[:] = first_r * size + first_s
-        for r in range(first_r, min(height - top, size)):
-            for s in range(first_s, min(width - left, size)):
-                values, position = x[image, top + r, left + s], np.uint8(r * size + s)
+        best_position[:] = first_r * columns.span + first_s
+        for r in range(first_r, min(height - top, rows.span)):
+            for s in range(first_s, min(width - left, columns.span)):
+                values, position = x[image, top + r, left + s], np.uint8(r * columns.span + s)
                 for c in range(0, in_vectors, _LANES):
                     _keep_larger(x, _address(values, c), _address(best, c), _address(best_position, c), position)
                 for c in range(in_vectors, channels):
@@ -81,15 +82,16 @@ def max_pool(x: HostArray, y: HostArray, argmax: HostArray, size: int, stride: i
 
 @compiled
 def max_unpool(
-    dy: HostArray, argmax: HostArray, lines: HostArray, first_line: int, height: int, size: int, stride: int, pad: int
+    dy: HostArray, argmax: HostArray, lines: HostArray, first_line: int, height: int, rows: Window, columns: Window
 ) -> None:
     """Adds the pooled gradient dy to `lines`, which are image rows of the input's gradient from `first_line` on."""
-    _, width, channels = lines.shape
+    (_, width, channels), size, stride, pad = lines.shape, columns.span, columns.step, columns.pad
     in_vectors = channels - channels % _LANES
     for index, line in enumerate(lines):
         image, y = divmod(first_line + index, height)
-        for row in range(max((y + pad - size) // stride + 1, 0), min((y + pad) // stride + 1, dy.shape[1])):
-            gradients, positions, first_position = dy[image, row], argmax[image, row], (y + pad - row * stride) * size
+        y += rows.pad
+        for row in range(max((y - rows.span) // rows.step + 1, 0), min(y // rows.step + 1, dy.shape[1])):
+            gradients, positions, first_position = dy[image, row], argmax[image, row], (y - row * rows.step) * size
             for s in range(size):
                 position = np.uint8(first_position + s)
                 first = max((pad - s + stride - 1) // stride, 0)

@@ -29,7 +29,7 @@ def pack(matrix: HostArray, panels: HostArray) -> Call:
 @intrinsic
 def copy_vector(_: Any, like: Any, source: Any, target: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: list[Value]) -> None:
-        vectors = Vectors(context, builder, like, 8 * COPY_BYTES // like.dtype.bitwidth)
+        vectors = Vectors(builder, like.dtype, 8 * COPY_BYTES // like.dtype.bitwidth)
         vectors.store(arguments[2], vectors.load(arguments[1]))
 
     return types.void(like, source, target), generate
@@ -38,7 +38,7 @@ def copy_vector(_: Any, like: Any, source: Any, target: Any) -> Any:
 @intrinsic
 def _transpose_square(_: Any, like: Any, source: Any, source_stride: Any, target: Any, target_stride: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: list[Value]) -> None:
-        vectors = Vectors(context, builder, like, 8 * COPY_BYTES // like.dtype.bitwidth)
+        vectors = Vectors(builder, like.dtype, 8 * COPY_BYTES // like.dtype.bitwidth)
         side = vectors.lanes
         rows = [vectors.load(vectors.address(arguments[1], row, arguments[2])) for row in range(side)]
         # Each round swaps one bit of the row's number with that bit of the lane's.

@@ -11,47 +11,63 @@ from typing import Any
 import numba
 from llvmlite import binding, ir
 from numba.core import cgutils
+from numba.extending import intrinsic
 
 Value = Any  # an LLVM value
 
-_FEATURES = numba.config.CPU_FEATURES
-if _FEATURES is None:
-    _FEATURES = binding.get_host_cpu_features().flatten()
-_HAS = {feature[1:] for feature in _FEATURES.split(",") if feature.startswith("+")}
+# The processor that numba compiles for.
+CPU_NAME: str = numba.config.CPU_NAME or binding.get_host_cpu_name()
+CPU_FEATURES: str = numba.config.CPU_FEATURES
+if CPU_FEATURES is None:
+    CPU_FEATURES = binding.get_host_cpu_features().flatten()
+_HAS = {feature[1:] for feature in CPU_FEATURES.split(",") if feature.startswith("+")}
 
 VECTOR_BYTES = 64 if "avx512f" in _HAS else 32 if "avx" in _HAS else 16
 CACHE_LINE_BYTES = 64
 REGISTERS = 32 if _HAS & {"avx512f", "neon"} else 16
+
+_FLOATS = {32: ir.FloatType(), 64: ir.DoubleType()}
 
 
 def integer(value: int) -> Value:
     return ir.IntType(64)(value)
 
 
-class Vectors:
-    """Emits LLVM vector instructions for the dtype of a numba array type. By default a vector fills a register."""
+@intrinsic
+def sum_step(_: Any, total: Any, term: Any) -> Any:
+    """total + term, in a sum that the compiler may spread over vector lanes. Its order depends on its length alone."""
 
-    def __init__(self, context: Any, builder: Any, array_type: Any, lanes: int | None = None) -> None:
-        self.builder, self.scalar = builder, context.get_value_type(array_type.dtype)
-        self.scalar_bytes: int = array_type.dtype.bitwidth // 8
+    def generate(context: Any, builder: Any, signature: Any, arguments: list[Value]) -> Value:
+        return builder.fadd(*arguments, flags=("reassoc",))
+
+    return total(total, total), generate
+
+
+class Vectors:
+    """Emits LLVM vector instructions for one of numba's scalar types. By default a vector fills a register."""
+
+    def __init__(self, builder: Any, dtype: Any, lanes: int | None = None) -> None:
+        is_float = isinstance(dtype, numba.types.Float)
+        self.builder, self.scalar = builder, _FLOATS[dtype.bitwidth] if is_float else ir.IntType(dtype.bitwidth)
+        self.scalar_bytes: int = dtype.bitwidth // 8
         self.lanes = lanes or VECTOR_BYTES // self.scalar_bytes
         self.nbytes = self.lanes * self.scalar_bytes
         self.type = ir.VectorType(self.scalar, self.lanes)
-        self._name = f"v{self.lanes}f{8 * self.scalar_bytes}"
+        self._name = f"v{self.lanes}{'f' if is_float else 'i'}{dtype.bitwidth}"
 
     def address(self, base: Value, index: Value | int, stride: Value | int = 1) -> Value:
         index, stride = (integer(factor) if isinstance(factor, int) else factor for factor in (index, stride))
         return self.builder.add(base, self.builder.mul(index, stride))
 
     def constant(self, value: float) -> Value:
-        return self.type([float(value)] * self.lanes)
+        return self.type([self.scalar(value)] * self.lanes)
 
     def load(self, address: Value, mask: Value = None) -> Value:
         pointer = self.builder.inttoptr(address, self.type.as_pointer())
         if mask is None:
             return self.builder.load(pointer, align=self.scalar_bytes)
         alignment = ir.IntType(32)(self.scalar_bytes)
-        return self._call(f"llvm.masked.load.{self._name}.p0", self.type, pointer, alignment, mask, self.constant(0))
+        return self.call(f"llvm.masked.load.{self._name}.p0", self.type, pointer, alignment, mask, self.constant(0))
 
     def store(self, address: Value, vector: Value, mask: Value = None) -> None:
         pointer = self.builder.inttoptr(address, self.type.as_pointer())
@@ -59,7 +75,7 @@ class Vectors:
             self.builder.store(vector, pointer, align=self.scalar_bytes)
         else:
             alignment = ir.IntType(32)(self.scalar_bytes)
-            self._call(f"llvm.masked.store.{self._name}.p0", ir.VoidType(), vector, pointer, alignment, mask)
+            self.call(f"llvm.masked.store.{self._name}.p0", ir.VoidType(), vector, pointer, alignment, mask)
 
     def broadcast(self, scalar: Value) -> Value:
         empty = ir.VectorType(scalar.type, self.lanes)(ir.Undefined)
@@ -72,7 +88,7 @@ class Vectors:
         """Prefetches into L2. Any address will do, as a prefetch never faults."""
         pointer, flag = self.builder.inttoptr(address, self.scalar.as_pointer()), ir.IntType(32)
         to_read, locality, of_data = flag(0), flag(2), flag(1)
-        self._call("llvm.prefetch.p0", ir.VoidType(), pointer, to_read, locality, of_data)
+        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, to_read, locality, of_data)
 
     def shuffle(self, first: Value, second: Value, indices: Sequence[int]) -> Value:
         """Picks lanes from two vectors. `indices` count through the first's lanes and then the second's."""
@@ -84,8 +100,12 @@ class Vectors:
         return self.builder.icmp_signed("<", numbers, self.broadcast(self.builder.trunc(end, ir.IntType(32))))
 
     def multiply_add(self, left: Value, right: Value, addend: Value) -> Value:
-        return self._call(f"llvm.fmuladd.{self._name}", self.type, left, right, addend)
+        return self.intrinsic("fmuladd", left, right, addend)
 
-    def _call(self, name: str, result: Any, *arguments: Value) -> Value:
+    def intrinsic(self, name: str, *operands: Value) -> Value:
+        """Applies one of LLVM's functions of vectors, such as sqrt."""
+        return self.call(f"llvm.{name}.{self._name}", self.type, *operands)
+
+    def call(self, name: str, result: Any, *arguments: Value) -> Value:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), arguments)

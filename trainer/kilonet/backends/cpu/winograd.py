@@ -38,7 +38,8 @@ _WEIGHT_COST = 16
 def choose_scheme(g: ConvGeometry, float_type: type) -> Scheme | None:
     """The cheapest Winograd scheme, or None for the direct method. float64 is the reference, so it stays direct."""
     has_whole_vectors = g.channels % _CHANNEL_MULTIPLE == 0 and g.filters % _CHANNEL_MULTIPLE == 0
-    is_plain = g.stride == g.groups == 1 and g.pad < g.kernel_rows == g.kernel_columns
+    is_dense = g.row_stride == g.column_stride == g.row_dilation == g.column_dilation == g.groups == 1
+    is_plain = is_dense and g.row_pad == g.column_pad < g.kernel_rows == g.kernel_columns
     if float_type is not np.float32 or not (has_whole_vectors and is_plain) or g.kernel_rows not in (3, 5):
         return None
 

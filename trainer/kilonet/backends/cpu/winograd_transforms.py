@@ -137,7 +137,7 @@ def _transform_vector(
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: list[Value]) -> None:
-        vectors = Vectors(context, builder, like)
+        vectors = Vectors(builder, like.dtype)
         matrix = matrix_of(Scheme(side.literal_value, kernel.literal_value), Step(step.literal_value))
         outputs, inputs = matrix.shape
 

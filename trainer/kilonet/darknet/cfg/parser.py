@@ -3,15 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
 
 from kilonet.darknet.cfg.sections import FileKeys, kind_of, layer_of
 from kilonet.darknet.cfg.syntax import MAX_BYTES, Options, parse_sections
 from kilonet.errors import InputError, RecipeProblem
 from kilonet.host.text import read_limited
 from kilonet.layers import Route
-from kilonet.layers.layer_list import LayerList
-from kilonet.layers.network import MAX_LAYERS
+from kilonet.layers.layer_list import MAX_LAYERS, LayerList
 
 _MAX_ROUTED = 4 * MAX_LAYERS
 
@@ -19,8 +17,6 @@ _MAX_ROUTED = 4 * MAX_LAYERS
 @dataclass(frozen=True, kw_only=True)
 class Cfg(LayerList):
     """A parsed cfg: its sections, and one of kilonet's layers for each section after [net]."""
-
-    fixes_class_count: ClassVar[bool] = True
 
     sections: tuple[Options, ...]
     file_keys: tuple[FileKeys, ...]
@@ -33,6 +29,9 @@ class Cfg(LayerList):
     def problems(self) -> list[RecipeProblem]:
         """The problems in its sections. Those of [net] appear only once `NetRecipe` has read it."""
         return [problem for section in self.sections for problem in section.problems]
+
+    def own_classes(self, name: str, image_shape: tuple[int, ...]) -> int:
+        return self.output_size(name, image_shape)
 
 
 def is_cfg(path: str | Path) -> bool:

@@ -6,18 +6,19 @@ from functools import partial
 from pathlib import Path
 
 from kilonet.darknet.cfg.net import COUNTS, MIXES, NUMBERS
-from kilonet.darknet.cfg.parser import Cfg, parse_cfg, read_cfg
+from kilonet.darknet.cfg.parser import parse_cfg, read_cfg
 from kilonet.darknet.files.translation import Keys, Section, Translation
 from kilonet.darknet.files.weights import encoded_weights
 from kilonet.errors import InputError
 from kilonet.formats.files import Pieces, encoded_class_names, index_names
 from kilonet.formats.outputs import Outputs, first_bytes
 from kilonet.formats.snapshot import Snapshot
-from kilonet.layers import LocalResponseNorm
+from kilonet.graph.ops.local_response import LocalResponseFunction
 
 _MARK = "# Written by kilonet, which writes over this file and its lists for as long as this line stands.\n"
 _CHECKSUMS = "# CRC-32 of the weights and lists: "
 _CHUNK_BYTES = 1 << 20
+_SHAPE_KEYS = ("height", "width", "channels")
 
 
 def export_darknet(path: Path, snapshot: Snapshot, outputs: Outputs) -> list[Path]:
@@ -54,9 +55,10 @@ def _check_same_function(snapshot: Snapshot) -> None:
     network, problem = snapshot.network, None
     # Only a .weights file brings a count of images. Such weights go back to Darknet as they were.
     came_from_darknet = snapshot.images_counted is not None
+    normalizes = any(isinstance(function, LocalResponseFunction) for function in network.definition.functions())
     if network.preprocessing.flip:
         problem = "Darknet does not average the mirror in, as val_flip does"
-    elif not came_from_darknet and any(isinstance(layer, LocalResponseNorm) for layer in network.layers):
+    elif normalizes and not came_from_darknet:
         problem = "Darknet's [normalization] leaves a channel out of its sums"
     if problem:
         raise InputError(f"{network.source}: {problem}, so its outputs would differ; export it as .onnx")
@@ -84,23 +86,25 @@ def _crc(pieces: Iterable[bytes | memoryview]) -> str:
 
 def _is_equivalent(path: Path, text: str) -> bool:
     """Whether an existing cfg defines the same network as `text`, or an existing list has the same names."""
-
-    def network(cfg: Cfg) -> object:
-        return cfg.layers, cfg.file_keys, [cfg.net.integer(key, 0) for key in ("height", "width", "channels")]
-
     if path.suffix != ".cfg":
         return path.read_bytes().split() == text.encode(errors="surrogateescape").split()
     try:
-        return network(read_cfg(path)) == network(parse_cfg(text.encode(), str(path)))
+        cfgs, name = (read_cfg(path), parse_cfg(text.encode(), str(path))), str(path)
+        own_shape, shape = (tuple(cfg.net.integer(key, 0) for key in _SHAPE_KEYS) for cfg in cfgs)
+        if own_shape != shape or cfgs[0].file_keys != cfgs[1].file_keys:
+            return False
+        # Unlike its layers, a cfg's graph is the same whether a route counts from the first layer or back from itself.
+        own, written = (cfg.define(name, shape, cfg.own_classes(name, shape)) for cfg in cfgs)
     except InputError:
         return False
+    return own == written
 
 
 def _net_keys(snapshot: Snapshot) -> Keys:
     """The snapshot's recipe as the keys of a [net] section."""
     recipe, classes = snapshot.recipe, snapshot.network.classes
     keys: Keys = {"batch": recipe.batch, "subdivisions": recipe.micro_batches}
-    keys |= zip(("height", "width", "channels"), snapshot.network.preprocessing.shape, strict=True)
+    keys |= zip(_SHAPE_KEYS, snapshot.network.preprocessing.shape, strict=True)
     if (images := snapshot.network.preprocessing).interpolation != "darknet":
         keys |= {"interpolation": images.interpolation, "val_resize": images.resize}
     keys["val_stretch"] = images.stretch or None

@@ -1,18 +1,29 @@
-"""Translates a network into Darknet's cfg sections and weight arrays, where Darknet can express it."""
+"""Writes a network's layers as Darknet's cfg sections and weight arrays, where Darknet has keys for their settings."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from kilonet import layers as L
-from kilonet.darknet.files.weights import stored_names
+from kilonet.darknet.files.matching import DarknetLayer, darknet_layers, inexpressible
 from kilonet.errors import InputError
-from kilonet.graph.ops import blur_weights
-from kilonet.graph.tensor import HostArray, Tensor
-from kilonet.layers.base import Reference
-from kilonet.layers.network import Network
-from kilonet.layers.normalization import EPSILON
+from kilonet.graph.graph import ParameterSpec
+from kilonet.graph.ops.batch_norm import EPSILON, BatchNormFunction
+from kilonet.graph.ops.convolution import ConvFunction, LinearFunction, WeightedFunction
+from kilonet.graph.ops.layout import ConcatFunction, CropFunction, ShortcutFunction, SliceFunction
+from kilonet.graph.ops.local_response import LocalResponseFunction
+from kilonet.graph.ops.loss import CrossEntropyFunction, SquaredErrorFunction
+from kilonet.graph.ops.parameter import IdentityFunction
+from kilonet.graph.ops.pointwise import DropoutFunction, PointwiseFunction
+from kilonet.graph.ops.pooling import (
+    AdaptiveAvgPoolFunction,
+    AvgPoolFunction,
+    MaxPoolFunction,
+    UpsampleFunction,
+    blur_weights,
+)
+from kilonet.graph.tensor import HostArray
+from kilonet.network.network import Network
 
 Keys = dict[str, object]
 
@@ -34,34 +45,28 @@ class Translation:
     arrays: list[HostArray] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        graph = self.network.trace(1, training=False)
-        self._outputs, self._indices = list(graph.layer_outputs.values()), {}
-        self._last_sections: list[int] = []  # for each layer so far, the index of its last section
+        images, first, *others = darknet_layers(self.network)
         self._normalize()
-        for index, layer in enumerate(self.network.layers):
-            name, x = layer.name_at(index), self._outputs[index - 1] if index else graph.images
-            if layer.input is not None:
-                x = self._outputs[self._index_of(layer.input)]
-                self._add("route", layers=self._section_of(layer.input))
-            self._translate(layer, name, x, self._outputs[index])
-            extras = {
-                "learning_rate": _unless_default(layer.lr_scale, 1),
-                "stopbackward": _unless_default(layer.stop_backward, 0),
-            }
-            self.sections[-1].keys.update(extras)
-            self._indices[name] = index
-            self._last_sections.append(len(self.sections) - 1)
+        # A route or a shortcut can name only a section, and so not the images.
+        if not self.sections and (_names_an_input(first) or any(images in layer.inputs for layer in others)):
+            self._add("activation", activation="linear")
+        self._last_sections = {images: len(self.sections) - 1}
+        for layer in (first, *others):
+            self._translate(layer)
+            self.sections[-1].keys["stopbackward"] = _unless_default(layer.stop_backward, 0)
+            self._last_sections[layer] = len(self.sections) - 1
 
     def _add(self, name: str, **keys: object) -> None:
         self.sections.append(Section(name, keys))
 
-    def _index_of(self, reference: Reference) -> int:
-        return self._indices[reference] if isinstance(reference, str) else reference % len(self._last_sections)
+    def _offset(self, layer: DarknetLayer) -> int:
+        """How the next section refers to a layer's output: -1 is the section before it."""
+        return self._last_sections[layer] - len(self.sections)
 
-    def _section_of(self, reference: Reference) -> int:
-        """A reference to a layer as an index of a section. An absolute index stays absolute."""
-        is_absolute = isinstance(reference, int) and reference >= 0
-        return self._last_sections[self._index_of(reference)] - (0 if is_absolute else len(self.sections))
+    def _read(self, layer: DarknetLayer) -> None:
+        """Makes a layer's output the input of the next section."""
+        if self._offset(layer) != -1:
+            self._add("route", layers=self._offset(layer))
 
     def _normalize(self) -> None:
         """Adds a frozen 1x1 convolution for the mean and std, as Darknet feeds values in [0, 1].
@@ -74,89 +79,145 @@ class Translation:
             self._add("convolutional", filters=len(std), size=1, stride=1, activation="linear", learning_rate=0)
             self.arrays += -mean / std, np.diag(1 / std)
 
-    def _translate(self, layer: L.Layer, name: str, x: Tensor, y: Tensor) -> None:
-        match layer:
-            case L.Convolution() | L.Connected():
-                self._weighted(layer, name, x, y)
-            case L.BatchNorm():
-                self._batch_norm(layer, name)
-            case L.MaxPool():
-                self._max_pool(layer, name, x, y)
-            case L.AvgPool() if y.pixels == 1 and (layer.size is None or x.shape[1:3] == (layer.size, layer.size)):
-                if layer.padding:
-                    raise self._inexpressible(name, "pads an average")
+    def _translate(self, layer: DarknetLayer) -> None:
+        match function := layer.function:
+            case ConcatFunction() | SliceFunction():
+                group_id, groups = layer.part
+                part = {"groups": groups, "group_id": group_id} if groups > 1 else {}
+                self._add("route", layers=tuple(map(self._offset, layer.inputs)), **part)
+            case ShortcutFunction():
+                self._shortcut(layer, function)
+            case PointwiseFunction():
+                scales, image = layer.inputs
+                self._read(scales)
+                self._add("scale_channels", **{"from": self._offset(image)}, activation=layer.activation)
+            case _:
+                self._read(layer.inputs[0])
+                self._translate_single_input(layer)
+
+    def _translate_single_input(self, layer: DarknetLayer) -> None:
+        x = layer.inputs[0]
+        match function := layer.function:
+            case ConvFunction():
+                self._convolution(layer, function)
+            case LinearFunction():
+                self._weighted("connected", layer, function, output=function.outputs)
+            case BatchNormFunction():
+                self._batch_norm(layer, function)
+            case MaxPoolFunction():
+                self._max_pool(layer, function)
+            case AdaptiveAvgPoolFunction(output_size=(1, 1)):
                 self._add("avgpool")
-            case L.AvgPool() if layer.size is None and x.shape == y.shape:
+            case AdaptiveAvgPoolFunction() if layer.shape == x.shape:
                 self._add("activation", activation="linear")
-            case L.Upsample():
-                self._add("upsample", stride=layer.stride, scale=_unless_default(layer.scale, 1))
-            case L.Activation():
+            case AvgPoolFunction(size=size) if size == x.shape[:2] and layer.shape[:2] == (1, 1):
+                if any(function.padding):
+                    raise self._inexpressible(layer, "pads an average")
+                self._add("avgpool")
+            case AdaptiveAvgPoolFunction() | AvgPoolFunction():
+                raise self._inexpressible(layer, "averages over windows, and Darknet only over the whole image")
+            case UpsampleFunction():
+                self._add("upsample", stride=function.factor, scale=_unless_default(function.scale, 1))
+            case IdentityFunction():
                 self._add("activation", activation=layer.activation)
-            case L.Dropout():
-                self._add("dropout", probability=layer.probability)
-            case L.LocalResponseNorm():
-                self._add("normalization", size=layer.size, alpha=layer.alpha, beta=layer.beta, kappa=layer.kappa)
-            case L.Crop():
-                flags = {"flip": layer.flip, "noadjust": not layer.adjust}
-                self._add("crop", crop_height=layer.height, crop_width=layer.width, **flags)
-            case L.Shortcut():
-                keys = {"from": self._section_of(layer.source), "alpha": _unless_default(layer.alpha, 1)}
-                self._add("shortcut", **keys, beta=_unless_default(layer.beta, 1), activation=layer.activation)
-            case L.ScaleChannels():
-                self._add("scale_channels", **{"from": self._section_of(layer.source)}, activation=layer.activation)
-            case L.Route():
-                parts = {"groups": layer.groups, "group_id": layer.group_id} if layer.groups > 1 else {}
-                self._add("route", layers=tuple(map(self._section_of, layer.layers)), **parts)
-            case L.Softmax():
-                self._add("softmax", groups=layer.groups, temperature=_unless_default(layer.temperature, 1))
-            case L.SquaredError() | L.Cost():
+            case DropoutFunction():
+                self._add("dropout", probability=function.probability)
+            case LocalResponseFunction():
+                self._add("normalization", **function.model_dump())
+            case CropFunction():
+                flags = {"flip": function.flip, "noadjust": not function.adjust}
+                self._add("crop", crop_height=function.height, crop_width=function.width, **flags)
+            case CrossEntropyFunction():
+                self._add("softmax", groups=function.groups, temperature=_unless_default(function.temperature, 1))
+            case SquaredErrorFunction():
                 self._add("cost", type="sse")
             case _:
-                raise self._inexpressible(name, "averages over windows, and Darknet only over the whole image")
+                raise self._inexpressible(layer, f"computes {function.kind}, for which Darknet has no section")
 
-    def _weighted(self, layer: L.Convolution | L.Connected, name: str, x: Tensor, y: Tensor) -> None:
-        norm: Keys = {"batch_normalize": _unless_default(layer.batch_norm, 0)}
-        if isinstance(layer, L.Connected):
-            self._add("connected", **norm, output=y.channels, activation=layer.activation)
-        else:
-            if layer.blur:
-                depthwise = {"filters": x.channels, "groups": x.channels, "size": 3, "stride": 1, "pad": 1}
-                self._add("convolutional", **depthwise, activation="linear", learning_rate=0)
-                self.arrays += np.zeros(x.channels), blur_weights(x.channels)
-            stride, padding = layer.stride, layer.size // 2 if layer.padding == "same" else layer.padding
-            if layer.size == 1 and stride > 1 and not padding:
-                # Without cuDNN, Darknet ignores the stride of a 1x1 convolution. A 1x1 max pool strides for it.
-                self._add("maxpool", size=1, stride=stride)
-                stride = 1
-            window: Keys = {"size": layer.size, "stride": stride}
-            window |= {"pad": 1} if padding == layer.size // 2 else {"padding": padding}
-            keys = norm | {"filters": y.channels} | window | {"groups": _unless_default(layer.groups, 1)}
-            self._add("convolutional", **keys, activation=layer.activation)
-        no_bias = np.zeros(y.channels)
-        self.arrays += (self.weights.get(tensor, no_bias) for tensor in stored_names(layer, name))
+    def _shortcut(self, layer: DarknetLayer, shortcut: ShortcutFunction) -> None:
+        (x, other), alpha, beta = layer.inputs, shortcut.alpha, shortcut.beta
+        if x.shape == other.shape and self._offset(x) < self._offset(other) == -1:  # saves a route
+            x, other, alpha, beta = other, x, beta, alpha
+        self._read(x)
+        keys = {"from": self._offset(other), "alpha": _unless_default(alpha, 1), "beta": _unless_default(beta, 1)}
+        self._add("shortcut", **keys, activation=layer.activation)
 
-    def _batch_norm(self, layer: L.BatchNorm, name: str) -> None:
+    def _convolution(self, layer: DarknetLayer, conv: ConvFunction) -> None:
+        size, stride, padding = self._square_window(layer, conv.kernel, conv.stride, conv.padding)
+        if size > 1 and conv.dilation != (1, 1):
+            raise self._inexpressible(layer, "is dilated")
+        if any(conv.extra_padding):
+            raise self._inexpressible(layer, "pads one side more than the other")
+        if conv.blur:
+            channels = layer.inputs[0].shape[2]
+            depthwise = {"filters": channels, "groups": channels, "size": 3, "stride": 1, "pad": 1}
+            self._add("convolutional", **depthwise, activation="linear", learning_rate=0)
+            self.arrays += np.zeros(channels), blur_weights(channels)
+        if size == 1 and stride > 1 and not padding:
+            # Without cuDNN, Darknet ignores the stride of a 1x1 convolution. A 1x1 max pool strides for it.
+            self._add("maxpool", size=1, stride=stride)
+            stride = 1
+        window = {"size": size, "stride": stride} | ({"pad": 1} if padding == size // 2 else {"padding": padding})
+        groups = _unless_default(conv.groups, 1)
+        self._weighted("convolutional", layer, conv, filters=conv.outputs, **window, groups=groups)
+
+    def _weighted(self, name: str, layer: DarknetLayer, function: WeightedFunction, **keys: object) -> None:
+        normalizes, learning_rate = 1 if layer.norm else None, _learning_rate(function.weight)
+        self._add(name, batch_normalize=normalizes, **keys, activation=layer.activation, learning_rate=learning_rate)
+        weight, bias = self.weights[function.weight.name], self._vector(function.bias, layer, 0)
+        if layer.norm is None:
+            self.arrays += bias, weight
+            return
+        norm_bias, scale, mean, variance = self._norm_arrays(layer, layer.norm)
+        # Darknet's layer has one bias, which comes after the batch norm.
+        norm = scale, mean - bias, variance
+        self.arrays += (norm_bias, *norm, weight) if name == "convolutional" else (norm_bias, weight, *norm)
+
+    def _batch_norm(self, layer: DarknetLayer, norm: BatchNormFunction) -> None:
         """Adds a [batchnorm]. Darknet's has no bias, so the bias is folded into the running mean."""
-        scale, mean, variance = (self.weights[tensor] for tensor in stored_names(layer, name))
-        bias = self.weights[f"{name}.bias"]
+        bias, scale, mean, variance = self._norm_arrays(layer, norm)
         if bias[scale == 0].any():
-            raise self._inexpressible(name, "has a bias where its scale is 0, and Darknet's [batchnorm] has no bias")
+            raise self._inexpressible(layer, "has a bias where its scale is 0, and Darknet's [batchnorm] has no bias")
         self.arrays += scale, mean - bias * np.sqrt(variance + EPSILON) / np.where(scale == 0, 1, scale), variance
-        self._add("batchnorm")
-        if layer.activation != "linear":
-            self._add("activation", activation=layer.activation)
+        self._add("batchnorm", learning_rate=_learning_rate(norm.scale))
 
-    def _max_pool(self, layer: L.MaxPool, name: str, x: Tensor, y: Tensor) -> None:
+    def _norm_arrays(self, layer: DarknetLayer, norm: BatchNormFunction) -> tuple[HostArray, ...]:
+        """The bias, scale, mean and variance that give the batch norm's outputs with Darknet's epsilon."""
+        bias, scale = self._vector(norm.bias, layer, 0), self._vector(norm.scale, layer, 1)
+        mean, variance = (self.weights[f"{norm.statistics}.running_{name}"] for name in ("mean", "var"))
+        if norm.epsilon > EPSILON:
+            variance = variance + (norm.epsilon - EPSILON)
+        elif norm.epsilon < EPSILON:  # a variance must stay positive, as Darknet on a CPU takes its root
+            scale = scale * np.sqrt((variance + EPSILON) / (variance + norm.epsilon))
+        return bias, scale, mean, variance
+
+    def _vector(self, parameter: ParameterSpec | None, layer: DarknetLayer, neutral: float) -> HostArray:
+        return self.weights[parameter.name] if parameter else np.full(layer.shape[2], neutral, np.float32)
+
+    def _max_pool(self, layer: DarknetLayer, pool: MaxPoolFunction) -> None:
         """Adds a [maxpool]. Darknet's padding is the total for an axis, of which the smaller half goes first."""
-        stride = layer.stride or layer.size
-        for total in (2 * layer.padding + layer.extra_padding, 2 * layer.padding + 1):
-            if all((x.shape[axis] + total - layer.size) // stride + 1 == y.shape[axis] for axis in (1, 2)):
-                self._add("maxpool", size=layer.size, stride=stride, padding=_unless_default(total, layer.size - 1))
+        size, stride, padding = self._square_window(layer, pool.size, pool.stride, pool.padding)
+        for total in (2 * padding + pool.extra_padding, 2 * padding + 1):
+            if layer.shape[:2] == tuple((side + total - size) // stride + 1 for side in layer.inputs[0].shape[:2]):
+                self._add("maxpool", size=size, stride=stride, padding=_unless_default(total, size - 1))
                 return
-        raise self._inexpressible(name, "hangs further over the edge than Darknet's pools can")
+        raise self._inexpressible(layer, "hangs further over the edge than Darknet's pools can")
 
-    def _inexpressible(self, name: str, what: str) -> InputError:
-        return InputError(f"{self.network.source}: Darknet cannot express it, as '{name}' {what}; export it to ONNX")
+    def _square_window(self, layer: DarknetLayer, *pairs: tuple[int, int]) -> list[int]:
+        if any(rows != columns for rows, columns in pairs):
+            raise self._inexpressible(layer, "has a kernel, stride or padding that differs between rows and columns")
+        return [rows for rows, _ in pairs]
+
+    def _inexpressible(self, layer: DarknetLayer, what: str) -> InputError:
+        return inexpressible(self.network, layer.module, what)
+
+
+def _names_an_input(layer: DarknetLayer) -> bool:
+    return isinstance(layer.function, ConcatFunction | SliceFunction | ShortcutFunction | PointwiseFunction)
+
+
+def _learning_rate(parameter: ParameterSpec | None) -> float | None:
+    return _unless_default(parameter.lr_scale if parameter and parameter.requires_grad else 0, 1)
 
 
 def _unless_default(value: float, default: float) -> float | None:

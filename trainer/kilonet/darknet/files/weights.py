@@ -10,12 +10,12 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from kilonet.darknet.cfg.sections import FileKeys
+from kilonet.darknet.cfg.parser import Cfg
 from kilonet.errors import InputError
 from kilonet.formats.files import Pieces
 from kilonet.graph.tensor import HostArray
 from kilonet.layers import BatchNorm, Connected, Convolution, Layer
-from kilonet.layers.network import Network
+from kilonet.network.network import Network
 
 _VERSION = struct.Struct("<3i")
 _WRITTEN_VERSION = 0, 2, 0
@@ -49,7 +49,7 @@ def is_named_as_weights(path: Path) -> bool:
     return bool(_NAMES.fullmatch(path.name))
 
 
-def stored_names(layer: Layer, name: str) -> list[str]:
+def _stored_names(layer: Layer, name: str) -> list[str]:
     """The names of a layer's tensors, in the file's order."""
     if isinstance(layer, BatchNorm):
         return [f"{name}.{part}" for part in _NORM_PARTS]
@@ -66,18 +66,18 @@ def encoded_weights(arrays: Iterable[HostArray], seen: int) -> Pieces:
     return [header, *(np.ascontiguousarray(values, "<f4").data for values in arrays)]
 
 
-def read_weights(path: Path, networks: Sequence[Network], file_keys: Sequence[FileKeys], seed: int) -> Weights:
+def read_weights(path: Path, networks: Sequence[Network], cfg: Cfg, seed: int) -> Weights:
     """Reads the file for the first of the networks that its length fits. The format has nothing else to check."""
     try:
         with path.open("rb") as file:
             header, size = _read_header(file, path), path.stat().st_size
-            layouts = [list(_layout(network, file_keys, header)) for network in networks]
+            layouts = [list(_layout(network, cfg, header)) for network in networks]
             ends = [list(accumulate(map(_nbytes, layout), initial=header.nbytes))[1:] for layout in layouts]
             for network, layout, layer_ends in zip(networks, layouts, ends, strict=True):
                 if size == layer_ends[-1] or (size > header.nbytes and size in layer_ends):
                     held = layout if size == layer_ends[-1] else layout[: layer_ends.index(size) + 1]
                     tensors = {array.name: _read_array(file, array) for arrays in held for array in arrays}
-                    return Weights(_completed(tensors, network, seed), header.seen, size < layer_ends[-1])
+                    return Weights(_completed(tensors, network, cfg, seed), header.seen, size < layer_ends[-1])
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     raise length_error(path, networks[0], ends[0][-1], "It is cut short, or belongs to another cfg")
@@ -87,11 +87,11 @@ def length_error(path: Path, network: Network, needed_bytes: int, advice: str) -
     return InputError(f"{path}: has {path.stat().st_size} bytes, but {network.source} needs {needed_bytes}. {advice}")
 
 
-def whole_bytes(path: Path, network: Network, file_keys: Sequence[FileKeys]) -> int:
+def whole_bytes(path: Path, network: Network, cfg: Cfg) -> int:
     """The length that the file would have with every layer."""
     with path.open("rb") as file:
         header = _read_header(file, path)
-    return header.nbytes + sum(map(_nbytes, _layout(network, file_keys, header)))
+    return header.nbytes + sum(map(_nbytes, _layout(network, cfg, header)))
 
 
 def _read_header(file: BinaryIO, path: Path) -> Header:
@@ -102,11 +102,11 @@ def _read_header(file: BinaryIO, path: Path) -> Header:
     return Header(_VERSION.size + seen_bytes, int.from_bytes(file.read(seen_bytes), "little"), is_oldest)
 
 
-def _layout(network: Network, file_keys: Sequence[FileKeys], header: Header) -> Iterator[list[_Array]]:
+def _layout(network: Network, cfg: Cfg, header: Header) -> Iterator[list[_Array]]:
     """Yields, for each layer, the arrays that the file holds."""
-    for index, (layer, keys) in enumerate(zip(network.layers, file_keys, strict=True)):
+    for index, (layer, keys) in enumerate(zip(cfg.layers, cfg.file_keys, strict=True)):
         name, arrays = layer.name_at(index), []
-        for tensor in [] if keys.dontload else stored_names(layer, name):
+        for tensor in [] if keys.dontload else _stored_names(layer, name):
             rows, *rest = network.parameters[tensor].file_shape
             if keys.dontloadscales and not (rest or tensor.endswith(".bias") or isinstance(layer, BatchNorm)):
                 continue
@@ -126,12 +126,12 @@ def _read_array(file: BinaryIO, array: _Array) -> HostArray:
     return (values.reshape(-1, array.shape[0]).T.copy() if array.is_transposed else values).reshape(array.shape)
 
 
-def _completed(tensors: dict[str, HostArray], network: Network, seed: int) -> dict[str, HostArray]:
+def _completed(tensors: dict[str, HostArray], network: Network, cfg: Cfg, seed: int) -> dict[str, HostArray]:
     """Adds what Darknet leaves at its initial value: the filters past `numload`, and a [batchnorm]'s bias."""
     for name, values in tensors.items():
         if len(values) < network.parameters[name].file_shape[0]:
             tensors[name] = np.concatenate([values, network.initial_tensor(name, seed)[len(values) :]])
-    for index, layer in enumerate(network.layers):
+    for index, layer in enumerate(cfg.layers):
         if isinstance(layer, BatchNorm) and (scale := tensors.get(f"{layer.name_at(index)}.weight")) is not None:
             tensors[f"{layer.name_at(index)}.bias"] = np.zeros_like(scale)
     return tensors

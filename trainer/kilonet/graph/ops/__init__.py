@@ -1,26 +1,25 @@
-"""The ops of the graph, one file for each family. A backend implements all but the fields of fusions that it lacks.
+"""The ops of the graph, one file for each family: its ops, the functions that emit them, their backward rules and their
+ONNX nodes. A backend implements all but the fields of fusions that it lacks.
 
 An op overwrites its outputs in the arena and adds to those in the gradient buffer. No output shares memory with an
 input. `x`, `y` are an op's input and output going forward, and `dx`, `dy` the loss's gradients with respect to them.
+
+The ops that the passes and the runtime name are listed here. A new family need not be.
 """
 
-from kilonet.graph.ops.activation import (
-    LINEAR,
-    SELU_ALPHA,
-    SELU_SCALE,
-    Activate,
-    ActivateBackward,
-    Bend,
-    BendBackward,
-    Bends,
-    Curve,
-    Slopes,
-)
 from kilonet.graph.ops.base import GRADIENT_SCALE, STATISTIC_SCALE, AccumulatingOp, Op, accumulator_unit
-from kilonet.graph.ops.convolution import BiasBackward, Conv, ConvBackwardInput, ConvBackwardWeights, ConvShape
-from kilonet.graph.ops.elementwise import Add, ChannelProducts, Convert, Dropout, ScaleChannels
+from kilonet.graph.ops.batch_norm import (
+    BatchMoments,
+    BatchNorm,
+    BatchNormBackwardInput,
+    BatchNormBackwardSums,
+    NormBackward,
+    RunningMoments,
+)
+from kilonet.graph.ops.convolution import Conv, ConvBackwardInput, ConvBackwardWeights, ConvShape
 from kilonet.graph.ops.input import FoldWeights, Mixup, MixupParams, NormalizeImages, apply_mixup
 from kilonet.graph.ops.layout import CopySlice, Crop, Flatten, Region, Span
+from kilonet.graph.ops.local_response import LocalResponse, LocalResponseBackward, ResponseNorm
 from kilonet.graph.ops.loss import (
     TOP_K,
     AccumulateMetrics,
@@ -31,18 +30,8 @@ from kilonet.graph.ops.loss import (
     SquaredError,
     rank_labels,
 )
-from kilonet.graph.ops.normalization import (
-    BatchMoments,
-    BatchNorm,
-    BatchNormBackwardInput,
-    BatchNormBackwardSums,
-    LocalResponse,
-    LocalResponseBackward,
-    NormBackward,
-    ResponseNorm,
-    RunningMoments,
-)
-from kilonet.graph.ops.parts import OPEN, Gate, Normalization
+from kilonet.graph.ops.parts import NO_ACTIVATION, ActivationGradient, Normalization
+from kilonet.graph.ops.pointwise import Pointwise, PointwiseSum
 from kilonet.graph.ops.pooling import (
     AvgPool,
     AvgPoolBackward,
@@ -57,6 +46,7 @@ from kilonet.graph.ops.update import (
     AdamDirection,
     ChunkSquares,
     ClipFactor,
+    Convert,
     RecordTotals,
     StepSettings,
     SwapEma,
@@ -66,34 +56,25 @@ from kilonet.graph.ops.update import (
     UpdateEma,
     flat_buffer,
 )
+from kilonet.host.modules import import_submodules
 
 __all__ = [
     "GRADIENT_SCALE",
-    "LINEAR",
-    "OPEN",
-    "SELU_ALPHA",
-    "SELU_SCALE",
+    "NO_ACTIVATION",
     "STATISTIC_SCALE",
     "TOP_K",
     "AccumulateMetrics",
     "AccumulatingOp",
-    "Activate",
-    "ActivateBackward",
+    "ActivationGradient",
     "AdamDirection",
-    "Add",
     "AvgPool",
     "AvgPoolBackward",
     "BatchMoments",
     "BatchNorm",
     "BatchNormBackwardInput",
     "BatchNormBackwardSums",
-    "Bend",
-    "BendBackward",
-    "Bends",
-    "BiasBackward",
     "BinaryCrossEntropy",
     "Blur",
-    "ChannelProducts",
     "ChunkSquares",
     "ClipFactor",
     "Conv",
@@ -103,11 +84,8 @@ __all__ = [
     "Convert",
     "CopySlice",
     "Crop",
-    "Curve",
-    "Dropout",
     "Flatten",
     "FoldWeights",
-    "Gate",
     "LabelRank",
     "LocalResponse",
     "LocalResponseBackward",
@@ -120,12 +98,12 @@ __all__ = [
     "Normalization",
     "NormalizeImages",
     "Op",
+    "Pointwise",
+    "PointwiseSum",
     "RecordTotals",
     "Region",
     "ResponseNorm",
     "RunningMoments",
-    "ScaleChannels",
-    "Slopes",
     "SoftmaxCrossEntropy",
     "Span",
     "SquaredError",
@@ -143,3 +121,5 @@ __all__ = [
     "flat_buffer",
     "rank_labels",
 ]
+
+import_submodules(__name__)

@@ -1,9 +1,12 @@
-"""The base classes of ops."""
+"""The base classes of ops, and the registry of their backward rules."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import ClassVar
+from functools import singledispatch
+from typing import ClassVar, Protocol
 
+from kilonet.graph.expressions import Expression
 from kilonet.graph.tensor import DType, Tensor
 
 # Gradients, and statistics and metrics, are multiplied by these to become fixed point.
@@ -24,8 +27,13 @@ class Op:
         return {role: value for role, value in self._fields().items() if isinstance(value, Op)}
 
     def tensors(self) -> dict[str, Tensor]:
-        """The op's tensors by field name. Those of a part are named `part.field`."""
-        found = {role: value for role, value in self._fields().items() if isinstance(value, Tensor)}
+        """The op's tensors by field name. Those of a part are named `part.field`, and those of a tuple `field.0`."""
+        found = {}
+        for role, value in self._fields().items():
+            if isinstance(value, Tensor):
+                found[role] = value
+            elif type(value) is tuple:
+                found |= {f"{role}.{index}": item for index, item in enumerate(value) if isinstance(item, Tensor)}
         for name, part in self.parts().items():
             found |= {f"{name}.{role}": tensor for role, tensor in part.tensors().items()}
         return found
@@ -58,3 +66,40 @@ class AccumulatingOp(Op):
 def accumulator_unit(gradients: Tensor, fixed_scale: float) -> float:
     """The value that a stored 1 stands for in that part of the gradient buffer."""
     return 1 / fixed_scale if gradients.dtype is DType.FIXED_POINT else 1.0
+
+
+class Tape(Protocol):
+    """What a backward rule works with. A tensor here may be an activation or a parameter."""
+
+    def needs_gradient(self, tensor: Tensor) -> bool:
+        """Whether the tensor is a trainable parameter, or depends on one."""
+
+    def append(self, *ops: Op) -> None:
+        """Appends backward ops."""
+
+    def output_for(self, tensor: Tensor, *, absorbs: bool = False) -> Tensor:
+        """The tensor to which one of the rule's ops must write its share of that tensor's gradient.
+
+        For a parameter it is in the gradient buffer, and the op accumulates. With `absorbs`, the op must also add what
+        `gradient_so_far` gave.
+        """
+
+    def optional_output_for(self, tensor: Tensor | None) -> Tensor | None:
+        """As `output_for`, but None if the tensor is absent or needs no gradient."""
+
+    def gradient_so_far(self, tensor: Tensor) -> Tensor | None:
+        """The sum of the gradients from the tensor's later readers, if it has any."""
+
+    def contribute(
+        self, tensor: Tensor, expression: Expression, operands: Sequence[Tensor], keys: Tensor | None = None
+    ) -> None:
+        """Adds a pointwise expression to the tensor's gradient, summed down to its shape, if it needs one."""
+
+
+@singledispatch
+def backward(op: Op, tape: Tape, dy: Tensor) -> None:
+    """Derives the gradients of a forward op's inputs from that of its output `y`. Each op registers its own rule.
+
+    It is called only if some input needs a gradient.
+    """
+    raise TypeError(f"{type(op).__name__} has no backward rule")

@@ -1,12 +1,15 @@
 """Ops that prepare a micro-batch for the first layer: mixup and cutmix, and normalising."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from kilonet.graph.function import Function
+from kilonet.graph.graph import Graph
+from kilonet.graph.onnx import OnnxBuilder, to_onnx
 from kilonet.graph.ops.base import Op
-from kilonet.graph.tensor import HostArray, Tensor
+from kilonet.graph.tensor import DType, HostArray, Tensor
 
 
 class MixupParams(NamedTuple):
@@ -66,3 +69,27 @@ class FoldWeights(Op):
     x: Tensor
     y: Tensor
     fold: int
+
+
+class InputFunction(Function):
+    """The first node of every network: the images, mixed and normalised."""
+
+    kind: ClassVar[str] = "input"
+
+    def emit(self, graph: Graph) -> Tensor:
+        images = graph.images
+        if graph.objective.mixes:
+            shape = images.shape[0], len(MixupParams._fields)
+            graph.mixup_params, images = (
+                Tensor("mixup_params", shape, DType.FLOAT, channel_axes=()),
+                images.like("mixed"),
+            )
+            graph.ops.append(Mixup(graph.images, graph.mixup_params, images))
+        y = graph.tensor(images.shape)
+        graph.ops.append(NormalizeImages(images, y, *graph.normalization))
+        return y
+
+
+@to_onnx.register
+def _input_to_onnx(op: NormalizeImages, node: OnnxBuilder) -> None:
+    node.values[op.y] = node.values[op.x]

@@ -1,10 +1,18 @@
 """The losses, and the top-1 and top-5 metrics."""
 
+import math
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 
+from kilonet.config.section import Count, Positive
+from kilonet.errors import InputError
+from kilonet.graph.function import Function
+from kilonet.graph.graph import Graph
+from kilonet.graph.onnx import OnnxBuilder, to_onnx
 from kilonet.graph.ops.base import STATISTIC_SCALE, AccumulatingOp, Op
+from kilonet.graph.ops.layout import FlattenFunction, describe_image
 from kilonet.graph.tensor import HostArray, Tensor
 
 TOP_K = 5
@@ -83,3 +91,65 @@ class AccumulateMetrics(AccumulatingOp):
     label_ranks: Tensor
     totals: Tensor
     scale: float
+
+
+class LossFunction(Function):
+    """The base of the functions that end a network. The input is flattened in C,H,W order, to one value a class."""
+
+    def emit(self, graph: Graph, x: Tensor) -> Tensor:
+        if math.prod(x.shape[1:]) != graph.classes or x.shape[0] != graph.images.shape[0]:
+            raise InputError(f"needs one value for each of the {graph.classes} classes, but gets {describe_image(x)}")
+        x, objective = FlattenFunction().emit(graph, x), graph.objective
+        shared: dict[str, Any] = {
+            "x": x,
+            "labels": graph.labels,
+            "scores": graph.scores,
+            "losses": graph.losses,
+            "smoothing": objective.label_smoothing,
+            "mixup_params": graph.mixup_params,
+        }
+        loss = self._loss(graph, shared)
+        # Logits of different groups cannot be compared, as each group has its own normaliser.
+        ranked = graph.scores if isinstance(loss, SoftmaxCrossEntropy) and loss.groups > 1 else x
+        if objective.binary:  # the recipe's loss replaces the model's
+            loss = BinaryCrossEntropy(**shared, threshold=objective.threshold)
+        graph.ops += loss, LabelRank(ranked, graph.labels, graph.label_ranks)
+        return x
+
+    def _loss(self, graph: Graph, shared: dict[str, Any]) -> Loss:
+        """The function's own loss op. `shared` holds the fields that every loss has."""
+        raise NotImplementedError
+
+
+class CrossEntropyFunction(LossFunction):
+    kind: ClassVar[str] = "cross_entropy"
+    groups: Count = 1
+    temperature: Positive = 1.0
+
+    def _loss(self, graph: Graph, shared: dict[str, Any]) -> Loss:
+        if graph.classes % self.groups:
+            raise InputError(f"{self.groups} groups must divide the {graph.classes} classes")
+        return SoftmaxCrossEntropy(**shared, groups=self.groups, temperature=self.temperature)
+
+
+class SquaredErrorFunction(LossFunction):
+    kind: ClassVar[str] = "squared_error"
+
+    def _loss(self, graph: Graph, shared: dict[str, Any]) -> Loss:
+        return SquaredError(**shared)
+
+
+@to_onnx.register
+def _softmax_scores_to_onnx(op: SoftmaxCrossEntropy, node: OnnxBuilder) -> None:
+    logits = node.reshape(node.scaled(op.x, 1 / op.temperature), op.groups, op.x.channels // op.groups)
+    node.values[op.scores] = node("Flatten", node("Softmax", logits, axis=-1))
+
+
+@to_onnx.register
+def _raw_scores_to_onnx(op: SquaredError, node: OnnxBuilder) -> None:
+    node.values[op.scores] = node("Flatten", op.x)
+
+
+@to_onnx.register
+def _label_rank_to_onnx(op: LabelRank, node: OnnxBuilder) -> None:
+    """Adds nothing, as an exported graph has no labels."""

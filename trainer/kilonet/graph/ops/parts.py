@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from kilonet.graph.ops.activation import LINEAR, Slopes
+from kilonet.graph.activations import Activation
+from kilonet.graph.expressions import Expression, constant
 from kilonet.graph.ops.base import Op
 from kilonet.graph.tensor import Tensor
 
@@ -15,21 +16,23 @@ class Normalization(Op):
     moments: Tensor
     scale: Tensor
     bias: Tensor
-    slopes: Slopes
+    activation: Activation
 
 
 @dataclass(frozen=True, eq=False)
-class Gate(Op):
-    """The activation mask: a part that multiplies dy by the activation's slope.
+class ActivationGradient(Op):
+    """A part that multiplies dy by slope(z), where z is the input of an activation.
 
-    It finds y's signs in y itself, in the bits of `signs`, or by normalising x again.
+    z comes from one of three places. It is read from `saved`, or recomputed by applying `norm` without its activation
+    to the batch norm's x. For a leaky ReLU only its sign counts, so `saved` may be the activation's output, or z may be
+    taken as 1 or -1 by the bits of `signs`.
     """
 
     writes = ()
-    slopes: Slopes
-    y: Tensor | None = None
-    signs: Tensor | None = None
+    slope: Expression
+    saved: Tensor | None = None
     norm: Normalization | None = None
+    signs: Tensor | None = None
 
 
-OPEN = Gate(LINEAR)  # no mask
+NO_ACTIVATION = ActivationGradient(constant(1))

@@ -150,6 +150,14 @@ class SwapEma(Op):
     average: Tensor
 
 
+@dataclass(frozen=True, eq=False)
+class Convert(Op):
+    """y = x, between a flat float buffer and a bf16 one, in either direction. Ties round to even."""
+
+    x: Tensor
+    y: Tensor
+
+
 def flat_buffer(name: str, size: int, dtype: DType = DType.FLOAT, space: MemorySpace = MemorySpace.WEIGHTS) -> Tensor:
     """Describes a one-dimensional buffer without padding."""
     return Tensor(name, (size,), dtype, space, channel_axes=())

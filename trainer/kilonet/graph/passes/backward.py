@@ -1,168 +1,118 @@
-"""Derives the backward ops from the forward ones."""
+"""Derives the backward ops from the forward ones, by each op's registered rule."""
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import replace
 
+from kilonet.errors import InputError
 from kilonet.graph import ops
-from kilonet.graph.ops import LINEAR, Op, Slopes
+from kilonet.graph.activations import X
+from kilonet.graph.expressions import Expression, variable
+from kilonet.graph.ops import Op
+from kilonet.graph.ops.base import backward
+from kilonet.graph.ops.pointwise import broadcast_shape, compacted
 from kilonet.graph.parameters import TOTALS
 from kilonet.graph.tensor import MemorySpace, Tensor
 
 
-def with_backward(forward: list[Op], batch: int, without_gradient: Set[str]) -> dict[Op, Op]:
+def with_backward(forward: list[Op], batch: int, trainable: Set[str]) -> dict[Op, Op]:
     """Returns the ops of one micro-batch's forward and backward pass in order, each mapped to its forward op.
 
-    1/batch is applied to the loss's gradient, and every other gradient inherits it.
+    1/batch is applied to the loss's gradient, and every other gradient inherits it. Raises InputError if the loss
+    depends on one of the `trainable` parameters, but no op writes its gradient.
     """
     *body, loss, label_rank = forward
     assert isinstance(loss, ops.Loss) and isinstance(label_rank, ops.LabelRank)
-    tape = _Tape(body, without_gradient)
-    dx = _gradient_of(loss.x)
-    tape.gradients[loss.x] = dx
+    tape = _Tape(body, trainable)
     accumulate_metrics = ops.AccumulateMetrics(loss.losses, label_rank.label_ranks, TOTALS, 1 / batch)
     origins = {op: op for op in body} | {
-        replace(loss, dx=dx, gradient_scale=1 / batch): loss,
+        replace(loss, dx=tape.output_for(loss.x), gradient_scale=1 / batch): loss,
         label_rank: label_rank,
         accumulate_metrics: loss,
     }
     for op in reversed(body):
-        tape.reverse(op)
-        origins |= dict.fromkeys(tape.backward, op)
-        tape.backward.clear()
+        origins |= dict.fromkeys(tape.reverse(op), op)
+    _check_writers(body, loss.x, list(origins), trainable)
     return origins
 
 
-def _gradient_of(tensor: Tensor) -> Tensor:
-    return tensor.like(f"d({tensor.name})")
+def _check_writers(forward: list[Op], logits: Tensor, all_ops: list[Op], trainable: Set[str]) -> None:
+    used = {logits}
+    for op in reversed(forward):
+        if not used.isdisjoint(op.outputs()):
+            used.update(op.inputs())
+    written = {tensor.name for op in all_ops for tensor in op.outputs() if tensor.space is MemorySpace.GRADIENTS}
+    read = {tensor.name for tensor in used if tensor.space is MemorySpace.WEIGHTS}
+    if missing := (read & trainable) - written:
+        raise InputError(
+            f"'{min(missing)}' would never learn: the loss depends on it, but only through operations that have no "
+            "gradient, such as comparisons. Use a smooth function such as sigmoid, or give it requires_grad=False"
+        )
 
 
 class _Tape:
-    """Reverse-mode differentiation, one op at a time.
+    """Reverse-mode differentiation, one op at a time. It is the `Tape` that backward rules get.
 
     Each gradient tensor is written once: a second contribution makes a new tensor that holds the sum.
     """
 
-    def __init__(self, forward: list[Op], without_gradient: Set[str]) -> None:
-        self._without_gradient = without_gradient
-        self._batch_moments = {op.moments for op in forward if isinstance(op, ops.BatchMoments)}
-        self.backward: list[Op] = []
-        self.gradients: dict[Tensor, Tensor] = {}
+    def __init__(self, forward: list[Op], trainable: Set[str]) -> None:
+        self._trainable = trainable
+        self._ops: list[Op] = []
+        self._gradients: dict[Tensor, Tensor] = {}
+        # Gradients that a rule's ops write, and that are then to be added to an earlier one.
+        self._shares: list[tuple[Tensor, Tensor]] = []
         # Only what depends on a parameter needs a gradient, so the images get none.
-        self.requires_grad: set[Tensor] = set()
+        self._dependent: set[Tensor] = set()
         for op in forward:
-            if any(self._is_trainable(tensor) or tensor in self.requires_grad for tensor in op.inputs()):
-                self.requires_grad.update(op.outputs())
+            if any(map(self.needs_gradient, op.inputs())):
+                self._dependent.update(op.outputs())
 
-    def reverse(self, op: Op) -> None:
-        """Appends the op's backward ops to `backward`, if its output has a gradient."""
+    def reverse(self, op: Op) -> list[Op]:
+        """Returns the op's backward ops, which are none unless its output has a gradient."""
         y = op.tensors().get("y")
-        if y not in self.gradients or y not in self.requires_grad:
-            return
-        dy = self.gradients.pop(y)
-        match op:
-            case ops.Conv():
-                self._conv(op, self._activation_backward(op.slopes, y, dy))
-            case ops.BatchNorm() if self._is_trainable(op.scale):
-                self._batch_norm(op, dy)
-            case ops.BatchNorm(residual=Tensor() as residual):
-                self._contribute(residual, self._activation_backward(op.slopes, y, dy))
-            case ops.Add():
-                dsum = self._activation_backward(op.slopes, y, dy)
-                self._contribute(op.x, dsum)
-                self._contribute(op.other, dsum)
-            case ops.Activate():
-                self._contribute(op.x, self._activation_backward(op.slopes, y, dy))
-            case ops.ScaleChannels():
-                self._scale_channels(op, dy)
-            case ops.CopySlice():
-                self._copy_slice(op, dy)
-            case _:
-                x = op.tensors()["x"]
-                dx = _gradient_of(x)
-                self.backward.append(_parameterless_backward(op, dy, dx))
-                self._contribute(x, dx)
+        if y not in self._gradients or y not in self._dependent:
+            return []
+        self._ops, self._shares = [], []
+        backward(op, self, self._gradients.pop(y))
+        for tensor, share in self._shares:
+            self.contribute(tensor, X, [share])
+        return self._ops
 
-    def _is_trainable(self, tensor: Tensor) -> bool:
-        return tensor.space is MemorySpace.WEIGHTS and tensor.name not in self._without_gradient
+    def needs_gradient(self, tensor: Tensor) -> bool:
+        return tensor.name in self._trainable if tensor.space is MemorySpace.WEIGHTS else tensor in self._dependent
 
-    def _conv(self, op: ops.Conv, dy: Tensor) -> None:
-        if op.bias is not None:
-            self.backward.append(ops.BiasBackward(dy, op.bias.gradient()))
-        self.backward.append(ops.ConvBackwardWeights(op.x, dy, op.weight.gradient(), op.shape))
-        if op.x in self.requires_grad:
-            dx = _gradient_of(op.x)
-            self.backward.append(ops.ConvBackwardInput(dy, op.weight, self.gradients.get(op.x), dx, op.shape))
-            self.gradients[op.x] = dx
+    def append(self, *new: Op) -> None:
+        self._ops += new
 
-    def _batch_norm(self, op: ops.BatchNorm, dy: Tensor) -> None:
-        gate = ops.OPEN if op.slopes == LINEAR else ops.Gate(op.slopes, op.y)
-        means, dx = _gradient_of(op.moments), _gradient_of(op.x)
-        dresidual = None if op.residual is None or gate is ops.OPEN else _gradient_of(op.residual)
-        sums = ops.BatchNormBackwardSums(op.x, dy, gate, op.moments, means, op.scale.gradient(), op.bias.gradient())
-        self.backward += [
-            replace(sums, has_batch_moments=op.moments in self._batch_moments),
-            ops.BatchNormBackwardInput(op.x, dy, gate, op.moments, means, op.scale, dx, dresidual),
-        ]
-        self._contribute(op.x, dx)
-        if op.residual is not None:
-            self._contribute(op.residual, dresidual or dy)
-
-    def _scale_channels(self, op: ops.ScaleChannels, dy: Tensor) -> None:
-        dx, dfactors = _gradient_of(op.x), _gradient_of(op.factors)
-        self.backward += ops.ChannelProducts(dy, op.x, dfactors), ops.ScaleChannels(dy, op.factors, dx)
-        self._contribute(op.factors, dfactors)
-        self._contribute(op.x, dx)
-
-    def _copy_slice(self, op: ops.CopySlice, dy: Tensor) -> None:
-        self._contribute_slice(dy, op.x, ops.Region(*(span.reverse() for span in op.region)), op.scale)
-        if op.base is None or op.base not in self.requires_grad:
-            return
-        if op.base_scale != 1:
-            scaled, region = _gradient_of(op.y), ops.Region(*(span.within_y() for span in op.region))
-            self.backward.append(ops.CopySlice(dy, dy, scaled, region, 0, op.base_scale))
-            dy = scaled
-        if op.base.shape == dy.shape:
-            self._contribute(op.base, dy)
+    def output_for(self, tensor: Tensor, *, absorbs: bool = False) -> Tensor:
+        if tensor.space is MemorySpace.WEIGHTS:
+            return tensor.gradient()
+        gradient = tensor.like(f"d({tensor.name})")
+        if absorbs or tensor not in self._gradients:
+            self._gradients[tensor] = gradient
         else:
-            self._contribute_slice(dy, op.base, ops.Region.of_channels(dy, ops.Span(op.base.channels)), 1)
+            self._shares.append((tensor, gradient))
+        return gradient
 
-    def _contribute_slice(self, dy: Tensor, tensor: Tensor, region: ops.Region, scale: float) -> None:
-        if tensor in self.requires_grad:
-            total = _gradient_of(tensor)
-            self.backward.append(ops.CopySlice(dy, self.gradients.get(tensor), total, region, scale))
-            self.gradients[tensor] = total
+    def optional_output_for(self, tensor: Tensor | None) -> Tensor | None:
+        return self.output_for(tensor) if tensor and self.needs_gradient(tensor) else None
 
-    def _activation_backward(self, slopes: Slopes, y: Tensor, dy: Tensor) -> Tensor:
-        if slopes == LINEAR:
-            return dy
-        dx = _gradient_of(y)
-        self.backward.append(ops.ActivateBackward(y, dy, dx, slopes))
-        return dx
+    def gradient_so_far(self, tensor: Tensor) -> Tensor | None:
+        return self._gradients.get(tensor)
 
-    def _contribute(self, tensor: Tensor, gradient: Tensor) -> None:
-        if tensor not in self.requires_grad:
+    def contribute(
+        self, tensor: Tensor, expression: Expression, operands: Sequence[Tensor], keys: Tensor | None = None
+    ) -> None:
+        if not self.needs_gradient(tensor):
             return
-        if tensor in self.gradients:
-            total = _gradient_of(tensor)
-            self.backward.append(ops.Add(self.gradients[tensor], gradient, total))
-            gradient = total
-        self.gradients[tensor] = gradient
-
-
-def _parameterless_backward(op: Op, dy: Tensor, dx: Tensor) -> Op:
-    match op:
-        case ops.MaxPool():
-            return ops.MaxPoolBackward(dy, op.argmax, dx, op.window)
-        case ops.AvgPool():
-            return ops.AvgPoolBackward(dy, dx, op.rows, op.columns)
-        case ops.LocalResponse():
-            return ops.LocalResponseBackward(op.x, dy, dx, op.norm)
-        case ops.Dropout() | ops.Blur():
-            return replace(op, x=dy, y=dx)
-        case ops.Bend():
-            return ops.BendBackward(op.x, dy, dx, op.function)
-        case ops.Crop():
-            return replace(op, x=dy, y=dx, shift=0.0, reverse=True)
-        case ops.Flatten():
-            return ops.Flatten(dy, dx, reverse=True)
-    raise TypeError(f"{type(op).__name__} has no backward rule")
+        (expression, used), earlier = compacted(expression, operands), self.gradient_so_far(tensor)
+        if tensor.space is MemorySpace.WEIGHTS or broadcast_shape([tensor, *used]) != tensor.nhwc:
+            keys = keys if expression.is_random else None
+            self.append(ops.PointwiseSum(expression, used, self.output_for(tensor), keys))
+        elif earlier:
+            total = self.output_for(tensor, absorbs=True)
+            self.append(ops.Pointwise.of(variable(len(used)) + expression, (*used, earlier), total, keys))
+        elif expression == X and (used[0].shape, used[0].dtype) == (tensor.shape, tensor.dtype):
+            self._gradients[tensor] = used[0]
+        else:
+            self.append(ops.Pointwise.of(expression, used, self.output_for(tensor), keys))

@@ -9,7 +9,7 @@ from kilonet.graph.ops import Op
 from kilonet.graph.passes.backward import with_backward
 from kilonet.graph.passes.fixed_point import with_fixed_point
 from kilonet.graph.passes.fusion import ACTIVATIONS, LATE_PASSES
-from kilonet.graph.passes.fusion.activations import fold_activations
+from kilonet.graph.passes.fusion.pointwise import drop_unread_pre_activations, fuse_pointwise
 from kilonet.graph.passes.fusion.sequence import OpSequence
 from kilonet.graph.tensor import MemorySpace, Storage, Tensor, ceil_div, round_up
 
@@ -57,14 +57,14 @@ def make_plan(
 
 
 def _fused_ops(graph: Graph, batch: int, fusions: Set[str], exact: bool) -> OpSequence:
-    traced = fold_activations(graph.ops) if ACTIVATIONS in fusions else {op: op for op in graph.ops}
+    traced = fuse_pointwise(graph.ops) if ACTIVATIONS in fusions else {op: op for op in graph.ops}
     forward_of = {op: op for op in traced}
     if graph.training:
-        forward_of = with_backward(list(traced), batch, graph.without_gradient)
+        forward_of = with_backward(list(traced), batch, graph.trainable)
     micro_batches = ceil_div(batch, graph.images.shape[0])
-    sequence = OpSequence(
-        (with_fixed_point(op, micro_batches) if exact else op, traced[forward]) for op, forward in forward_of.items()
-    )
+    ops = with_fixed_point(list(forward_of), micro_batches) if exact else list(forward_of)
+    sequence = OpSequence(zip(ops, (traced[forward] for forward in forward_of.values()), strict=True))
+    drop_unread_pre_activations(sequence)
     for name, rewrite in LATE_PASSES.items():
         if name in fusions:
             rewrite(sequence)

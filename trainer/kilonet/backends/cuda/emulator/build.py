@@ -16,6 +16,7 @@ _FLAGS = (
     "-fPIC",
     "-fvisibility=hidden",
     "-fno-strict-aliasing",
+    "-ffp-contract=off",
     "-fcf-protection=none",
     "-U_FORTIFY_SOURCE",
 )

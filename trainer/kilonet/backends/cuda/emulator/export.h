@@ -10,7 +10,7 @@ namespace emulator {
 // A parameter's type as text, for kernels.py. p4 is a pointer to 4-byte values; f4, i4 and u4 are float, int and
 // unsigned; and braces enclose a struct's fields.
 struct TypeText {
-    char letters[256] = {};
+    char letters[1024] = {};
     int length = 0;
 
     constexpr void add(char letter) { letters[length++] = letter; }

@@ -29,6 +29,11 @@ DEVICE int min(int a, int b) { return a < b ? a : b; }
 DEVICE int max(int a, int b) { return a > b ? a : b; }
 DEVICE float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 DEVICE unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+DEVICE float __fadd_rn(float a, float b) { return a + b; }
+DEVICE float __fsub_rn(float a, float b) { return a - b; }
+DEVICE float __fmul_rn(float a, float b) { return a * b; }
+DEVICE float __fdiv_rn(float a, float b) { return a / b; }
+DEVICE float __fdividef(float a, float b) { return a / b; }
 
 template <typename T>
 DEVICE T* shared_memory() {

@@ -18,6 +18,16 @@ struct ShiftedSums {
     }
 };
 
+// Turns variances into the second row of a batch norm's moments.
+struct InverseStd {
+    float epsilon;
+    int channels;  // without the padding, which gets zero, as with no epsilon its 1 / 0 would spread NaN
+
+    DEVICE float operator()(float variance, int channel) const {
+        return channel < channels ? 1.0f / sqrtf(variance + epsilon) : 0.0f;
+    }
+};
+
 // Writes each thread's Vec to shared memory and synchronises the block. A slot holds BLOCK Vecs.
 DEVICE const float* stage_in_shared(int slot, const Vec& value) {
     float* staged = shared_memory<float>() + slot * BLOCK * VEC_SIZE;

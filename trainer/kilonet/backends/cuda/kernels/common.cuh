@@ -131,20 +131,6 @@ DEVICE Vec round_to_operand(Vec v) {
     return v;
 }
 
-// A leaky ReLU with a slope for each side of zero. Its input and output have the same sign, so either selects the
-// slope.
-struct Slopes {
-    float above, below;
-
-    DEVICE float at(float value) const { return value > 0.0f ? above : below; }
-    DEVICE float apply(float value) const { return value * at(value); }
-
-    DEVICE Vec apply(Vec values) const {
-        FOR_EACH_IN_VEC(i) values[i] = apply(values[i]);
-        return values;
-    }
-};
-
 // Loops over `count` items with a one-dimensional grid of BLOCK-thread blocks.
 #define GRID_STRIDE_LOOP(item, count) \
     for (int item = blockIdx.x * BLOCK + threadIdx.x; item < (count); item += gridDim.x * BLOCK)

@@ -1,28 +1,19 @@
-// The input gradient (dgrad) of a convolution: dx = mask(im2col(dy) W + addend). The epilogue can also compute batch
-// norm's backward sums over each tile of dx. gemm.cuh describes the layout, dtypes and thread mapping.
+// The input gradient (dgrad) of a convolution: dx = (im2col(dy) W + addend) * the activation's slope. The epilogue can
+// also compute batch norm's backward sums over each tile of dx. gemm.cuh describes the layout, dtypes and thread
+// mapping.
 //
 // With a stride, the input pixels at (top + i * stride, left + j * stride) form one phase for each (top, left). The
 // same filter taps reach all pixels of a phase, and a tile lies within one phase. So no zeros are multiplied, and each
 // dx is written once. Consecutive blocks take the phases of the same pixels, and so share dy in L2.
+#include "activation_gradient.cuh"
 #include "channel_reduce.cuh"
+#include "conv_axis.cuh"
 #include "gemm.cuh"
 
 struct Phases {
-    FastDivmod count, across, stride;
-    int pad, kernel_rows, kernel_columns;
-    FastDivmod more_taps_across, fewer_taps_across;  // each phase has one of these two numbers of taps per row
-};
-
-// One phase along one axis: the inputs first, first + stride, ..., and the taps that reach them.
-struct PhaseAxis {
-    int first, first_tap, taps;
-    int origin;  // the output from which the first tap reaches the first input; later taps come from earlier outputs
-
-    DEVICE PhaseAxis(const Phases& phases, int first, int kernel) : first(first) {
-        const auto [output, tap] = phases.stride.divmod(first + phases.pad);
-        origin = output, first_tap = tap;
-        taps = phases.stride.divmod(kernel - tap + phases.stride.value - 1).quotient;
-    }
+    FastDivmod count, across;
+    ConvAxis rows, columns;
+    FastDivmod more_taps_across, fewer_taps_across;  // a phase with any taps has one of these numbers per row
 };
 
 constexpr int NOWHERE = -1;
@@ -43,15 +34,16 @@ struct Output {
     FastDivmod addend_stride;
     int addend_height, addend_width;
     Channels channels;
-    Gate gate;
+    ActivationGradient activation_gradient;
+    ImageScale image_scale;  // of the sums, and not of dx
     NormInput norm, shortcut;
 };
 
-// Adds the addend, applies the activation mask, stores dx and takes the batch-norm sums.
+// Adds the addend, multiplies by the activation's slope, stores dx and takes the batch-norm sums.
 struct Epilogue {
     const Output& output;
     const Windows& windows;
-    int stride, top, left;
+    Pixel stride, first;
 
     struct Offsets {
         int dx, addend;
@@ -62,7 +54,7 @@ struct Epilogue {
     DEVICE Offsets locate(int row, int column) const {
         const auto [line, j] = windows.columns.divmod(row);
         const auto [image, i] = windows.rows.divmod(line);
-        const int y = top + i * stride, x = left + j * stride;
+        const int y = first.y + i * stride.y, x = first.x + j * stride.x;
         if (row >= windows.count || y >= output.height || x >= output.width) return {NOWHERE, NOWHERE};
         const auto offset = [&](int pixel) {
             return pixel * output.channels.stored + output.channels.first() + column;
@@ -84,7 +76,7 @@ struct Epilogue {
 
     struct Fetched {
         int offset;
-        RawVec addend, mask, x, shortcut_x;
+        RawVec addend, saved, x, shortcut_x;
     };
 
     DEVICE Fetched fetch(int row, int column) const {
@@ -92,19 +84,19 @@ struct Epilogue {
         Fetched found = {at.dx};
         if (at.addend != NOWHERE) found.addend = load_raw(output.addend + at.addend);
         if (at.dx != NOWHERE) {
-            found.mask = output.gate.fetch(at.dx);
+            found.saved = output.activation_gradient.fetch(at.dx);
             found.x = output.norm.fetch(at.dx);
             found.shortcut_x = output.shortcut.fetch(at.dx);
         }
         return found;
     }
 
-    // With g the rounded value stored in dx, this also sums g, and g (x - mean) for each batch norm.
+    // With g the rounded dx times the image's scale, this also sums g, and g (x - mean) for each batch norm.
     DEVICE void write_vecs(const ResultTile& result) const {
         // Prefetch as many rows as the registers can hold.
         constexpr int PREFETCH = TENSOR_CORES ? RUN_ROWS : 1;
         const int channel = result.column();
-        const Affine affine = output.gate.norm.at(channel);
+        const Affine affine = output.activation_gradient.norm.at(channel);
         const Vec mean = output.norm.mean(channel), shortcut_mean = output.shortcut.mean(channel);
         result.for_each_run([&](int run) {
             Vec sum_g = {}, sum_gx = {}, shortcut_sum_gx = {};
@@ -121,8 +113,9 @@ struct Epilogue {
                 const Vec x = inputs.x.unpack(), shortcut_x = inputs.shortcut_x.unpack();
                 Vec g = result.vec(run + i);
                 g += inputs.addend.unpack();
-                g = round_to_operand(output.gate.apply(g, inputs.mask, affine, x));
+                g = round_to_operand(output.activation_gradient.apply(g, inputs.saved, affine, x));
                 store(output.dx + inputs.offset, g);
+                g = output.image_scale(g, inputs.offset);
                 sum_g += g;
                 FOR_EACH_IN_VEC(c) {
                     sum_gx[c] = fmaf(g[c], x[c] - mean[c], sum_gx[c]);
@@ -142,23 +135,23 @@ KERNEL(THREADS) conv_backward_input(const Operand* dy, const Operand* weight, Ou
     const auto [part, across] = tiles_across.divmod(blockIdx.x);
     const auto [down, phase] = phases.count.divmod(part);
     const auto [top, left] = phases.across.divmod(phase);
-    const PhaseAxis rows(phases, top, phases.kernel_rows), columns(phases, left, phases.kernel_columns);
-    windows.top = rows.origin, windows.left = columns.origin;
+    const ConvAxis::Taps rows = phases.rows.reaching(top), columns = phases.columns.reaching(left);
+    windows.origin = {rows.output, columns.output};
     windows.taps_across =
-        columns.taps == phases.more_taps_across.value ? phases.more_taps_across : phases.fewer_taps_across;
-    windows.size = rows.taps * columns.taps * windows.channels.value;
+        columns.count == phases.more_taps_across.value ? phases.more_taps_across : phases.fewer_taps_across;
+    windows.size = rows.count * columns.count * windows.channels.value;
 
-    const int stride = phases.stride.value, column_step = output.channels.per_group;
-    const int row_step = phases.kernel_columns * column_step, filter_step = phases.kernel_rows * row_step;
-    const PhaseTaps taps{rows.first_tap * row_step + columns.first_tap * column_step, stride * row_step,
-                         stride * column_step, filter_step};
+    const int column_step = output.channels.per_group;
+    const int row_step = phases.columns.kernel * column_step, filter_step = phases.rows.kernel * row_step;
+    const PhaseTaps taps{rows.first * row_step + columns.first * column_step, phases.rows.period.value * row_step,
+                         phases.columns.period.value * column_step, filter_step};
     const Operand* group_weight = weight + blockIdx.y * windows.channels.value * filter_step;
     const PhaseWeights weights{{group_weight, windows.size, column_step}, windows.taps_across, windows.channels, taps};
     const BlockWork work{down * TILE_ROWS, across * TILE_COLUMNS, 0, windows.size};
     gemm_mainloop<KAxis::COLUMNS, KAxis::ROWS>(Im2colMatrix<false>(dy, windows, blockIdx.y, {}), weights, work);
 
     const ResultTile result(work, windows.count, output.channels.to_write());
-    const Epilogue epilogue{output, windows, stride, top, left};
+    const Epilogue epilogue{output, windows, {phases.rows.stride, phases.columns.stride}, {top, left}};
     if (uses_scalar_epilogue()) return epilogue.write_scalars(result);
     if (result.has_column()) epilogue.write_vecs(result);
     if (output.norm.x && result.finish_runs()) {

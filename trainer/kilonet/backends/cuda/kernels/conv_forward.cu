@@ -5,21 +5,22 @@
 
 struct Output {
     Operand* y;
-    const float* bias;  // may be null
+    Operand* pre_activation;  // may be null
+    const float* bias;        // may be null
     Channels filters;
-    Slopes slopes;
 
-    DEVICE Operand* at(int pixel, int column) const { return y + pixel * filters.stored + filters.first() + column; }
+    DEVICE int offset(int pixel, int column) const { return pixel * filters.stored + filters.first() + column; }
 
     DEVICE void write_scalars(const ResultTile& result) const {
         result.for_each_scalar([&](int pixel, int column, float sum) {
-            store_scalar(at(pixel, column), slopes.apply(bias ? sum + bias[filters.first() + column] : sum));
+            const Floats<1> z = {{bias ? sum + bias[filters.first() + column] : sum}};
+            store(y + offset(pixel, column), activate(z, pre_activation, offset(pixel, column)));
         });
     }
 
-    DEVICE Vec finished(Vec acc, const Vec& thread_bias) const {
+    static DEVICE Vec finished(Vec acc, const Vec& thread_bias, Operand* pre_activation = nullptr, int offset = 0) {
         acc += thread_bias;
-        return round_to_operand(slopes.apply(acc));
+        return round_to_operand(activate(acc, pre_activation, offset));
     }
 
     // The statistics are of y after rounding, shifted by the tile's first row so that a large mean cannot cancel the
@@ -31,8 +32,9 @@ struct Output {
             ShiftedSums shifted = {};
             FOR_EACH_IN_RUN(i) {
                 if (run + i >= result.rows) continue;
-                const Vec value = finished(result.vec(run + i), thread_bias);
-                store(at(result.first_row + run + i, result.column()), value);
+                const int at = offset(result.first_row + run + i, result.column());
+                const Vec value = finished(result.vec(run + i), thread_bias, pre_activation, at);
+                store(y + at, value);
                 shifted.add(value, origin);
             }
             if (with_moments) result.save_sum(run, 0, shifted.sum), result.save_sum(run, 1, shifted.square_sum);
@@ -40,7 +42,7 @@ struct Output {
     }
 };
 
-// Overwrites y and, unless `moments.values` is null, `moments`, with one part for each row of tiles.
+// Overwrites the outputs and, unless `moments.values` is null, `moments`, with one part for each row of tiles.
 KERNEL(THREADS) conv_forward(const Operand* x, Normalization norm, const Operand* weight, Output output,
                              Partials moments, Windows windows, FastDivmod tiles_across) {
     const Channels filters = output.filters;

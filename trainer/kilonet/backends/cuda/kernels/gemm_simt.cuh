@@ -26,7 +26,7 @@ DEVICE void copy_operand_tile(float* smem, const Matrix& matrix, int first_index
         float value = 0.0f;
         if (matrix.contains(row, column)) {
             value = load_scalar(matrix.address(row, column));
-            if constexpr (Matrix::NORMALIZES) value = matrix.norm.apply(value, matrix.channel(entry));
+            if constexpr (Matrix::NORMALIZES) value = matrix.norm.prologue(value, matrix.channel(entry));
         }
         smem[k * OPERAND_STRIDE + index] = value;
     }

@@ -86,7 +86,7 @@ struct TileLoader {
 #pragma unroll
             for (int pass = 0; pass < PASSES; ++pass) {
                 bf16* chunk = smem + swizzled_offset(thread_row + pass * ROWS_PER_PASS, thread_chunk);
-                if (inside >> pass & 1) store(chunk, affine(load(chunk)));
+                if (inside >> pass & 1) store(chunk, affine.prologue(load(chunk)));
             }
             inside >>= PASSES;
         }

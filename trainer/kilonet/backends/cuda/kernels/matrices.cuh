@@ -1,7 +1,7 @@
 // The operands of an implicit GEMM. Each is a view that maps a row and a column to an address in a tensor.
 //
 // A row and a column each resolve to a Coordinate, once, and an element lies at the sum of the two. The element is zero
-// if the summed y or x is out of bounds, which handles both the convolution's padding and partial tiles. ChannelTiling
+// if the summed y or x is out of bounds, which handles both the convolution's padding and partial tiles. Columns
 // are contiguous in runs of one group's channels, so 8 columns are one aligned load if that count is a multiple of 8.
 #include "normalization.cuh"
 
@@ -37,15 +37,19 @@ struct DenseMatrix : MatrixView {
     DEVICE Coordinate column(int j) const { return {static_cast<unsigned>(j), 0, j}; }
 };
 
+struct Pixel {
+    int y, x;
+};
+
 // A convolution's grid of sliding windows over an image. Tap (r, s) of window (i, j) reads the pixel at
-// (top + i * stride + r * direction, left + j * stride + s * direction).
+// origin + (i, j) * stride + (r, s) * tap_step.
 struct Windows {
     int height, width, stored_channels;  // of the image
-    FastDivmod rows, columns;               // of the grid
+    FastDivmod rows, columns;            // of the grid
     int count;                           // in all images
-    int stride, top, left, direction;
+    Pixel stride, origin, tap_step;
     FastDivmod taps_across, channels;  // channels of one group
-    int size;                       // taps * channels
+    int size;                          // taps * channels
 };
 
 // The im2col matrix: one row for each window, and one column for each tap and channel. With a prologue, elements inside
@@ -67,7 +71,7 @@ struct Im2colMatrix : MatrixView {
     DEVICE Coordinate row(int window) const {
         const auto [line, j] = windows.columns.divmod(window);
         const auto [image, i] = windows.rows.divmod(line);
-        const int y = windows.top + i * windows.stride, x = windows.left + j * windows.stride;
+        const int y = windows.origin.y + i * windows.stride.y, x = windows.origin.x + j * windows.stride.x;
         const unsigned pixel = (static_cast<unsigned>(image) * height + y) * width + x;
         return {pixel * windows.stored_channels, window < windows.count ? y : FAR_OUTSIDE, x};
     }
@@ -75,7 +79,7 @@ struct Im2colMatrix : MatrixView {
     DEVICE Coordinate column(int entry) const {
         const auto [tap, channel] = windows.channels.divmod(entry);
         const auto [r, s] = windows.taps_across.divmod(tap);
-        const int y = r * windows.direction, x = s * windows.direction;
+        const int y = r * windows.tap_step.y, x = s * windows.tap_step.x;
         const unsigned pixel = static_cast<unsigned>(y) * width + x;
         return {pixel * windows.stored_channels + channel, entry < windows.size ? y : FAR_OUTSIDE, x};
     }

@@ -4,7 +4,9 @@
 // A Vec holds whole groups, so a thread computes a Vec of outputs from the same Vec of each tap's input pixel. Threads
 // map to pixels and channels by ChannelTiling (channel_reduce.cuh). Activations are N,H,W,C Operands, weights are
 // [filter][r][s][GROUP_WIDTH] with no padding, and sums are float32. A member is a channel's index in its group.
+#include "activation.cuh"
 #include "channel_reduce.cuh"
+#include "conv_axis.cuh"
 
 static_assert(VEC_SIZE % GROUP_WIDTH == 0, "a Vec must hold whole groups");
 
@@ -28,10 +30,10 @@ struct Image {
 
 struct Geometry {
     Image input, output;
-    int filters, kernel_rows, kernel_columns, pad;
-    FastDivmod stride;
+    int filters;
+    ConvAxis rows, columns;
 
-    DEVICE int taps() const { return kernel_rows * kernel_columns; }
+    DEVICE int taps() const { return rows.kernel * columns.kernel; }
 };
 
 // Returns the value of member j of the group that `channel` belongs to.
@@ -68,26 +70,28 @@ struct StagedWeights {
     }
 };
 
-// Overwrites y. `bias` may be null.
-KERNEL(BLOCK) narrow_conv_forward(const Operand* x, const Operand* weight, const float* bias, Operand* y,
-                                  Geometry geometry, ChannelTiling tiling, Slopes slopes) {
+// Overwrites y and `pre_activation`. That and `bias` may be null.
+KERNEL(BLOCK) narrow_conv_forward(const Operand* x, const Operand* weight, const float* bias, Operand* pre_activation,
+                                  Operand* y, Geometry geometry, ChannelTiling tiling) {
     const StagedWeights weights(weight, geometry, tiling, true);
     if (!tiling.has_channel()) return;
     const int channel = tiling.channel();
     const Vec thread_bias = bias ? load(bias + channel) : Vec{};
     tiling.for_each_vec([&](int pixel, int offset) {
         const auto [image, row, column] = geometry.output.locate(pixel);
-        const int top = row * geometry.stride.value - geometry.pad;
-        const int left = column * geometry.stride.value - geometry.pad;
+        const ConvAxis &rows = geometry.rows, &columns = geometry.columns;
+        const int first_r = rows.taps_below(row, 0), end_r = rows.taps_below(row, geometry.input.height.value);
+        const int first_s = columns.taps_below(column, 0);
+        const int end_s = columns.taps_below(column, geometry.input.width.value);
         Vec sums = thread_bias;
-        for (int r = max(-top, 0); r < min(geometry.kernel_rows, geometry.input.height.value - top); ++r) {
+        for (int r = first_r; r < end_r; ++r) {
 #pragma unroll 3
-            for (int s = max(-left, 0); s < min(geometry.kernel_columns, geometry.input.width.value - left); ++s) {
-                const int source = geometry.input.pixel(image, top + r, left + s) * tiling.channels + channel;
-                weights.accumulate(sums, r * geometry.kernel_columns + s, load(x + source));
+            for (int s = first_s; s < end_s; ++s) {
+                const int source = geometry.input.pixel(image, rows.input(row, r), columns.input(column, s));
+                weights.accumulate(sums, r * columns.kernel + s, load(x + source * tiling.channels + channel));
             }
         }
-        store(y + offset, slopes.apply(sums));
+        store(y + offset, activate(sums, pre_activation, offset));
     });
 }
 
@@ -96,18 +100,20 @@ KERNEL(BLOCK) narrow_conv_backward_input(const Operand* dy, const Operand* weigh
                                          Geometry geometry, ChannelTiling tiling) {
     const StagedWeights weights(weight, geometry, tiling, false);
     if (!tiling.has_channel()) return;
-    const int channel = tiling.channel(), stride = geometry.stride.value;
+    const int channel = tiling.channel();
     tiling.for_each_vec([&](int pixel, int offset) {
         const auto [image, y, x] = geometry.input.locate(pixel);
-        const auto [last_row, first_r] = geometry.stride.divmod(y + geometry.pad);
-        const auto [last_column, first_s] = geometry.stride.divmod(x + geometry.pad);
+        const ConvAxis &rows = geometry.rows, &columns = geometry.columns;
+        const ConvAxis::Taps down = rows.reaching(y), across = columns.reaching(x);
         Vec sums = addend ? load(addend + offset) : Vec{};
-        for (int r = first_r, row = last_row; r < geometry.kernel_rows; r += stride, --row) {
+        for (int i = 0; i < down.count; ++i) {
+            const int r = down.first + i * rows.period.value, row = down.output - i * rows.output_step;
 #pragma unroll 1
-            for (int s = first_s, column = last_column; s < geometry.kernel_columns; s += stride, --column) {
+            for (int j = 0; j < across.count; ++j) {
+                const int s = across.first + j * columns.period.value, column = across.output - j * columns.output_step;
                 if (!geometry.output.contains(row, column)) continue;
                 const int source = geometry.output.pixel(image, row, column) * tiling.channels + channel;
-                weights.accumulate(sums, r * geometry.kernel_columns + s, load(dy + source));
+                weights.accumulate(sums, r * columns.kernel + s, load(dy + source));
             }
         }
         store(dx + offset, sums);
@@ -118,14 +124,13 @@ KERNEL(BLOCK) narrow_conv_backward_input(const Operand* dy, const Operand* weigh
 // which add_channel_totals finishes.
 KERNEL(BLOCK) narrow_conv_backward_weights(const Operand* x, const Operand* dy, Partials partials, Geometry geometry,
                                            ChannelTiling tiling) {
-    const int r = blockIdx.z / geometry.kernel_columns, s = blockIdx.z % geometry.kernel_columns;
+    const int r = blockIdx.z / geometry.columns.kernel, s = blockIdx.z % geometry.columns.kernel;
     const int channel = tiling.channel();
     Vec sums[GROUP_WIDTH] = {};
     if (tiling.has_channel()) {
         tiling.for_each_vec([&](int pixel, int offset) {
             const auto [image, row, column] = geometry.output.locate(pixel);
-            const int input_y = row * geometry.stride.value - geometry.pad + r;
-            const int input_x = column * geometry.stride.value - geometry.pad + s;
+            const int input_y = geometry.rows.input(row, r), input_x = geometry.columns.input(column, s);
             if (!geometry.input.contains(input_y, input_x)) return;
             const Vec gradient = load(dy + offset);
             const Vec values = load(x + geometry.input.pixel(image, input_y, input_x) * tiling.channels + channel);

@@ -9,13 +9,13 @@ KERNEL(BLOCK) max_pool_forward(const Operand* x, Normalization norm, Operand* y,
                                Pooling pooling) {
     GRID_STRIDE_LOOP(item, pooling.output_items) {
         const Position at = pooling.locate(item, pooling.rows.outputs, pooling.columns.outputs);
-        const Affine prologue = norm.at(at.vec * VEC_SIZE);
+        const Affine affine = norm.at(at.vec * VEC_SIZE);
         Vec best = {};
         unsigned best_position[VEC_SIZE] = {};
         bool first = true;
         pooling.for_each_input(at, [&](int row, int column) {
             Vec value = load(x + pooling.input_offset(at, row, column));
-            if (norm) value = round_to_operand(prologue(value));
+            if (norm) value = round_to_operand(affine.prologue(value));
             const unsigned position = pooling.position_in_window(at.row, at.column, row, column);
             FOR_EACH_IN_VEC(i) {
                 // NaN counts as the maximum, so that it reaches the loss.

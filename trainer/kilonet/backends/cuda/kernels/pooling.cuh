@@ -10,7 +10,7 @@ struct Axis {
     FastDivmod step;
     int span;
     FastDivmod divisor;
-    int pad;
+    int pad, counted_pad;
     FastDivmod inputs, outputs;
 
     DEVICE Range window(int output) const {
@@ -19,6 +19,12 @@ struct Axis {
     }
 
     DEVICE Range inside(Range window) const { return {max(window.first, 0), min(window.end, inputs.value)}; }
+
+    // The number of positions that an average divides by.
+    DEVICE int counted(int output) const {
+        const Range whole = window(output);
+        return min(whole.end, inputs.value + counted_pad) - max(whole.first, -counted_pad);
+    }
 
     // Returns the outputs whose windows contain this input.
     DEVICE Range covering(int input) const {
@@ -83,10 +89,9 @@ struct Pooling {
                columns.position_in_window(output_column, column);
     }
 
-    // Returns 1 / the area of an output's window, including any padding.
+    // The weight of each input in an output's average.
     DEVICE float weight(int output_row, int output_column) const {
-        const Range down = rows.window(output_row), across = columns.window(output_column);
-        return 1.0f / ((down.end - down.first) * (across.end - across.first));
+        return 1.0f / (rows.counted(output_row) * columns.counted(output_column));
     }
 
     // Max pooling's gradient at one item of its input.

@@ -10,7 +10,7 @@
 // Merges the parts' means and variances (Chan et al. 1979), shifted by the first part's mean. Writes `moments`, and
 // accumulates the mean and the unbiased variance for the running statistics.
 KERNEL(BLOCK) moments_finish(Partials partials, float* moments, GradValue* mean_sum, GradValue* variance_sum,
-                             int pixels, float epsilon, GradAccumulator accumulate) {
+                             int pixels, InverseStd inverse_std, GradAccumulator accumulate) {
     const Vec origin = partials.vec(0, 0);
     ShiftedSums shifted = {};
     partials.for_each_part([&](int part) {
@@ -28,13 +28,13 @@ KERNEL(BLOCK) moments_finish(Partials partials, float* moments, GradValue* mean_
     const int channel = partials.channel();
     const float mean = *partials.at(0, 0, channel) + distance;
     moments[channel] = mean;
-    moments[partials.channels + channel] = 1.0f / sqrtf(variance + epsilon);
+    moments[partials.channels + channel] = inverse_std(variance, channel);
     accumulate(mean_sum + channel, mean);
     accumulate(variance_sum + channel, variance * pixels / (pixels - 1.0f));
 }
 
-// Finishes batch norm's backward sums: writes `means`, and accumulates dscale and dbias. In `partials`, sum 0 is of g,
-// and sum `which` is of g (x - mean).
+// Finishes batch norm's backward sums: writes `means`, and accumulates dscale and dbias unless they are null. In
+// `partials`, sum 0 is of g, and sum `which` is of g (x - mean).
 KERNEL(BLOCK) batch_norm_backward_finish(Partials partials, int which, const float* moments, float* means,
                                          GradValue* dscale, GradValue* dbias, float pixels,
                                          GradAccumulator accumulate) {
@@ -48,15 +48,8 @@ KERNEL(BLOCK) batch_norm_backward_finish(Partials partials, int which, const flo
     const float sum_g_xhat = sum_gx * moments[partials.channels + channel];
     means[channel] = sum_g / pixels;
     means[partials.channels + channel] = sum_g_xhat / pixels;
-    accumulate(dbias + channel, sum_g);
-    accumulate(dscale + channel, sum_g_xhat);
-}
-
-// Stage one of the bias gradient: sums dy over each part's pixels.
-KERNEL(BLOCK) bias_backward_partial(const Operand* dy, Partials partials, ChannelTiling tiling) {
-    Vec sum = {};
-    if (tiling.has_channel()) tiling.for_each_vec([&](int, int offset) { sum += load(dy + offset); });
-    tiling.put_total(partials, 0, 0, sum);
+    if (dbias) accumulate(dbias + channel, sum_g);
+    if (dscale) accumulate(dscale + channel, sum_g_xhat);
 }
 
 // target[channel][blockIdx.y] += the total of sum number blockIdx.y.

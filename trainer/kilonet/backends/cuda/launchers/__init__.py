@@ -5,24 +5,16 @@ struct in that file, field by field. The emulator checks every field's type agai
 """
 
 from kilonet.backends.cuda.launch import Launch
-from kilonet.backends.cuda.launchers import (  # noqa: F401  (each module registers its ops)
-    batch_norm,
-    convolution,
-    elementwise,
-    input,
-    layout,
-    loss,
-    pooling,
-    reductions,
-    update,
-)
 from kilonet.backends.cuda.launchers.base import Launcher, launches
 from kilonet.backends.cuda.launchers.gemm import bitwise_identical_tiles
 from kilonet.backends.cuda.launchers.tiles import TensorCoreTile
 from kilonet.graph.ops import Op
 from kilonet.graph.tensor import DType, MemorySpace, Storage
+from kilonet.host.modules import import_submodules
 
 __all__ = ["bitwise_identical_tiles", "launches_for"]
+
+import_submodules(__name__)
 
 
 def launches_for(op: Op, storage: Storage, tile: TensorCoreTile | None = None) -> list[Launch]:

@@ -49,7 +49,7 @@ class Launcher:
     def is_bf16(self) -> bool:
         return self.storage.operand != self.storage.floating
 
-    def module(self, file: str, **defines: int) -> Module:
+    def module(self, file: str, **defines: int | str) -> Module:
         types = {
             "OPERAND": "bf16" if self.is_bf16 else "float",
             "GRAD_TYPE": "float" if self.has_float_gradients else "Fixed",
@@ -85,12 +85,16 @@ class Launcher:
     def normalization(self, norm: ops.Normalization | None) -> Argument:
         """Returns the Normalization struct of normalization.cuh, with null pointers if there is no batch norm."""
         if norm is None:
-            return None, None, None, 0, ops.LINEAR
-        return norm.moments, norm.scale, norm.bias, self.stored_channels(norm.scale), norm.slopes
+            return None, None, None, 0
+        return norm.moments, norm.scale, norm.bias, self.stored_channels(norm.scale)
 
-    def gate(self, gate: ops.Gate) -> Argument:
-        """Returns the Gate struct of normalization.cuh."""
-        return gate.slopes, gate.y, gate.signs, self.normalization(gate.norm)
+    def image_scale(self, factors: Tensor | None, scaled: Tensor) -> Argument:
+        """Returns the ImageScale struct of normalization.cuh, for an activation of `scaled`'s shape."""
+        return factors, FastDivmod.of(self.storage.size(scaled) // scaled.shape[0])
+
+    def activation_gradient(self, gradient: ops.ActivationGradient) -> Argument:
+        """Returns the ActivationGradient struct of activation_gradient.cuh."""
+        return gradient.saved, gradient.signs, self.normalization(gradient.norm)
 
 
 def scratch(floats: int) -> Tensor:

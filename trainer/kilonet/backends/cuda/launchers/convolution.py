@@ -4,13 +4,16 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from kilonet.backends.convolution import ConvGeometry
+from kilonet.backends.cuda.codegen import activation_defines, slope_defines
 from kilonet.backends.cuda.launch import Argument, Launch
 from kilonet.backends.cuda.launchers import narrow_groups, tiles
 from kilonet.backends.cuda.launchers.base import FastDivmod, Launcher, grad_accumulator, item_grid, launches, scratch
+from kilonet.backends.cuda.launchers.conv_axis import conv_axes, input_moved
 from kilonet.backends.cuda.launchers.gemm import Gemm, folded_weight_shape
 from kilonet.backends.cuda.launchers.input import space_to_depth
 from kilonet.backends.cuda.launchers.reductions import Partials, finish_backward_sums, finish_moments
 from kilonet.graph import ops
+from kilonet.graph.activations import LINEAR, Activation
 from kilonet.graph.tensor import Tensor, ceil_div
 
 
@@ -23,10 +26,9 @@ class Windows(NamedTuple):
     rows: FastDivmod
     columns: FastDivmod
     total: int
-    stride: int
-    top: int
-    left: int
-    direction: int
+    stride: tuple[int, int]
+    origin: tuple[int, int]
+    tap_step: tuple[int, int]
     taps_across: FastDivmod
     channels: FastDivmod
     size: int
@@ -40,49 +42,36 @@ def _input_windows(g: ConvGeometry) -> Windows:
         rows=FastDivmod.of(g.rows),
         columns=FastDivmod.of(g.columns),
         total=g.pixels,
-        stride=g.stride,
-        top=-g.pad,
-        left=-g.pad,
-        direction=1,
+        stride=(g.row_stride, g.column_stride),
+        origin=(-g.row_pad, -g.column_pad),
+        tap_step=(g.row_dilation, g.column_dilation),
         taps_across=FastDivmod.of(g.kernel_columns),
         channels=FastDivmod.of(g.group_channels),
         size=g.patch_size,
     )
 
 
-def _input_moved(launcher: Launcher, x: Tensor, g: ConvGeometry) -> dict[Tensor, int]:
-    """Returns the bytes of x that a convolution reads. A stride larger than the kernel skips pixels."""
-    down = _reached(g.height, g.rows, g.kernel_rows, g.stride, g.pad)
-    across = _reached(g.width, g.columns, g.kernel_columns, g.stride, g.pad)
-    return {x: launcher.storage.nbytes(x) * down * across // (g.height * g.width)}
-
-
-def _reached(extent: int, outputs: int, kernel: int, stride: int, pad: int) -> int:
-    """Counts the input positions along one axis that lie in at least one window."""
-
-    def covered_before(position: int) -> int:
-        return position // stride * min(kernel, stride) + min(position % stride, kernel)
-
-    return covered_before(max(min(pad + extent, (outputs - 1) * stride + kernel), pad)) - covered_before(pad)
-
-
 def _launch(
     launcher: Launcher,
     kernel: str,
     gemm: Gemm,
+    defines: Mapping[str, int | str],
     *arguments: Argument,
-    prologue: ops.Normalization | None = None,
     splits: int = 1,
     moved: Mapping[Tensor, int] | None = None,
 ) -> Launch:
     tile = launcher.tile or gemm.tile
     shape = {"TILE_ROWS": tile.rows, "TILE_COLUMNS": tile.columns, "TILE_K": tile.k, "THREADS": tile.threads}
-    module = launcher.module(f"{kernel}.cu", **shape, **tile.defines, PROLOGUE=int(prologue is not None))
+    module = launcher.module(f"{kernel}.cu", **shape, **tile.defines, **defines)
     grid = (tiles.tile_count(tile, gemm.rows, gemm.columns) * gemm.phases, gemm.geometry.groups, splits)
     across = FastDivmod.of(ceil_div(gemm.columns, tile.columns))
     return launcher.launch(
         module, kernel, grid, *arguments, across, threads=tile.threads, shared_bytes=tile.shared_bytes, moved=moved
     )
+
+
+def _defines(prologue: ops.Normalization | None, activation: Activation = LINEAR) -> dict[str, int | str]:
+    return {"PROLOGUE": int(prologue is not None), **activation_defines(activation, prologue)}
 
 
 def _partials(launcher: Launcher, gemm: Gemm, sums: int) -> Partials:
@@ -96,11 +85,11 @@ def _forward(op: ops.Conv, launcher: Launcher) -> list[Launch]:
     g = gemm.geometry
     if narrow_groups.fits(g):
         return narrow_groups.forward(op, g, launcher)
-    output = op.y, op.bias, (g.group_filters, g.filters), op.slopes
+    output = op.y, op.pre_activation, op.bias, (g.group_filters, g.filters)
     partials = _partials(launcher, gemm, 2 if op.statistics else 0)
     arguments = op.x, launcher.normalization(op.prologue), op.weight, output, partials, _input_windows(g)
-    moved = _input_moved(launcher, op.x, g)
-    first = _launch(launcher, "conv_forward", gemm, *arguments, prologue=op.prologue, moved=moved)
+    moved = input_moved(launcher, op.x, g)
+    first = _launch(launcher, "conv_forward", gemm, _defines(op.prologue, op.activation), *arguments, moved=moved)
     return [first, finish_moments(launcher, op.statistics, partials)] if op.statistics else [first]
 
 
@@ -113,13 +102,15 @@ def _backward_input(op: ops.ConvBackwardInput, launcher: Launcher) -> list[Launc
     addend = FastDivmod.of(op.addend_stride), ceil_div(g.height, op.addend_stride), ceil_div(g.width, op.addend_stride)
     norms = [(sums.x, sums.moments) if sums else (None, None) for sums in (op.sums, op.shortcut_sums)]
     channels = g.group_channels, g.channels
-    output = op.dx, op.addend, g.height, g.width, *addend, channels, launcher.gate(op.gate), *norms
+    gradient = launcher.activation_gradient(op.activation_gradient)
+    image_scale = launcher.image_scale(op.sums.image_scale if op.sums else None, op.dx)
+    output = op.dx, op.addend, g.height, g.width, *addend, channels, gradient, image_scale, *norms
     reductions = [sums for sums in (op.sums, op.shortcut_sums) if sums]
     # The batch norms share one sum of g, and each has its own sum of g (x - mean).
     partials = _partials(launcher, gemm, len(reductions) + 1 if reductions else 0)
     arguments = op.dy, op.weight, output, partials, _phase_windows(gemm), _phases(gemm)
     return [
-        _launch(launcher, "conv_backward_input", gemm, *arguments),
+        _launch(launcher, "conv_backward_input", gemm, slope_defines(op.activation_gradient), *arguments),
         *(finish_backward_sums(launcher, sums, partials, which) for which, sums in enumerate(reductions, start=1)),
     ]
 
@@ -127,17 +118,17 @@ def _backward_input(op: ops.ConvBackwardInput, launcher: Launcher) -> list[Launc
 def _phase_windows(gemm: Gemm) -> Windows:
     """Returns the windows over dy for the input gradient. The kernel sets their origin and taps for each phase."""
     g = gemm.geometry
+    rows, columns = conv_axes(g)
     return Windows(
         height=g.rows,
         width=g.columns,
         stored_channels=g.filters,
-        rows=FastDivmod.of(ceil_div(g.height, g.stride)),
-        columns=FastDivmod.of(ceil_div(g.width, g.stride)),
+        rows=FastDivmod.of(ceil_div(g.height, g.row_stride)),
+        columns=FastDivmod.of(ceil_div(g.width, g.column_stride)),
         total=gemm.rows,
-        stride=1,
-        top=0,
-        left=0,
-        direction=-1,
+        stride=(1, 1),
+        origin=(0, 0),
+        tap_step=(-rows.output_step, -columns.output_step),
         taps_across=FastDivmod.of(1),
         channels=FastDivmod.of(g.group_filters),
         size=0,
@@ -147,9 +138,10 @@ def _phase_windows(gemm: Gemm) -> Windows:
 def _phases(gemm: Gemm) -> Argument:
     """Returns the Phases struct of conv_backward_input.cu."""
     g = gemm.geometry
-    counts = gemm.phases, min(g.stride, g.width), g.stride
-    taps_across = ceil_div(g.kernel_columns, g.stride), max(g.kernel_columns // g.stride, 1)
-    return *map(FastDivmod.of, counts), g.pad, g.kernel_rows, g.kernel_columns, *map(FastDivmod.of, taps_across)
+    rows, columns = conv_axes(g)
+    counts = gemm.phases, min(g.column_stride, g.width)
+    taps_across = ceil_div(g.kernel_columns, columns.period.value), max(g.kernel_columns // columns.period.value, 1)
+    return *map(FastDivmod.of, counts), rows, columns, *map(FastDivmod.of, taps_across)
 
 
 @launches.register
@@ -164,9 +156,9 @@ def _backward_weights(op: ops.ConvBackwardWeights, launcher: Launcher) -> list[L
     inputs = op.x, launcher.normalization(op.prologue), op.dy
     outputs = None if partial else op.dweight, partial, grad_accumulator(op)
     arguments = *inputs, *outputs, _input_windows(g), (g.group_filters, g.filters), split_pixels
-    moved = _input_moved(launcher, op.x, g)
+    moved = input_moved(launcher, op.x, g)
     first = _launch(
-        launcher, "conv_backward_weights", gemm, *arguments, prologue=op.prologue, splits=splits, moved=moved
+        launcher, "conv_backward_weights", gemm, _defines(op.prologue), *arguments, splits=splits, moved=moved
     )
     return [first, _reduce_split_k(launcher, op, partial, size, splits)] if partial else [first]
 

@@ -32,9 +32,9 @@ class Gemm:
         if isinstance(op, ops.Conv):
             rows, columns = g.pixels, g.filters - (g.groups - 1) * g.group_filters
         elif isinstance(op, ops.ConvBackwardInput):
-            rows = g.images * ceil_div(g.height, g.stride) * ceil_div(g.width, g.stride)
+            rows = g.images * ceil_div(g.height, g.row_stride) * ceil_div(g.width, g.column_stride)
             columns = g.channels - (g.groups - 1) * g.group_channels
-            phases = min(g.stride, g.height) * min(g.stride, g.width)
+            phases = min(g.row_stride, g.height) * min(g.column_stride, g.width)
         else:
             rows, columns, splits = g.group_filters, g.patch_size, tiles.max_splits(g.pixels)
         # cp.async copies 8 channels, so a group that is not a multiple of 8 wide cannot use it.

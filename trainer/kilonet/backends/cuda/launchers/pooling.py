@@ -1,5 +1,6 @@
 """Launchers for pooling.cu and local_response.cu."""
 
+from kilonet.backends.cuda.codegen import activation_defines
 from kilonet.backends.cuda.launch import Argument, Launch
 from kilonet.backends.cuda.launchers.base import VEC_SIZE, FastDivmod, Launcher, item_grid, launches
 from kilonet.graph import ops
@@ -11,7 +12,8 @@ def pooling(launcher: Launcher, x: Tensor, y: Tensor, rows: ops.Window, columns:
 
     def axis(window: ops.Window, index: int) -> Argument:
         extents = FastDivmod.of(x.shape[index]), FastDivmod.of(y.shape[index])
-        return FastDivmod.of(window.step), window.span, FastDivmod.of(window.divisor), window.pad, *extents
+        step, span, divisor, pad, counted_pad = window
+        return FastDivmod.of(step), span, FastDivmod.of(divisor), pad, counted_pad, *extents
 
     vecs = FastDivmod.of(launcher.stored_channels(x) // VEC_SIZE)
     return axis(rows, 1), axis(columns, 2), vecs, launcher.vecs(x), launcher.vecs(y)
@@ -19,14 +21,15 @@ def pooling(launcher: Launcher, x: Tensor, y: Tensor, rows: ops.Window, columns:
 
 @launches.register
 def _max_forward(op: ops.MaxPool, launcher: Launcher) -> list[Launch]:
-    windows = pooling(launcher, op.x, op.y, op.window, op.window)
+    windows = pooling(launcher, op.x, op.y, op.rows, op.columns)
     arguments = op.x, launcher.normalization(op.prologue), op.y, op.argmax, windows
-    return [launcher.launch("pooling.cu", "max_pool_forward", item_grid(launcher.vecs(op.y)), *arguments)]
+    module = launcher.module("pooling.cu", **activation_defines(prologue=op.prologue))
+    return [launcher.launch(module, "max_pool_forward", item_grid(launcher.vecs(op.y)), *arguments)]
 
 
 @launches.register
 def _max_backward(op: ops.MaxPoolBackward, launcher: Launcher) -> list[Launch]:
-    arguments = op.dy, op.argmax, op.dx, pooling(launcher, op.dx, op.dy, op.window, op.window)
+    arguments = op.dy, op.argmax, op.dx, pooling(launcher, op.dx, op.dy, op.rows, op.columns)
     return [launcher.launch("pooling.cu", "max_pool_backward", item_grid(launcher.vecs(op.dx)), *arguments)]
 
 

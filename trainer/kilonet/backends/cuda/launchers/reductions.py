@@ -10,11 +10,13 @@ from kilonet.backends.cuda.launchers.base import (
     WARP,
     Launcher,
     grad_accumulator,
-    launches,
     scratch,
 )
+from kilonet.backends.cuda.sources import Module
 from kilonet.graph import ops
 from kilonet.graph.tensor import Tensor, ceil_div, round_up
+
+_REDUCTIONS = "reductions.cu"
 
 # The shared memory that a block needs for each sum that it reduces.
 SLOT_BYTES = 4 * BLOCK * VEC_SIZE
@@ -64,46 +66,49 @@ class ChannelTiling(NamedTuple):
         return Partials.of(sums, self.grid[0], self.channels, self.part_pixels)
 
 
-@launches.register
-def _bias_backward(op: ops.BiasBackward, launcher: Launcher) -> list[Launch]:
-    first, partials = stage_one(launcher, "reductions.cu", "bias_backward_partial", 1, op.dy)
-    return [first, add_channel_totals(launcher, partials, op.dbias, grad_accumulator(op))]
-
-
 def stage_one(
-    launcher: Launcher, file: str, kernel: str, sums: int, summed: Tensor, *rest: Argument
+    launcher: Launcher, module: Module | str, kernel: str, sums: int, summed: Tensor, *rest: Argument
 ) -> tuple[Launch, Partials]:
     """Returns the launch that takes `sums` partial sums per channel over `summed`, and where it leaves them."""
     tiling = ChannelTiling.of(launcher, summed, STAGE_ONE_BLOCKS)
     partials = tiling.partials(sums)
     arguments = summed, *rest, partials, tiling
-    return launcher.launch(file, kernel, tiling.grid, *arguments, shared_bytes=sums * SLOT_BYTES), partials
+    return launcher.launch(module, kernel, tiling.grid, *arguments, shared_bytes=sums * SLOT_BYTES), partials
 
 
 def finish_moments(launcher: Launcher, op: ops.BatchMoments, partials: Partials) -> Launch:
-    arguments = op.moments, op.mean_sum, op.variance_sum, op.x.pixels, op.epsilon, grad_accumulator(op)
-    return _stage_two(launcher, "moments_finish", partials, arguments, sums=2)
+    inverse_std = op.epsilon, op.x.channels
+    arguments = op.moments, op.mean_sum, op.variance_sum, op.x.pixels, inverse_std, grad_accumulator(op)
+    return stage_two(launcher, _REDUCTIONS, "moments_finish", partials, *arguments, sums=2)
 
 
 def finish_backward_sums(launcher: Launcher, op: ops.BatchNormBackwardSums, partials: Partials, which: int) -> Launch:
     """Returns stage two of batch norm's backward. `which` is the index of its sum of g (x - mean) in `partials`."""
     arguments = which, op.moments, op.means, op.dscale, op.dbias, op.divisor, grad_accumulator(op)
-    return _stage_two(launcher, "batch_norm_backward_finish", partials, arguments, sums=2)
+    return stage_two(launcher, _REDUCTIONS, "batch_norm_backward_finish", partials, *arguments, sums=2)
 
 
 def add_channel_totals(launcher: Launcher, partials: Partials, target: Tensor, accumulate: Argument) -> Launch:
     """Returns the stage two that accumulates each channel's totals into `target`, of shape [channel][sum]."""
     channels = launcher.storage.shape(target)[0]
     sums = launcher.storage.size(target) // channels
-    return _stage_two(launcher, "add_channel_totals", partials, (target, channels, accumulate), sums=1, copies=sums)
+    arguments = target, channels, accumulate
+    return stage_two(launcher, _REDUCTIONS, "add_channel_totals", partials, *arguments, sums=1, copies=sums)
 
 
-def _stage_two(
-    launcher: Launcher, kernel: str, partials: Partials, rest: tuple[Argument, ...], sums: int, copies: int = 1
+def stage_two(
+    launcher: Launcher,
+    module: Module | str,
+    kernel: str,
+    partials: Partials,
+    *rest: Argument,
+    sums: int,
+    copies: int = 1,
 ) -> Launch:
+    """Returns a launch with `copies` blocks for each Vec of channels, each of which totals `sums` of the partials."""
     assert partials.values
     return launcher.launch(
-        "reductions.cu",
+        module,
         kernel,
         (partials.channels // VEC_SIZE, copies),
         partials,

@@ -1,5 +1,7 @@
 """Which convolutions a batch norm can be fused into."""
 
+import math
+
 from kilonet.graph.ops import ConvShape
 from kilonet.graph.tensor import Tensor, ceil_div
 
@@ -14,12 +16,11 @@ def has_channel_columns(x: Tensor, weight: Tensor, shape: ConvShape) -> bool:
 
     It does not if it has groups, or takes a whole image as one row, as a fully connected layer does.
     """
-    kernel = weight.shape[1:3]
-    return shape.groups == 1 and (kernel == (1, 1) or kernel != x.shape[1:3] or shape.pad > 0)
+    return shape.groups == 1 and (weight.shape[1:3] == (1, 1) or not shape.is_fully_connected(x.shape, weight.shape))
 
 
 def is_prologue_cheap(x: Tensor, weight: Tensor, shape: ConvShape) -> bool:
     """Whether normalising x each time that the convolution reads it costs less than storing the result."""
     filters, rows, columns, _ = weight.shape
-    reads = rows * columns / shape.stride**2 * ceil_div(filters, _TILE_FILTERS)
+    reads = rows * columns / math.prod(shape.stride) * ceil_div(filters, _TILE_FILTERS)
     return has_channel_columns(x, weight, shape) and reads <= _MAX_READS

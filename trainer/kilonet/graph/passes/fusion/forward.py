@@ -21,7 +21,8 @@ def fuse_norm_prologues(sequence: OpSequence) -> None:
     """Turns a batch norm into a prologue of its only reader, and of that reader's weight gradient, where they can."""
     for norm in sequence.each(ops.BatchNorm):
         readers = sequence.readers(norm.y)
-        if norm.residual is not None or sum(not isinstance(op, ops.ConvBackwardWeights) for op in readers) != 1:
+        forward_readers = sum(not isinstance(op, ops.ConvBackwardWeights) for op in readers)
+        if not norm.is_plain or norm.pre_activation or forward_readers != 1:
             continue
         rewritten = [new for reader in readers if (new := _with_prologue(norm, reader))]
         if len(rewritten) == len(readers):

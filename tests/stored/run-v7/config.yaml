@@ -1,0 +1,90 @@
+format_version: 3
+model: /datasets/lab/net.py
+model_args:
+  width: 4
+image_size: 12
+image_width: null
+channels: 3
+start_size: null
+val_size: null
+val_resize: null
+val_flip: false
+interpolation: bilinear
+decoding: viewer
+mean:
+- 0.485
+- 0.456
+- 0.406
+std:
+- 0.229
+- 0.224
+- 0.225
+holdout: 0.0
+sampling: shuffle
+epochs: 3
+max_batches: null
+batch: 12
+micro_batch: 6
+seed: 0
+label_smoothing: 0.0
+loss: model
+stochastic_depth: 0.0
+blurpool: false
+zero_init: true
+ema_decay: 0.0
+fit_classifier: false
+freeze: null
+freeze_statistics: false
+statistics_momentum: 0.1
+optimizer:
+  name: sgd
+  lr: 0.02
+  base_batch: null
+  lr_scaling: null
+  weight_decay: 0.0001
+  decay_all: false
+  clip_norm: null
+  momentum: 0.9
+  nesterov: false
+schedule:
+  name: cosine
+  warmup_epochs: 0.0
+  min_lr: 0.0
+augment:
+  name: resized_crop
+  flip: true
+  rand_magnitude: 0.0
+  trivial: false
+  color_jitter:
+  - 0.0
+  - 0.0
+  - 0.0
+  - 0.0
+  erase: 0.0
+  mixup: 0.0
+  cutmix: 0.0
+  repeats: 1
+  crop_scale:
+  - 0.08
+  - 1.0
+  crop_ratio:
+  - 0.75
+  - 1.3333333333333333
+  reduced_decoding: true
+precision: auto
+reduce: exact
+fusion:
+  activations: true
+  masks: true
+  backward_sums: true
+  pooling: true
+  shortcuts: true
+  prologues: true
+  statistics: true
+  stem: true
+max_bad_share: 0.01
+log_every: 1
+validate_every: 1
+checkpoint_every: null
+checkpoint_minutes: 10.0
+keep_checkpoints: 2

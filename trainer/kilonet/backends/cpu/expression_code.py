@@ -1,0 +1,186 @@
+"""Generates the SIMD loop that evaluates a program of expression steps for each element of four-dimensional arrays.
+
+The loop takes three tables. `addresses` has one entry for each array, the inputs first. `layout` has the four extents,
+and then each array's byte strides along the three outer axes. `numbers` has the program's constants, as float64.
+
+Each step is rounded by itself, so an expression gives the same bits in whichever loop it is evaluated. All of an
+element's inputs are read before its outputs are written, so an output may be an input too.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+
+from kilonet.backends.cpu.simd import VECTOR_BYTES, Value, Vectors, integer
+from kilonet.backends.cpu.vector_math import sigmoid, transcendental
+from kilonet.graph.expressions import Step
+from kilonet.graph.rng import GOLDEN_GAMMA
+
+OUTER_AXES = 3
+# The same in both precisions, and a whole number of bytes of a mask.
+_LANES = max(VECTOR_BYTES // 4, 8)
+
+_INSTRUCTIONS = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
+_INTRINSICS = {"power": "pow", "sqrt": "sqrt", "abs": "fabs", "floor": "floor"}
+_COMPARISONS = {"greater": ">", "greater_equal": ">=", "equal": "=="}
+# The shift and the multiplier of each round of SplitMix64.
+_MIXING_ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)
+
+
+class Program(NamedTuple):
+    """Steps as in an `Expression`, and the step whose result goes to each output.
+
+    There is one more kind of leaf: `number`, whose attribute is an index into `numbers`. `keep` has four operands: the
+    images' keys, the elements' positions within an image, the salt and the threshold.
+    """
+
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]
+
+
+class Access(NamedTuple):
+    """How the loop reads or writes an array along the inner axis. An array of uint8 is a mask, with a bit a value."""
+
+    dtype: np.dtype[Any]
+    is_broadcast: bool
+
+
+def generate(program: Program, accesses: Sequence[Access], float_type: np.dtype[Any]) -> ir.Function:
+    tables = ir.IntType(64).as_pointer(), ir.IntType(64).as_pointer(), ir.DoubleType().as_pointer()
+    function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), tables), "expression")
+    _Generator(function, program, accesses, float_type).emit()
+    return function
+
+
+class _Generator:
+    """A comparison's result stays a vector of bits until a step needs it as numbers."""
+
+    def __init__(
+        self, function: ir.Function, program: Program, accesses: Sequence[Access], float_type: np.dtype[Any]
+    ) -> None:
+        self._builder = ir.IRBuilder(function.append_basic_block())
+        self._program, self._accesses = program, accesses
+        self._floats, self._words = self._vectors(float_type), self._vectors(np.dtype(np.uint64))
+        count, numbers = len(accesses), sum(step.primitive == "number" for step in program.steps)
+        lengths = count, OUTER_AXES + 1 + OUTER_AXES * count, numbers
+        self._addresses, layout, self._numbers = map(self._read_table, function.args, lengths)
+        self._extents, self._strides = layout[: OUTER_AXES + 1], layout[OUTER_AXES + 1 :]
+
+    def emit(self) -> None:
+        self._loop(0, self._addresses)
+        self._builder.ret_void()
+
+    def _read_table(self, table: Value, length: int) -> list[Value]:
+        return [self._builder.load(self._builder.gep(table, [integer(index)])) for index in range(length)]
+
+    def _vectors(self, dtype: np.dtype[Any]) -> Vectors:
+        return Vectors(self._builder, numba.from_dtype(dtype), _LANES // 8 if dtype == np.uint8 else _LANES)
+
+    def _loop(self, axis: int, starts: Sequence[Value]) -> None:
+        if axis == OUTER_AXES:
+            return self._row(starts)
+        with cgutils.for_range(self._builder, self._extents[axis]) as loop:
+            strided = zip(starts, self._strides[axis::OUTER_AXES], strict=True)
+            return self._loop(axis + 1, [self._floats.address(start, loop.index, stride) for start, stride in strided])
+
+    def _row(self, starts: Sequence[Value]) -> None:
+        builder, vectors = self._builder, [self._vectors(access.dtype) for access in self._accesses]
+        whole, rest = (divide(self._extents[-1], integer(_LANES)) for divide in (builder.udiv, builder.urem))
+        broadcast = {
+            array: vectors[array].load_broadcast(starts[array])
+            for array, access in enumerate(self._accesses)
+            if access.is_broadcast
+        }
+
+        def evaluate_vector(index: Value, lanes: Value | None) -> None:
+            addresses = [own.address(start, index, own.nbytes) for own, start in zip(vectors, starts, strict=True)]
+            values: list[Value] = []
+            for step in self._program.steps:
+                if step.primitive != "input":
+                    values.append(self._step(step, [values[operand] for operand in step.operands]))
+                elif (array := step.attributes[0]) in broadcast:
+                    values.append(broadcast[array])
+                else:
+                    values.append(self._load(vectors[array], addresses[array], lanes))
+            for array, result in enumerate(self._program.results, len(starts) - len(self._program.results)):
+                self._store(vectors[array], addresses[array], values[result], lanes)
+
+        with cgutils.for_range(builder, whole) as loop:
+            evaluate_vector(loop.index, None)
+        with builder.if_then(builder.icmp_signed(">", rest, integer(0))):
+            evaluate_vector(whole, rest)
+
+    def _load(self, vectors: Vectors, address: Value, lanes: Value | None) -> Value:
+        """Loads a whole vector, or only that many lanes."""
+        loaded = vectors.load(address, self._lane_mask(vectors, lanes))
+        is_mask = vectors.scalar_bytes == 1
+        return self._builder.bitcast(loaded, ir.VectorType(ir.IntType(1), _LANES)) if is_mask else loaded
+
+    def _store(self, vectors: Vectors, address: Value, value: Value, lanes: Value | None) -> None:
+        if vectors.scalar_bytes == 1:
+            bits = self._as_bits(value)
+            inside = bits if lanes is None else self._builder.and_(bits, self._floats.mask_below(lanes, 0))
+            stored = self._builder.bitcast(inside, vectors.type)
+        else:
+            stored = self._as_floats(value)
+        vectors.store(address, stored, self._lane_mask(vectors, lanes))
+
+    def _lane_mask(self, vectors: Vectors, lanes: Value | None) -> Value | None:
+        if lanes is None:
+            return None
+        if vectors.scalar_bytes == 1:
+            lanes = self._builder.udiv(self._builder.add(lanes, integer(7)), integer(8))
+        return vectors.mask_below(lanes, 0)
+
+    def _step(self, step: Step, operands: list[Value]) -> Value:
+        builder, floats, name = self._builder, self._floats, step.primitive
+        match name:
+            case "constant":
+                return floats.constant(step.attributes[0])
+            case "number":
+                return self._numbers[step.attributes[0]]
+            case "keep":
+                return self._keep(*operands)
+            case "where":
+                return builder.select(self._as_bits(operands[0]), *map(self._as_floats, operands[1:]))
+        values = list(map(self._as_floats, operands))
+        if name in _INSTRUCTIONS:
+            return getattr(builder, _INSTRUCTIONS[name])(*values)
+        if name in _INTRINSICS:
+            return floats.intrinsic(_INTRINSICS[name], *values)
+        if name in _COMPARISONS:
+            return builder.fcmp_ordered(_COMPARISONS[name], *values)
+        if name in ("maximum", "minimum"):
+            first, second = values
+            wins = builder.fcmp_ordered(">" if name == "maximum" else "<", first, second)
+            return builder.select(builder.or_(wins, builder.fcmp_unordered("!=", first, first)), first, second)
+        return sigmoid(floats, *values) if name == "sigmoid" else transcendental(floats, name, *values)
+
+    def _keep(self, keys: Value, positions: Value, salt: Value, threshold: Value) -> Value:
+        builder, words = self._builder, self._words
+        salt, threshold = (words.broadcast(builder.fptosi(number, words.scalar)) for number in (salt, threshold))
+        bits = self._derive(self._derive(keys, salt), builder.zext(positions, words.type))
+        return builder.icmp_signed(">=", builder.lshr(bits, words.constant(32)), threshold)
+
+    def _derive(self, key: Value, counter: Value) -> Value:
+        """As `graph.rng.derive`."""
+        builder, constant = self._builder, self._words.constant
+        bits = builder.add(key, builder.mul(builder.add(counter, constant(1)), constant(GOLDEN_GAMMA)))
+        for shift, multiplier in _MIXING_ROUNDS:
+            bits = builder.mul(builder.xor(bits, builder.lshr(bits, constant(shift))), constant(multiplier))
+        return bits
+
+    def _as_floats(self, value: Value) -> Value:
+        builder, floats = self._builder, self._floats
+        if value.type == ir.DoubleType():
+            return floats.broadcast(value if floats.scalar_bytes == 8 else builder.fptrunc(value, floats.scalar))
+        return value if value.type == floats.type else builder.select(value, floats.constant(1), floats.constant(0))
+
+    def _as_bits(self, value: Value) -> Value:
+        if value.type == ir.VectorType(ir.IntType(1), _LANES):
+            return value
+        return self._builder.fcmp_unordered("!=", self._as_floats(value), self._floats.constant(0))

@@ -1,0 +1,95 @@
+"""Layer norm. Each loop passes over a pixel several times, while it is in L1."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from kilonet.backends.base import Call
+from kilonet.backends.cpu.accumulation import add_partial_sums
+from kilonet.backends.cpu.binding import Binder, bind
+from kilonet.backends.cpu.compiling import compiled, inlined
+from kilonet.backends.cpu.simd import sum_step
+from kilonet.backends.cpu.threads import partition_rows
+from kilonet.graph.ops.group_norm import GroupNormBackward
+from kilonet.graph.ops.layer_norm import LayerNorm, LayerNormBackward
+from kilonet.graph.tensor import HostArray, Tensor
+
+
+@bind.register
+def _bind_forward(op: LayerNorm, binder: Binder) -> list[Call]:
+    scale, bias = vector_or(binder, op.scale, 1, op.x), vector_or(binder, op.bias, 0, op.x)
+    arrays: list[HostArray | None] = [binder.matrix(op.x), binder.matrix(op.y)]
+    return [binder.by_rows(_forward, arrays, scale, bias, binder.float_type(op.epsilon))]
+
+
+@bind.register
+def _bind_backward(op: LayerNormBackward, binder: Binder) -> list[Call]:
+    x, dy, dx = binder.matrix(op.x), binder.matrix(op.dy), binder.matrix(op.dx)
+    constants = vector_or(binder, op.scale, 1, op.x), binder.float_type(op.epsilon)
+    tasks = partition_rows(op.x.pixels, op.x.channels)
+    sums = binder.scratch.take("parameter sums", len(tasks), 2, op.x.channels)
+    calls = [
+        [partial(_backward, x[rows], dy[rows], None if dx is None else dx[rows], sums[task], *constants)]
+        for task, rows in enumerate(tasks)
+    ]
+    return [binder.threads.parallel(calls), *add_parameter_gradients(binder, op, sums)]
+
+
+def vector_or(binder: Binder, parameter: Tensor | None, default: float, x: Tensor) -> HostArray:
+    """A parameter's array, or if it is absent, `default` for each channel of x."""
+    return binder.array(parameter) if parameter else np.full(x.channels, default, binder.float_type)
+
+
+def add_parameter_gradients(binder: Binder, op: LayerNormBackward | GroupNormBackward, sums: HostArray) -> list[Call]:
+    """Accumulates dscale and dbias, if the op has them, from the partial sums of each, which are parts by 2 by C."""
+    return [
+        add_partial_sums(binder, op, sums[:, which : which + 1], binder.matrix(gradient))
+        for which, gradient in enumerate((op.dscale, op.dbias))
+        if gradient
+    ]
+
+
+@inlined
+def _moments(x: HostArray, epsilon: Any) -> tuple[Any, Any]:
+    """One pixel's mean and inverse std. The variance is summed about the mean, so a large mean cannot cancel it."""
+    real = x.dtype.type
+    total, squares, count = real(0), real(0), real(len(x))
+    for c in range(len(x)):
+        total = sum_step(total, x[c])
+    mean = total / count
+    for c in range(len(x)):
+        squares = sum_step(squares, (x[c] - mean) * (x[c] - mean))
+    return mean, real(1) / np.sqrt(squares / count + epsilon)
+
+
+@compiled
+def _forward(x: HostArray, y: HostArray, scale: HostArray, bias: HostArray, epsilon: Any) -> None:
+    for pixel in range(len(x)):
+        mean, inverse_std = _moments(x[pixel], epsilon)
+        for c in range(x.shape[1]):
+            y[pixel, c] = (x[pixel, c] - mean) * inverse_std * scale[c] + bias[c]
+
+
+@compiled
+def _backward(
+    x: HostArray, dy: HostArray, dx: HostArray | None, sums: HostArray, scale: HostArray, epsilon: Any
+) -> None:
+    """Writes dx, and sets the two rows of `sums` to these pixels' shares of dscale and dbias."""
+    real, (dscale, dbias), channels = x.dtype.type, (sums[0], sums[1]), x.shape[1]
+    for c in range(channels):
+        dscale[c] = dbias[c] = 0
+    for pixel in range(len(x)):
+        mean, inverse_std = _moments(x[pixel], epsilon)
+        sum_g, sum_g_xhat = real(0), real(0)
+        for c in range(channels):
+            dy_xhat = dy[pixel, c] * ((x[pixel, c] - mean) * inverse_std)
+            sum_g, sum_g_xhat = sum_step(sum_g, dy[pixel, c] * scale[c]), sum_step(sum_g_xhat, dy_xhat * scale[c])
+        for c in range(channels):
+            dscale[c] += dy[pixel, c] * ((x[pixel, c] - mean) * inverse_std)
+            dbias[c] += dy[pixel, c]
+        if dx is not None:
+            mean_g, mean_g_xhat = sum_g / real(channels), sum_g_xhat / real(channels)
+            for c in range(channels):
+                xhat = (x[pixel, c] - mean) * inverse_std
+                dx[pixel, c] = inverse_std * (dy[pixel, c] * scale[c] - mean_g - xhat * mean_g_xhat)

@@ -1,0 +1,91 @@
+"""Builds the expressions of prologues and epilogues, which run on chunks of a matrix of pixels by channels.
+
+Backward recomputes an activation's input, and a prologue recomputes an output that was not stored. Both must match the
+forward pass bitwise, so all of them use `RowOperands.normalized`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+
+from kilonet.backends.base import Call
+from kilonet.backends.cpu.binding import Binder
+from kilonet.backends.cpu.expression_loop import ExpressionLoop
+from kilonet.graph.expressions import Expression, variable, where
+from kilonet.graph.ops import ActivationGradient, BatchNorm, Normalization, NormBackward
+from kilonet.graph.tensor import HostArray, Tensor
+
+# The chunk that a loop is given. It may be in scratch memory.
+CHUNK = variable(0)
+
+# From a range of rows, their chunk and the arrays for their results, to the calls that compute those.
+RowLoop = Callable[[slice, HostArray, Sequence[HostArray]], list[Call]]
+
+
+class RowOperands:
+    """Collects the arrays that a loop reads beside its chunk. Each method returns an expression of their values."""
+
+    def __init__(self, binder: Binder, columns: int) -> None:
+        self._binder, self._columns = binder, columns
+        self._readers: list[Callable[[slice], HostArray]] = []  # each gives what a range of rows reads
+        self._matrices: dict[Tensor, Expression] = {}
+        self._image_rows: int | None = None  # if an operand has one value for each image
+
+    def vector(self, values: HostArray) -> Expression:
+        """An array with one value for each column."""
+        return self._add(lambda rows: values)
+
+    def matrix(self, tensor: Tensor) -> Expression:
+        if tensor not in self._matrices:
+            self._matrices[tensor] = self._add(self._binder.array(tensor).reshape(-1, self._columns).__getitem__)
+        return self._matrices[tensor]
+
+    def times_image_scale(self, values: Expression, op: BatchNorm | NormBackward) -> Expression:
+        if op.image_scale is None:
+            return values
+        factors = self._binder.matrix(op.image_scale)
+        self._image_rows = image_rows = op.x.pixels // len(factors)
+        return values * self._add(lambda rows: factors[rows.start // image_rows])
+
+    def normalized(self, x: Expression, norm: Normalization) -> Expression:
+        """The batch norm of x, before its activation."""
+        array = self._binder.array
+        mean, inverse_std, scale, bias = map(self.vector, (*array(norm.moments), array(norm.scale), array(norm.bias)))
+        return (x - mean) * (inverse_std * scale) + bias
+
+    def slope(self, gradient: ActivationGradient, x: Tensor | None) -> Expression:
+        """The factor by which that part multiplies dy. x is the batch norm's input."""
+        if gradient.norm:
+            assert x
+            return gradient.slope(self.normalized(self.matrix(x), gradient.norm))
+        if gradient.signs:
+            is_positive = self._add(self._binder.matrix(gradient.signs).__getitem__)
+            return where(is_positive, gradient.slope(1), gradient.slope(-1))
+        return gradient.slope(self.matrix(gradient.saved)) if gradient.saved else gradient.slope
+
+    def loop(self, *results: Expression) -> RowLoop:
+        loop = ExpressionLoop(results, 1 + len(self._readers))
+
+        def calls_for(rows: slice, chunk: HostArray, outputs: Sequence[HostArray]) -> list[Call]:
+            calls = []
+            for part in self._within_images(rows):
+                local = slice(part.start - rows.start, part.stop - rows.start)
+                inputs = chunk[local], *(read(part) for read in self._readers)
+                calls.append(loop.call(inputs, [output[local] for output in outputs]))
+            return calls
+
+        return calls_for
+
+    def _add(self, read: Callable[[slice], HostArray]) -> Expression:
+        self._readers.append(read)
+        return variable(len(self._readers))
+
+    def _within_images(self, rows: slice) -> Iterator[slice]:
+        length = self._image_rows
+        borders = range((rows.start // length + 1) * length, rows.stop, length) if length else ()
+        return (slice(*part) for part in pairwise((rows.start, *borders, rows.stop)))
+
+
+def prologue_loop(binder: Binder, norm: Normalization) -> RowLoop:
+    """The loop that applies a batch norm and its activation to a chunk."""
+    operands = RowOperands(binder, norm.scale.channels)
+    return operands.loop(norm.activation.function(operands.normalized(CHUNK, norm)))

@@ -1,1 +1,0 @@
-"""Export to ONNX. Importing these modules needs the onnx extra."""
