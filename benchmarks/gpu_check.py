@@ -53,7 +53,10 @@ GPU_TESTS = (
 )
 # In a whole update, an overrun lands elsewhere in the one arena. The op tests give each tensor an allocation.
 SANITIZED_TESTS = (
-    *(f"tests/trainer/backends/cuda/test_{name}.py" for name in ("ops", "convolution", "fused_gemms", "networks")),
+    *(
+        f"tests/trainer/backends/cuda/test_{name}.py"
+        for name in ("ops", "pointwise", "norms_and_tokens_kernels", "convolution", "fused_gemms", "networks")
+    ),
     "tests/trainer/backends/cuda/test_step.py::test_buckets_add_up_to_the_whole_batch",
     "--few-examples",
 )

@@ -11,6 +11,7 @@ from PIL import Image
 import kilonet
 from kilonet import layers as L
 from tests.support.datasets import shared
+from tests.support.modules import MODELS, SIZE
 from tests.support.networks import DARKNET_LAYERS, EVERY_FUSION, EVERY_LAYER, RECIPE_LAYERS, model_of
 
 ODD_WINDOWS = (
@@ -37,6 +38,14 @@ def run_export(model, path, x):
 def test_every_layer_at_any_batch(tmp_path, layers, batch):
     model, x = model_of(layers, size=10, classes=14), np.random.default_rng(0).standard_normal((batch, 3, 10, 10))
     np.testing.assert_allclose(run_export(model, tmp_path / "net.onnx", x), model.forward(x), 1e-4, 1e-6)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_every_module_at_any_batch(tmp_path, kind):
+    model = model_of(MODELS[kind](7), size=SIZE)
+    for batch in (1, 2, 5):
+        x = np.random.default_rng(batch).standard_normal((batch, 3, SIZE, SIZE))
+        np.testing.assert_allclose(run_export(model, tmp_path / "net.onnx", x), model.forward(x), 1e-4, 1e-6)
 
 
 @pytest.mark.parametrize(

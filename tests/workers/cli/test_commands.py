@@ -77,7 +77,7 @@ def test_bad_input_to_the_model_commands(finished_run, data, tmp_path):
 def test_summary_plans_for_cuda_with_no_gpu():
     cuda, cpu = (kilonet_json("summary", "resnet50", "--device", device) for device in ("cuda", "cpu"))
     assert cuda["parameters"] == 25_557_032
-    assert (cuda["layers"][0]["type"], cuda["layers"][0]["shape"]) == ("convolutional", [64, 112, 112])
+    assert (cuda["layers"][0]["type"], cuda["layers"][0]["shape"]) == ("Conv2d", [64, 112, 112])
     assert cuda["layers"][-1]["shape"] == [1000, 1, 1]
     assert cuda["arena_bytes"] == pytest.approx(cpu["arena_bytes"] / 2, rel=0.05), "bf16 takes half of float32"
     *passing, _, update = cuda["ops"]

@@ -196,7 +196,8 @@ def test_stopping_the_gradient_leaves_later_layers_theirs(layers, last, fusion):
     whole, part = replica_of(layers, fusion=False), replica_of(stopped, fusion=fusion)
     for replica in (whole, part):
         replica.accumulate(*random_batch(3, 8), 3)
-    later, found = whole.network.parameters_from(last + 1), part.gradients()
+    later_layers, found = list(whole.network.modules())[last + 1 :], part.gradients()
+    later = [name for name in found if whole.network.module_of(name) in later_layers]
     for name, gradient in whole.gradients().items():
         np.testing.assert_allclose(found[name], gradient if name in later else np.zeros_like(gradient), atol=1e-10)
 
