@@ -155,6 +155,12 @@ def test_two_models_may_each_have_a_module_of_one_name_beside_them(tmp_path):
         assert network(str(folder / "net.py")).parameters["1.weight"].file_shape == (width, 3)
 
 
+def test_a_module_assigned_to_a_sequential_replaces_its_member_or_runs_last():
+    module = nn.Sequential({"pool": nn.GlobalAvgPool(), "fc": nn.Linear(3, 1000)})
+    module.fc, module.squash = nn.Linear(3, 7), nn.Tanh()
+    assert list(network_of(module, 7, IMAGES).modules()) == ["pool", "fc", "squash", "(loss)"]
+
+
 def test_logits_and_features_of_a_network_that_pools_after_its_classifier():
     layers = (
         L.Convolution(filters=5, activation="tanh"),

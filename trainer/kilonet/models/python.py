@@ -84,9 +84,8 @@ def read_python_file(path: Path) -> ModelSource:
         model, layers = names.get("model"), names.get("layers")
         # Beside layers(), a function called model may be a mere helper.
         if _takes_classes(model) and not (callable(layers) and "classes" not in inspect.signature(model).parameters):
-            return PythonModel(
-                model, f"a file with the hash {hashlib.sha256(path.read_bytes()).hexdigest()[:16]}", path
-            )
+            digest = hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+            return PythonModel(model, f"a file with the hash {digest}", path)
         if not callable(layers):
             raise InputError(
                 "should define a function model(classes) that returns a module, or layers() that returns a list"
@@ -107,16 +106,17 @@ def _importing_beside(path: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        for name in set(sys.modules) - known:
-            top = name.partition(".")[0]
-            spec = getattr(sys.modules[name], "__spec__", None)
-            places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
-            if any(
-                place and (Path(place) == folder / f"{top}.py" or Path(place).is_relative_to(folder / top))
-                for place in places
-            ):
-                del sys.modules[name]
+        # All are found first, as a namespace package's path is looked up through its parent.
+        for name in [name for name in set(sys.modules) - known if _is_imported_from(folder, name)]:
+            del sys.modules[name]
         sys.path.remove(str(folder))
+
+
+def _is_imported_from(folder: Path, name: str) -> bool:
+    """Goes by the module's name as well as its place, as a virtual environment may lie in the folder too."""
+    top, spec = folder / name.partition(".")[0], getattr(sys.modules[name], "__spec__", None)
+    places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
+    return any(Path(place) == top.with_suffix(".py") or Path(place).is_relative_to(top) for place in places if place)
 
 
 @contextmanager

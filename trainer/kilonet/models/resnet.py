@@ -13,12 +13,9 @@ class BasicBlock(nn.Module):
     expansion = 1
 
     def __init__(self, channels: int, width: int, stride: int, activation: Activation) -> None:
-        self.conv1, self.bn1, self.act1 = (
-            _conv(channels, width, 3, stride),
-            nn.BatchNorm2d(width),
-            nn.make_activation(activation),
-        )
-        self.conv2, self.bn2, self.act2 = _conv(width, width, 3), _last_norm(width), nn.make_activation(activation)
+        self.conv1, self.bn1 = _conv(channels, width, 3, stride), nn.BatchNorm2d(width)
+        self.conv2, self.bn2 = _conv(width, width, 3), _last_norm(width)
+        self.act1, self.act2 = (nn.make_activation(activation) for _ in range(2))
         self.drop_path, self.downsample = nn.DropPath(), _shortcut(channels, width, stride)
 
     def forward(self, x: nn.Value) -> Any:
@@ -34,17 +31,10 @@ class Bottleneck(nn.Module):
 
     def __init__(self, channels: int, width: int, stride: int, activation: Activation) -> None:
         outputs = self.expansion * width
-        self.conv1, self.bn1, self.act1 = (
-            _conv(channels, width, 1),
-            nn.BatchNorm2d(width),
-            nn.make_activation(activation),
-        )
-        self.conv2, self.bn2, self.act2 = (
-            _conv(width, width, 3, stride),
-            nn.BatchNorm2d(width),
-            nn.make_activation(activation),
-        )
-        self.conv3, self.bn3, self.act3 = _conv(width, outputs, 1), _last_norm(outputs), nn.make_activation(activation)
+        self.conv1, self.bn1 = _conv(channels, width, 1), nn.BatchNorm2d(width)
+        self.conv2, self.bn2 = _conv(width, width, 3, stride), nn.BatchNorm2d(width)
+        self.conv3, self.bn3 = _conv(width, outputs, 1), _last_norm(outputs)
+        self.act1, self.act2, self.act3 = (nn.make_activation(activation) for _ in range(3))
         self.drop_path, self.downsample = nn.DropPath(), _shortcut(channels, outputs, stride)
 
     def forward(self, x: nn.Value) -> Any:

@@ -25,6 +25,15 @@ class _Container(Module):
             hint = "; unpack it with *" if isinstance(module, list | tuple) else ""
             raise InputError(f"needs modules, but gets a {type(module).__name__}{hint}")
         super().add_module(name, module)
+        self._keep(name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """As in PyTorch, a module that is assigned to a new attribute becomes the last member."""
+        super().__setattr__(name, value)
+        if isinstance(value, Module):
+            self._keep(name)
+
+    def _keep(self, name: str) -> None:
         if name not in self._names:
             self._names.append(name)
 
