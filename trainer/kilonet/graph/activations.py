@@ -62,13 +62,10 @@ LINEAR = Activation(X)
 @lru_cache(maxsize=1024)
 def split_activation(expression: Expression) -> tuple[Activation, Expression]:
     """Writes an expression as activation(inner), with as much as possible in the activation, which may be LINEAR."""
-    unused = variable(max(expression.inputs, default=0) + 1)
-    for inner in expression.parts():
-        outer = expression.replacing({inner: unused})
-        if inner.inputs and outer.inputs == unused.inputs and not outer.is_random:
-            activation = Activation(outer.replacing({unused: X}))
-            if activation.function(0).value == 0 and math.isfinite(activation.slope(0).value or 0):
-                return activation, inner
+    for outer, inner in expression.decompositions():
+        activation = Activation(outer)
+        if not outer.is_random and outer(0).value == 0 and math.isfinite(activation.slope(0).value or 0):
+            return activation, inner
     return LINEAR, expression
 
 

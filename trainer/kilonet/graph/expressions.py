@@ -5,7 +5,7 @@ ONNX export generate their code from it with `fold`.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar, Union
@@ -51,6 +51,19 @@ class Expression:
         for step in self.steps:
             found.append(_rebuilt(step, [found[index] for index in step.operands]))
         return found
+
+    def operands(self) -> list["Expression"]:
+        """The expressions to which the last step applies its primitive."""
+        parts = self.parts()
+        return [parts[index] for index in self.steps[-1].operands]
+
+    def decompositions(self) -> Iterator[tuple["Expression", "Expression"]]:
+        """Each way to write it as outer(inner), where outer has one input. The smallest inner comes first."""
+        unused = variable(max(self.inputs, default=0) + 1)
+        for inner in self.parts():
+            outer = self.replacing({inner: unused})
+            if inner.inputs and outer.inputs == unused.inputs:
+                yield outer.replacing({unused: variable(0)}), inner
 
     @property
     def inputs(self) -> list[int]:

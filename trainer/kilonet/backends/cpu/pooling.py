@@ -15,14 +15,6 @@ from kilonet.graph.ops import Window
 from kilonet.graph.tensor import HostArray, Tensor
 
 
-def _bounds(window: Window, inputs: int, outputs: int) -> HostArray:
-    """For each output along one axis: its first input, the one past its last, and what its average divides by."""
-    starts = np.arange(outputs) * window.step
-    first, end = np.stack([starts, starts + window.span]) // window.divisor - window.pad
-    counts = np.minimum(end, inputs + window.counted_pad) - np.maximum(first, -window.counted_pad)
-    return np.column_stack([np.maximum(first, 0), np.minimum(end, inputs), counts])
-
-
 @bind.register
 def _max_forward(op: ops.MaxPool, binder: Binder) -> list[Call]:
     x, y, argmax = map(binder.array, (op.x, op.y, op.argmax))
@@ -61,13 +53,13 @@ def _max_backward(op: ops.MaxPoolBackward, binder: Binder) -> list[Call]:
 
 @bind.register
 def _average_forward(op: ops.AvgPool, binder: Binder) -> list[Call]:
-    bounds = map(_bounds, (op.rows, op.columns), op.x.shape[1:3], op.y.shape[1:3])
+    bounds = map(Window.bounds, (op.rows, op.columns), op.x.shape[1:3], op.y.shape[1:3])
     return [binder.by_rows(_average, [binder.array(op.x), binder.array(op.y)], *bounds, False)]
 
 
 @bind.register
 def _average_backward(op: ops.AvgPoolBackward, binder: Binder) -> list[Call]:
-    bounds = map(_bounds, (op.rows, op.columns), op.dx.shape[1:3], op.dy.shape[1:3])
+    bounds = map(Window.bounds, (op.rows, op.columns), op.dx.shape[1:3], op.dy.shape[1:3])
     return [binder.by_rows(_average, [binder.array(op.dx), binder.array(op.dy)], *bounds, True)]
 
 

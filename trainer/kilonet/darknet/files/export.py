@@ -55,10 +55,9 @@ def _check_same_function(snapshot: Snapshot) -> None:
     network, problem = snapshot.network, None
     # Only a .weights file brings a count of images. Such weights go back to Darknet as they were.
     came_from_darknet = snapshot.images_counted is not None
-    normalizes = any(isinstance(function, LocalResponseFunction) for function in network.definition.functions())
     if network.preprocessing.flip:
         problem = "Darknet does not average the mirror in, as val_flip does"
-    elif normalizes and not came_from_darknet:
+    elif network.definition.indexed(LocalResponseFunction) and not came_from_darknet:
         problem = "Darknet's [normalization] leaves a channel out of its sums"
     if problem:
         raise InputError(f"{network.source}: {problem}, so its outputs would differ; export it as .onnx")

@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from kilonet.graph.activations import X
-from kilonet.graph.expressions import Expression, variable
+from kilonet.graph.expressions import Expression
 from kilonet.layers.activations import ACTIVATIONS
 
 _NAMES = {expression: name for name, expression in ACTIVATIONS.items() if expression != X}
@@ -32,7 +32,7 @@ def outermost(expression: Expression) -> Activated | WeightedSum | Product | Non
     """The last thing that an expression does to its operands, or None if Darknet has no layer for that."""
     if activated := _activated(expression):
         return activated
-    primitive, operands = expression.steps[-1].primitive, _operands(expression)
+    primitive, operands = expression.steps[-1].primitive, expression.operands()
     if not all(operand.inputs for operand in operands):
         return None
     if primitive in ("add", "subtract"):
@@ -43,22 +43,15 @@ def outermost(expression: Expression) -> Activated | WeightedSum | Product | Non
 
 def _activated(expression: Expression) -> Activated | None:
     """Tries the smallest operand first, so that tanh(0.5 * x) is `loggy` of x and not `tanh` of a product."""
-    unused = variable(max(expression.inputs, default=0) + 1)
-    for operand in expression.parts():
-        outer = expression.replacing({operand: unused})
-        if operand.inputs and outer.inputs == unused.inputs and (name := _NAMES.get(outer.replacing({unused: X}))):
+    for outer, operand in expression.decompositions():
+        if name := _NAMES.get(outer):
             return Activated(name, operand)
     return None
 
 
-def _operands(expression: Expression) -> list[Expression]:
-    parts = expression.parts()
-    return [parts[index] for index in expression.steps[-1].operands]
-
-
 def _without_coefficient(term: Expression) -> tuple[float, Expression]:
     if term.steps[-1].primitive == "multiply" and not _activated(term):
-        first, second = _operands(term)
+        first, second = term.operands()
         for coefficient, rest in ((first.value, second), (second.value, first)):
             if coefficient is not None:
                 return coefficient, rest

@@ -44,6 +44,13 @@ class Window(NamedTuple):
     def adaptive(inputs: int, outputs: int) -> "Window":
         return Window(inputs, inputs + outputs - 1, outputs, 0, 0)
 
+    def bounds(self, inputs: int, outputs: int) -> HostArray:
+        """A row for each output: its first input, the one past its last, and what its average divides by."""
+        starts = np.arange(outputs) * self.step
+        first, end = np.stack([starts, starts + self.span]) // self.divisor - self.pad
+        counts = np.minimum(end, inputs + self.counted_pad) - np.maximum(first, -self.counted_pad)
+        return np.column_stack([np.maximum(first, 0), np.minimum(end, inputs), counts])
+
 
 @dataclass(frozen=True, eq=False)
 class MaxPool(Op):
@@ -262,9 +269,7 @@ def _average_to_onnx(op: AvgPool, node: OnnxBuilder) -> None:
 
 def averaging_matrix(window: Window, inputs: int, outputs: int) -> HostArray:
     """The (outputs, inputs) matrix that averages each window along one axis."""
-    starts, positions = np.arange(outputs)[:, None] * window.step, np.arange(inputs)
-    first, end = starts // window.divisor - window.pad, (starts + window.span) // window.divisor - window.pad
-    counts = np.minimum(end, inputs + window.counted_pad) - np.maximum(first, -window.counted_pad)
+    (first, end, counts), positions = np.hsplit(window.bounds(inputs, outputs), 3), np.arange(inputs)
     return np.asarray(((positions >= first) & (positions < end)) / counts)
 
 

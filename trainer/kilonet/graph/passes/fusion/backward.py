@@ -56,7 +56,7 @@ def _as_activation_gradient(op: ops.Pointwise, dy: Tensor) -> ops.ActivationGrad
     is_alike = all((x.shape, x.dtype, x.space) == (dy.shape, dy.dtype, dy.space) for x in tensors)
     if last.primitive != "multiply" or len(op.operands) != 2 or op.operands[0] is not dy or op.keys or not is_alike:
         return None
-    first, factor = (op.expression.parts()[index] for index in last.operands)
+    first, factor = op.expression.operands()
     if first != X or factor.inputs != [1] or not math.isfinite(factor(0, 0).value or 0):
         return None
     return ops.ActivationGradient(factor(X, X), op.operands[1])
