@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from kilonet.graph.ops import Conv, ConvBackwardInput, ConvBackwardWeights, ConvShape, Op
+from kilonet.graph.ops import Attention, AttentionBackward, Conv, ConvBackwardInput, ConvBackwardWeights, ConvShape, Op
 
 
 class ConvGeometry(NamedTuple):
@@ -73,7 +73,7 @@ class ConvGeometry(NamedTuple):
 
 
 def gemm_flops(op: Op) -> int:
-    """The FLOPs of an op's GEMM: two for each multiply-add, without padding. Ops other than convolutions have none."""
+    """The FLOPs of an op's GEMMs: two for each multiply-add, without padding or what attention computes again."""
     match op:
         case (
             Conv(y=y, weight=weight)
@@ -81,4 +81,8 @@ def gemm_flops(op: Op) -> int:
             | ConvBackwardWeights(dy=y, dweight=weight)
         ):
             return 2 * y.pixels * math.prod(weight.shape)
+        case Attention():
+            return 2 * op.product_flops
+        case AttentionBackward():
+            return 4 * op.product_flops
     return 0

@@ -72,6 +72,10 @@ class Fusion(Section):
     prologues: bool = True
     statistics: bool = True
     stem: bool = True
+    tokens: bool = True
+    residuals: bool = True
+    epilogues: bool = True
+    biases: bool = True
 
     @model_validator(mode="before")
     @classmethod

@@ -53,6 +53,10 @@ _OWNERS_IN_RECIPE_1: dict[str, dict[tuple[str, ...], tuple[str, ...]]] = {
         ("min_crop", "max_crop", "angle", "aspect", "hue", "saturation", "exposure"): ("darknet",),
     },
 }
+_FUSIONS_IN_RECIPE_3 = (
+    *("activations", "masks", "backward_sums", "pooling"),
+    *("shortcuts", "prologues", "statistics", "stem"),
+)
 
 
 def _recipe_1_to_2(old: Stored) -> Stored:
@@ -77,6 +81,13 @@ def _recipe_1_to_2(old: Stored) -> Stored:
 
 def _recipe_2_to_3(old: Stored) -> Stored:
     return old | {"decoding": "unscaled"}
+
+
+def _recipe_3_to_4(old: Stored) -> Stored:
+    fusion = old.get("fusion", True)
+    if isinstance(fusion, bool):
+        fusion = dict.fromkeys(_FUSIONS_IN_RECIPE_3, fusion)
+    return old | {"fusion": dict.fromkeys(("tokens", "residuals", "epilogues", "biases"), False) | fusion}
 
 
 def _checkpoint_1_to_2(old: Stored) -> Stored:
@@ -127,7 +138,7 @@ def _pack_1_to_2(old: Stored) -> Stored:
 
 
 _PACK_STEPS = (_pack_1_to_2,)
-_RECIPE_STEPS = _recipe_1_to_2, _recipe_2_to_3
+_RECIPE_STEPS = _recipe_1_to_2, _recipe_2_to_3, _recipe_3_to_4
 _CHECKPOINT_STEPS = _checkpoint_1_to_2, _checkpoint_2_to_3, _checkpoint_3_to_4, _checkpoint_4_to_5, _checkpoint_5_to_6
 _RUN_STEPS = _run_1_to_2, _run_2_to_3, _run_3_to_4, _run_4_to_5
 

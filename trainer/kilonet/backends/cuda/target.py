@@ -16,7 +16,7 @@ from kilonet.graph.tensor import MemorySpace, Storage, bfloat16
 def cuda_target(precision: Precision) -> Target:
     operand = np.float32 if precision == "fp32" else bfloat16()
     storage = Storage(np.dtype(operand), np.dtype(np.float32), channel_multiple=8)
-    return Target(storage, ALL_FUSIONS, partial(_costs, storage))
+    return Target(storage, ALL_FUSIONS - {"residuals", "epilogues", "biases"}, partial(_costs, storage))
 
 
 def _costs(storage: Storage, op: Op) -> list[Cost]:

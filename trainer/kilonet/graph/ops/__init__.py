@@ -7,6 +7,7 @@ input. `x`, `y` are an op's input and output going forward, and `dx`, `dy` the l
 The ops that the passes and the runtime name are listed here. A new family need not be.
 """
 
+from kilonet.graph.ops.attention import Attention, AttentionBackward
 from kilonet.graph.ops.base import GRADIENT_SCALE, STATISTIC_SCALE, AccumulatingOp, Op, accumulator_unit
 from kilonet.graph.ops.batch_norm import (
     BatchMoments,
@@ -18,6 +19,7 @@ from kilonet.graph.ops.batch_norm import (
 )
 from kilonet.graph.ops.convolution import Conv, ConvBackwardInput, ConvBackwardWeights, ConvShape
 from kilonet.graph.ops.input import FoldWeights, Mixup, MixupParams, NormalizeImages, apply_mixup
+from kilonet.graph.ops.layer_norm import LayerNorm, LayerNormBackward
 from kilonet.graph.ops.layout import CopySlice, Crop, Flatten, Region, Span
 from kilonet.graph.ops.local_response import LocalResponse, LocalResponseBackward, ResponseNorm
 from kilonet.graph.ops.loss import (
@@ -30,7 +32,7 @@ from kilonet.graph.ops.loss import (
     SquaredError,
     rank_labels,
 )
-from kilonet.graph.ops.parts import NO_ACTIVATION, ActivationGradient, Normalization
+from kilonet.graph.ops.parts import NO_ACTIVATION, ActivationGradient, Epilogue, Normalization
 from kilonet.graph.ops.pointwise import Pointwise, PointwiseSum
 from kilonet.graph.ops.pooling import (
     AvgPool,
@@ -67,6 +69,8 @@ __all__ = [
     "AccumulatingOp",
     "ActivationGradient",
     "AdamDirection",
+    "Attention",
+    "AttentionBackward",
     "AvgPool",
     "AvgPoolBackward",
     "BatchMoments",
@@ -84,9 +88,12 @@ __all__ = [
     "Convert",
     "CopySlice",
     "Crop",
+    "Epilogue",
     "Flatten",
     "FoldWeights",
     "LabelRank",
+    "LayerNorm",
+    "LayerNormBackward",
     "LocalResponse",
     "LocalResponseBackward",
     "Loss",

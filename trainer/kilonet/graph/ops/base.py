@@ -1,10 +1,10 @@
 """The base classes of ops, and the registry of their backward rules."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from functools import singledispatch
-from typing import ClassVar, Protocol
+from typing import ClassVar, Protocol, Self
 
 from kilonet.graph.expressions import Expression
 from kilonet.graph.tensor import DType, Tensor
@@ -39,12 +39,23 @@ class Op:
         return found
 
     def outputs(self) -> list[Tensor]:
-        written = [tensor for role in self.writes if (tensor := getattr(self, role)) is not None]
+        values = [getattr(self, role) for role in self.writes]
+        written = [tensor for value in values for tensor in (value if type(value) is tuple else [value]) if tensor]
         return list(dict.fromkeys(written + [tensor for part in self.parts().values() for tensor in part.outputs()]))
 
     def inputs(self) -> list[Tensor]:
         outputs = self.outputs()
         return [tensor for tensor in self.tensors().values() if tensor not in outputs]
+
+    def with_tensors(self, replacements: Mapping[Tensor, Tensor]) -> Self:
+        """The op with other tensors in place of those. It must have no parts."""
+        changes: dict[str, object] = {}
+        for role, value in self._fields().items():
+            if isinstance(value, Tensor) and value in replacements:
+                changes[role] = replacements[value]
+            elif type(value) is tuple and not replacements.keys().isdisjoint(value):
+                changes[role] = tuple(replacements.get(item, item) for item in value)
+        return replace(self, **changes) if changes else self
 
     def _fields(self) -> dict[str, object]:
         return {field.name: getattr(self, field.name) for field in fields(self)}

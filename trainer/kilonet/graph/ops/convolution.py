@@ -15,7 +15,7 @@ from kilonet.graph.onnx import OnnxBuilder, to_onnx
 from kilonet.graph.ops.base import AccumulatingOp, Op, Tape, backward
 from kilonet.graph.ops.batch_norm import BatchMoments, BatchNormBackwardSums
 from kilonet.graph.ops.layout import CopySlice, Region, Span
-from kilonet.graph.ops.parts import NO_ACTIVATION, ActivationGradient, Normalization
+from kilonet.graph.ops.parts import NO_ACTIVATION, ActivationGradient, Epilogue, Normalization
 from kilonet.graph.ops.pointwise import activation_backward
 from kilonet.graph.ops.pooling import Blur, Padding, window_count
 from kilonet.graph.tensor import DType, Tensor
@@ -57,6 +57,7 @@ class Conv(Op):
     pre_activation: Tensor | None = None
     prologue: Normalization | None = None
     statistics: BatchMoments | None = None  # of y
+    epilogue: Epilogue | None = None  # after the activation, and never with `statistics`
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,22 +79,24 @@ class ConvBackwardInput(Op):
     activation_gradient: ActivationGradient = NO_ACTIVATION
     sums: BatchNormBackwardSums | None = None
     shortcut_sums: BatchNormBackwardSums | None = None
+    epilogue: Epilogue | None = None  # after the addend, and never with an `activation_gradient` or `sums`
 
 
 @dataclass(frozen=True, eq=False)
 class ConvBackwardWeights(AccumulatingOp):
-    """dweight += the convolution's weight gradient.
+    """dweight += the convolution's weight gradient, and dbias += dy summed over the pixels.
 
     With a space-to-depth `fold`, x and `shape` are the folded convolution's, while dweight has the original layout.
     """
 
-    writes = ("dweight", "overflow")
+    writes = ("dweight", "dbias", "overflow")
     x: Tensor
     dy: Tensor
     dweight: Tensor
     shape: ConvShape
     prologue: Normalization | None = None
     fold: int = 1
+    dbias: Tensor | None = None
 
 
 class WeightedFunction(Function):

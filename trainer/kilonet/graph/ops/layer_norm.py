@@ -10,18 +10,25 @@ from kilonet.graph.function import Function
 from kilonet.graph.graph import Graph, ParameterSpec
 from kilonet.graph.onnx import OnnxBuilder, to_onnx
 from kilonet.graph.ops.base import AccumulatingOp, Op, Tape, backward
+from kilonet.graph.ops.parts import Epilogue
+from kilonet.graph.ops.pointwise import Pointwise
 from kilonet.graph.tensor import Tensor
 
 
 @dataclass(frozen=True, eq=False)
 class LayerNorm(Op):
-    """y = xhat * scale + bias, where xhat = (x - mean) / sqrt(variance + epsilon) over each pixel's channels."""
+    """y = xhat * scale + bias, where xhat = (x - mean) / sqrt(variance + epsilon) over each pixel's channels.
+
+    x may be float32. With a `residual`, the op first computes that, whose output is x. Its operands broadcast as an
+    `Epilogue`'s do.
+    """
 
     x: Tensor
     scale: Tensor | None
     bias: Tensor | None
     y: Tensor
     epsilon: float
+    residual: Pointwise | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +47,7 @@ class LayerNormBackward(AccumulatingOp):
     dscale: Tensor | None
     dbias: Tensor | None
     epsilon: float
+    epilogue: Epilogue | None = None  # on dx
 
 
 class LayerNormFunction(Function):

@@ -36,3 +36,18 @@ class ActivationGradient(Op):
 
 
 NO_ACTIVATION = ActivationGradient(constant(1))
+
+
+@dataclass(frozen=True, eq=False)
+class Epilogue(Op):
+    """Pointwise ops on an op's result v, which is then never stored as it is. They are not random.
+
+    Each expression takes v and then the operands, which broadcast, though never along only one of the two sides. The
+    first gives what the op stores in place of v, and the others give the `copies`, which have its shape. Each of
+    those tensors may be an operand or float32. v is first rounded to an operand if the op is a convolution.
+    """
+
+    writes = ("copies",)
+    expressions: tuple[Expression, ...]
+    operands: tuple[Tensor, ...]
+    copies: tuple[Tensor, ...] = ()

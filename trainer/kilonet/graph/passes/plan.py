@@ -8,9 +8,11 @@ from kilonet.graph.graph import Graph
 from kilonet.graph.ops import Op
 from kilonet.graph.passes.backward import with_backward
 from kilonet.graph.passes.fixed_point import with_fixed_point
-from kilonet.graph.passes.fusion import ACTIVATIONS, LATE_PASSES
+from kilonet.graph.passes.fusion import ACTIVATIONS, LATE_PASSES, TOKENS
 from kilonet.graph.passes.fusion.pointwise import drop_unread_pre_activations, fuse_pointwise
 from kilonet.graph.passes.fusion.sequence import OpSequence
+from kilonet.graph.passes.fusion.tokens import take_tokens_early
+from kilonet.graph.passes.residual_stream import with_float32_stream
 from kilonet.graph.tensor import MemorySpace, Storage, Tensor, ceil_div, round_up
 
 ALIGNMENT_BYTES = 256
@@ -36,7 +38,7 @@ def make_plan(
 
     `batch` is the number of images that the gradients are averaged over. `exact` accumulates them in fixed point.
     """
-    sequence = _fused_ops(graph, batch, fusions, exact)
+    sequence = _fused_ops(graph, storage, batch, fusions, exact)
     ops = sequence.ops()
     last_use = {tensor: index for index, op in enumerate(ops) for tensor in op.tensors().values()}
     kept = {*graph.inputs, *graph.outputs}
@@ -56,8 +58,14 @@ def make_plan(
     return Plan(graph, storage, ops, list(map(sequence.origin, ops)), live_bytes, offsets, arena.size)
 
 
-def _fused_ops(graph: Graph, batch: int, fusions: Set[str], exact: bool) -> OpSequence:
-    traced = fuse_pointwise(graph.ops) if ACTIVATIONS in fusions else {op: op for op in graph.ops}
+def _fused_ops(graph: Graph, storage: Storage, batch: int, fusions: Set[str], exact: bool) -> OpSequence:
+    traced = {op: op for op in graph.ops}
+    if TOKENS in fusions:
+        traced = take_tokens_early(traced)
+    if ACTIVATIONS in fusions:
+        traced = {fused: traced[op] for fused, op in fuse_pointwise(list(traced)).items()}
+    if storage.operand != storage.floating:
+        traced = with_float32_stream(traced)
     forward_of = {op: op for op in traced}
     if graph.training:
         forward_of = with_backward(list(traced), batch, graph.trainable)

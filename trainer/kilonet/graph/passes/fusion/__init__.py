@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from kilonet.graph.passes.fusion import backward, forward, stem
+from kilonet.graph.passes.fusion import backward, epilogues, forward, stem
 from kilonet.graph.passes.fusion.sequence import OpSequence
 
-# This one runs before the backward ops are derived, and the others after.
-ACTIVATIONS = "activations"
+# These run before the backward ops are derived, and the others after.
+TOKENS, ACTIVATIONS = "tokens", "activations"
 
 # In order. A batch norm can become a prologue only once no mask is read from its output.
 LATE_PASSES: dict[str, Callable[[OpSequence], None]] = {
@@ -17,6 +17,9 @@ LATE_PASSES: dict[str, Callable[[OpSequence], None]] = {
     "prologues": forward.fuse_norm_prologues,
     "statistics": forward.fuse_statistics,
     "stem": stem.space_to_depth,
+    "residuals": epilogues.fuse_residuals,
+    "epilogues": epilogues.fuse_epilogues,
+    "biases": epilogues.fuse_bias_gradients,
 }
 
-ALL_FUSIONS = frozenset({ACTIVATIONS, *LATE_PASSES})
+ALL_FUSIONS = frozenset({TOKENS, ACTIVATIONS, *LATE_PASSES})
