@@ -16,6 +16,7 @@ import numpy as np
 from numba.core.compiler import CompileResult
 from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
+from numba.extending import intrinsic
 
 from kilonet.backends.base import Call
 from kilonet.backends.cpu import loop_cache
@@ -54,6 +55,12 @@ def strided_call(loop: Callable[..., None], *arguments: object, constants: int =
         (given.dtype, given.ndim) if isinstance(given, np.ndarray) else type(given) for given in arguments[constants:]
     )
     return partial(_entry_point(loop, arguments[:constants], kinds), *arguments)
+
+
+@intrinsic
+def contiguous(_: Any, array: Any) -> Any:
+    """In a compiled loop, asserts without a check that an array is contiguous. Only then do loops over it vectorise."""
+    return array.copy(layout="C")(array), lambda context, builder, signature, arguments: arguments[0]
 
 
 @cache
