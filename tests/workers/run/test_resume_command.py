@@ -42,6 +42,12 @@ def test_a_branch_keeps_every_other_setting_and_says_what_the_learning_rate_will
     assert "finished" in success("resume", finished_run, "--out", run, "epochs=6", *ON_CPU)
 
 
+@pytest.mark.parametrize(("keys", "bits"), [((), 40), (("loss=bce",), 46), (("loss=bce", "gradient_bits=50"), 50)])
+def test_a_run_stores_its_gradient_bits_and_a_branch_with_another_loss_chooses_anew(finished_run, run, keys, bits):
+    success("resume", finished_run, "--out", run, "epochs=4", *keys, *ON_CPU)
+    assert yaml.safe_load((run / "config.yaml").read_text())["gradient_bits"] == bits
+
+
 def test_a_run_that_cannot_be_resumed_is_refused(halfway, data, tmp_path):
     assert "not a run directory" in refusal("resume", data)
     (info := halfway / "run.json").write_text(info.read_text().replace(str(data), "/moved"))

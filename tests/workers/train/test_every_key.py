@@ -67,6 +67,7 @@ SETTINGS = {
     "freeze_statistics": ["true", "--init", "weights.safetensors"],
     "statistics_momentum": [0.5],
     "reduce": ["bf16"],
+    "gradient_bits": [16],
     "log_every": [1],
     "validate_every": [2],
     "checkpoint_every": [1],

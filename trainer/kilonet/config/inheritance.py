@@ -71,6 +71,13 @@ class InheritedKeys:
             if (base := self._value_as_of(precedence, "batch")) != recipe.batch:
                 yield "optimizer.base_batch", base
 
+    def chosen_anew(self, recipe: Recipe) -> Iterator[tuple[str, Any]]:
+        """Unsets a stored run's `gradient_bits` for a branch that changes the keys that it was chosen from."""
+        if self._is_set_by(key := "gradient_bits", Author.RUN):
+            before = tuple(self._value_intended_with(key, other) for other in ("loss", "optimizer.name"))
+            if before != (recipe.loss, recipe.optimizer.name):
+                yield key, None
+
     def _is_set_by(self, key: str, *authors: Author) -> bool:
         setting = self._settings.get(key)
         return setting is not None and setting.value is not None and setting.source.author in authors

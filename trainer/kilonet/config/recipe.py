@@ -33,7 +33,7 @@ from kilonet.images.preprocessing import (
     Preprocessing,
 )
 from kilonet.images.transforms import TrainingCrop
-from kilonet.network.network import Reference
+from kilonet.network.network import Network, Reference
 from kilonet.optim import schedules
 from kilonet.optim.optimizers import SGD, AnyOptimizer
 from kilonet.optim.update import AVERAGE, UpdateOps
@@ -41,6 +41,8 @@ from kilonet.optim.update import AVERAGE, UpdateOps
 MAX_IMAGE_SIZE = 4096
 DEFAULT_MICRO_BATCH = 32
 VALIDATION_CROP_FRACTION = 0.875
+# Binary places of a gradient in fixed point. The finer still leaves float16's range, which mixed precision trains in.
+_COARSE_GRADIENT_BITS, _FINE_GRADIENT_BITS = 40, 46
 
 Precision = Literal["auto", "bf16", "fp32"]
 ImageSize = Annotated[Count, Field(le=MAX_IMAGE_SIZE)]
@@ -133,6 +135,7 @@ class Recipe(Section):
     augment: AnyAugment = Field(ResizedCrop(), discriminator="name")
     precision: Precision = "auto"
     reduce: Literal["exact", "fp32", "bf16"] = "exact"
+    gradient_bits: Annotated[Integer, Field(ge=16, le=60)] | None = None
     fusion: Fusion = Fusion()
     max_bad_share: Fraction = 0.01
     log_every: Count = 20
@@ -182,6 +185,8 @@ class Recipe(Section):
             yield InactiveKey("epochs", ("max_batches",), "max_batches=none")
         if self.loss != "bce":
             yield InactiveKey("bce_threshold", ("loss",), "loss=bce")
+        if self.reduce != "exact":
+            yield InactiveKey("gradient_bits", ("reduce",), "reduce=exact")
         if self.freeze_statistics:
             yield InactiveKey("statistics_momentum", ("freeze_statistics",), "freeze_statistics=false")
         if self.channels != 3:
@@ -241,12 +246,29 @@ class Recipe(Section):
         """The kinds of training state that each parameter has: the optimiser's moments, and the EMA if any."""
         return (*self.optimizer.state_kinds, AVERAGE) if self.ema_decay else self.optimizer.state_kinds
 
-    def update_ops(self, layout: FlatLayout) -> UpdateOps:
-        """Builds the ops of one optimiser step over flat buffers with that layout."""
+    def with_gradient_bits(self, classes: int) -> Self:
+        """The recipe with `gradient_bits` filled in, as a run stores it."""
+        return self.model_copy(update={"gradient_bits": self._gradient_bits(classes)})
+
+    def gradient_scale(self, classes: int) -> float:
+        """What a gradient is multiplied by to become fixed point."""
+        return 2.0 ** self._gradient_bits(classes)
+
+    def _gradient_bits(self, classes: int) -> int:
+        if self.gradient_bits:
+            return self.gradient_bits
+        if self.loss == "bce":
+            # A mean over the classes: the norm of an image's gradient in the logits is below 1 / sqrt(classes).
+            return _FINE_GRADIENT_BITS + int(math.log2(classes) / 2)
+        return _FINE_GRADIENT_BITS if self.optimizer.is_adaptive else _COARSE_GRADIENT_BITS
+
+    def update_ops(self, layout: FlatLayout, network: Network) -> UpdateOps:
+        """Builds the ops of one optimiser step over the network's flat buffers, which have that layout."""
         update = UpdateOps(
             layout,
             self.state_kinds,
             exact=self.reduce == "exact",
+            gradient_scale=self.gradient_scale(network.classes),
             decay_all=self.optimizer.decay_all,
             statistics_momentum=self.momentum_of_statistics,
             ema_decay=self.ema_decay,

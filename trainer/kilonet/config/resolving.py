@@ -37,6 +37,7 @@ class Resolution:
         recipe = self._checked(values)
         values.update(inherited.scaled_to_length(recipe, steps_per_epoch))
         values.update(inherited.scaled_to_batch(recipe))
+        values.update(inherited.chosen_anew(recipe))
         self.recipe = self._checked(values)
 
     def is_users(self, key: str) -> bool:

@@ -87,7 +87,8 @@ def _recipe_3_to_4(old: Stored) -> Stored:
     fusion = old.get("fusion", True)
     if isinstance(fusion, bool):
         fusion = dict.fromkeys(_FUSIONS_IN_RECIPE_3, fusion)
-    return old | {"fusion": dict.fromkeys(("tokens", "residuals", "epilogues", "biases"), False) | fusion}
+    new = old | {"fusion": dict.fromkeys(("tokens", "residuals", "epilogues", "biases"), False) | fusion}
+    return {"gradient_bits": 40} | new if old.get("reduce", "exact") == "exact" else new
 
 
 def _checkpoint_1_to_2(old: Stored) -> Stored:

@@ -14,6 +14,8 @@ class Optimizer(Section):
     """
 
     state_kinds: ClassVar[tuple[str, ...]]
+    # Whether it divides by the gradient's size, so that a tiny gradient can make a full step.
+    is_adaptive: ClassVar[bool] = True
 
     name: str
     lr: NonNegative = 0.1
@@ -44,6 +46,7 @@ class SGD(Optimizer):
     """SGD with momentum and L2 weight decay, as torch.optim.SGD."""
 
     state_kinds: ClassVar = (MOMENTUM,)
+    is_adaptive: ClassVar[bool] = False
 
     name: Literal["sgd"] = "sgd"
     momentum: Fraction = 0.9
@@ -60,6 +63,8 @@ class SGD(Optimizer):
 
 class LARS(SGD):
     """SGD with a trust ratio for each tensor. As in timm, only tensors with weight decay get one."""
+
+    is_adaptive: ClassVar[bool] = True
 
     name: Literal["lars"] = "lars"  # type: ignore[assignment]
     trust: Positive = 0.001

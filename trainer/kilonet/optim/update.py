@@ -32,6 +32,7 @@ class UpdateOps:
         state_kinds: Sequence[str],
         *,
         exact: bool,
+        gradient_scale: float,
         decay_all: bool,
         statistics_momentum: float,
         ema_decay: float,
@@ -65,6 +66,7 @@ class UpdateOps:
             weight_decay=0.0,
             statistics_momentum=statistics_momentum,
             lr_scales=self._table("lr_scales", lr_scales, DType.FLOAT) if (lr_scales != 1).any() else None,
+            fixed_scale=gradient_scale,
         )
 
     @cached_property
@@ -110,7 +112,7 @@ class UpdateOps:
         moments = update.weights, update.velocity, self.state[SQUARES], direction
         shared = update.gradients, update.roles, update.settings, update.counts
         self._ops_before_update.append(
-            ops.AdamDirection(*moments, *shared, update.clip, betas, epsilon, weight_decay, l2)
+            ops.AdamDirection(*moments, *shared, update.clip, betas, epsilon, weight_decay, l2, update.fixed_scale)
         )
 
     def add_lars_trust_ratio(self, coefficient: float, weight_decay: float, epsilon: float) -> None:
@@ -144,7 +146,7 @@ class UpdateOps:
         ends = np.where(self._layout.roles()[starts] == Role.STATISTIC, starts, ends)
         bounds = self._table("bounds", np.stack([starts, ends], axis=1).ravel(), DType.INDEX)
         by_chunk, by_tensor = (flat_buffer("squares", 2 * count) for count in (self._layout.size // CHUNK, tensors))
-        self._ops_before_update.append(ops.ChunkSquares(self.update.weights, x, by_chunk))
+        self._ops_before_update.append(ops.ChunkSquares(self.update.weights, x, by_chunk, self.update.fixed_scale))
         self._ops_before_update.append(ops.TensorSquares(by_chunk, bounds, by_tensor))
         return by_tensor
 

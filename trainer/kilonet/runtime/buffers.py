@@ -3,16 +3,16 @@
 from typing import Any
 
 from kilonet.backends.base import Backend
-from kilonet.config.recipe import Recipe
 from kilonet.graph.parameters import FlatLayout
 from kilonet.graph.tensor import DType, HostArray, MemorySpace, Tensor
+from kilonet.optim.update import UpdateOps
 
 
 class Buffers:
     """Allocates the flat weight, gradient and optimiser buffers of one replica, and finds tensors in them."""
 
-    def __init__(self, layout: FlatLayout, recipe: Recipe, backend: Backend[Any]) -> None:
-        self.layout, self.backend, self.optimizer = layout, backend, recipe.update_ops(layout)
+    def __init__(self, layout: FlatLayout, optimizer: UpdateOps, backend: Backend[Any]) -> None:
+        self.layout, self.backend, self.optimizer = layout, backend, optimizer
         self.record, self.update = self.optimizer.record, self.optimizer.update
         self._arrays: dict[Tensor, Any] = {}
         for buffer in self.optimizer.buffers:

@@ -58,7 +58,8 @@ def training_graph(network: Network, recipe: Recipe, shape: tuple[int, ...] | No
 def plan_of(graph: Graph, recipe: Recipe, target: Target, batch: int) -> Plan:
     """Plans a graph with the fusion passes that the recipe enables and the backend supports."""
     fusions = recipe.fusion.enabled & target.fusions
-    return make_plan(graph, target.storage, batch, fusions, exact=recipe.reduce == "exact")
+    exact, scale = recipe.reduce == "exact", recipe.gradient_scale(graph.classes)
+    return make_plan(graph, target.storage, batch, fusions, exact=exact, gradient_scale=scale)
 
 
 class StepCosts:
@@ -69,7 +70,7 @@ class StepCosts:
         self._network, self._recipe, self._target = network, recipe, target
         self.ranks = ranks or recipe.micro_batches
         self.layout = FlatLayout(network.parameters.values(), target.storage)
-        self._optimizer = recipe.update_ops(self.layout)
+        self._optimizer = recipe.update_ops(self.layout, network)
         self.plan = plan_of(training_graph(network, recipe), recipe, target, recipe.batch)
 
     @cached_property

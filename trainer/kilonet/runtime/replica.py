@@ -10,7 +10,7 @@ import numpy as np
 from kilonet.backends.base import Backend, Call, Reader, chain_calls
 from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError
-from kilonet.graph.ops import GRADIENT_SCALE, accumulator_unit, rank_labels
+from kilonet.graph.ops import accumulator_unit, rank_labels
 from kilonet.graph.parameters import OVERFLOW, FlatLayout, Role
 from kilonet.graph.passes.plan import Plan
 from kilonet.graph.tensor import HostArray, Tensor
@@ -56,7 +56,7 @@ class Replica:
         self.layout = FlatLayout(network.parameters.values(), backend.storage)
         if not self.layout.size:
             raise InputError(f"{network.source}: has no layer with weights")
-        self.buffers = buffers = Buffers(self.layout, recipe, backend)
+        self.buffers = buffers = Buffers(self.layout, recipe.update_ops(self.layout, network), backend)
         self._record, self._update = buffers.record, buffers.update
         self._programs: dict[tuple[object, ...], Program] = {}
         self._reduction = None
@@ -189,9 +189,8 @@ class Replica:
 
     def gradients(self) -> dict[str, HostArray]:
         """Returns the gradients accumulated since the last update, by name and in PyTorch's layouts."""
-        return self._parameters_of(
-            self.buffers.read(self._update.gradients) * accumulator_unit(self._update.gradients, GRADIENT_SCALE)
-        )
+        unit = accumulator_unit(self._update.gradients, self._update.fixed_scale)
+        return self._parameters_of(self.buffers.read(self._update.gradients) * unit)
 
     def load(self, weights: Mapping[str, HostArray], state: State | None = None) -> None:
         """Sets the weights and optimiser state.

@@ -176,7 +176,7 @@ class Resumption:
 
     def _notes(self, new: Snapshot) -> Iterator[str]:
         if self._requested:
-            requested = differences.result_keys(self._requested.recipe)
+            requested = differences.result_keys(self._requested.recipe.with_gradient_bits(new.network.classes))
             kept = differences.in_keys(differences.result_keys(new.recipe), requested)
             if listed := differences.joined([f"{key}: {value}" for key, value, _ in kept]):
                 yield f"keeping the run's {listed}"

@@ -146,7 +146,8 @@ def _describe_run(blueprint: Blueprint, data: DataSet, backend: Backend[Any] | N
         images = f"{len(data.train)} training images in {data.train.source}"
         raise InputError(f"batch: {blueprint.recipe.batch} is larger than the {images}")
     blueprint = with_source(blueprint, steps_per_epoch=steps_per_epoch)
-    recipe, network = blueprint.recipe, blueprint.network(len(data.class_names))
+    network = blueprint.network(len(data.class_names))
+    recipe = blueprint.recipe.with_gradient_bits(network.classes)
     network.check_trainable()
     for size in {recipe.size_in(0), recipe.image_size}:  # refuses shapes that do not fit, before any costly work
         training_graph(network, recipe, (recipe.micro_batch, *recipe.training_shape(size)))

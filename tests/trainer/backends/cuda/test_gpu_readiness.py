@@ -74,11 +74,11 @@ def all_launches(precision):
         recipe = Recipe(model="test", image_size=32, fusion=fusion, reduce="exact" if raw else "fp32")
         network = network_of(layers, 14, recipe.preprocessing)
         found += plan_of(network.trace(4, training=training, raw=raw), recipe, target, 4).ops
-        found += recipe.update_ops(FlatLayout(network.parameters.values(), target.storage)).ops
+        found += recipe.update_ops(FlatLayout(network.parameters.values(), target.storage), network).ops
     keys = {"optimizer": {"name": "lamb", "clip_norm": 1}, "augment": {"mixup": 1}, "ema_decay": 0.9, "loss": "bce"}
     recipe = Recipe(model="test", image_size=32, batch=4, **keys)
     network = network_of(RECIPE_LAYERS, 7, recipe.preprocessing)
-    optimizer = recipe.update_ops(FlatLayout(network.parameters.values(), target.storage))
+    optimizer = recipe.update_ops(FlatLayout(network.parameters.values(), target.storage), network)
     found += *plan_of(training_graph(network, recipe), recipe, target, 4).ops, *optimizer.ops, optimizer.swap
     wide, narrow = flat_buffer("wide", 64), flat_buffer("narrow", 64, DType.BF16)
     found += Convert(wide, narrow), Convert(narrow, wide)

@@ -6,7 +6,7 @@ from kilonet.backends.base import Call
 from kilonet.backends.cpu.binding import Binder, bind
 from kilonet.backends.cpu.compiling import compiled
 from kilonet.graph import ops
-from kilonet.graph.ops import GRADIENT_SCALE, accumulator_unit
+from kilonet.graph.ops import accumulator_unit
 from kilonet.graph.parameters import CHUNK
 from kilonet.graph.tensor import HostArray
 
@@ -15,7 +15,7 @@ from kilonet.graph.tensor import HostArray
 def _bind_chunks(op: ops.ChunkSquares, binder: Binder) -> list[Call]:
     weights, x = (binder.array(tensor)[: op.weights.shape[0]].reshape(-1, CHUNK) for tensor in (op.weights, op.x))
     arrays: list[HostArray | None] = [weights, x, binder.array(op.y).reshape(-1, 2)]
-    return [binder.by_rows(_chunk_squares, arrays, accumulator_unit(op.x, GRADIENT_SCALE))]
+    return [binder.by_rows(_chunk_squares, arrays, accumulator_unit(op.x, op.fixed_scale))]
 
 
 @bind.register

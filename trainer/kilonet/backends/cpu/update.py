@@ -10,7 +10,7 @@ from kilonet.backends.cpu.binding import Binder, bind
 from kilonet.backends.cpu.compiling import compiled, inlined
 from kilonet.backends.cpu.threads import partition_rows
 from kilonet.graph import ops
-from kilonet.graph.ops import GRADIENT_SCALE, STATISTIC_SCALE, accumulator_unit
+from kilonet.graph.ops import STATISTIC_SCALE, accumulator_unit
 from kilonet.graph.parameters import CHUNK, Role
 from kilonet.graph.tensor import HostArray, Tensor
 
@@ -62,7 +62,7 @@ def _or_ones(binder: Binder, tensor: Tensor | None, size: int = 1) -> HostArray:
 
 
 def _step_of(binder: Binder, op: ops.Update | ops.AdamDirection) -> _Step:
-    units = accumulator_unit(op.gradients, GRADIENT_SCALE), accumulator_unit(op.gradients, STATISTIC_SCALE)
+    units = accumulator_unit(op.gradients, op.fixed_scale), accumulator_unit(op.gradients, STATISTIC_SCALE)
     return _Step(binder.array(op.settings), binder.array(op.counts), _or_ones(binder, op.clip), *binder.scalars(units))
 
 

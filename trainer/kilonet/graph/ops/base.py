@@ -9,7 +9,8 @@ from typing import ClassVar, Protocol, Self
 from kilonet.graph.expressions import Expression
 from kilonet.graph.tensor import DType, Tensor
 
-# Gradients, and statistics and metrics, are multiplied by these to become fixed point.
+# Gradients, and statistics and metrics, are multiplied by these to become fixed point. A recipe may choose another
+# scale for gradients.
 GRADIENT_SCALE = 2.0**40
 STATISTIC_SCALE = 2.0**24
 
@@ -69,9 +70,16 @@ class AccumulatingOp(Op):
     not finite, or its magnitude reaches `limit`, it counts as zero and `overflow` is set to 1.
     """
 
-    fixed_scale: ClassVar[float] = GRADIENT_SCALE
+    fixed_scale: float = GRADIENT_SCALE
     overflow: Tensor | None = None
     limit: float = math.inf
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class StatisticsOp(AccumulatingOp):
+    """An op that accumulates statistics or metrics, which have the same scale in every run."""
+
+    fixed_scale: float = STATISTIC_SCALE
 
 
 def accumulator_unit(gradients: Tensor, fixed_scale: float) -> float:

@@ -13,7 +13,7 @@ from kilonet.graph.function import Function
 from kilonet.graph.graph import Graph, ParameterSpec
 from kilonet.graph.initializers import Constant, Fans
 from kilonet.graph.onnx import OnnxBuilder, to_onnx
-from kilonet.graph.ops.base import STATISTIC_SCALE, AccumulatingOp, Op, Tape, backward
+from kilonet.graph.ops.base import AccumulatingOp, Op, StatisticsOp, Tape, backward
 from kilonet.graph.ops.parts import NO_ACTIVATION, ActivationGradient, Normalization
 from kilonet.graph.ops.pointwise import Pointwise, activation_backward
 from kilonet.graph.ops.pooling import Unpooling
@@ -24,14 +24,13 @@ EPSILON = 1e-5
 
 
 @dataclass(frozen=True, eq=False)
-class BatchMoments(AccumulatingOp):
+class BatchMoments(StatisticsOp):
     """moments = (mean, 1 / sqrt(variance + epsilon)) of each channel of x.
 
     For the running statistics, it also accumulates the mean and the unbiased variance into the gradient buffer.
     """
 
     writes = ("moments", "mean_sum", "variance_sum", "overflow")
-    fixed_scale = STATISTIC_SCALE
     x: Tensor
     moments: Tensor
     mean_sum: Tensor

@@ -11,7 +11,7 @@ from kilonet.errors import InputError
 from kilonet.graph.function import Function
 from kilonet.graph.graph import Graph
 from kilonet.graph.onnx import OnnxBuilder, to_onnx
-from kilonet.graph.ops.base import STATISTIC_SCALE, AccumulatingOp, Op
+from kilonet.graph.ops.base import Op, StatisticsOp
 from kilonet.graph.ops.layout import FlattenFunction, describe_image
 from kilonet.graph.tensor import HostArray, Tensor
 
@@ -82,11 +82,10 @@ def rank_labels(scores: HostArray, labels: HostArray) -> HostArray:
 
 
 @dataclass(frozen=True, eq=False)
-class AccumulateMetrics(AccumulatingOp):
+class AccumulateMetrics(StatisticsOp):
     """totals += scale * (sum of losses, top-1 hits, top-5 hits)."""
 
     writes = ("totals", "overflow")
-    fixed_scale = STATISTIC_SCALE
     losses: Tensor
     label_ranks: Tensor
     totals: Tensor

@@ -1,13 +1,13 @@
 """The ops of an optimiser step. All work in place on the flat buffers, in chunks that each belong to one tensor.
 
 `counts` is written by `RecordTotals`: once an update has diverged, no op changes the weights or the optimiser's state.
-`settings` holds the fields of a `StepSettings`.
+`settings` holds the fields of a `StepSettings`. `fixed_scale` is the gradients' scale, if their buffer is fixed point.
 """
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kilonet.graph.ops.base import Op
+from kilonet.graph.ops.base import GRADIENT_SCALE, Op
 from kilonet.graph.tensor import DType, MemorySpace, Tensor
 
 
@@ -43,6 +43,7 @@ class ChunkSquares(Op):
     weights: Tensor
     x: Tensor
     y: Tensor
+    fixed_scale: float = GRADIENT_SCALE
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +100,7 @@ class AdamDirection(Op):
     epsilon: float
     weight_decay: float
     l2: float
+    fixed_scale: float = GRADIENT_SCALE
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +129,7 @@ class Update(Op):
     direction: Tensor | None = None
     trust_ratios: Tensor | None = None
     owners: Tensor | None = None
+    fixed_scale: float = GRADIENT_SCALE
 
 
 @dataclass(frozen=True, eq=False)

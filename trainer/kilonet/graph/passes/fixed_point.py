@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kilonet.graph.ops import AccumulatingOp, Op
+from kilonet.graph.ops.base import GRADIENT_SCALE, StatisticsOp
 from kilonet.graph.parameters import OVERFLOW
 from kilonet.graph.tensor import DType, MemorySpace, Tensor
 
@@ -12,7 +13,7 @@ from kilonet.graph.tensor import DType, MemorySpace, Tensor
 _RANGE = 2.0**62
 
 
-def with_fixed_point(ops: Sequence[Op], micro_batches: int) -> list[Op]:
+def with_fixed_point(ops: Sequence[Op], micro_batches: int, gradient_scale: float = GRADIENT_SCALE) -> list[Op]:
     """Returns the ops of a pass, with those that write to the gradient buffer in their fixed-point form."""
     writers = Counter(tensor.name for op in ops for tensor in _accumulated(op).values())
 
@@ -21,7 +22,8 @@ def with_fixed_point(ops: Sequence[Op], micro_batches: int) -> list[Op]:
             return op
         fixed = {role: replace(tensor, dtype=DType.FIXED_POINT) for role, tensor in accumulated.items()}
         addends = micro_batches * max(writers[tensor.name] for tensor in accumulated.values())
-        return replace(op, **fixed, overflow=OVERFLOW, limit=_RANGE / addends)
+        scale = op.fixed_scale if isinstance(op, StatisticsOp) else gradient_scale
+        return replace(op, **fixed, fixed_scale=scale, overflow=OVERFLOW, limit=_RANGE / addends)
 
     return list(map(converted, ops))
 

@@ -5,7 +5,7 @@ from collections.abc import Set
 from dataclasses import dataclass
 
 from kilonet.graph.graph import Graph
-from kilonet.graph.ops import Op
+from kilonet.graph.ops import GRADIENT_SCALE, Op
 from kilonet.graph.passes.backward import with_backward
 from kilonet.graph.passes.fixed_point import with_fixed_point
 from kilonet.graph.passes.fusion import ACTIVATIONS, LATE_PASSES, TOKENS
@@ -32,13 +32,21 @@ class Plan:
 
 
 def make_plan(
-    graph: Graph, storage: Storage, batch: int, fusions: Set[str], *, exact: bool = False, reuse_buffers: bool = True
+    graph: Graph,
+    storage: Storage,
+    batch: int,
+    fusions: Set[str],
+    *,
+    exact: bool = False,
+    gradient_scale: float = GRADIENT_SCALE,
+    reuse_buffers: bool = True,
 ) -> Plan:
     """Fuses a graph, differentiates it if it is for training, and plans its memory.
 
-    `batch` is the number of images that the gradients are averaged over. `exact` accumulates them in fixed point.
+    `batch` is the number of images that the gradients are averaged over. `exact` accumulates them in fixed point,
+    multiplied by `gradient_scale`.
     """
-    sequence = _fused_ops(graph, storage, batch, fusions, exact)
+    sequence = _fused_ops(graph, storage, batch, fusions, gradient_scale if exact else None)
     ops = sequence.ops()
     last_use = {tensor: index for index, op in enumerate(ops) for tensor in op.tensors().values()}
     kept = {*graph.inputs, *graph.outputs}
@@ -58,7 +66,7 @@ def make_plan(
     return Plan(graph, storage, ops, list(map(sequence.origin, ops)), live_bytes, offsets, arena.size)
 
 
-def _fused_ops(graph: Graph, storage: Storage, batch: int, fusions: Set[str], exact: bool) -> OpSequence:
+def _fused_ops(graph: Graph, storage: Storage, batch: int, fusions: Set[str], fixed_scale: float | None) -> OpSequence:
     traced = {op: op for op in graph.ops}
     if TOKENS in fusions:
         traced = take_tokens_early(traced)
@@ -70,7 +78,7 @@ def _fused_ops(graph: Graph, storage: Storage, batch: int, fusions: Set[str], ex
     if graph.training:
         forward_of = with_backward(list(traced), batch, graph.trainable)
     micro_batches = ceil_div(batch, graph.images.shape[0])
-    ops = with_fixed_point(list(forward_of), micro_batches) if exact else list(forward_of)
+    ops = with_fixed_point(list(forward_of), micro_batches, fixed_scale) if fixed_scale else list(forward_of)
     sequence = OpSequence(zip(ops, (traced[forward] for forward in forward_of.values()), strict=True))
     drop_unread_pre_activations(sequence)
     for name, rewrite in LATE_PASSES.items():

@@ -7,7 +7,7 @@ from kilonet.backends.cuda.launchers.base import BLOCK, WARP, Launcher, item_gri
 from kilonet.backends.cuda.sources import Module
 from kilonet.backends.target import bytes_moved
 from kilonet.graph import ops
-from kilonet.graph.ops import GRADIENT_SCALE, STATISTIC_SCALE, accumulator_unit
+from kilonet.graph.ops import STATISTIC_SCALE, accumulator_unit
 from kilonet.graph.parameters import CHUNK
 from kilonet.graph.tensor import DType
 
@@ -20,7 +20,7 @@ def _module(launcher: Launcher) -> Module:
 def _update(op: ops.Update, launcher: Launcher) -> list[Launch]:
     vecs = launcher.vecs(op.weights)
     arrays = op.weights, op.operands, op.velocity, op.gradients, op.roles, op.settings, op.counts
-    units = accumulator_unit(op.gradients, GRADIENT_SCALE), accumulator_unit(op.gradients, STATISTIC_SCALE)
+    units = accumulator_unit(op.gradients, op.fixed_scale), accumulator_unit(op.gradients, STATISTIC_SCALE)
     sgd = op.momentum, op.weight_decay, op.statistics_momentum, int(op.nesterov), *units
     extras = op.lr_scales, op.clip, op.direction, op.trust_ratios, op.owners
     moved = bytes_moved(launcher.storage, (op.weights, op.velocity), in_place=(op.weights, op.velocity))
@@ -38,7 +38,7 @@ def _adam(op: ops.AdamDirection, launcher: Launcher) -> list[Launch]:
         op.epsilon,
         op.weight_decay,
         op.l2,
-        accumulator_unit(op.gradients, GRADIENT_SCALE),
+        accumulator_unit(op.gradients, op.fixed_scale),
     )
     moved = bytes_moved(launcher.storage, moments, in_place=moments)
     moved[op.gradients] = launcher.storage.nbytes(op.gradients)
@@ -63,7 +63,7 @@ def _swap(op: ops.SwapEma, launcher: Launcher) -> list[Launch]:
 def _chunk_squares(op: ops.ChunkSquares, launcher: Launcher) -> list[Launch]:
     module = replace(launcher, has_float_gradients=op.x.dtype is DType.FLOAT).module("tensor_norms.cu", CHUNK=CHUNK)
     chunks, moved = op.weights.shape[0] // CHUNK, {op.x: launcher.storage.nbytes(op.x)}
-    arguments = op.weights, op.x, op.y, chunks, accumulator_unit(op.x, GRADIENT_SCALE)
+    arguments = op.weights, op.x, op.y, chunks, accumulator_unit(op.x, op.fixed_scale)
     return [launcher.launch(module, "chunk_squares", warp_grid(chunks), *arguments, moved=moved)]
 
 
