@@ -54,4 +54,4 @@ def cpu_target(dtype: DTypeLike = np.float32) -> Target:
         return [Cost(type(op).__name__, gemm_flops(op), sum(moved.values()))]
 
     # Channels are not padded here, so space-to-depth would save nothing.
-    return Target(storage, ALL_FUSIONS - {"stem", "residuals", "epilogues", "biases"}, costs)
+    return Target(storage, ALL_FUSIONS - {"stem"}, costs)

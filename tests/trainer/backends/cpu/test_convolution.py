@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-from hypothesis import assume, example, given, settings
+from hypothesis import assume, example, given, reject, settings
 from hypothesis import strategies as st
 
 from kilonet import layers as L
@@ -116,7 +116,8 @@ def pairs(low, high):
 def check_oblong(backend, images, sides, widths, kernel, shape, tolerance):
     axes = zip(sides, kernel, *shape[:3], strict=True)
     outputs = [(side + 2 * pad - (size - 1) * gap - 1) // stride + 1 for side, size, stride, pad, gap in axes]
-    assume(min(outputs) > 0)
+    if min(outputs) < 1:
+        reject()
     channels, filters = (width * shape.groups for width in widths)
     x, y = Tensor("x", (images, *sides, channels)), Tensor("y", (images, *outputs, filters))
     weight = Tensor("weight", (filters, *kernel, widths[0]))
@@ -131,7 +132,7 @@ def check_oblong(backend, images, sides, widths, kernel, shape, tolerance):
     expected = by_definition(values[x], values[weight], values[y], shape)
     for op, wanted in zip((forward, ops.ConvBackwardInput(y, weight, None, x, shape), weights), expected, strict=True):
         check_op(op, wanted)
-    if shape.groups == 1 and not shape.is_fully_connected(x.shape, weight.shape):
+    if not shape.is_fully_connected(x.shape, weight.shape):
         prologue = ops.Normalization(moments, scale, bias, Activation(silu(X)))
         z = (values[x] - values[moments][0]) * values[moments][1] * values[scale] + values[bias]
         expected = by_definition(z / (1 + np.exp(-z)), values[weight], values[y], shape)

@@ -1,119 +1,157 @@
-"""Depthwise convolution, which has one filter for each channel. As GEMMs it would be one per channel, with N = 1.
+"""Depthwise convolution's kernels, generated for each kernel width. As GEMMs there would be one a channel, with N = 1.
 
-The loops work on `lines`, which are rows of images, counted through the whole micro-batch.
+A SIMD lane is a channel, and a tile is a few neighbouring outputs of one row. For each row of the kernel, each input
+under the tile is loaded once and multiplied by every tap that meets it: 49 multiply-adds for 20 loads at 7x7.
 """
 
-from functools import partial
+import ctypes
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from itertools import groupby, product
+from typing import Any, NamedTuple
 
+import numba
 import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
 
 from kilonet.backends.base import Call
-from kilonet.backends.convolution import ConvGeometry
-from kilonet.backends.cpu.accumulation import add_partial_sums
-from kilonet.backends.cpu.binding import Binder, bind
-from kilonet.backends.cpu.compiling import compiled, inlined
-from kilonet.backends.cpu.threads import partition_rows
-from kilonet.graph.ops import AccumulatingOp, Blur, ConvShape, blur_weights
+from kilonet.backends.cpu.machine_code import callable_from, new_function, read_table, table_of
+from kilonet.backends.cpu.simd import CACHE_LINE_BYTES, VECTOR_BYTES, Value, Vectors, carried_loop, integer
 from kilonet.graph.tensor import HostArray
 
-
-def fits(g: ConvGeometry) -> bool:
-    return g.groups > 1 and g.group_channels == g.group_filters == 1
-
-
-def forward(binder: Binder, g: ConvGeometry, x: HostArray, weight: HostArray, y: HostArray) -> list[Call]:
-    copying, taps = _by_tap(binder, weight)
-    lines = y.reshape(-1, *y.shape[2:])
-    tasks = partition_rows(len(lines), lines[0].size)
-    calls = [[partial(_forward, x, taps, lines[span], span.start, g)] for span in tasks]
-    return [copying, binder.threads.parallel(calls)]
+# A tile's sums and a row of taps must fit 16 registers. At 224 px every width is a multiple of the first.
+_TILE_WIDTHS = 7, 8, 6, 5
+_PREFETCHED_ARRAYS = 2
 
 
-def backward_input(binder: Binder, g: ConvGeometry, dx: HostArray, weight: HostArray, dy: HostArray) -> list[Call]:
-    copying, taps = _by_tap(binder, weight)
-    lines = dx.reshape(-1, *dx.shape[2:])
-    tasks = partition_rows(len(lines), lines[0].size)
-    calls = [[partial(_backward_input, dy, taps, lines[span], span.start, g)] for span in tasks]
-    return [copying, binder.threads.parallel(calls)]
+class _Form(NamedTuple):
+    """What is compiled into a kernel. Output i and tap j meet at input i * step + j * gap."""
+
+    dtype: np.dtype[Any]
+    lanes: int
+    width: int
+    taps: int
+    step: int
+    gap: int
+    is_weight_gradient: bool
 
 
-def backward_weights(
-    binder: Binder, g: ConvGeometry, x: HostArray, dweight: HostArray, dy: HostArray, op: AccumulatingOp
+def correlate(patches: HostArray, taps: HostArray, y: HostArray, prefetch: Sequence[HostArray]) -> list[Call]:
+    """Returns calls that set y to the sum of patches * taps over R and S. They are N,H,W,R,S,C and R,S,C."""
+    return list(_calls(patches, taps, y, prefetch, is_weight_gradient=False))
+
+
+def add_weight_gradient(
+    patches: HostArray, dtaps: HostArray, dy: HostArray, prefetch: Sequence[HostArray]
 ) -> list[Call]:
-    lines, by_channel = dy.reshape(-1, *dy.shape[2:]), dweight.reshape(g.channels, -1)
-    tasks = partition_rows(len(lines), lines[0].size)
-    partial_sums, calls = binder.scratch.take("out", len(tasks), *by_channel.shape), []
-    for task, span in enumerate(tasks):
-        taps = binder.scratch.take(("copy", binder.threads.thread_of(task)), *dweight.shape[1:3], g.channels)
-        accumulate = partial(_backward_weights, x, taps, lines[span], span.start, g)
-        calls.append([accumulate, partial(np.copyto, partial_sums[task], taps.reshape(-1, g.channels).T)])
-    return [binder.threads.parallel(calls), add_partial_sums(binder, op, partial_sums, by_channel)]
+    """Returns calls that add patches * dy, summed over the pixels, to `dtaps`."""
+    return list(_calls(patches, dtaps, dy, prefetch, is_weight_gradient=True))
 
 
-@bind.register
-def _blur(op: Blur, binder: Binder) -> list[Call]:
-    x, y = binder.array(op.x), binder.array(op.y)
-    weight = blur_weights(op.x.channels).transpose(0, 2, 3, 1)
-    shape = ConvShape(pad=(1, 1), groups=len(weight))
-    return forward(binder, ConvGeometry.of(x.shape, weight.shape, y.shape, shape), x, weight, y)
+def _calls(
+    patches: HostArray, taps: HostArray, y: HostArray, prefetch: Sequence[HostArray], is_weight_gradient: bool
+) -> Iterator[Call]:
+    """One call takes the whole tiles and vectors. What is left along either axis gets a kernel of its own size."""
+    images, rows, columns, channels = y.shape
+    tile_width = next((width for width in _TILE_WIDTHS if columns % width == 0), _TILE_WIDTHS[0])
+    column_stride, tap_row_stride, tap_stride = patches.strides[2:5]
+    unit = math.gcd(column_stride, tap_stride)
+    parts = product(_whole_and_rest(columns, tile_width), _whole_and_rest(channels, VECTOR_BYTES // y.itemsize))
+    for (column, tiles, width), (channel, vectors, lanes) in parts:
+        form = _Form(
+            y.dtype, lanes, width, taps.shape[1], column_stride // unit, tap_stride // unit, is_weight_gradient
+        )
+        extents = images, vectors, rows, tiles, len(taps)
+        strides = *patches.strides[:2], tap_row_stride, unit, *taps.strides[:2], *y.strides[:3]
+        fetched = [*prefetch, y[:0], y[:0]][:_PREFETCHED_ARRAYS]
+        rates = [min(array.nbytes // math.prod(extents[:4]) + 1, 4 * CACHE_LINE_BYTES) for array in fetched]
+        layout = [*extents, *strides, *rates]
+        arrays = patches[:, :, column:, :, :, channel:], taps[..., channel:], y[:, :, column:, channel:], *fetched
+        yield partial(_compiled(form), table_of(arrays), (ctypes.c_int64 * len(layout))(*layout))
+        prefetch = ()
 
 
-def _by_tap(binder: Binder, weight: HostArray) -> tuple[Call, HostArray]:
-    """Returns a call that copies the weights to R,S,C order, so that loops run along the channels, and that copy."""
-    taps = binder.scratch.take("right", *weight.shape[1:3], len(weight))
-    return partial(np.copyto, taps, weight[..., 0].transpose(1, 2, 0)), taps
+def _whole_and_rest(extent: int, length: int) -> list[tuple[int, int, int]]:
+    """Each part's start, its number of pieces, and their length."""
+    whole, rest = divmod(extent, length)
+    return [part for part in ((0, whole, length), (whole * length, 1, rest)) if part[1] * part[2]]
 
 
-@inlined
-def _add_products(total: HostArray, first: HostArray, second: HostArray) -> None:
-    for c in range(len(total)):
-        total[c] += first[c] * second[c]
+@cache
+def _compiled(form: _Form) -> Callable[..., None]:
+    function = new_function("depthwise", ir.IntType(64), ir.IntType(64))
+    _Generator(function, form).emit()
+    return callable_from(function)
 
 
-@inlined
-def _columns_inside(s: int, g: ConvGeometry) -> tuple[int, int, int]:
-    """The range of output columns for which column s of the kernel lies inside the input, and what it reads at 0."""
-    left = s * g.column_dilation - g.column_pad
-    return max(-(left // g.column_stride), 0), min((g.width - 1 - left) // g.column_stride + 1, g.columns), left
+class _Generator:
+    def __init__(self, function: ir.Function, form: _Form) -> None:
+        self._builder = builder = ir.IRBuilder(function.append_basic_block())
+        self._form, self._vectors = form, Vectors(builder, numba.from_dtype(form.dtype), form.lanes)
+        self._x, self._taps, self._y, *self._fetched = read_table(builder, function.args[0], 3 + _PREFETCHED_ARRAYS)
+        layout = read_table(builder, function.args[1], 14 + _PREFETCHED_ARRAYS)
+        *self._extents, self._kernel_rows = layout[:5]
+        self._x_image, self._x_row, self._x_tap_row, self._x_unit, self._tap_row, self._tap = layout[5:11]
+        self._y_image, self._y_row, self._y_column, *self._fetch_rates = layout[11:]
 
+    def emit(self) -> None:
+        builder, form, address = self._builder, self._form, self._vectors.address
+        with cgutils.loop_nest(builder, self._extents, ir.IntType(64)) as indices:
+            image, vector, row, tile = indices
+            channel = builder.mul(vector, integer(self._vectors.nbytes))
+            column = builder.mul(tile, integer(form.width))
+            x = address(address(address(self._x, channel), image, self._x_image), row, self._x_row)
+            y = address(address(address(self._y, channel), image, self._y_image), row, self._y_row)
+            x = address(x, builder.mul(column, integer(form.step)), self._x_unit)
+            y = address(y, column, self._y_column)
+            self._prefetch(indices)
+            tile_kernel = self._weight_gradient if form.is_weight_gradient else self._correlation
+            tile_kernel(x, address(self._taps, channel), [address(y, i, self._y_column) for i in range(form.width)])
+        builder.ret_void()
 
-@compiled
-def _forward(x: HostArray, taps: HostArray, lines: HostArray, first: int, g: ConvGeometry) -> None:
-    for index, line in enumerate(lines):
-        image, row = divmod(first + index, g.rows)
-        line[:] = 0
-        for r in range(g.kernel_rows):
-            h = row * g.row_stride - g.row_pad + r * g.row_dilation
-            if 0 <= h < g.height:
-                for s in range(g.kernel_columns):
-                    start, end, left = _columns_inside(s, g)
-                    for column in range(start, end):
-                        _add_products(line[column], x[image, h, left + column * g.column_stride], taps[r, s])
+    def _prefetch(self, indices: Sequence[Value]) -> None:
+        """Fetches this tile's share of the arrays that the next band needs."""
+        address, number = self._vectors.address, integer(0)
+        for index, extent in zip(indices, self._extents, strict=True):
+            number = address(index, number, extent)
+        for start, rate in zip(self._fetched, self._fetch_rates, strict=True):
+            for line in range(4):
+                self._vectors.prefetch(address(address(start, number, rate), line, CACHE_LINE_BYTES))
 
+    def _correlation(self, x: Value, taps: Value, outputs: list[Value]) -> None:
+        vectors = self._vectors
 
-@compiled
-def _backward_input(dy: HostArray, taps: HostArray, lines: HostArray, first: int, g: ConvGeometry) -> None:
-    for index, line in enumerate(lines):
-        image, h = divmod(first + index, g.height)
-        line[:] = 0
-        for r in range(g.kernel_rows - 1, -1, -1):
-            row, remainder = divmod(h + g.row_pad - r * g.row_dilation, g.row_stride)
-            if remainder == 0 and 0 <= row < g.rows:
-                for s in range(g.kernel_columns):
-                    start, end, left = _columns_inside(s, g)
-                    for column in range(start, end):
-                        _add_products(line[left + column * g.column_stride], dy[image, row, column], taps[r, s])
+        def add_row(r: Value, sums: list[Value]) -> list[Value]:
+            weights = list(map(vectors.load, self._tap_addresses(taps, r)))
+            for value, output, tap in self._products(x, r):
+                sums[output] = vectors.multiply_add(value, weights[tap], sums[output])
+            return sums
 
+        sums = carried_loop(self._builder, self._kernel_rows, [vectors.constant(0)] * len(outputs), add_row)
+        for address, total in zip(outputs, sums, strict=True):
+            vectors.store(address, total)
 
-@compiled
-def _backward_weights(x: HostArray, taps: HostArray, lines: HostArray, first: int, g: ConvGeometry) -> None:
-    taps[:] = 0
-    for index, line in enumerate(lines):
-        image, row = divmod(first + index, g.rows)
-        for r in range(g.kernel_rows):
-            h = row * g.row_stride - g.row_pad + r * g.row_dilation
-            if 0 <= h < g.height:
-                for s in range(g.kernel_columns):
-                    start, end, left = _columns_inside(s, g)
-                    for column in range(start, end):
-                        _add_products(taps[r, s], x[image, h, left + column * g.column_stride], line[column])
+    def _weight_gradient(self, x: Value, dtaps: Value, outputs: list[Value]) -> None:
+        """A tile's sums start from zero, so that tiles need not wait for one another, and less is lost to rounding."""
+        vectors, gradients = self._vectors, list(map(self._vectors.load, outputs))
+        with cgutils.for_range(self._builder, self._kernel_rows) as loop:
+            sums = [vectors.constant(0)] * self._form.taps
+            for value, output, tap in self._products(x, loop.index):
+                sums[tap] = vectors.multiply_add(value, gradients[output], sums[tap])
+            for address, total in zip(self._tap_addresses(dtaps, loop.index), sums, strict=True):
+                vectors.store(address, self._builder.fadd(vectors.load(address), total))
+
+    def _tap_addresses(self, taps: Value, r: Value) -> list[Value]:
+        row = self._vectors.address(taps, r, self._tap_row)
+        return [self._vectors.address(row, tap, self._tap) for tap in range(self._form.taps)]
+
+    def _products(self, x: Value, r: Value) -> Iterator[tuple[Value, int, int]]:
+        """Loads the inputs of kernel row r from left to right, and yields each with every output and tap it joins."""
+        form, vectors = self._form, self._vectors
+        row = vectors.address(x, r, self._x_tap_row)
+        pairs = sorted((i * form.step + j * form.gap, i, j) for i in range(form.width) for j in range(form.taps))
+        for position, meeting in groupby(pairs, lambda pair: pair[0]):
+            value = vectors.load(vectors.address(row, position, self._x_unit))
+            yield from ((value, output, tap) for _, output, tap in meeting)

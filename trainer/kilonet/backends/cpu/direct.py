@@ -24,11 +24,11 @@ _BLOCK_ELEMENTS = 1 << 16
 
 
 def _has_few_pixels(g: ConvGeometry) -> bool:
-    return g.pixels <= g.group_filters
+    return g.pixels <= g.filters
 
 
 def _chunk_rows(g: ConvGeometry) -> int:
-    return max(round_up(CHUNK_ELEMENTS // (g.patch_size + g.group_filters), TILE_ROWS), _MIN_CHUNK_ROWS)
+    return max(round_up(CHUNK_ELEMENTS // (g.patch_size + g.filters), TILE_ROWS), _MIN_CHUNK_ROWS)
 
 
 def _pixel_tasks(g: ConvGeometry) -> list[slice]:
@@ -80,7 +80,7 @@ def forward(binder: Binder, patches: PatchMatrix, weight: HostArray, y: HostArra
         if indirect:
             return [gemm(replace(indirect, rows=indirect.rows[rows]), panels, y[rows]), *epilogue.on_rows(task, rows)]
         gathering, matrix = patches.chunk(task, rows)
-        multiplying = gemm(matrix, panels, y[rows], prefetch=[patches.source(next_rows)])
+        multiplying = gemm(matrix, panels, y[rows], prefetch=[*epilogue.reads(rows), patches.source(next_rows)])
         return [*gathering, multiplying, *epilogue.on_rows(task, rows)]
 
     tasks = binder.threads.in_chunks(_pixel_tasks(g), _chunk_rows(g), calls_for)

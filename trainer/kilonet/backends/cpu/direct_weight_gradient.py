@@ -9,13 +9,13 @@ from functools import partial
 
 from kilonet.backends.base import Call
 from kilonet.backends.convolution import ConvGeometry
-from kilonet.backends.cpu.accumulation import accumulator, add_partial_sums
+from kilonet.backends.cpu.accumulation import BiasGradient, accumulator, add_partial_sums
 from kilonet.backends.cpu.binding import Binder
 from kilonet.backends.cpu.gemm import PANEL_MULTIPLE, TILE_ROWS, IndirectMatrix, as_panels, gemm
 from kilonet.backends.cpu.im2col import PatchMatrix
 from kilonet.backends.cpu.packing import pack
 from kilonet.backends.cpu.threads import MAX_TASKS, Chunk, partition
-from kilonet.graph.ops import AccumulatingOp
+from kilonet.graph.ops import ConvBackwardWeights
 from kilonet.graph.tensor import HostArray
 
 # The pixels in a chunk, where P exists whole and where it is built chunk by chunk.
@@ -25,20 +25,20 @@ _PARTIAL_ELEMENTS = 1 << 22  # in all the partial sums together
 
 
 def backward_weights(
-    binder: Binder, patches: PatchMatrix, dweight: HostArray, dy: HostArray, op: AccumulatingOp
+    binder: Binder, patches: PatchMatrix, dweight: HostArray, dy: HostArray, op: ConvBackwardWeights
 ) -> list[Call]:
     if patches.is_indirect:
         return _transposed_weight_gradient(binder, patches, dweight, dy, op)
     g = patches.geometry
-    calls, matrix = patches.whole() if g.pixels <= 4 * g.group_filters else ([], patches.in_place)
-    blocks = [(slice(0, g.group_filters), slice(0, g.patch_size))]
+    calls, matrix = patches.whole() if g.pixels <= 4 * g.filters else ([], patches.in_place)
+    blocks = [(slice(0, g.filters), slice(0, g.patch_size))]
     if matrix is not None:
         sides = (
-            partition(g.group_filters, _MIN_SIDE, multiple=TILE_ROWS),
+            partition(g.filters, _MIN_SIDE, multiple=TILE_ROWS),
             partition(g.patch_size, _MIN_SIDE, 64, PANEL_MULTIPLE),
         )
         blocks = list(itertools.product(*sides))
-    ranges = _summed_ranges(g, len(blocks))
+    ranges, bias_gradient = _summed_ranges(g, len(blocks)), BiasGradient(binder, op)
     partial_sums = binder.scratch.take("out", len(ranges), *dweight.shape) if len(ranges) > 1 else None
 
     def calls_for(chunk: Chunk) -> list[Call]:
@@ -61,6 +61,7 @@ def backward_weights(
         # The GEMM reads dy by columns. Without this padded copy, a column would fall into only a few cache sets.
         gradients = binder.scratch.padded_rows(("copy", thread), *dy[rows, filters].shape)[:, : len(block)]
         task_calls.append(pack(dy[rows, filters], gradients[None]))
+        task_calls += [] if columns.start else bias_gradient.add(index, gradients, filters.start)
         task_calls.append(gemm(gradients.T, panels, block, rows.start > ranges[index].start, prefetch))
         if partial_sums is None and rows.stop == g.pixels:  # accumulate the block while it is still in the cache
             task_calls.append(partial(accumulator(binder, op, dweight[filters], columns.start), block))
@@ -68,22 +69,23 @@ def backward_weights(
 
     k = _GATHERED_CHUNK_K if matrix is None else _CHUNK_K
     tasks = binder.threads.in_chunks([pixels for pixels in ranges for _ in blocks], k, calls_for)
-    calls.append(binder.threads.parallel(tasks))
+    calls += binder.threads.parallel(tasks), *bias_gradient.finish()
     return calls if partial_sums is None else [*calls, add_partial_sums(binder, op, partial_sums, dweight)]
 
 
 def _summed_ranges(g: ConvGeometry, blocks: int) -> list[slice]:
     """Partitions the pixels into ranges, each of which gets its own partial sum."""
-    most = min(MAX_TASKS // blocks, _PARTIAL_ELEMENTS // (g.group_filters * g.patch_size))
+    most = min(MAX_TASKS // blocks, _PARTIAL_ELEMENTS // (g.filters * g.patch_size))
     return partition(g.pixels, 4 * _CHUNK_K, max(most, 1))
 
 
 def _transposed_weight_gradient(
-    binder: Binder, patches: PatchMatrix, dweight: HostArray, dy: HostArray, op: AccumulatingOp
+    binder: Binder, patches: PatchMatrix, dweight: HostArray, dy: HostArray, op: ConvBackwardWeights
 ) -> list[Call]:
     """Computes dW^T = P^T dy, as only the left operand of a GEMM can be indirect."""
     (padding, matrix), ranges = patches.indirect(), _summed_ranges(patches.geometry, 1)
     partial_sums = binder.scratch.take("out", len(ranges), *dweight.shape)
+    bias_gradient = BiasGradient(binder, op)
 
     def calls_for(chunk: Chunk) -> list[Call]:
         task, rows, next_rows = chunk
@@ -91,7 +93,9 @@ def _transposed_weight_gradient(
         panels = binder.scratch.panels_for(("right", thread), dy[rows])
         block = binder.scratch.take(("out", thread), *dweight.T.shape)
         calls = [pack(dy[rows], panels), gemm(left, panels, block, rows.start > ranges[task].start, [dy[next_rows]])]
+        calls += bias_gradient.add(task, dy[rows])
         return [*calls, pack(block.T, partial_sums[task, None])] if rows.stop == ranges[task].stop else calls
 
     tasks = binder.threads.in_chunks(ranges, 2 * _CHUNK_K, calls_for)
-    return [padding, binder.threads.parallel(tasks), add_partial_sums(binder, op, partial_sums, dweight)]
+    adding = add_partial_sums(binder, op, partial_sums, dweight)
+    return [padding, binder.threads.parallel(tasks), adding, *bias_gradient.finish()]

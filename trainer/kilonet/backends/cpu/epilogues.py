@@ -1,6 +1,6 @@
 """Fused epilogues: work on a convolution's output that is done while each chunk of it is still in the cache."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,11 +8,9 @@ from kilonet.backends.base import Call
 from kilonet.backends.cpu.batch_norm import ChannelSums, backward_sums_of, moments_of
 from kilonet.backends.cpu.binding import Binder
 from kilonet.backends.cpu.compiling import compiled
-from kilonet.backends.cpu.row_operands import CHUNK, RowOperands
+from kilonet.backends.cpu.row_operands import CHUNK, RowOperands, Stage
 from kilonet.graph import ops
 from kilonet.graph.tensor import HostArray, Tensor
-
-Stage = Callable[[slice], list[Call]]
 
 
 @dataclass(frozen=True)
@@ -45,18 +43,18 @@ class Epilogue:
 
 
 def after_forward(binder: Binder, op: ops.Conv) -> Epilogue:
-    """The epilogue of a forward convolution: its bias, its activation and the next batch norm's statistics."""
-    y, operands, stages = binder.matrix(op.y), RowOperands(binder, op.y.channels), list[Stage]()
+    """The epilogue of a forward convolution: its bias and activation, then formulas or a batch norm's statistics."""
+    operands = RowOperands(binder, op.y.channels)
     z = CHUNK + operands.vector(binder.array(op.bias)) if op.bias else CHUNK
-    results = {op.y: op.activation.function(z)} | ({op.pre_activation: z} if op.pre_activation else {})
-    if results != {op.y: CHUNK}:
-        loop, arrays = operands.loop(*results.values()), [binder.matrix(tensor) for tensor in results]
-        stages.append(lambda rows: loop(rows, y[rows], [array[rows] for array in arrays]))
-    return Epilogue(binder, y, stages, [moments_of(binder, op.statistics)] if op.statistics else [])
+    results = operands.results(op.activation.function(z), op.y, op.epilogue)
+    results |= {op.pre_activation: z} if op.pre_activation else {}
+    sums = [moments_of(binder, op.statistics)] if op.statistics else []
+    read = [binder.matrix(tensor) for tensor in _whole_operands(op.epilogue, op.y)]
+    return Epilogue(binder, binder.matrix(op.y), operands.stages(op.y, results), sums, read)
 
 
 def after_input_gradient(binder: Binder, op: ops.ConvBackwardInput, row_elements: int) -> Epilogue:
-    """The epilogue of an input gradient: the addend, the activation's gradient and batch norm's backward sums.
+    """The epilogue of an input gradient: the addend, then formulas or an activation's gradient and batch norm's sums.
 
     A row of the GEMM is `row_elements` of dx: a pixel, or for a fully connected layer an image.
     """
@@ -71,13 +69,16 @@ def after_input_gradient(binder: Binder, op: ops.ConvBackwardInput, row_elements
         sparse = binder.array(op.addend), op.addend_stride, op.dx.shape[1], op.dx.shape[2]
         stages.append(lambda rows: [partial(_add_strided, dx[rows], rows.start, *sparse)])
     result = total * operands.slope(op.activation_gradient, op.sums.x if op.sums else None)
-    if result != CHUNK:
-        loop = operands.loop(result)
-        stages.append(lambda rows: loop(rows, dx[rows], [dx[rows]]))
+    stages += operands.stages(op.dx, operands.results(result, op.dx, op.epilogue))
     sums = [backward_sums_of(binder, part, slot) for slot, part in enumerate((op.sums, op.shortcut_sums)) if part]
     read = [op.addend if op.addend_stride == 1 else None, op.activation_gradient.saved]
     read += (part.x for part in (op.sums, op.shortcut_sums) if part)
+    read += _whole_operands(op.epilogue, op.dx)
     return Epilogue(binder, dx, stages, sums, [matrix(tensor) for tensor in read if tensor])
+
+
+def _whole_operands(epilogue: ops.Epilogue | None, output: Tensor) -> list[Tensor]:
+    return [operand for operand in epilogue.operands if operand.shape == output.shape] if epilogue else []
 
 
 @compiled

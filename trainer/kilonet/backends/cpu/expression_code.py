@@ -8,6 +8,7 @@ element's inputs are read before its outputs are written, so an output may be an
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numba
@@ -15,6 +16,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
+from kilonet.backends.cpu.machine_code import new_function, read_table
 from kilonet.backends.cpu.simd import VECTOR_BYTES, Value, Vectors, integer
 from kilonet.backends.cpu.vector_math import sigmoid, transcendental
 from kilonet.graph.expressions import Step
@@ -50,8 +52,7 @@ class Access(NamedTuple):
 
 
 def generate(program: Program, accesses: Sequence[Access], float_type: np.dtype[Any]) -> ir.Function:
-    tables = ir.IntType(64).as_pointer(), ir.IntType(64).as_pointer(), ir.DoubleType().as_pointer()
-    function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), tables), "expression")
+    function = new_function("expression", ir.IntType(64), ir.IntType(64), ir.DoubleType())
     _Generator(function, program, accesses, float_type).emit()
     return function
 
@@ -67,15 +68,12 @@ class _Generator:
         self._floats, self._words = self._vectors(float_type), self._vectors(np.dtype(np.uint64))
         count, numbers = len(accesses), sum(step.primitive == "number" for step in program.steps)
         lengths = count, OUTER_AXES + 1 + OUTER_AXES * count, numbers
-        self._addresses, layout, self._numbers = map(self._read_table, function.args, lengths)
+        self._addresses, layout, self._numbers = map(partial(read_table, self._builder), function.args, lengths)
         self._extents, self._strides = layout[: OUTER_AXES + 1], layout[OUTER_AXES + 1 :]
 
     def emit(self) -> None:
         self._loop(0, self._addresses)
         self._builder.ret_void()
-
-    def _read_table(self, table: Value, length: int) -> list[Value]:
-        return [self._builder.load(self._builder.gep(table, [integer(index)])) for index in range(length)]
 
     def _vectors(self, dtype: np.dtype[Any]) -> Vectors:
         return Vectors(self._builder, numba.from_dtype(dtype), _LANES // 8 if dtype == np.uint8 else _LANES)

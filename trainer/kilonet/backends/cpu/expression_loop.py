@@ -9,7 +9,7 @@ import numpy as np
 
 from kilonet.backends.base import Call
 from kilonet.backends.cpu.expression_code import OUTER_AXES, Access, Program, generate
-from kilonet.backends.cpu.machine_code import callable_from
+from kilonet.backends.cpu.machine_code import callable_from, table_of
 from kilonet.graph.expressions import Expression, Step
 from kilonet.graph.tensor import HostArray
 
@@ -58,9 +58,7 @@ class ExpressionLoop:
         """
         arrays = *inputs, *outputs
         accesses, layout = _layout(outputs[0].shape, tuple((x.shape, x.strides, x.dtype) for x in arrays))
-        addresses = (ctypes.c_int64 * len(arrays))(*(array.ctypes.data for array in arrays))
-        vars(addresses)["owners"] = arrays  # keeps their memory alive
-        return partial(_compiled(self._program, accesses, outputs[0].dtype), addresses, layout, self._numbers)
+        return partial(_compiled(self._program, accesses, outputs[0].dtype), table_of(arrays), layout, self._numbers)
 
 
 @cache

@@ -38,12 +38,13 @@ def panels_shape(k: int, columns: int, dtype: np.dtype[Any]) -> tuple[int, int, 
 
 
 def as_panels(rows: HostArray) -> HostArray:
-    """Views a matrix as panels without packing it.
+    """Views a matrix, or a batch of them, as panels without packing it.
 
     It must be in scratch memory, where a row can be read past its end.
     """
-    shape = panels_shape(len(rows), rows.shape[1], rows.dtype)
-    return np.lib.stride_tricks.as_strided(rows, shape, (PANEL_BYTES, *rows.strides))
+    *batch, k, columns = rows.shape
+    strides = *rows.strides[:-2], PANEL_BYTES, rows.strides[-2], rows.itemsize
+    return np.lib.stride_tricks.as_strided(rows, (*batch, *panels_shape(k, columns, rows.dtype)), strides)
 
 
 @dataclass(frozen=True)
@@ -59,12 +60,15 @@ class IndirectMatrix:
         if isinstance(matrix, IndirectMatrix):
             return matrix
         memory = matrix if matrix.ndim == 3 else matrix[None]
-        return IndirectMatrix(memory, *map(_offsets, memory.shape[1:], memory.strides[1:]))
+        rows, columns = (offsets(memory.shape[axis : axis + 1], memory.strides[axis : axis + 1]) for axis in (1, 2))
+        return IndirectMatrix(memory, rows, columns)
 
 
 @lru_cache(1024)
-def _offsets(count: int, stride: int) -> HostArray:
-    return np.arange(count, dtype=np.int64) * stride
+def offsets(shape: tuple[int, ...], strides: tuple[int, ...]) -> HostArray:
+    """The byte offset of each element of such an array, in row-major order."""
+    steps = (index * stride for index, stride in zip(np.indices(shape, np.int64, sparse=True), strides, strict=True))
+    return np.ravel(sum(steps))
 
 
 def gemm(

@@ -1,6 +1,6 @@
-"""im2col: the patch matrix, whose row p holds all the inputs of output pixel p, for one group of a convolution."""
+"""im2col: the patch matrix, whose row p holds all the inputs of output pixel p, where there is one group."""
 
-from functools import lru_cache, partial
+from functools import partial
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from kilonet.backends.base import Call
 from kilonet.backends.convolution import ConvGeometry
 from kilonet.backends.cpu.binding import Binder
 from kilonet.backends.cpu.compiling import compiled, inlined
-from kilonet.backends.cpu.gemm import IndirectMatrix
+from kilonet.backends.cpu.gemm import IndirectMatrix, offsets
 from kilonet.backends.cpu.packing import COPY_BYTES, copy_vector
 from kilonet.backends.cpu.row_operands import prologue_loop
 from kilonet.graph.ops import Normalization
@@ -19,21 +19,18 @@ _MIN_GATHERED_CHANNELS = 8
 
 
 class PatchMatrix:
-    """Builds the patch matrix of one group from x, whole or in chunks, and applies the prologue on the way.
+    """Builds the patch matrix from x, whole or in chunks, and applies the prologue on the way.
 
     For a 1x1 convolution x already is that matrix, and `in_place` is a view of it.
     """
 
-    def __init__(
-        self, binder: Binder, geometry: ConvGeometry, x: HostArray, group: int, prologue: Normalization | None
-    ) -> None:
+    def __init__(self, binder: Binder, geometry: ConvGeometry, x: HostArray, prologue: Normalization | None) -> None:
         self.geometry = g = geometry
         self._binder, self._normalize = binder, prologue_loop(binder, prologue) if prologue else None
-        self._x, self._first_channel = x.reshape(-1, g.channels), group * g.group_channels
-        self._group_x = self._x[:, self._first_channel : self._first_channel + g.group_channels]
+        self._x = x.reshape(-1, g.channels)
         is_unpadded = g.row_pad == g.column_pad == 0
         self._is_pointwise = is_unpadded and g.kernel_rows == g.kernel_columns == g.row_stride == g.column_stride == 1
-        self.in_place = self._group_x if self._is_pointwise and not prologue else None
+        self.in_place = self._x if self._is_pointwise and not prologue else None
         self.is_indirect = g.channels < _MIN_GATHERED_CHANNELS and not (self._is_pointwise or prologue)
 
     def workspace(self, name: object, rows: int) -> HostArray:
@@ -57,18 +54,20 @@ class PatchMatrix:
         """Returns the call that makes a padded copy of x, and the whole matrix as offsets into that copy."""
         g = self.geometry
         padded = self._binder.scratch.take(
-            "input", g.images, g.height + 2 * g.row_pad, g.width + 2 * g.column_pad, g.group_channels
+            "input", g.images, g.height + 2 * g.row_pad, g.width + 2 * g.column_pad, g.channels
         )
         inside = padded[:, g.row_pad : g.row_pad + g.height, g.column_pad : g.column_pad + g.width]
-        group_x = self._group_x.reshape(inside.shape)
+        x = self._x.reshape(inside.shape)
 
         def calls_for(task: int, images: slice) -> list[Call]:
-            return [partial(padded[images].fill, 0), partial(np.copyto, inside[images], group_x[images])]
+            return [partial(padded[images].fill, 0), partial(np.copyto, inside[images], x[images])]
 
-        offsets = _patch_offsets(g, padded.strides)
-        return self._binder.by_chunks(padded.shape, calls_for), IndirectMatrix(
-            padded.reshape(1, g.images, -1), *offsets
-        )
+        image, row, column, channel = padded.strides
+        corners = offsets((g.images, g.rows, g.columns), (image, g.row_stride * row, g.column_stride * column))
+        patch_shape = g.kernel_rows, g.kernel_columns, g.channels
+        values = offsets(patch_shape, (g.row_dilation * row, g.column_dilation * column, channel))
+        matrix = IndirectMatrix(padded.reshape(1, g.images, -1), corners, values)
+        return self._binder.by_chunks(padded.shape, calls_for), matrix
 
     def whole(self) -> tuple[list[Call], HostArray]:
         """Returns the calls that build the whole matrix, and the array that will hold it."""
@@ -81,16 +80,16 @@ class PatchMatrix:
         return [gathering], workspace[:, : self.geometry.patch_size]
 
     def clear(self, pixels: slice) -> Call:
-        """Returns a call that zeroes the group's channels in those pixels of x."""
-        return partial(self._group_x[pixels].fill, 0)
+        """Returns a call that zeroes those pixels of x."""
+        return partial(self._x[pixels].fill, 0)
 
     def scatter(self, workspace: HostArray, rows: slice) -> Call:
         """Returns a call that adds those rows of patches to x: col2im, the transpose of gathering."""
-        return partial(_scatter_add, self._x.reshape(-1), workspace, rows.start, self._first_channel, self.geometry)
+        return partial(_scatter_add, self._x.reshape(-1), workspace, rows.start, self.geometry)
 
     def _gathering(self, task: int, rows: slice, workspace: HostArray) -> list[Call]:
         if self._normalize is None:
-            return [partial(_gather, self._x.reshape(-1), workspace, rows.start, self._first_channel, self.geometry)]
+            return [partial(_gather, self._x.reshape(-1), workspace, rows.start, 0, self.geometry)]
         seen = self._input_pixels(rows)
         calls, x = self._normalized(task, seen)
         return [*calls, partial(_gather, x.reshape(-1), workspace, rows.start, -seen.start * x.shape[1], self.geometry)]
@@ -110,26 +109,12 @@ class PatchMatrix:
         return slice(line_start(rows.start, 0), line_start(rows.stop - 1, (g.kernel_rows - 1) * g.row_dilation + 1))
 
 
-@lru_cache(8)
-def _patch_offsets(g: ConvGeometry, strides: tuple[int, ...]) -> tuple[HostArray, HostArray]:
-    """The byte offsets of each patch's corner in a padded x, and of a patch's values from its corner."""
-    image, row, column, channel = strides
-    images, rows, columns = np.ogrid[: g.images, : g.rows, : g.columns]
-    r, s, c = np.ogrid[: g.kernel_rows, : g.kernel_columns, : g.group_channels]
-    corners = images * image + rows * g.row_stride * row + columns * g.column_stride * column
-    return corners.ravel(), (r * g.row_dilation * row + s * g.column_dilation * column + c * channel).ravel()
-
-
 @compiled
 def _gather(x: HostArray, patches: HostArray, first_pixel: int, shift: int, g: ConvGeometry) -> None:
     """Fills rows of the patch matrix from the flat x. `shift` is added to every index into x."""
     height, width, channels, rows, columns = g.height, g.width, g.channels, g.rows, g.columns
-    kernel_rows, kernel_columns, group_channels = g.kernel_rows, g.kernel_columns, g.group_channels
-    line, down, across = (
-        kernel_columns * group_channels,
-        g.row_dilation * width * channels,
-        g.column_dilation * channels,
-    )
+    kernel_rows, kernel_columns = g.kernel_rows, g.kernel_columns
+    line, down, across = kernel_columns * channels, g.row_dilation * width * channels, g.column_dilation * channels
     last_top, last_left = (
         height - 1 - (kernel_rows - 1) * g.row_dilation,
         width - 1 - (kernel_columns - 1) * g.column_dilation,
@@ -139,7 +124,7 @@ def _gather(x: HostArray, patches: HostArray, first_pixel: int, shift: int, g: C
         top, left = row * g.row_stride - g.row_pad, column * g.column_stride - g.column_pad
         corner = ((image * height + top) * width + left) * channels + shift
         is_inside = 0 <= top <= last_top and 0 <= left <= last_left
-        if is_inside and group_channels == across:  # the taps of a kernel row are one run of memory
+        if is_inside and channels == across:  # the taps of a kernel row are one run of memory
             for r in range(kernel_rows):
                 _copy(x, corner + r * down, target, r * line, line)
         else:
@@ -149,30 +134,26 @@ def _gather(x: HostArray, patches: HostArray, first_pixel: int, shift: int, g: C
             first_s, end_s = _taps_inside(left, width, kernel_columns, g.column_dilation)
             for r in range(first_r, end_r):
                 for s in range(first_s, end_s):
-                    _copy(x, corner + r * down + s * across, target, r * line + s * group_channels, group_channels)
+                    _copy(x, corner + r * down + s * across, target, r * line + s * channels, channels)
         image, row, column = _next_pixel(image, row, column, rows, columns)
 
 
 @compiled
-def _scatter_add(dx: HostArray, patches: HostArray, first_pixel: int, first_channel: int, g: ConvGeometry) -> None:
+def _scatter_add(dx: HostArray, patches: HostArray, first_pixel: int, g: ConvGeometry) -> None:
     height, width, channels, rows, columns = g.height, g.width, g.channels, g.rows, g.columns
-    kernel_rows, kernel_columns, group_channels = g.kernel_rows, g.kernel_columns, g.group_channels
-    line, down, across = (
-        kernel_columns * group_channels,
-        g.row_dilation * width * channels,
-        g.column_dilation * channels,
-    )
+    kernel_rows, kernel_columns = g.kernel_rows, g.kernel_columns
+    line, down, across = kernel_columns * channels, g.row_dilation * width * channels, g.column_dilation * channels
     image, row, column = first_pixel // (rows * columns), first_pixel // columns % rows, first_pixel % columns
     for source in patches:
         top, left = row * g.row_stride - g.row_pad, column * g.column_stride - g.column_pad
-        corner = ((image * height + top) * width + left) * channels + first_channel
+        corner = ((image * height + top) * width + left) * channels
         first_r, end_r = _taps_inside(top, height, kernel_rows, g.row_dilation)
         first_s, end_s = _taps_inside(left, width, kernel_columns, g.column_dilation)
-        taps_per_run = max(end_s - first_s, 1) if group_channels == across else 1
+        taps_per_run = max(end_s - first_s, 1) if channels == across else 1
         for r in range(first_r, end_r):
             origin = corner + r * down
             for s in range(first_s, end_s, taps_per_run):
-                _add(source, r * line + s * group_channels, dx, origin + s * across, taps_per_run * group_channels)
+                _add(source, r * line + s * channels, dx, origin + s * across, taps_per_run * channels)
         image, row, column = _next_pixel(image, row, column, rows, columns)
 
 

@@ -9,6 +9,7 @@ from kilonet.backends.base import Call
 from kilonet.backends.cpu.accumulation import add_partial_sums
 from kilonet.backends.cpu.binding import Binder, bind
 from kilonet.backends.cpu.compiling import compiled, inlined
+from kilonet.backends.cpu.row_operands import CHUNK, RowOperands, Stage
 from kilonet.backends.cpu.simd import sum_step
 from kilonet.backends.cpu.threads import partition_rows
 from kilonet.graph.ops.group_norm import GroupNormBackward
@@ -19,21 +20,33 @@ from kilonet.graph.tensor import HostArray, Tensor
 @bind.register
 def _bind_forward(op: LayerNorm, binder: Binder) -> list[Call]:
     scale, bias = vector_or(binder, op.scale, 1, op.x), vector_or(binder, op.bias, 0, op.x)
-    arrays: list[HostArray | None] = [binder.matrix(op.x), binder.matrix(op.y)]
-    return [binder.by_rows(_forward, arrays, scale, bias, binder.float_type(op.epsilon))]
+    x, y, epsilon = binder.matrix(op.x), binder.matrix(op.y), binder.float_type(op.epsilon)
+    operands, stages = RowOperands(binder, op.x.channels), list[Stage]()
+    if op.residual:
+        total = op.residual.expression(*(operands.broadcast(tensor, op.x) for tensor in op.residual.operands))
+        stages = operands.stages(op.x, {op.x: total})
+
+    def calls_for(task: int, rows: slice) -> list[Call]:
+        adding = [call for stage in stages for call in stage(rows)]
+        return [*adding, partial(_forward, x[rows], y[rows], scale, bias, epsilon)]
+
+    return [binder.by_chunks(x.shape, calls_for)]
 
 
 @bind.register
 def _bind_backward(op: LayerNormBackward, binder: Binder) -> list[Call]:
     x, dy, dx = binder.matrix(op.x), binder.matrix(op.dy), binder.matrix(op.dx)
     constants = vector_or(binder, op.scale, 1, op.x), binder.float_type(op.epsilon)
-    tasks = partition_rows(op.x.pixels, op.x.channels)
+    tasks, operands = partition_rows(*x.shape), RowOperands(binder, op.x.channels)
     sums = binder.scratch.take("parameter sums", len(tasks), 2, op.x.channels)
-    calls = [
-        [partial(_backward, x[rows], dy[rows], None if dx is None else dx[rows], sums[task], *constants)]
-        for task, rows in enumerate(tasks)
-    ]
-    return [binder.threads.parallel(calls), *add_parameter_gradients(binder, op, sums)]
+    stages = operands.stages(op.dx, operands.results(CHUNK, op.dx, op.epilogue)) if op.dx else []
+
+    def calls_for(task: int, rows: slice) -> list[Call]:
+        calls: list[Call] = [partial(sums[task].fill, 0)] if rows.start == tasks[task].start else []
+        calls.append(partial(_backward, x[rows], dy[rows], None if dx is None else dx[rows], sums[task], *constants))
+        return calls + [call for stage in stages for call in stage(rows)]
+
+    return [binder.by_chunks(x.shape, calls_for), *add_parameter_gradients(binder, op, sums)]
 
 
 def vector_or(binder: Binder, parameter: Tensor | None, default: float, x: Tensor) -> HostArray:
@@ -75,10 +88,8 @@ def _forward(x: HostArray, y: HostArray, scale: HostArray, bias: HostArray, epsi
 def _backward(
     x: HostArray, dy: HostArray, dx: HostArray | None, sums: HostArray, scale: HostArray, epsilon: Any
 ) -> None:
-    """Writes dx, and sets the two rows of `sums` to these pixels' shares of dscale and dbias."""
+    """Writes dx, and adds these pixels' shares of dscale and dbias to the two rows of `sums`."""
     real, (dscale, dbias), channels = x.dtype.type, (sums[0], sums[1]), x.shape[1]
-    for c in range(channels):
-        dscale[c] = dbias[c] = 0
     for pixel in range(len(x)):
         mean, inverse_std = _moments(x[pixel], epsilon)
         sum_g, sum_g_xhat = real(0), real(0)

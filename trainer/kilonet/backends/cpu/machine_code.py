@@ -5,7 +5,7 @@ times as long as the rest.
 """
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -13,9 +13,26 @@ import llvmlite
 from llvmlite import binding, ir
 
 from kilonet.backends.cpu import loop_cache
-from kilonet.backends.cpu.simd import CPU_FEATURES, CPU_NAME
+from kilonet.backends.cpu.simd import CPU_FEATURES, CPU_NAME, Value, integer
+from kilonet.graph.tensor import HostArray
 
 _OPTIMIZATION_LEVEL = 2
+
+
+def new_function(name: str, *tables: ir.Type) -> ir.Function:
+    """An empty function whose arguments point to tables of those types."""
+    return ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [table.as_pointer() for table in tables]), name)
+
+
+def read_table(builder: ir.IRBuilder, table: Value, length: int) -> list[Value]:
+    return [builder.load(builder.gep(table, [integer(index)])) for index in range(length)]
+
+
+def table_of(arrays: Sequence[HostArray]) -> ctypes.Array[Any]:
+    """A table of the arrays' addresses, which keeps their memory alive."""
+    addresses = (ctypes.c_int64 * len(arrays))(*(array.ctypes.data for array in arrays))
+    vars(addresses)["owners"] = arrays
+    return addresses
 
 
 def callable_from(function: ir.Function) -> Callable[..., None]:

@@ -4,14 +4,14 @@ Backward recomputes an activation's input, and a prologue recomputes an output t
 forward pass bitwise, so all of them use `RowOperands.normalized`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 
 from kilonet.backends.base import Call
 from kilonet.backends.cpu.binding import Binder
 from kilonet.backends.cpu.expression_loop import ExpressionLoop
 from kilonet.graph.expressions import Expression, variable, where
-from kilonet.graph.ops import ActivationGradient, BatchNorm, Normalization, NormBackward
+from kilonet.graph.ops import ActivationGradient, BatchNorm, Epilogue, Normalization, NormBackward
 from kilonet.graph.tensor import HostArray, Tensor
 
 # The chunk that a loop is given. It may be in scratch memory.
@@ -19,6 +19,8 @@ CHUNK = variable(0)
 
 # From a range of rows, their chunk and the arrays for their results, to the calls that compute those.
 RowLoop = Callable[[slice, HostArray, Sequence[HostArray]], list[Call]]
+# From a range of rows to the calls that compute them.
+Stage = Callable[[slice], list[Call]]
 
 
 class RowOperands:
@@ -28,7 +30,7 @@ class RowOperands:
         self._binder, self._columns = binder, columns
         self._readers: list[Callable[[slice], HostArray]] = []  # each gives what a range of rows reads
         self._matrices: dict[Tensor, Expression] = {}
-        self._image_rows: int | None = None  # if an operand has one value for each image
+        self._image_rows: int | None = None  # if an operand has one row for each image, or the same for all
 
     def vector(self, values: HostArray) -> Expression:
         """An array with one value for each column."""
@@ -39,12 +41,28 @@ class RowOperands:
             self._matrices[tensor] = self._add(self._binder.array(tensor).reshape(-1, self._columns).__getitem__)
         return self._matrices[tensor]
 
+    def broadcast(self, tensor: Tensor, like: Tensor) -> Expression:
+        """A tensor that broadcasts to the shape of `like`, whose pixels are the rows. It has both sides or neither."""
+        values, area = self._binder.matrix(tensor), like.pixels // like.nhwc[0]
+        if len(values) == 1:
+            return self.vector(values)
+        if len(values) == like.pixels:
+            return self._add(values.__getitem__)
+        self._image_rows = area
+        if tensor.nhwc[0] > 1:
+            return self._add(lambda rows: values[rows.start // area])
+        return self._add(lambda rows: values[rows.start % area :][: rows.stop - rows.start])
+
     def times_image_scale(self, values: Expression, op: BatchNorm | NormBackward) -> Expression:
-        if op.image_scale is None:
-            return values
-        factors = self._binder.matrix(op.image_scale)
-        self._image_rows = image_rows = op.x.pixels // len(factors)
-        return values * self._add(lambda rows: factors[rows.start // image_rows])
+        return values * self.broadcast(op.image_scale, op.x) if op.image_scale else values
+
+    def results(self, value: Expression, output: Tensor, epilogue: Epilogue | None) -> dict[Tensor, Expression]:
+        """What an op whose own result is `value` stores in its output, and in the copies of its epilogue."""
+        if epilogue is None:
+            return {output: value}
+        inputs = value, *(self.broadcast(operand, output) for operand in epilogue.operands)
+        stored = zip((output, *epilogue.copies), epilogue.expressions, strict=True)
+        return {tensor: expression(*inputs) for tensor, expression in stored}
 
     def normalized(self, x: Expression, norm: Normalization) -> Expression:
         """The batch norm of x, before its activation."""
@@ -74,6 +92,14 @@ class RowOperands:
             return calls
 
         return calls_for
+
+    def stages(self, chunked: Tensor, results: Mapping[Tensor, Expression]) -> list[Stage]:
+        """The loop that reads its chunks from one tensor and stores the results, unless that would change nothing."""
+        if results == {chunked: CHUNK}:
+            return []
+        loop = self.loop(*results.values())
+        chunks, *arrays = (self._binder.array(tensor).reshape(-1, self._columns) for tensor in (chunked, *results))
+        return [lambda rows: loop(rows, chunks[rows], [array[rows] for array in arrays])]
 
     def _add(self, read: Callable[[slice], HostArray]) -> Expression:
         self._readers.append(read)

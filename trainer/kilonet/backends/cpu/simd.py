@@ -5,7 +5,7 @@ are unrolled, and its lists of values become registers. Addresses and strides ar
 argument is an array that only supplies the dtype.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba
@@ -31,6 +31,25 @@ _FLOATS = {32: ir.FloatType(), 64: ir.DoubleType()}
 
 def integer(value: int) -> Value:
     return ir.IntType(64)(value)
+
+
+def carried_loop(
+    builder: Any, count: Value, initial: Sequence[Value], body: Callable[[Value, list[Value]], list[Value]]
+) -> list[Value]:
+    """Emits `values = body(index, values)` for each index below `count`, which is positive. They stay in registers."""
+    before, loop = builder.block, builder.append_basic_block()
+    builder.branch(loop)
+    builder.position_at_end(loop)
+    starts = integer(0), *initial
+    index, *values = carried = [builder.phi(start.type) for start in starts]
+    results, following = body(index, values), builder.add(index, integer(1))
+    for value, start, result in zip(carried, starts, (following, *results), strict=True):
+        value.add_incoming(start, before)
+        value.add_incoming(result, builder.block)
+    after = builder.append_basic_block()
+    builder.cbranch(builder.icmp_signed("<", following, count), loop, after)
+    builder.position_at_end(after)
+    return results
 
 
 @intrinsic
