@@ -73,7 +73,7 @@ $(DEV): pyproject.toml | .venv/bin/python
 	touch $@
 
 .venv-torch-$(CUDA)/.has-torch: | .venv-torch-$(CUDA)/bin/python
-	.venv-torch-$(CUDA)/bin/pip install -q '$(TORCH_$(CUDA))' torchvision
+	.venv-torch-$(CUDA)/bin/pip install -q '$(TORCH_$(CUDA))' torchvision timm
 	touch $@
 
 # PyTorch gets its own environment, because its CUDA wheels displace CuPy's NVRTC.

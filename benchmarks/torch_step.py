@@ -1,4 +1,7 @@
-"""PyTorch's side of step.py: channels-last, a fused SGD, and bf16 autocast on a GPU."""
+"""PyTorch's side of step.py: channels-last, a fused SGD, and bf16 autocast on a GPU.
+
+The model is timm's of that name, except for those that kilonet defines as torchvision does.
+"""
 
 import argparse
 import json
@@ -7,8 +10,11 @@ import re
 import sys
 import time
 
+import timm
 import torch
 import torchvision
+
+TORCHVISIONS = re.compile(r"alexnet|vgg\d+(_bn)?|resnet\d+")
 
 
 def main() -> None:
@@ -29,7 +35,8 @@ def main() -> None:
     torch.backends.cudnn.benchmark = True
     layout = torch.contiguous_format if options.contiguous else torch.channels_last
     placement = {"device": options.device, "memory_format": layout}
-    model = torchvision.models.get_model(options.model).to(**placement)
+    create = torchvision.models.get_model if TORCHVISIONS.fullmatch(options.model) else timm.create_model
+    model = create(options.model).to(**placement)
     sgd = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9, weight_decay=1e-4, fused=True)
     images = torch.randn(options.batch, 3, options.image_size, options.image_size).to(**placement)
     labels = torch.randint(1000, (options.batch,), device=options.device)
