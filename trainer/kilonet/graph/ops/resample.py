@@ -33,11 +33,11 @@ class Resample(Op):
 
     def matrices(self) -> list[HostArray]:
         """For the rows and then the columns, the matrix that takes x's positions to y's."""
-        matrices = map(_bicubic_matrix, self.source, self.target)
+        matrices = map(bicubic_matrix, self.source, self.target)
         return [matrix.T if self.transposed else matrix for matrix in matrices]
 
 
-def _bicubic_matrix(source: int, target: int) -> HostArray:
+def bicubic_matrix(source: int, target: int) -> HostArray:
     """Keys's cubic with a = -0.5, stretched when it shrinks an axis. Each row is scaled to sum to 1."""
     step = source / target
     centres = (np.arange(target)[:, None] + 0.5) * step
