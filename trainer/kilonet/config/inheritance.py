@@ -16,7 +16,7 @@ _MAX_WARMUP_FRACTION = 0.5  # of a run
 
 
 class InheritedKeys:
-    """Computes new values for the keys that come from a shipped recipe or from pretrained weights."""
+    """Computes new values for the keys that come from a shipped recipe or model, or from pretrained weights."""
 
     def __init__(self, sources: Sequence[Source], settings: dict[str, Setting]) -> None:
         self._sources, self._settings = sources, settings
@@ -30,7 +30,7 @@ class InheritedKeys:
         for key in _SIZE_KEYS:
             if self._is_set_by(key, Author.SHIPPED, Author.WEIGHTS):
                 changed[key] = self._scaled(key, requested.image_size / self._value_intended_with(key, "image_size"))
-        if self._is_set_by(key := "val_resize", Author.SHIPPED, Author.WEIGHTS):
+        if self._is_set_by(key := "val_resize", Author.MODEL, Author.SHIPPED, Author.WEIGHTS):
             before = self._value_intended_with(key, "val_size") or self._value_intended_with(key, "image_size")
             changed[key] = self._scaled(key, changed.get("val_size", requested.preprocessing.image_size) / before)
         return changed

@@ -26,6 +26,7 @@ _NAMING_KEYS = ("model", "model_args", "freeze")
 class Author(IntEnum):
     """Who wrote a source. Sources are merged in this order, so a later author's keys override an earlier one's."""
 
+    MODEL = -1  # a shipped model's own preprocessing
     FORMAT = 0  # a file format's own defaults, such as what a cfg means by the keys that it leaves out
     SHIPPED = 1  # a recipe that comes with kilonet
     WEIGHTS = 2  # what pretrained weights were trained with

@@ -121,7 +121,7 @@ class Resumption:
         resolution, began = requested.resolution, self._info.began
         if began and began.recipe != resolution.shipped_name:
             # Naming another shipped recipe than the run's counts as setting all of its keys.
-            return [source for source in resolution.sources if source.author is not Author.FORMAT]
+            return [source for source in resolution.sources if source.author > Author.FORMAT]
         sources = [source for source in resolution.sources if source.is_users]
         if not began and isinstance(requested.recipe.model, str):
             # An old run did not record its shipped recipe's name, so only that recipe's model is compared.
