@@ -107,7 +107,12 @@ def test_imagenets_names():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"architecture": "resnet18d"}, "its architecture is resnet18d, which kilonet lacks"),
+        (
+            {"architecture": "resnet34d"},
+            "its architecture is resnet34d, which kilonet lacks. The nearest .* resnet34\\.",
+        ),
+        ({"architecture": "resnet18d"}, "has no tensor 'conv1.0.weight', which resnet18d needs"),
+        ({"architecture": "resnet34"}, "has no tensor 'layer1.2.conv1.weight', which resnet34 needs"),
         ({"architecture": None, "architectures": ["ViTForImageClassification"]}, "is ViTForImageClassification"),
         ({"model_args": {"act_layer": "silu"}}, "changes resnet18 by act_layer"),
         ({"global_pool": "max"}, "average pooling"),
@@ -125,8 +130,8 @@ def test_what_we_cannot_follow_is_refused_by_name(tmp_path, folder, change, mess
 
 def test_the_hub_is_not_asked_for_an_architecture_that_we_lack_and_its_absence_is_one_message(tmp_path):
     offline = {"env": {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}}
-    assert "architecture is convnext_tiny" in refusal_by_process(
-        "predict", "hf:timm/convnext_tiny.fb_in1k", "a.jpg", **offline
+    assert "architecture is convnext_large" in refusal_by_process(
+        "predict", "hf:timm/convnext_large.fb_in1k", "a.jpg", **offline
     )
     assert "config.json is not in the cache" in refusal_by_process(
         "predict", "hf:timm/resnet18.a1_in1k", "a.jpg", **offline

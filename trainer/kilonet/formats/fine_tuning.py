@@ -8,7 +8,7 @@ from kilonet.formats.files import index_names
 from kilonet.formats.imagenet import canonical_name
 from kilonet.formats.pretrained import FUNCTION_KEYS, Pretrained, weights_source
 from kilonet.formats.snapshot import Snapshot
-from kilonet.formats.timm import is_of_head
+from kilonet.formats.timm import without_head
 from kilonet.models.blueprint import Blueprint
 from kilonet.models.lookup import model_names, with_source
 from kilonet.network.network import Network
@@ -57,13 +57,7 @@ def transfer(pretrained: Pretrained, new: Snapshot) -> Transfer:
     tensors, head = pretrained.tensors_for(network), network.head
     keeps_head = _has_same_classes(pretrained, new)
     if not keeps_head:
-        layer = network.module_of(head[0])
-        body = network.parameters.keys() - head
-        tensors = {
-            name: values
-            for name, values in tensors.items()
-            if name in body or not (name in head or is_of_head(name, layer))
-        }
+        tensors = without_head(tensors, network)
     fresh = [
         name for name in network.parameters if name not in tensors and (pretrained.may_omit_layers or name in head)
     ]
@@ -71,7 +65,8 @@ def transfer(pretrained: Pretrained, new: Snapshot) -> Transfer:
     try:
         network.check_weights(weights, pretrained.origin)
     except InputError as error:
-        hint = f"; give model={pretrained.architecture}" if pretrained.architecture else ""
+        others = [f"model={name}" for name in pretrained.architectures if name != network.source]
+        hint = f"; give {' or '.join(others)}" if others else ""
         raise InputError(f"{error}{hint}") from None
     notes = [f"init    loaded {len(tensors)} of {len(weights)} tensors from {pretrained.origin}"]
     if left_out := [name for name in fresh if name not in head]:

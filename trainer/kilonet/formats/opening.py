@@ -1,5 +1,6 @@
 """Turns the MODEL argument into a snapshot."""
 
+import warnings
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -12,13 +13,12 @@ from kilonet.formats import hub
 from kilonet.formats.files import index_names, read_class_names
 from kilonet.formats.fine_tuning import transfer
 from kilonet.formats.pretrained import Pretrained
-from kilonet.formats.reading import read_pretrained
+from kilonet.formats.reading import holds_timm_model, read_pretrained
 from kilonet.formats.runs import Which, list_checkpoints
 from kilonet.formats.snapshot import Snapshot
-from kilonet.formats.timm import ARCHITECTURES
 from kilonet.graph.ops.loss import CrossEntropyFunction
 from kilonet.models.blueprint import Blueprint
-from kilonet.models.lookup import load_blueprint, model_names
+from kilonet.models.lookup import hint_for, load_blueprint, model_names
 
 _DEFINITION_SUFFIXES = (".yaml", ".yml", ".py", ".cfg")
 
@@ -37,9 +37,9 @@ def open_snapshot(
     `classes` get a new classifier.
     """
     path = Path(model)
-    is_shipped = model in (*model_names(), *shipped_recipes()) and not list_checkpoints(path)
+    is_shipped = _means_shipped(model, weights)
     if not is_shipped and not path.exists() and hub.repository_in(model) is None:
-        raise InputError(f"{model}: no such run directory, file or model")
+        raise InputError(f"{model}: no such run directory, file or model{hint_for(model, model_names())}")
     if not is_shipped and (path.is_dir() or path.suffix.lower() not in _DEFINITION_SUFFIXES):
         snapshot = _whole_model(read_pretrained(path, Which.LATEST if weights else which), classes)
         if weights is not None:
@@ -76,6 +76,20 @@ def with_labels(snapshot: Snapshot, path: Path, *, matches_data: bool = False) -
     return replace(snapshot, class_names=names, display_names=display_names)
 
 
+def _means_shipped(name: str, weights: Path | None) -> bool:
+    """Whether MODEL is a shipped model or recipe. A folder of that name comes first, if it holds a model."""
+    folder = Path(name)
+    if name not in (*model_names(), *shipped_recipes()) or list_checkpoints(folder):
+        return False
+    if weights is None and holds_timm_model(folder):
+        return False
+    if folder.is_dir() and not (weights and weights.resolve().is_relative_to(folder.resolve())):
+        has_model = holds_timm_model(folder)
+        reason = f"for that, write ./{name}" if has_model else "that has no checkpoint, and no config.json of timm's"
+        warnings.warn(f"{name} is taken as the one that kilonet ships, and not as the folder; {reason}", stacklevel=4)
+    return True
+
+
 def _refuse_single_output(snapshot: Snapshot, origin: str) -> None:
     network = snapshot.network
     if any(loss.groups == network.classes for _, loss in network.definition.indexed(CrossEntropyFunction)):
@@ -104,9 +118,12 @@ def _whole_model(pretrained: Pretrained, classes: int | None) -> Snapshot:
     if stored := pretrained.stored:
         return stored if classes in (None, stored.network.classes) else _with_other_weights(stored, pretrained, classes)
     if not pretrained.architecture:
+        first = next(iter(pretrained.tensors), "")[:80]
+        problem = f"they are not those of any in `kilonet models` (the first is '{first}')"
+        if pretrained.architectures:
+            problem = f"they fit both {' and '.join(pretrained.architectures)}, which normalise images differently"
         raise InputError(
-            f"{pretrained.origin}: holds tensors but no kilonet model, and they are not those of "
-            f"{', '.join(ARCHITECTURES)} (the first is '{next(iter(pretrained.tensors), '')[:80]}'); "
+            f"{pretrained.origin}: holds tensors but no kilonet model, and {problem}; "
             "name the model and give this file as --weights"
         )
     return _with_weights(load_blueprint(pretrained.architecture), pretrained, classes)

@@ -10,6 +10,7 @@ from kilonet.graph.tensor import HostArray
 from kilonet.models.blueprint import Blueprint
 from kilonet.models.lookup import with_source
 from kilonet.network.network import Network
+from kilonet.network.positions import with_fitted_positions
 
 # The recipe keys that decide what function the weights compute.
 FUNCTION_KEYS = ("mean", "std", "interpolation", "blurpool")
@@ -29,23 +30,32 @@ class Pretrained:
     origin: str  # what messages call them: a path, or hf:OWNER/NAME
     tensors: dict[str, HostArray]
     stored: Snapshot | None = None  # the whole model, if kilonet wrote them
-    architecture: str | None = None  # if timm or torchvision wrote them, and kilonet has that model
+    # If timm or torchvision wrote them, the shipped models that they may be for. Tensors alone may fit several.
+    architectures: tuple[str, ...] = ()
     class_names: tuple[str, ...] = ()  # empty if they are not known
     display_names: tuple[str, ...] = ()
     recipe_keys: dict[str, Any] = field(default_factory=dict)  # what they were trained with, as far as is known
     images_seen: int | None = None  # if the file records its progress in images, in place of a training state
 
+    @property
+    def architecture(self) -> str | None:
+        return self.architectures[0] if len(self.architectures) == 1 else None
+
     def tensors_for(self, network: Network) -> dict[str, HostArray]:
-        """The tensors under the network's names, without a wrapper's prefix such as `module.`."""
+        """The tensors under the network's names, without a wrapper's prefix such as `module.`.
+
+        A position embedding for another grid is resampled to the network's.
+        """
         unwrapped = timm.without_prefix(self.tensors, next(iter(network.parameters), ""))
-        return network.without_aliases(unwrapped, self.origin)
+        return with_fitted_positions(network.without_aliases(unwrapped, self.origin), network.definition)
 
     def configure(self, blueprint: Blueprint) -> Blueprint:
         """Adds the weights' recipe keys to a blueprint. The user's keys win, as do a recipe's keys for validation."""
         settings = blueprint.resolution.settings
         validation = {}
         if "val_size" in settings:
-            validation = {key: settings[key].value for key in _VALIDATION_KEYS if key in settings}
+            shipped = (key for key, setting in settings.items() if setting.source.author is Author.SHIPPED)
+            validation = {key: settings[key].value for key in shipped if key in _VALIDATION_KEYS}
         sources = weights_source(self.origin, self.recipe_keys), weights_source(blueprint.resolution.name, validation)
         return with_source(blueprint, *sources)
 

@@ -1,6 +1,9 @@
 """Reads timm's config.json, and recognises the architecture of a state_dict from timm or torchvision."""
 
+import difflib
+import inspect
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,23 +14,32 @@ from kilonet.errors import InputError
 from kilonet.graph.tensor import HostArray
 from kilonet.host.text import read_limited
 from kilonet.images.preprocessing import IMAGENET_MEAN, IMAGENET_STD
-from kilonet.models.lookup import MODELS, load_blueprint
+from kilonet.models.lookup import load_blueprint
+from kilonet.models.shipped import MODELS, tensor_shapes
+from kilonet.network.network import Network
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
-ARCHITECTURES = tuple(MODELS)
 
 _MAX_CONFIG_BYTES = 64 << 20
 # timm's VGG has convolutions where torchvision's has connected layers. The values are in the same order.
 _VGG_NAMES = {"pre_logits.fc1": "classifier.0", "pre_logits.fc2": "classifier.3", "head.fc": "classifier.6"}
-_FIRST_TENSORS = ("conv1.weight", "features.0.weight")
+# Each shipped model has one of these.
+_FIRST_TENSORS = tuple(
+    f"{module}.weight"
+    for module in ("conv1", "conv1.0", "features.0", "patch_embed.proj", "stem.0", "stem.conv", "conv_stem")
+)
+_STATISTICS = (".running_mean", ".running_var")
 _USUAL_HEADS = ("fc", "head", "classifier")
-_HARMLESS_ARGUMENTS = ("num_classes", "drop_rate", "drop_path_rate", "drop_block_rate", "zero_init_last")
+# These, and the dropout rates, do not change what given weights predict.
+_HARMLESS_ARGUMENTS = ("num_classes", "zero_init_last", "dynamic_img_size")
+_DROPOUT_RATE = re.compile(r"(\w+_)?drop(_\w+)?_rate")
 
 
 class _PretrainedCfg(BaseModel):
     """The keys of timm's `pretrained_cfg` that kilonet uses."""
 
     input_size: tuple[int, int, int] = (3, 224, 224)
+    fixed_input_size: bool = False
     interpolation: str = "bicubic"
     crop_pct: Annotated[float, Field(gt=0.01, le=1)] = 0.875
     crop_mode: str = "center"
@@ -45,7 +57,8 @@ class Config(_PretrainedCfg):
     architecture: str | None = None
     architectures: list[str] | None = None  # as the transformers library has it
     pretrained_cfg: _PretrainedCfg | None = None
-    global_pool: str = "avg"
+    num_classes: int = 0
+    global_pool: str | None = None
     model_args: dict[str, Any] = {}
 
     @staticmethod
@@ -58,16 +71,32 @@ class Config(_PretrainedCfg):
             first = error.errors()[0]
             raise InputError(f"{origin}: {': '.join((CONFIG, *map(str, first['loc'][:2]), first['msg']))}") from None
 
-    def check(self, origin: str) -> None:
-        """Raises InputError if kilonet cannot reproduce the model or its preprocessing."""
-        check_architecture(self.architecture or ", ".join(self.architectures or ["not named"]), origin)
+    def check_images(self, origin: str) -> None:
+        """Raises InputError if kilonet cannot reproduce the preprocessing."""
         images = self.pretrained_cfg or self
         channels, height, width = images.input_size
+        if (channels, width, images.crop_mode) != (3, height, "center"):
+            raise InputError(f"{origin}: kilonet takes timm's models with square RGB centre crops")
+
+    def model(self, origin: str) -> tuple[str, dict[str, Any]]:
+        """The shipped model that it describes, with its `model_args`. Raises InputError if there is none."""
+        name = self.architecture or ", ".join(self.architectures or ["not named"])
+        check_architecture(name, origin)
+        known, images = load_blueprint(name).model.argument_names or (), self.pretrained_cfg or self
+        pool, words = ("token", "its class token") if "cls_token" in _body_of(name) else ("avg", "average pooling")
+        if self.global_pool not in (None, pool):
+            raise InputError(f"{origin}: has global_pool '{self.global_pool}', but kilonet's {name} uses {words}")
+        arguments = {"img_size": images.input_size[1]} if images.fixed_input_size and "img_size" in known else {}
         for key, value in self.model_args.items():
-            if key not in _HARMLESS_ARGUMENTS and (key, value) not in (("in_chans", 3), ("global_pool", "avg")):
-                raise InputError(f"{origin}: changes {self.architecture} by {key}, which kilonet cannot follow")
-        if (channels, width, images.crop_mode, self.global_pool) != (3, height, "center", "avg"):
-            raise InputError(f"{origin}: kilonet takes timm's models with square RGB centre crops and average pooling")
+            is_usual = (key, value) in (("in_chans", 3), ("global_pool", pool))
+            if is_usual or key in _HARMLESS_ARGUMENTS or _DROPOUT_RATE.fullmatch(key):
+                continue
+            if key not in known or key == "in_chans":
+                raise InputError(f"{origin}: changes {name} by {key}, which kilonet cannot follow")
+            is_square = key in ("img_size", "patch_size") and isinstance(value, list) and value[:1] == value[1:] != []
+            arguments[key] = value[0] if is_square else value
+        defaults = inspect.signature(MODELS[name]).parameters
+        return name, {key: value for key, value in arguments.items() if value != defaults[key].default}
 
     def recipe_keys(self) -> dict[str, Any]:
         """The model's preprocessing as recipe keys."""
@@ -89,9 +118,11 @@ class Config(_PretrainedCfg):
 
 
 def check_architecture(name: str, origin: str) -> None:
-    if name not in ARCHITECTURES:
+    if name not in MODELS:
+        (nearest,) = difflib.get_close_matches(name, MODELS, n=1, cutoff=0)
         raise InputError(
-            f"{origin}: its architecture is {name}, which kilonet lacks; it has {', '.join(ARCHITECTURES)}"
+            f"{origin}: its architecture is {name}, which kilonet lacks. The nearest in `kilonet models` is {nearest}. "
+            "A model that you write with the same tensors can take these weights, by --init or --weights"
         )
 
 
@@ -101,12 +132,9 @@ def without_prefix(tensors: dict[str, HostArray], first: str) -> dict[str, HostA
         return tensors
     prefix = min((name.removesuffix(first) for name in tensors if name.endswith(f".{first}")), key=len, default="")
     renamed = {name.removeprefix(prefix): values for name, values in tensors.items()}
-    return renamed if len(renamed) == len(tensors) else tensors
-
-
-def is_of_head(tensor: str, classifier: str) -> bool:
-    """Whether a tensor belongs to the classifier or to what replaced it, such as a Sequential or a wrapper's head."""
-    return tensor.startswith(tuple(f"{name}." for name in (classifier, *_USUAL_HEADS)))
+    # A block, such as layer1.0, may have a tensor of that name too, but it holds few of the others.
+    is_wrapper = 2 * sum(name.startswith(prefix) for name in tensors) >= len(tensors)
+    return renamed if is_wrapper and len(renamed) == len(tensors) else tensors
 
 
 def uncompiled(tensors: Mapping[str, HostArray]) -> dict[str, HostArray]:
@@ -128,20 +156,41 @@ def with_our_names(tensors: Mapping[str, HostArray]) -> dict[str, HostArray]:
     return renamed
 
 
-def recognise(tensors: Mapping[str, HostArray]) -> tuple[str, int] | None:
-    """The architecture that has exactly these tensors, apart from its classifier's, and the number of classes.
+def without_head(tensors: Mapping[str, HostArray], network: Network) -> dict[str, HostArray]:
+    """The tensors without the network's classifier, or whatever stands in its place."""
+    layer, body = network.module_of(network.head[0]), network.parameters.keys() - network.head
+    return {
+        name: values
+        for name, values in tensors.items()
+        if name in body or not (name in network.head or _is_of_head(name, layer))
+    }
 
-    That number is 0 if the tensors include no classifier. Returns None if no architecture fits.
-    """
+
+def count_classes(tensors: Mapping[str, HostArray], architecture: str) -> int:
+    """The rows of that model's classifier, or 0 if the tensors include none."""
+    weight = list(tensor_shapes(architecture))[-2]
+    return len(tensors[weight]) if weight in tensors and tensors[weight].ndim else 0
+
+
+def recognise(tensors: Mapping[str, HostArray]) -> tuple[str, ...]:
+    """The shipped models that have exactly these tensors, apart from their classifier's. A DeiT has a ViT's."""
     if tensors.keys().isdisjoint(_FIRST_TENSORS):
-        return None
-    for architecture in ARCHITECTURES:
-        network = load_blueprint(architecture).network()
-        weight, layer = network.head[0], network.module_of(network.head[0])
-        wanted = {name: network.parameters[name].file_shape for name in network.parameters.keys() - network.head}
-        found = {
-            name: values.shape for name, values in tensors.items() if name in wanted or not is_of_head(name, layer)
-        }
-        if found == wanted:
-            return architecture, len(tensors[weight]) if weight in tensors and tensors[weight].ndim else 0
-    return None
+        return ()
+    shapes = {name: values.shape for name, values in tensors.items() if not name.endswith(_STATISTICS)}
+
+    def fits(architecture: str) -> bool:
+        body = _body_of(architecture)
+        return body == {name: shape for name, shape in shapes.items() if name in body or not _is_of_head(name)}
+
+    if (first := next(filter(fits, MODELS), None)) is None:
+        return ()
+    return tuple(name for name, build in MODELS.items() if build is MODELS[first])
+
+
+def _body_of(architecture: str) -> dict[str, tuple[int, ...]]:
+    return dict(list(tensor_shapes(architecture).items())[:-2])
+
+
+def _is_of_head(tensor: str, *classifier: str) -> bool:
+    """Whether a tensor belongs to the classifier or to what replaced it, such as a Sequential or a wrapper's head."""
+    return tensor.startswith(tuple(f"{name}." for name in (*classifier, *_USUAL_HEADS)))

@@ -55,21 +55,21 @@ class Blueprint:
         If the file fixes another number, its classifier is resized.
         """
         recipe, classes = self.recipe, classes or self.own_classes or IMAGENET_CLASSES
-        model = self.model.configured(recipe.model_args, recipe.seed)
+        model = self.model.configured(recipe.model_args, recipe.seed, recipe.stochastic_depth)
         definition = model.define(self.source, recipe.preprocessing.shape, self.own_classes or classes).with_classes(
             classes
         )
         if not self.is_final:
-            definition = _modified(definition, recipe)
+            definition = _modified(definition, recipe, 0 if model.sets_drop_paths else recipe.stochastic_depth)
         return Network(self.source, definition, recipe.preprocessing, recipe.freeze)
 
 
-def _modified(definition: Definition, recipe: Recipe) -> Definition:
+def _modified(definition: Definition, recipe: Recipe, stochastic_depth: float) -> Definition:
     if recipe.blurpool:
         definition = with_blurpool(definition)
     if not recipe.zero_init:
         definition = without_zero_init(definition)
-    return with_stochastic_depth(definition, recipe.stochastic_depth) if recipe.stochastic_depth else definition
+    return with_stochastic_depth(definition, stochastic_depth) if stochastic_depth else definition
 
 
 def _inactive_keys(definition: Definition) -> Iterator[InactiveKey]:

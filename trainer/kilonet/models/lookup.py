@@ -1,7 +1,7 @@
 """Turns the RECIPE argument and its KEY=VALUE overrides into a checked recipe and its model."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,21 +13,24 @@ from kilonet.darknet.cfg.net import read_cfg_as_recipe
 from kilonet.darknet.cfg.parser import Cfg, is_cfg, is_layer_override, read_cfg
 from kilonet.errors import InputError, suggestion
 from kilonet.layers.layer_list import LayerList
-from kilonet.models.alexnet import alexnet
 from kilonet.models.blueprint import Blueprint
 from kilonet.models.layer_lists import parse_layers
 from kilonet.models.python import PythonModel, read_python_file
-from kilonet.models.resnet import RESNETS
-from kilonet.models.vgg import vgg16
+from kilonet.models.shipped import MODELS, checked_arguments, parameter_count, preprocessing_keys
 from kilonet.network.source import ModelSource
 from kilonet.network.storing import StoredGraph, parse_definition
 
-# The models that are written in nn, each as a function from the number of classes to a module.
-MODELS: dict[str, Callable[..., object]] = {**RESNETS, "vgg16": vgg16, "alexnet": alexnet}
+_FILE_SUFFIXES = (".yaml", ".yml", ".py", ".cfg", ".safetensors", ".weights", ".pth", ".pt", ".onnx")
 
 
 def model_names() -> list[str]:
     return [*MODELS, *shipped_models()]
+
+
+def parameter_counts() -> dict[str, int]:
+    """Each shipped model's number of parameters, with ImageNet's classes."""
+    counts = {name: parameter_count(name) for name in MODELS}
+    return counts | {name: load_blueprint(name).network().parameter_count for name in sorted(shipped_models())}
 
 
 def load_blueprint(name: str, overrides: Sequence[str] = ()) -> Blueprint:
@@ -81,6 +84,7 @@ def _from_cfg(name: str, overrides: list[tuple[str, str]], layer_overrides: Mapp
 
 def _with_model(resolution: Resolution, layer_overrides: Mapping[str, str]) -> Blueprint:
     """Reads the model that the recipe's `model` key names, or holds as a list of layers or a stored graph."""
+    resolution = _with_model_defaults(resolution)
     recipe, document, given = resolution.recipe, resolution.document, resolution.recipe.model
     source = given if isinstance(given, str) else resolution.name
     model: ModelSource
@@ -107,6 +111,17 @@ def _with_model(resolution: Resolution, layer_overrides: Mapping[str, str]) -> B
     return _with_arguments(Blueprint(recipe, resolution, model, source))
 
 
+def _with_model_defaults(resolution: Resolution) -> Resolution:
+    """Lays the recipe's sources over its model's own preprocessing, which replaces that of an earlier model."""
+    model = resolution.recipe.model
+    sources = [source for source in resolution.sources if source.author is not Author.MODEL]
+    if isinstance(model, str) and model in MODELS and (keys := preprocessing_keys(model)):
+        sources.insert(0, Source(model, Author.MODEL, keys))
+    if tuple(sources) == resolution.sources:
+        return resolution
+    return Resolution(resolution.name, sources, resolution.steps_per_epoch)
+
+
 def _with_arguments(blueprint: Blueprint) -> Blueprint:
     """Refuses a key of `model_args` that the model does not take, or drops it if it was written for another model."""
     resolution, given, known = blueprint.resolution, blueprint.recipe.model_args, blueprint.model.argument_names
@@ -118,6 +133,8 @@ def _with_arguments(blueprint: Blueprint) -> Blueprint:
             hint = suggestion(name, known) if known else "it takes none"
             raise resolution.document.error(("model_args", name), f"{blueprint.source} has no such argument; {hint}")
     kept = {name: value for name, value in given.items() if name in known}
+    if kept and blueprint.source in MODELS:
+        kept = checked_arguments(blueprint.source, kept, resolution.document)
     return replace(blueprint, recipe=blueprint.recipe.model_copy(update={"model_args": kept}))
 
 
@@ -127,8 +144,7 @@ def _recipe_sources(name: str) -> list[Source]:
     if name in model_names() and name not in shipped_recipes():
         return as_model
     if not path.exists():
-        hint = "" if _looks_like_path(name) else f"; {suggestion(name, {*shipped_recipes(), *model_names()})}"
-        raise InputError(f"{name}: no such recipe, model or file{hint}")
+        raise InputError(f"{name}: no such recipe, model or file{hint_for(name, {*shipped_recipes(), *model_names()})}")
     if path.is_dir():
         stored = path / "config.yaml"
         remedy = f"give {stored}" if stored.is_file() else "name a file"
@@ -148,8 +164,16 @@ def _model_file(document: Document, model: str, folder: Path) -> Path:
     if os.path.isfile(path):  # noqa: PTH113  (pathlib's raises on a name that is too long)
         return path
     if _looks_like_path(model):
-        raise document.error(("model",), f"{path}: no such file")
-    raise document.error(("model",), f"'{model}' is not known; {suggestion(model, model_names())}")
+        raise document.error(("model",), f"{path}: no such file{hint_for(model, ())}")
+    raise document.error(("model",), f"'{model}' is not known{hint_for(model, model_names())}")
+
+
+def hint_for(name: str, known: Collection[str]) -> str:
+    """The end of a message about a name that is none of the `known` ones, and no file."""
+    architecture, _, tag = name.removeprefix("timm/").partition(".")
+    if architecture in MODELS and f".{tag}" not in _FILE_SUFFIXES:
+        return f"; the model is {architecture}" + (f", and timm's weights are hf:timm/{architecture}.{tag}" * bool(tag))
+    return "" if _looks_like_path(name) else f"; {suggestion(name, known)}"
 
 
 def _read_model(path: Path, layer_overrides: Mapping[str, str]) -> ModelSource:

@@ -26,6 +26,8 @@ from kilonet.nn.tracing import trace
 
 # A function with this parameter gets the images' number of channels, as timm's models do.
 _CHANNELS = "in_chans"
+# One with this parameter gets the recipe's key, and gives each DropPath its probability itself.
+_STOCHASTIC_DEPTH = "stochastic_depth"
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,15 @@ class PythonModel(ModelSource):
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             return None
         by_name = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-        return [parameter.name for parameter in parameters if parameter.kind in by_name]
+        return [each.name for each in parameters if each.kind in by_name and each.name != _STOCHASTIC_DEPTH]
 
-    def configured(self, arguments: Mapping[str, Any], seed: int) -> Self:
-        return replace(self, arguments=arguments, seed=seed)
+    @property
+    def sets_drop_paths(self) -> bool:
+        return any(parameter.name == _STOCHASTIC_DEPTH for parameter in self._parameters_after_classes())
+
+    def configured(self, arguments: Mapping[str, Any], seed: int, stochastic_depth: float) -> Self:
+        from_recipe = {_STOCHASTIC_DEPTH: stochastic_depth} if self.sets_drop_paths else {}
+        return replace(self, arguments=from_recipe | dict(arguments), seed=seed)
 
     def identity(self) -> dict[str, object]:
         return {"the model": self.label}

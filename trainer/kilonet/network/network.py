@@ -208,16 +208,17 @@ class Network:
                 )
         return named
 
-    def check_weights(self, weights: Mapping[str, HostArray], origin: str) -> None:
+    def check_weights(self, weights: Mapping[str, HostArray], origin: str, *, with_head: bool = True) -> None:
         """Raises InputError unless the weights have exactly this network's names and shapes."""
         for name, parameter in self.parameters.items():
+            if not with_head and name in self.head:
+                continue
             if name not in weights:
                 raise InputError(f"{origin}: has no tensor '{name}', which {self.source} needs")
             if weights[name].shape != parameter.file_shape:
-                raise InputError(
-                    f"{origin}: '{name}' has shape {weights[name].shape}, "
-                    f"but {self.source} with {self.classes} classes needs {parameter.file_shape}"
-                )
+                model = f"{self.source} with {self.classes} classes" if with_head else self.source
+                found, needed = weights[name].shape, parameter.file_shape
+                raise InputError(f"{origin}: '{name}' has shape {found}, but {model} needs {needed}")
         for name in weights:
             if name not in self.parameters:
                 raise InputError(f"{origin}: has a tensor '{name}', which {self.source} does not have")

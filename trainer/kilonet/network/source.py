@@ -24,8 +24,13 @@ class ModelSource(ABC):
         """The keys of `model_args` that it takes. None if it takes any."""
         return ()
 
-    def configured(self, arguments: Mapping[str, Any], seed: int) -> Self:
-        """The source with the recipe's `model_args` and seed."""
+    @property
+    def sets_drop_paths(self) -> bool:
+        """Whether it applies `stochastic_depth` by a rule of its own."""
+        return False
+
+    def configured(self, arguments: Mapping[str, Any], seed: int, stochastic_depth: float) -> Self:
+        """The source with the recipe's `model_args`, seed and `stochastic_depth`."""
         return self
 
     def own_classes(self, name: str, image_shape: tuple[int, ...]) -> int | None:

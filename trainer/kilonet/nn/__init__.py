@@ -25,6 +25,7 @@ from kilonet.nn.activation import (
     Tanh,
     make_activation,
 )
+from kilonet.nn.attention import Attention
 from kilonet.nn.containers import Identity, ModuleDict, ModuleList, Sequential
 from kilonet.nn.dropout import Dropout, DropPath
 from kilonet.nn.functional import (
@@ -62,6 +63,7 @@ __all__ = [
     "GELU",
     "SELU",
     "AdaptiveAvgPool2d",
+    "Attention",
     "AvgPool2d",
     "BatchNorm2d",
     "Buffer",

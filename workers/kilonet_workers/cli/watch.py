@@ -1,4 +1,4 @@
-"""The commands that show recipes and runs: recipes, status and report."""
+"""The commands that show recipes, models and runs: recipes, models, status and report."""
 
 from dataclasses import asdict
 from itertools import takewhile
@@ -11,6 +11,7 @@ from kilonet.config.catalog import shipped_recipes
 from kilonet.errors import InputError, suggestion
 from kilonet.formats.outputs import Outputs
 from kilonet.host.formatting import printable
+from kilonet.models.lookup import parameter_counts
 from kilonet_workers.cli import options
 from kilonet_workers.cli.terminal import complain, say, say_table, say_wrote
 from kilonet_workers.monitoring.report.page import is_report, report_page
@@ -44,6 +45,15 @@ def _header(recipe: Path) -> list[str]:
     """The comment lines that a recipe's file opens with, without their #."""
     lines = recipe.read_text("utf-8").splitlines()
     return [line[1:].strip() for line in takewhile(lambda line: line.startswith("#"), lines)]
+
+
+def models(as_json: options.Json = False) -> None:
+    """List the models that ship with kilonet, and their parameters with 1,000 classes."""
+    counts = parameter_counts()
+    if as_json:
+        options.print_json([{"name": name, "parameters": count} for name, count in counts.items()])
+    else:
+        say_table([("model", "parameters"), *((name, f"{count:,}") for name, count in counts.items())], left_columns=1)
 
 
 def status(runs: Runs, as_json: options.Json = False) -> None:

@@ -13,7 +13,7 @@ from kilonet.config.sources import Author, Source, from_command_line, split_over
 from kilonet.errors import InputError, RecipeUse
 from kilonet.formats.fine_tuning import adopt_recipe_keys, transfer
 from kilonet.formats.pretrained import Pretrained
-from kilonet.formats.reading import read_pretrained
+from kilonet.formats.reading import holds_timm_model, read_pretrained
 from kilonet.formats.snapshot import Snapshot, check_storable
 from kilonet.models.blueprint import Blueprint
 from kilonet.models.lookup import with_source
@@ -107,7 +107,8 @@ class StartingPoint:
         began = FirstCommand(blueprint.resolution.shipped_name, absolute_name(self.init), absolute_name(self.parent))
         info = RunInfo(first_step=snapshot.step, began=began, validation_set=new.data.validation_digest)
         all_notes = *_departure_notes(blueprint, new), *notes, *weights_notes
-        return Start(snapshot, info, needs_fitting=needs_fitting, notes=all_notes)
+        warnings = () if given else tuple(_unread_folder(blueprint))
+        return Start(snapshot, info, needs_fitting=needs_fitting, notes=all_notes, warnings=warnings)
 
     def _with_weights(self, new: Snapshot, given: Pretrained | None) -> tuple[Snapshot, list[str]]:
         """A new run with its initial weights, and notes for the log about where they came from."""
@@ -163,6 +164,11 @@ def _describe_run(blueprint: Blueprint, data: DataSet, backend: Backend[Any] | N
     )
     check_storable(new)
     return blueprint, new
+
+
+def _unread_folder(blueprint: Blueprint) -> Iterator[str]:
+    if holds_timm_model(Path(name := blueprint.source)):
+        yield f"{name} starts from random weights, and not from the folder of that name; for those, give --init {name}"
 
 
 def _departure_notes(blueprint: Blueprint, new: Snapshot) -> Iterator[str]:
