@@ -70,7 +70,8 @@ def peer_of(name, **more):
 
 
 def decayed_by_timm(peer):
-    groups = timm.optim.param_groups_weight_decay(peer, DECAY, getattr(peer, "no_weight_decay", set)())
+    exempt = getattr(peer, "no_weight_decay", set)()
+    groups = timm.optim.param_groups_weight_decay(peer, DECAY, no_weight_decay_list=exempt)
     return groups, {id(parameter) for group in groups for parameter in group["params"] if group["weight_decay"]}
 
 
@@ -98,7 +99,7 @@ def test_tensors_weight_decay_drop_path_and_preprocessing(name):
 
     images, config = network.preprocessing, timm.data.resolve_model_data_config(peer)
     resize, crop, *_ = timm.data.create_transform(**config).transforms
-    assert (images.resize, images.shape[:2]) == (resize.size, crop.size)
+    assert (images.resize, images.shape[:2]) == (resize.size, tuple(crop.size))
     assert (images.interpolation, images.mean, images.std) == (config["interpolation"], config["mean"], config["std"])
 
 

@@ -206,7 +206,7 @@ def test_every_function_is_stored_and_read_back_without_initial_arrays():
 @pytest.mark.parametrize(
     ("key", "value", "expected"),
     [
-        ("kind", "attention", "'attention' is not known"),
+        ("kind", "recurrence", "'recurrence' is not known"),
         ("inputs", [99], "must read earlier ones"),
         ("inputs", [0] * 9, "too many or too few"),
         ("settings", {"weight": {"name": "w"}, "outputs": 1, "kernel": [0, 1]}, "kernel"),
