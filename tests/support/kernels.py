@@ -120,6 +120,12 @@ def conv_ops(images, height, width, channels, filters, size, stride=1, pad=0, gr
     return forward, backward, ops.ConvBackwardWeights(x, y, weight.gradient(), shape)
 
 
+def attention_ops(images, tokens, heads, head_width):
+    qkv, y = (Tensor(name, (images, 1, tokens, parts * heads * head_width)) for name, parts in (("qkv", 3), ("y", 1)))
+    shared = qkv, y, Tensor("log_sum_exp", (images, heads, tokens), DType.FLOAT, channel_axes=()), heads
+    return ops.Attention(*shared), ops.AttentionBackward(*shared, y.like("dy"), qkv.like("dqkv"))
+
+
 def batch_norm_of(x, activation, name="norm"):
     moments = Tensor(f"{name}.moments", (2, x.channels), DType.FLOAT)
     vectors = (Tensor(f"{name}.{role}", (x.channels,), DType.FLOAT, MemorySpace.WEIGHTS) for role in ("scale", "bias"))

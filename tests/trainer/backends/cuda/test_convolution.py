@@ -1,5 +1,6 @@
 """The convolution kernels against the CPU backend."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -55,12 +56,12 @@ def test_any_shape(backend, tile, images, group_widths, window, groups, extras):
     st.booleans(),
 )
 @example((3, 33, 30), (4, 3), (3, 1, 1), True)  # several parts
-@example((1, 7, 7), (4, 17), (7, 1, 3), False)  # the most shared memory
+@example((1, 7, 7), (4, 17), (7, 1, 3), False)  # the last bundle has one group
 def test_narrow_groups(backend, images, grouping, window, extras):
     (width, groups), (size, _, pad) = grouping, window
     assume(min(images[1:]) + 2 * pad >= size)
     for op in conv_ops(*images, width * groups, width * groups, *window, groups, extras=extras):
-        assert backend.target.costs(op)[0].kernel.startswith("narrow")
+        assert any(re.search("depthwise|bundle", cost.kernel) for cost in backend.target.costs(op))
         assert_matches_cpu(fixed_point(op), backend)
 
 

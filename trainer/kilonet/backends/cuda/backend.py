@@ -43,7 +43,7 @@ class CudaBackend(Backend[DeviceArray]):
         self.description = f"{device.name} ({precision})"
         self.precision: Precision = precision
         self.tuned: WeakKeyDictionary[Op, TensorCoreTile] = WeakKeyDictionary()
-        self._scratch = device.allocate(256)
+        self._scratch: dict[str, DeviceArray] = {}
         self._staging = device.allocate_pinned(256)
 
     def environment(self) -> dict[str, str]:
@@ -113,8 +113,8 @@ class CudaBackend(Backend[DeviceArray]):
         if self.tunes:
             self.tuned.update(tune(self.device, self.storage, ops))
         scratch = [tensor for launch in launches for tensor in launch.tensors() if tensor.space is MemorySpace.SCRATCH]
-        if scratch:
-            self._take_scratch(max(scratch, key=self.storage.nbytes))
+        for tensor in sorted(scratch, key=self.storage.nbytes, reverse=True):
+            self._take_scratch(tensor)
 
     def bind(self, op: Op, array_of: Callable[[Tensor], DeviceArray], stream: Stream = Stream.COMPUTE) -> list[Call]:
         def resolve(tensor: Tensor) -> DeviceArray:
@@ -137,11 +137,12 @@ class CudaBackend(Backend[DeviceArray]):
         return measure_limits(self.device, self.storage)
 
     def _take_scratch(self, tensor: Tensor) -> DeviceArray:
-        """Returns a view of the scratch block that all ops share, growing the block if it is too small."""
-        if self._scratch.nbytes < self.storage.nbytes(tensor):
+        """Returns a view of the block that all scratch of that name shares, growing the block if it is too small."""
+        block, nbytes = self._scratch.get(tensor.name), self.storage.nbytes(tensor)
+        if block is None or block.nbytes < nbytes:
             self.synchronize()
-            self._scratch = self.device.allocate(self.storage.nbytes(tensor))  # earlier launches keep the old block
-        return self._scratch.view(0, tensor.shape, self.storage.dtype(tensor))
+            block = self._scratch[tensor.name] = self.device.allocate(nbytes)  # earlier launches keep the old block
+        return block.view(0, tensor.shape, self.storage.dtype(tensor))
 
     def _staged(self, like: DeviceArray) -> HostArray:
         """Returns a pinned host array with the shape and dtype of `like`, valid until the next call."""

@@ -41,6 +41,16 @@ def pointwise_source(expression: Expression) -> PointwiseSource:
     return PointwiseSource(_body(expression, leaf), tuple(constants), tuple(masks))
 
 
+@lru_cache(maxsize=1024)
+def fused_source(expressions: tuple[Expression, ...]) -> str:
+    """The FUSED_EXPRESSIONS of fused_pointwise.cuh. The compiler finds what they have in common."""
+
+    def leaf(step: Step) -> str:
+        return f"x[{step.attributes[0]}]" if step.primitive == "input" else _literal_leaf(step)
+
+    return " ".join(f"y[{index}] = [&] {{ {_body(each, leaf)} }}();" for index, each in enumerate(expressions))
+
+
 def activation_defines(activation: Activation = LINEAR, prologue: Normalization | None = None) -> dict[str, str]:
     """Returns the defines of activation.cuh, for a kernel's own activation and for that of its prologue."""
     named = {"ACTIVATION": activation, "PROLOGUE_ACTIVATION": prologue.activation if prologue else LINEAR}

@@ -50,6 +50,7 @@ class Launch:
     shared_bytes: int
     arguments: tuple[Argument, ...]
     bytes_moved: int = 0  # global memory traffic, for the cost accounting
+    flops: int = 0  # the op's, in the one launch that has its products
 
     def tensors(self) -> list[Tensor]:
         return [field for field in fields_of(self.arguments) if isinstance(field, Tensor)]

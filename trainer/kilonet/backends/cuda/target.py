@@ -4,7 +4,6 @@ from functools import partial
 
 import numpy as np
 
-from kilonet.backends.convolution import gemm_flops
 from kilonet.backends.cuda.launchers import launches_for
 from kilonet.backends.target import Cost, Target
 from kilonet.config.recipe import Precision
@@ -16,14 +15,15 @@ from kilonet.graph.tensor import MemorySpace, Storage, bfloat16
 def cuda_target(precision: Precision) -> Target:
     operand = np.float32 if precision == "fp32" else bfloat16()
     storage = Storage(np.dtype(operand), np.dtype(np.float32), channel_multiple=8)
-    return Target(storage, ALL_FUSIONS - {"residuals", "epilogues", "biases"}, partial(_costs, storage))
+    return Target(storage, ALL_FUSIONS, partial(_costs, storage))
 
 
 def _costs(storage: Storage, op: Op) -> list[Cost]:
-    """Returns the cost of each of the op's launches. An op's GEMM, and so all of its FLOPs, is in its first launch."""
+    """Returns the cost of each of the op's launches."""
     costs = []
-    for index, launch in enumerate(launches_for(op, storage)):
-        flops = gemm_flops(op) if index == 0 else 0
-        scratch_sizes = [storage.nbytes(tensor) for tensor in launch.tensors() if tensor.space is MemorySpace.SCRATCH]
-        costs.append(Cost(launch.kernel, flops, launch.bytes_moved, max(scratch_sizes, default=0)))
+    for launch in launches_for(op, storage):
+        scratch_bytes = sum(
+            storage.nbytes(tensor) for tensor in launch.tensors() if tensor.space is MemorySpace.SCRATCH
+        )
+        costs.append(Cost(launch.kernel, launch.flops, launch.bytes_moved, scratch_bytes))
     return costs

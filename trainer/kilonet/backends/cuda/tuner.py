@@ -26,9 +26,13 @@ def tune(device: Device, storage: Storage, ops: Sequence[Op]) -> dict[Op, Tensor
             continue
         tiles = bitwise_identical_tiles(op, storage, device.properties)
         if len(tiles) > 1:
-            candidates[op] = {tile: launches_for(op, storage, tile)[0] for tile in tiles}
+            candidates[op] = {tile: _gemm_launch(op, storage, tile) for tile in tiles}
     device.compile_all(launch.module for by_tile in candidates.values() for launch in by_tile.values())
     return {op: list(by_tile)[_fastest(device, storage, list(by_tile.values()))] for op, by_tile in candidates.items()}
+
+
+def _gemm_launch(op: Op, storage: Storage, tile: TensorCoreTile) -> Launch:
+    return next(launch for launch in launches_for(op, storage, tile) if launch.flops)
 
 
 def _fastest(device: Device, storage: Storage, launches: list[Launch]) -> int:

@@ -40,7 +40,7 @@ DEVICE const float* stage_in_shared(int slot, const Vec& value) {
 struct Partials {
     float* values;  // [which sum][part][channel]
     int parts, channels;
-    int part_pixels;  // the last part may have fewer
+    int part_pixels;  // the last part may have fewer. If they vary otherwise, it is 0, and they follow the two sums
     int threads;      // per block of stage two
 
     DEVICE float* at(int which, int part, int channel) const {
@@ -59,6 +59,10 @@ struct Partials {
     DEVICE Vec vec(int which, int part) const { return load(at(which, part, blockIdx.x * VEC_SIZE)); }
     static DEVICE bool has_total() { return threadIdx.x < VEC_SIZE; }
     static DEVICE int channel() { return blockIdx.x * VEC_SIZE + threadIdx.x; }
+
+    DEVICE float pixels_of(int part, int all_pixels) const {
+        return part_pixels ? min(part_pixels, all_pixels - part * part_pixels) : *at(2, 0, part);
+    }
 
     template <typename Visit>
     DEVICE void for_each_part(Visit visit) const {

@@ -119,6 +119,14 @@ DEVICE RawVec load_raw(const Operand* source) {
     return raw;
 }
 
+DEVICE void store_raw(Operand* target, const RawVec& raw) {
+#pragma unroll
+    for (int i = 0; i < RawVec::WORDS; i += 4) {
+        reinterpret_cast<uint4*>(target)[i / 4] =
+            uint4{raw.words[i], raw.words[i + 1], raw.words[i + 2], raw.words[i + 3]};
+    }
+}
+
 // Rounds as a store and a load of Operands would. A fused kernel calls this wherever the unfused kernels would store.
 DEVICE Vec round_to_operand(Vec v) {
     if constexpr (IS_BF16) {
@@ -138,16 +146,18 @@ DEVICE Vec round_to_operand(Vec v) {
 DEVICE int lane_index() { return threadIdx.x % WARP; }
 DEVICE int warp_in_grid() { return (blockIdx.x * BLOCK + threadIdx.x) / WARP; }
 
-// A butterfly reduction: every lane gets the same result, added in a fixed order.
-DEVICE float warp_sum(float value) {
+// A butterfly reduction over each LANES neighbouring lanes: all get the same result, added in a fixed order.
+template <int LANES>
+DEVICE float team_sum(float value) {
 #pragma unroll
-    for (int mask = WARP / 2; mask > 0; mask /= 2) value += shuffle_xor(value, mask);
+    for (int mask = LANES / 2; mask > 0; mask /= 2) value += shuffle_xor(value, mask);
     return value;
 }
 
-DEVICE float warp_max(float value) {
+template <int LANES>
+DEVICE float team_max(float value) {
 #pragma unroll
-    for (int mask = WARP / 2; mask > 0; mask /= 2) value = fmaxf(value, shuffle_xor(value, mask));
+    for (int mask = LANES / 2; mask > 0; mask /= 2) value = fmaxf(value, shuffle_xor(value, mask));
     return value;
 }
 

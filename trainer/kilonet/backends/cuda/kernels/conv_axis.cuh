@@ -3,18 +3,10 @@
 
 struct ConvAxis {
     int kernel, stride, pad;
-    FastDivmod dilation;
     FastDivmod common;  // the greatest common divisor of the stride and the dilation
     FastDivmod period;  // stride / common
     int output_step;    // dilation / common
     int inverse;        // of output_step, modulo the period
-
-    DEVICE int input(int output, int tap) const { return output * stride - pad + tap * dilation.value; }
-
-    // The number of an output's taps that read below the input `end`.
-    DEVICE int taps_below(int output, int end) const {
-        return min(dilation.divmod(max(end - input(output, 0), 0) + dilation.value - 1).quotient, kernel);
-    }
 
     // Tap first + k * period belongs to the output `output` - k * output_step, for k < count. That may not exist.
     struct Taps {

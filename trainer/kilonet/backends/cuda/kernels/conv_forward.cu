@@ -1,51 +1,38 @@
-// The forward pass (fprop) of a convolution: y = activation(im2col(prologue(x)) W^T + bias). The epilogue can also
+// The forward pass (fprop) of a convolution: y = epilogue(activation(im2col(prologue(x)) W^T + bias)). It can also
 // compute batch norm's moments over each tile of y. gemm.cuh describes the layout, dtypes and thread mapping.
 #include "channel_reduce.cuh"
+#include "conv_output.cuh"
 #include "gemm.cuh"
 
-struct Output {
-    Operand* y;
-    Operand* pre_activation;  // may be null
-    const float* bias;        // may be null
-    Channels filters;
-
-    DEVICE int offset(int pixel, int column) const { return pixel * filters.stored + filters.first() + column; }
-
-    DEVICE void write_scalars(const ResultTile& result) const {
-        result.for_each_scalar([&](int pixel, int column, float sum) {
-            const Floats<1> z = {{bias ? sum + bias[filters.first() + column] : sum}};
-            store(y + offset(pixel, column), activate(z, pre_activation, offset(pixel, column)));
-        });
-    }
-
-    static DEVICE Vec finished(Vec acc, const Vec& thread_bias, Operand* pre_activation = nullptr, int offset = 0) {
-        acc += thread_bias;
-        return round_to_operand(activate(acc, pre_activation, offset));
-    }
-
-    // The statistics are of y after rounding, shifted by the tile's first row so that a large mean cannot cancel the
-    // variance.
-    DEVICE void write_vecs(const ResultTile& result, bool with_moments) const {
-        const Vec thread_bias = bias ? load(bias + filters.first() + result.column()) : Vec{};
-        const Vec origin = finished(result.vec(0), thread_bias);
-        result.for_each_run([&](int run) {
-            ShiftedSums shifted = {};
-            FOR_EACH_IN_RUN(i) {
-                if (run + i >= result.rows) continue;
-                const int at = offset(result.first_row + run + i, result.column());
-                const Vec value = finished(result.vec(run + i), thread_bias, pre_activation, at);
-                store(y + at, value);
-                shifted.add(value, origin);
+// The statistics are of y after rounding, shifted by the tile's first row so that a large mean cannot cancel the
+// variance.
+DEVICE void write_tile(const ResultTile& result, const ConvOutput& output, Channels filters, bool with_moments) {
+    // Prefetch as many rows as the registers can hold.
+    constexpr int PREFETCH = TENSOR_CORES && FUSED_INPUTS <= 3 ? RUN_ROWS : 1;
+    const int channel = filters.first() + result.column();
+    const auto offset = [&](int row) { return (result.first_row + row) * filters.stored + channel; };
+    const Vec biases = output.bias_at(channel), origin = output.activated(result.vec(0), biases);
+    result.for_each_run([&](int run) {
+        ShiftedSums shifted = {};
+        FusedPointwise::Fetched fetched[PREFETCH];
+        FOR_EACH_IN_RUN(i) {
+            if (i % PREFETCH == 0) {
+#pragma unroll
+                for (int next = 0; next < PREFETCH; ++next) {
+                    fetched[next] = output.epilogue.fetch(offset(min(run + i + next, result.rows - 1)));
+                }
             }
-            if (with_moments) result.save_sum(run, 0, shifted.sum), result.save_sum(run, 1, shifted.square_sum);
-        });
-    }
-};
+            if (run + i >= result.rows) continue;
+            const Vec value = output.write(result.vec(run + i), biases, fetched[i % PREFETCH], offset(run + i));
+            if (with_moments) shifted.add(value, origin);
+        }
+        if (with_moments) result.save_sum(run, 0, shifted.sum), result.save_sum(run, 1, shifted.square_sum);
+    });
+}
 
 // Overwrites the outputs and, unless `moments.values` is null, `moments`, with one part for each row of tiles.
-KERNEL(THREADS) conv_forward(const Operand* x, Normalization norm, const Operand* weight, Output output,
-                             Partials moments, Windows windows, FastDivmod tiles_across) {
-    const Channels filters = output.filters;
+KERNEL(THREADS) conv_forward(const Operand* x, Normalization norm, const Operand* weight, ConvOutput output,
+                             Channels filters, Partials moments, Windows windows, FastDivmod tiles_across) {
     const auto [down, across] = tiles_across.divmod(blockIdx.x);
     const BlockWork work{down * TILE_ROWS, across * TILE_COLUMNS, 0, windows.size};
     const Im2colMatrix<PROLOGUE> patches(x, windows, blockIdx.y, norm);
@@ -53,13 +40,12 @@ KERNEL(THREADS) conv_forward(const Operand* x, Normalization norm, const Operand
                               static_cast<unsigned>(windows.size)};
     gemm_mainloop<KAxis::COLUMNS, KAxis::COLUMNS>(patches, weights, work);
 
-    const ResultTile result(work, windows.count, filters.to_write());
-    if (uses_scalar_epilogue()) return output.write_scalars(result);
-    if (result.has_column()) output.write_vecs(result, moments.values);
-    if (moments.values && result.finish_runs()) {
-        const int column = result.summed_column();
-        const float bias = output.bias ? output.bias[work.first_column + column] : 0.0f;
-        const float origin = output.finished({{*result_at(0, column)}}, {{bias}})[0];
-        moments.put_moments(down, work.first_column + column, result.rows, origin, result.total(0), result.total(1));
+    const ResultTile result(work, windows.count, filters.count());
+    const bool with_moments = !HAS_FUSED_POINTWISE && moments.values;
+    if (result.has_column()) write_tile(result, output, filters, with_moments);
+    if (with_moments && result.finish_runs()) {
+        const int column = result.summed_column(), channel = filters.first() + work.first_column + column;
+        const float origin = output.activated_at(channel, *result_at(0, column));
+        moments.put_moments(down, channel, result.rows, origin, result.total(0), result.total(1));
     }
 }

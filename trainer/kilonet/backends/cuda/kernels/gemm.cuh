@@ -9,9 +9,10 @@
 // loaded.
 //
 // A block computes one TILE_ROWS x TILE_COLUMNS tile of the M x N output. blockIdx.x selects the tile, with N varying
-// fastest so that consecutive blocks share rows in L2, and blockIdx.y selects the group. The launcher's defines set the
-// tile's shape and select the main loop: gemm_tensor_core.cuh, which needs each group's channels and filters to be
-// multiples of 8, or gemm_simt.cuh. Both leave the tile in shared memory for the epilogue (result_tile.cuh).
+// fastest so that consecutive blocks share rows in L2, and blockIdx.y selects the group. A group's channels and filters
+// are multiples of 8, because the launcher bundles other groups (bundles.cuh). Its defines set the tile's shape and
+// select the main loop: gemm_tensor_core.cuh for bf16, or gemm_simt.cuh for float32. Both leave the tile in shared
+// memory for the epilogue (result_tile.cuh).
 //
 // sources.py pastes a header at its first #include, ignoring #if, so the headers that both main loops need come first.
 #include "matrices.cuh"
@@ -22,16 +23,12 @@
 #include "gemm_simt.cuh"
 #endif
 
-// Grouped convolutions on the SIMT tile may not be a whole number of Vecs wide, so their epilogue stores one value at
-// a time. No fusion applies to grouped convolutions.
-DEVICE bool uses_scalar_epilogue() { return !TENSOR_CORES && gridDim.y > 1; }
-
 // The channels of an activation, and this block's group of them.
 struct Channels {
     int per_group, stored;
 
     DEVICE int first() const { return blockIdx.y * per_group; }
 
-    // The last group also writes the padding channels. The GEMM gives zeros there, as they lie outside the weights.
-    DEVICE int to_write() const { return blockIdx.y + 1 == gridDim.y ? stored - first() : per_group; }
+    // The last bundle of groups may be cut short.
+    DEVICE int count() const { return min(per_group, stored - first()); }
 };

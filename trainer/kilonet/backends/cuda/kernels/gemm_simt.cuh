@@ -1,4 +1,4 @@
-// The GEMM main loop on CUDA cores (SIMT), in float32. It runs on any GPU, with either Operand and any alignment.
+// The GEMM main loop on CUDA cores (SIMT), in float32. It runs on any GPU.
 //
 // For each step of TILE_K along K, the block converts a tile of each operand to float in shared memory, laid out as
 // [k][row or column]. Each thread then accumulates a 4x4 part of the output tile.
@@ -38,12 +38,13 @@ DEVICE Floats<PART> load_part(const float* source) {
 }
 
 // Computes the block's tile of A B, and leaves it in shared memory.
-template <KAxis A_K_AXIS, KAxis B_K_AXIS, typename A, typename B>
-DEVICE void gemm_mainloop(const A& a, const B& b, const BlockWork& work) {
+template <KAxis A_K_AXIS, KAxis B_K_AXIS, typename A, typename B, typename RowSums = NoRowSums>
+DEVICE void gemm_mainloop(const A& a, const B& b, const BlockWork& work, const RowSums& row_sums = {}) {
     float* a_smem = shared_memory<float>();
     float* b_smem = a_smem + TILE_K * OPERAND_STRIDE;
     const int thread_row = threadIdx.x / PARTS_ACROSS * PART, thread_column = threadIdx.x % PARTS_ACROSS * PART;
     float acc[PART][PART] = {};
+    Floats<PART> sums = {};
     for (int k_begin = work.k_begin; k_begin < work.k_end; k_begin += TILE_K) {
         copy_operand_tile<A_K_AXIS>(a_smem, a, work.first_row, k_begin);
         copy_operand_tile<B_K_AXIS>(b_smem, b, work.first_column, k_begin);
@@ -54,6 +55,7 @@ DEVICE void gemm_mainloop(const A& a, const B& b, const BlockWork& work) {
             const Floats<PART> right = load_part(b_smem + k * OPERAND_STRIDE + thread_column);
 #pragma unroll
             for (int i = 0; i < PART * PART; ++i) acc[i / PART][i % PART] += left[i / PART] * right[i % PART];
+            sums += left;
         }
         __syncthreads();  // the next operand tiles, or the result, overwrite these
     }
@@ -61,6 +63,7 @@ DEVICE void gemm_mainloop(const A& a, const B& b, const BlockWork& work) {
     for (int i = 0; i < PART; ++i) {
         *reinterpret_cast<float4*>(result_at(thread_row + i, thread_column)) =
             float4{acc[i][0], acc[i][1], acc[i][2], acc[i][3]};
+        if (work.first_column + thread_column == 0) row_sums.put(thread_row + i, sums[i]);
     }
     __syncthreads();  // threads now read what others wrote
 }

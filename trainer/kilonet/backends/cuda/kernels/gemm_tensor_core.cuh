@@ -74,7 +74,8 @@ struct TileLoader {
 
     DEVICE Affine prologue(int k) const {
         if constexpr (Matrix::NORMALIZES) {
-            return matrix.norm.at(matrix.channel((K_AXIS == KAxis::ROWS ? first : k) + thread_chunk * VEC_SIZE));
+            const int channel = matrix.channel((K_AXIS == KAxis::ROWS ? first : k) + thread_chunk * VEC_SIZE);
+            return matrix.norm.at(min(channel, matrix.norm.channels - VEC_SIZE));
         } else {
             return {};
         }
@@ -105,9 +106,11 @@ struct WarpTile {
     const int first_row = threadIdx.x / WARP / WARPS_ACROSS * WARP_ROWS;
     const int first_column = threadIdx.x / WARP % WARPS_ACROSS * WARP_COLUMNS;
     float acc[FRAGMENTS_DOWN][FRAGMENTS_ACROSS][4] = {};
+    float row_sums[FRAGMENTS_DOWN][1][4] = {};
 
     template <typename LoaderA, typename LoaderB>
-    DEVICE void accumulate(const bf16* a_smem, const bf16* b_smem) {
+    DEVICE void accumulate(const bf16* a_smem, const bf16* b_smem, bool sums_rows) {
+        const unsigned pair_of_ones = 0x3f803f80u, ones[1][2] = {{pair_of_ones, pair_of_ones}};
         // mma wants A's four 8x8 blocks with M varying fastest, and B's with K varying fastest.
         const int fast = threadIdx.x / 8 % 2 * 8, slow = threadIdx.x / 16 % 2 * 8;
 #pragma unroll
@@ -124,6 +127,18 @@ struct WarpTile {
                 b[n][0] = two[0], b[n][1] = two[1], b[n + 1][0] = two[2], b[n + 1][1] = two[3];
             }
             mma_sync(acc, a, b);
+            if (sums_rows) mma_sync(row_sums, a, ones);
+        }
+    }
+
+    // Every column of those fragments has the same sums.
+    template <typename RowSums>
+    DEVICE void put_row_sums(const RowSums& target) const {
+        if (lane_index() % 4) return;
+#pragma unroll
+        for (int m = 0; m < FRAGMENTS_DOWN; ++m) {
+            const int row = first_row + 16 * m + lane_index() / 4;
+            target.put(row, row_sums[m][0][0]), target.put(row + 8, row_sums[m][0][2]);
         }
     }
 
@@ -143,8 +158,8 @@ struct WarpTile {
 };
 
 // Computes the block's tile of A B, and leaves it in shared memory.
-template <KAxis A_K_AXIS, KAxis B_K_AXIS, typename A, typename B>
-DEVICE void gemm_mainloop(const A& a, const B& b, const BlockWork& work) {
+template <KAxis A_K_AXIS, KAxis B_K_AXIS, typename A, typename B, typename RowSums = NoRowSums>
+DEVICE void gemm_mainloop(const A& a, const B& b, const BlockWork& work, const RowSums& row_sums = {}) {
     using LoaderA = TileLoader<A, A_K_AXIS, TILE_ROWS>;
     using LoaderB = TileLoader<B, B_K_AXIS, TILE_COLUMNS>;
     LoaderA a_loader(a, work.first_row);
@@ -161,6 +176,7 @@ DEVICE void gemm_mainloop(const A& a, const B& b, const BlockWork& work) {
     };
 
     WarpTile tile;
+    const bool sums_rows = RowSums::ARE_WANTED && work.first_column + tile.first_column == 0;
 #pragma unroll
     for (int stage = 0; stage < STAGES - 1; ++stage) fetch(stage, work.k_begin + stage * TILE_K, stage);
     int stage = 0, free_stage = STAGES - 1;
@@ -172,12 +188,13 @@ DEVICE void gemm_mainloop(const A& a, const B& b, const BlockWork& work) {
         b_loader.normalize(b_stage(stage), b_prologue);
         __syncthreads();  // all of this stage has arrived, and nobody still reads the one before it
         fetch(free_stage, k + (STAGES - 1) * TILE_K, STAGES - 2);
-        tile.accumulate<LoaderA, LoaderB>(a_stage(stage), b_stage(stage));
+        tile.accumulate<LoaderA, LoaderB>(a_stage(stage), b_stage(stage), sums_rows);
         free_stage = stage;
         stage = stage == STAGES - 1 ? 0 : stage + 1;
     }
 
     __syncthreads();  // the result overwrites the stages
     tile.write();
+    if (sums_rows) tile.put_row_sums(row_sums);
     __syncthreads();  // threads now read what other warps wrote
 }

@@ -50,7 +50,7 @@ struct Groups {
             const int part = item / width, count = min(partials.part_pixels, pixels - part * partials.part_pixels);
             sum += term(image() * parts + part, first_channel() + item % width, count);
         }
-        return warp_sum(sum) / (pixels * width);
+        return team_sum<WARP>(sum) / (pixels * width);
     }
 
     // Writes a pair for each of the group's channels. The last group also zeroes the padding, which keeps that of y and

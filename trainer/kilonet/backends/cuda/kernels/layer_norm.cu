@@ -1,15 +1,18 @@
 // Layer norm over each pixel's channels: y = xhat * scale + bias, where xhat = (x - mean) * inverse_std.
 //
-// Tensors are N,H,W,C Operands. `scale` and `bias` are float32, and null if absent. A team of `lanes` neighbouring
-// threads holds one pixel in registers, VECS 16-byte-aligned Vecs to a thread, so each tensor is read once. Sums are
-// float32, in an order that the shape fixes. dscale and dbias are accumulated into, and the rest is overwritten.
+// Tensors are N,H,W,C Operands, but x and dx are X_TYPE. `scale` and `bias` are float32, and null if absent. A team
+// of `lanes` neighbouring threads holds one pixel in registers, VECS 16-byte-aligned Vecs to a thread, so each tensor
+// is read once. Sums are float32, in an order that the shape fixes. dscale and dbias are accumulated into, and the rest
+// is overwritten.
 #include "channel_reduce.cuh"
+#include "fused_pointwise.cuh"
 #include "gradient_buffer.cuh"
 
 #define FOR_EACH_VEC(v) _Pragma("unroll") for (int v = 0; v < VECS; ++v)
 
 // One thread's share of a pixel.
 using Share = Vec[VECS];
+using FetchedShare = FusedPointwise::Fetched[VECS];
 
 struct Pixel {
     int offset;
@@ -38,13 +41,28 @@ struct PixelTiling {
         return {min(pixel, pixels - 1) * stored_channels, pixel < pixels};
     }
 
-    DEVICE void read(Share& share, const Operand* pixel) const {
-        RawVec raw[VECS] = {};
-        FOR_EACH_VEC(v) if (is_stored(v)) raw[v] = load_raw(pixel + channel(v));
-        FOR_EACH_VEC(v) share[v] = raw[v].unpack();
+    template <typename T>
+    DEVICE void read(Share& share, const T* pixel) const {
+        if constexpr (sizeof(T) == sizeof(float)) {
+            FOR_EACH_VEC(v) share[v] = is_stored(v) ? load(pixel + channel(v)) : Vec{};
+        } else {
+            RawVec raw[VECS] = {};
+            FOR_EACH_VEC(v) if (is_stored(v)) raw[v] = load_raw(pixel + channel(v));
+            FOR_EACH_VEC(v) share[v] = raw[v].unpack();
+        }
     }
 
-    DEVICE void write(Operand* pixel, const Share& share) const {
+    DEVICE void fetch(FetchedShare& fetched, const FusedPointwise& fused, int offset) const {
+        FOR_EACH_VEC(v) if (is_stored(v)) fetched[v] = fused.fetch(offset + channel(v));
+    }
+
+    // Replaces the share by the first output of the fused pointwise ops, which store all their outputs.
+    DEVICE void apply(Share& share, const FusedPointwise& fused, const FetchedShare& fetched, int offset) const {
+        FOR_EACH_VEC(v) if (is_stored(v)) share[v] = fused.apply(share[v], fetched[v], offset + channel(v));
+    }
+
+    template <typename T>
+    DEVICE void write(T* pixel, const Share& share) const {
         FOR_EACH_VEC(v) if (is_stored(v)) store(pixel + channel(v), without_padding(v, share[v]));
     }
 
@@ -100,12 +118,18 @@ struct PixelTiling {
     }
 };
 
-// Each team takes one pixel.
-KERNEL(THREADS) layer_norm_forward(const Operand* x, const float* scale, const float* bias, Operand* y, float epsilon,
-                                   PixelTiling tiling) {
+// Each team takes one pixel. With a `residual`, that computes and stores x, which is then null here.
+KERNEL(THREADS) layer_norm_forward(const X_TYPE* x, FusedPointwise residual, const float* scale, const float* bias,
+                                   Operand* y, float epsilon, PixelTiling tiling) {
     const auto [offset, exists] = tiling.pixel_from(blockIdx.x * tiling.teams());
-    Share values;
-    tiling.read(values, x + offset);
+    Share values = {};
+    if constexpr (HAS_FUSED_POINTWISE) {
+        FetchedShare fetched = {};
+        tiling.fetch(fetched, residual, offset);
+        if (exists) tiling.apply(values, residual, fetched, offset);
+    } else {
+        tiling.read(values, x + offset);
+    }
     tiling.normalize(values, epsilon);
     FOR_EACH_VEC(v) {
         const Vec scales = tiling.parameter(scale, v, 1.0f), biases = tiling.parameter(bias, v, 0.0f);
@@ -115,16 +139,18 @@ KERNEL(THREADS) layer_norm_forward(const Operand* x, const float* scale, const f
 }
 
 // dx = inverse_std * (g - mean(g) - xhat * mean(g * xhat)), with g = dy * scale. It is also stage one of dscale, which
-// is sum 0 of `partials`, and of dbias, which is sum 1. Either `dx` or `partials.values` may be null.
-KERNEL(THREADS) layer_norm_backward(const Operand* x, const Operand* dy, const float* scale, Operand* dx, float epsilon,
-                                    Partials partials, PixelTiling tiling) {
+// is sum 0 of `partials`, and of dbias, which is sum 1. Either `dx` or `partials.values` may be null. An
+// `epilogue` takes the place of dx.
+KERNEL(THREADS) layer_norm_backward(const X_TYPE* x, const Operand* dy, const float* scale, X_TYPE* dx,
+                                    FusedPointwise epilogue, float epsilon, Partials partials, PixelTiling tiling) {
     Share dscale = {}, dbias = {};
     const int start = blockIdx.x * tiling.part_pixels, end = min(start + tiling.part_pixels, tiling.pixels);
 #pragma unroll 1
     for (int first = start; first < end; first += tiling.teams()) {
         const auto [offset, exists] = tiling.pixel_from(first);
         Share xhat, g;
-        tiling.read(xhat, x + offset), tiling.read(g, dy + offset);
+        FetchedShare fetched = {};
+        tiling.fetch(fetched, epilogue, offset), tiling.read(xhat, x + offset), tiling.read(g, dy + offset);
         const float inverse_std = tiling.normalize(xhat, epsilon);
         float sum_g = 0.0f, sum_g_xhat = 0.0f;
         FOR_EACH_VEC(v) {
@@ -137,7 +163,8 @@ KERNEL(THREADS) layer_norm_backward(const Operand* x, const Operand* dy, const f
         }
         const float mean_g = tiling.mean(sum_g), mean_g_xhat = tiling.mean(sum_g_xhat);
         FOR_EACH_VEC(v) FOR_EACH_IN_VEC(i) g[v][i] = inverse_std * (g[v][i] - mean_g - xhat[v][i] * mean_g_xhat);
-        if (dx && exists) tiling.write(dx + offset, g);
+        if (HAS_FUSED_POINTWISE && exists) tiling.apply(g, epilogue, fetched, offset);
+        if (!HAS_FUSED_POINTWISE && dx && exists) tiling.write(dx + offset, g);
     }
     if (partials.values) tiling.put_total(partials, 0, dscale), tiling.put_total(partials, 1, dbias);
 }

@@ -15,9 +15,9 @@ struct Logits {
 DEVICE float log_sum_exp(const Operand* row, int classes, float scale) {
     float largest = negative_infinity(), sum = 0.0f;
     for (int c = lane_index(); c < classes; c += WARP) largest = fmaxf(largest, scale * load_scalar(row + c));
-    largest = warp_max(largest);
+    largest = team_max<WARP>(largest);
     for (int c = lane_index(); c < classes; c += WARP) sum += expf(scale * load_scalar(row + c) - largest);
-    return largest + logf(warp_sum(sum));
+    return largest + logf(team_sum<WARP>(sum));
 }
 
 // One image's target probabilities, after mixup and label smoothing.
@@ -52,7 +52,7 @@ struct ImageLoss {
     // Zeroes the padding of dx, and stores the sum of the lanes' terms as the image's loss.
     DEVICE void finish(float sum) const {
         if (const int c = logits.classes + lane_index(); dx && c < logits.stored_classes) store_scalar(dx + c, 0.0f);
-        sum = warp_sum(sum);
+        sum = team_sum<WARP>(sum);
         if (lane_index() == 0) *loss = sum;
     }
 };
@@ -130,7 +130,7 @@ DEVICE void find_label_ranks(const Score* x, const int* labels, int* label_ranks
         const float value = load<1>(row + c)[0];
         if (value > label_score || (value == label_score && c < label)) ahead += 1.0f;
     }
-    ahead = warp_sum(ahead);
+    ahead = team_sum<WARP>(ahead);
     if (lane_index() == 0) {
         label_ranks[image] = label_score == label_score ? static_cast<int>(ahead) : max(logits.classes, TOP_K);
     }
@@ -155,7 +155,7 @@ KERNEL(WARP) accumulate_metrics(const float* losses, const int* label_ranks, Gra
     }
 #pragma unroll
     for (int which = 0; which < 3; ++which) {
-        const float total = warp_sum(sums[which]);
+        const float total = team_sum<WARP>(sums[which]);
         if (lane_index() == 0) accumulate(totals + which, total * scale);
     }
 }

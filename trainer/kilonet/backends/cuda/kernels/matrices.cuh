@@ -2,7 +2,7 @@
 //
 // A row and a column each resolve to a Coordinate, once, and an element lies at the sum of the two. The element is zero
 // if the summed y or x is out of bounds, which handles both the convolution's padding and partial tiles. Columns
-// are contiguous in runs of one group's channels, so 8 columns are one aligned load if that count is a multiple of 8.
+// are contiguous in runs of one group's channels, which is a multiple of 8, so 8 columns are one aligned load.
 #include "normalization.cuh"
 
 struct Coordinate {
@@ -58,15 +58,18 @@ template <bool HAS_PROLOGUE>
 struct Im2colMatrix : MatrixView {
     Windows windows;
     Normalization norm;
+    int first_channel;
 
     static constexpr bool NORMALIZES = HAS_PROLOGUE;
 
     DEVICE Im2colMatrix(const Operand* images, const Windows& windows, int group, const Normalization& norm)
         : MatrixView{images + group * windows.channels.value, windows.height, windows.width},
           windows(windows),
-          norm(norm) {}
+          norm(norm),
+          first_channel(group * windows.channels.value) {}
 
-    DEVICE int channel(int entry) const { return windows.channels.divmod(entry).remainder; }
+    // The channel of a column. In a bundle of groups that is cut short, it may lie past the stored ones.
+    DEVICE int channel(int entry) const { return first_channel + windows.channels.divmod(entry).remainder; }
 
     DEVICE Coordinate row(int window) const {
         const auto [line, j] = windows.columns.divmod(window);
@@ -81,7 +84,8 @@ struct Im2colMatrix : MatrixView {
         const auto [r, s] = windows.taps_across.divmod(tap);
         const int y = r * windows.tap_step.y, x = s * windows.tap_step.x;
         const unsigned pixel = static_cast<unsigned>(y) * width + x;
-        return {pixel * windows.stored_channels + channel, entry < windows.size ? y : FAR_OUTSIDE, x};
+        const bool exists = entry < windows.size && first_channel + channel < windows.stored_channels;
+        return {pixel * windows.stored_channels + channel, exists ? y : FAR_OUTSIDE, x};
     }
 };
 

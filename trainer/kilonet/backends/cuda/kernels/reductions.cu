@@ -3,9 +3,10 @@
 // Those that take Partials are stage two of channel_reduce.cuh, with one block for each Vec of channels. The split-K
 // reductions are grid-stride loops over single weights. All sums are float32, in a fixed order. Outputs outside the
 // gradient buffer are overwritten.
+#include "bundles.cuh"
 #include "channel_reduce.cuh"
-#include "space_to_depth.cuh"
 #include "gradient_buffer.cuh"
+#include "space_to_depth.cuh"
 
 // Merges the parts' means and variances (Chan et al. 1979), shifted by the first part's mean. Writes `moments`, and
 // accumulates the mean and the unbiased variance for the running statistics.
@@ -15,7 +16,7 @@ KERNEL(BLOCK) moments_finish(Partials partials, float* moments, GradValue* mean_
     ShiftedSums shifted = {};
     partials.for_each_part([&](int part) {
         const Vec mean = partials.vec(0, part), square_sum = partials.vec(1, part);
-        const float count = min(partials.part_pixels, pixels - part * partials.part_pixels);
+        const float count = partials.pixels_of(part, pixels);
         FOR_EACH_IN_VEC(i) {
             const float distance = mean[i] - origin[i];
             shifted.sum[i] += count * distance;
@@ -52,34 +53,53 @@ KERNEL(BLOCK) batch_norm_backward_finish(Partials partials, int which, const flo
     if (dscale) accumulate(dscale + channel, sum_g_xhat);
 }
 
-// target[channel][blockIdx.y] += the total of sum number blockIdx.y.
-KERNEL(BLOCK) add_channel_totals(Partials partials, GradValue* target, int channels, GradAccumulator accumulate) {
-    const float total = partials.total_of(0, blockIdx.y);
-    if (partials.has_total() && partials.channel() < channels) {
-        accumulate(target + partials.channel() * gridDim.y + blockIdx.y, total);
+// Finishes a depthwise convolution's weight gradient. Sum number blockIdx.y is that of a tap, or after the `taps` that
+// of the bias. `dweight` is [channel][tap], without padding channels.
+KERNEL(BLOCK) add_tap_totals(Partials partials, GradValue* dweight, GradValue* dbias, int channels, int taps,
+                             GradAccumulator accumulate) {
+    const int tap = blockIdx.y, channel = partials.channel();
+    const float total = partials.total_of(0, tap);
+    if (partials.has_total() && channel < channels) {
+        accumulate(tap < taps ? dweight + channel * taps + tap : dbias + channel, total);
     }
 }
 
-DEVICE float sum_of_splits(const float* partial, int element, int size, int splits) {
-    float sum = 0.0f;
+// The splits of a weight gradient. Each has `weights` values, and then `biases` for the bias's gradient.
+struct Splits {
+    const float* values;
+    int count, weights, biases;
+
+    DEVICE float total(int element) const {
+        float sum = 0.0f;
 #pragma unroll 16
-    for (int split = 0; split < splits; ++split) sum += partial[split * size + element];
-    return sum;
-}
+        for (int split = 0; split < count; ++split) sum += values[split * (weights + biases) + element];
+        return sum;
+    }
 
-// dweight += the sum of the `splits` arrays in `partial`, each of dweight's size.
-KERNEL(BLOCK) reduce_split_k(const float* partial, GradValue* dweight, int size, int splits,
-                             GradAccumulator accumulate) {
-    GRID_STRIDE_LOOP(element, size) accumulate(dweight + element, sum_of_splits(partial, element, size, splits));
-}
-
-// The same for splits in the space-to-depth layout, which are unfolded into dweight.
-KERNEL(BLOCK) reduce_folded_split_k(const float* partial, GradValue* dweight, int size, int splits,
-                                    SpaceToDepth space_to_depth, GradAccumulator accumulate) {
-    GRID_STRIDE_LOOP(element, size) {
-        const int source = space_to_depth.source_of(element);
-        if (source != SpaceToDepth::OUTSIDE) {
-            accumulate(dweight + source, sum_of_splits(partial, element, size, splits));
+    // `layout.source_of` maps a weight of a split to its offset in dweight, or to a negative one if it has none.
+    template <typename Layout>
+    DEVICE void add_to(GradValue* dweight, GradValue* dbias, const Layout& layout, GradAccumulator accumulate) const {
+        GRID_STRIDE_LOOP(element, weights + biases) {
+            const int offset = element < weights ? layout.source_of(element) : element - weights;
+            if (offset >= 0) accumulate((element < weights ? dweight : dbias) + offset, total(element));
         }
     }
+};
+
+struct SameLayout {
+    DEVICE int source_of(int element) const { return element; }
+};
+
+KERNEL(BLOCK) reduce_split_k(Splits splits, GradValue* dweight, GradValue* dbias, GradAccumulator accumulate) {
+    splits.add_to(dweight, dbias, SameLayout{}, accumulate);
+}
+
+KERNEL(BLOCK) reduce_folded_split_k(Splits splits, GradValue* dweight, GradValue* dbias, GradAccumulator accumulate,
+                                    SpaceToDepth layout) {
+    splits.add_to(dweight, dbias, layout, accumulate);
+}
+
+KERNEL(BLOCK) reduce_bundled_split_k(Splits splits, GradValue* dweight, GradValue* dbias, GradAccumulator accumulate,
+                                     Bundles layout) {
+    splits.add_to(dweight, dbias, layout, accumulate);
 }

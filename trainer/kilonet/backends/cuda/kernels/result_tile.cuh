@@ -10,6 +10,13 @@ struct BlockWork {
     int first_row, first_column, k_begin, k_end;
 };
 
+// A main loop can also sum each row of A over K, which in a weight gradient gives the bias's gradient. It then calls
+// put(row, sum) for each row of the tile, in the blocks of the first column of tiles. This stands for not doing so.
+struct NoRowSums {
+    static constexpr bool ARE_WANTED = false;
+    DEVICE void put(int, float) const {}
+};
+
 constexpr int RUN_ROWS = 4;
 constexpr int VECS_PER_ROW = TILE_COLUMNS / VEC_SIZE;
 // A row holds the first half of each Vec, padding, and then the second halves. The padding puts lanes that write or
@@ -48,15 +55,6 @@ struct ResultTile {
 #pragma unroll 1
         for (int row = threadIdx.x / VECS_PER_ROW * RUN_ROWS; row < rows; row += THREADS / VECS_PER_ROW * RUN_ROWS) {
             visit(row);
-        }
-    }
-
-    // The scalar epilogue's loop. Calls visit(row, column, value), with indices into the whole output matrix.
-    template <typename Visit>
-    DEVICE void for_each_scalar(Visit visit) const {
-        if (threadIdx.x >= TILE_COLUMNS || summed_column() >= columns) return;
-        for (int row = 0; row < rows; ++row) {
-            visit(first_row + row, first_column + summed_column(), *result_at(row, summed_column()));
         }
     }
 

@@ -17,9 +17,9 @@ KERNEL(BLOCK) softmax_forward(const Operand* x, Operand* y, Rows rows, int is_lo
     // With the largest value subtracted, exp cannot overflow.
     float largest = negative_infinity(), sum = 0.0f;
     FOR_EACH_CHANNEL(c, rows.channels) largest = fmaxf(largest, load_scalar(x + c));
-    largest = warp_max(largest);
+    largest = team_max<WARP>(largest);
     FOR_EACH_CHANNEL(c, rows.channels) sum += expf(load_scalar(x + c) - largest);
-    sum = warp_sum(sum);
+    sum = team_sum<WARP>(sum);
     FOR_EACH_CHANNEL(c, rows.stored_channels) {
         const float shifted = load_scalar(x + c) - largest;
         const float value = is_log ? shifted - logf(sum) : expf(shifted) / sum;
@@ -34,7 +34,7 @@ KERNEL(BLOCK) softmax_backward(const Operand* y, const Operand* dy, Operand* dx,
     y += pixel * rows.stored_channels, dy += pixel * rows.stored_channels, dx += pixel * rows.stored_channels;
     float sum = 0.0f;
     FOR_EACH_CHANNEL(c, rows.channels) sum += load_scalar(dy + c) * (is_log ? 1.0f : load_scalar(y + c));
-    sum = warp_sum(sum);
+    sum = team_sum<WARP>(sum);
     FOR_EACH_CHANNEL(c, rows.stored_channels) {
         const float output = load_scalar(y + c), gradient = load_scalar(dy + c);
         const float value = is_log ? gradient - expf(output) * sum : output * (gradient - sum);

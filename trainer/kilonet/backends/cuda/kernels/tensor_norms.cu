@@ -14,7 +14,7 @@ KERNEL(BLOCK) chunk_squares(const float* weights, const GradValue* x, float* y, 
         const float weight = weights[i], value = static_cast<float>(x[i]) * unit;
         first += weight * weight, second += value * value;
     }
-    first = warp_sum(first), second = warp_sum(second);
+    first = team_sum<WARP>(first), second = team_sum<WARP>(second);
     if (lane_index() == 0) y[2 * chunk] = first, y[2 * chunk + 1] = second;
 }
 
@@ -26,7 +26,7 @@ KERNEL(BLOCK) tensor_squares(const float* x, const int* bounds, float* y) {
     for (int chunk = bounds[2 * tensor] + thread; chunk < end; chunk += BLOCK) {
         first += x[2 * chunk], second += x[2 * chunk + 1];
     }
-    first = warp_sum(first), second = warp_sum(second);
+    first = team_sum<WARP>(first), second = team_sum<WARP>(second);
     if (lane_index() == 0) by_warp[2 * (thread / WARP)] = first, by_warp[2 * (thread / WARP) + 1] = second;
     __syncthreads();
     if (thread >= 2) return;
@@ -39,7 +39,7 @@ KERNEL(BLOCK) tensor_squares(const float* x, const int* bounds, float* y) {
 KERNEL(WARP) clip_factor(const float* squares, float* y, int tensors, float max_norm) {
     float total = 0.0f;
     for (int tensor = lane_index(); tensor < tensors; tensor += WARP) total += squares[2 * tensor + 1];
-    total = warp_sum(total);
+    total = team_sum<WARP>(total);
     if (lane_index() == 0) *y = fminf(max_norm / (sqrtf(total) + 1e-6f), 1.0f);
 }
 

@@ -65,6 +65,7 @@ class Launcher:
         threads: int = BLOCK,
         shared_bytes: int = 0,
         moved: Mapping[Tensor, int] | None = None,
+        flops: int = 0,
     ) -> Launch:
         """Builds a launch, and counts its memory traffic.
 
@@ -74,7 +75,7 @@ class Launcher:
         compiled = self.module(module) if isinstance(module, str) else module
         tensors = (field for field in fields_of(arguments) if isinstance(field, Tensor))
         total = sum({**bytes_moved(self.storage, tensors), **(moved or {})}.values())
-        return Launch(compiled, kernel, (x, y, z), threads, shared_bytes, arguments, total)
+        return Launch(compiled, kernel, (x, y, z), threads, shared_bytes, arguments, total, flops)
 
     def vecs(self, tensor: Tensor) -> int:
         return self.storage.size(tensor) // VEC_SIZE
@@ -97,9 +98,9 @@ class Launcher:
         return gradient.saved, gradient.signs, self.normalization(gradient.norm)
 
 
-def scratch(floats: int) -> Tensor:
-    """Returns a float32 workspace tensor. All of them alias the same memory, so an op may use only one."""
-    return Tensor("scratch", (floats,), DType.FLOAT, MemorySpace.SCRATCH, channel_axes=())
+def scratch(size: int, name: str = "scratch", dtype: DType = DType.FLOAT) -> Tensor:
+    """Returns a workspace tensor. All with one name alias the same memory, so an op may use only one of each name."""
+    return Tensor(name, (size,), dtype, MemorySpace.SCRATCH, channel_axes=())
 
 
 def grad_accumulator(op: AccumulatingOp) -> Argument:

@@ -13,7 +13,6 @@ class ConvAxis(NamedTuple):
     kernel: int
     stride: int
     pad: int
-    dilation: FastDivmod
     common: FastDivmod
     period: FastDivmod
     output_step: int
@@ -23,7 +22,7 @@ class ConvAxis(NamedTuple):
     def of(kernel: int, stride: int, pad: int, dilation: int) -> "ConvAxis":
         common = math.gcd(stride, dilation)
         period, output_step = stride // common, dilation // common
-        divisors = FastDivmod.of(dilation), FastDivmod.of(common), FastDivmod.of(period)
+        divisors = FastDivmod.of(common), FastDivmod.of(period)
         return ConvAxis(kernel, stride, pad, *divisors, output_step, pow(output_step, -1, period))
 
 
@@ -44,6 +43,6 @@ def input_moved(launcher: Launcher, x: Tensor, g: ConvGeometry) -> dict[Tensor, 
 
 @lru_cache(maxsize=1024)
 def _inputs_read(axis: ConvAxis, inputs: int, outputs: int) -> int:
-    starts = (tap * axis.dilation.value - axis.pad for tap in range(axis.kernel))
+    starts = (tap * axis.output_step * axis.common.value - axis.pad for tap in range(axis.kernel))
     read = set[int]().union(*(range(start, start + outputs * axis.stride, axis.stride) for start in starts))
     return len(read.intersection(range(inputs)))

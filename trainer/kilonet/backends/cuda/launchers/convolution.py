@@ -3,18 +3,16 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from kilonet.backends.convolution import ConvGeometry
-from kilonet.backends.cuda.codegen import activation_defines, slope_defines
+from kilonet.backends.convolution import ConvGeometry, gemm_flops
 from kilonet.backends.cuda.launch import Argument, Launch
-from kilonet.backends.cuda.launchers import narrow_groups, tiles
+from kilonet.backends.cuda.launchers import conv_parts, depthwise, tiles
 from kilonet.backends.cuda.launchers.base import FastDivmod, Launcher, grad_accumulator, item_grid, launches, scratch
 from kilonet.backends.cuda.launchers.conv_axis import conv_axes, input_moved
-from kilonet.backends.cuda.launchers.gemm import Gemm, folded_weight_shape
+from kilonet.backends.cuda.launchers.gemm import Convolution, Gemm, folded_weight_shape, geometry_of
 from kilonet.backends.cuda.launchers.input import space_to_depth
-from kilonet.backends.cuda.launchers.reductions import Partials, finish_backward_sums, finish_moments
+from kilonet.backends.cuda.launchers.reductions import REDUCTIONS, Partials, finish_moments
 from kilonet.graph import ops
-from kilonet.graph.activations import LINEAR, Activation
-from kilonet.graph.tensor import Tensor, ceil_div
+from kilonet.graph.tensor import DType, Tensor, ceil_div
 
 
 class Windows(NamedTuple):
@@ -54,6 +52,7 @@ def _input_windows(g: ConvGeometry) -> Windows:
 def _launch(
     launcher: Launcher,
     kernel: str,
+    op: Convolution,
     gemm: Gemm,
     defines: Mapping[str, int | str],
     *arguments: Argument,
@@ -65,53 +64,55 @@ def _launch(
     module = launcher.module(f"{kernel}.cu", **shape, **tile.defines, **defines)
     grid = (tiles.tile_count(tile, gemm.rows, gemm.columns) * gemm.phases, gemm.geometry.groups, splits)
     across = FastDivmod.of(ceil_div(gemm.columns, tile.columns))
+    threads, shared_bytes, flops = tile.threads, tile.shared_bytes, gemm_flops(op)
     return launcher.launch(
-        module, kernel, grid, *arguments, across, threads=tile.threads, shared_bytes=tile.shared_bytes, moved=moved
+        module, kernel, grid, *arguments, across, threads=threads, shared_bytes=shared_bytes, moved=moved, flops=flops
     )
 
 
-def _defines(prologue: ops.Normalization | None, activation: Activation = LINEAR) -> dict[str, int | str]:
-    return {"PROLOGUE": int(prologue is not None), **activation_defines(activation, prologue)}
-
-
-def _partials(launcher: Launcher, gemm: Gemm, sums: int) -> Partials:
+def _partials(launcher: Launcher, gemm: Gemm, sums: int, channels: int) -> Partials:
     tile_rows = (launcher.tile or gemm.tile).rows
-    return Partials.of(sums, ceil_div(gemm.rows, tile_rows) * gemm.phases, gemm.columns, tile_rows)
+    return Partials.of(sums, ceil_div(gemm.rows, tile_rows) * gemm.phases, channels, tile_rows)
+
+
+def _gemm_weights(launcher: Launcher, gemm: Gemm, weight: Tensor) -> tuple[Tensor, list[Launch]]:
+    """Returns the weights as the GEMM reads them, and the launch that bundles them if it needs that."""
+    if not gemm.bundles:
+        return weight, []
+    bundled = scratch(gemm.weight_size, "bundled weights", DType.OPERAND)
+    arguments = weight, bundled, gemm.weight_size, gemm.bundles
+    return bundled, [launcher.launch("bundle_weights.cu", "bundle_weights", item_grid(gemm.weight_size), *arguments)]
 
 
 @launches.register
 def _forward(op: ops.Conv, launcher: Launcher) -> list[Launch]:
+    if depthwise.fits(g := geometry_of(op, launcher.storage)):
+        return depthwise.forward(op, g, launcher)
     gemm = Gemm.of(op, launcher.storage)
-    g = gemm.geometry
-    if narrow_groups.fits(g):
-        return narrow_groups.forward(op, g, launcher)
-    output = op.y, op.pre_activation, op.bias, (g.group_filters, g.filters)
-    partials = _partials(launcher, gemm, 2 if op.statistics else 0)
-    arguments = op.x, launcher.normalization(op.prologue), op.weight, output, partials, _input_windows(g)
-    moved = input_moved(launcher, op.x, g)
-    first = _launch(launcher, "conv_forward", gemm, _defines(op.prologue, op.activation), *arguments, moved=moved)
-    return [first, finish_moments(launcher, op.statistics, partials)] if op.statistics else [first]
+    g, (defines, output) = gemm.geometry, conv_parts.conv_output(launcher, op)
+    weight, found = _gemm_weights(launcher, gemm, op.weight)
+    partials = _partials(launcher, gemm, 2 if op.statistics else 0, g.filters)
+    inputs = op.x, launcher.normalization(op.prologue), weight
+    arguments = *inputs, output, (g.group_filters, g.filters), partials, _input_windows(g)
+    found.append(_launch(launcher, "conv_forward", op, gemm, defines, *arguments, moved=input_moved(launcher, op.x, g)))
+    return [*found, finish_moments(launcher, op.statistics, partials)] if op.statistics else found
 
 
 @launches.register
 def _backward_input(op: ops.ConvBackwardInput, launcher: Launcher) -> list[Launch]:
+    if depthwise.fits(g := geometry_of(op, launcher.storage)):
+        return depthwise.backward_input(op, g, launcher)
     gemm = Gemm.of(op, launcher.storage)
-    g = gemm.geometry
-    if narrow_groups.fits(g):
-        return narrow_groups.backward_input(op, g, launcher)
+    g, (defines, output) = gemm.geometry, conv_parts.input_gradient(launcher, op)
+    weight, bundling = _gemm_weights(launcher, gemm, op.weight)
     addend = FastDivmod.of(op.addend_stride), ceil_div(g.height, op.addend_stride), ceil_div(g.width, op.addend_stride)
-    norms = [(sums.x, sums.moments) if sums else (None, None) for sums in (op.sums, op.shortcut_sums)]
-    channels = g.group_channels, g.channels
-    gradient = launcher.activation_gradient(op.activation_gradient)
-    image_scale = launcher.image_scale(op.sums.image_scale if op.sums else None, op.dx)
-    output = op.dx, op.addend, g.height, g.width, *addend, channels, gradient, image_scale, *norms
-    reductions = [sums for sums in (op.sums, op.shortcut_sums) if sums]
-    # The batch norms share one sum of g, and each has its own sum of g (x - mean).
-    partials = _partials(launcher, gemm, len(reductions) + 1 if reductions else 0)
-    arguments = op.dy, op.weight, output, partials, _phase_windows(gemm), _phases(gemm)
+    destination = g.height, g.width, *addend, (g.group_channels, g.channels)
+    partials = _partials(launcher, gemm, conv_parts.backward_sum_count(op), g.channels)
+    arguments = op.dy, weight, output, destination, partials, _phase_windows(gemm), _phases(gemm)
     return [
-        _launch(launcher, "conv_backward_input", gemm, slope_defines(op.activation_gradient), *arguments),
-        *(finish_backward_sums(launcher, sums, partials, which) for which, sums in enumerate(reductions, start=1)),
+        *bundling,
+        _launch(launcher, "conv_backward_input", op, gemm, defines, *arguments),
+        *conv_parts.finish_all_backward_sums(launcher, op, partials),
     ]
 
 
@@ -144,39 +145,48 @@ def _phases(gemm: Gemm) -> Argument:
     return *map(FastDivmod.of, counts), rows, columns, *map(FastDivmod.of, taps_across)
 
 
+class _Splits(NamedTuple):
+    """The struct of reductions.cu."""
+
+    values: Tensor | None
+    number: int
+    weights: int
+    biases: int
+
+
 @launches.register
 def _backward_weights(op: ops.ConvBackwardWeights, launcher: Launcher) -> list[Launch]:
+    if depthwise.fits(g := geometry_of(op, launcher.storage)):
+        return depthwise.backward_weights(op, g, launcher)
     gemm = Gemm.of(op, launcher.storage)
-    g = gemm.geometry
-    if narrow_groups.fits(g):
-        return narrow_groups.backward_weights(op, g, launcher)
-    split_pixels = gemm.split_pixels
-    splits, size = ceil_div(g.pixels, split_pixels), g.groups * gemm.rows * gemm.columns
-    partial = scratch(splits * size) if splits > 1 or op.fold > 1 else None
+    g, split_pixels = gemm.geometry, gemm.split_pixels
+    count, weights, biases = ceil_div(g.pixels, split_pixels), gemm.weight_size, g.filters if op.dbias else 0
+    values = scratch(count * (weights + biases)) if count > 1 or op.fold > 1 or gemm.bundles else None
+    gradients = *((None, None) if values else (op.dweight, op.dbias)), values, weights, biases, grad_accumulator(op)
     inputs = op.x, launcher.normalization(op.prologue), op.dy
-    outputs = None if partial else op.dweight, partial, grad_accumulator(op)
-    arguments = *inputs, *outputs, _input_windows(g), (g.group_filters, g.filters), split_pixels
-    moved = input_moved(launcher, op.x, g)
-    first = _launch(
-        launcher, "conv_backward_weights", gemm, _defines(op.prologue), *arguments, splits=splits, moved=moved
+    arguments = *inputs, gradients, _input_windows(g), (g.group_filters, g.filters), split_pixels
+    moved = input_moved(launcher, op.x, g) | (
+        {values: 4 * count * (g.filters * g.patch_size + biases)} if values else {}
     )
-    return [first, _reduce_split_k(launcher, op, partial, size, splits)] if partial else [first]
+    defines = conv_parts.weight_gradient_defines(op)
+    first = _launch(launcher, "conv_backward_weights", op, gemm, defines, *arguments, splits=count, moved=moved)
+    return [first, _reduce_split_k(launcher, op, gemm, _Splits(values, count, weights, biases))] if values else [first]
 
 
-def _reduce_split_k(launcher: Launcher, op: ops.ConvBackwardWeights, partial: Tensor, size: int, splits: int) -> Launch:
-    """Returns the split-K reduction, which also undoes the space-to-depth of a folded first convolution."""
-    storage, arguments = launcher.storage, (partial, op.dweight, size, splits)
-    if op.fold == 1:
-        return launcher.launch("reductions.cu", "reduce_split_k", item_grid(size), *arguments, grad_accumulator(op))
-    squares = space_to_depth(storage.shape(op.dweight), folded_weight_shape(op, storage), op.fold)
-    weights = storage.size(op.dweight) * op.dweight.channels // launcher.stored_channels(op.dweight)
-    moved = {partial: 4 * splits * weights, op.dweight: 2 * storage.dtype(op.dweight).itemsize * weights}
-    return launcher.launch(
-        "reductions.cu",
-        "reduce_folded_split_k",
-        item_grid(size),
-        *arguments,
-        squares,
-        grad_accumulator(op),
-        moved=moved,
-    )
+def _reduce_split_k(launcher: Launcher, op: ops.ConvBackwardWeights, gemm: Gemm, splits: _Splits) -> Launch:
+    """Returns the split-K reduction, which also undoes a first convolution's space-to-depth, or the bundling."""
+    assert splits.values
+    storage, weights = launcher.storage, launcher.storage.size(op.dweight)
+    kernel, layout = "reduce_split_k", list[Argument]()
+    if gemm.bundles:
+        kernel, layout = "reduce_bundled_split_k", [gemm.bundles]
+    elif op.fold > 1:
+        squares = space_to_depth(storage.shape(op.dweight), folded_weight_shape(op, storage), op.fold)
+        kernel, layout = "reduce_folded_split_k", [squares]
+        weights = weights * op.dweight.channels // launcher.stored_channels(op.dweight)
+    moved = {
+        splits.values: 4 * splits.number * (weights + splits.biases),
+        op.dweight: 2 * storage.dtype(op.dweight).itemsize * weights,
+    }
+    arguments = splits, op.dweight, op.dbias, grad_accumulator(op), *layout
+    return launcher.launch(REDUCTIONS, kernel, item_grid(splits.weights + splits.biases), *arguments, moved=moved)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from kilonet.backends.convolution import ConvGeometry
-from kilonet.backends.cuda.launchers import narrow_groups, tiles
-from kilonet.backends.cuda.launchers.base import VEC_SIZE
+from kilonet.backends.cuda.launchers import depthwise, tiles
+from kilonet.backends.cuda.launchers.bundles import Bundles, bundled
 from kilonet.graph import ops
 from kilonet.graph.ops import Op
 from kilonet.graph.tensor import Storage, ceil_div
@@ -17,6 +17,7 @@ class Gemm:
     """The GEMM of one convolution op, with an output of `rows` x `columns` (M x N).
 
     It runs once for each group and, in an input gradient, for each stride phase (see conv_backward_input.cu).
+    With `bundles`, the groups of its geometry are those.
     """
 
     geometry: ConvGeometry
@@ -24,23 +25,26 @@ class Gemm:
     columns: int
     phases: int
     tile: tiles.Tile  # selected by the shape alone, whatever the GPU
+    bundles: Bundles | None
 
     @staticmethod
     def of(op: Convolution, storage: Storage) -> "Gemm":
-        g, phases, splits = _geometry(op, storage), 1, 1
-        # The last group also writes the padding channels.
+        (g, bundles), phases, splits = bundled(geometry_of(op, storage)), 1, 1
         if isinstance(op, ops.Conv):
-            rows, columns = g.pixels, g.filters - (g.groups - 1) * g.group_filters
+            rows, columns = g.pixels, g.group_filters
         elif isinstance(op, ops.ConvBackwardInput):
             rows = g.images * ceil_div(g.height, g.row_stride) * ceil_div(g.width, g.column_stride)
-            columns = g.channels - (g.groups - 1) * g.group_channels
+            columns = g.group_channels
             phases = min(g.row_stride, g.height) * min(g.column_stride, g.width)
         else:
             rows, columns, splits = g.group_filters, g.patch_size, tiles.max_splits(g.pixels)
-        # cp.async copies 8 channels, so a group that is not a multiple of 8 wide cannot use it.
-        if storage.operand != storage.floating and g.group_channels % VEC_SIZE == 0 and g.group_filters % VEC_SIZE == 0:
-            return Gemm(g, rows, columns, phases, tiles.choose_tile(rows, columns, g.groups * phases * splits))
-        return Gemm(g, rows, columns, phases, tiles.SimtTile())
+        if storage.operand == storage.floating:
+            return Gemm(g, rows, columns, phases, tiles.SimtTile(), bundles)
+        return Gemm(g, rows, columns, phases, tiles.choose_tile(rows, columns, g.groups * phases * splits), bundles)
+
+    @property
+    def weight_size(self) -> int:
+        return self.geometry.groups * self.geometry.group_filters * self.geometry.patch_size
 
     @property
     def split_pixels(self) -> int:
@@ -62,7 +66,7 @@ def bitwise_identical_tiles(op: Op, storage: Storage, properties: tiles.DevicePr
         return []
     gemm = Gemm.of(op, storage)
     g, rows, columns = gemm.geometry, gemm.rows, gemm.columns
-    if isinstance(gemm.tile, tiles.SimtTile) or narrow_groups.fits(g):
+    if isinstance(gemm.tile, tiles.SimtTile) or depthwise.fits(geometry_of(op, storage)):
         return []
     has_channel_sums = any(
         isinstance(part, ops.BatchMoments | ops.BatchNormBackwardSums) for part in op.parts().values()
@@ -80,7 +84,7 @@ def folded_weight_shape(op: ops.ConvBackwardWeights, storage: Storage) -> tuple[
     return filters, height - rows + 1, width - columns + 1, channels
 
 
-def _geometry(op: Convolution, storage: Storage) -> ConvGeometry:
+def geometry_of(op: Convolution, storage: Storage) -> ConvGeometry:
     stored = storage.shape
     if isinstance(op, ops.Conv):
         return ConvGeometry.of(stored(op.x), stored(op.weight), stored(op.y), op.shape)

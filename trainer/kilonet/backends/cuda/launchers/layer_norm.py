@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 from kilonet.backends.cuda.launch import Argument, Launch
 from kilonet.backends.cuda.launchers.base import BLOCK, VEC_SIZE, WARP, Launcher, grad_accumulator, launches
+from kilonet.backends.cuda.launchers.fused_pointwise import FusedPointwise
 from kilonet.backends.cuda.launchers.reductions import SLOT_BYTES, STAGE_ONE_BLOCKS, Partials, stage_two
 from kilonet.backends.cuda.sources import Module
 from kilonet.graph.ops.group_norm import GroupNormBackward
 from kilonet.graph.ops.layer_norm import LayerNorm, LayerNormBackward
-from kilonet.graph.tensor import Tensor, ceil_div, round_up
+from kilonet.graph.tensor import DType, Tensor, ceil_div, round_up
 
 
 class _Variant(NamedTuple):
@@ -24,10 +25,14 @@ class _Variant(NamedTuple):
             return _USUAL
         return _Variant(BLOCK, ceil_div(channels, BLOCK * VEC_SIZE))
 
-    def module(self, launcher: Launcher) -> Module:
-        # Backward needs about 168 registers in bf16 and more in float32, which limits the blocks on a multiprocessor.
-        resident_blocks = 1 if self != _USUAL else 3 if launcher.is_bf16 else 2
-        return launcher.module("layer_norm.cu", THREADS=self.threads, VECS=self.vecs, RESIDENT_BLOCKS=resident_blocks)
+    def module(self, launcher: Launcher, x: Tensor | None = None, fused: FusedPointwise | None = None) -> Module:
+        is_float = x is not None and x.dtype is DType.FLOAT and launcher.is_bf16
+        defines = {"X_TYPE": "float" if is_float else "Operand", **(fused.defines if fused else {})}
+        # Backward needs about 168 registers in plain bf16 and more otherwise, which limits the blocks on an SM.
+        is_plain = launcher.is_bf16 and not is_float and len(defines) == 1
+        resident_blocks = 1 if self != _USUAL else 3 if is_plain else 2
+        sizes = {"THREADS": self.threads, "VECS": self.vecs, "RESIDENT_BLOCKS": resident_blocks}
+        return launcher.module("layer_norm.cu", **sizes, **defines)
 
 
 # Widths such as 96, 384 and 768 fill three Vecs, and powers of two fill two.
@@ -54,9 +59,11 @@ class PixelTiling(NamedTuple):
     def blocks(self) -> int:
         return ceil_div(self.pixels, self.part_pixels)
 
-    def launch(self, launcher: Launcher, kernel: str, *arguments: Argument, shared_bytes: int) -> Launch:
+    def launch(
+        self, launcher: Launcher, kernel: str, x: Tensor, fused: FusedPointwise, *arguments: Argument, shared_bytes: int
+    ) -> Launch:
         variant = _Variant.of(self.channels)
-        module, grid = variant.module(launcher), (self.blocks,)
+        module, grid = variant.module(launcher, x, fused), (self.blocks,)
         return launcher.launch(
             module, kernel, grid, *arguments, self, threads=variant.threads, shared_bytes=shared_bytes
         )
@@ -65,16 +72,18 @@ class PixelTiling(NamedTuple):
 @launches.register
 def _forward(op: LayerNorm, launcher: Launcher) -> list[Launch]:
     tiling = PixelTiling.of(launcher, op.x, max_blocks=op.x.pixels)
-    arguments = op.x, op.scale, op.bias, op.y, float(op.epsilon)
-    return [tiling.launch(launcher, "layer_norm_forward", *arguments, shared_bytes=4 * BLOCK // WARP)]
+    residual = FusedPointwise.of_op(launcher, op.residual)
+    arguments = None if op.residual else op.x, residual.struct, op.scale, op.bias, op.y, float(op.epsilon)
+    return [tiling.launch(launcher, "layer_norm_forward", op.x, residual, *arguments, shared_bytes=4 * BLOCK // WARP)]
 
 
 @launches.register
 def _backward(op: LayerNormBackward, launcher: Launcher) -> list[Launch]:
     tiling = PixelTiling.of(launcher, op.x, STAGE_ONE_BLOCKS)
     partials = Partials.of(2 if op.dscale or op.dbias else 0, tiling.blocks, tiling.stored_channels, tiling.part_pixels)
-    arguments = op.x, op.dy, op.scale, op.dx, float(op.epsilon), partials
-    first = tiling.launch(launcher, "layer_norm_backward", *arguments, shared_bytes=SLOT_BYTES)
+    epilogue = FusedPointwise.of(launcher, op.epilogue, op.dx)
+    arguments = op.x, op.dy, op.scale, None if op.epilogue else op.dx, epilogue.struct, float(op.epsilon), partials
+    first = tiling.launch(launcher, "layer_norm_backward", op.x, epilogue, *arguments, shared_bytes=SLOT_BYTES)
     return [first, *add_parameter_gradients(launcher, op, partials)]
 
 

@@ -16,7 +16,7 @@ from kilonet.backends.cuda.sources import Module
 from kilonet.graph import ops
 from kilonet.graph.tensor import Tensor, ceil_div, round_up
 
-_REDUCTIONS = "reductions.cu"
+REDUCTIONS = "reductions.cu"
 
 # The shared memory that a block needs for each sum that it reduces.
 SLOT_BYTES = 4 * BLOCK * VEC_SIZE
@@ -79,21 +79,13 @@ def stage_one(
 def finish_moments(launcher: Launcher, op: ops.BatchMoments, partials: Partials) -> Launch:
     inverse_std = op.epsilon, op.x.channels
     arguments = op.moments, op.mean_sum, op.variance_sum, op.x.pixels, inverse_std, grad_accumulator(op)
-    return stage_two(launcher, _REDUCTIONS, "moments_finish", partials, *arguments, sums=2)
+    return stage_two(launcher, REDUCTIONS, "moments_finish", partials, *arguments, sums=2)
 
 
 def finish_backward_sums(launcher: Launcher, op: ops.BatchNormBackwardSums, partials: Partials, which: int) -> Launch:
     """Returns stage two of batch norm's backward. `which` is the index of its sum of g (x - mean) in `partials`."""
     arguments = which, op.moments, op.means, op.dscale, op.dbias, op.divisor, grad_accumulator(op)
-    return stage_two(launcher, _REDUCTIONS, "batch_norm_backward_finish", partials, *arguments, sums=2)
-
-
-def add_channel_totals(launcher: Launcher, partials: Partials, target: Tensor, accumulate: Argument) -> Launch:
-    """Returns the stage two that accumulates each channel's totals into `target`, of shape [channel][sum]."""
-    channels = launcher.storage.shape(target)[0]
-    sums = launcher.storage.size(target) // channels
-    arguments = target, channels, accumulate
-    return stage_two(launcher, _REDUCTIONS, "add_channel_totals", partials, *arguments, sums=1, copies=sums)
+    return stage_two(launcher, REDUCTIONS, "batch_norm_backward_finish", partials, *arguments, sums=2)
 
 
 def stage_two(

@@ -39,8 +39,6 @@ def shrink_activation_masks(sequence: OpSequence) -> None:
 def fuse_into_input_gradients(sequence: OpSequence) -> None:
     """Fuses an activation's gradient and batch norm's backward sums into a convolution's input gradient."""
     for conv in sequence.each(ops.ConvBackwardInput):
-        if conv.shape.groups > 1:
-            continue
         match sequence.readers(conv.dx):
             case [ops.Pointwise() as reader] if gradient := _as_activation_gradient(reader, conv.dx):
                 sequence.remove(reader)
@@ -75,7 +73,7 @@ def _fuse_backward_sums(
     others = (
         op for op in sequence.readers(masked) if isinstance(op, ops.BatchNormBackwardSums) and _reads_plain_dy(op)
     )
-    shortcut = None if sums.image_scale else next(others, None)
+    shortcut = None if sums.image_scale or conv.shape.groups > 1 else next(others, None)
     if shortcut:
         sequence.remove(shortcut)
     fused = replace(sums, dy=masked, activation_gradient=ops.NO_ACTIVATION)
@@ -115,7 +113,7 @@ def _store_addend_densely(sequence: OpSequence, conv: ops.ConvBackwardInput) -> 
         return
     match sequence.readers(conv.dx):
         case [ops.ConvBackwardInput() as reader] if reader.dy is not conv.dx:
-            if has_channel_columns(reader.dx, reader.weight, reader.shape):
+            if reader.shape.groups == 1 and has_channel_columns(reader.dx, reader.weight, reader.shape):
                 dense = Tensor(conv.dx.name, (*conv.dy.shape[:3], conv.dx.channels))
                 sequence.replace(conv, replace(conv, dx=dense, shape=conv.shape._replace(stride=(1, 1))))
                 sequence.replace(reader, replace(reader, addend=dense, addend_stride=stride))

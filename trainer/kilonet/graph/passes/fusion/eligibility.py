@@ -14,13 +14,15 @@ _MAX_READS = 4
 def has_channel_columns(x: Tensor, weight: Tensor, shape: ConvShape) -> bool:
     """Whether the convolution's GEMM sees x as pixels by channels, as per-channel prologues and epilogues need.
 
-    It does not if it has groups, or takes a whole image as one row, as a fully connected layer does.
+    It does not if it takes a whole image as one row, as a fully connected layer does.
     """
-    return shape.groups == 1 and (weight.shape[1:3] == (1, 1) or not shape.is_fully_connected(x.shape, weight.shape))
+    return weight.shape[1:3] == (1, 1) or not shape.is_fully_connected(x.shape, weight.shape)
 
 
 def is_prologue_cheap(x: Tensor, weight: Tensor, shape: ConvShape) -> bool:
     """Whether normalising x each time that the convolution reads it costs less than storing the result."""
-    filters, rows, columns, _ = weight.shape
-    reads = rows * columns / math.prod(shape.stride) * ceil_div(filters, _TILE_FILTERS)
+    filters, rows, columns, channels = weight.shape
+    if shape.groups == filters > 1 and channels == 1:  # a depthwise kernel normalises a tile once for all its taps
+        return True
+    reads = rows * columns / math.prod(shape.stride) * ceil_div(filters // shape.groups, _TILE_FILTERS)
     return has_channel_columns(x, weight, shape) and reads <= _MAX_READS

@@ -33,7 +33,7 @@ def fuse_epilogues(sequence: OpSequence) -> None:
             case ops.Conv(statistics=None) if op.epilogue is None:
                 _absorb_readers(sequence, op, "y")
             case ops.ConvBackwardInput(sums=None, activation_gradient=ops.NO_ACTIVATION):
-                if op.shape.groups > 1 or has_channel_columns(op.dx, op.weight, op.shape):
+                if has_channel_columns(op.dx, op.weight, op.shape):
                     _absorb_readers(sequence, op, "dx")
             case ops.LayerNormBackward() if op.dx:
                 _absorb_readers(sequence, op, "dx")

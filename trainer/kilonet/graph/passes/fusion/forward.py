@@ -12,7 +12,7 @@ def fuse_statistics(sequence: OpSequence) -> None:
     """Computes a batch norm's statistics in the epilogue of the convolution before it."""
     for moments in sequence.each(ops.BatchMoments):
         conv = sequence.writer(moments.x)
-        if isinstance(conv, ops.Conv) and conv.shape.groups == 1 and conv.statistics is None:
+        if isinstance(conv, ops.Conv) and conv.statistics is None:
             sequence.remove(moments)
             sequence.replace(conv, replace(conv, statistics=moments))
 

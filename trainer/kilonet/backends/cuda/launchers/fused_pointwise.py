@@ -1,0 +1,60 @@
+"""The defines and the struct of fused_pointwise.cuh, for an epilogue or a layer norm's residual."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from kilonet.backends.cuda.codegen import fused_source
+from kilonet.backends.cuda.launch import Argument
+from kilonet.backends.cuda.launchers.base import FastDivmod, Launcher
+from kilonet.graph import ops
+from kilonet.graph.expressions import variable
+from kilonet.graph.tensor import DType, Tensor
+
+_UNUSED_TENSOR = None, None, 0, 0
+
+
+class FusedPointwise(NamedTuple):
+    defines: dict[str, int | str]
+    struct: Argument
+
+    @staticmethod
+    def of(launcher: Launcher, epilogue: ops.Epilogue | None, result: Tensor | None) -> "FusedPointwise":
+        """`result` gets the epilogue's first expression."""
+        if not (epilogue and result):
+            return FusedPointwise({}, (_UNUSED_TENSOR, _UNUSED_TENSOR, FastDivmod.of(1), FastDivmod.of(1), 0))
+        inputs, outputs = epilogue.operands, (result, *epilogue.copies)
+
+        def is_float(tensor: Tensor) -> bool:
+            # In float32 all count as Operands, so that more modules are shared.
+            return launcher.is_bf16 and tensor.dtype is DType.FLOAT
+
+        def struct_of(tensor: Tensor) -> Argument:
+            images, height, width, _ = tensor.nhwc
+            pixel_stride = launcher.stored_channels(tensor)
+            strides = (images > 1) * height * width * pixel_stride, (height * width > 1) * pixel_stride
+            return *((None, tensor) if is_float(tensor) else (tensor, None)), *strides
+
+        defines: dict[str, int | str] = {
+            "FUSED_EXPRESSIONS": fused_source(epilogue.expressions),
+            "FUSED_INPUTS": len(inputs),
+            "FUSED_OUTPUTS": len(outputs),
+            "FLOAT_FUSED_INPUTS": _mask(inputs, is_float),
+            "WHOLE_FUSED_INPUTS": _mask(inputs, lambda tensor: tensor.nhwc == result.nhwc),
+            "SCALAR_FUSED_INPUTS": _mask(inputs, lambda tensor: tensor.channels < result.channels),
+            "FLOAT_FUSED_OUTPUTS": _mask(outputs, is_float),
+        }
+        tensors = *map(struct_of, inputs), _UNUSED_TENSOR, *map(struct_of, outputs), _UNUSED_TENSOR
+        divisors = result.shape[1] * result.shape[2], launcher.stored_channels(result)
+        return FusedPointwise(defines, (*tensors, *map(FastDivmod.of, divisors), result.channels))
+
+    @staticmethod
+    def of_op(launcher: Launcher, op: ops.Pointwise | None) -> "FusedPointwise":
+        """For a whole pointwise op, which has no use for the kernel's own value."""
+        if op is None:
+            return FusedPointwise.of(launcher, None, None)
+        expression = op.expression(*(variable(1 + index) for index in range(len(op.operands))))
+        return FusedPointwise.of(launcher, ops.Epilogue((expression,), op.operands), op.y)
+
+
+def _mask(tensors: Sequence[Tensor], holds: Callable[[Tensor], bool]) -> int:
+    return sum(1 << index for index, tensor in enumerate(tensors) if holds(tensor))
