@@ -17,7 +17,7 @@ from numba.extending import intrinsic
 
 from kilonet.backends.base import Call
 from kilonet.backends.cpu.compiling import compiled, strided_call
-from kilonet.backends.cpu.simd import CACHE_LINE_BYTES, REGISTERS, VECTOR_BYTES, Value, Vectors, integer
+from kilonet.backends.cpu.simd import CACHE_LINE_BYTES, REGISTERS, VECTOR_BYTES, Value, Vectors, carried_loop, integer
 from kilonet.graph.tensor import HostArray, ceil_div
 
 # A tile of accumulators takes three quarters of the registers.
@@ -116,35 +116,47 @@ def _micro_kernel(_: Any, like: Any, left: Any, right: Any, out: Any, extents: A
         last = builder.sub(rows, integer(1))
         tile_rows = [integer(row) for row in range(TILE_ROWS)]
         tile_rows = [builder.select(builder.icmp_signed("<", row, last), row, last) for row in tile_rows]
-        registers = list(itertools.product(range(TILE_ROWS), range(_TILE_VECTORS)))
-        accumulators = {register: cgutils.alloca_once_value(builder, vectors.constant(0)) for register in registers}
-
-        def move_accumulators(storing: bool) -> None:
-            is_whole = builder.icmp_signed(">=", columns, integer(_TILE_VECTORS * vectors.lanes))
-            with builder.if_else(is_whole, likely=True) as branches:
-                for branch, is_masked in zip(branches, (False, True), strict=True):
-                    with branch:
-                        for row, vector in registers:
-                            address = vectors.address(vectors.address(c, tile_rows[row], c_row), vector, vectors.nbytes)
-                            mask = vectors.mask_below(columns, vector * vectors.lanes) if is_masked else None
-                            if storing:
-                                vectors.store(address, builder.load(accumulators[row, vector]), mask)
-                            else:
-                                builder.store(vectors.load(address, mask), accumulators[row, vector])
-
-        with builder.if_then(arguments[5]):
-            move_accumulators(storing=False)
         a_rows = [vectors.address(a, offset(a_row_offsets, row)) for row in tile_rows]
-        with cgutils.for_range(builder, k) as loop:
-            vectors.prefetch(vectors.address(fetched, loop.index, fetch_stride))
-            a_column, b_row = offset(a_k_offsets, loop.index), vectors.address(b, loop.index, b_k_stride)
-            factors = [vectors.load(vectors.address(b_row, vector, vectors.nbytes)) for vector in range(_TILE_VECTORS)]
-            for row in range(TILE_ROWS):
-                value = vectors.load_broadcast(vectors.address(a_rows[row], a_column))
-                for vector, factor in enumerate(factors):
-                    accumulator = accumulators[row, vector]
-                    builder.store(vectors.multiply_add(value, factor, builder.load(accumulator)), accumulator)
-        move_accumulators(storing=True)
+
+        def compute_tile(width: int, is_masked: bool) -> None:
+            """`width` is in vectors. Only the last can be masked, as masked stores are slow on AMD's processors."""
+            registers = list(itertools.product(range(TILE_ROWS), range(width)))
+            mask = vectors.mask_below(columns, (width - 1) * vectors.lanes) if is_masked else None
+            c_rows = [vectors.address(c, row, c_row) for row in tile_rows]
+            places = [
+                (vectors.address(c_rows[row], vector, vectors.nbytes), mask if vector == width - 1 else None)
+                for row, vector in registers
+            ]
+            initial = [cgutils.alloca_once_value(builder, vectors.constant(0)) for _ in registers]
+            with builder.if_then(arguments[5]):
+                for accumulator, place in zip(initial, places, strict=True):
+                    builder.store(vectors.load(*place), accumulator)
+
+            def step(index: Value, sums: list[Value]) -> list[Value]:
+                vectors.prefetch(vectors.address(fetched, index, fetch_stride))
+                a_column, b_row = offset(a_k_offsets, index), vectors.address(b, index, b_k_stride)
+                factors = [vectors.load(vectors.address(b_row, vector, vectors.nbytes)) for vector in range(width)]
+                values = (vectors.load_broadcast(vectors.address(a_row, a_column)) for a_row in a_rows)
+                pairs = ((value, factor) for value in values for factor in factors)
+                return [vectors.multiply_add(*pair, total) for pair, total in zip(pairs, sums, strict=True)]
+
+            totals = carried_loop(builder, k, [builder.load(accumulator) for accumulator in initial], step)
+            for total, (address, lanes) in zip(totals, places, strict=True):
+                vectors.store(address, total, lanes)
+
+        def choose_tile(shapes: list[tuple[int, bool]]) -> None:
+            """Takes the first shape that the remaining columns fill."""
+            (width, is_masked), *narrower = shapes
+            if not narrower:
+                return compute_tile(width, is_masked)
+            least = (width - 1) * vectors.lanes + 1 if is_masked else width * vectors.lanes
+            with builder.if_else(builder.icmp_signed(">=", columns, integer(least)), likely=True) as (fits, otherwise):
+                with fits:
+                    compute_tile(width, is_masked)
+                with otherwise:
+                    return choose_tile(narrower)
+
+        choose_tile(list(itertools.product(range(_TILE_VECTORS, 0, -1), (False, True))))
 
     return types.void(like, left, right, out, extents, accumulate, fetch), generate
 

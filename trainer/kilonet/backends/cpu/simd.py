@@ -47,7 +47,11 @@ def carried_loop(
         value.add_incoming(start, before)
         value.add_incoming(result, builder.block)
     after = builder.append_basic_block()
-    builder.cbranch(builder.icmp_signed("<", following, count), loop, after)
+    latch = builder.cbranch(builder.icmp_signed("<", following, count), loop, after)
+    # Unrolled, as LLVM would have it for AMD's Zen 3, a loop that fills the registers spills, and runs at half speed.
+    options = builder.module.add_metadata([f"loop {len(builder.module.metadata)}"])
+    options.operands = options, builder.module.add_metadata(["llvm.loop.unroll.disable"])
+    latch.set_metadata("llvm.loop", options)
     builder.position_at_end(after)
     return results
 
