@@ -25,6 +25,9 @@ from kilonet.graph.rng import GOLDEN_GAMMA
 OUTER_AXES = 3
 # The same in both precisions, and a whole number of bytes of a mask.
 _LANES = max(VECTOR_BYTES // 4, 8)
+# Each instruction of these waits for the one before, so several vectors go through them side by side.
+_LONG_CHAINS = {"exp", "log", "tanh", "sigmoid", "erf"}
+_INTERLEAVED = 4
 
 _INSTRUCTIONS = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
 _INTRINSICS = {"power": "pow", "sqrt": "sqrt", "abs": "fabs", "floor": "floor"}
@@ -58,65 +61,86 @@ def generate(program: Program, accesses: Sequence[Access], float_type: np.dtype[
 
 
 class _Generator:
-    """A comparison's result stays a vector of bits until a step needs it as numbers."""
-
     def __init__(
         self, function: ir.Function, program: Program, accesses: Sequence[Access], float_type: np.dtype[Any]
     ) -> None:
-        self._builder = ir.IRBuilder(function.append_basic_block())
-        self._program, self._accesses = program, accesses
-        self._floats, self._words = self._vectors(float_type), self._vectors(np.dtype(np.uint64))
-        count, numbers = len(accesses), sum(step.primitive == "number" for step in program.steps)
-        lengths = count, OUTER_AXES + 1 + OUTER_AXES * count, numbers
-        self._addresses, layout, self._numbers = map(partial(read_table, self._builder), function.args, lengths)
+        self._builder = builder = ir.IRBuilder(function.append_basic_block())
+        is_long = float_type == np.float32 and any(step.primitive in _LONG_CHAINS for step in program.steps)
+        widths = (_INTERLEAVED * _LANES, _LANES) if is_long else (_LANES,)
+        count, number_count = len(accesses), sum(step.primitive == "number" for step in program.steps)
+        lengths = count, OUTER_AXES + 1 + OUTER_AXES * count, number_count
+        self._addresses, layout, numbers = map(partial(read_table, builder), function.args, lengths)
         self._extents, self._strides = layout[: OUTER_AXES + 1], layout[OUTER_AXES + 1 :]
+        self._evaluators = [_Evaluator(builder, program, accesses, float_type, numbers, lanes) for lanes in widths]
 
     def emit(self) -> None:
         self._loop(0, self._addresses)
         self._builder.ret_void()
 
-    def _vectors(self, dtype: np.dtype[Any]) -> Vectors:
-        return Vectors(self._builder, numba.from_dtype(dtype), _LANES // 8 if dtype == np.uint8 else _LANES)
-
     def _loop(self, axis: int, starts: Sequence[Value]) -> None:
         if axis == OUTER_AXES:
             return self._row(starts)
-        with cgutils.for_range(self._builder, self._extents[axis]) as loop:
-            strided = zip(starts, self._strides[axis::OUTER_AXES], strict=True)
-            return self._loop(axis + 1, [self._floats.address(start, loop.index, stride) for start, stride in strided])
+        builder = self._builder
+        with cgutils.for_range(builder, self._extents[axis]) as loop:
+            steps = (builder.mul(loop.index, stride) for stride in self._strides[axis::OUTER_AXES])
+            return self._loop(axis + 1, list(map(builder.add, starts, steps)))
 
     def _row(self, starts: Sequence[Value]) -> None:
-        builder, vectors = self._builder, [self._vectors(access.dtype) for access in self._accesses]
-        whole, rest = (divide(self._extents[-1], integer(_LANES)) for divide in (builder.udiv, builder.urem))
-        broadcast = {
-            array: vectors[array].load_broadcast(starts[array])
-            for array, access in enumerate(self._accesses)
-            if access.is_broadcast
-        }
+        """Takes as much as it can with the widest vectors, and ends with a masked one."""
+        builder, length, done = self._builder, self._extents[-1], integer(0)
+        for evaluator in self._evaluators:
+            lanes, broadcast = integer(evaluator.lanes), evaluator.load_broadcast(starts)
+            whole = builder.udiv(length, lanes)
+            with cgutils.for_range(builder, whole, start=builder.udiv(done, lanes)) as loop:
+                evaluator.evaluate(starts, broadcast, loop.index, None)
+            done = builder.mul(whole, lanes)
+        with builder.if_then(builder.icmp_signed("<", done, length)):
+            evaluator.evaluate(starts, broadcast, whole, builder.sub(length, done))
 
-        def evaluate_vector(index: Value, lanes: Value | None) -> None:
-            addresses = [own.address(start, index, own.nbytes) for own, start in zip(vectors, starts, strict=True)]
-            values: list[Value] = []
-            for step in self._program.steps:
-                if step.primitive != "input":
-                    values.append(self._step(step, [values[operand] for operand in step.operands]))
-                elif (array := step.attributes[0]) in broadcast:
-                    values.append(broadcast[array])
-                else:
-                    values.append(self._load(vectors[array], addresses[array], lanes))
-            for array, result in enumerate(self._program.results, len(starts) - len(self._program.results)):
-                self._store(vectors[array], addresses[array], values[result], lanes)
 
-        with cgutils.for_range(builder, whole) as loop:
-            evaluate_vector(loop.index, None)
-        with builder.if_then(builder.icmp_signed(">", rest, integer(0))):
-            evaluate_vector(whole, rest)
+class _Evaluator:
+    """Emits the program for one vector. A comparison's result stays a vector of bits until a step needs numbers."""
+
+    def __init__(
+        self,
+        builder: ir.IRBuilder,
+        program: Program,
+        accesses: Sequence[Access],
+        float_type: np.dtype[Any],
+        numbers: Sequence[Value],
+        lanes: int,
+    ) -> None:
+        self._builder, self._program, self._accesses, self._numbers = builder, program, accesses, numbers
+        self.lanes, self._bits = lanes, ir.VectorType(ir.IntType(1), lanes)
+        self._floats, self._words, *self._arrays = (
+            Vectors(builder, numba.from_dtype(dtype), lanes // 8 if dtype == np.uint8 else lanes)
+            for dtype in (float_type, np.dtype(np.uint64), *(access.dtype for access in accesses))
+        )
+
+    def load_broadcast(self, starts: Sequence[Value]) -> dict[int, Value]:
+        """The values of the arrays that have only one for the whole row."""
+        arrays = (array for array, access in enumerate(self._accesses) if access.is_broadcast)
+        return {array: self._arrays[array].load_broadcast(starts[array]) for array in arrays}
+
+    def evaluate(self, starts: Sequence[Value], broadcast: dict[int, Value], index: Value, lanes: Value | None) -> None:
+        """Computes a row's vector of that index, or only that many lanes of it."""
+        vectors, values = self._arrays, list[Value]()
+        addresses = [own.address(start, index, own.nbytes) for own, start in zip(vectors, starts, strict=True)]
+        for step in self._program.steps:
+            if step.primitive != "input":
+                values.append(self._step(step, [values[operand] for operand in step.operands]))
+            elif (array := step.attributes[0]) in broadcast:
+                values.append(broadcast[array])
+            else:
+                values.append(self._load(vectors[array], addresses[array], lanes))
+        for array, result in enumerate(self._program.results, len(starts) - len(self._program.results)):
+            self._store(vectors[array], addresses[array], values[result], lanes)
 
     def _load(self, vectors: Vectors, address: Value, lanes: Value | None) -> Value:
         """Loads a whole vector, or only that many lanes."""
         loaded = vectors.load(address, self._lane_mask(vectors, lanes))
         is_mask = vectors.scalar_bytes == 1
-        return self._builder.bitcast(loaded, ir.VectorType(ir.IntType(1), _LANES)) if is_mask else loaded
+        return self._builder.bitcast(loaded, self._bits) if is_mask else loaded
 
     def _store(self, vectors: Vectors, address: Value, value: Value, lanes: Value | None) -> None:
         if vectors.scalar_bytes == 1:
@@ -179,6 +203,6 @@ class _Generator:
         return value if value.type == floats.type else builder.select(value, floats.constant(1), floats.constant(0))
 
     def _as_bits(self, value: Value) -> Value:
-        if value.type == ir.VectorType(ir.IntType(1), _LANES):
+        if value.type == self._bits:
             return value
         return self._builder.fcmp_unordered("!=", self._as_floats(value), self._floats.constant(0))

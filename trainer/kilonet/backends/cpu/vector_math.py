@@ -18,6 +18,7 @@ _ROUNDER = 1.5 * 2**_MANTISSA_BITS
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _SQRT_HALF_BITS = 0x3F3504F3
+_EXP_SERIES = [1 / math.factorial(k) for k in range(8)]
 
 # A minimax fit of erf(x) / x by a ratio of polynomials in x², with a relative error of 2e-8. Past its end, erf is 1.
 _ERF_END = 3.9
@@ -37,24 +38,29 @@ def transcendental(vectors: Vectors, name: str, x: Value) -> Value:
 
 def sigmoid(vectors: Vectors, x: Value) -> Value:
     builder, one = vectors.builder, vectors.constant(1)
-    return builder.fdiv(one, builder.fadd(one, transcendental(vectors, "exp", builder.fneg(x))))
+    if vectors.scalar_bytes == 8:
+        return builder.fdiv(one, builder.fadd(one, transcendental(vectors, "exp", builder.fneg(x))))
+    # Beside the 1 a tiny exponential is lost anyway, and 2^128 comes out as infinity, so one factor will do for 2^n.
+    exponent, r = _reduced(vectors, _clamped(vectors, _clamped(vectors, builder.fneg(x), "<", -87), ">", 89))
+    series = _polynomial(vectors, r, _EXP_SERIES)
+    return builder.fdiv(one, vectors.multiply_add(series, _power_of_two(vectors, exponent), one))
 
 
 def _exp(vectors: Vectors, x: Value) -> Value:
     builder = vectors.builder
-    n, excess = _reduced(vectors, _clamped(vectors, _clamped(vectors, x, "<", -104), ">", 89))
     # 2^n in two factors, as it may be out of range where the result is not.
-    half = builder.ashr(n, _integers(vectors, 1))
-    first, second = _power_of_two(vectors, half), _power_of_two(vectors, builder.sub(n, half))
-    return builder.fmul(vectors.multiply_add(excess, first, first), second)
+    both, r = _reduced(vectors, _clamped(vectors, _clamped(vectors, x, "<", -104), ">", 89), 2 * _EXPONENT_BIAS)
+    half = builder.ashr(both, _integers(vectors, 1))
+    first, second = _power_of_two(vectors, half), _power_of_two(vectors, builder.sub(both, half))
+    return builder.fmul(vectors.multiply_add(_expm1(vectors, r), first, first), second)
 
 
 def _tanh(vectors: Vectors, x: Value) -> Value:
     """tanh |x| = m / (m + 2), with m = exp(2 |x|) - 1 computed without cancellation."""
     builder, size = vectors.builder, _clamped(vectors, vectors.intrinsic("fabs", x), ">", 10)
-    n, excess = _reduced(vectors, builder.fadd(size, size))
-    power = _power_of_two(vectors, n)
-    m = vectors.multiply_add(excess, power, builder.fsub(power, vectors.constant(1)))
+    exponent, r = _reduced(vectors, builder.fadd(size, size))
+    power = _power_of_two(vectors, exponent)
+    m = vectors.multiply_add(_expm1(vectors, r), power, builder.fsub(power, vectors.constant(1)))
     return vectors.intrinsic("copysign", builder.fdiv(m, builder.fadd(m, vectors.constant(2))), x)
 
 
@@ -89,15 +95,17 @@ def _log(vectors: Vectors, x: Value) -> Value:
 _FLOAT32: dict[str, Callable[[Vectors, Value], Value]] = {"exp": _exp, "log": _log, "tanh": _tanh, "erf": _erf}
 
 
-def _reduced(vectors: Vectors, x: Value) -> tuple[Value, Value]:
-    """Writes x as n ln 2 + r, with |r| at most ln 2 / 2. Returns the integers n, and exp(r) - 1 by Taylor's series."""
-    builder, constant, integer_type = vectors.builder, vectors.constant, _integers(vectors, 0).type
-    rounded = vectors.multiply_add(x, constant(1 / math.log(2)), constant(_ROUNDER))
-    n = builder.fsub(rounded, constant(_ROUNDER))
+def _reduced(vectors: Vectors, x: Value, bias: int = _EXPONENT_BIAS) -> tuple[Value, Value]:
+    """Writes x as n ln 2 + r, with |r| at most ln 2 / 2. Returns integers whose low bits are n + bias, and r."""
+    builder, constant = vectors.builder, vectors.constant
+    rounded = vectors.multiply_add(x, constant(1 / math.log(2)), constant(_ROUNDER + bias))
+    n = builder.fsub(rounded, constant(_ROUNDER + bias))
     r = vectors.multiply_add(n, constant(-_LN2_LOW), vectors.multiply_add(n, constant(-_LN2_HIGH), x))
-    series = _polynomial(vectors, r, [1 / math.factorial(k) for k in range(2, 8)])
-    bits = (builder.bitcast(value, integer_type) for value in (rounded, constant(_ROUNDER)))
-    return builder.sub(*bits), vectors.multiply_add(builder.fmul(r, r), series, r)
+    return builder.bitcast(rounded, _integers(vectors, 0).type), r
+
+
+def _expm1(vectors: Vectors, r: Value) -> Value:
+    return vectors.multiply_add(vectors.builder.fmul(r, r), _polynomial(vectors, r, _EXP_SERIES[2:]), r)
 
 
 def _polynomial(vectors: Vectors, x: Value, coefficients: Sequence[float]) -> Value:
@@ -108,10 +116,9 @@ def _polynomial(vectors: Vectors, x: Value, coefficients: Sequence[float]) -> Va
     return total
 
 
-def _power_of_two(vectors: Vectors, n: Value) -> Value:
-    builder = vectors.builder
-    biased = builder.add(n, _integers(vectors, _EXPONENT_BIAS))
-    return builder.bitcast(builder.shl(biased, _integers(vectors, _MANTISSA_BITS)), vectors.type)
+def _power_of_two(vectors: Vectors, exponent: Value) -> Value:
+    """2^n, from integers whose low bits are n + the exponent's bias."""
+    return vectors.builder.bitcast(vectors.builder.shl(exponent, _integers(vectors, _MANTISSA_BITS)), vectors.type)
 
 
 def _clamped(vectors: Vectors, x: Value, comparison: str, limit: float) -> Value:
