@@ -89,9 +89,10 @@ class InheritedKeys:
     def _value_intended_with(self, key: str, other: str) -> Any:
         """The value that the key `other` had after the last source by the author of `key`."""
         author = self._settings[key].source.author
-        return self._value_as_of(
-            max(precedence for precedence, source in enumerate(self._sources) if source.author is author), other
-        )
+        last = max(precedence for precedence, source in enumerate(self._sources) if source.author is author)
+        if author is not Author.MODEL and self._is_set_by(other, Author.MODEL):  # its author knew of no such default
+            return Recipe.model_fields[other].default
+        return self._value_as_of(last, other)
 
     def _value_as_of(self, precedence: int, key: str) -> Any:
         """The value of a key when only the sources up to that precedence are merged."""
