@@ -123,10 +123,15 @@ def test_initial_distributions(name):
         assert gap < 2.7 * math.sqrt(2 / len(expected)), key
 
 
+def exact_hardsigmoid(x, inplace=False):
+    """The gradient of PyTorch's own has 1/6 rounded to float32, even in float64."""
+    return torch.nn.functional.relu6(x + 3) / 6
+
+
 @pytest.mark.parametrize("name", KINDS)
-def test_logits_gradients_and_five_adamw_updates(name):
-    # A ViT's position embedding is for 32 px. timm resamples in float32, so only one of the two is given other images.
-    size = 32 if "deit" in name else 40
+def test_logits_gradients_and_five_adamw_updates(name, monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "hardsigmoid", exact_hardsigmoid)
+    size = 32 if "deit" in name else 40  # timm would resample a position embedding in float32
     peer, keys = peer_of(name).double(), ["optimizer.name=adamw", f"optimizer.weight_decay={DECAY}", "reduce=fp32"]
     # A gradient that should be zero is rounding noise, which Adam would blow up to a full step without this epsilon.
     blueprint = load_blueprint(name, [*overrides(KINDS[name]), *keys, "optimizer.epsilon=1e-6", f"image_size={size}"])
@@ -194,7 +199,9 @@ def test_pretrained_weights_get_timms_hits(name):
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(peer))
     with torch.no_grad():
         x = torch.stack([transform(Image.open(root / file).convert("RGB")) for file in files])
-        expected = torch.cat([peer(part) for part in x.split(4)]).softmax(1).numpy()
+        expected = (
+            torch.cat([peer(part) for part in x.to(memory_format=torch.channels_last).split(8)]).softmax(1).numpy()
+        )
     found = kilonet.load(f"hf:timm/{name}", device="cpu").predict([root / file for file in files])
     np.testing.assert_allclose(found, expected, 0, 1e-4)
     ours, theirs = ((np.argsort(-each) == np.array(labels, int)[:, None]).argmax(axis=1) for each in (found, expected))

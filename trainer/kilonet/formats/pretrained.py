@@ -72,4 +72,4 @@ class Pretrained:
 
 def weights_source(name: str, keys: dict[str, Any]) -> Source:
     """Recipe keys that come with weights, as a source that overrides a shipped recipe's keys but not the user's."""
-    return Source(name, Author.WEIGHTS, keys, {(key,): name for key in keys})
+    return Source(name, Author.WEIGHTS, keys, {tuple(key.split(".")): name for key in keys})

@@ -24,7 +24,7 @@ _FILE_SUFFIXES = (".yaml", ".yml", ".py", ".cfg", ".safetensors", ".weights", ".
 
 
 def model_names() -> list[str]:
-    return [*MODELS, *shipped_models()]
+    return [*MODELS, *sorted(shipped_models())]
 
 
 def parameter_counts() -> dict[str, int]:
@@ -127,6 +127,8 @@ def _with_arguments(blueprint: Blueprint) -> Blueprint:
     resolution, given, known = blueprint.resolution, blueprint.recipe.model_args, blueprint.model.argument_names
     if known is None or blueprint.is_final:
         return blueprint
+    if blueprint.recipe.needs_weights and resolution.settings["model"].source.author is Author.SHIPPED:
+        return blueprint  # the weights' model will replace this one, and the arguments are meant for that
     for name in (name for name in given if name not in known):
         key = f"model_args.{name}"
         if resolution.is_users(key) and resolution.settings[key].precedence >= resolution.settings["model"].precedence:
