@@ -6,6 +6,7 @@ import re
 
 import numpy as np
 import pytest
+import timm
 import torch
 from safetensors.torch import load_file, save_file
 from timm.models.inception_next import MetaNeXtBlock
@@ -110,7 +111,10 @@ def test_a_twins_state_dict_loads_and_an_export_loads_back(kind, tmp_path):
     np.testing.assert_allclose(exported.logits(x.numpy()), twin(x).detach(), 1e-4, 1e-5)
 
 
-@pytest.mark.parametrize("name", [name for name in nn.__all__ if inspect.isclass(getattr(torch.nn, name, None))])
+PEERS = vars(torch.nn) | {"Attention": timm.layers.Attention, "DropPath": timm.layers.DropPath}
+
+
+@pytest.mark.parametrize("name", [name for name in nn.__all__ if inspect.isclass(PEERS.get(name))])
 def test_modules_have_pytorchs_arguments_and_defaults(name):
     def arguments(kind):
         found = inspect.signature(kind.__init__).parameters.values()
@@ -122,7 +126,7 @@ def test_modules_have_pytorchs_arguments_and_defaults(name):
         ]
 
     if name not in ("Parameter", "Buffer", "Sigmoid", "Tanh"):
-        assert arguments(getattr(nn, name)) == arguments(getattr(torch.nn, name))
+        assert arguments(getattr(nn, name)) == arguments(PEERS[name])
 
 
 INITIALIZERS = {

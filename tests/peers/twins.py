@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 import torch.nn.functional as F
+from timm.layers import Attention
 from torch import nn
 
 from kilonet.graph.rng import derive
@@ -124,6 +125,7 @@ class Tokens(nn.Module):
         super().__init__()
         self.patches, self.mix = nn.Conv2d(3, 10, 3, stride=3), nn.Conv2d(10, 10, 3, padding=1)
         self.token, self.positions = nn.Parameter(torch.zeros(1, 1, 10)), nn.Parameter(torch.randn(1, 16, 10) / 2)
+        self.attention = Attention(10, **modules.ATTENTION, norm_layer=nn.LayerNorm)
         self.norm, self.inner, self.head = nn.LayerNorm(10), nn.Linear(10, 10), nn.Linear(10, classes)
 
     def forward(self, x):
@@ -134,6 +136,7 @@ class Tokens(nn.Module):
         grid = self.positions[:, 1:].reshape(1, 3, 5, -1).permute(0, 3, 1, 2)
         grid = F.interpolate(grid, patches.shape[2:], mode="bicubic", antialias=True)
         x = self.norm(x + torch.cat([self.positions[:, :1], grid.flatten(2).transpose(1, 2)], 1))
+        x = x + self.attention(x)
         x = x * F.gelu(self.inner(x)).mean(1, keepdim=True)
         return self.head(x[:, 0] + x[:, -2])
 

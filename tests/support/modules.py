@@ -8,6 +8,7 @@ import numpy as np
 from kilonet import nn
 
 SIZE = 12
+ATTENTION = {"num_heads": 2, "attn_head_dim": 8, "qkv_bias": True, "qk_norm": True, "scale_norm": True, "gated": True}
 
 
 def quick_gelu(x):
@@ -113,6 +114,7 @@ class Tokens(nn.Module):
         self.patches, self.mix = nn.Conv2d(3, 10, 3, stride=3), nn.Conv2d(10, 10, 3, padding=1)
         self.token, self.positions = nn.Parameter(np.zeros((1, 1, 10))), nn.Parameter(np.zeros((1, 16, 10)))
         nn.init.trunc_normal_(self.positions, std=0.5)
+        self.attention = nn.Attention(10, **ATTENTION, norm_layer=nn.LayerNorm)
         self.norm, self.inner, self.head = nn.LayerNorm(10), nn.Linear(10, 10), nn.Linear(10, classes)
 
     def forward(self, x):
@@ -120,6 +122,7 @@ class Tokens(nn.Module):
         pixels = nn.to_pixels(nn.tanh(nn.to_tokens(patches)), like=patches)
         x = nn.prepend_token(nn.to_tokens(self.mix(pixels)), self.token)
         x = self.norm(x + nn.resample_positions(self.positions, (3, 5), like=patches, prefix=1))
+        x = x + self.attention(x)
         x = x * nn.mean(nn.gelu(self.inner(x)), dim=(1, 2))
         return self.head(nn.take_token(x, 0) + nn.take_token(x, -2))
 
