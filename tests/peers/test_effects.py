@@ -10,10 +10,12 @@ import torch
 from PIL import Image
 from timm.data import auto_augment
 from timm.data.mixup import cutmix_bbox_and_lam
+from timm.data.random_erasing import RandomErasing
 from torchvision import transforms
 from torchvision.transforms import autoaugment
 from torchvision.transforms import functional as F
 
+from kilonet.config.recipe import Recipe
 from kilonet.graph.rng import derive, uniforms
 from kilonet.images import effects
 from kilonet.images.augment.resized_crop import ResizedCrop
@@ -102,6 +104,28 @@ def test_erasing():
     erased = [Effects(MEAN, erase=0.25)(np.zeros((9, 9, 3), np.uint8), key) for key in KEYS]
     assert np.mean([image.any() for image in erased]) == pytest.approx(0.25, abs=0.03)
     assert {tuple(pixel) for image in erased[:50] for pixel in image.reshape(-1, 3)} == {(0, 0, 0), MEAN}
+
+
+def test_erasing_with_noise_is_timms_but_for_uint8():
+    recipe = Recipe(model="", augment={"erase": 1, "erase_mode": "pixel"})
+    mean, std, blank = np.array(recipe.mean), np.array(recipe.std), np.full((60, 80, 3), MEAN, np.uint8)
+    images = np.array([recipe.training_crop.effects(blank, key) for key in KEYS[:300]])
+    random.seed(0), torch.manual_seed(0)
+    erased = RandomErasing(1, mode="pixel", device="cpu")(torch.zeros(300, 3, 60, 80)).permute(0, 2, 3, 1).numpy()
+    theirs = np.rint(255 * (erased * std + mean)).clip(0, 255)
+    found, expected = (pixels[(pixels != MEAN).any(axis=3)] for pixels in (images, theirs))
+    assert len(found) == pytest.approx(len(expected), rel=0.12)
+    percents = [1, 5, 25, 50, 75, 95, 99]
+    np.testing.assert_allclose(
+        np.percentile(found, percents, axis=0), np.percentile(expected, percents, axis=0), atol=2
+    )
+    with_next_pixel = np.column_stack([found[:-1], found[1:]])
+    np.testing.assert_allclose(np.corrcoef(with_next_pixel.T), np.eye(6), atol=0.02)
+
+
+def test_rand_augment_may_act_every_time():
+    effects = Recipe(model="", augment={"rand_magnitude": 10, "rand_probability": 1}).training_crop.effects
+    assert {len(list(effects.steps([key] * 3, 80, 60))) for key in KEYS[:50]} == {2}
 
 
 def test_the_shares_and_boxes_of_mixup_and_cutmix():

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from sklearn.linear_model import LogisticRegression
 from timm.data.mixup import mixup_target
 from timm.loss import BinaryCrossEntropy
+from timm.scheduler import StepLRScheduler
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
@@ -54,6 +55,11 @@ def assert_same(found, peer):
         ({"name": "adamw"}, lambda groups: torch.optim.AdamW(groups)),
         ({"name": "adamw", **ADAM}, lambda groups: torch.optim.AdamW(groups, betas=(0.8, 0.9), eps=1e-4)),
         ({"name": "lamb"}, lambda groups: timm.optim.Lamb(groups, max_grad_norm=None)),
+        ({"name": "rmsproptf"}, lambda groups: timm.optim.RMSpropTF(groups, momentum=0.9)),
+        (
+            {"name": "rmsproptf", "momentum": 0, "alpha": 0.3, "epsilon": 1e-3},
+            lambda groups: timm.optim.RMSpropTF(groups, alpha=0.3, eps=1e-3),
+        ),
     ],
 )
 def test_optimisers_with_clipping_and_ema(keys, theirs, clip_norm, decay_all, reduce):
@@ -155,6 +161,15 @@ def test_schedules_after_a_warm_up_at_a_learning_rate_that_follows_the_batch(nam
         assert recipe.learning_rate(5, step) == pytest.approx(sgd.param_groups[0]["lr"]), step
         sgd.step()
         theirs.step()
+
+
+def test_the_exponential_schedule_is_timms_step_schedule():
+    schedule = {"name": "exponential", "decay_epochs": 2.4, "decay_rate": 0.9, "warmup_epochs": 3, "warmup_start": 0.01}
+    recipe, sgd = Recipe(model="", epochs=60, schedule=schedule), torch.optim.SGD([torch.zeros(1)], 0.1)
+    theirs = StepLRScheduler(sgd, 12, 0.9, warmup_t=15, warmup_lr_init=0.001, warmup_prefix=False, t_in_epochs=False)
+    for done in range(300):
+        theirs.step_update(done)
+        assert recipe.learning_rate(5, done + 1) == pytest.approx(sgd.param_groups[0]["lr"]), done
 
 
 def test_blurring_is_timms_with_zeros_outside():

@@ -78,7 +78,7 @@ def test_large_gradients_fit(keys, classes, feature):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda-emu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("name", ["sgd", "lars", "adamw"])
+@pytest.mark.parametrize("name", ["sgd", "lars", "adamw", "rmsproptf"])
 def test_every_reader_of_the_gradients_knows_their_scale(device, name):
     def trained(**keys):
         optimizer = {"name": name, "clip_norm": 0.1} | ({} if name == "sgd" else {"epsilon": 0.01})

@@ -79,6 +79,8 @@ SETTINGS = {
     "optimizer.weight_decay": [0.1],
     "optimizer.decay_all": ["true"],
     "optimizer.clip_norm": [0.01],
+    "optimizer.layer_decay": [0.5],
+    "optimizer.alpha": [0.5],
     "optimizer.momentum": [0.5],
     "optimizer.nesterov": ["true"],
     "optimizer.trust": [0.1],
@@ -89,6 +91,8 @@ SETTINGS = {
     "schedule.min_lr": [0.05],
     "schedule.milestones": ["[1]"],
     "schedule.factor": [0.5],
+    "schedule.decay_epochs": [1],
+    "schedule.decay_rate": [0.5],
     "schedule.power": [3],
     "schedule.policy": ["poly"],
     "schedule.burn_in": [4],
@@ -103,6 +107,9 @@ SETTINGS = {
     "augment.rand_magnitude": [9],
     "augment.rand_operations": [1, "augment.rand_magnitude=9"],
     "augment.rand_deviation": [3, "augment.rand_magnitude=9"],
+    "augment.rand_probability": [1, "augment.rand_magnitude=9"],
+    "augment.lighting": [0.5],
+    "augment.erase_mode": ["pixel", "augment.erase=0.5"],
     "augment.trivial": ["true"],
     "augment.color_jitter": [0.4],
     "augment.erase": [0.5],
@@ -125,6 +132,7 @@ SETTINGS = {
 IN_DARKNETS_SCHEDULE = {"schedule.min_lr": ["schedule.policy=poly"], "schedule.power": ["schedule.policy=poly"]}
 # Alone, these act in another way or ask for what happens anyway.
 ACCEPTED_ALONE = ("val_stretch", "checkpoint_minutes", "optimizer.lr_scaling")
+FUSIONS_OF_TRANSFORMERS = ("tokens", "residuals", "epilogues", "biases")
 TESTED_APART = ("precision", "max_bad_share")
 
 
@@ -184,7 +192,8 @@ def test_model_args(train):
 def test_a_key_under_a_name(train, section, name, key):
     named, path = f"{section}.name={name}", f"{section}.{key}"
     if key in KINDS[section][name].model_fields:
-        assert_acts(train, path, named)
+        falls_far = ["schedule.decay_rate=0.1"] if (name, key) == ("exponential", "min_lr") else []
+        assert_acts(train, path, named, *falls_far)
     else:
         value = str(SETTINGS[path][0]).replace("false", "true")  # a key that is switched off is accepted
         assert f"{path}: has no effect here, as it needs {section}.name=" in train(named, f"{path}={value}")
@@ -206,5 +215,6 @@ def test_the_share_of_bad_images_and_the_precision(train):
 
 @pytest.mark.parametrize("key", Fusion.model_fields)
 def test_a_fusion_key_changes_the_plan(key):
-    plans = (success("summary", "resnet50", "--device", "cuda", "--json", f"fusion.{key}={on}") for on in (True, False))
+    model = ("deit_tiny_patch16_224", "model_args.depth=2") if key in FUSIONS_OF_TRANSFORMERS else ("resnet50",)
+    plans = (success("summary", *model, "--device", "cuda", "--json", f"fusion.{key}={on}") for on in (True, False))
     assert len(set(plans)) == 2

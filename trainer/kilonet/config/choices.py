@@ -19,6 +19,7 @@ AnySchedule = (
     schedules.CosineSchedule
     | schedules.ConstantSchedule
     | schedules.StepSchedule
+    | schedules.ExponentialSchedule
     | schedules.PolynomialSchedule
     | schedules.TriangularSchedule
     | DarknetSchedule

@@ -13,6 +13,8 @@ from kilonet.config.sources import Author, Setting, Source, merged
 
 _SIZE_KEYS = ("start_size", "val_size", "augment.min_crop", "augment.max_crop")
 _MAX_WARMUP_FRACTION = 0.5  # of a run
+_MAX_FLOOR_FRACTION = 0.01  # of the peak learning rate
+_MIN_EMA_DECAY = 0.5
 
 
 class InheritedKeys:
@@ -36,7 +38,7 @@ class InheritedKeys:
         return changed
 
     def scaled_to_length(self, recipe: Recipe, steps_per_epoch: int | None) -> Iterator[tuple[str, Any]]:
-        """Yields the warm-up, milestones and growth epochs, fitted to the run's length.
+        """Yields the schedule's epochs, the EMA's decay and the growth epochs, fitted to the run's length.
 
         Keys in epochs cannot be fitted to `max_batches` until `steps_per_epoch` is known.
         """
@@ -50,13 +52,17 @@ class InheritedKeys:
         if self._is_set_by("schedule.warmup_epochs", Author.SHIPPED):
             yield "schedule.warmup_epochs", min(schedule.warmup_epochs, _MAX_WARMUP_FRACTION * epochs)
         if schedule.name == "step":
-            key, before = "schedule.milestones", epochs
-            if self._is_set_by(key, Author.SHIPPED):
-                before = self._value_intended_with(key, "epochs")
-            elif key not in self._settings and epochs <= max(schedule.milestones):
-                before = Recipe.model_fields["epochs"].default
-            if before != epochs:
+            key = "schedule.milestones"
+            if (before := self._epochs_intended_with(key, max(schedule.milestones, default=0), epochs)) != epochs:
                 yield key, [milestone * epochs / before for milestone in schedule.milestones]
+        if schedule.name == "exponential":
+            key = "schedule.decay_epochs"
+            if (before := self._epochs_intended_with(key, schedule.decay_epochs, epochs)) != epochs:
+                yield key, schedule.decay_epochs * epochs / before
+        if recipe.ema_decay and self._is_set_by(key := "ema_decay", Author.SHIPPED):
+            before, batch = (self._value_intended_with(key, other) for other in ("epochs", "batch"))
+            if (before, batch) != (epochs, recipe.batch):  # the average goes on spanning the same fraction of the run
+                yield key, max(1 - (1 - recipe.ema_decay) * before / epochs * recipe.batch / batch, _MIN_EMA_DECAY)
         last_epoch = math.ceil(epochs) - 1
         if recipe.grow_epochs and self._is_set_by("grow_epochs", Author.SHIPPED):
             before = self._value_intended_with("grow_epochs", "epochs") - 1
@@ -71,12 +77,24 @@ class InheritedKeys:
             if (base := self._value_as_of(precedence, "batch")) != recipe.batch:
                 yield "optimizer.base_batch", base
 
+    def scaled_to_peak(self, recipe: Recipe) -> Iterator[tuple[str, Any]]:
+        """Lowers a shipped `min_lr` that would leave a much smaller learning rate no room to fall."""
+        if self._is_set_by(key := "schedule.min_lr", Author.SHIPPED) and key in recipe.active_keys():
+            yield key, min(self._settings[key].value, _MAX_FLOOR_FRACTION * recipe.peak_lr)
+
     def chosen_anew(self, recipe: Recipe) -> Iterator[tuple[str, Any]]:
         """Unsets a stored run's `gradient_bits` for a branch that changes the keys that it was chosen from."""
         if self._is_set_by(key := "gradient_bits", Author.RUN):
             before = tuple(self._value_intended_with(key, other) for other in ("loss", "optimizer.name"))
             if before != (recipe.loss, recipe.optimizer.name):
                 yield key, None
+
+    def _epochs_intended_with(self, key: str, drop_epoch: float, epochs: float) -> float:
+        """The run length that a key for drops of the learning rate was written for. `epochs` if it stays as it is."""
+        if self._is_set_by(key, Author.SHIPPED):
+            return float(self._value_intended_with(key, "epochs"))
+        is_default_too_late = key not in self._settings and epochs <= drop_epoch
+        return Recipe.model_fields["epochs"].default if is_default_too_late else epochs
 
     def _is_set_by(self, key: str, *authors: Author) -> bool:
         setting = self._settings.get(key)

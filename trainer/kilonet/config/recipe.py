@@ -2,9 +2,10 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from kilonet.config.choices import KINDS, NAMED_STATISTICS_DECAYS, AnyAugment, AnySchedule
@@ -22,6 +23,7 @@ from kilonet.config.section import (
 )
 from kilonet.formats.migrations import RECIPE_VERSION, VERSION_KEY
 from kilonet.graph.parameters import FlatLayout
+from kilonet.graph.tensor import HostArray
 from kilonet.images.augment.resized_crop import ResizedCrop
 from kilonet.images.preprocessing import (
     IMAGENET_MEAN,
@@ -33,6 +35,7 @@ from kilonet.images.preprocessing import (
     Preprocessing,
 )
 from kilonet.images.transforms import TrainingCrop
+from kilonet.network.layer_decay import parameter_depths
 from kilonet.network.network import Network, Reference
 from kilonet.optim import schedules
 from kilonet.optim.optimizers import SGD, AnyOptimizer
@@ -165,7 +168,7 @@ class Recipe(Section):
         if not self.is_square and (self.start_size or self.val_size):
             raise ValueError("start_size and val_size are for square images")
         if self.channels != 3 and self.augment.has_effects:
-            raise ValueError("RandAugment, TrivialAugment, colour jitter and erasing need 3 channels")
+            raise ValueError("RandAugment, TrivialAugment, colour jitter, lighting and erasing need 3 channels")
         supports_any_shape = RESIZING[self.interpolation].crops_first and self.augment.supports_any_shape
         if not (supports_any_shape or (self.is_square and self.channels == 3)):
             raise ValueError("image_width and channels need interpolation: darknet and augment.name: darknet")
@@ -246,6 +249,13 @@ class Recipe(Section):
         """The kinds of training state that each parameter has: the optimiser's moments, and the EMA if any."""
         return (*self.optimizer.state_kinds, AVERAGE) if self.ema_decay else self.optimizer.state_kinds
 
+    def initial_state(self, kind: str, weights: Mapping[str, HostArray]) -> dict[str, HostArray]:
+        """One kind of training state for weights that start afresh. The EMA starts as the weights themselves."""
+        if kind == AVERAGE:
+            return dict(weights)
+        value = np.float32(self.optimizer.initial_state.get(kind, 0))
+        return {name: np.broadcast_to(value, values.shape) for name, values in weights.items()}
+
     def with_gradient_bits(self, classes: int) -> Self:
         """The recipe with `gradient_bits` filled in, as a run stores it."""
         return self.model_copy(update={"gradient_bits": self._gradient_bits(classes)})
@@ -264,12 +274,14 @@ class Recipe(Section):
 
     def update_ops(self, layout: FlatLayout, network: Network) -> UpdateOps:
         """Builds the ops of one optimiser step over the network's flat buffers, which have that layout."""
+        decay = self.optimizer.layer_decay
         update = UpdateOps(
             layout,
             self.state_kinds,
             exact=self.reduce == "exact",
             gradient_scale=self.gradient_scale(network.classes),
             decay_all=self.optimizer.decay_all,
+            layer_scales={name: decay**depth for name, depth in parameter_depths(network).items()} if decay else {},
             statistics_momentum=self.momentum_of_statistics,
             ema_decay=self.ema_decay,
         )
@@ -339,7 +351,9 @@ class Recipe(Section):
     def crop_at(self, size: int) -> TrainingCrop:
         """The training crop for images of that size."""
         is_bicubic = self.interpolation == "bicubic"
-        return self.augment.crop(self.training_shape(size), self.image_size, self.mean, is_bicubic, self.decoding)
+        return self.augment.crop(
+            self.training_shape(size), self.image_size, self.mean, self.std, is_bicubic, self.decoding
+        )
 
     @property
     def preprocessing(self) -> Preprocessing:

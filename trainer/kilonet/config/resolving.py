@@ -37,6 +37,7 @@ class Resolution:
         recipe = self._checked(values)
         values.update(inherited.scaled_to_length(recipe, steps_per_epoch))
         values.update(inherited.scaled_to_batch(recipe))
+        values.update(inherited.scaled_to_peak(self._checked(values)))
         values.update(inherited.chosen_anew(recipe))
         self.recipe = self._checked(values)
 
@@ -102,6 +103,9 @@ class Resolution:
                 f"the run ends after {epochs:g} epochs, so the learning rate would never fall at {max(milestones):g}"
             )
             yield "schedule.milestones", f"{problem}; {remedy}", RecipeUse.STEP
+        if schedule.name == "exponential" and schedule.decay_epochs >= epochs:
+            problem = f"the run ends after {epochs:g} epochs, so the learning rate would never fall"
+            yield "schedule.decay_epochs", f"{problem}; {remedy}", RecipeUse.STEP
         if recipe.start_size and recipe.grow_epochs:
             last = math.ceil(epochs) - 1
             if recipe.grow_epochs[1] > last + 1 or recipe.size_in(last) < recipe.image_size:

@@ -72,10 +72,15 @@ class FlatLayout:
         """The `Role` of each chunk."""
         return self._by_chunk(lambda parameter: parameter.role, np.uint8)
 
-    def lr_scales(self, statistics_momentum: float) -> HostArray:
-        """The multiplier of each chunk's learning rate, or of `statistics_momentum` for a running statistic."""
+    def lr_scales(self, statistics_momentum: float, layer_scales: Mapping[str, float]) -> HostArray:
+        """The multiplier of each chunk's learning rate, or of `statistics_momentum` for a running statistic.
+
+        `layer_scales` has further factors for learning rates, by the parameter's name.
+        """
 
         def scale_of(parameter: Parameter) -> float:
+            if parameter.role is not Role.STATISTIC:
+                return parameter.lr_scale * layer_scales.get(parameter.tensor.name, 1)
             if parameter.momentum is None or not statistics_momentum:
                 return parameter.lr_scale
             return parameter.lr_scale * parameter.momentum / statistics_momentum

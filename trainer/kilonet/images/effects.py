@@ -1,8 +1,9 @@
-"""The effects that may follow the crop in training: RandAugment, TrivialAugment, colour jitter and random erasing."""
+"""The effects that may follow the crop in training: RandAugment, TrivialAugment, jitter, lighting and erasing."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from statistics import NormalDist
 
 import numpy as np
@@ -25,6 +26,10 @@ TRIVIAL_OPERATIONS = (*_COMMON, "autocontrast", "equalize", "identity")
 RAND_OPERATIONS = (*_COMMON, "autocontrast", "equalize", "invert", "solarize_add")
 _TRIVIAL_LEVELS = 30
 _ERASED_AREA, _ERASED_RATIO, _ERASE_ATTEMPTS = (0.02, 0.33), (0.3, 3.3), 10
+_NOISE_LEVELS = 4096
+# The principal components of ImageNet's colours, one in each row, and their standard deviations, for pixels in [0, 1].
+_COMPONENTS = ((-0.5675, -0.5808, -0.5836), (0.7192, -0.0045, -0.6948), (0.4009, -0.8140, 0.4203))
+_COMPONENT_STDS = (0.2175, 0.0188, 0.0045)
 
 
 def operate(picture: Picture, name: str, amount: float, method: Image.Resampling, fill: Colour) -> Picture:
@@ -103,6 +108,33 @@ def erased_box(height: int, width: int, randoms: list[float]) -> tuple[slice, sl
     return slice(0), slice(0)
 
 
+def lit(pixels: NDArray[np.uint8], alphas: list[float]) -> NDArray[np.uint8]:
+    """Adds to every pixel those multiples of the principal components (Krizhevsky et al. 2012)."""
+    shifts = np.rint(255 * (np.multiply(alphas, _COMPONENT_STDS)[:, None] * _COMPONENTS).sum(axis=0))
+    table = (np.arange(256) + shifts[:, None]).clip(0, 255).astype(int)
+    return np.asarray(Image.fromarray(pixels).point(table.ravel().tolist()))
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Pixels that are standard normal once they are normalised, but for rounding and clipping to uint8."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def sample(self, key: int, height: int, width: int) -> NDArray[np.uint8]:
+        # A pixel's hash has 16 bits for each channel.
+        bits = derive(key, np.arange(height * width)).view(np.uint16).reshape(height, width, 4)[..., :3]
+        return _quantiles(self)[bits % _NOISE_LEVELS, np.arange(3)]
+
+
+@cache
+def _quantiles(noise: Noise) -> NDArray[np.uint8]:
+    normal = np.array([_normal((level + 0.5) / _NOISE_LEVELS) for level in range(_NOISE_LEVELS)])
+    values: NDArray[np.uint8] = np.rint(255 * (normal[:, None] * noise.std + noise.mean)).clip(0, 255).astype(np.uint8)
+    return values
+
+
 @dataclass(frozen=True)
 class Effects:
     """Applies the enabled effects to one cropped H,W,3 uint8 image. The rng key decides every random choice."""
@@ -115,19 +147,25 @@ class Effects:
     trivial: bool = False
     jitter: tuple[float, float, float, float] = (0.0, 0.0, 0.0, 0.0)  # brightness, contrast, saturation, hue
     erase: float = 0.0
+    noise: Noise | None = None  # what erasing fills its box with, in place of `mean`
+    rand_probability: float = 0.5
+    lighting: float = 0.0
 
     def __call__(self, pixels: NDArray[np.uint8], key: int) -> NDArray[np.uint8]:
         # The crop has used the random numbers of `key` itself.
-        *keys, erase_key = derive(derive(key, 2**32), np.arange(4)).tolist()
+        *keys, erase_key, noise_key, lighting_key = derive(derive(key, 2**32), np.arange(6)).tolist()
         if steps := list(self.steps(keys, pixels.shape[1], pixels.shape[0])):
             picture = Image.fromarray(pixels)
             method = Image.Resampling.BICUBIC if self.bicubic else Image.Resampling.BILINEAR
             for name, amount, fill in steps:
                 picture = operate(picture, name, amount, method, fill)
             pixels = np.asarray(picture)
+        if self.lighting:
+            pixels = lit(pixels, [self.lighting * _normal(random) for random in uniforms(lighting_key, 3)])
         if self.erase and (randoms := uniforms(erase_key, 3 + 2 * _ERASE_ATTEMPTS))[0] < self.erase:
             pixels = pixels.copy()
-            pixels[erased_box(pixels.shape[0], pixels.shape[1], randoms[1:])] = self.mean
+            box = pixels[erased_box(pixels.shape[0], pixels.shape[1], randoms[1:])]
+            box[:] = self.noise.sample(noise_key, *box.shape[:2]) if self.noise else self.mean
         return pixels
 
     def steps(self, keys: list[int], width: int, height: int) -> Iterator[tuple[str, float, Colour]]:
@@ -135,8 +173,8 @@ class Effects:
         if self.rand_magnitude:
             randoms = iter(uniforms(keys[0], 4 * self.rand_operations))
             for apply_random, op_random, noise, sign_random in zip(randoms, randoms, randoms, randoms, strict=True):
-                if apply_random < 0.5:
-                    magnitude = self.rand_magnitude + self.rand_deviation * NormalDist().inv_cdf(max(noise, 1e-16))
+                if apply_random < self.rand_probability:
+                    magnitude = self.rand_magnitude + self.rand_deviation * _normal(noise)
                     name = RAND_OPERATIONS[int(op_random * len(RAND_OPERATIONS))]
                     yield (
                         name,
@@ -154,6 +192,10 @@ class Effects:
                 low, high = (-strength, strength) if name == "hue" else (max(1 - strength, 0), 1 + strength)
                 if strength:
                     yield name, low + random * (high - low), self.mean
+
+
+def _normal(random: float) -> float:
+    return NormalDist().inv_cdf(max(random, 1e-16))
 
 
 def _sign(random: float) -> int:

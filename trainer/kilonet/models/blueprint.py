@@ -11,6 +11,7 @@ from kilonet.config.section import InactiveKey
 from kilonet.errors import RecipeProblem, RecipeUse, raise_problems
 from kilonet.graph.ops.batch_norm import BatchNormFunction
 from kilonet.network.definition import Definition
+from kilonet.network.layer_decay import parameter_depths
 from kilonet.network.modifiers import with_blurpool, with_stochastic_depth, without_zero_init
 from kilonet.network.network import Network
 from kilonet.network.source import ModelSource
@@ -42,7 +43,7 @@ class Blueprint:
 
     def problems(self, network: Network | None = None) -> list[RecipeProblem]:
         """The problems in the model's file, and the user's keys that have no effect. Some show only in the network."""
-        inactive = _inactive_keys(network.definition) if network else ()
+        inactive = _inactive_keys(network) if network else ()
         return [*self.recipe_problems, *self.model.problems, *self.resolution.problems(inactive)]
 
     def check(self, use: RecipeUse, network: Network | None = None) -> None:
@@ -72,9 +73,11 @@ def _modified(definition: Definition, recipe: Recipe, stochastic_depth: float) -
     return with_stochastic_depth(definition, stochastic_depth) if stochastic_depth else definition
 
 
-def _inactive_keys(definition: Definition) -> Iterator[InactiveKey]:
+def _inactive_keys(network: Network) -> Iterator[InactiveKey]:
     """Yields the recipe keys that have no effect on that network."""
-    norms = [norm for _, norm in definition.indexed(BatchNormFunction)]
+    if len(set(parameter_depths(network).values())) < 2:
+        yield InactiveKey("optimizer.layer_decay", ("model",), "a model with several layers", (1,))
+    norms = [norm for _, norm in network.definition.indexed(BatchNormFunction)]
     if all(norm.momentum is not None for norm in norms):
         defaults = Recipe.model_fields["statistics_momentum"].default, *NAMED_STATISTICS_DECAYS
         requirement = "a batch norm without a momentum of its own" if norms else "a model with batch norm"

@@ -3,17 +3,20 @@
 from collections.abc import Iterator
 from typing import ClassVar, Literal
 
-from kilonet.config.section import Count, Fraction, InactiveKey, NonNegative, Positive, Section
+from kilonet.config.section import Count, Fraction, InactiveKey, NonNegative, Positive, PositiveFraction, Section
 from kilonet.optim.update import MOMENTUM, SQUARES, UpdateOps
 
 
 class Optimizer(Section):
     """The base of a recipe's `optimizer` section.
 
-    To add one, subclass it with a new `name`, set `state_kinds`, implement `emit`, and list it in `AnyOptimizer`.
+    To add one, subclass it with a new `name`, set `family` and `state_kinds`, implement `emit`, and list it in
+    `AnyOptimizer`.
     """
 
+    family: ClassVar[str]  # those of one family can go on from each other's state
     state_kinds: ClassVar[tuple[str, ...]]
+    initial_state: ClassVar[dict[str, float]] = {}  # by kind, where it is not 0
     # Whether it divides by the gradient's size, so that a tiny gradient can make a full step.
     is_adaptive: ClassVar[bool] = True
 
@@ -24,6 +27,7 @@ class Optimizer(Section):
     weight_decay: NonNegative = 1e-4
     decay_all: bool = False
     clip_norm: Positive | None = None
+    layer_decay: PositiveFraction | None = None
 
     def peak_lr(self, batch: int) -> float:
         """The learning rate after the warm-up: `lr`, scaled from `base_batch` to `batch` if that is set."""
@@ -45,6 +49,7 @@ class Optimizer(Section):
 class SGD(Optimizer):
     """SGD with momentum and L2 weight decay, as torch.optim.SGD."""
 
+    family: ClassVar = "sgd"
     state_kinds: ClassVar = (MOMENTUM,)
     is_adaptive: ClassVar[bool] = False
 
@@ -83,6 +88,7 @@ class LARS(SGD):
 
 
 class _AdamFamily(Optimizer):
+    family: ClassVar = "adam"
     state_kinds: ClassVar = (MOMENTUM, SQUARES)
 
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
@@ -118,4 +124,23 @@ class LAMB(_AdamFamily):
             update.add_lamb_trust_ratio()
 
 
-AnyOptimizer = SGD | LARS | Adam | AdamW | LAMB
+class RMSPropTF(Optimizer):
+    """TensorFlow's RMSProp, as timm's RMSpropTF.
+
+    Unlike in PyTorch's, the squares start at 1, epsilon is inside the root, and the momentum holds the learning rate.
+    """
+
+    family: ClassVar = "rmsprop"
+    state_kinds: ClassVar = (MOMENTUM, SQUARES)
+    initial_state: ClassVar = {SQUARES: 1.0}
+
+    name: Literal["rmsproptf"] = "rmsproptf"
+    momentum: Fraction = 0.9
+    alpha: Fraction = 0.9
+    epsilon: Positive | None = None
+
+    def emit(self, update: UpdateOps) -> None:
+        update.use_rmsprop(self.momentum, self.alpha, self.epsilon or 1e-10, self.weight_decay)
+
+
+AnyOptimizer = SGD | LARS | Adam | AdamW | LAMB | RMSPropTF

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import ClassVar, Literal, NamedTuple
 
-from kilonet.config.section import InactiveKey, NonNegative, Positive, Probability, Section
+from kilonet.config.section import InactiveKey, NonNegative, Positive, PositiveFraction, Probability, Section
 
 
 class ScheduleContext(NamedTuple):
@@ -86,6 +86,22 @@ class StepSchedule(Schedule):
     def _after_warmup(self, context: ScheduleContext, done: int, progress: float) -> float:
         passed = sum(done >= epoch * context.steps_per_epoch for epoch in self.milestones)
         return max(context.peak_lr * self.factor**passed, self.min_lr)
+
+
+class ExponentialSchedule(Schedule):
+    """Multiplies the learning rate by `decay_rate` every `decay_epochs`, counted from the start of the run."""
+
+    multiplier_keys: ClassVar = ("decay_rate",)
+
+    name: Literal["exponential"] = "exponential"
+    min_lr: NonNegative = 0.0
+    decay_epochs: Positive = 2.4
+    decay_rate: PositiveFraction = 0.97
+
+    def _after_warmup(self, context: ScheduleContext, done: int, progress: float) -> float:
+        # Rounded, so that a drop that is due exactly at an update does not come one late.
+        periods = round(min(done / context.steps_per_epoch / self.decay_epochs, 2.0**62), 9)
+        return max(context.peak_lr * self.decay_rate ** math.floor(periods), self.min_lr)
 
 
 class _Annealing(Schedule):

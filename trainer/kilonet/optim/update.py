@@ -1,6 +1,6 @@
 """Builds one optimiser step as a list of ops over the flat buffers, from the parts that an optimiser chooses."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -21,9 +21,9 @@ State = dict[str, dict[str, HostArray]]
 class UpdateOps:
     """A builder for the ops of one optimiser step, and the buffers that they need.
 
-    An optimiser's `emit` calls `use_sgd` or `use_adam`, and perhaps adds a trust ratio. `ops` is then the finished
-    list. `state` has the flat buffer of each kind of training state, and `tables` the constant buffers with their
-    values.
+    An optimiser's `emit` calls `use_sgd`, `use_adam` or `use_rmsprop`, and perhaps adds a trust ratio. `ops` is then
+    the finished list. `state` has the flat buffer of each kind of training state, and `tables` the constant buffers
+    with their values.
     """
 
     def __init__(
@@ -34,10 +34,12 @@ class UpdateOps:
         exact: bool,
         gradient_scale: float,
         decay_all: bool,
+        layer_scales: Mapping[str, float],
         statistics_momentum: float,
         ema_decay: float,
     ) -> None:
         self._layout, self._ema_decay, self._betas = layout, ema_decay, (0.0, 0.0)
+        self._has_lr_in_momentum = False
         self._ops_before_update: list[Op] = []
         self.tables: dict[Tensor, HostArray] = {}
         self.state = {kind: flat_buffer(kind, layout.size) for kind in state_kinds}
@@ -48,7 +50,7 @@ class UpdateOps:
             latest=flat_buffer("latest", 3),
             counts=flat_buffer("counts", 2, DType.INDEX),
         )
-        roles, lr_scales = layout.roles(), layout.lr_scales(statistics_momentum)
+        roles, lr_scales = layout.roles(), layout.lr_scales(statistics_momentum, layer_scales)
         if decay_all:
             roles[roles == Role.UNDECAYED] = Role.DECAYED
         self.update = ops.Update(
@@ -92,7 +94,8 @@ class UpdateOps:
         """The scalars that change from step to step. Until the warm-up has ended, the EMA copies the weights."""
         first, second = (1 / (1 - beta**step) for beta in self._betas)
         ema_decay = self._ema_decay if step > max(warmup_steps, 1) else 0.0
-        return StepSettings(lr, 1 / micro_batches, first, second, 1 - ema_decay)
+        settings = StepSettings(lr, 1 / micro_batches, first, second, 1 - ema_decay)
+        return settings._replace(lr=1.0, momentum_lr=lr) if self._has_lr_in_momentum else settings
 
     def clip(self, max_norm: float) -> None:
         """Clips the gradient by its global norm. Call it before the optimiser's `emit`."""
@@ -113,6 +116,16 @@ class UpdateOps:
         shared = update.gradients, update.roles, update.settings, update.counts
         self._ops_before_update.append(
             ops.AdamDirection(*moments, *shared, update.clip, betas, epsilon, weight_decay, l2, update.fixed_scale)
+        )
+
+    def use_rmsprop(self, momentum: float, alpha: float, epsilon: float, l2: float) -> None:
+        """Updates by the velocity of TensorFlow's RMSProp, which holds the learning rate."""
+        self._has_lr_in_momentum = True
+        update = self.update = replace(self.update, direction=self.update.velocity)
+        state = update.weights, update.velocity, self.state[SQUARES]
+        shared = update.gradients, update.roles, update.settings, update.counts
+        self._ops_before_update.append(
+            ops.RmsPropMomentum(*state, *shared, update.clip, momentum, alpha, epsilon, l2, update.fixed_scale)
         )
 
     def add_lars_trust_ratio(self, coefficient: float, weight_decay: float, epsilon: float) -> None:

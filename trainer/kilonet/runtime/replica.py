@@ -193,17 +193,14 @@ class Replica:
         return self._parameters_of(self.buffers.read(self._update.gradients) * unit)
 
     def load(self, weights: Mapping[str, HostArray], state: State | None = None) -> None:
-        """Sets the weights and optimiser state.
-
-        Without a state, the EMA starts as the weights and the rest as zeros.
-        """
+        """Sets the weights and optimiser state. Without a state, training starts afresh."""
         flat = self.layout.flatten(weights)
         self.buffers.write(self._update.weights, flat)
         if self._update.operands is not None:
             self.buffers.write(self._update.operands, flat)
         for kind, buffer in self._optimizer.state.items():
-            initial = weights if kind == AVERAGE else {}
-            self.buffers.write(buffer, self.layout.flatten((state or {}).get(kind, initial)))
+            tensors = state[kind] if state and kind in state else self.recipe.initial_state(kind, weights)
+            self.buffers.write(buffer, self.layout.flatten(tensors))
 
     def prepare(self, count: int, batch: int | None) -> None:
         """Builds the program for `count` of the loader's images ahead of use: for inference if `batch` is None."""

@@ -2,14 +2,11 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from kilonet.errors import InputError
 from kilonet.formats.imagenet import nfc_normalized
 from kilonet.formats.pretrained import Pretrained
 from kilonet.formats.snapshot import Snapshot
 from kilonet.graph.tensor import HostArray
-from kilonet.optim.update import AVERAGE, SQUARES
 from kilonet_workers.run import differences
 
 
@@ -25,7 +22,7 @@ def branched(new: Snapshot, parent: Pretrained) -> tuple[Snapshot, list[str]]:
     if parent.images_seen is not None:
         return _from_image_count(new, parent, parent.images_seen)
     stored, origin, kinds = stored_state(parent), f"--from {parent.origin}", new.recipe.state_kinds
-    if (SQUARES in kinds) != (SQUARES in stored.state):
+    if new.recipe.optimizer.family != stored.recipe.optimizer.family:
         names = f"{stored.recipe.optimizer.name}, which {new.recipe.optimizer.name}"
         raise InputError(f"{origin}: has the state of {names} cannot use; to start from its weights, use --init")
     stored, notes = _for_classes(parent, stored, new)
@@ -59,11 +56,9 @@ def _for_classes(parent: Pretrained, stored: Snapshot, new: Snapshot) -> tuple[S
             f"--from {parent.origin}: has other classes than the data; to start from its weights, use --init"
         )
     fresh = {name: new.network.initial_tensor(name, new.recipe.seed) for name in head}
-    zeros = {name: np.zeros_like(values) for name, values in fresh.items()}
     state = {}
     for kind, tensors in stored.state.items():
-        # The EMA starts at the new weights, and the optimiser's moments at zero.
-        initial = fresh if kind == AVERAGE else zeros
+        initial = new.recipe.initial_state(kind, fresh)
         state[kind] = tensors | {name: initial[name] for name in head if name in tensors}
     note = "the same images now have other classes, so the classifier starts afresh"
     return replace(stored, weights=stored.weights | fresh, state=state), [note]

@@ -80,6 +80,8 @@ def all_launches(precision):
     network = network_of(RECIPE_LAYERS, 7, recipe.preprocessing)
     optimizer = recipe.update_ops(FlatLayout(network.parameters.values(), target.storage), network)
     found += *plan_of(training_graph(network, recipe), recipe, target, 4).ops, *optimizer.ops, optimizer.swap
+    rmsprop = Recipe(model="test", optimizer={"name": "rmsproptf"})
+    found += rmsprop.update_ops(FlatLayout(network.parameters.values(), target.storage), network).ops
     wide, narrow = flat_buffer("wide", 64), flat_buffer("narrow", 64, DType.BF16)
     found += Convert(wide, narrow), Convert(narrow, wide)
     # Each activation has GEMM modules of its own.

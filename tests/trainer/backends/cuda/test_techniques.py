@@ -16,6 +16,16 @@ CASES = {
     "lars": {"optimizer": {"name": "lars", "trust": 0.5, "clip_norm": 0.5}, "augment": {"mixup": 0.5}},
     "adamw": {"optimizer": {"name": "adamw", "epsilon": 1e-3, "decay_all": True}, "loss": "bce", "reduce": "fp32"},
     "adam": {"optimizer": {"name": "adam", "epsilon": 1e-3, "weight_decay": 0.1}, "freeze_statistics": True},
+    "rmsproptf": {
+        "optimizer": {
+            "name": "rmsproptf",
+            "alpha": 0.2,
+            "epsilon": 0.01,
+            "weight_decay": 0.1,
+            "clip_norm": 2,
+            "layer_decay": 0.8,
+        }
+    },
     "lamb": {
         "optimizer": {"name": "lamb", "epsilon": 1e-3, "weight_decay": 0.1, "clip_norm": 0.05},
         "augment": {"cutmix": 1},
@@ -57,9 +67,10 @@ def test_three_updates_follow_the_cpu(backend, case):
     assert relative_error(scores, wanted) < (5e-2 if is_bf16 else 1e-4)
 
 
-def test_an_update_that_diverges_leaves_all_state_as_it_was(backend):
+@pytest.mark.parametrize("case", ["lamb", "rmsproptf"])
+def test_an_update_that_diverges_leaves_all_state_as_it_was(backend, case):
     for either in (backend, CpuBackend()):
-        replica, _, _ = train(either, CASES["lamb"])
+        replica, _, _ = train(either, CASES[case])
         before = deepcopy(replica.snapshot()())
         images, labels, keys = random_batch(6, 13)
         replica.accumulate(images * np.inf, labels, keys, 6)

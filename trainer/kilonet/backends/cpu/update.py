@@ -1,4 +1,4 @@
-"""The optimiser step over the flat buffers: SGD, Adam, the running statistics and the EMA of the weights."""
+"""The optimiser step over the flat buffers: SGD, Adam, RMSProp, the running statistics and the EMA of the weights."""
 
 from functools import partial
 from typing import NamedTuple
@@ -15,7 +15,9 @@ from kilonet.graph.parameters import CHUNK, Role
 from kilonet.graph.tensor import HostArray, Tensor
 
 # Indices into the array of an update's settings.
-_LR, _MEAN_SCALE, _FIRST_CORRECTION, _SECOND_CORRECTION, _EMA_WEIGHT = range(len(ops.StepSettings._fields))
+_LR, _MEAN_SCALE, _FIRST_CORRECTION, _SECOND_CORRECTION, _EMA_WEIGHT, _MOMENTUM_LR = range(
+    len(ops.StepSettings._fields)
+)
 
 
 class _Step(NamedTuple):
@@ -52,6 +54,13 @@ class _AdamOptions(NamedTuple):
     l2: float
 
 
+class _RmsPropOptions(NamedTuple):
+    momentum: float
+    one_minus_alpha: float
+    epsilon: float
+    l2: float
+
+
 def _chunked(binder: Binder, size: int, *buffers: Tensor) -> list[HostArray]:
     """The first `size` elements of each flat buffer, as a matrix with one chunk in each row."""
     return [binder.array(buffer)[:size].reshape(-1, CHUNK) for buffer in buffers]
@@ -61,7 +70,7 @@ def _or_ones(binder: Binder, tensor: Tensor | None, size: int = 1) -> HostArray:
     return binder.array(tensor) if tensor else np.ones(size, binder.float_type)
 
 
-def _step_of(binder: Binder, op: ops.Update | ops.AdamDirection) -> _Step:
+def _step_of(binder: Binder, op: ops.Update | ops.AdamDirection | ops.RmsPropMomentum) -> _Step:
     units = accumulator_unit(op.gradients, op.fixed_scale), accumulator_unit(op.gradients, STATISTIC_SCALE)
     return _Step(binder.array(op.settings), binder.array(op.counts), _or_ones(binder, op.clip), *binder.scalars(units))
 
@@ -93,6 +102,13 @@ def _bind_adam(op: ops.AdamDirection, binder: Binder) -> list[Call]:
     beta1, beta2 = op.betas
     options = _AdamOptions(*binder.scalars((1 - beta1, 1 - beta2, op.epsilon, op.weight_decay, op.l2)))
     return [binder.by_rows(_adam, [*buffers, binder.array(op.roles)], _step_of(binder, op), options)]
+
+
+@bind.register
+def _bind_rmsprop(op: ops.RmsPropMomentum, binder: Binder) -> list[Call]:
+    buffers = _chunked(binder, op.weights.shape[0], op.weights, op.velocity, op.squares, op.gradients)
+    options = _RmsPropOptions(*binder.scalars((op.momentum, 1 - op.alpha, op.epsilon, op.l2)))
+    return [binder.by_rows(_rmsprop, [*buffers, binder.array(op.roles)], _step_of(binder, op), options)]
 
 
 @bind.register
@@ -206,6 +222,31 @@ def _adam(
             first[chunk, i], second[chunk, i] = mean, square
             scaled = mean * first_correction / (np.sqrt(square * second_correction) + options.epsilon)
             direction[chunk, i] = scaled + decay * weights[chunk, i]
+
+
+@compiled
+def _rmsprop(
+    weights: HostArray,
+    velocity: HostArray,
+    squares: HostArray,
+    gradients: HostArray,
+    roles: HostArray,
+    step: _Step,
+    options: _RmsPropOptions,
+) -> None:
+    if _has_diverged(step.counts):
+        return
+    to_float, unit, lr = weights.dtype.type, step.gradient_unit * step.clip[0], step.settings[_MOMENTUM_LR]
+    for chunk in range(len(weights)):
+        if roles[chunk] == Role.STATISTIC.value:
+            continue
+        l2 = options.l2 if roles[chunk] == Role.DECAYED.value else to_float(0)
+        for i in range(weights.shape[1]):
+            gradient = to_float(gradients[chunk, i]) * unit + l2 * weights[chunk, i]
+            square = squares[chunk, i] + options.one_minus_alpha * (gradient * gradient - squares[chunk, i])
+            squares[chunk, i] = square
+            scaled = gradient / np.sqrt(square + options.epsilon)
+            velocity[chunk, i] = options.momentum * velocity[chunk, i] + lr * scaled
 
 
 @compiled

@@ -19,6 +19,7 @@ class StepSettings(NamedTuple):
     first_correction: float = 1.0  # Adam's 1 / (1 - beta1^t)
     second_correction: float = 1.0
     ema_weight: float = 1.0  # 1 - the EMA's decay
+    momentum_lr: float = 1.0  # the learning rate, for a rule that applies it before the momentum; `lr` is then 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +78,30 @@ class TrustRatio(Op):
     coefficient: float
     weight_decay: float
     epsilon: float
+
+
+@dataclass(frozen=True, eq=False)
+class RmsPropMomentum(Op):
+    """Updates the mean `squares` of the gradient, and then the velocity, which is the step that `Update` takes.
+
+    velocity = momentum * velocity + momentum_lr * gradient / sqrt(squares + epsilon). `l2` times the weights is added
+    to the gradient beforehand.
+    """
+
+    writes = ("velocity", "squares")
+    weights: Tensor
+    velocity: Tensor
+    squares: Tensor
+    gradients: Tensor
+    roles: Tensor
+    settings: Tensor
+    counts: Tensor
+    clip: Tensor | None
+    momentum: float
+    alpha: float
+    epsilon: float
+    l2: float
+    fixed_scale: float = GRADIENT_SCALE
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,16 +1,16 @@
 """The keys that every augmentation has: the effects that follow its crop, mixup, cutmix and repeated augmentation."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field, field_validator
 
-from kilonet.config.section import Count, InactiveKey, NonNegative, Probability, Section
+from kilonet.config.section import Count, InactiveKey, NonNegative, PositiveFraction, Probability, Section
 from kilonet.graph.ops import MixupParams
 from kilonet.graph.rng import Purpose, derive, uniforms
 from kilonet.graph.tensor import HostArray
-from kilonet.images.effects import Effects
+from kilonet.images.effects import Effects, Noise
 from kilonet.images.preprocessing import Decoding, ImageShape
 from kilonet.images.transforms import CropWithEffects, TrainingCrop
 
@@ -28,9 +28,12 @@ class Augment(Section):
     rand_magnitude: Annotated[NonNegative, Field(le=10)] = 0.0
     rand_operations: Annotated[Count, Field(le=32)] = 2
     rand_deviation: NonNegative = 0.5
+    rand_probability: PositiveFraction = 0.5
     trivial: bool = False
     color_jitter: tuple[NonNegative, NonNegative, NonNegative, Annotated[NonNegative, Field(le=0.5)]] = (0, 0, 0, 0)
+    lighting: NonNegative = 0.0
     erase: Probability = 0.0
+    erase_mode: Literal["const", "pixel"] = "const"
     mixup: NonNegative = 0.0
     cutmix: NonNegative = 0.0
     mix_probability: Probability = 1.0
@@ -43,7 +46,7 @@ class Augment(Section):
 
     @property
     def has_effects(self) -> bool:
-        return bool(self.rand_magnitude or self.trivial or any(self.color_jitter) or self.erase)
+        return bool(self.rand_magnitude or self.trivial or any(self.color_jitter) or self.lighting or self.erase)
 
     @property
     def mixes(self) -> bool:
@@ -51,13 +54,21 @@ class Augment(Section):
 
     def inactive_keys(self) -> Iterator[InactiveKey]:
         if not self.rand_magnitude:
-            for key in ("rand_operations", "rand_deviation"):
+            for key in ("rand_operations", "rand_deviation", "rand_probability"):
                 yield InactiveKey(key, ("rand_magnitude",), "augment.rand_magnitude above 0")
+        if not self.erase:
+            yield InactiveKey("erase_mode", ("erase",), "augment.erase above 0")
         if not self.mixes:
             yield InactiveKey("mix_probability", ("mixup", "cutmix"), "augment.mixup or augment.cutmix above 0")
 
     def crop(
-        self, shape: ImageShape, final_size: int, mean: tuple[float, ...], bicubic: bool, decoding: Decoding
+        self,
+        shape: ImageShape,
+        final_size: int,
+        mean: tuple[float, ...],
+        std: tuple[float, ...],
+        bicubic: bool,
+        decoding: Decoding,
     ) -> TrainingCrop:
         """The whole training transform for images of that shape, in a run whose images grow to `final_size`."""
         crop = self._plain_crop(shape, final_size, bicubic, decoding)
@@ -70,9 +81,12 @@ class Augment(Section):
             rand_magnitude=self.rand_magnitude,
             rand_operations=self.rand_operations,
             rand_deviation=self.rand_deviation,
+            rand_probability=self.rand_probability,
             trivial=self.trivial,
             jitter=self.color_jitter,
+            lighting=self.lighting,
             erase=self.erase,
+            noise=Noise(mean, std) if self.erase_mode == "pixel" else None,
         )
         return CropWithEffects(crop, effects)
 

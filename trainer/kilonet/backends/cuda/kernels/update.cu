@@ -8,7 +8,7 @@ enum Role : unsigned char { UNDECAYED, DECAYED, STATISTIC };
 
 // Indices into `settings`. These values change at every update, so they are in device memory and the CUDA graph stays
 // the same.
-enum Setting : int { LR, MEAN_SCALE, FIRST_CORRECTION, SECOND_CORRECTION, AVERAGE_SHARE };
+enum Setting : int { LR, MEAN_SCALE, FIRST_CORRECTION, SECOND_CORRECTION, AVERAGE_SHARE, MOMENTUM_LR };
 
 // `counts` comes from record_totals. From the update that diverged on, gradients are cleared and nothing else changes.
 DEVICE bool has_diverged(const int* counts) { return counts[0] != counts[1]; }
@@ -82,6 +82,28 @@ KERNEL(BLOCK) adam_direction(const float* weights, float* first, float* second, 
         first[i] = mean, second[i] = square;
         const float scaled = mean * first_correction / (sqrtf(square * second_correction) + adam.epsilon);
         direction[i] = scaled + (role == DECAYED ? adam.weight_decay * weights[i] : 0.0f);
+    }
+}
+
+struct RmsProp {
+    float momentum, square_share, epsilon, l2, gradient_unit;  // the share is 1 - alpha
+};
+
+// Updates the mean squares and the velocity of TensorFlow's RMSProp. Each iteration takes one element. `clip` may be
+// null.
+KERNEL(BLOCK) rmsprop_momentum(const float* weights, float* velocity, float* squares, const GradValue* gradients,
+                               const Role* roles, const float* settings, const int* counts, const float* clip, int size,
+                               RmsProp rule) {
+    if (has_diverged(counts)) return;
+    const float unit = rule.gradient_unit * (clip ? *clip : 1.0f), lr = settings[MOMENTUM_LR];
+    GRID_STRIDE_LOOP(i, size) {
+        const Role role = roles[i / CHUNK];
+        if (role == STATISTIC) continue;
+        float gradient = static_cast<float>(gradients[i]) * unit;
+        if (role == DECAYED) gradient += rule.l2 * weights[i];
+        const float square = squares[i] + rule.square_share * (gradient * gradient - squares[i]);
+        squares[i] = square;
+        velocity[i] = rule.momentum * velocity[i] + lr * (gradient / sqrtf(square + rule.epsilon));
     }
 }
 

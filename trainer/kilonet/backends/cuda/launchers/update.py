@@ -24,7 +24,9 @@ def _update(op: ops.Update, launcher: Launcher) -> list[Launch]:
     sgd = op.momentum, op.weight_decay, op.statistics_momentum, int(op.nesterov), *units
     extras = op.lr_scales, op.clip, op.direction, op.trust_ratios, op.owners
     moved = bytes_moved(launcher.storage, (op.weights, op.velocity), in_place=(op.weights, op.velocity))
-    if op.direction:
+    if op.direction == op.velocity:
+        moved[op.velocity] //= 2  # the kernel only reads it
+    elif op.direction:
         moved[op.velocity] = 0  # the kernel does not touch it
     return [launcher.launch(_module(launcher), "update", item_grid(vecs), *arrays, vecs, sgd, extras, moved=moved)]
 
@@ -43,6 +45,16 @@ def _adam(op: ops.AdamDirection, launcher: Launcher) -> list[Launch]:
     moved = bytes_moved(launcher.storage, moments, in_place=moments)
     moved[op.gradients] = launcher.storage.nbytes(op.gradients)
     return [launcher.launch(_module(launcher), "adam_direction", item_grid(size), *arrays, size, adam, moved=moved)]
+
+
+@launches.register
+def _rmsprop(op: ops.RmsPropMomentum, launcher: Launcher) -> list[Launch]:
+    size, state = op.weights.shape[0], (op.velocity, op.squares)
+    arrays = op.weights, *state, op.gradients, op.roles, op.settings, op.counts, op.clip
+    rule = op.momentum, 1.0 - op.alpha, op.epsilon, op.l2, accumulator_unit(op.gradients, op.fixed_scale)
+    moved = bytes_moved(launcher.storage, state, in_place=state)
+    moved[op.gradients] = launcher.storage.nbytes(op.gradients)
+    return [launcher.launch(_module(launcher), "rmsprop_momentum", item_grid(size), *arrays, size, rule, moved=moved)]
 
 
 @launches.register
