@@ -27,6 +27,7 @@ RUN_V4 = commands.REPOSITORY / "tests/stored/run-v4"  # the directory's is 3, an
 RUN_V5 = commands.REPOSITORY / "tests/stored/run-v5"  # the directory's is 4, and the recipe's 3
 RUN_V6 = commands.REPOSITORY / "tests/stored/run-v6"  # the directory's is 5, and it has been restarted once
 RUN_V7 = commands.REPOSITORY / "tests/stored/run-v7"  # its checkpoints' is 6, of a model in nn whose file is gone
+RUN_V8 = commands.REPOSITORY / "tests/stored/run-v8"  # its recipe's is 4: a ViT under RMSProp, with layer decay
 EXPORT_V6 = commands.REPOSITORY / "tests/stored/export-v6-layers.safetensors"  # with the nodes that nn does not make
 RANDOM_V3 = commands.REPOSITORY / "tests/stored/run-v3-random"  # with dropout, drop path, a crop and a frozen layer
 RUN_ON_A_ZIP = commands.REPOSITORY / "tests/stored/run-v3-zip"  # whose UTF-8 names it took for code page 437
@@ -115,6 +116,7 @@ def test_a_version_3_run_resumes_with_lambs_state_and_its_average(tmp_path):
     commands.kilonet("train", run / "config.yaml", "--data", data, "--out", run, "--device", "cpu")
     last = commands.records(run, "val")[-1]
     assert (last["step"], last["loss"], last["ema_loss"]) == pytest.approx((12, 0.47281, 0.47040), abs=1e-3)
+    assert read_checkpoint(list_checkpoints(run)[-1]).recipe.gradient_bits == 40  # a new run under LAMB gets more
 
 
 @pytest.mark.parametrize("is_by_resume", [False, True], ids=["train", "resume"])
@@ -253,6 +255,15 @@ def test_a_version_6_checkpoint_gives_its_probabilities_and_resumes(tmp_path):
     assert losses == pytest.approx([1.00051, 0.84661, 0.87195, 0.73211], abs=1e-3)
 
 
+def test_a_run_with_a_version_4_recipe_gives_its_probabilities_and_resumes(tmp_path):
+    scores = kilonet.load(RUN_V8, device="cpu").forward(np.linspace(-1, 1, 432).reshape(1, 3, 12, 12))
+    assert scores[0] == pytest.approx([0.39020622, 0.33357424, 0.2762196], abs=1e-5)
+    run = shutil.copytree(RUN_V8, tmp_path / "run")
+    commands.success("resume", run, "--data", write_version_2_data(tmp_path / "data"), "--stop-after", 8, *ON_CPU)
+    losses = [record["loss"] for record in commands.records(run, "train")[3:]]
+    assert losses == pytest.approx([1.11929, 1.10305, 1.18453, 1.09121, 1.21127], abs=1e-3)
+
+
 def test_a_version_6_export_of_a_list_of_layers_gives_its_scores():
     scores = kilonet.load(EXPORT_V6, device="cpu").forward(np.linspace(-1, 1, 1200).reshape(1, 3, 20, 20))
     assert scores[0, :4] == pytest.approx([0.15278256, 0.18257111, 0.13538295, 0.16240802], abs=1e-5)
@@ -272,9 +283,9 @@ def test_a_run_keeps_its_graph_when_the_shipped_model_is_written_another_way(tmp
 
 
 def test_the_newest_sample_has_todays_versions():
-    marker, config = (yaml.safe_load((RUN_V7 / name).read_text()) for name in ("run.json", "config.yaml"))
+    marker, config = (yaml.safe_load((RUN_V8 / name).read_text()) for name in ("run.json", "config.yaml"))
     assert (marker["format_version"], config["format_version"]) == (migrations.RUN_VERSION, migrations.RECIPE_VERSION)
-    assert read_metadata(list_checkpoints(RUN_V7)[-1])["kilonet_format_version"] == str(migrations.CHECKPOINT_VERSION)
+    assert read_metadata(list_checkpoints(RUN_V8)[-1])["kilonet_format_version"] == str(migrations.CHECKPOINT_VERSION)
     assert yaml.safe_load((PACK_V2 / "pack.json").read_text())["format_version"] == migrations.PACK_VERSION
 
 

@@ -1,0 +1,109 @@
+format_version: 4
+model: vit_tiny_patch16_224
+model_args:
+  embed_dim: 8
+  depth: 2
+  num_heads: 2
+  patch_size: 4
+  img_size: 12
+  mlp_ratio: 2.0
+image_size: 12
+image_width: null
+channels: 3
+start_size: null
+val_size: null
+val_resize: 13
+val_flip: false
+interpolation: bicubic
+decoding: viewer
+mean:
+- 0.5
+- 0.5
+- 0.5
+std:
+- 0.5
+- 0.5
+- 0.5
+holdout: 0.0
+sampling: shuffle
+epochs: 3
+max_batches: null
+batch: 12
+micro_batch: 6
+seed: 0
+label_smoothing: 0.0
+loss: model
+stochastic_depth: 0.2
+blurpool: false
+zero_init: true
+ema_decay: 0.0
+fit_classifier: false
+freeze: null
+freeze_statistics: false
+statistics_momentum: 0.1
+optimizer:
+  name: rmsproptf
+  lr: 0.05
+  base_batch: null
+  lr_scaling: null
+  weight_decay: 0.0001
+  decay_all: false
+  clip_norm: null
+  layer_decay: 0.8
+  momentum: 0.9
+  alpha: 0.5
+  epsilon: 0.001
+schedule:
+  name: exponential
+  warmup_epochs: 0.0
+  min_lr: 0.0
+  decay_epochs: 0.5
+  decay_rate: 0.8
+augment:
+  name: resized_crop
+  flip: true
+  rand_magnitude: 2.0
+  rand_operations: 2
+  rand_deviation: 0.5
+  rand_probability: 0.2
+  trivial: false
+  color_jitter:
+  - 0.0
+  - 0.0
+  - 0.0
+  - 0.0
+  lighting: 0.3
+  erase: 0.5
+  erase_mode: pixel
+  mixup: 0.0
+  cutmix: 0.0
+  repeats: 1
+  crop_scale:
+  - 0.08
+  - 1.0
+  crop_ratio:
+  - 0.75
+  - 1.3333333333333333
+  reduced_decoding: true
+precision: auto
+reduce: exact
+gradient_bits: 46
+fusion:
+  activations: true
+  masks: true
+  backward_sums: true
+  pooling: true
+  shortcuts: true
+  prologues: true
+  statistics: true
+  stem: true
+  tokens: true
+  residuals: true
+  epilogues: true
+  biases: true
+max_bad_share: 0.01
+log_every: 1
+validate_every: 1
+checkpoint_every: null
+checkpoint_minutes: 10.0
+keep_checkpoints: 3
