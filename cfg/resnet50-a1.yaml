@@ -2,7 +2,8 @@
 # Source: Wightman et al. 2021, "ResNet strikes back" (arXiv:2110.00476). The settings were taken from mmpretrain's
 # configs and third parties' timm commands, and the accuracy from the model card of timm/resnet50.a1_in1k.
 # Differs: the learning rate changes at every update, and starts and ends at zero. Training always resizes with the
-# bicubic filter. Mixup and cutmix pair each image with its neighbour, where timm reverses the batch.
+# bicubic filter. Mixup and cutmix pair each image with its neighbour, where timm reverses the batch. The source ran
+# with 512 images a GPU, so its batch norm saw twice as many as here; 256 fit a 40 GB card.
 model: resnet50
 decoding: torchvision
 val_resize: 235

@@ -1,7 +1,6 @@
 # ResNet-50 with the large-batch recipe of Goyal et al., at a batch size of 8,192. Published: 76.3% top-1.
 # Source: Goyal et al. 2017, "Accurate, Large Minibatch SGD" (arXiv:1706.02677), as third parties describe it.
-# Differs: the classifier is initialised as in torchvision, and its bias has no weight decay. There is no colour
-# augmentation.
+# Differs: the classifier is initialised as in torchvision, and its bias has no weight decay.
 model: resnet50
 decoding: torchvision
 epochs: 90

@@ -1,5 +1,6 @@
 # ResNet-50 with torchvision's V2 recipe. Published: 80.9% top-1, 95.4% top-5.
-# Source: pytorch/vision, references/classification/train.py, as run in its pull request 6433 (IMAGENET1K_V2).
+# Source: pytorch/vision, references/classification/train.py, with the command in its issue 3995 (IMAGENET1K_V2).
+# As there, the EMA's decay follows the batch size and the epochs.
 # Differs: the learning rate changes at every update instead of every epoch. torchvision updates its EMA every 32
 # updates, whereas this one is updated every time, by 1/32 as much. The classifier's bias has no weight decay. Images
 # are rounded to 8 bits after mixup.
