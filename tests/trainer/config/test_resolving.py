@@ -50,7 +50,10 @@ def test_another_name_drops_only_the_keys_that_the_old_one_had(tmp_path):
     ("overrides", "message"),
     [
         (["schedule.milestones=[5]"], "schedule.milestones: has no effect here, as it needs schedule.name=step"),
-        (["optimizer.name=adamw", "optimizer.momentum=0.5"], "it needs optimizer.name=sgd or lars, not adamw"),
+        (
+            ["optimizer.name=adamw", "optimizer.momentum=0.5"],
+            "it needs optimizer.name=sgd or lars or rmsproptf, not adamw",
+        ),
         (["bce_threshold=0.2"], "bce_threshold: has no effect here, as it needs loss=bce"),
         (["schedule.name=step", "schedule.milestones=[30]", "epochs=10"], "would never fall at 30"),
         (["start_size=64", "grow_epochs=[2, 20]", "epochs=10"], "last epoch is 9, and the growth ends at 20"),
@@ -116,6 +119,11 @@ def test_a_published_learning_rate_scales_with_the_batch_and_the_users_is_taken_
     assert checked(name, f"batch={2 * whole.batch}").peak_lr == pytest.approx(whole.peak_lr * rule(2))
     if not whole.optimizer.base_batch:
         assert checked(name, f"batch={2 * whole.batch}", "optimizer.lr=0.3").peak_lr == 0.3
+
+
+def test_a_shipped_floor_stays_well_below_a_smaller_peak():
+    assert [checked("deit-tiny", f"batch={batch}").schedule.min_lr for batch in (2048, 8)] == [1e-5, 7.8125e-8]
+    assert checked("deit-tiny", "batch=8", "schedule.min_lr=5e-6").schedule.min_lr == 5e-6
 
 
 def test_a_resized_recipe_keeps_its_proportions():

@@ -10,6 +10,7 @@ from kilonet import InputError
 from kilonet import layers as L
 from kilonet.config.catalog import shipped_recipes
 from kilonet.config.recipe import Recipe
+from kilonet.errors import RecipeUse
 from kilonet.formats.files import index_names
 from kilonet.formats.snapshot import Snapshot
 from kilonet.model import Model
@@ -51,9 +52,11 @@ def test_a_fault_is_named_in_the_file_that_has_it(tmp_path, base, message):
 
 def test_each_published_recipe_names_its_source_and_whose_the_accuracy_is():
     published = [
-        path.read_text() for name, path in shipped_recipes().items() if name.startswith(("res", "alex", "dark"))
+        path.read_text()
+        for name, path in shipped_recipes().items()
+        if not name.startswith(("demo", "fine", "imagenette"))
     ]
-    assert len(published) == 11
+    assert len(published) == 19
     assert all("Published: " in text and "\n# Source: " in text and "\n# Differs: " in text for text in published)
 
 
@@ -63,6 +66,30 @@ def test_darknets_recipes_are_its_cfgs(name, cfg):
     theirs = load_blueprint(str(shared(f"darknet/cfgs/pjreddie/{cfg}.cfg")), keys)
     ours = load_blueprint(name, ["optimizer.lr_scaling=none"])
     assert ours.recipe.model_dump(exclude={"model"}) == theirs.recipe.model_dump(exclude={"model"})
+
+
+def test_lighting_shifts_whole_images_along_the_principal_components():
+    effects = Recipe(model="", augment={"lighting": 0.5}).training_crop.effects
+    shifts = np.array([effects(np.full((2, 2, 3), 128, np.uint8), key) for key in range(2000)]) / 255 - 128 / 255
+    assert not np.ptp(shifts, axis=(1, 2)).any()
+    variances, axes = np.linalg.eigh(np.cov(shifts[:, 0, 0].T))
+    np.testing.assert_allclose(np.sqrt(variances[1:]), [0.5 * 0.0188, 0.5 * 0.2175], rtol=0.06)
+    np.testing.assert_allclose(abs(axes[:, 1:].T), [[0.72, 0, 0.69], [0.57, 0.58, 0.58]], atol=0.02)
+
+
+@pytest.mark.parametrize(("epochs", "batch"), [(600, 1024), (100, 1024), (600, 256), (30, 4096)])
+def test_a_shipped_ema_follows_the_batch_and_the_epochs_as_torchvisions_does(epochs, batch):
+    keys = [f"epochs={epochs}", f"batch={batch}"]
+    assert 1 - load_blueprint("resnet50-v2", keys).recipe.ema_decay == pytest.approx(2e-5 * batch / epochs, rel=0.005)
+    assert load_blueprint("resnet50-v2", [*keys, "ema_decay=0.9"]).recipe.ema_decay == 0.9
+
+
+def test_an_exponential_schedule_fits_a_shorter_run_unless_the_user_set_it():
+    shortened = load_blueprint("efficientnet-b0", ["epochs=45"]).recipe
+    assert shortened.schedule.decay_epochs == pytest.approx(0.24)
+    assert shortened.learning_rate(100, 4500) == pytest.approx(0.048 * 0.97**187)
+    with pytest.raises(InputError, match=r"schedule\.decay_epochs: .* would never fall"):
+        load_blueprint("efficientnet-b0", ["epochs=45", "schedule.decay_epochs=50"]).check(RecipeUse.RUN)
 
 
 def test_ffcvs_sizes():

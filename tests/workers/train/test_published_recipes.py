@@ -49,6 +49,10 @@ def test_each_trains_a_few_steps_scaled_down(name, data, run, tmp_path):
     keys = [f"image_size={size}", f"val_size={size}", "val_resize=null", "batch=4", "max_batches=2", "log_every=1"]
     if recipe.model == "resnet50" and name != "resnet50-a1":
         keys.append("model=resnet18")
+    if "patch16" in recipe.model and not recipe.needs_weights:
+        keys.append("model_args.depth=1")
+    if recipe.model == "convnext_tiny":
+        keys.append("model=convnext_atto")
     if recipe.schedule.warmup_epochs:
         keys.append("schedule.warmup_start=0.001")
     if recipe.needs_weights:
@@ -80,6 +84,21 @@ def test_everything_at_once_gives_the_same_bytes_on_three_ranks_and_across_a_res
 
 
 @pytest.mark.slow
+def test_the_mobile_networks_techniques_give_the_same_bytes_on_two_ranks_and_across_a_resume(everything, tmp_path):
+    *train, out = everything[0]
+    train += (
+        "optimizer={name: rmsproptf, layer_decay: 0.8}",
+        "schedule={name: exponential, decay_epochs: 0.6}",
+        "augment={erase_mode: pixel, lighting: 0.1}",
+        out,
+    )
+    kilonet(*train, tmp_path / "alone")
+    kilonet(*train, tmp_path / "run", "--stop-after", 5)
+    kilonet(*train, tmp_path / "run", "-n", 2)
+    assert_same_run(tmp_path / "run", tmp_path / "alone")
+
+
+@pytest.mark.slow
 def test_the_average_is_validated_beside_the_weights_and_can_be_used(everything, data, tmp_path, finished_run):
     _, run = everything
     last = records(run, "val")[-1]
@@ -93,10 +112,11 @@ def test_the_average_is_validated_beside_the_weights_and_can_be_used(everything,
         api.load(finished_run, which="ema")
 
 
-def test_a_branch_cannot_take_another_optimisers_state(everything, run):
+@pytest.mark.parametrize("name", ["sgd", "rmsproptf"])
+def test_a_branch_cannot_take_another_optimisers_state(everything, run, name):
     train, parent = everything
-    assert "state of lamb, which sgd cannot use" in refusal(
-        *train, run, "--from", parent, "epochs=4", "optimizer.name=sgd"
+    assert f"state of lamb, which {name} cannot use" in refusal(
+        *train, run, "--from", parent, "epochs=4", f"optimizer.name={name}"
     )
 
 
