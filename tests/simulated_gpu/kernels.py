@@ -27,7 +27,7 @@ class Launch(ctypes.Structure):
 class Kernel:
     def __init__(self, entry):
         self.entry = entry
-        self.uses_tensor_cores = "mma.sync" in entry.body
+        self.uses_tensor_cores = "mma.sync" in entry.body or "wgmma" in entry.body
 
     @cached_property
     def _code(self):

@@ -26,7 +26,7 @@ SPECIAL_REGISTERS = ("%tid.x", "%ctaid.x", "%ctaid.y", "%ctaid.z", "%nctaid.x", 
 SHARED_BASE = 1024
 
 _CONTROL = {"bra": Flow.BRANCH, "bra.uni": Flow.BRANCH, "ret": Flow.EXIT, "bar.sync": Flow.BARRIER}
-_COLLECTIVES = ("mma", "ldmatrix", "shfl")
+_COLLECTIVES = ("mma", "wgmma", "ldmatrix", "shfl")
 # These change nothing where there is no cache and all arithmetic is the host's.
 _HINTS = {"volatile", "nc", "approx", "full"}
 
@@ -159,11 +159,25 @@ def _simplified(name, operands):
         operands.insert(1, ("%unused0", ""))
     if name.startswith("cp.async.cg") and len(operands) == 3:
         operands.append(operands[2])
+    if name.startswith(("wgmma.fence", "wgmma.commit_group", "wgmma.wait_group", "fence.proxy.async")):
+        return  # here a wgmma ends before the next instruction starts
+    if re.fullmatch(r"wgmma.mma_async.sync.aligned.m64n\d+k16.f32.bf16.bf16", name):
+        yield from _wgmma_by_columns(operands)
+        return
     yield name, operands
     # A load may fill a 64-bit register from a narrower value.
     if name.startswith("ld.") and not name.endswith("64"):
         widening = "cvt.s64.s32" if name.rpartition(".")[2].startswith("s") else "cvt.u64.u32"
         yield from ((widening, [target, target]) for target in operands[:-1] if target[0].startswith("%rd"))
+
+
+def _wgmma_by_columns(operands):
+    """An instruction has room for few operands, so a wgmma becomes one for each 8 columns, which it names last."""
+    sums, descriptors, scales, transposes = operands[:-7], operands[-7:-5], operands[-5:-2], operands[-2:]
+    if any(word != "1" for word, _ in scales):
+        raise SimulationError("the simulated GPU does not know a wgmma that scales its operands")
+    for first in range(0, len(sums), 4):
+        yield "wgmma.8.columns", [*sums[first : first + 4], *descriptors, *transposes, (str(2 * first), "")]
 
 
 def _value_of(word, entry):

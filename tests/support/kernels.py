@@ -18,6 +18,7 @@ from kilonet.graph.ops import GRADIENT_SCALE
 from kilonet.graph.ops.pooling import window_count
 from kilonet.graph.passes.fixed_point import with_fixed_point
 from kilonet.graph.tensor import DType, MemorySpace, Tensor, unpadded
+from kilonet.models import convnext, vit
 from kilonet.models.lookup import load_blueprint
 from kilonet.models.resnet import Bottleneck
 from kilonet.runtime.costs import StepCosts
@@ -36,7 +37,9 @@ def on_tile(tile):
 
 def properties_of(card_name):
     card = CARDS[card_name]
-    return tiles.DeviceProperties(card.multiprocessors, card.shared_kib << 10, card.max_block_shared_bytes)
+    return tiles.DeviceProperties(
+        card.multiprocessors, card.shared_kib << 10, card.max_block_shared_bytes, card.capability == 90
+    )
 
 
 def default_launches(model, properties, *keys):
@@ -58,6 +61,21 @@ def small_resnet(activation, drop_path=0.0):
     return nn.Sequential(*stem, *plain, *blocks, nn.GlobalAvgPool(), nn.Linear(20, 7))
 
 
+class SmallHybrid(nn.Module):
+    """Two ConvNeXt blocks and two transformer blocks, with layer scales and drop path. It has 7 classes."""
+
+    def __init__(self):
+        blocks = [convnext.Block(16, 3, 0.5, use_grn=False, conv_mlp=False, activation="gelu") for _ in range(2)]
+        for block in blocks:
+            block.drop_path = nn.DropPath(0.3)
+        self.pixels = nn.Sequential(nn.Conv2d(3, 16, 4, stride=4), *blocks)
+        self.tokens = nn.Sequential(*(vit.Block(nn.Attention(16, 1), 2, "gelu", 0.5, 0.3) for _ in range(2)))
+        self.norm, self.head = nn.LayerNorm(16), nn.Linear(16, 7)
+
+    def forward(self, x):
+        return self.head(nn.take_token(self.norm(self.tokens(nn.to_tokens(self.pixels(x)))), 2))
+
+
 def plant(file, right, wrong):
     """Plants a bug in a kernel source, by replacing the one occurrence of `right` with `wrong`."""
     text = file.read_text()
@@ -66,7 +84,7 @@ def plant(file, right, wrong):
 
 
 def tile_name(tile):
-    return f"{tile.rows}x{tile.columns}x{tile.stages}"
+    return f"{tile.rows}x{tile.columns}x{tile.stages}{'-wgmma' * tile.wgmma}"
 
 
 def is_emulator(backend):

@@ -82,7 +82,7 @@ def hardtanh(x: Expression, low: float = -1.0, high: float = 1.0) -> Expression:
 
 
 def hardsigmoid(x: Expression) -> Expression:
-    return hardtanh(x + 3, 0, 6) / 6
+    return hardtanh(x + 3, 0, 6) * (1 / 6)  # a GPU divides in a subroutine
 
 
 def hardswish(x: Expression) -> Expression:

@@ -1,7 +1,7 @@
 """Checks a GPU's results against the CPU's on a small fixed network, before anything depends on them.
 
 First each op runs by itself, and each convolution on every tile, so that a fault can be named. Then a whole update runs
-as it would in training.
+as it would in training. The kernels that only other kinds of network use run by themselves too.
 """
 
 import os
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kilonet import layers
+from kilonet import layers, nn
 from kilonet.backends.base import Backend
 from kilonet.backends.cuda.backend import CudaBackend
 from kilonet.backends.cuda.gpu.discovery import cuda_versions
@@ -24,12 +24,22 @@ from kilonet.backends.isolated import run_op
 from kilonet.backends.selection import open_backend
 from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError
-from kilonet.graph.ops import Op
-from kilonet.graph.passes.plan import Plan, make_plan
+from kilonet.graph.ops import (
+    Attention,
+    AttentionBackward,
+    Conv,
+    ConvBackwardInput,
+    ConvBackwardWeights,
+    LayerNorm,
+    LayerNormBackward,
+    Op,
+)
+from kilonet.graph.passes.plan import make_plan
 from kilonet.graph.tensor import DType, HostArray, MemorySpace, Tensor, unpadded
 from kilonet.host.release import release
 from kilonet.layers.layer_list import LayerList
 from kilonet.network.network import Network
+from kilonet.nn.tracing import trace
 from kilonet.runtime.costs import training_graph
 from kilonet.runtime.replica import Replica
 
@@ -56,6 +66,18 @@ _LAYERS = (
 )
 _CLASSES, _IMAGES, _IMAGE_SIZE = 10, 10, 32
 _SCORES = "the scores"
+
+
+def _other_modules() -> nn.Module:
+    """A depthwise convolution, a layer norm and attention, over more tokens than one tile holds."""
+    stem = nn.Conv2d(3, 64, 3, stride=3), nn.Conv2d(64, 64, 3, padding=1, groups=64), nn.LayerNorm(64)
+    return nn.Sequential(*stem, nn.Attention(64, num_heads=1), nn.GlobalAvgPool(), nn.Linear(64, _CLASSES))
+
+
+def _has_other_kernels(op: Op) -> bool:
+    if isinstance(op, Conv | ConvBackwardInput | ConvBackwardWeights):
+        return op.shape.groups > 1
+    return isinstance(op, Attention | AttentionBackward | LayerNorm | LayerNormBackward)
 
 
 class _Tolerance(NamedTuple):
@@ -119,31 +141,40 @@ class _SelfTest:
         self._network = Network("self-test", definition, preprocessing)
 
     def run(self) -> None:
-        gpu, graph = self._gpu, training_graph(self._network, self._recipe)
-        plan = make_plan(graph, gpu.storage, _IMAGES, gpu.target.fusions & self._cpu.target.fusions, exact=True)
+        gpu, preprocessing = self._gpu, self._recipe.preprocessing
+        other = Network("self-test", trace(_other_modules(), "self-test", preprocessing.shape, _CLASSES), preprocessing)
+        layer_of = self._planned(self._network)
+        layer_of |= {op: layer for op, layer in self._planned(other).items() if _has_other_kernels(op)}
         launches = [
-            launch for op in plan.ops for tile in self._tiles(op) for launch in launches_for(op, gpu.storage, tile)
+            launch for op in layer_of for tile in self._tiles(op) for launch in launches_for(op, gpu.storage, tile)
         ]
         with ThreadPoolExecutor(1) as background:  # both sides may have to compile
             compiled = background.submit(gpu.device.compile_all, [launch.module for launch in launches])
-            cases, expected = list(self._cases(plan)), self._update(self._cpu)
+            cases, expected = list(self._cases(layer_of)), self._update(self._cpu)
             compiled.result()
         for case in cases:
             for tile in self._tiles(case.op):
                 self._check_op(case, tile)
+        self._check_tiles_agree(next(case for case in cases if isinstance(case.op, ConvBackwardWeights)))
         self._check_update(expected)
+
+    def _planned(self, network: Network) -> dict[Op, str]:
+        """The ops of a training pass that both devices can run, each with its layer."""
+        graph, fusions = training_graph(network, self._recipe), self._gpu.target.fusions & self._cpu.target.fusions
+        plan = make_plan(graph, self._gpu.storage, _IMAGES, fusions, exact=True)
+        return {op: graph.op_modules.get(origin, "input") for op, origin in zip(plan.ops, plan.origins, strict=True)}
 
     def _tiles(self, op: Op) -> list[TensorCoreTile] | list[None]:
         properties = self._gpu.device.properties
         return usable_tiles(properties) if bitwise_identical_tiles(op, self._gpu.storage, properties) else [None]
 
-    def _cases(self, plan: Plan) -> Iterator[_Case]:
+    def _cases(self, layer_of: dict[Op, str]) -> Iterator[_Case]:
         """Yields each op with random inputs and the CPU's outputs.
 
         Floats are multiples of 1/2, whose products both sides compute exactly, so they agree on every sign and maximum.
         """
         generator, integers = np.random.default_rng(0), dict[Tensor, HostArray]()
-        for op, origin in zip(plan.ops, plan.origins, strict=True):
+        for op, layer in layer_of.items():
             given: dict[Tensor, HostArray] = {
                 gradient: np.zeros(gradient.shape)
                 for gradient in op.outputs()
@@ -158,13 +189,13 @@ class _SelfTest:
                     given[tensor] = generator.integers(0, 256 if tensor.dtype is DType.BYTE else _CLASSES, tensor.shape)
             expected = run_op(op, self._cpu, given)
             integers |= expected
-            yield _Case(op, plan.graph.op_modules.get(origin, "input"), given, expected)
+            yield _Case(op, layer, given, expected)
 
     def _check_op(self, case: _Case, tile: TensorCoreTile | None) -> None:
         subject = f"{type(case.op).__name__} of layer {case.layer}"
         if tile:
             self._gpu.tuned[case.op] = tile
-            subject += f", on the {tile.rows} x {tile.columns} tile with {tile.stages} stages,"
+            subject += f", on the {tile.rows} x {tile.columns} {'wgmma ' * tile.wgmma}tile with {tile.stages} stages,"
         with self._reporting_errors(subject):
             found = run_op(case.op, self._gpu, case.given)
         for tensor, expected in case.expected.items():
@@ -172,6 +203,20 @@ class _SelfTest:
             is_exact = tensor.dtype in (DType.BYTE, DType.INDEX)
             error = abs(actual - wanted).max() / (abs(wanted).max() or 1)
             self._require(subject, tensor.name, error, 0 if is_exact else self._tolerance.op)
+
+    def _check_tiles_agree(self, case: _Case) -> None:
+        """The tuner may pick any tile, so they must round alike on values whose sums are not exact."""
+        generator, results = np.random.default_rng(0), set[bytes]()
+        given = case.given | {
+            x: generator.standard_normal(x.shape) * 2.0 ** generator.integers(-8, 4, x.shape)
+            for x in case.op.inputs()
+            if x.dtype is DType.OPERAND
+        }
+        for tile in filter(None, self._tiles(case.op)):
+            self._gpu.tuned[case.op] = tile
+            results.add(b"".join(values.tobytes() for values in run_op(case.op, self._gpu, given).values()))
+        if len(results) > 1:
+            raise self._failure("its tiles round differently, so a run would depend on which the tuner picks")
 
     def _update(self, backend: Backend[Any]) -> dict[str, HostArray]:
         """Returns the scores before an update, and the change that it makes to each layer's weights."""

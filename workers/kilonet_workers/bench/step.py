@@ -65,7 +65,8 @@ class StepTimer:
         """Times each kernel of one micro-batch and the update. They run in order, to find the caches as in a step."""
         replica, backend, rounds = self.replica, self.replica.backend, []
         for _ in range(_PROFILE_ROUNDS):
-            calls = replica.kernel_calls(*self._batch)
+            # On a GPU each becomes a graph, as launching a kernel by itself takes longer than many take to run.
+            calls = [backend.replayable([call]) for call in replica.kernel_calls(*self._batch)]
             if not backend.on_host:
                 replica.accumulate(*self._batch)  # busies the GPU while the host queues, so no time includes a wait
             rounds.append(backend.seconds_for_each(calls))

@@ -107,8 +107,10 @@ def test_a_smooth_activation_keeps_its_input(backend, grouping):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tile", DEFAULT_TILES, ids=tile_name)
+@pytest.mark.parametrize("tile", tiles.ALL_TILES, ids=tile_name)
 def test_every_pipeline_depth(backend, tile):
+    if not backend.device.properties.blocks_that_fit(tile):
+        pytest.skip("this GPU cannot run that tile")
     for k_tiles in range(1, tile.stages + 3):
         k = k_tiles * tile.k - 8
         check(backend, tile, 1, k // 8, 8, k, k, 1)

@@ -13,7 +13,8 @@ from kilonet.backends.cuda.emulator.device import EmulatedDevice
 from kilonet.backends.cuda.emulator.errors import KernelError
 from kilonet.backends.cuda.launch import Launch, encode
 from kilonet.backends.cuda.launchers.base import FastDivmod
-from tests.support.kernels import assert_matches_cpu, conv_ops, counting, plant
+from kilonet.backends.cuda.launchers.tiles import WGMMA_TILES
+from tests.support.kernels import assert_matches_cpu, conv_ops, counting, on_tile, plant
 
 GEMM, FORWARD = "gemm_tensor_core.cuh", "conv_forward.cu"
 PLANTED = {
@@ -34,7 +35,7 @@ PLANTED = {
         "race: writes shared",
     ),
     "no barrier after the result": (GEMM, "__syncthreads();  // threads now read", "//", "race"),
-    "lost swizzle": (GEMM, "(chunk ^ (row % 8))", "chunk", "bank conflicts"),
+    "lost swizzle": (GEMM, "((chunk % 8) ^ (row % 8))", "chunk % 8", "bank conflicts"),
     "lost gap in the result": ("result_tile.cuh", "TENSOR_CORES ? 4", "TENSOR_CORES ? 0", "bank conflicts"),
     "wrong fragment order": (GEMM, "8 * n + slow, k + fast", "8 * n + fast, k + slow", "Not equal"),
     "missed write": (FORWARD, "run + i >= result.rows", "run + i + 1 >= result.rows", "nan location"),
@@ -58,6 +59,20 @@ def test_a_planted_bug_is_caught(kernels, bug):
     file, right, wrong, symptom = PLANTED[bug]
     plant(kernels / file, right, wrong)
     with pytest.raises((KernelError, AssertionError), match=symptom):
+        sweep_pipeline_depths()
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "symptom"),
+    [
+        ("if constexpr (WGMMA) wgmma_wait(tile.acc);", "", "wgmma in flight"),
+        ("NEXT_8_ROWS = 64", "NEXT_8_ROWS = 32", "Not equal"),
+    ],
+    ids=["no wait", "a wrong descriptor"],
+)
+def test_a_planted_bug_in_the_use_of_wgmma_is_caught(kernels, right, wrong, symptom):
+    plant(kernels / GEMM, right, wrong)
+    with on_tile(WGMMA_TILES[0]), pytest.raises((KernelError, AssertionError), match=symptom):
         sweep_pipeline_depths()
 
 

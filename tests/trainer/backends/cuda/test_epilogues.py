@@ -11,7 +11,7 @@ from kilonet.backends.cuda.launchers import tiles
 from kilonet.graph import ops
 from kilonet.graph.expressions import variable
 from kilonet.graph.tensor import DType, Tensor, unpadded
-from tests.support.fused import vector, with_bias_gradient
+from tests.support.fused import assert_part_matches_cpu, vector, with_bias_gradient
 from tests.support.kernels import (
     REFERENCE,
     assert_close,
@@ -47,13 +47,18 @@ def check_epilogue(backend, plain, role):
     """The epilogue must give what its expressions do on the result that the op stores without it."""
     own = getattr(plain, role)
     operands, results = operands_for(own), (in_float32(own, "sum"), own.like("rounded sum"), own.like("branch"))
-    epilogue = ops.Epilogue((BLOCK_SUM, BLOCK_SUM, V), operands, results[1:])
+    # In backward, a layer scale's gradient: the sum, times a tensor that only it reads.
+    summed = ops.PointwiseSum(V * STREAM, (results[0], own.like("scaled")), operands[2].gradient())
+    summed = fixed_point(summed) if role == "dx" else None
+    epilogue = ops.Epilogue((BLOCK_SUM, BLOCK_SUM, V), operands, results[1:], summed)
     fused = replace(plain, **{role: results[0]}, epilogue=epilogue)
     values = random_values(fused, backend.storage)
     found, alone = run_op(fused, backend, values), run_op(plain, backend, values)
     values[own] = unpadded(alone.pop(own), own)
     for expression, result in zip(epilogue.expressions, results, strict=True):
         assert_close(found, run_op(ops.Pointwise.of(expression, (own, *operands), result), REFERENCE, values), role)
+    if summed:
+        assert_part_matches_cpu(summed, values, found, results[0])
     assert all(found[tensor].tobytes() == alone[tensor].tobytes() for tensor in alone)
 
 
@@ -85,11 +90,13 @@ def test_a_layer_norm_of_a_float32_stream_with_its_residual(backend, images, cha
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tile", [tiles.TENSOR_CORE_TILES[0], tiles.TENSOR_CORE_TILES[-1]], ids=tile_name)
+@pytest.mark.parametrize("tile", [tiles.TENSOR_CORE_TILES[0], tiles.WGMMA_TILES[0]], ids=tile_name)
 @few
 @given(pixels, widths, widths, st.sampled_from([1, 3]))
 @example((3, 25, 27), 136, 136, 1)  # in several splits and tiles
 def test_the_weight_gradient_sums_the_biass_too(backend, tile, images, channels, filters, groups):
+    if not backend.device.properties.blocks_that_fit(tile):
+        pytest.skip("this GPU cannot run that tile")
     op = with_bias_gradient(conv_ops(*images, groups * channels, groups * filters, 1, groups=groups)[2])
     with on_tile(tile):
         assert_matches_cpu(fixed_point(op), backend)

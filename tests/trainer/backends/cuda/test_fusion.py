@@ -9,13 +9,15 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from kilonet.backends.cuda.target import cuda_target
+from kilonet.graph.ops import Loss
 from kilonet.graph.ops.convolution import WeightedFunction
 from kilonet.graph.passes.fusion import ALL_FUSIONS
+from kilonet.graph.tensor import DType
 from kilonet.models.lookup import load_blueprint
 from kilonet.runtime.costs import StepCosts
 from tests.support import networks
 from tests.support.devices import has_real_gpu, open_or_skip
-from tests.support.kernels import counting, is_emulator, small_resnet
+from tests.support.kernels import SmallHybrid, counting, is_emulator, small_resnet
 from tests.support.networks import (
     EVERY_FUSION,
     EVERY_LAYER,
@@ -30,6 +32,9 @@ from tests.support.networks import (
 BITWISE_IDENTICAL = ("masks", "pooling", "prologues", "shortcuts")
 # In bf16 those change some roundings, which may flip a ReLU. The emulator's errors are 0.1, 0.006, 0.0003 and 0.
 BF16_TOLERANCES = {"activations": 0.15, "backward_sums": 0.02, "statistics": 0.01, "stem": 0.01}
+# These find nothing to do in a ResNet.
+HYBRID_PASSES = ("tokens", "residuals", "epilogues", "biases")
+BF16_TOLERANCES |= dict.fromkeys(HYBRID_PASSES, 0.02)
 # At 32 px, Darknet19's last batch norms would see four values, and magnify a rounding until it flips a ReLU.
 MODELS = {"resnet18": 32, "resnet50": 32, "alexnet": 64, "darknet19": 64}
 
@@ -100,14 +105,31 @@ def test_the_bitwise_identical_passes_are_so_with_smooth_activations_and_drop_pa
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(ALL_FUSIONS))
 def test_each_pass_saves_bytes_and_can_be_left_out(backend, name):
-    replicas = [replica_of(EVERY_FUSION, size=64, fusion=fusion) for fusion in (True, without(name))]
+    layers = SmallHybrid() if name in HYBRID_PASSES else EVERY_FUSION
+    replicas = [replica_of(layers, size=64, fusion=fusion) for fusion in (True, without(name))]
     fused, less = (StepCosts(replica.network, replica.recipe, backend.target) for replica in replicas)
     assert fused.bytes_moved_per_image < less.bytes_moved_per_image
-    found, expected = (after_a_pass(EVERY_FUSION, backend, fusion, 21) for fusion in (True, without(name)))
+    found, expected = (after_a_pass(layers, backend, fusion, 21) for fusion in (True, without(name)))
     if backend.storage.operand.itemsize == 4:
         assert_agree(found, expected, 1e-4)
     else:
         assert_agree(found, expected, 0 if name in BITWISE_IDENTICAL else BF16_TOLERANCES[name])
+
+
+@pytest.mark.slow
+def test_convnext_and_transformer_blocks_match_the_unfused_cpu(backend):
+    found, expected = after_a_pass(SmallHybrid(), backend, True, 21), after_a_pass(SmallHybrid(), None, False, 21)
+    assert_agree(found, expected, 0.03 if backend.storage.operand.itemsize == 2 else 1e-4)
+
+
+@pytest.mark.parametrize("fusion", ["true", "false"])
+@pytest.mark.parametrize(("model", "sums"), [("deit_tiny_patch16_224", 24), ("convnext_atto", 12), ("resnet18", 0)])
+def test_the_residual_stream_is_float32_where_branches_have_layer_norms(model, sums, fusion):
+    ops = costs_of(model, f"fusion={fusion}").plan.ops
+    forward = ops[: next(index for index, op in enumerate(ops) if isinstance(op, Loss))]
+    wide = [y for op in forward for y in op.outputs() if y.dtype is DType.FLOAT and len(y.shape) == 4]
+    # Where only a pooling reads the last sum, fusion stores just its rounded copy.
+    assert sums - (fusion == "true") <= sum(y.shape[0] == 256 and y.channels > 1 for y in wide) <= sums
 
 
 @pytest.mark.slow
@@ -136,18 +158,23 @@ def test_published_models_agree_fused_and_unfused(backend, model, monkeypatch):
     assert_agree(fused, unfused, 0 if is_bf16 else 1e-3)
 
 
-def resnet_50_costs(*keys):
-    blueprint = load_blueprint("resnet50", ["micro_batch=256", "batch=256", *keys])
+def costs_of(model, *keys):
+    blueprint = load_blueprint(model, ["micro_batch=256", "batch=256", *keys])
     return StepCosts(blueprint.network(1000), blueprint.recipe, cuda_target("bf16"))
 
 
 @pytest.mark.parametrize("key", ["model_args.activation=silu", "model_args.activation=gelu", "stochastic_depth=0.1"])
 def test_resnet_50_stays_fused_with_another_activation_or_drop_path(key):
-    assert resnet_50_costs(key).bytes_moved_per_image <= 300e6
+    assert costs_of("resnet50", key).bytes_moved_per_image <= 300e6
+
+
+@pytest.mark.parametrize("model", ["deit_small_patch16_224", "convnext_tiny"])
+def test_fusion_saves_three_tenths_of_the_bytes(model):
+    assert costs_of(model).bytes_moved_per_image <= 0.7 * costs_of(model, "fusion=false").bytes_moved_per_image
 
 
 def test_resnet_50_meets_its_budget():
-    step_costs = resnet_50_costs()
+    step_costs = costs_of("resnet50")
     assert step_costs.bytes_moved_per_image <= 277e6 and step_costs.plan.arena_bytes <= 12e9
     assert sum(len(op.kernels) for op in step_costs.ops) <= 420
     # Three GEMMs for each of torchvision's 4.09 G multiply-adds, less the stem's input gradient.
@@ -157,11 +184,11 @@ def test_resnet_50_meets_its_budget():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "fusion"),
-    [("resnet50", True), ("smooth", True), *product(["every layer", "every fusion"], [True, False])],
+    [("resnet50", True), ("smooth", True), ("hybrid", True), *product(["every layer", "every fusion"], [True, False])],
 )
 def test_the_plan_counts_the_bytes_that_each_kernel_touches(model, fusion):
     named = {"every layer": EVERY_LAYER, "every fusion": EVERY_FUSION, "smooth": small_resnet("silu", 0.3)}
-    layers = named.get(model, model)
+    layers = SmallHybrid() if model == "hybrid" else named.get(model, model)
     backend = open_or_skip("cuda-emu", "bf16")
     replica = replica_of(layers, backend, size=64, batch=2, fusion=fusion)
     images, labels, keys = random_batch(2, 64)

@@ -26,9 +26,9 @@ from kilonet.graph.ops import ActivationGradient, Convert, flat_buffer
 from kilonet.graph.parameters import FlatLayout
 from kilonet.graph.tensor import DType
 from kilonet.models.lookup import load_blueprint
-from kilonet.runtime.costs import plan_of, training_graph
+from kilonet.runtime.costs import StepCosts, plan_of, training_graph
 from tests.simulated_gpu.machine import CARDS
-from tests.support.kernels import default_launches, on_tile, properties_of, small_resnet
+from tests.support.kernels import SmallHybrid, attention_ops, default_launches, on_tile, properties_of, small_resnet
 from tests.support.networks import DARKNET_LAYERS, EVERY_FUSION, EVERY_LAYER, RECIPE_LAYERS, network_of
 
 TARGETS = [("bf16", 80), ("bf16", 90), ("fp32", 80), ("fp32", 90)]
@@ -84,8 +84,12 @@ def all_launches(precision):
     found += rmsprop.update_ops(FlatLayout(network.parameters.values(), target.storage), network).ops
     wide, narrow = flat_buffer("wide", 64), flat_buffer("narrow", 64, DType.BF16)
     found += Convert(wide, narrow), Convert(narrow, wide)
-    # Each activation has GEMM modules of its own.
+    # Each activation and each epilogue has GEMM modules of its own.
     rectified = [op for op in found if fused_slopes(op) <= {LINEAR.slope, Activation(relu(X)).slope}]
+    recipe = Recipe(model="test", image_size=32, batch=4)
+    hybrid = training_graph(network_of(SmallHybrid(), 7, recipe.preprocessing), recipe)
+    found += plan_of(hybrid, recipe, target, 4).ops
+    found += [op for head_width in (5, 32, 64, 80, 128) for op in attention_ops(1, 9, 1, head_width)]
     return [
         limits.peak_flops_launch(target.storage, None, 1, 1),
         *launches_on(tiles.TENSOR_CORE_TILES[-1:], found, target.storage),
@@ -123,14 +127,15 @@ def assert_compiles_without_spills(module, capability):
     log = compile_cubin(module, capability)[1]
     reports = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", log)
     assert len(reports) >= len(sources.kernels_in(module.text())) and set(reports) == {("0", "0", "0")}, (module, log)
-    assert "warning" not in log.replace("nvrtc: warning: Architectures prior", "")
+    assert "warning" not in log.replace("nvrtc: warning: Architectures prior", "") and "serialized" not in log
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("precision", "capability"), TARGETS)
 def test_every_kernel_compiles_without_spills(precision, capability):
     for module in modules_of(precision):
-        assert_compiles_without_spills(module, capability)
+        if capability == 90 or not dict(module.defines).get("WGMMA"):
+            assert_compiles_without_spills(module, capability)
 
 
 @pytest.mark.slow
@@ -140,10 +145,24 @@ def test_smooth_activations_do_not_spill_on_the_tiles_that_a_card_prefers(precis
     target, recipe = cuda_target(precision), Recipe(model="test", image_size=32, batch=4)
     graph = training_graph(network_of(small_resnet(activation, 0.1), 7, recipe.preprocessing), recipe)
     smooth = [op for op in plan_of(graph, recipe, target, 4).ops if fused_slopes(op) - {LINEAR.slope}]
-    launches = launches_on(tiles.default_tiles(properties_of(card)), smooth, target.storage)
+    wgmma_tiles = [tile for tile in tiles.WGMMA_TILES if properties_of(card).blocks_that_fit(tile)]
+    launches = launches_on([*tiles.default_tiles(properties_of(card)), *wgmma_tiles], smooth, target.storage)
     assert {"conv_forward", "conv_backward_input", "conv_backward_weights"} < {launch.kernel for launch in launches}
     for module in {launch.module for launch in launches}:
         assert_compiles_without_spills(module, CARDS[card].capability)
+
+
+@pytest.mark.slow
+def test_the_other_families_do_not_spill_on_an_h100():
+    """On the tile that the tuner picks most, which also leaves the fewest registers."""
+    target, modules = cuda_target("bf16"), set()
+    for model in ("deit3_small_patch16_224", "convnext_tiny", "efficientnet_b0"):
+        blueprint = load_blueprint(model, ["stochastic_depth=0.1"])
+        plan = StepCosts(blueprint.network(1000), blueprint.recipe, target).plan
+        modules |= {launch.module for launch in launches_on(tiles.WGMMA_TILES[:1], plan.ops, target.storage)}
+    for module in modules:
+        if module.file.startswith(("conv", "depthwise", "layer_norm")):
+            assert_compiles_without_spills(module, 90)
 
 
 @pytest.mark.slow
@@ -155,9 +174,10 @@ def test_one_of_each_template_compiles_for_other_cards(capability):
     for module in modules_of("bf16" if capability >= 80 else "fp32"):
         defines = dict(module.defines)
         shape = [defines.get(name) for name in ("TILE_ROWS", "TILE_COLUMNS", "STAGES")]
-        if shape[2] is None or shape == [tile.rows, tile.columns, tile.stages]:
+        if shape[2] is None or (shape == [tile.rows, tile.columns, tile.stages] and not defines["WGMMA"]):
             modules[module.file, defines.get("TENSOR_CORES")] = module
-    assert {file for file, _ in modules} == {file.name for file in sources.KERNELS.glob("*.cu")}
+    absent = {file.name for file in sources.KERNELS.glob("*.cu")} - {file for file, _ in modules}
+    assert absent == ({"attention_tensor_core.cu"} if capability < 80 else set())
     assert capability < 80 or modules["conv_forward.cu", 1]
     for module in modules.values():
         assert_compiles_without_spills(module, capability)
@@ -198,7 +218,7 @@ def test_an_older_gpu_gets_float32_and_refuses_bf16():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["resnet50", "alexnet", "vgg16", "darknet19"])
+@pytest.mark.parametrize("model", ["resnet50", "alexnet", "vgg16", "darknet19", "convnext_tiny", "efficientnet_b0"])
 def test_full_size_launches_are_within_cudas_limits(model):
     device, storage = EmulatedDevice(), cuda_target("bf16").storage
     device.properties = properties_of("L4")  # the least shared memory of any GPU with bf16

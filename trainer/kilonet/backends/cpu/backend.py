@@ -114,7 +114,10 @@ class CpuBackend(Backend[HostArray]):
             return [
                 self._network.deferred(chain_calls(bind(op, Binder(array_of, Threads(1), Scratch(dtype), dtype.type))))
             ]
-        return [chain_calls(bind(op, Binder(array_of, self._threads, self._scratch, dtype.type)))]
+        binder, epilogue = Binder(array_of, self._threads, self._scratch, dtype.type), op.parts().get("epilogue")
+        # An epilogue's channel sum is a pass of its own here, as all that it reads is stored.
+        parts = op, *(epilogue.parts().values() if epilogue else ())
+        return [chain_calls([call for part in parts for call in bind(part, binder)])]
 
     def replayable(self, calls: Sequence[Call]) -> Call:
         return chain_calls(calls)

@@ -52,7 +52,8 @@ def _time_launches(device: Device, storage: Storage, launches: list[Launch], res
         device.clear(block)
         return block.view(0, storage.shape(tensor), storage.dtype(tensor))
 
-    calls = [device.bind(launch.resolved(zeros)) for launch in launches]
+    # As graphs, because CuPy takes longer to launch a kernel than many of these take to run.
+    calls = [device.capture([device.bind(launch.resolved(zeros))]) for launch in launches]
     seconds = device.seconds_for_each(calls * _ROUNDS)
     best_seconds = [min(seconds[index :: len(calls)]) for index in range(len(calls))]
     result.write_text(str(best_seconds.index(min(best_seconds))))

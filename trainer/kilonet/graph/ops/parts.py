@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from kilonet.graph.activations import Activation
 from kilonet.graph.expressions import Expression, constant
 from kilonet.graph.ops.base import Op
+from kilonet.graph.ops.pointwise import PointwiseSum
 from kilonet.graph.tensor import Tensor
 
 
@@ -45,9 +46,12 @@ class Epilogue(Op):
     Each expression takes v and then the operands, which broadcast, though never along only one of the two sides. The
     first gives what the op stores in place of v, and the others give the `copies`, which have its shape. Each of
     those tensors may be an operand or float32. v is first rounded to an operand if the op is a convolution.
+
+    In backward, `channel_sum` is a parameter's gradient, such as a layer scale's, that reads one of those tensors.
     """
 
     writes = ("copies",)
     expressions: tuple[Expression, ...]
     operands: tuple[Tensor, ...]
     copies: tuple[Tensor, ...] = ()
+    channel_sum: PointwiseSum | None = None

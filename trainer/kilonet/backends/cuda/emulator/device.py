@@ -31,7 +31,7 @@ _POISON = 0xFF
 class EmulatedDevice(Device):
     name = "cuda-emu"
     capability = 80
-    properties = DeviceProperties(108, 164 * 1024, 163 * 1024)  # an A100's
+    properties = DeviceProperties(108, 164 * 1024, 163 * 1024, has_wgmma=True)  # otherwise an A100's
     is_emulated = True
 
     def __init__(self) -> None:

@@ -67,3 +67,23 @@ DEVICE void mma_sync(float (&acc)[M][N][4], const unsigned (&a)[M][4], const uns
     static_assert(M <= emulator::MAX_FRAGMENTS && N <= emulator::MAX_FRAGMENTS);
     emulator::mma_sync(&acc[0][0][0], &a[0][0], &b[0][0], M, N);
 }
+
+DEVICE unsigned shared_address(const void* pointer) {
+    return static_cast<const char*>(pointer) - shared_memory<const char>();
+}
+
+// What these fences order is not modelled.
+DEVICE void fence_shared_for_wgmma() {}
+DEVICE void wgmma_fence() {}
+
+using emulator::wgmma_commit;
+
+template <int M, int N>
+DEVICE void wgmma_wait(float (&)[M][N][4]) {
+    emulator::wgmma_wait();
+}
+
+template <bool TRANSPOSE_A, bool TRANSPOSE_B, int N>
+DEVICE void wgmma(float (&acc)[N][4], unsigned long long a, unsigned long long b) {
+    emulator::wgmma(&acc[0][0], N, a, b, TRANSPOSE_A, TRANSPOSE_B);
+}

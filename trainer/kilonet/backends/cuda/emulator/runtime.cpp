@@ -145,6 +145,58 @@ void mma_sync(float* acc, const unsigned* a, const unsigned* b, int down, int ac
     join_collective(mma_sync_warp, &operands);
 }
 
+// Reads rows `first` on of an operand, counted in M or N, by its descriptor. The swizzle is of the address's own bits.
+static void read_operand(float (*target)[16], int first, int count, uint64_t descriptor, bool is_transposed) {
+    const auto bytes_at = [&](int bit) { return (descriptor >> bit & 0x3fff) * 16; };
+    if (descriptor >> 62 != 1) fail("a wgmma descriptor without the 128-byte swizzle");
+    for (int chunk = 0; chunk < 2 * count; ++chunk) {
+        const int index = is_transposed ? chunk / 16 * 8 : chunk / 2, k = is_transposed ? chunk % 16 : chunk % 2 * 8;
+        const int row = is_transposed ? k : first + index, column = is_transposed ? first + index : k;
+        const uint64_t plain =
+            bytes_at(0) + column / 64 * bytes_at(16) + row / 8 * bytes_at(32) + row % 8 * 128 + column % 64 * 2;
+        const uint16_t* values = reinterpret_cast<const uint16_t*>(shared + (plain ^ (plain >> 7 & 7) << 4));
+        read_shared(values, 16, SEVERAL_THREADS);
+        for (int i = 0; i < 8; ++i) (is_transposed ? target[index + i][k] : target[index][k + i]) = half_of(values[i], 0);
+    }
+}
+
+// Each warp of a warpgroup computes its own 16 rows, in the same order as mma_sync_warp.
+static void wgmma_warp(Thread* lanes) {
+    static float left[16][16], right[128][16];
+    const PendingWgmma& shape = *static_cast<PendingWgmma*>(lanes[0].operands);
+    read_operand(left, current / WARP % 4 * 16, 16, shape.a, shape.transpose_a);
+    read_operand(right, 0, 8 * shape.across, shape.b, shape.transpose_b);
+    for (int lane = 0; lane < WARP; ++lane) {
+        Quad* acc = reinterpret_cast<Quad*>(static_cast<PendingWgmma*>(lanes[lane].operands)->acc);
+        const float *upper = left[lane / 4], *lower = left[lane / 4 + 8];
+        for (int n = 0; n < shape.across; ++n) {
+            const float *even = right[8 * n + 2 * (lane % 4)], *odd = right[8 * n + 2 * (lane % 4) + 1];
+            Quad sum = {};
+            for (int k = 0; k < 16; ++k) {
+                sum += Quad{upper[k], upper[k], lower[k], lower[k]} * Quad{even[k], odd[k], even[k], odd[k]};
+            }
+            acc[n] += sum;
+        }
+    }
+}
+
+// A wgmma reads its operands as late as the hardware allows: at the wait that covers it.
+void wgmma(float* acc, int across, unsigned long long a, unsigned long long b, bool transpose_a, bool transpose_b) {
+    threads[current].wgmmas.push_back({acc, across, a, b, transpose_a, transpose_b, false});
+}
+
+void wgmma_commit() {
+    for (PendingWgmma& pending : threads[current].wgmmas) pending.is_committed = true;
+}
+
+void wgmma_wait() {
+    for (PendingWgmma& pending : threads[current].wgmmas) {
+        if (!pending.is_committed) fail("waits for a wgmma that was never committed");
+        join_collective(wgmma_warp, &pending);
+    }
+    threads[current].wgmmas.clear();
+}
+
 struct Launch {
     const Kernel* kernel;
     void* const* arguments;

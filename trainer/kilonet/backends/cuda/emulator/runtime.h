@@ -21,6 +21,9 @@ void cp_async_commit();
 void cp_async_wait(int pending);
 void ldmatrix(unsigned* fragment, const void* row, bool transpose);
 void mma_sync(float* acc, const unsigned* a, const unsigned* b, int down, int across);
+void wgmma(float* acc, int across, unsigned long long a, unsigned long long b, bool transpose_a, bool transpose_b);
+void wgmma_commit();
+void wgmma_wait();
 
 constexpr int MAX_FRAGMENTS = 8;
 

@@ -33,6 +33,13 @@ struct PendingCopy {
     int group;
 };
 
+struct PendingWgmma {
+    float* acc;
+    int across;
+    uint64_t a, b;
+    bool transpose_a, transpose_b, is_committed;
+};
+
 struct Thread {
     Context context;
     State state;
@@ -41,6 +48,7 @@ struct Thread {
     void* operands;  // of the collective, on this thread's stack
     std::vector<PendingCopy> copies;
     int open_group;
+    std::vector<PendingWgmma> wgmmas;
 };
 
 inline char* const stacks = static_cast<char*>(mmap(nullptr, MAX_THREADS* STACK_BYTES, PROT_READ | PROT_WRITE,
@@ -90,6 +98,7 @@ inline void fiber_main() {
         park(State::DONE);
         kernel->call(kernel_arguments);
         if (!threads[current].copies.empty()) fail("ended with cp.async copies in flight");
+        if (!threads[current].wgmmas.empty()) fail("ended with wgmma in flight");
     }
 }
 
@@ -100,7 +109,7 @@ __attribute__((noinline)) inline void start_fiber(int index) {
     entry.uc_link = nullptr;
     makecontext(&entry, fiber_main, 0);
     current = index;
-    threads[index].copies.clear();
+    threads[index].copies.clear(), threads[index].wgmmas.clear();
     if (!__builtin_setjmp(scheduler_context)) setcontext(&entry);
 }
 

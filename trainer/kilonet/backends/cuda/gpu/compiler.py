@@ -26,8 +26,9 @@ def compile_cubin(module: Module, capability: int) -> tuple[bytes, str]:
     # From 12.9, NVRTC keeps a cache of its own through the driver, and a hit there comes with no report.
     uncached = ["--no-cache"] if nvrtc.getVersion() >= (12, 9) else []
     program = nvrtc.createProgram(module.text(), module.file, (), ())
+    architecture = f"sm_{capability}{'a' if dict(module.defines).get('WGMMA') else ''}"
     try:
-        nvrtc.compileProgram(program, (*_OPTIONS, *uncached, f"-arch=sm_{capability}"))
+        nvrtc.compileProgram(program, (*_OPTIONS, *uncached, f"-arch={architecture}"))
         # Some CuPy releases drop a cubin's last byte, which is zero.
         return nvrtc.getCUBIN(program) + b"\0", nvrtc.getProgramLog(program)
     except nvrtc.NVRTCError as error:

@@ -50,7 +50,10 @@ class CupyDevice(Device):
         self.capability = gpu.capability
         sizes = runtime.getDeviceProperties(gpu.index)
         self.properties = DeviceProperties(
-            sizes["multiProcessorCount"], sizes["sharedMemPerMultiprocessor"], sizes["sharedMemPerBlockOptin"]
+            sizes["multiProcessorCount"],
+            sizes["sharedMemPerMultiprocessor"],
+            sizes["sharedMemPerBlockOptin"],
+            has_wgmma=gpu.capability == 90,
         )
         self._is_integrated = bool(sizes["integrated"])
         self.make_current()

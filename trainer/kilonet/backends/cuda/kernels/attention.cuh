@@ -6,8 +6,6 @@
 // queries sum dq, and those that own keys sum dk and dv. So no two blocks add to one value, and there are no atomics.
 #include "common.cuh"
 
-constexpr float LOG2_E = 1.44269504f, LN_2 = 0.693147181f;
-
 enum Section { QUERIES, KEYS, VALUES };
 
 // One head's rows of a tensor.

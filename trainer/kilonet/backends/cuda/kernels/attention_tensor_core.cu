@@ -277,7 +277,7 @@ DEVICE void backward_block(const bf16* qkv, const bf16* dy, const QueryTerms* te
         if constexpr (OWNS_KEYS) add_weighted_rows(dv, p, for_values);
         add_weighted_rows(sums, ds, for_scores);
     };
-    stream.for_each_chunk<IS_WIDE && OWNS_KEYS ? 16 : 32>(first + threadIdx.x / WARP * 16 < shape.tokens, step);
+    stream.for_each_chunk<OWNS_KEYS ? 16 : 32>(first + threadIdx.x / WARP * 16 < shape.tokens, step);
 
     const Floats<2> scales = {{shape.scale, shape.scale}};
     write_rows(shape.of_qkv(dqkv, OWNS_KEYS ? KEYS : QUERIES), first, sums, scales, score_tile, shape);

@@ -16,6 +16,7 @@ using Operand = OPERAND;
 constexpr int WARP = 32;
 constexpr int VEC_SIZE = 8;
 constexpr int BLOCK = 256;
+constexpr float LOG2_E = 1.44269504f, LN_2 = 0.693147181f;
 
 template <int N>
 struct Floats {

@@ -34,6 +34,10 @@ struct PhaseWriter {
     // Maps an element of the GEMM's output to offsets in dx and the addend. All phases use the largest phase's grid, so
     // the last row or column of a smaller phase maps to NOWHERE.
     DEVICE InputGradient::Fetched fetch(int row, int channel) const {
+        if (DENSE) {
+            const int offset = row < windows.count ? row * shape.channels.stored + channel : NOWHERE;
+            return output.fetch(offset, offset);
+        }
         const auto [line, j] = windows.columns.divmod(row);
         const auto [image, i] = windows.rows.divmod(line);
         const int y = first.y + i * stride.y, x = first.x + j * stride.x;
@@ -48,8 +52,6 @@ struct PhaseWriter {
     }
 
     DEVICE void write(const ResultTile& result) const {
-        // Prefetch as many rows as the registers can hold.
-        constexpr int PREFETCH = TENSOR_CORES && FUSED_INPUTS <= 3 ? RUN_ROWS : 1;
         const int channel = shape.channels.first() + result.column();
         const InputGradient::Constants constants = output.at(channel);
         result.for_each_run([&](int run) {
@@ -65,13 +67,14 @@ struct PhaseWriter {
                 const InputGradient::Fetched& inputs = fetched[i % PREFETCH];
                 if (inputs.offset != NOWHERE) output.write(result.vec(run + i), inputs, constants, sums);
             }
-            if (output.norm.x) result.save_sum(run, 0, sums.g), result.save_sum(run, 1, sums.gx);
-            if (output.shortcut.x) result.save_sum(run, 2, sums.shortcut_gx);
+            if (output.sum_count() > 0) result.save_sum(run, 0, sums.g);
+            if (output.sum_count() > 1) result.save_sum(run, 1, sums.gx);
+            if (output.sum_count() > 2) result.save_sum(run, 2, sums.shortcut_gx);
         });
     }
 };
 
-// Overwrites dx and, if there is a batch norm, `sums`, with one part for each row of tiles. `windows` runs backward
+// Overwrites dx and, if there are any, `sums`, with one part for each row of tiles. `windows` runs backward
 // over dy, and the kernel sets its origin and taps for the block's phase. A phase with no taps still writes its pixels.
 KERNEL(THREADS) conv_backward_input(const Operand* dy, const Operand* weight, InputGradient output, Destination shape,
                                     Partials sums, Windows windows, Phases phases, FastDivmod tiles_across) {
@@ -96,9 +99,9 @@ KERNEL(THREADS) conv_backward_input(const Operand* dy, const Operand* weight, In
     const ResultTile result(work, windows.count, shape.channels.count());
     const PhaseWriter writer{output, shape, windows, {phases.rows.stride, phases.columns.stride}, {top, left}};
     if (result.has_column()) writer.write(result);
-    if (output.norm.x && result.finish_runs()) {
+    if (output.sum_count() && result.finish_runs()) {
         const int channel = shape.channels.first() + work.first_column + result.summed_column();
-        for (int which = 0; which < (output.shortcut.x ? 3 : 2); ++which) {
+        for (int which = 0; which < output.sum_count(); ++which) {
             *sums.at(which, part, channel) = result.total(which);
         }
     }

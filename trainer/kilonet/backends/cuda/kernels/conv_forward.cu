@@ -7,8 +7,6 @@
 // The statistics are of y after rounding, shifted by the tile's first row so that a large mean cannot cancel the
 // variance.
 DEVICE void write_tile(const ResultTile& result, const ConvOutput& output, Channels filters, bool with_moments) {
-    // Prefetch as many rows as the registers can hold.
-    constexpr int PREFETCH = TENSOR_CORES && FUSED_INPUTS <= 3 ? RUN_ROWS : 1;
     const int channel = filters.first() + result.column();
     const auto offset = [&](int row) { return (result.first_row + row) * filters.stored + channel; };
     const Vec biases = output.bias_at(channel), origin = output.activated(result.vec(0), biases);

@@ -3,7 +3,7 @@
 #include "depthwise.cuh"
 #include "input_gradient.cuh"
 
-// Overwrites dx and, if there is a batch norm, `partials`, with one part for each tile. It takes no shortcut's sums.
+// Overwrites dx and, if there are sums, `partials`, with one part for each tile. It takes no shortcut's sums.
 KERNEL(BLOCK) depthwise_backward_input(const Operand* dy, const Operand* weight, InputGradient output,
                                        Partials partials, Tiling tiling) {
     const DepthwiseTile tile{tiling};
@@ -17,10 +17,10 @@ KERNEL(BLOCK) depthwise_backward_input(const Operand* dy, const Operand* weight,
         tile.for_each_vec<IS_BF16 && FUSED_INPUTS <= 3 ? 2 : 1>(
             fetch, [&](const Vec& g, const auto& fetched, int) { output.write(g, fetched, constants, sums); });
     }
-    if (HAS_FUSED_POINTWISE || !output.norm.x) return;
+    if (!output.sum_count()) return;
     const Pair totals = tile.totals(sums.g, sums.gx);
     if (tile.has_totals()) {
         *partials.at(0, tiling.part(), tile.summed_channel()) = totals[0];
-        *partials.at(1, tiling.part(), tile.summed_channel()) = totals[1];
+        if (output.sum_count() > 1) *partials.at(1, tiling.part(), tile.summed_channel()) = totals[1];
     }
 }

@@ -3,12 +3,14 @@
 //
 // codegen.py generates FUSED_EXPRESSIONS, which sets each y[k] from x. x[0] is the kernel's own value, and x[1 + k] is
 // input k. Bit k of a mask says that input k is float32 (FLOAT), has the whole shape (WHOLE) or has one channel (SCALAR).
+// If FUSED_SUMS is 1, a last expression follows the outputs', which the kernel sums over the pixels.
 #include "expression.cuh"
 
 #ifndef FUSED_EXPRESSIONS
 #define FUSED_EXPRESSIONS
 #define FUSED_INPUTS 0
 #define FUSED_OUTPUTS 0
+#define FUSED_SUMS 0
 #define FLOAT_FUSED_INPUTS 0
 #define WHOLE_FUSED_INPUTS 0
 #define SCALAR_FUSED_INPUTS 0
@@ -64,8 +66,9 @@ struct FusedPointwise {
 
     static DEVICE void evaluate(const Floats<FUSED_INPUTS + 1>& x, Floats<FUSED_OUTPUTS + 1>& y) { FUSED_EXPRESSIONS }
 
-    // Stores the outputs at `offset`, with zeros in the padded channels. Returns the first as it was stored.
-    DEVICE Vec apply(const Vec& own, const Fetched& fetched, int offset) const {
+    // Stores the outputs at `offset`, with zeros in the padded channels, and adds to `sum`. Returns the first output as
+    // it was stored.
+    DEVICE Vec apply(const Vec& own, const Fetched& fetched, int offset, Vec* sum = nullptr) const {
         const auto [pixel, channel] = stored_channels.divmod(offset);
         Vec given[FUSED_INPUTS + 1] = {own}, results[FUSED_OUTPUTS + 1] = {};
 #pragma unroll
@@ -77,7 +80,7 @@ struct FusedPointwise {
             for (int k = 0; k <= FUSED_INPUTS; ++k) x[k] = given[k][i];
             evaluate(x, y);
 #pragma unroll
-            for (int k = 0; k < FUSED_OUTPUTS; ++k) results[k][i] = channel + i < channels ? y[k] : 0.0f;
+            for (int k = 0; k < FUSED_OUTPUTS + FUSED_SUMS; ++k) results[k][i] = channel + i < channels ? y[k] : 0.0f;
         }
 #pragma unroll
         for (int k = 0; k < FUSED_OUTPUTS; ++k) {
@@ -87,6 +90,7 @@ struct FusedPointwise {
                 store(outputs[k].operands + offset, results[k]);
             }
         }
+        if (FUSED_SUMS && sum) *sum += results[FUSED_OUTPUTS];
         return FLOAT_FUSED_OUTPUTS & 1 ? results[0] : round_to_operand(results[0]);
     }
 };

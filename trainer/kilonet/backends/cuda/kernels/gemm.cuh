@@ -15,6 +15,7 @@
 // memory for the epilogue (result_tile.cuh).
 //
 // sources.py pastes a header at its first #include, ignoring #if, so the headers that both main loops need come first.
+#include "fused_pointwise.cuh"
 #include "matrices.cuh"
 #include "result_tile.cuh"
 #if TENSOR_CORES
@@ -22,6 +23,9 @@
 #else
 #include "gemm_simt.cuh"
 #endif
+
+// An epilogue prefetches its inputs for as many rows as the registers can hold.
+constexpr int PREFETCH = !TENSOR_CORES || FUSED_INPUTS > 3 ? 1 : THREADS * RESIDENT_BLOCKS > 384 ? 2 : RUN_ROWS;
 
 // The channels of an activation, and this block's group of them.
 struct Channels {

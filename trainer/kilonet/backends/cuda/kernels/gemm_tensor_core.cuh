@@ -2,20 +2,24 @@
 //
 // This is a multistage pipeline. The block copies tiles of both operands, TILE_K long in K, into a ring of STAGES
 // shared-memory buffers with cp.async, STAGES - 1 tiles ahead of the arithmetic. Each warp owns a WARP_ROWS x
-// WARP_COLUMNS part of the output tile, and feeds mma.sync through ldmatrix. A prologue is applied in shared memory, by
-// each thread to the 16-byte chunks that it copied.
+// WARP_COLUMNS part of the output tile, and feeds mma.sync through ldmatrix. With WGMMA, which needs sm_90a, a warpgroup
+// of four warps owns that part, and the tensor cores read shared memory themselves. A prologue is applied in shared
+// memory, by each thread to the 16-byte chunks that it copied.
 //
 // Every contiguous run of a matrix's columns must be 16-byte aligned and a multiple of 8 long.
 #include "matrices.cuh"
 #include "result_tile.cuh"
 
 constexpr int WARPS_ACROSS = TILE_COLUMNS / WARP_COLUMNS;
-constexpr int FRAGMENTS_DOWN = WARP_ROWS / 16;
+constexpr int TEAM_WARPS = WGMMA ? 4 : 1;
+// A warp's fragments lie this many rows apart.
+constexpr int FRAGMENT_STEP = 16 * TEAM_WARPS;
+constexpr int FRAGMENTS_DOWN = WARP_ROWS / FRAGMENT_STEP;
 constexpr int FRAGMENTS_ACROSS = WARP_COLUMNS / 8;
 constexpr int STAGE_ELEMENTS = (TILE_ROWS + TILE_COLUMNS) * TILE_K;
 
-static_assert(THREADS == TILE_ROWS / WARP_ROWS * WARPS_ACROSS * WARP, "the warps must cover the tile");
-static_assert(WARP_ROWS % 16 == 0 && WARP_COLUMNS % 16 == 0 && TILE_K % 16 == 0, "ldmatrix loads 16x16");
+static_assert(THREADS == TILE_ROWS / WARP_ROWS * WARPS_ACROSS * TEAM_WARPS * WARP, "the warps must cover the tile");
+static_assert(WARP_ROWS % FRAGMENT_STEP == 0 && WARP_COLUMNS % 16 == 0 && TILE_K % 16 == 0, "ldmatrix loads 16x16");
 static_assert(STAGES >= 2 && STAGES * STAGE_ELEMENTS * sizeof(bf16) <= SHARED_BYTES, "the stages must fit");
 static_assert(TILE_ROWS * RESULT_STRIDE * sizeof(float) <= SHARED_BYTES, "the result must fit in the stages' memory");
 
@@ -23,6 +27,7 @@ static_assert(TILE_ROWS * RESULT_STRIDE * sizeof(float) <= SHARED_BYTES, "the re
 // by TILE_K, and has the same orientation as the matrix.
 template <typename Matrix, KAxis K_AXIS, int EXTENT>
 struct TileLoader {
+    static constexpr bool IS_TRANSPOSED = K_AXIS == KAxis::ROWS;
     static constexpr int ROWS = K_AXIS == KAxis::ROWS ? TILE_K : EXTENT;
     static constexpr int COLUMNS = K_AXIS == KAxis::ROWS ? EXTENT : TILE_K;
     static constexpr int CHUNKS = COLUMNS / VEC_SIZE;
@@ -50,8 +55,18 @@ struct TileLoader {
         }
     }
 
-    // ldmatrix reads one 16-byte chunk of 8 consecutive rows. The XOR spreads those over all the banks.
-    static DEVICE int swizzled_offset(int row, int chunk) { return row * COLUMNS + (chunk ^ (row % 8)) * VEC_SIZE; }
+    // A tile is stored as panels of 64 columns. ldmatrix reads one 16-byte chunk of 8 consecutive rows, and the XOR
+    // spreads those over all the banks. It is also wgmma's 128-byte swizzle.
+    static DEVICE int swizzled_offset(int row, int chunk) {
+        return (chunk / 8 * ROWS + row) * 64 + ((chunk % 8) ^ (row % 8)) * VEC_SIZE;
+    }
+
+    // wgmma's descriptor of the part of a tile that starts at `index` in M or N, and `k`. Its fields count 16 bytes.
+    static DEVICE unsigned long long descriptor(const bf16* smem, int index, int k) {
+        constexpr unsigned long long NEXT_PANEL = ROWS * 8, NEXT_8_ROWS = 64, SWIZZLE_128 = 1;
+        const bf16* corner = smem + (IS_TRANSPOSED ? index * ROWS + k * 64 : index * 64 + k);
+        return (shared_address(corner) >> 4 & 0x3fff) | NEXT_PANEL << 16 | NEXT_8_ROWS << 32 | SWIZZLE_128 << 62;
+    }
 
     // Starts the cp.async copies of the tile at `k`. `ahead` tiles are already in flight.
     DEVICE void start_copy(bf16* smem, int k, int ahead) {
@@ -97,17 +112,35 @@ struct TileLoader {
     static DEVICE void load_blocks(unsigned (&fragment)[4], const bf16* smem, int index, int k) {
         const int row = (K_AXIS == KAxis::ROWS ? k : index) + threadIdx.x % 8;
         const int chunk = (K_AXIS == KAxis::ROWS ? index : k) / VEC_SIZE;
-        ldmatrix<K_AXIS == KAxis::ROWS>(fragment, smem + swizzled_offset(row, chunk));
+        ldmatrix<IS_TRANSPOSED>(fragment, smem + swizzled_offset(row, chunk));
     }
 };
 
 // One warp's accumulators.
 struct WarpTile {
-    const int first_row = threadIdx.x / WARP / WARPS_ACROSS * WARP_ROWS;
-    const int first_column = threadIdx.x / WARP % WARPS_ACROSS * WARP_COLUMNS;
+    const int team = threadIdx.x / WARP / TEAM_WARPS, team_row = team / WARPS_ACROSS * WARP_ROWS;
+    const int first_row = team_row + threadIdx.x / WARP % TEAM_WARPS * 16;
+    const int first_column = team % WARPS_ACROSS * WARP_COLUMNS;
     float acc[FRAGMENTS_DOWN][FRAGMENTS_ACROSS][4] = {};
     float row_sums[FRAGMENTS_DOWN][1][4] = {};
 
+    // wgmma runs by itself until wgmma_wait.
+    template <typename LoaderA, typename LoaderB>
+    DEVICE void start_wgmma(const bf16* a_smem, const bf16* b_smem) {
+        wgmma_fence();
+#pragma unroll
+        for (int k = 0; k < TILE_K; k += 16) {
+#pragma unroll
+            for (int m = 0; m < FRAGMENTS_DOWN; ++m) {
+                wgmma<LoaderA::IS_TRANSPOSED, LoaderB::IS_TRANSPOSED>(
+                    acc[m], LoaderA::descriptor(a_smem, team_row + FRAGMENT_STEP * m, k),
+                    LoaderB::descriptor(b_smem, first_column, k));
+            }
+        }
+        wgmma_commit();
+    }
+
+    // With WGMMA, this only sums the rows.
     template <typename LoaderA, typename LoaderB>
     DEVICE void accumulate(const bf16* a_smem, const bf16* b_smem, bool sums_rows) {
         const unsigned pair_of_ones = 0x3f803f80u, ones[1][2] = {{pair_of_ones, pair_of_ones}};
@@ -115,18 +148,21 @@ struct WarpTile {
         const int fast = threadIdx.x / 8 % 2 * 8, slow = threadIdx.x / 16 % 2 * 8;
 #pragma unroll
         for (int k = 0; k < TILE_K; k += 16) {
-            unsigned a[FRAGMENTS_DOWN][4], b[FRAGMENTS_ACROSS][2];
+            unsigned a[FRAGMENTS_DOWN][4];
 #pragma unroll
             for (int m = 0; m < FRAGMENTS_DOWN; ++m) {
-                LoaderA::load_blocks(a[m], a_smem, first_row + 16 * m + fast, k + slow);
+                LoaderA::load_blocks(a[m], a_smem, first_row + FRAGMENT_STEP * m + fast, k + slow);
             }
+            if constexpr (!WGMMA) {
+                unsigned b[FRAGMENTS_ACROSS][2];
 #pragma unroll
-            for (int n = 0; n < FRAGMENTS_ACROSS; n += 2) {
-                unsigned two[4];
-                LoaderB::load_blocks(two, b_smem, first_column + 8 * n + slow, k + fast);
-                b[n][0] = two[0], b[n][1] = two[1], b[n + 1][0] = two[2], b[n + 1][1] = two[3];
+                for (int n = 0; n < FRAGMENTS_ACROSS; n += 2) {
+                    unsigned two[4];
+                    LoaderB::load_blocks(two, b_smem, first_column + 8 * n + slow, k + fast);
+                    b[n][0] = two[0], b[n][1] = two[1], b[n + 1][0] = two[2], b[n + 1][1] = two[3];
+                }
+                mma_sync(acc, a, b);
             }
-            mma_sync(acc, a, b);
             if (sums_rows) mma_sync(row_sums, a, ones);
         }
     }
@@ -137,7 +173,7 @@ struct WarpTile {
         if (lane_index() % 4) return;
 #pragma unroll
         for (int m = 0; m < FRAGMENTS_DOWN; ++m) {
-            const int row = first_row + 16 * m + lane_index() / 4;
+            const int row = first_row + FRAGMENT_STEP * m + lane_index() / 4;
             target.put(row, row_sums[m][0][0]), target.put(row + 8, row_sums[m][0][2]);
         }
     }
@@ -149,7 +185,7 @@ struct WarpTile {
         for (int m = 0; m < FRAGMENTS_DOWN; ++m) {
 #pragma unroll
             for (int n = 0; n < FRAGMENTS_ACROSS; ++n) {
-                float* upper = corner + 16 * m * RESULT_STRIDE + 4 * n;
+                float* upper = corner + FRAGMENT_STEP * m * RESULT_STRIDE + 4 * n;
                 *reinterpret_cast<float2*>(upper) = float2{acc[m][n][0], acc[m][n][1]};
                 *reinterpret_cast<float2*>(upper + 8 * RESULT_STRIDE) = float2{acc[m][n][2], acc[m][n][3]};
             }
@@ -186,9 +222,12 @@ DEVICE void gemm_mainloop(const A& a, const B& b, const BlockWork& work, const R
         cp_async_wait<STAGES - 2>();
         a_loader.normalize(a_stage(stage), a_prologue);
         b_loader.normalize(b_stage(stage), b_prologue);
+        if constexpr (WGMMA) fence_shared_for_wgmma();
         __syncthreads();  // all of this stage has arrived, and nobody still reads the one before it
+        if constexpr (WGMMA) tile.start_wgmma<LoaderA, LoaderB>(a_stage(stage), b_stage(stage));
         fetch(free_stage, k + (STAGES - 1) * TILE_K, STAGES - 2);
-        tile.accumulate<LoaderA, LoaderB>(a_stage(stage), b_stage(stage), sums_rows);
+        if (!WGMMA || sums_rows) tile.accumulate<LoaderA, LoaderB>(a_stage(stage), b_stage(stage), sums_rows);
+        if constexpr (WGMMA) wgmma_wait(tile.acc);
         free_stage = stage;
         stage = stage == STAGES - 1 ? 0 : stage + 1;
     }

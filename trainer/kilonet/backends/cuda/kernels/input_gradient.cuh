@@ -14,7 +14,8 @@ struct NormInput {
     DEVICE RawVec fetch(int offset) const { return x ? load_raw(x + offset) : RawVec{}; }
 };
 
-// With g the rounded dx times the image's scale: the sums of g, and of g (x - mean) for each batch norm.
+// With g the rounded dx times the image's scale: the sums of g, and of g (x - mean) for each batch norm. An epilogue's
+// channel sum takes the place of g's.
 struct NormSums {
     Vec g, gx, shortcut_gx;
 };
@@ -26,6 +27,9 @@ struct InputGradient {
     ImageScale image_scale;  // of the sums, and not of dx
     NormInput norm, shortcut;
     FusedPointwise epilogue;
+
+    // How many of the NormSums it takes.
+    DEVICE int sum_count() const { return HAS_FUSED_POINTWISE ? FUSED_SUMS : shortcut.x ? 3 : norm.x ? 2 : 0; }
 
     // What stays the same for a thread's Vec of channels.
     struct Constants {
@@ -61,7 +65,7 @@ struct InputGradient {
     DEVICE void write(Vec g, const Fetched& inputs, const Constants& constants, NormSums& sums) const {
         g += inputs.addend.unpack();
         if constexpr (HAS_FUSED_POINTWISE) {
-            epilogue.apply(round_to_operand(g), inputs.epilogue, inputs.offset);
+            epilogue.apply(round_to_operand(g), inputs.epilogue, inputs.offset, &sums.g);
         } else {
             const Vec x = inputs.x.unpack();
             g = round_to_operand(activation_gradient.apply(g, inputs.saved, constants.affine, x));
@@ -72,7 +76,9 @@ struct InputGradient {
             FOR_EACH_IN_VEC(c) sums.gx[c] = fmaf(g[c], x[c] - constants.mean[c], sums.gx[c]);
             if (!shortcut.x) return;
             const Vec other = inputs.shortcut_x.unpack();
-            FOR_EACH_IN_VEC(c) sums.shortcut_gx[c] = fmaf(g[c], other[c] - constants.shortcut_mean[c], sums.shortcut_gx[c]);
+            FOR_EACH_IN_VEC(c) {
+                sums.shortcut_gx[c] = fmaf(g[c], other[c] - constants.shortcut_mean[c], sums.shortcut_gx[c]);
+            }
         }
     }
 };

@@ -57,8 +57,11 @@ struct PixelTiling {
     }
 
     // Replaces the share by the first output of the fused pointwise ops, which store all their outputs.
-    DEVICE void apply(Share& share, const FusedPointwise& fused, const FetchedShare& fetched, int offset) const {
-        FOR_EACH_VEC(v) if (is_stored(v)) share[v] = fused.apply(share[v], fetched[v], offset + channel(v));
+    DEVICE void apply(Share& share, const FusedPointwise& fused, const FetchedShare& fetched, int offset,
+                      Vec* sums = nullptr) const {
+        FOR_EACH_VEC(v) {
+            if (is_stored(v)) share[v] = fused.apply(share[v], fetched[v], offset + channel(v), sums ? sums + v : sums);
+        }
     }
 
     template <typename T>
@@ -140,10 +143,10 @@ KERNEL(THREADS) layer_norm_forward(const X_TYPE* x, FusedPointwise residual, con
 
 // dx = inverse_std * (g - mean(g) - xhat * mean(g * xhat)), with g = dy * scale. It is also stage one of dscale, which
 // is sum 0 of `partials`, and of dbias, which is sum 1. Either `dx` or `partials.values` may be null. An
-// `epilogue` takes the place of dx.
+// `epilogue` takes the place of dx, and its channel sum is sum 2.
 KERNEL(THREADS) layer_norm_backward(const X_TYPE* x, const Operand* dy, const float* scale, X_TYPE* dx,
                                     FusedPointwise epilogue, float epsilon, Partials partials, PixelTiling tiling) {
-    Share dscale = {}, dbias = {};
+    Share dscale = {}, dbias = {}, epilogue_sum = {};
     const int start = blockIdx.x * tiling.part_pixels, end = min(start + tiling.part_pixels, tiling.pixels);
 #pragma unroll 1
     for (int first = start; first < end; first += tiling.teams()) {
@@ -163,10 +166,11 @@ KERNEL(THREADS) layer_norm_backward(const X_TYPE* x, const Operand* dy, const fl
         }
         const float mean_g = tiling.mean(sum_g), mean_g_xhat = tiling.mean(sum_g_xhat);
         FOR_EACH_VEC(v) FOR_EACH_IN_VEC(i) g[v][i] = inverse_std * (g[v][i] - mean_g - xhat[v][i] * mean_g_xhat);
-        if (HAS_FUSED_POINTWISE && exists) tiling.apply(g, epilogue, fetched, offset);
+        if (HAS_FUSED_POINTWISE && exists) tiling.apply(g, epilogue, fetched, offset, epilogue_sum);
         if (!HAS_FUSED_POINTWISE && dx && exists) tiling.write(dx + offset, g);
     }
     if (partials.values) tiling.put_total(partials, 0, dscale), tiling.put_total(partials, 1, dbias);
+    if (FUSED_SUMS) tiling.put_total(partials, 2, epilogue_sum);
 }
 
 // Stage two of dscale and dbias, for group norm too. Either may be null.

@@ -52,6 +52,12 @@ struct Windows {
     int size;                          // taps * channels
 };
 
+// DENSE says that the convolution is a plain matrix product: 1 x 1, with one group, no stride and no padding. It saves
+// the address arithmetic, which costs most in an input gradient.
+#ifndef DENSE
+#define DENSE 0
+#endif
+
 // The im2col matrix: one row for each window, and one column for each tap and channel. With a prologue, elements inside
 // the image go through `norm` on their way into the GEMM, and the padding stays zero.
 template <bool HAS_PROLOGUE>
@@ -71,7 +77,12 @@ struct Im2colMatrix : MatrixView {
     // The channel of a column. In a bundle of groups that is cut short, it may lie past the stored ones.
     DEVICE int channel(int entry) const { return first_channel + windows.channels.divmod(entry).remainder; }
 
+    DEVICE bool contains(Coordinate row, Coordinate column) const {
+        return DENSE ? row.y < windows.count && column.x < windows.size : MatrixView::contains(row, column);
+    }
+
     DEVICE Coordinate row(int window) const {
+        if (DENSE) return {static_cast<unsigned>(window) * windows.stored_channels, window, 0};
         const auto [line, j] = windows.columns.divmod(window);
         const auto [image, i] = windows.rows.divmod(line);
         const int y = windows.origin.y + i * windows.stride.y, x = windows.origin.x + j * windows.stride.x;
@@ -80,6 +91,7 @@ struct Im2colMatrix : MatrixView {
     }
 
     DEVICE Coordinate column(int entry) const {
+        if (DENSE) return {static_cast<unsigned>(entry), 0, entry};
         const auto [tap, channel] = windows.channels.divmod(entry);
         const auto [r, s] = windows.taps_across.divmod(tap);
         const int y = r * windows.tap_step.y, x = s * windows.tap_step.x;
@@ -100,6 +112,7 @@ struct PhaseWeights : MatrixView {
     PhaseTaps taps;
 
     DEVICE Coordinate row(int entry) const {
+        if (DENSE) return {static_cast<unsigned>(entry) * taps.filter_step, entry, 0};
         const auto [tap, filter] = filters.divmod(entry);
         const auto [r, s] = taps_across.divmod(tap);
         const unsigned within_filter = taps.first + static_cast<unsigned>(r) * taps.row_step + s * taps.column_step;

@@ -13,7 +13,7 @@
 // All shared memory is dynamic: the launch gives its size.
 template <typename T>
 DEVICE T* shared_memory() {
-    extern __shared__ __align__(128) unsigned char shared_bytes[];
+    extern __shared__ __align__(1024) unsigned char shared_bytes[];
     return reinterpret_cast<T*>(shared_bytes);
 }
 
@@ -83,5 +83,52 @@ DEVICE void mma_sync(float (&acc)[M][N][4], const unsigned (&a)[M][4], const uns
                 : "+f"(acc[m][n][0]), "+f"(acc[m][n][1]), "+f"(acc[m][n][2]), "+f"(acc[m][n][3])
                 : "r"(a[m][0]), "r"(a[m][1]), "r"(a[m][2]), "r"(a[m][3]), "r"(b[n][0]), "r"(b[n][1]));
         }
+    }
+}
+
+// The rest is Hopper's, and needs sm_90a.
+
+// Lets wgmma see what this thread has written to shared memory, once a barrier follows.
+DEVICE void fence_shared_for_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits for all committed wgmmas. The compiler must not move a use of their accumulators above it.
+template <int M, int N>
+DEVICE void wgmma_wait(float (&acc)[M][N][4]) {
+    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+#pragma unroll
+    for (int i = 0; i < 4 * M * N; ++i) asm volatile("" : "+f"(acc[i / 4 / N][i / 4 % N][i % 4]));
+}
+
+#define FRAGMENT(n) "+f"(acc[n][0]), "+f"(acc[n][1]), "+f"(acc[n][2]), "+f"(acc[n][3])
+#define FOUR_FRAGMENTS(n) FRAGMENT(n), FRAGMENT(n + 1), FRAGMENT(n + 2), FRAGMENT(n + 3)
+
+// Starts acc += a b over a warpgroup, where the descriptors a and b give 64 x 16 and 16 x 8N values in shared memory.
+// Warp w gets rows 16 w on, in mma_sync's layout. A TRANSPOSE says that K runs down that operand's rows.
+template <bool TRANSPOSE_A, bool TRANSPOSE_B, int N>
+DEVICE void wgmma(float (&acc)[N][4], unsigned long long a, unsigned long long b) {
+    static_assert(N == 8 || N == 16);
+    if constexpr (N == 8) {
+        asm volatile(
+            "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
+            "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+            "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
+            "%32, %33, 1, 1, 1, %34, %35;"
+            : FOUR_FRAGMENTS(0), FOUR_FRAGMENTS(4)
+            : "l"(a), "l"(b), "n"(int{TRANSPOSE_A}), "n"(int{TRANSPOSE_B})
+            : "memory");
+    } else {
+        asm volatile(
+            "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 "
+            "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+            "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+            "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+            "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
+            "%64, %65, 1, 1, 1, %66, %67;"
+            : FOUR_FRAGMENTS(0), FOUR_FRAGMENTS(4), FOUR_FRAGMENTS(8), FOUR_FRAGMENTS(12)
+            : "l"(a), "l"(b), "n"(int{TRANSPOSE_A}), "n"(int{TRANSPOSE_B})
+            : "memory");
     }
 }

@@ -53,6 +53,12 @@ KERNEL(BLOCK) batch_norm_backward_finish(Partials partials, int which, const flo
     if (dscale) accumulate(dscale + channel, sum_g_xhat);
 }
 
+// target += the totals of sum number `which`.
+KERNEL(BLOCK) add_channel_totals(Partials partials, int which, GradValue* target, GradAccumulator accumulate) {
+    const float total = partials.total_of(0, which);
+    if (partials.has_total()) accumulate(target + partials.channel(), total);
+}
+
 // Finishes a depthwise convolution's weight gradient. Sum number blockIdx.y is that of a tap, or after the `taps` that
 // of the bias. `dweight` is [channel][tap], without padding channels.
 KERNEL(BLOCK) add_tap_totals(Partials partials, GradValue* dweight, GradValue* dbias, int channels, int taps,

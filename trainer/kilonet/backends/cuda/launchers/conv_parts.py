@@ -5,7 +5,7 @@ from typing import NamedTuple
 from kilonet.backends.cuda.codegen import activation_defines, slope_defines
 from kilonet.backends.cuda.launch import Argument, Launch
 from kilonet.backends.cuda.launchers.base import Launcher
-from kilonet.backends.cuda.launchers.fused_pointwise import FusedPointwise
+from kilonet.backends.cuda.launchers.fused_pointwise import FusedPointwise, finish_channel_sum
 from kilonet.backends.cuda.launchers.reductions import Partials, finish_backward_sums
 from kilonet.graph import ops
 
@@ -40,9 +40,12 @@ def weight_gradient_defines(op: ops.ConvBackwardWeights) -> dict[str, int | str]
 
 def backward_sum_count(op: ops.ConvBackwardInput) -> int:
     """The batch norms share one sum of g, and each has its own sum of g (x - mean)."""
+    if op.epilogue:
+        return int(op.epilogue.channel_sum is not None)
     return 3 if op.shortcut_sums else 2 if op.sums else 0
 
 
 def finish_all_backward_sums(launcher: Launcher, op: ops.ConvBackwardInput, partials: Partials) -> list[Launch]:
     numbered = enumerate((op.sums, op.shortcut_sums), start=1)
-    return [finish_backward_sums(launcher, sums, partials, which) for which, sums in numbered if sums]
+    of_norms = [finish_backward_sums(launcher, sums, partials, which) for which, sums in numbered if sums]
+    return of_norms + finish_channel_sum(launcher, op.epilogue, partials, 0)

@@ -109,9 +109,10 @@ def _backward_input(op: ops.ConvBackwardInput, launcher: Launcher) -> list[Launc
     destination = g.height, g.width, *addend, (g.group_channels, g.channels)
     partials = _partials(launcher, gemm, conv_parts.backward_sum_count(op), g.channels)
     arguments = op.dy, weight, output, destination, partials, _phase_windows(gemm), _phases(gemm)
+    is_plain = op.shape == ops.ConvShape() and g.patch_size == g.channels and op.addend_stride == 1
     return [
         *bundling,
-        _launch(launcher, "conv_backward_input", op, gemm, defines, *arguments),
+        _launch(launcher, "conv_backward_input", op, gemm, defines | {"DENSE": int(is_plain)}, *arguments),
         *conv_parts.finish_all_backward_sums(launcher, op, partials),
     ]
 

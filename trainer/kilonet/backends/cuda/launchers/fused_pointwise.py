@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kilonet.backends.cuda.codegen import fused_source
-from kilonet.backends.cuda.launch import Argument
-from kilonet.backends.cuda.launchers.base import FastDivmod, Launcher
+from kilonet.backends.cuda.launch import Argument, Launch
+from kilonet.backends.cuda.launchers.base import FastDivmod, Launcher, grad_accumulator
+from kilonet.backends.cuda.launchers.reductions import REDUCTIONS, Partials, stage_two
 from kilonet.graph import ops
 from kilonet.graph.expressions import variable
 from kilonet.graph.tensor import DType, Tensor
@@ -23,6 +24,13 @@ class FusedPointwise(NamedTuple):
         if not (epilogue and result):
             return FusedPointwise({}, (_UNUSED_TENSOR, _UNUSED_TENSOR, FastDivmod.of(1), FastDivmod.of(1), 0))
         inputs, outputs = epilogue.operands, (result, *epilogue.copies)
+        expressions = epilogue.expressions
+        if summed := epilogue.channel_sum:
+            values = dict(zip(outputs, expressions, strict=True))
+            inputs += tuple(x for x in summed.operands if x not in (*inputs, *outputs))
+            expressions += (
+                summed.expression(*(values.get(x) or variable(1 + inputs.index(x)) for x in summed.operands)),
+            )
 
         def is_float(tensor: Tensor) -> bool:
             # In float32 all count as Operands, so that more modules are shared.
@@ -35,9 +43,10 @@ class FusedPointwise(NamedTuple):
             return *((None, tensor) if is_float(tensor) else (tensor, None)), *strides
 
         defines: dict[str, int | str] = {
-            "FUSED_EXPRESSIONS": fused_source(epilogue.expressions),
+            "FUSED_EXPRESSIONS": fused_source(expressions),
             "FUSED_INPUTS": len(inputs),
             "FUSED_OUTPUTS": len(outputs),
+            "FUSED_SUMS": len(expressions) - len(outputs),
             "FLOAT_FUSED_INPUTS": _mask(inputs, is_float),
             "WHOLE_FUSED_INPUTS": _mask(inputs, lambda tensor: tensor.nhwc == result.nhwc),
             "SCALAR_FUSED_INPUTS": _mask(inputs, lambda tensor: tensor.channels < result.channels),
@@ -54,6 +63,16 @@ class FusedPointwise(NamedTuple):
             return FusedPointwise.of(launcher, None, None)
         expression = op.expression(*(variable(1 + index) for index in range(len(op.operands))))
         return FusedPointwise.of(launcher, ops.Epilogue((expression,), op.operands), op.y)
+
+
+def finish_channel_sum(
+    launcher: Launcher, epilogue: ops.Epilogue | None, partials: Partials, which: int
+) -> list[Launch]:
+    """Returns the stage two of an epilogue's channel sum, if it has one, which is sum `which` of the partials."""
+    if not (summed := epilogue and epilogue.channel_sum):
+        return []
+    arguments = which, summed.y, grad_accumulator(summed)
+    return [stage_two(launcher, REDUCTIONS, "add_channel_totals", partials, *arguments, sums=1)]
 
 
 def _mask(tensors: Sequence[Tensor], holds: Callable[[Tensor], bool]) -> int:

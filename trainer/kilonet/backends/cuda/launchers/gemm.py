@@ -60,7 +60,7 @@ def bitwise_identical_tiles(op: Op, storage: Storage, properties: tiles.DevicePr
     """Returns the tiles on which the op gives bitwise identical results and which the GPU can run, its default first.
 
     The list is empty for an op that does not use tensor cores. Every tile sums along K in the same order, but the
-    per-channel sums of a fused batch norm depend on the tile's height, so such an op keeps that height.
+    per-channel sums of a fused part depend on the tile's height, so such an op keeps that height.
     """
     if not isinstance(op, Convolution):
         return []
@@ -68,9 +68,8 @@ def bitwise_identical_tiles(op: Op, storage: Storage, properties: tiles.DevicePr
     g, rows, columns = gemm.geometry, gemm.rows, gemm.columns
     if isinstance(gemm.tile, tiles.SimtTile) or depthwise.fits(geometry_of(op, storage)):
         return []
-    has_channel_sums = any(
-        isinstance(part, ops.BatchMoments | ops.BatchNormBackwardSums) for part in op.parts().values()
-    )
+    parts = [inner for part in op.parts().values() for inner in (part, *part.parts().values())]
+    has_channel_sums = any(isinstance(part, ops.AccumulatingOp) for part in parts)
     allowed = [tile for tile in tiles.usable_tiles(properties) if tile.rows == gemm.tile.rows or not has_channel_sums]
     splits = ceil_div(g.pixels, gemm.split_pixels) if isinstance(op, ops.ConvBackwardWeights) else 1
     defaults = [tile for tile in tiles.default_tiles(properties) if tile in allowed]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from kilonet.backends.cuda.launch import Argument, Launch
 from kilonet.backends.cuda.launchers.base import BLOCK, VEC_SIZE, WARP, Launcher, grad_accumulator, launches
-from kilonet.backends.cuda.launchers.fused_pointwise import FusedPointwise
+from kilonet.backends.cuda.launchers.fused_pointwise import FusedPointwise, finish_channel_sum
 from kilonet.backends.cuda.launchers.reductions import SLOT_BYTES, STAGE_ONE_BLOCKS, Partials, stage_two
 from kilonet.backends.cuda.sources import Module
 from kilonet.graph.ops.group_norm import GroupNormBackward
@@ -80,11 +80,16 @@ def _forward(op: LayerNorm, launcher: Launcher) -> list[Launch]:
 @launches.register
 def _backward(op: LayerNormBackward, launcher: Launcher) -> list[Launch]:
     tiling = PixelTiling.of(launcher, op.x, STAGE_ONE_BLOCKS)
-    partials = Partials.of(2 if op.dscale or op.dbias else 0, tiling.blocks, tiling.stored_channels, tiling.part_pixels)
+    sums = 3 if op.epilogue and op.epilogue.channel_sum else 2 if op.dscale or op.dbias else 0
+    partials = Partials.of(sums, tiling.blocks, tiling.stored_channels, tiling.part_pixels)
     epilogue = FusedPointwise.of(launcher, op.epilogue, op.dx)
     arguments = op.x, op.dy, op.scale, None if op.epilogue else op.dx, epilogue.struct, float(op.epsilon), partials
     first = tiling.launch(launcher, "layer_norm_backward", op.x, epilogue, *arguments, shared_bytes=SLOT_BYTES)
-    return [first, *add_parameter_gradients(launcher, op, partials)]
+    return [
+        first,
+        *add_parameter_gradients(launcher, op, partials),
+        *finish_channel_sum(launcher, op.epilogue, partials, 2),
+    ]
 
 
 def add_parameter_gradients(

@@ -26,10 +26,11 @@ class TensorCoreTile:
     k: int = 64
     stages: int = 3
     resident_blocks: int = 3  # as many as an H100's shared memory holds, up to three
+    wgmma: bool = False  # whether warpgroups of four warps take the place of warps, which needs Hopper
 
     @property
     def threads(self) -> int:
-        return 32 * (self.rows // self.warp_rows) * (self.columns // self.warp_columns)
+        return (128 if self.wgmma else 32) * (self.rows // self.warp_rows) * (self.columns // self.warp_columns)
 
     @property
     def shared_bytes(self) -> int:
@@ -40,6 +41,7 @@ class TensorCoreTile:
     def defines(self) -> dict[str, int]:
         return {
             "TENSOR_CORES": 1,
+            "WGMMA": int(self.wgmma),
             "WARP_ROWS": self.warp_rows,
             "WARP_COLUMNS": self.warp_columns,
             "STAGES": self.stages,
@@ -76,9 +78,12 @@ class DeviceProperties:
     multiprocessors: int
     shared_bytes: int  # per SM
     max_block_shared_bytes: int  # shared_bytes less what the driver reserves for each block
+    has_wgmma: bool
 
     def blocks_that_fit(self, tile: Tile) -> int:
-        """Returns how many blocks of this tile fit in one SM's shared memory."""
+        """Returns how many blocks of this tile fit in one SM's shared memory: none if it cannot run at all."""
+        if tile.defines.get("WGMMA") and not self.has_wgmma:
+            return 0
         return self.shared_bytes // (tile.shared_bytes + self.shared_bytes - self.max_block_shared_bytes)
 
 
@@ -91,12 +96,13 @@ TENSOR_CORE_TILES = (
 )
 # For GPUs whose shared memory cannot hold two three-stage blocks of these shapes.
 TWO_STAGE_TILES = tuple(replace(tile, stages=2, resident_blocks=2) for tile in TENSOR_CORE_TILES[:3])
-# These take 144 KB of shared memory, so they are never a default, and only the tuner picks them.
-WIDE_TILES = (
-    TensorCoreTile(128, 256, 64, 64, resident_blocks=1),
-    TensorCoreTile(256, 128, 64, 64, resident_blocks=1),
+# Only the tuner picks these. wgmma adds as mma.sync does, which NVIDIA does not promise, so the self-test checks it.
+WGMMA_TILES = (
+    TensorCoreTile(128, 128, 64, 128, resident_blocks=2, wgmma=True),
+    TensorCoreTile(128, 64, 128, 64, wgmma=True),
+    TensorCoreTile(64, 128, 64, 128, wgmma=True),
 )
-ALL_TILES = (*TENSOR_CORE_TILES, *TWO_STAGE_TILES, *WIDE_TILES)
+ALL_TILES = (*TENSOR_CORE_TILES, *TWO_STAGE_TILES, *WGMMA_TILES)
 
 
 def tile_count(tile: Tile, rows: int, columns: int) -> int:
@@ -123,7 +129,7 @@ def default_tiles(properties: DeviceProperties) -> list[TensorCoreTile]:
 
 def usable_tiles(properties: DeviceProperties) -> list[TensorCoreTile]:
     """Returns every tile that the GPU can run: the defaults, and then those that only the tuner may pick."""
-    others = [tile for tile in (*TENSOR_CORE_TILES, *WIDE_TILES) if properties.blocks_that_fit(tile)]
+    others = [tile for tile in (*TENSOR_CORE_TILES, *WGMMA_TILES) if properties.blocks_that_fit(tile)]
     return list(dict.fromkeys([*default_tiles(properties), *others]))
 
 

@@ -1,5 +1,6 @@
 """Fuses pointwise ops and bias gradients into the GEMMs and layer norms beside them, once backward has been derived."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from kilonet.graph import ops
@@ -9,7 +10,7 @@ from kilonet.graph.ops import Op
 from kilonet.graph.ops.pointwise import MAX_OPERANDS, MAX_STEPS
 from kilonet.graph.passes.fusion.eligibility import has_channel_columns
 from kilonet.graph.passes.fusion.sequence import OpSequence
-from kilonet.graph.tensor import Tensor
+from kilonet.graph.tensor import MemorySpace, Tensor
 
 # A layer scale's gradient needs a block's branch, and the next block needs the sum both in float32 and as an operand.
 _MAX_RESULTS = 3
@@ -52,8 +53,12 @@ def fuse_bias_gradients(sequence: OpSequence) -> None:
 
 
 def _can_be_a_part(op: ops.Pointwise) -> bool:
+    return not op.keys and _broadcast_simply(op.operands, op.y.nhwc)
+
+
+def _broadcast_simply(operands: Iterable[Tensor], shape: tuple[int, ...]) -> bool:
     """Whether a kernel can find each operand from an image, a pixel within it and a channel."""
-    return not op.keys and all(x.nhwc[1:3] in ((1, 1), op.y.nhwc[1:3]) for x in op.operands)
+    return all(x.nhwc[1:3] in ((1, 1), shape[1:3]) for x in operands)
 
 
 def _absorb_readers(sequence: OpSequence, host: Host, role: str) -> None:
@@ -65,9 +70,10 @@ def _absorb_readers(sequence: OpSequence, host: Host, role: str) -> None:
         return
     *copies, result = chain.results()
     expressions = tuple(chain.values[tensor] for tensor in (result, *copies))
-    for op in (*chain.hoisted, *chain.absorbed):
+    channel_sum = None if isinstance(host, ops.Conv) else chain.channel_sum()
+    for op in filter(None, (*chain.hoisted, *chain.absorbed, channel_sum)):
         sequence.remove(op)
-    epilogue = ops.Epilogue(expressions, tuple(chain.operands), tuple(copies))
+    epilogue = ops.Epilogue(expressions, tuple(chain.operands), tuple(copies), channel_sum)
     sequence.replace(host, *chain.hoisted, replace(host, **{role: result}, epilogue=epilogue))  # type: ignore[arg-type]
 
 
@@ -108,6 +114,16 @@ class _Chain:
         self.operands = operands
         self.hoisted += late
         return True
+
+    def channel_sum(self) -> ops.PointwiseSum | None:
+        """A sum over the pixels that reads the values, if it is a parameter's gradient and can run with the host."""
+        for op in self.readers():
+            if isinstance(op, ops.PointwiseSum) and op.y.space is MemorySpace.GRADIENTS and not op.keys:
+                others = [x for x in op.operands if x not in self.values]
+                is_ready = not any(map(self._late_writer, others)) and len({*others, *self.operands}) < MAX_OPERANDS
+                if is_ready and op.y.nhwc == (1, 1, 1, self._shape[3]) and _broadcast_simply(others, self._shape):
+                    return op if op.shape == self._shape else None
+        return None
 
     def _late_writer(self, tensor: Tensor) -> Op | None:
         """The op that writes the tensor, unless it runs before the host."""
