@@ -123,14 +123,16 @@ KERNEL(BLOCK) attention_backward(const Operand* qkv, const Operand* dy, const fl
     const bool owns_keys = shape.block_in_head() % 2 == 0;
     const int first = shape.block_in_head() / 2 * OWNED, own_token = first + own_row();
     const QueryTerms* head_terms = reinterpret_cast<const QueryTerms*>(terms) + shape.head() * shape.padded_tokens;
-    const Rows<const Operand> q = shape.of_qkv(qkv, QUERIES), k = shape.of_qkv(qkv, KEYS);
-    const Rows<const Operand> v = shape.of_qkv(qkv, VALUES), d = shape.of_y(dy);
-    copy_rows(score_rows, owns_keys ? k : q, first, OWNED, shape);
-    copy_rows(value_rows, owns_keys ? v : d, first, OWNED, shape);
+    const auto copy_side = [&](bool of_keys, float* scored, float* weighted, int token, int count) {
+        copy_rows(scored, shape.of_qkv(qkv, of_keys ? KEYS : QUERIES), token, count, shape);
+        // A choice between the two pointers would make the loads generic, where they can be global.
+        if (of_keys) copy_rows(weighted, shape.of_qkv(qkv, VALUES), token, count, shape);
+        else copy_rows(weighted, shape.of_y(dy), token, count, shape);
+    };
+    copy_side(owns_keys, score_rows, value_rows, first, OWNED);
     Sums sums = {}, dv = {};  // `sums` become dk or dq
     for (int token = 0; token < shape.tokens; token += STREAMED) {
-        copy_rows(for_scores, owns_keys ? q : k, token, STREAMED, shape);
-        copy_rows(for_values, owns_keys ? d : v, token, STREAMED, shape);
+        copy_side(!owns_keys, for_scores, for_values, token, STREAMED);
         __syncthreads();  // the tiles are complete
         const auto scores = dot_products(score_rows, for_scores), dp = dot_products(value_rows, for_values);
 #pragma unroll
