@@ -10,6 +10,8 @@ _OTHER_NAMES = {
     "silu": "swish",
     "sigmoid": "logistic",
     "hardtanh": "hardtan",
+    "act_layer": "activation",
+    "drop_rate": "dropout",
     **dict.fromkeys(("leaky_relu", "leakyrelu"), "leaky"),
     **dict.fromkeys(("none", "identity"), "linear"),
     **dict.fromkeys(("linear", "dense"), "connected"),
@@ -54,8 +56,8 @@ def raise_problems(problems: Iterable[RecipeProblem], use: RecipeUse) -> None:
         raise InputError(min(found, key=lambda problem: problem.use).message)
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
-    """A hint to end a message about an unknown word: the closest known word, or else a list of them all."""
+def suggestion(word: str, known: Iterable[str], otherwise: str = "") -> str:
+    """A hint to end a message about an unknown word: the closest known word, or else `otherwise` or them all."""
     choices, word = sorted(known), word.lower()
     if (ours := _OTHER_NAMES.get(word)) in choices:
         return f"write {ours}"
@@ -64,4 +66,4 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     nearest = completions if len(completions) == 1 else difflib.get_close_matches(word, spellings, n=1)
     if nearest and word not in _OTHER_NAMES:
         return f"did you mean '{spellings[nearest[0]]}'?"
-    return f"choose from {', '.join(choices)}"
+    return otherwise or f"choose from {', '.join(choices)}"

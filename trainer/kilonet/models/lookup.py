@@ -15,7 +15,7 @@ from kilonet.errors import InputError, suggestion
 from kilonet.layers.layer_list import LayerList
 from kilonet.models.blueprint import Blueprint
 from kilonet.models.layer_lists import parse_layers
-from kilonet.models.python import PythonModel, read_python_file
+from kilonet.models.python import PythonModel, argument_hint, read_python_file
 from kilonet.models.shipped import MODELS, checked_arguments, parameter_count, preprocessing_keys
 from kilonet.network.source import ModelSource
 from kilonet.network.storing import StoredGraph, parse_definition
@@ -132,8 +132,8 @@ def _with_arguments(blueprint: Blueprint) -> Blueprint:
     for name in (name for name in given if name not in known):
         key = f"model_args.{name}"
         if resolution.is_users(key) and resolution.settings[key].precedence >= resolution.settings["model"].precedence:
-            hint = suggestion(name, known) if known else "it takes none"
-            raise resolution.document.error(("model_args", name), f"{blueprint.source} has no such argument; {hint}")
+            problem = f"{blueprint.source} has no such argument; {argument_hint(name, known)}"
+            raise resolution.document.error(("model_args", name), problem)
     kept = {name: value for name, value in given.items() if name in known}
     if kept and blueprint.source in MODELS:
         kept = checked_arguments(blueprint.source, kept, resolution.document)
@@ -175,7 +175,9 @@ def hint_for(name: str, known: Collection[str]) -> str:
     architecture, _, tag = name.removeprefix("timm/").partition(".")
     if architecture in MODELS and f".{tag}" not in _FILE_SUFFIXES:
         return f"; the model is {architecture}" + (f", and timm's weights are hf:timm/{architecture}.{tag}" * bool(tag))
-    return "" if _looks_like_path(name) else f"; {suggestion(name, known)}"
+    if _looks_like_path(name):
+        return ""
+    return f"; {suggestion(name, known, otherwise='`kilonet models` and `kilonet recipes` list the names')}"
 
 
 def _read_model(path: Path, layer_overrides: Mapping[str, str]) -> ModelSource:

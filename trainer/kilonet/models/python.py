@@ -16,7 +16,7 @@ import numpy as np
 
 from kilonet import nn
 from kilonet.config.documents import Document
-from kilonet.errors import InputError
+from kilonet.errors import InputError, suggestion
 from kilonet.layers.layer_list import LayerList
 from kilonet.models.layer_lists import parse_layers
 from kilonet.network.definition import Definition
@@ -67,7 +67,7 @@ class PythonModel(ModelSource):
         start = Line(str(self.path), code.co_firstlineno) if self.path and code else self.path or name
         beside = _importing_beside(self.path) if self.path else nullcontext()
         with beside, _seeded(self.seed), explained(lambda line: str(line or start)):
-            self._check_required(arguments)
+            self._check_arguments(arguments)
             module = self.build(classes, **arguments)
             if not isinstance(module, nn.Module):
                 kind = f"{type(module).__module__}.{type(module).__name__}".removeprefix("builtins.")
@@ -77,11 +77,21 @@ class PythonModel(ModelSource):
     def _parameters_after_classes(self) -> list[inspect.Parameter]:
         return list(inspect.signature(self.build).parameters.values())[1:]
 
-    def _check_required(self, arguments: Mapping[str, Any]) -> None:
+    def _check_arguments(self, arguments: Mapping[str, Any]) -> None:
+        if (known := self.argument_names) is not None:
+            for name in sorted(arguments.keys() - {*known, _STOCHASTIC_DEPTH}):
+                raise InputError(f"model_args.{name}: it has no such argument; {argument_hint(name, known)}")
         for parameter in self._parameters_after_classes():
             is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
             if parameter.default is parameter.empty and not is_variadic and parameter.name not in arguments:
                 raise InputError(f"model() needs '{parameter.name}'; give model_args.{parameter.name}=VALUE")
+
+
+def argument_hint(name: str, known: Collection[str]) -> str:
+    """All the arguments follow a guess, as the nearest spelling may mean something else: `depth` for `width`."""
+    listed = f"takes {', '.join(known) or 'none'}"
+    guess = suggestion(name, known, otherwise=listed)
+    return f"it {listed}" if guess == listed else f"{guess} (it {listed})"
 
 
 def read_python_file(path: Path) -> ModelSource:
