@@ -17,11 +17,11 @@ from kilonet.models.blocks import Activation, SqueezeExcite, last_norm
 class Variant(NamedTuple):
     """What the blocks of a network have in common. See `resnet`."""
 
-    activation: Activation
-    cardinality: int
-    base_width: int
-    avg_down: bool
-    squeeze_excite: bool
+    activation: Activation = "relu"
+    cardinality: int = 1
+    base_width: int = 64
+    avg_down: bool = False
+    squeeze_excite: bool = False
 
     def gate(self, channels: int) -> nn.Module:
         if not self.squeeze_excite:

@@ -7,7 +7,7 @@ from kilonet import nn
 from kilonet.backends.cpu.backend import CpuBackend
 from kilonet.graph import ops
 from kilonet.graph.passes.plan import make_plan
-from kilonet.models.resnet import BasicBlock, Bottleneck
+from kilonet.models.resnet import BasicBlock, Bottleneck, Variant
 from tests.support.networks import random_batch, replica_of
 
 BACKEND = CpuBackend(np.float64, threads=2)
@@ -15,7 +15,8 @@ ACTIVATIONS = ["relu", "silu", "gelu"]
 
 
 def small_resnet(activation, drop_path):
-    blocks = BasicBlock(12, 12, 1, activation), Bottleneck(12, 5, 2, activation), Bottleneck(20, 5, 1, activation)
+    variant = Variant(activation)
+    blocks = BasicBlock(12, 12, 1, variant), Bottleneck(12, 5, 2, variant), Bottleneck(20, 5, 1, variant)
     for block in blocks:
         block.drop_path = nn.DropPath(drop_path)
     return nn.Sequential(
