@@ -7,9 +7,8 @@ import numpy as np
 
 from kilonet.backends.base import Call
 from kilonet.backends.cpu.binding import Binder
-from kilonet.backends.cpu.compiling import compiled, contiguous, strided_call
-from kilonet.backends.cpu.threads import MAX_TASKS
-from kilonet.graph.ops import AccumulatingOp, ConvBackwardWeights
+from kilonet.backends.cpu.compiling import compiled
+from kilonet.graph.ops import AccumulatingOp
 from kilonet.graph.tensor import HostArray
 
 
@@ -44,55 +43,6 @@ def add_partial_sums(binder: Binder, op: AccumulatingOp, partial_sums: HostArray
         return [partial(_add_to_first, partial_sums, rows.start, rows.stop), partial(add, partial_sums[0, rows])]
 
     return binder.by_chunks(partial_sums.swapaxes(0, 1).shape, calls_for)
-
-
-class BiasGradient:
-    """Sums chunks of a weight gradient's dy over their pixels, if the op has a bias's gradient too.
-
-    Sums are in float64, first within each part and then over the parts in order.
-    """
-
-    def __init__(self, binder: Binder, op: ConvBackwardWeights) -> None:
-        self._binder, self._op = binder, op
-        self._sums = binder.scratch.take(("channel sums", 0), MAX_TASKS, 1, op.dy.channels, dtype=np.float64)
-        self._started: set[tuple[int, int]] = set()
-
-    def add(self, part: int, dy: HostArray, first_filter: int = 0) -> list[Call]:
-        """Returns the calls that add a chunk, which has the filters from that one on. A part is one thread's."""
-        if not self._op.dbias:
-            return []
-        sums, is_first = self._sums[part, 0, first_filter:], (part, first_filter) not in self._started
-        self._started.add((part, first_filter))
-        return [strided_call(_add_rows, dy, sums, is_first)]
-
-    def finish(self) -> list[Call]:
-        if not self._op.dbias:
-            return []
-        sums = self._sums[: 1 + max(self._started)[0]]
-        return [add_partial_sums(self._binder, self._op, sums, self._binder.matrix(self._op.dbias))]
-
-    def as_separate_pass(self) -> list[Call]:
-        dy = self._binder.matrix(self._op.dy)
-        if not self._op.dbias:
-            return []
-        return [self._binder.by_chunks(dy.shape, lambda task, rows: self.add(task, dy[rows])), *self.finish()]
-
-
-@compiled
-def _add_rows(values: HostArray, sums: HostArray, is_first: bool) -> None:
-    """Adds the rows to the float64 `sums`, four at a time to save loads and stores."""
-    total, in_fours = contiguous(sums), len(values) // 4 * 4
-    for c in range(values.shape[1] if is_first else 0):
-        total[c] = 0
-    for row in range(0, in_fours, 4):
-        p, q = contiguous(values[row]), contiguous(values[row + 1])
-        r, s = contiguous(values[row + 2]), contiguous(values[row + 3])
-        for c in range(len(p)):
-            total[c] += (np.float64(p[c]) + q[c]) + (np.float64(r[c]) + s[c])
-    for row in range(in_fours, len(values)):
-        p = contiguous(values[row])
-        for c in range(len(p)):
-            total[c] += p[c]
 
 
 @compiled

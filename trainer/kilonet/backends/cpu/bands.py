@@ -7,7 +7,6 @@ stride its outputs fall into phases, each of which is a plain correlation with s
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
 from itertools import product
 from typing import NamedTuple
 
@@ -16,7 +15,8 @@ import numpy as np
 from kilonet.backends.base import Call
 from kilonet.backends.convolution import ConvGeometry
 from kilonet.backends.cpu.binding import Binder
-from kilonet.backends.cpu.row_operands import CHUNK, RowOperands, prologue_loop
+from kilonet.backends.cpu.expression_loop import clear, copy
+from kilonet.backends.cpu.row_operands import prologue_loop
 from kilonet.backends.cpu.threads import MAX_TASKS, Chunk, partition, split
 from kilonet.graph.ops import Normalization
 from kilonet.graph.tensor import HostArray, ceil_div
@@ -98,8 +98,7 @@ class Bands:
         self._binder, self._source, self._output = binder, source, output
         self._down = _Axis(g.kernel_rows, g.row_stride, g.row_pad, g.row_dilation, is_transposed)
         self._across = _Axis(g.kernel_columns, g.column_stride, g.column_pad, g.column_dilation, is_transposed)
-        self._copy = RowOperands(binder, source.shape[3]).loop(CHUNK)
-        self._load = prologue_loop(binder, prologue) if prologue else self._copy
+        self._normalize = prologue_loop(binder, prologue) if prologue else None
         count, height, width, _ = output.shape
         self._columns = self._across.reach(slice(0, width))
         rows = max(_BAND_ELEMENTS * height // (source[0].size + output[0].size), ceil_div(min_pixels, width))
@@ -142,19 +141,23 @@ class Bands:
         lines, calls = self._down.reach(rows), list[Call]()
         new = lines
         if before is None:
-            calls.append(partial(padded.fill, 0))
+            calls.append(clear(padded))
         elif before != rows:
             earlier = self._down.reach(before)
             if before.stop == rows.start and (shared := earlier.stop - lines.start) > 0:
                 kept = padded[:, len(earlier) - shared : len(earlier), :, :channels]
-                calls += self._copy(slice(0, 1), kept, [padded[:, :shared, :, :channels]])
+                calls.append(copy(kept, padded[:, :shared, :, :channels]))
                 new = lines[shared:]
             for outside in range(new.start, min(new.stop, 0)), range(max(new.start, height), new.stop):
-                calls += [partial(padded[:, _shifted(outside, lines.start)].fill, 0)] if outside else []
+                calls += [clear(padded[:, _shifted(outside, lines.start)])] if outside else []
         inside = _inside(new, height), _inside(self._columns, width)
         values = self._source[images, *inside]
         target = padded[: len(values), *map(_shifted, inside, (lines.start, self._columns.start)), :channels]
-        return calls + self._load(slice(0, len(values)), values, [target]) if values.size else calls
+        if values.size:
+            calls += (
+                self._normalize(slice(0, len(values)), values, [target]) if self._normalize else [copy(values, target)]
+            )
+        return calls
 
     def _correlations(self, padded: HostArray, images: slice, rows: slice) -> Iterator[Correlation]:
         image, line, pixel, channel = padded.strides

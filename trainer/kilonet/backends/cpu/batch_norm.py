@@ -1,65 +1,31 @@
-"""Batch norm.
-
-Sums over pixels are taken in float64, first within each task and then over the tasks in order.
-"""
+"""Batch norm."""
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
 from kilonet.backends.base import Call
-from kilonet.backends.cpu import batch_norm_loops as loops
 from kilonet.backends.cpu.accumulation import accumulator
 from kilonet.backends.cpu.binding import Binder, bind
+from kilonet.backends.cpu.channel_sums import ChannelSums
+from kilonet.backends.cpu.expression_code import Summation
+from kilonet.backends.cpu.expression_loop import Total
 from kilonet.backends.cpu.pooling import unpool
 from kilonet.backends.cpu.row_operands import CHUNK, RowOperands
-from kilonet.backends.cpu.threads import MAX_TASKS, partition_rows
+from kilonet.backends.cpu.threads import partition_rows
 from kilonet.graph import ops
+from kilonet.graph.expressions import Expression
 from kilonet.graph.tensor import HostArray
 
 ChunkCalls = Callable[[int, slice, HostArray], list[Call]]
 
 
-class ChannelSums:
-    """A reduction over pixels that gives two sums for each channel.
-
-    `add(task, rows, values, sums)` returns the calls that add one chunk to its task's (2, C) partial sums. `use_totals`
-    gets the (2, C) totals at the end. Reductions that run at the same time need different `slot`s.
-    """
-
-    def __init__(
-        self,
-        binder: Binder,
-        channels: int,
-        add: Callable[[int, slice, HostArray, HostArray], list[Call]],
-        use_totals: Callable[[HostArray], None],
-        slot: int = 0,
-    ) -> None:
-        self._binder, self._add, self._use_totals, self._tasks = binder, add, use_totals, 0
-        self._sums = binder.scratch.take(("channel sums", slot), MAX_TASKS, 2, channels, dtype=np.float64)
-
-    def on_rows(self, task: int, rows: slice, values: HostArray) -> list[Call]:
-        """Returns the calls that add one chunk of a task. Tasks must be bound in order."""
-        is_new, self._tasks, sums = task == self._tasks, task + 1, self._sums[task]
-        adding = self._add(task, rows, values, sums)
-        return [partial(sums.fill, 0), *adding] if is_new else adding
-
-    def finish(self) -> Call:
-        """Returns the call that adds up the tasks' partial sums and passes them to `use_totals`."""
-        sums = self._sums[: self._tasks]
-        return self._binder.threads.parallel([[lambda: self._use_totals(sums.sum(axis=0))]])
-
-
-def moments_of(binder: Binder, op: ops.BatchMoments) -> ChannelSums:
+def moments_of(binder: Binder, op: ops.BatchMoments, x: Expression) -> ChannelSums:
     """The reduction that computes a batch's mean and variance, and accumulates them for the running statistics."""
     add_mean, add_variance = (
         accumulator(binder, op, binder.array(tensor)) for tensor in (op.mean_sum, op.variance_sum)
     )
     moments, count = binder.array(op.moments), op.x.pixels
-
-    def add(task: int, rows: slice, values: HostArray, sums: HostArray) -> list[Call]:
-        return [partial(loops.sum_values_and_squares, values, sums)]
 
     def use_totals(totals: HostArray) -> None:
         mean, mean_square = totals / count
@@ -68,21 +34,18 @@ def moments_of(binder: Binder, op: ops.BatchMoments) -> ChannelSums:
         add_mean(mean)
         add_variance(variance * count / (count - 1))
 
-    return ChannelSums(binder, op.x.channels, add, use_totals)
+    return ChannelSums(binder, op.x.channels, [Total(x), Total(x, Summation.SQUARES)], use_totals)
 
 
-def backward_sums_of(binder: Binder, op: ops.BatchNormBackwardSums, slot: int = 0) -> ChannelSums:
-    """The reduction that computes the gradients of a batch norm's scale and bias, from chunks of the unpooled dy."""
-    x, (mean, inverse_std), means = binder.matrix(op.x), binder.array(op.moments), binder.array(op.means)
+def backward_sums_of(
+    binder: Binder, op: ops.BatchNormBackwardSums, operands: RowOperands, dy: Expression, slot: int = 0
+) -> ChannelSums:
+    """The reduction that computes the gradients of a batch norm's scale and bias, from the unpooled dy."""
+    (mean, inverse_std), means = binder.array(op.moments), binder.array(op.means)
     gradients = enumerate((op.dbias, op.dscale))
     adders = {row: accumulator(binder, op, binder.array(tensor)) for row, tensor in gradients if tensor}
-    operands = RowOperands(binder, op.x.channels)
-    upstream = operands.times_image_scale(CHUNK * operands.slope(op.activation_gradient, op.x), op)
-    loop = None if upstream == CHUNK else operands.loop(upstream)
-
-    def add(task: int, rows: slice, dy: HostArray, sums: HostArray) -> list[Call]:
-        g = binder.workspace(task, rows, op.x) if loop else dy
-        return [*(loop(rows, dy, [g]) if loop else ()), partial(loops.sum_gradients, x[rows], g, mean, sums)]
+    g = operands.times_image_scale(dy * operands.slope(op.activation_gradient, op.x), op)
+    terms = [Total(term, Summation.NARROW) for term in (g, g * (operands.matrix(op.x) - operands.vector(mean)))]
 
     def use_totals(totals: HostArray) -> None:
         totals[1] *= inverse_std
@@ -90,7 +53,7 @@ def backward_sums_of(binder: Binder, op: ops.BatchNormBackwardSums, slot: int = 
         for row, adder in adders.items():
             adder(totals[row])
 
-    return ChannelSums(binder, op.x.channels, add, use_totals, slot)
+    return ChannelSums(binder, op.x.channels, terms, use_totals, slot)
 
 
 def _by_chunks_of_dy(binder: Binder, op: ops.NormBackward, calls_for: ChunkCalls) -> Call:
@@ -108,8 +71,9 @@ def _by_chunks_of_dy(binder: Binder, op: ops.NormBackward, calls_for: ChunkCalls
 
 @bind.register
 def _batch_moments(op: ops.BatchMoments, binder: Binder) -> list[Call]:
-    x, sums = binder.matrix(op.x), moments_of(binder, op)
-    return [binder.by_chunks(x.shape, lambda task, rows: sums.on_rows(task, rows, x[rows])), sums.finish()]
+    sums = moments_of(binder, op, CHUNK)
+    (adding,) = RowOperands(binder, op.x.channels).stages(op.x, {}, [sums])
+    return [binder.by_chunks((op.x.pixels, op.x.channels), adding), sums.finish()]
 
 
 @bind.register
@@ -138,8 +102,15 @@ def _forward(op: ops.BatchNorm, binder: Binder) -> list[Call]:
 
 @bind.register
 def _backward_sums(op: ops.BatchNormBackwardSums, binder: Binder) -> list[Call]:
-    sums = backward_sums_of(binder, op)
-    return [_by_chunks_of_dy(binder, op, sums.on_rows), sums.finish()]
+    operands = RowOperands(binder, op.x.channels)
+    sums = backward_sums_of(binder, op, operands, CHUNK)
+    loop = operands.loop(totals=sums.terms)
+
+    def calls_for(task: int, rows: slice, dy: HostArray) -> list[Call]:
+        starting, partial_sums = sums.of_task(task)
+        return starting + loop(rows, dy, partial_sums)
+
+    return [_by_chunks_of_dy(binder, op, calls_for), sums.finish()]
 
 
 @bind.register

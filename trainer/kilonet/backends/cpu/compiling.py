@@ -6,13 +6,15 @@ compiler before it reads a file, which is a fifth of a start. numba has no publi
 """
 
 import pickle
+import struct
 from collections.abc import Callable
-from functools import cache, cached_property, partial
-from typing import Any, TypeVar, cast
+from functools import cache, cached_property
+from typing import Any, NamedTuple, TypeVar, cast
 
 import llvmlite
 import numba
 import numpy as np
+from llvmlite import ir
 from numba.core.compiler import CompileResult
 from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
@@ -20,11 +22,17 @@ from numba.extending import intrinsic
 
 from kilonet.backends.base import Call
 from kilonet.backends.cpu import loop_cache
+from kilonet.backends.cpu.machine_code import load_function, new_function
+from kilonet.backends.cpu.native_calls import native_call
+from kilonet.backends.cpu.simd import integer
+from kilonet.graph.tensor import HostArray
 
 Loop = TypeVar("Loop", bound=Callable[..., Any])
 
 # numba's settings that change the code it emits, beside the processor's name and features.
 _CODE_SETTINGS = ("OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "BOUNDSCHECK", "DEBUGINFO_DEFAULT")
+# How `struct` puts a value of each of LLVM's types at the start of a word. All others are 64-bit integers or pointers.
+_WORD_FORMATS = {"float": "f4x", "double": "d", "i8": "b7x"}
 
 
 def compiled(loop: Loop, **options: bool) -> Loop:
@@ -45,16 +53,18 @@ def inlined(loop: Loop) -> Loop:
     return compiled(loop, forceinline=True)
 
 
-def strided_call(loop: Callable[..., None], *arguments: object, constants: int = 0) -> Call:
-    """Binds the arguments to the version of a compiled loop that takes arrays of any strides.
+def loop_call(loop: Callable[..., None], *arguments: object) -> Call:
+    """Binds the arguments to a compiled loop that returns nothing, as `partial` would, but as a native call."""
+    return _native_call(loop, arguments, 0, lambda array: "C" if array.flags.c_contiguous else "A")
 
-    A plain call would compile another version for each mix of contiguous and strided arrays. The first `constants`
-    arguments are integers that are compiled in.
+
+def strided_call(loop: Callable[..., None], *arguments: object, constants: int = 0) -> Call:
+    """Like `loop_call`, with the version of the loop that takes arrays of any strides.
+
+    That saves compiling a version for each mix of contiguous and strided arrays. The first `constants` arguments are
+    integers that are compiled in.
     """
-    kinds: tuple[Any, ...] = tuple(
-        (given.dtype, given.ndim) if isinstance(given, np.ndarray) else type(given) for given in arguments[constants:]
-    )
-    return partial(_entry_point(loop, arguments[:constants], kinds), *arguments)
+    return _native_call(loop, arguments, constants, lambda array: "A")
 
 
 @intrinsic
@@ -63,16 +73,55 @@ def contiguous(_: Any, array: Any) -> Any:
     return array.copy(layout="C")(array), lambda context, builder, signature, arguments: arguments[0]
 
 
+def _native_call(loop: Any, arguments: tuple[Any, ...], constants: int, layout: Callable[[HostArray], str]) -> Call:
+    """Flattens the arguments as numba's calling convention does."""
+    kinds, values, arrays = list[Any](), list[Any](), list[HostArray]()
+    for given in arguments:
+        if isinstance(given, np.ndarray):
+            kinds.append((given.dtype, given.ndim, layout(given)))
+            values += 0, 0, given.size, given.itemsize, given.ctypes.data, *given.shape, *given.strides
+            arrays.append(given)
+        else:
+            kinds.append(type(given))
+            values += given if isinstance(given, tuple) else [0 if given is None else given]
+    entry_point, packing = _entry_point(loop, arguments[:constants], tuple(kinds[constants:]))
+    return native_call(entry_point.caller, packing.pack(entry_point.loop, *values), arrays)
+
+
+class _EntryPoint(NamedTuple):
+    """Two addresses. The caller reads the loop's address and then its arguments from a table of words, and calls it."""
+
+    caller: int
+    loop: int
+
+
 @cache
-def _entry_point(loop: Any, constants: tuple[int, ...], kinds: tuple[Any, ...]) -> Any:
-    return loop.compile((*map(numba.types.literal, constants), *map(_numba_type, kinds)))
+def _entry_point(loop: Any, constants: tuple[int, ...], kinds: tuple[Any, ...]) -> tuple[_EntryPoint, struct.Struct]:
+    """Compiles a version of the loop, and returns it with the format of its table."""
+    signature = (*map(numba.types.literal, constants), *map(_numba_type, kinds))
+    loop.compile(signature)
+    result = loop.overloads[signature]
+    callee = result.target_context.call_conv.get_function_type(result.signature.return_type, signature)
+    (returned, raised), types = callee.args[:2], callee.args[2:]
+    caller = new_function("caller")
+    builder = ir.IRBuilder(caller.append_basic_block())
+    address, *values = (
+        builder.load(builder.bitcast(builder.gep(caller.args[0], [integer(index)]), kind.as_pointer()))
+        for index, kind in enumerate((callee.as_pointer(), *types))
+    )
+    builder.call(address, [builder.alloca(returned.pointee), builder.alloca(raised.pointee), *values])
+    builder.ret_void()
+    packing = struct.Struct("=q" + "".join(_WORD_FORMATS.get(str(kind), "q") for kind in types))
+    return _EntryPoint(
+        load_function(caller), result.library.get_pointer_to_function(result.fndesc.mangled_name)
+    ), packing
 
 
 def _numba_type(kind: Any) -> Any:
-    """`kind` is an array's (dtype, ndim), a scalar's class, or the class of a named tuple of integers."""
+    """`kind` is an array's (dtype, ndim, layout), or the class of None, of a scalar or of a named tuple of integers."""
     if isinstance(kind, tuple):
-        dtype, ndim = kind
-        return numba.types.Array(numba.from_dtype(dtype), ndim, "A")
+        dtype, ndim, layout = kind
+        return numba.types.Array(numba.from_dtype(dtype), ndim, layout)
     zeros = [0 for _ in getattr(kind, "_fields", ())]
     return numba.typeof(kind(*zeros))
 

@@ -3,7 +3,7 @@
 from kilonet.backends.base import Call
 from kilonet.backends.convolution import ConvGeometry
 from kilonet.backends.cpu import direct, grouped, winograd
-from kilonet.backends.cpu.accumulation import BiasGradient
+from kilonet.backends.cpu.bias_gradient import BiasGradient
 from kilonet.backends.cpu.binding import Binder, bind
 from kilonet.backends.cpu.direct_weight_gradient import backward_weights
 from kilonet.backends.cpu.epilogues import after_forward, after_input_gradient

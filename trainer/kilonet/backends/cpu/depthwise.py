@@ -4,10 +4,9 @@ A SIMD lane is a channel, and a tile is a few neighbouring outputs of one row. F
 under the tile is loaded once and multiplied by every tap that meets it: 49 multiply-adds for 20 loads at 7x7.
 """
 
-import ctypes
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import groupby, product
 from typing import Any, NamedTuple
 
@@ -17,7 +16,8 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from kilonet.backends.base import Call
-from kilonet.backends.cpu.machine_code import callable_from, new_function, read_table, table_of
+from kilonet.backends.cpu.machine_code import WORD, load_function, new_function, read_words
+from kilonet.backends.cpu.native_calls import native_call, words
 from kilonet.backends.cpu.simd import CACHE_LINE_BYTES, VECTOR_BYTES, Value, Vectors, carried_loop, integer
 from kilonet.graph.tensor import HostArray
 
@@ -69,7 +69,7 @@ def _calls(
         rates = [min(array.nbytes // math.prod(extents[:4]) + 1, 4 * CACHE_LINE_BYTES) for array in fetched]
         layout = [*extents, *strides, *rates]
         arrays = patches[:, :, column:, :, :, channel:], taps[..., channel:], y[:, :, column:, channel:], *fetched
-        yield partial(_compiled(form), table_of(arrays), (ctypes.c_int64 * len(layout))(*layout))
+        yield native_call(_compiled(form), words(*(array.ctypes.data for array in arrays), *layout), arrays)
         prefetch = ()
 
 
@@ -80,25 +80,26 @@ def _whole_and_rest(extent: int, length: int) -> list[tuple[int, int, int]]:
 
 
 @cache
-def _compiled(form: _Form) -> Callable[..., None]:
-    function = new_function("depthwise", ir.IntType(64), ir.IntType(64))
+def _compiled(form: _Form) -> int:
+    function = new_function("depthwise")
     _Generator(function, form).emit()
-    return callable_from(function)
+    return load_function(function)
 
 
 class _Generator:
     def __init__(self, function: ir.Function, form: _Form) -> None:
         self._builder = builder = ir.IRBuilder(function.append_basic_block())
         self._form, self._vectors = form, Vectors(builder, numba.from_dtype(form.dtype), form.lanes)
-        self._x, self._taps, self._y, *self._fetched = read_table(builder, function.args[0], 3 + _PREFETCHED_ARRAYS)
-        layout = read_table(builder, function.args[1], 14 + _PREFETCHED_ARRAYS)
+        table = read_words(builder, function.args[0], 17 + 2 * _PREFETCHED_ARRAYS)
+        self._x, self._taps, self._y, *self._fetched = table[: 3 + _PREFETCHED_ARRAYS]
+        layout = table[3 + _PREFETCHED_ARRAYS :]
         *self._extents, self._kernel_rows = layout[:5]
         self._x_image, self._x_row, self._x_tap_row, self._x_unit, self._tap_row, self._tap = layout[5:11]
         self._y_image, self._y_row, self._y_column, *self._fetch_rates = layout[11:]
 
     def emit(self) -> None:
         builder, form, address = self._builder, self._form, self._vectors.address
-        with cgutils.loop_nest(builder, self._extents, ir.IntType(64)) as indices:
+        with cgutils.loop_nest(builder, self._extents, WORD) as indices:
             image, vector, row, tile = indices
             channel = builder.mul(vector, integer(self._vectors.nbytes))
             column = builder.mul(tile, integer(form.width))

@@ -9,7 +9,8 @@ from functools import partial
 
 from kilonet.backends.base import Call
 from kilonet.backends.convolution import ConvGeometry
-from kilonet.backends.cpu.accumulation import BiasGradient, accumulator, add_partial_sums
+from kilonet.backends.cpu.accumulation import accumulator, add_partial_sums
+from kilonet.backends.cpu.bias_gradient import BiasGradient
 from kilonet.backends.cpu.binding import Binder
 from kilonet.backends.cpu.gemm import PANEL_MULTIPLE, TILE_ROWS, IndirectMatrix, as_panels, gemm
 from kilonet.backends.cpu.im2col import PatchMatrix

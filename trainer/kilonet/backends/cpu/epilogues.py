@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from kilonet.backends.base import Call
-from kilonet.backends.cpu.batch_norm import ChannelSums, backward_sums_of, moments_of
+from kilonet.backends.cpu.batch_norm import backward_sums_of, moments_of
 from kilonet.backends.cpu.binding import Binder
-from kilonet.backends.cpu.compiling import compiled
+from kilonet.backends.cpu.channel_sums import ChannelSums
+from kilonet.backends.cpu.compiling import compiled, loop_call
 from kilonet.backends.cpu.row_operands import CHUNK, RowOperands, Stage
 from kilonet.graph import ops
 from kilonet.graph.tensor import HostArray, Tensor
@@ -15,7 +15,7 @@ from kilonet.graph.tensor import HostArray, Tensor
 
 @dataclass(frozen=True)
 class Epilogue:
-    """The elementwise `stages` that change a convolution's output in place, and the reductions that then read it."""
+    """The `stages` that change a convolution's output in place, and the reductions that they add to."""
 
     binder: Binder
     output: HostArray  # pixels by channels
@@ -29,15 +29,14 @@ class Epilogue:
 
     def on_rows(self, task: int, rows: slice) -> list[Call]:
         """Returns the calls that apply the epilogue to rows that the GEMM has finished."""
-        reducing = [call for sums in self.sums for call in sums.on_rows(task, rows, self.output[rows])]
-        return [call for stage in self.stages for call in stage(rows)] + reducing
+        return [call for stage in self.stages for call in stage(task, rows)]
 
     def finish(self) -> list[Call]:
         return [sums.finish() for sums in self.sums]
 
     def as_separate_pass(self) -> list[Call]:
         """Returns calls that apply the whole epilogue, after a convolution that was not partitioned by rows."""
-        if not (self.stages or self.sums):
+        if not self.stages:
             return []
         return [self.binder.by_chunks(self.output.shape, self.on_rows), *self.finish()]
 
@@ -48,9 +47,9 @@ def after_forward(binder: Binder, op: ops.Conv) -> Epilogue:
     z = CHUNK + operands.vector(binder.array(op.bias)) if op.bias else CHUNK
     results = operands.results(op.activation.function(z), op.y, op.epilogue)
     results |= {op.pre_activation: z} if op.pre_activation else {}
-    sums = [moments_of(binder, op.statistics)] if op.statistics else []
+    sums = [moments_of(binder, op.statistics, results[op.y])] if op.statistics else []
     read = [binder.matrix(tensor) for tensor in _whole_operands(op.epilogue, op.y)]
-    return Epilogue(binder, binder.matrix(op.y), operands.stages(op.y, results), sums, read)
+    return Epilogue(binder, binder.matrix(op.y), operands.stages(op.y, results, sums), sums, read)
 
 
 def after_input_gradient(binder: Binder, op: ops.ConvBackwardInput, row_elements: int) -> Epilogue:
@@ -67,10 +66,11 @@ def after_input_gradient(binder: Binder, op: ops.ConvBackwardInput, row_elements
         total += operands.matrix(op.addend)
     elif op.addend:
         sparse = binder.array(op.addend), op.addend_stride, op.dx.shape[1], op.dx.shape[2]
-        stages.append(lambda rows: [partial(_add_strided, dx[rows], rows.start, *sparse)])
+        stages.append(lambda task, rows: [loop_call(_add_strided, dx[rows], rows.start, *sparse)])
     result = total * operands.slope(op.activation_gradient, op.sums.x if op.sums else None)
-    stages += operands.stages(op.dx, operands.results(result, op.dx, op.epilogue))
-    sums = [backward_sums_of(binder, part, slot) for slot, part in enumerate((op.sums, op.shortcut_sums)) if part]
+    parts = enumerate((op.sums, op.shortcut_sums))
+    sums = [backward_sums_of(binder, part, operands, result, slot) for slot, part in parts if part]
+    stages += operands.stages(op.dx, operands.results(result, op.dx, op.epilogue), sums)
     read = [op.addend if op.addend_stride == 1 else None, op.activation_gradient.saved]
     read += (part.x for part in (op.sums, op.shortcut_sums) if part)
     read += _whole_operands(op.epilogue, op.dx)

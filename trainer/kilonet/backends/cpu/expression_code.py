@@ -1,14 +1,15 @@
 """Generates the SIMD loop that evaluates a program of expression steps for each element of four-dimensional arrays.
 
-The loop takes three tables. `addresses` has one entry for each array, the inputs first. `layout` has the four extents,
-and then each array's byte strides along the three outer axes. `numbers` has the program's constants, as float64.
+The loop takes a table of words. First comes each array's address: the inputs', the outputs' and the sums'. Then come
+the four extents, each array's byte strides along the three outer axes, and the program's constants, as float64.
 
 Each step is rounded by itself, so an expression gives the same bits in whichever loop it is evaluated. All of an
 element's inputs are read before its outputs are written, so an output may be an input too.
 """
 
 from collections.abc import Sequence
-from functools import partial
+from enum import Enum, auto
+from itertools import islice, product
 from typing import Any, NamedTuple
 
 import numba
@@ -16,7 +17,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from kilonet.backends.cpu.machine_code import new_function, read_table
+from kilonet.backends.cpu.machine_code import new_function, read_words
 from kilonet.backends.cpu.simd import VECTOR_BYTES, Value, Vectors, integer
 from kilonet.backends.cpu.vector_math import sigmoid, transcendental
 from kilonet.graph.expressions import Step
@@ -28,6 +29,7 @@ _LANES = max(VECTOR_BYTES // 4, 8)
 # Each instruction of these waits for the one before, so several vectors go through them side by side.
 _LONG_CHAINS = {"exp", "log", "tanh", "sigmoid", "erf"}
 _INTERLEAVED = 4
+_SUMMED_ROWS = 4
 
 _INSTRUCTIONS = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
 _INTRINSICS = {"power": "pow", "sqrt": "sqrt", "abs": "fabs", "floor": "floor"}
@@ -36,15 +38,24 @@ _COMPARISONS = {"greater": ">", "greater_equal": ">=", "equal": "=="}
 _MIXING_ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)
 
 
-class Program(NamedTuple):
-    """Steps as in an `Expression`, and the step whose result goes to each output.
+class Summation(Enum):
+    """How values reach a float64 sum. Those of four rows are first added to one another, in pairs."""
 
-    There is one more kind of leaf: `number`, whose attribute is an index into `numbers`. `keep` has four operands: the
-    images' keys, the elements' positions within an image, the salt and the threshold.
+    NARROW = auto()  # in their own precision
+    WIDE = auto()  # in float64
+    SQUARES = auto()  # squared, in float64
+
+
+class Program(NamedTuple):
+    """Steps as in an `Expression`, the step whose result goes to each output, and the step that each sum adds.
+
+    There is one more kind of leaf: `number`, whose attribute is an index into the constants. `keep` has four
+    operands: the images' keys, the elements' positions within an image, the salt and the threshold.
     """
 
     steps: tuple[Step, ...]
     results: tuple[int, ...]
+    sums: tuple[tuple[int, Summation], ...]
 
 
 class Access(NamedTuple):
@@ -52,25 +63,30 @@ class Access(NamedTuple):
 
     dtype: np.dtype[Any]
     is_broadcast: bool
+    is_shared_by_rows: bool  # which is only worth knowing in a loop with sums
 
 
-def generate(program: Program, accesses: Sequence[Access], float_type: np.dtype[Any]) -> ir.Function:
-    function = new_function("expression", ir.IntType(64), ir.IntType(64), ir.DoubleType())
-    _Generator(function, program, accesses, float_type).emit()
+def generate(program: Program, accesses: Sequence[Access]) -> ir.Function:
+    """The loop computes in the type of the first array of floats."""
+    function = new_function("expression")
+    _Generator(function, program, accesses).emit()
     return function
 
 
 class _Generator:
-    def __init__(
-        self, function: ir.Function, program: Program, accesses: Sequence[Access], float_type: np.dtype[Any]
-    ) -> None:
+    def __init__(self, function: ir.Function, program: Program, accesses: Sequence[Access]) -> None:
         self._builder = builder = ir.IRBuilder(function.append_basic_block())
-        is_long = float_type == np.float32 and any(step.primitive in _LONG_CHAINS for step in program.steps)
-        widths = (_INTERLEAVED * _LANES, _LANES) if is_long else (_LANES,)
+        self._accesses, self._has_sums = accesses, bool(program.sums)
         count, number_count = len(accesses), sum(step.primitive == "number" for step in program.steps)
-        lengths = count, OUTER_AXES + 1 + OUTER_AXES * count, number_count
-        self._addresses, layout, numbers = map(partial(read_table, builder), function.args, lengths)
-        self._extents, self._strides = layout[: OUTER_AXES + 1], layout[OUTER_AXES + 1 :]
+        table = iter(
+            read_words(builder, function.args[0], count + (OUTER_AXES + 1) + OUTER_AXES * count + number_count)
+        )
+        self._addresses, self._extents = list(islice(table, count)), list(islice(table, OUTER_AXES + 1))
+        self._strides = list(islice(table, OUTER_AXES * count))
+        numbers = [builder.bitcast(word, ir.DoubleType()) for word in table]
+        float_type = next(access.dtype for access in accesses if access.dtype.kind == "f")
+        is_long = float_type == np.float32 and any(step.primitive in _LONG_CHAINS for step in program.steps)
+        widths = (_INTERLEAVED * _LANES, _LANES) if is_long and not program.sums else (_LANES,)
         self._evaluators = [_Evaluator(builder, program, accesses, float_type, numbers, lanes) for lanes in widths]
 
     def emit(self) -> None:
@@ -78,24 +94,35 @@ class _Generator:
         self._builder.ret_void()
 
     def _loop(self, axis: int, starts: Sequence[Value]) -> None:
-        if axis == OUTER_AXES:
-            return self._row(starts)
-        builder = self._builder
-        with cgutils.for_range(builder, self._extents[axis]) as loop:
-            steps = (builder.mul(loop.index, stride) for stride in self._strides[axis::OUTER_AXES])
-            return self._loop(axis + 1, list(map(builder.add, starts, steps)))
+        builder, strides = self._builder, self._strides[axis::OUTER_AXES]
 
-    def _row(self, starts: Sequence[Value]) -> None:
-        """Takes as much as it can with the widest vectors, and ends with a masked one."""
+        def moved(index: Value) -> list[Value]:
+            is_fixed = (access.is_shared_by_rows and axis == OUTER_AXES - 1 for access in self._accesses)
+            places = zip(starts, strides, is_fixed, strict=True)
+            return [start if fixed else builder.add(start, builder.mul(index, step)) for start, step, fixed in places]
+
+        if axis < OUTER_AXES - 1:
+            with cgutils.for_range(builder, self._extents[axis]) as loop:
+                return self._loop(axis + 1, moved(loop.index))
+        done = integer(0)
+        for count in (_SUMMED_ROWS, 1) if self._has_sums else (1,):
+            end = builder.mul(builder.udiv(self._extents[axis], integer(count)), integer(count))
+            with cgutils.for_range_slice(builder, done, end, integer(count)) as (first, _):
+                self._rows([moved(builder.add(first, integer(row))) for row in range(count)])
+            done = end
+        return None
+
+    def _rows(self, rows: Sequence[Sequence[Value]]) -> None:
+        """Takes as much as it can with the widest vectors, and ends with a masked one. `rows` has each one's starts."""
         builder, length, done = self._builder, self._extents[-1], integer(0)
         for evaluator in self._evaluators:
-            lanes, broadcast = integer(evaluator.lanes), evaluator.load_broadcast(starts)
+            lanes, broadcast = integer(evaluator.lanes), list(map(evaluator.load_broadcast, rows))
             whole = builder.udiv(length, lanes)
             with cgutils.for_range(builder, whole, start=builder.udiv(done, lanes)) as loop:
-                evaluator.evaluate(starts, broadcast, loop.index, None)
+                evaluator.evaluate(rows, broadcast, loop.index, None)
             done = builder.mul(whole, lanes)
         with builder.if_then(builder.icmp_signed("<", done, length)):
-            evaluator.evaluate(starts, broadcast, whole, builder.sub(length, done))
+            evaluator.evaluate(rows, broadcast, whole, builder.sub(length, done))
 
 
 class _Evaluator:
@@ -122,19 +149,40 @@ class _Evaluator:
         arrays = (array for array, access in enumerate(self._accesses) if access.is_broadcast)
         return {array: self._arrays[array].load_broadcast(starts[array]) for array in arrays}
 
-    def evaluate(self, starts: Sequence[Value], broadcast: dict[int, Value], index: Value, lanes: Value | None) -> None:
-        """Computes a row's vector of that index, or only that many lanes of it."""
-        vectors, values = self._arrays, list[Value]()
-        addresses = [own.address(start, index, own.nbytes) for own, start in zip(vectors, starts, strict=True)]
-        for step in self._program.steps:
+    def evaluate(
+        self, rows: Sequence[Sequence[Value]], broadcast: Sequence[dict[int, Value]], index: Value, lanes: Value | None
+    ) -> None:
+        """Computes each row's vector of that index, or only that many lanes of it."""
+        program, arrays, values = self._program, self._arrays, [list[Value]() for _ in rows]
+
+        def address(row: int, array: int) -> Value:
+            return arrays[array].address(rows[row][array], index, arrays[array].nbytes)
+
+        for step, (row, own) in product(program.steps, enumerate(values)):
             if step.primitive != "input":
-                values.append(self._step(step, [values[operand] for operand in step.operands]))
-            elif (array := step.attributes[0]) in broadcast:
-                values.append(broadcast[array])
+                own.append(self._step(step, [own[operand] for operand in step.operands]))
+            elif (array := step.attributes[0]) in broadcast[row]:
+                own.append(broadcast[row][array])
             else:
-                values.append(self._load(vectors[array], addresses[array], lanes))
-        for array, result in enumerate(self._program.results, len(starts) - len(self._program.results)):
-            self._store(vectors[array], addresses[array], values[result], lanes)
+                own.append(self._load(arrays[array], address(row, array), lanes))
+        first_sum = len(arrays) - len(program.sums)
+        for array, result in enumerate(program.results, first_sum - len(program.results)):
+            for row, own in enumerate(values):
+                self._store(arrays[array], address(row, array), own[result], lanes)
+        for array, (result, summation) in enumerate(program.sums, first_sum):
+            sums, mask = arrays[array], self._lane_mask(arrays[array], lanes)
+            addend = self._sum([self._as_floats(own[result]) for own in values], summation, sums.type)
+            sums.store(address(0, array), self._builder.fadd(sums.load(address(0, array), mask), addend), mask)
+
+    def _sum(self, terms: list[Value], summation: Summation, wide: ir.VectorType) -> Value:
+        builder = self._builder
+        if summation is not Summation.NARROW:
+            terms = [builder.fpext(term, wide) for term in terms]
+        if summation is Summation.SQUARES:
+            terms = [builder.fmul(term, term) for term in terms]
+        while len(terms) > 1:
+            terms = list(map(builder.fadd, terms[::2], terms[1::2]))
+        return builder.fpext(terms[0], wide)
 
     def _load(self, vectors: Vectors, address: Value, lanes: Value | None) -> Value:
         """Loads a whole vector, or only that many lanes."""

@@ -1,22 +1,30 @@
 """Evaluates expressions over arrays that broadcast, with a generated loop."""
 
-import ctypes
-from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, partial
-from typing import Any
+import struct
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kilonet.backends.base import Call
-from kilonet.backends.cpu.expression_code import OUTER_AXES, Access, Program, generate
-from kilonet.backends.cpu.machine_code import callable_from, table_of
-from kilonet.graph.expressions import Expression, Step
+from kilonet.backends.cpu.expression_code import OUTER_AXES, Access, Program, Summation, generate
+from kilonet.backends.cpu.machine_code import load_function
+from kilonet.backends.cpu.native_calls import native_call, words
+from kilonet.graph.expressions import Expression, Step, constant, variable
 from kilonet.graph.tensor import HostArray
 
 # Other constants are passed to the loop, so that expressions which differ only in those share their code.
 _COMPILED_CONSTANTS = ("0.0", "1.0", "-1.0")
 
 _Form = tuple[tuple[int, ...], tuple[int, ...], np.dtype[Any]]  # an array's shape, strides and dtype
+
+
+class Total(NamedTuple):
+    """An expression whose values are added to a float64 array."""
+
+    term: Expression
+    summation: Summation = Summation.WIDE
 
 
 class ExpressionLoop:
@@ -26,7 +34,7 @@ class ExpressionLoop:
     position within its image, as uint32.
     """
 
-    def __init__(self, expressions: Sequence[Expression], input_count: int) -> None:
+    def __init__(self, expressions: Sequence[Expression], input_count: int, totals: Sequence[Total] = ()) -> None:
         steps: dict[Step, int] = {}
         numbers: dict[object, float] = {}
 
@@ -47,31 +55,47 @@ class ExpressionLoop:
             return place(step._replace(operands=tuple(operands)))
 
         results = tuple(expression.fold(translate) for expression in expressions)
-        self._program = Program(tuple(steps), results)
-        self._numbers = (ctypes.c_double * len(numbers))(*numbers.values())
+        sums = tuple((term.fold(translate), summation) for term, summation in totals)
+        self._program = Program(tuple(steps), results, sums)
+        self._numbers = struct.pack(f"{len(numbers)}d", *numbers.values())
 
     def call(self, inputs: Sequence[HostArray], outputs: Sequence[HostArray]) -> Call:
-        """Returns a call that sets each output to its expression's values.
+        """Returns a call that sets an output to each expression's values, and adds to one more for each total.
 
-        Arrays have up to four dimensions, the last of which is contiguous. Inputs broadcast to the first output's
-        shape. An array of uint8 is a mask, packed along its last axis from each byte's lowest bit up.
+        Arrays have up to four dimensions, the last of which is contiguous, and inputs broadcast. So does a total's
+        array, along the last but one at least. An array of uint8 is a mask, packed along its last axis from each
+        byte's lowest bit up.
         """
         arrays = *inputs, *outputs
-        accesses, layout = _layout(outputs[0].shape, tuple((x.shape, x.strides, x.dtype) for x in arrays))
-        return partial(_compiled(self._program, accesses, outputs[0].dtype), table_of(arrays), layout, self._numbers)
+        accesses, layout = _layout(tuple((x.shape, x.strides, x.dtype) for x in arrays), bool(self._program.sums))
+        table = words(*(array.ctypes.data for array in arrays)) + layout + self._numbers
+        return native_call(_compiled(self._program, accesses), table, arrays)
+
+
+_ZERO, _IDENTITY = ExpressionLoop([constant(0)], 0), ExpressionLoop([variable(0)], 1)
+
+
+def clear(array: HostArray) -> Call:
+    return _ZERO.call([], [array.reshape(-1) if array.flags.c_contiguous else array])
+
+
+def copy(source: HostArray, target: HostArray) -> Call:
+    """Returns a call that copies in ascending order, so the target may overlap the source from below."""
+    return _IDENTITY.call([source], [target])
 
 
 @cache
-def _compiled(program: Program, accesses: tuple[Access, ...], float_type: np.dtype[Any]) -> Callable[..., None]:
-    return callable_from(generate(program, accesses, float_type))
+def _compiled(program: Program, accesses: tuple[Access, ...]) -> int:
+    return load_function(generate(program, accesses))
 
 
 @lru_cache(1024)
-def _layout(shape: tuple[int, ...], forms: tuple[_Form, ...]) -> tuple[tuple[Access, ...], ctypes.Array[Any]]:
+def _layout(forms: tuple[_Form, ...], has_sums: bool) -> tuple[tuple[Access, ...], bytes]:
+    shape = np.broadcast_shapes(*(own_shape for own_shape, _, dtype in forms if dtype != np.uint8))
     accesses, table = [], [*(1,) * (OUTER_AXES + 1 - len(shape)), *shape]
     for own_shape, strides, dtype in forms:
         *outer, inner = (stride if extent > 1 else 0 for extent, stride in zip(own_shape, strides, strict=True))
         assert inner in (0, dtype.itemsize) or 0 in shape
-        accesses.append(Access(dtype, own_shape[-1] < shape[-1] and dtype != np.uint8))
         table += [0] * (OUTER_AXES - len(outer)) + outer
-    return tuple(accesses), (ctypes.c_int64 * len(table))(*table)
+        accesses.append(Access(dtype, own_shape[-1] < shape[-1] and dtype != np.uint8, has_sums and not table[-1]))
+    return tuple(accesses), words(*table)

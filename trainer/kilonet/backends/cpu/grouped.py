@@ -11,10 +11,12 @@ import numpy as np
 from kilonet.backends.base import Call
 from kilonet.backends.convolution import ConvGeometry
 from kilonet.backends.cpu import depthwise
-from kilonet.backends.cpu.accumulation import BiasGradient, accumulator
+from kilonet.backends.cpu.accumulation import accumulator
 from kilonet.backends.cpu.bands import Band, Bands
+from kilonet.backends.cpu.bias_gradient import BiasGradient
 from kilonet.backends.cpu.binding import Binder, bind
 from kilonet.backends.cpu.epilogues import Epilogue
+from kilonet.backends.cpu.expression_loop import clear, copy
 from kilonet.backends.cpu.gemm import IndirectMatrix, as_panels, gemm, offsets
 from kilonet.backends.cpu.threads import MAX_TASKS
 from kilonet.graph import ops
@@ -60,15 +62,15 @@ class _GemmForEachGroup:
         out = y if y.flags.c_contiguous else self._dense(task, y)
         right = as_panels(taps.reshape(self._groups, -1, taps.shape[4]))
         multiplying = gemm(self._matrix(patches), right, self._by_group(out), prefetch=prefetch)
-        return [multiplying] if out is y else [multiplying, partial(np.copyto, y, out)]
+        return [multiplying] if out is y else [multiplying, copy(out, y)]
 
     def add_weight_gradient(
         self, task: int, patches: HostArray, dtaps: HostArray, dy: HostArray, prefetch: Sequence[HostArray]
     ) -> list[Call]:
-        matrix, copy = self._matrix(patches), self._dense(task, dy)
+        matrix, dense = self._matrix(patches), self._dense(task, dy)
         transposed = IndirectMatrix(matrix.memory, matrix.columns, matrix.rows)
         out = dtaps.reshape(self._groups, -1, dtaps.shape[4])
-        return [partial(np.copyto, copy, dy), gemm(transposed, as_panels(self._by_group(copy)), out, True, prefetch)]
+        return [copy(dy, dense), gemm(transposed, as_panels(self._by_group(dense)), out, True, prefetch)]
 
     def _dense(self, task: int, like: HostArray) -> HostArray:
         name, channels = ("out", self._binder.threads.thread_of(task)), like.shape[3]
@@ -131,7 +133,7 @@ def _correlate(binder: Binder, g: ConvGeometry, bands: Bands, weights: HostArray
             if rows and columns:
                 calls += method.correlate(band.task, patches, taps_for(rows, columns), output, prefetch)
             else:
-                calls.append(partial(output.fill, 0))
+                calls.append(clear(output))
         return calls + epilogue.on_rows(band.task, band.pixels)
 
     tasks = bands.tasks(calls_for)
@@ -155,7 +157,7 @@ def backward_weights(
 
     def calls_for(band: Band) -> list[Call]:
         ((patches, _, gradients),), own = band.correlations, partial_sums[band.task]
-        calls: list[Call] = [] if band.task in started else [partial(own.fill, 0)]
+        calls: list[Call] = [] if band.task in started else [clear(own)]
         started.add(band.task)
         prefetch = dy.reshape(-1, g.filters)[band.next_pixels], band.next_input
         calls += method.add_weight_gradient(band.task, patches, method.arrange(own, shape), gradients, prefetch)

@@ -1,13 +1,12 @@
 """im2col: the patch matrix, whose row p holds all the inputs of output pixel p, where there is one group."""
 
-from functools import partial
-
 import numpy as np
 
 from kilonet.backends.base import Call
 from kilonet.backends.convolution import ConvGeometry
 from kilonet.backends.cpu.binding import Binder
-from kilonet.backends.cpu.compiling import compiled, inlined
+from kilonet.backends.cpu.compiling import compiled, inlined, loop_call
+from kilonet.backends.cpu.expression_loop import clear, copy
 from kilonet.backends.cpu.gemm import IndirectMatrix, offsets
 from kilonet.backends.cpu.packing import COPY_BYTES, copy_vector
 from kilonet.backends.cpu.row_operands import prologue_loop
@@ -57,10 +56,11 @@ class PatchMatrix:
             "input", g.images, g.height + 2 * g.row_pad, g.width + 2 * g.column_pad, g.channels
         )
         inside = padded[:, g.row_pad : g.row_pad + g.height, g.column_pad : g.column_pad + g.width]
+        inside = inside.reshape(g.images, g.height, -1)
         x = self._x.reshape(inside.shape)
 
         def calls_for(task: int, images: slice) -> list[Call]:
-            return [partial(padded[images].fill, 0), partial(np.copyto, inside[images], x[images])]
+            return [clear(padded[images]), copy(x[images], inside[images])]
 
         image, row, column, channel = padded.strides
         corners = offsets((g.images, g.rows, g.columns), (image, g.row_stride * row, g.column_stride * column))
@@ -81,18 +81,21 @@ class PatchMatrix:
 
     def clear(self, pixels: slice) -> Call:
         """Returns a call that zeroes those pixels of x."""
-        return partial(self._x[pixels].fill, 0)
+        return clear(self._x[pixels])
 
     def scatter(self, workspace: HostArray, rows: slice) -> Call:
         """Returns a call that adds those rows of patches to x: col2im, the transpose of gathering."""
-        return partial(_scatter_add, self._x.reshape(-1), workspace, rows.start, self.geometry)
+        return loop_call(_scatter_add, self._x.reshape(-1), workspace, rows.start, self.geometry)
 
     def _gathering(self, task: int, rows: slice, workspace: HostArray) -> list[Call]:
         if self._normalize is None:
-            return [partial(_gather, self._x.reshape(-1), workspace, rows.start, 0, self.geometry)]
+            return [loop_call(_gather, self._x.reshape(-1), workspace, rows.start, 0, self.geometry)]
         seen = self._input_pixels(rows)
         calls, x = self._normalized(task, seen)
-        return [*calls, partial(_gather, x.reshape(-1), workspace, rows.start, -seen.start * x.shape[1], self.geometry)]
+        return [
+            *calls,
+            loop_call(_gather, x.reshape(-1), workspace, rows.start, -seen.start * x.shape[1], self.geometry),
+        ]
 
     def _normalized(self, task: int, pixels: slice) -> tuple[list[Call], HostArray]:
         assert self._normalize

@@ -1,6 +1,5 @@
 """Layer norm. Each loop passes over a pixel several times, while it is in L1."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,8 @@ import numpy as np
 from kilonet.backends.base import Call
 from kilonet.backends.cpu.accumulation import add_partial_sums
 from kilonet.backends.cpu.binding import Binder, bind
-from kilonet.backends.cpu.compiling import compiled, inlined
+from kilonet.backends.cpu.compiling import compiled, inlined, loop_call
+from kilonet.backends.cpu.expression_loop import clear
 from kilonet.backends.cpu.row_operands import CHUNK, RowOperands, Stage
 from kilonet.backends.cpu.simd import sum_step
 from kilonet.backends.cpu.threads import partition_rows
@@ -27,8 +27,8 @@ def _bind_forward(op: LayerNorm, binder: Binder) -> list[Call]:
         stages = operands.stages(op.x, {op.x: total})
 
     def calls_for(task: int, rows: slice) -> list[Call]:
-        adding = [call for stage in stages for call in stage(rows)]
-        return [*adding, partial(_forward, x[rows], y[rows], scale, bias, epsilon)]
+        adding = [call for stage in stages for call in stage(task, rows)]
+        return [*adding, loop_call(_forward, x[rows], y[rows], scale, bias, epsilon)]
 
     return [binder.by_chunks(x.shape, calls_for)]
 
@@ -42,9 +42,9 @@ def _bind_backward(op: LayerNormBackward, binder: Binder) -> list[Call]:
     stages = operands.stages(op.dx, operands.results(CHUNK, op.dx, op.epilogue)) if op.dx else []
 
     def calls_for(task: int, rows: slice) -> list[Call]:
-        calls: list[Call] = [partial(sums[task].fill, 0)] if rows.start == tasks[task].start else []
-        calls.append(partial(_backward, x[rows], dy[rows], None if dx is None else dx[rows], sums[task], *constants))
-        return calls + [call for stage in stages for call in stage(rows)]
+        calls: list[Call] = [clear(sums[task])] if rows.start == tasks[task].start else []
+        calls.append(loop_call(_backward, x[rows], dy[rows], None if dx is None else dx[rows], sums[task], *constants))
+        return calls + [call for stage in stages for call in stage(task, rows)]
 
     return [binder.by_chunks(x.shape, calls_for), *add_parameter_gradients(binder, op, sums)]
 

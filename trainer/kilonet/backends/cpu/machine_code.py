@@ -1,11 +1,9 @@
-"""Turns a function in LLVM's IR into machine code that Python can call, through the loop cache.
+"""Turns a function in LLVM's IR into machine code in this process, through the loop cache.
 
 This is for generated code, which is vectorised already. It skips numba and LLVM's optimiser, which would take many
 times as long as the rest.
 """
 
-import ctypes
-from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -14,37 +12,30 @@ from llvmlite import binding, ir
 
 from kilonet.backends.cpu import loop_cache
 from kilonet.backends.cpu.simd import CPU_FEATURES, CPU_NAME, Value, integer
-from kilonet.graph.tensor import HostArray
 
+WORD = ir.IntType(64)
 _OPTIMIZATION_LEVEL = 2
 
 
-def new_function(name: str, *tables: ir.Type) -> ir.Function:
-    """An empty function whose arguments point to tables of those types."""
-    return ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [table.as_pointer() for table in tables]), name)
+def new_function(name: str, *others: ir.Type) -> ir.Function:
+    """An empty function that returns nothing. Its first argument points to a table of words."""
+    return ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [WORD.as_pointer(), *others]), name)
 
 
-def read_table(builder: ir.IRBuilder, table: Value, length: int) -> list[Value]:
-    return [builder.load(builder.gep(table, [integer(index)])) for index in range(length)]
+def read_words(builder: ir.IRBuilder, table: Value, count: int) -> list[Value]:
+    return [builder.load(builder.gep(table, [integer(index)])) for index in range(count)]
 
 
-def table_of(arrays: Sequence[HostArray]) -> ctypes.Array[Any]:
-    """A table of the arrays' addresses, which keeps their memory alive."""
-    addresses = (ctypes.c_int64 * len(arrays))(*(array.ctypes.data for array in arrays))
-    vars(addresses)["owners"] = arrays
-    return addresses
-
-
-def callable_from(function: ir.Function) -> Callable[..., None]:
-    """Compiles a function of pointers that returns nothing, or loads it from the cache. Calls release the GIL."""
+def load_function(function: ir.Function) -> int:
+    """Compiles a function, or loads it from the cache, and returns its address."""
     source = str(function.module)
     versions = llvmlite.__version__, binding.llvm_version_info
     key = loop_cache.fingerprint([source, binding.get_process_triple(), CPU_NAME, CPU_FEATURES, versions])
-    return _loaded(source, function.name, f"{function.name}_{key[:32]}", len(function.args))
+    return _loaded(source, function.name, f"{function.name}_{key[:32]}")
 
 
 @cache
-def _loaded(source: str, name: str, symbol: str, arguments: int) -> Callable[..., None]:
+def _loaded(source: str, name: str, symbol: str) -> int:
     code = loop_cache.read(f"{symbol}.o")
     if code is None:
         code = _compile(source, name, symbol)
@@ -52,7 +43,7 @@ def _loaded(source: str, name: str, symbol: str, arguments: int) -> Callable[...
     engine = _engine()
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arguments)(engine.get_function_address(symbol))
+    return int(engine.get_function_address(symbol))
 
 
 def _compile(source: str, name: str, symbol: str) -> bytes:

@@ -14,11 +14,10 @@ import numpy as np
 from kilonet.backends.base import Call
 from kilonet.backends.cpu.accumulation import accumulator
 from kilonet.backends.cpu.binding import Binder, bind
-from kilonet.backends.cpu.compiling import compiled, inlined
-from kilonet.backends.cpu.expression_loop import ExpressionLoop
+from kilonet.backends.cpu.compiling import compiled, inlined, loop_call
+from kilonet.backends.cpu.expression_loop import ExpressionLoop, Total, clear
 from kilonet.backends.cpu.threads import MAX_TASKS, partition_rows
 from kilonet.graph import ops
-from kilonet.graph.activations import X
 from kilonet.graph.tensor import HostArray, MemorySpace
 
 # A larger sum is divided among the tasks, as a partial sum of all of it for each task would not stay in the cache.
@@ -38,7 +37,13 @@ def _pointwise(op: ops.Pointwise, binder: Binder) -> list[Call]:
 @bind.register
 def _pointwise_sum(op: ops.PointwiseSum, binder: Binder) -> list[Call]:
     shape, inputs, y = _merged_arrays(binder, op, op.shape)
-    loop = ExpressionLoop([op.expression], len(inputs))
+    # The generated loop sums over rows by itself. For any other sum it stores the values first.
+    sums_rows = len(shape) > 1 and y.shape[-2:] == (1, shape[-1])
+    loop = (
+        ExpressionLoop([], len(inputs), [Total(op.expression)])
+        if sums_rows
+        else ExpressionLoop([op.expression], len(inputs))
+    )
     axis = next(axis for axis, extent in enumerate(y.shape) if extent > 1 or y.size <= _MAX_PARTIAL_ELEMENTS)
     row_elements, is_summed = math.prod(shape) // shape[axis], y.shape[axis] == 1
     tasks = partition_rows(shape[axis], row_elements)
@@ -46,14 +51,13 @@ def _pointwise_sum(op: ops.PointwiseSum, binder: Binder) -> list[Call]:
 
     def calls_for(task: int, span: slice) -> list[Call]:
         own_sums, parts = _part(sums[task if is_summed else 0], axis, span), [_part(x, axis, span) for x in inputs]
-        calls: list[Call] = [partial(own_sums.fill, 0)] if not is_summed or span.start == tasks[task].start else []
+        calls: list[Call] = [clear(own_sums)] if not is_summed or span.start == tasks[task].start else []
+        if sums_rows:
+            return [*calls, loop.call(parts, [own_sums])]
         chunk_shape = *shape[:axis], span.stop - span.start, *shape[axis + 1 :]
-        if op.expression == X and parts[0].shape == chunk_shape and parts[0].flags.c_contiguous:
-            values = parts[0]
-        else:
-            values = binder.scratch.take(("out", binder.threads.thread_of(task)), *chunk_shape)
-            calls.append(loop.call(parts, [values]))
-        return [*calls, partial(_add_to_sums, _four_dimensional(values), _four_dimensional(own_sums))]
+        values = binder.scratch.take(("out", binder.threads.thread_of(task)), *chunk_shape)
+        adding = loop_call(_add_to_sums, _four_dimensional(values), _four_dimensional(own_sums))
+        return [*calls, loop.call(parts, [values]), adding]
 
     flat, is_gradient = y.reshape(-1), op.y.space is MemorySpace.GRADIENTS
     finish = accumulator(binder, op, flat) if is_gradient else partial(np.copyto, flat)
@@ -103,13 +107,7 @@ def _add_to_sums(values: HostArray, sums: HostArray) -> None:
                 for row in range(len(x)):
                     totals[min(row, len(totals) - 1), 0] += _sum_of(x[row])
                 continue
-            # Four rows at a time, where they go to one, to save loads and stores.
-            in_fours = len(x) // 4 * 4 if len(totals) == 1 else 0
-            for row in range(0, in_fours, 4):
-                four, total = x[row : row + 4], totals[0]
-                for c in range(len(total)):
-                    total[c] += (np.float64(four[0, c]) + four[1, c]) + (np.float64(four[2, c]) + four[3, c])
-            for row in range(in_fours, len(x)):
+            for row in range(len(x)):
                 addend, total = x[row], totals[min(row, len(totals) - 1)]
                 for c in range(len(total)):
                     total[c] += addend[c]

@@ -1,13 +1,13 @@
 """Max and average pooling."""
 
 import math
-from functools import partial
 
 import numpy as np
 
 from kilonet.backends.base import Call
 from kilonet.backends.cpu.binding import Binder, bind
-from kilonet.backends.cpu.compiling import compiled
+from kilonet.backends.cpu.compiling import compiled, loop_call
+from kilonet.backends.cpu.expression_loop import clear
 from kilonet.backends.cpu.max_pool_loops import max_pool, max_unpool
 from kilonet.backends.cpu.row_operands import prologue_loop
 from kilonet.graph import ops
@@ -22,12 +22,12 @@ def _max_forward(op: ops.MaxPool, binder: Binder) -> list[Call]:
 
     def calls_for(task: int, images: slice) -> list[Call]:
         if normalize is None:
-            return [partial(max_pool, x[images], y[images], argmax[images], op.rows, op.columns)]
+            return [loop_call(max_pool, x[images], y[images], argmax[images], op.rows, op.columns)]
         pixels = slice(images.start * area, images.stop * area)
         workspace = binder.workspace(task, pixels, op.x)
         return [
             *normalize(pixels, x[images].reshape(workspace.shape), [workspace]),
-            partial(max_pool, workspace.reshape(x[images].shape), y[images], argmax[images], op.rows, op.columns),
+            loop_call(max_pool, workspace.reshape(x[images].shape), y[images], argmax[images], op.rows, op.columns),
         ]
 
     return [binder.by_chunks(x.shape, calls_for)]
@@ -37,8 +37,8 @@ def unpool(binder: Binder, dy: Tensor, pooling: ops.Unpooling, x: Tensor, rows: 
     """Returns calls that set `out` to those pixels of max pooling's input gradient. They must be whole image rows."""
     _, height, width, channels = x.shape
     arrays = binder.array(dy), binder.array(pooling.argmax), out.reshape(-1, width, channels)
-    adding = partial(max_unpool, *arrays, rows.start // width, height, pooling.rows, pooling.columns)
-    return [partial(out.fill, 0), adding]
+    adding = loop_call(max_unpool, *arrays, rows.start // width, height, pooling.rows, pooling.columns)
+    return [clear(out), adding]
 
 
 @bind.register

@@ -9,7 +9,8 @@ from itertools import pairwise
 
 from kilonet.backends.base import Call
 from kilonet.backends.cpu.binding import Binder
-from kilonet.backends.cpu.expression_loop import ExpressionLoop
+from kilonet.backends.cpu.channel_sums import ChannelSums
+from kilonet.backends.cpu.expression_loop import ExpressionLoop, Total
 from kilonet.graph.expressions import Expression, variable, where
 from kilonet.graph.ops import ActivationGradient, BatchNorm, Epilogue, Normalization, NormBackward
 from kilonet.graph.tensor import HostArray, Tensor
@@ -19,8 +20,8 @@ CHUNK = variable(0)
 
 # From a range of rows, their chunk and the arrays for their results, to the calls that compute those.
 RowLoop = Callable[[slice, HostArray, Sequence[HostArray]], list[Call]]
-# From a range of rows to the calls that compute them.
-Stage = Callable[[slice], list[Call]]
+# From a task and a range of rows to the calls that compute those.
+Stage = Callable[[int, slice], list[Call]]
 
 
 class RowOperands:
@@ -80,26 +81,40 @@ class RowOperands:
             return where(is_positive, gradient.slope(1), gradient.slope(-1))
         return gradient.slope(self.matrix(gradient.saved)) if gradient.saved else gradient.slope
 
-    def loop(self, *results: Expression) -> RowLoop:
-        loop = ExpressionLoop(results, 1 + len(self._readers))
+    def loop(self, *results: Expression, totals: Sequence[Total] = ()) -> RowLoop:
+        """The loop's arrays are one for each result, and then one row for each total."""
+        loop = ExpressionLoop(results, 1 + len(self._readers), totals)
 
         def calls_for(rows: slice, chunk: HostArray, outputs: Sequence[HostArray]) -> list[Call]:
-            calls = []
+            calls, stored, sums = [], outputs[: len(results)], outputs[len(results) :]
             for part in self._within_images(rows):
                 local = slice(part.start - rows.start, part.stop - rows.start)
                 inputs = chunk[local], *(read(part) for read in self._readers)
-                calls.append(loop.call(inputs, [output[local] for output in outputs]))
+                calls.append(loop.call(inputs, [*(output[local] for output in stored), *sums]))
             return calls
 
         return calls_for
 
-    def stages(self, chunked: Tensor, results: Mapping[Tensor, Expression]) -> list[Stage]:
-        """The loop that reads its chunks from one tensor and stores the results, unless that would change nothing."""
-        if results == {chunked: CHUNK}:
+    def stages(
+        self, chunked: Tensor, results: Mapping[Tensor, Expression], sums: Sequence[ChannelSums] = ()
+    ) -> list[Stage]:
+        """The loop that reads its chunks from one tensor, stores the results that are new, and adds to the sums.
+
+        There is none if that would do nothing.
+        """
+        stored = {tensor: result for tensor, result in results.items() if (tensor, result) != (chunked, CHUNK)}
+        if not (stored or sums):
             return []
-        loop = self.loop(*results.values())
-        chunks, *arrays = (self._binder.array(tensor).reshape(-1, self._columns) for tensor in (chunked, *results))
-        return [lambda rows: loop(rows, chunks[rows], [array[rows] for array in arrays])]
+        loop = self.loop(*stored.values(), totals=[term for own in sums for term in own.terms])
+        chunks, *arrays = (self._binder.array(tensor).reshape(-1, self._columns) for tensor in (chunked, *stored))
+
+        def calls_for(task: int, rows: slice) -> list[Call]:
+            calls, outputs = list[Call](), [array[rows] for array in arrays]
+            for starting, partial_sums in (own.of_task(task) for own in sums):
+                calls, outputs = calls + starting, outputs + partial_sums
+            return calls + loop(rows, chunks[rows], outputs)
+
+        return [calls_for]
 
     def _add(self, read: Callable[[slice], HostArray]) -> Expression:
         self._readers.append(read)

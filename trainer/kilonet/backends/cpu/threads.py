@@ -7,12 +7,13 @@ threads. A thread works through a task in cache-sized chunks.
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from kilonet.backends.base import Call
+from kilonet.backends.cpu.native_calls import joined
 from kilonet.graph.tensor import ceil_div
 
 MAX_TASKS = 32
@@ -72,7 +73,7 @@ class Threads:
     def parallel(self, tasks: Sequence[Sequence[Call]]) -> Call:
         """Returns one call that runs all the tasks and waits for them. A task's calls run in order, on one thread."""
         busy = min(self.count, len(tasks))
-        by_thread = [[call for task in tasks[thread :: self.count] for call in task] for thread in range(busy)]
+        by_thread = [list(joined(chain(*tasks[thread :: self.count]))) for thread in range(busy)]
         return partial(_run_in_order, by_thread[0]) if busy == 1 else partial(self._run_threads, by_thread)
 
     def _run_threads(self, by_thread: list[list[Call]]) -> None:
