@@ -14,13 +14,16 @@ from kilonet.backends.cpu.bias_gradient import BiasGradient
 from kilonet.backends.cpu.binding import Binder
 from kilonet.backends.cpu.gemm import PANEL_MULTIPLE, TILE_ROWS, IndirectMatrix, as_panels, gemm
 from kilonet.backends.cpu.im2col import PatchMatrix
-from kilonet.backends.cpu.packing import pack
+from kilonet.backends.cpu.packing import pack, pack_transposed
 from kilonet.backends.cpu.threads import MAX_TASKS, Chunk, partition
 from kilonet.graph.ops import ConvBackwardWeights
-from kilonet.graph.tensor import HostArray
+from kilonet.graph.tensor import HostArray, round_up
 
 # The pixels in a chunk, where P exists whole and where it is built chunk by chunk.
 _CHUNK_K, _GATHERED_CHUNK_K = 256, 128
+_CHUNK_ELEMENTS = 1 << 15  # a chunk of narrow operands takes more pixels, to hold about this many
+# An operand is packed only if the other is this wide, and so reads it often enough.
+_MIN_COLUMNS_TO_PACK_DY, _MIN_FILTERS_TO_PACK_X = 128, 96
 _MIN_SIDE = 384  # of a block of dW
 _PARTIAL_ELEMENTS = 1 << 22  # in all the partial sums together
 
@@ -50,25 +53,27 @@ def backward_weights(
             block = binder.scratch.take(("out", thread), *dweight[filters, columns].shape)
         else:
             block = partial_sums[index, filters, columns]
-        if matrix is None:
-            task_calls, gathered = patches.chunk(task, rows)
-            panels, prefetch = as_panels(gathered), (patches.source(next_rows), dy[next_rows])
-        else:
-            panels = binder.scratch.panels_for(("right", thread), matrix[rows, columns])
-            task_calls, prefetch = (
-                [pack(matrix[rows, columns], panels)],
-                (matrix[next_rows, columns], dy[next_rows, filters]),
-            )
-        # The GEMM reads dy by columns. Without this padded copy, a column would fall into only a few cache sets.
-        gradients = binder.scratch.padded_rows(("copy", thread), *dy[rows, filters].shape)[:, : len(block)]
-        task_calls.append(pack(dy[rows, filters], gradients[None]))
+        task_calls, x = patches.chunk(task, rows) if matrix is None else ([], matrix[rows, columns])
+        gradients, following = (
+            dy[rows, filters],
+            patches.source(next_rows) if matrix is None else matrix[next_rows, columns],
+        )
+        left, panels = IndirectMatrix.of(gradients.T), as_panels(x)
+        if x.shape[1] >= _MIN_COLUMNS_TO_PACK_DY:
+            packing, left = pack_transposed(gradients, binder.scratch, ("copy", thread))
+            task_calls.append(packing)
+        if len(block) >= _MIN_FILTERS_TO_PACK_X:
+            panels = binder.scratch.panels_for(("right", thread), x)
+            task_calls.append(pack(x, panels))
         task_calls += [] if columns.start else bias_gradient.add(index, gradients, filters.start)
-        task_calls.append(gemm(gradients.T, panels, block, rows.start > ranges[index].start, prefetch))
+        task_calls.append(
+            gemm(left, panels, block, rows.start > ranges[index].start, (following, dy[next_rows, filters]))
+        )
         if partial_sums is None and rows.stop == g.pixels:  # accumulate the block while it is still in the cache
             task_calls.append(partial(accumulator(binder, op, dweight[filters], columns.start), block))
         return task_calls
 
-    k = _GATHERED_CHUNK_K if matrix is None else _CHUNK_K
+    k = round_up(_CHUNK_ELEMENTS // (g.filters + g.patch_size) + 1, _GATHERED_CHUNK_K if matrix is None else _CHUNK_K)
     tasks = binder.threads.in_chunks([pixels for pixels in ranges for _ in blocks], k, calls_for)
     calls += binder.threads.parallel(tasks), *bias_gradient.finish()
     return calls if partial_sums is None else [*calls, add_partial_sums(binder, op, partial_sums, dweight)]

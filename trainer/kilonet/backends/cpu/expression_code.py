@@ -18,7 +18,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from kilonet.backends.cpu.machine_code import new_function, read_words
-from kilonet.backends.cpu.simd import VECTOR_BYTES, Value, Vectors, integer
+from kilonet.backends.cpu.simd import CACHE_LINE_BYTES, VECTOR_BYTES, Value, Vectors, integer
 from kilonet.backends.cpu.vector_math import sigmoid, transcendental
 from kilonet.graph.expressions import Step
 from kilonet.graph.rng import GOLDEN_GAMMA
@@ -30,6 +30,7 @@ _LANES = max(VECTOR_BYTES // 4, 8)
 _LONG_CHAINS = {"exp", "log", "tanh", "sigmoid", "erf"}
 _INTERLEAVED = 4
 _SUMMED_ROWS = 4
+_PREFETCH_BYTES = 1536
 
 _INSTRUCTIONS = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
 _INTRINSICS = {"power": "pow", "sqrt": "sqrt", "abs": "fabs", "floor": "floor"}
@@ -64,6 +65,7 @@ class Access(NamedTuple):
     dtype: np.dtype[Any]
     is_broadcast: bool
     is_shared_by_rows: bool  # which is only worth knowing in a loop with sums
+    is_streamed: bool  # each of its values is used once
 
 
 def generate(program: Program, accesses: Sequence[Access]) -> ir.Function:
@@ -158,6 +160,8 @@ class _Evaluator:
         def address(row: int, array: int) -> Value:
             return arrays[array].address(rows[row][array], index, arrays[array].nbytes)
 
+        if lanes is None:
+            self._prefetch(rows, index)
         for step, (row, own) in product(program.steps, enumerate(values)):
             if step.primitive != "input":
                 own.append(self._step(step, [own[operand] for operand in step.operands]))
@@ -173,6 +177,15 @@ class _Evaluator:
             sums, mask = arrays[array], self._lane_mask(arrays[array], lanes)
             addend = self._sum([self._as_floats(own[result]) for own in values], summation, sums.type)
             sums.store(address(0, array), self._builder.fadd(sums.load(address(0, array), mask), addend), mask)
+
+    def _prefetch(self, rows: Sequence[Sequence[Value]], index: Value) -> None:
+        """Fetches what lies ahead in the order of memory, as the processor cannot follow several rows at once."""
+        for vectors, access, last_row in zip(self._arrays, self._accesses, rows[-1], strict=True):
+            step_bytes = len(rows) * vectors.nbytes
+            for offset in range(0, step_bytes if access.is_streamed else 0, CACHE_LINE_BYTES):
+                vectors.prefetch(
+                    vectors.address(vectors.address(last_row, index, step_bytes), _PREFETCH_BYTES + offset)
+                )
 
     def _sum(self, terms: list[Value], summation: Summation, wide: ir.VectorType) -> Value:
         builder = self._builder

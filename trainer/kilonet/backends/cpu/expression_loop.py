@@ -97,5 +97,6 @@ def _layout(forms: tuple[_Form, ...], has_sums: bool) -> tuple[tuple[Access, ...
         *outer, inner = (stride if extent > 1 else 0 for extent, stride in zip(own_shape, strides, strict=True))
         assert inner in (0, dtype.itemsize) or 0 in shape
         table += [0] * (OUTER_AXES - len(outer)) + outer
-        accesses.append(Access(dtype, own_shape[-1] < shape[-1] and dtype != np.uint8, has_sums and not table[-1]))
+        is_broadcast = own_shape[-1] < shape[-1] and dtype != np.uint8
+        accesses.append(Access(dtype, is_broadcast, has_sums and not table[-1], own_shape == shape))
     return tuple(accesses), words(*table)

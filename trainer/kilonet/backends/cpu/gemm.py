@@ -38,10 +38,7 @@ def panels_shape(k: int, columns: int, dtype: np.dtype[Any]) -> tuple[int, int, 
 
 
 def as_panels(rows: HostArray) -> HostArray:
-    """Views a matrix, or a batch of them, as panels without packing it.
-
-    It must be in scratch memory, where a row can be read past its end.
-    """
+    """Views a matrix, or a batch of them, as panels without packing it."""
     *batch, k, columns = rows.shape
     strides = *rows.strides[:-2], PANEL_BYTES, rows.strides[-2], rows.itemsize
     return np.lib.stride_tricks.as_strided(rows, (*batch, *panels_shape(k, columns, rows.dtype)), strides)
@@ -81,16 +78,22 @@ def gemm(
     """Returns a call that sets `out` to `left @ right`, or adds that to it. `panels` is `right`, packed.
 
     The rows of `out` must be contiguous. All operands may have a leading batch axis. The memory bus would idle during
-    the GEMM, so it prefetches the contiguous arrays of `prefetch` for the calls that follow.
+    the GEMM, so it prefetches the arrays of `prefetch` for the calls that follow. Each is contiguous, or a matrix whose
+    rows are.
     """
     left = IndirectMatrix.of(left)
     if out.ndim == 2:
         panels, out = panels[None], out[None]
     assert (len(left.memory), len(left.rows)) == out.shape[:2] and (out.shape[2] == 1 or out.strides[2] == out.itemsize)
     assert panels.shape == (len(out), *panels_shape(len(left.columns), out.shape[2], out.dtype))
-    spans = [(array.ctypes.data, array.nbytes) for array in prefetch if array.flags.c_contiguous]
-    fetches = np.array(spans, np.int64).reshape(-1, 2)
+    fetches = np.array([_runs(array) for array in prefetch if array.size], np.int64).reshape(-1, 4)
     return strided_call(_gemm, left.memory, left.rows, left.columns, panels, out, accumulate, fetches)
+
+
+def _runs(array: HostArray) -> tuple[int, int, int, int]:
+    """The array as runs of memory: the first one's address, their length in bytes, their number and their stride."""
+    count = 1 if array.flags.c_contiguous else len(array)
+    return array.ctypes.data, array.nbytes // count, count, array.strides[0]
 
 
 @intrinsic
@@ -120,14 +123,14 @@ def _micro_kernel(_: Any, like: Any, left: Any, right: Any, out: Any, extents: A
 
         def compute_tile(width: int, is_masked: bool) -> None:
             """`width` is in vectors. Only the last can be masked, as masked stores are slow on AMD's processors."""
-            registers = list(itertools.product(range(TILE_ROWS), range(width)))
             mask = vectors.mask_below(columns, (width - 1) * vectors.lanes) if is_masked else None
-            c_rows = [vectors.address(c, row, c_row) for row in tile_rows]
-            places = [
-                (vectors.address(c_rows[row], vector, vectors.nbytes), mask if vector == width - 1 else None)
-                for row, vector in registers
-            ]
-            initial = [cgutils.alloca_once_value(builder, vectors.constant(0)) for _ in registers]
+
+            def row_at(start: Value) -> list[tuple[Value, Value]]:
+                masks = enumerate([None] * (width - 1) + [mask])
+                return [(vectors.address(start, vector, vectors.nbytes), lanes) for vector, lanes in masks]
+
+            places = [place for row in tile_rows for place in row_at(vectors.address(c, row, c_row))]
+            initial = [cgutils.alloca_once_value(builder, vectors.constant(0)) for _ in places]
             with builder.if_then(arguments[5]):
                 for accumulator, place in zip(initial, places, strict=True):
                     builder.store(vectors.load(*place), accumulator)
@@ -135,7 +138,7 @@ def _micro_kernel(_: Any, like: Any, left: Any, right: Any, out: Any, extents: A
             def step(index: Value, sums: list[Value]) -> list[Value]:
                 vectors.prefetch(vectors.address(fetched, index, fetch_stride))
                 a_column, b_row = offset(a_k_offsets, index), vectors.address(b, index, b_k_stride)
-                factors = [vectors.load(vectors.address(b_row, vector, vectors.nbytes)) for vector in range(width)]
+                factors = [vectors.load(*place) for place in row_at(b_row)]
                 values = (vectors.load_broadcast(vectors.address(a_row, a_column)) for a_row in a_rows)
                 pairs = ((value, factor) for value in values for factor in factors)
                 return [vectors.multiply_add(*pair, total) for pair, total in zip(pairs, sums, strict=True)]
@@ -171,7 +174,7 @@ def _gemm(
     accumulate: bool,
     fetches: HostArray,
 ) -> None:
-    """Runs the micro-kernel over a batch of GEMMs. Each row of `fetches` is an address and a byte count to prefetch."""
+    """Runs the micro-kernel over a batch of GEMMs. Each row of `fetches` has the `_runs` of an array to prefetch."""
     planes, rows, columns = out.shape
     _, panel_count, k, width = panels.shape
     a_rows, a_ks = np.int64(row_offsets.ctypes.data), np.int64(k_offsets.ctypes.data)
@@ -181,20 +184,24 @@ def _gemm(
     k_steps = planes * (rows // TILE_ROWS + 1) * panel_count * k
     fetch_bytes = 0
     for span in range(len(fetches)):  # not `sum`: see `compiled`
-        fetch_bytes += fetches[span, 1]
+        fetch_bytes += fetches[span, 1] * fetches[span, 2]
     bytes_per_step = min(fetch_bytes // k_steps + 1, CACHE_LINE_BYTES)
-    span, fetched, unfetched = 0, np.int64(out.ctypes.data), 0
+    span, run, fetched, unfetched = 0, 0, np.int64(out.ctypes.data), 0
+    # A left operand that is read by columns brings a cache line into L1 at each step.
+    is_by_columns = k > 1 and k_offsets[1] - k_offsets[0] >= CACHE_LINE_BYTES
+    longest_k = _BLOCK_K // 2 if is_by_columns else _BLOCK_K
     for plane in range(planes):
         a = np.int64(left.ctypes.data) + plane * left.strides[0]
         b = np.int64(panels.ctypes.data) + plane * b_plane
         c = np.int64(out.ctypes.data) + plane * c_plane
         for first_panel in range(0, panel_count, _BLOCK_PANELS):
-            for first in range(0, k, _BLOCK_K):
-                block_k = min(k - first, _BLOCK_K)
+            for first in range(0, k, longest_k):
+                block_k = min(k - first, longest_k)
                 for row in range(0, rows, TILE_ROWS):
                     for panel in range(first_panel, min(first_panel + _BLOCK_PANELS, panel_count)):
                         if unfetched <= 0 and span < len(fetches):
-                            span, fetched, unfetched = span + 1, fetches[span, 0], fetches[span, 1]
+                            fetched, unfetched = fetches[span, 0] + run * fetches[span, 3], fetches[span, 1]
+                            span, run = (span, run + 1) if run + 1 < fetches[span, 2] else (span + 1, 0)
                         stride = bytes_per_step if unfetched > 0 else 0
                         _micro_kernel(
                             out,

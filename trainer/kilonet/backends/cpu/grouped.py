@@ -67,9 +67,9 @@ class _GemmForEachGroup:
     def add_weight_gradient(
         self, task: int, patches: HostArray, dtaps: HostArray, dy: HostArray, prefetch: Sequence[HostArray]
     ) -> list[Call]:
-        matrix, dense = self._matrix(patches), self._dense(task, dy)
+        matrix, out = self._matrix(patches), dtaps.reshape(self._groups, -1, dtaps.shape[4])
         transposed = IndirectMatrix(matrix.memory, matrix.columns, matrix.rows)
-        out = dtaps.reshape(self._groups, -1, dtaps.shape[4])
+        dense = self._dense(task, dy)
         return [copy(dy, dense), gemm(transposed, as_panels(self._by_group(dense)), out, True, prefetch)]
 
     def _dense(self, task: int, like: HostArray) -> HostArray:

@@ -1,4 +1,4 @@
-"""Packs a matrix into panels, which is the layout of a GEMM's right operand."""
+"""Packs a matrix into panels, which is the layout of a GEMM's right operand, or into tiles for its left."""
 
 from typing import Any
 
@@ -8,11 +8,14 @@ from numba.extending import intrinsic
 
 from kilonet.backends.base import Call
 from kilonet.backends.cpu.compiling import compiled, strided_call
+from kilonet.backends.cpu.gemm import TILE_ROWS, IndirectMatrix, offsets
+from kilonet.backends.cpu.scratch import Scratch
 from kilonet.backends.cpu.simd import Value, Vectors
-from kilonet.graph.tensor import HostArray
+from kilonet.graph.tensor import HostArray, ceil_div, round_up
 
 # The width of every panel is a multiple of this, as long as vectors are 16 bytes or more.
 COPY_BYTES = 32
+_ROWS_AT_ONCE = 4
 
 
 def pack(matrix: HostArray, panels: HostArray) -> Call:
@@ -23,7 +26,20 @@ def pack(matrix: HostArray, panels: HostArray) -> Call:
     assert len(matrix) == panels.shape[1] and matrix.shape[1] <= len(panels) * panels.shape[2]
     by_rows = matrix.shape[1] == 1 or matrix.strides[1] == matrix.itemsize
     assert by_rows or len(matrix) == 1 or matrix.strides[0] == matrix.itemsize
-    return strided_call(_copy if by_rows else _transpose, matrix, panels)
+    return strided_call(_copy, matrix, panels, panels.shape[2]) if by_rows else strided_call(_transpose, matrix, panels)
+
+
+def pack_transposed(matrix: HostArray, scratch: Scratch, name: object) -> tuple[Call, IndirectMatrix]:
+    """Returns a call that copies the matrix, and the copy's transpose as a left operand.
+
+    Read in place, a tile of the transpose would use a few bytes from each of K cache lines. The copy has them together.
+    """
+    (k, columns), size = matrix.shape, matrix.itemsize
+    tiles = scratch.padded_planes(name, ceil_div(columns, TILE_ROWS), k, round_up(TILE_ROWS, COPY_BYTES // size))
+    rows = offsets((len(tiles), TILE_ROWS), (tiles.strides[0], size))[:columns]
+    return strided_call(_copy, matrix, tiles, TILE_ROWS), IndirectMatrix(
+        tiles[:1], rows, offsets((k,), tiles.strides[1:2])
+    )
 
 
 @intrinsic
@@ -53,21 +69,31 @@ def _transpose_square(_: Any, like: Any, source: Any, source_stride: Any, target
 
 
 @compiled
-def _copy(matrix: HostArray, panels: HostArray) -> None:
-    (k, columns), width, size = matrix.shape, panels.shape[2], matrix.itemsize
-    side = COPY_BYTES // size
-    in_vectors = columns - columns % side
-    for row in range(k):
-        source = np.int64(matrix.ctypes.data) + row * matrix.strides[0]
-        target = np.int64(panels.ctypes.data) + row * panels.strides[1]
-        lane = 0
-        for column in range(0, in_vectors, side):
-            copy_vector(matrix, source + column * size, target + lane * size)
-            lane += side
-            if lane == width:
-                lane, target = 0, target + panels.strides[0]
-        for column in range(in_vectors, columns):
-            panels[column // width, row, column % width] = matrix[row, column]
+def _copy(matrix: HostArray, panels: HostArray, advance: int) -> None:
+    """Each panel takes `advance` columns. It takes a few rows at a time, as panels may share their cache sets."""
+    (k, columns), size = matrix.shape, matrix.itemsize
+    side, source_stride, target_stride = COPY_BYTES // size, matrix.strides[0], panels.strides[1]
+    for first in range(0, k, _ROWS_AT_ONCE):
+        rows, panel, lane, column = min(k - first, _ROWS_AT_ONCE), 0, 0, 0
+        source = np.int64(matrix.ctypes.data) + first * source_stride
+        target = np.int64(panels.ctypes.data) + first * target_stride
+        while column < columns:
+            if column + side <= columns:
+                start, place = source + column * size, target + panel * panels.strides[0] + lane * size
+                if rows == _ROWS_AT_ONCE:
+                    for row in range(_ROWS_AT_ONCE):
+                        copy_vector(matrix, start + row * source_stride, place + row * target_stride)
+                else:
+                    for row in range(rows):
+                        copy_vector(matrix, start + row * source_stride, place + row * target_stride)
+                lane += side
+            else:
+                for row in range(first, first + rows):
+                    panels[panel, row, lane] = matrix[row, column]
+                lane += 1
+            if lane >= advance:
+                panel, lane = panel + 1, 0
+            column = panel * advance + lane
 
 
 @compiled

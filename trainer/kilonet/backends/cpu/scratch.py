@@ -32,11 +32,10 @@ class Scratch:
     def take(self, name: object, *shape: int, dtype: DTypeLike | None = None) -> HostArray:
         """Returns the named buffer as an array of that shape.
 
-        A buffer is zero when first allocated, and later holds what its last user left. It has spare bytes at its end,
-        so a whole panel may be read from any position in it.
+        A buffer is zero when first allocated, and later holds what its last user left.
         """
         element = np.dtype(dtype or self._dtype)
-        nbytes = math.prod(shape) * element.itemsize + PANEL_BYTES
+        nbytes = math.prod(shape) * element.itemsize
         if name not in self._buffers or self._buffers[name].nbytes < nbytes:
             self._buffers[name] = aligned_zeros(max(4 * nbytes, _MIN_BYTES))
         return np.ndarray(shape, element, self._buffers[name])
