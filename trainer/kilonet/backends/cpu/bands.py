@@ -78,7 +78,6 @@ class Band(NamedTuple):
     pixels: slice  # of the output
     correlations: list[Correlation]
     next_pixels: slice  # those of the band that its thread takes next, if any
-    next_input: HostArray
 
 
 class Bands:
@@ -118,11 +117,8 @@ class Bands:
             calls = self._filling(padded, images, rows, before)
             correlations = list(self._correlations(padded, images, rows))
             next_images, next_rows = following[0] if following else (slice(0, 1), slice(0, 0))
-            next_input = self._source[next_images, _inside(self._down.reach(next_rows), self._source.shape[1])]
-            band = Band(
-                task, self._pixels(images, rows), correlations, self._pixels(next_images, next_rows), next_input
-            )
-            return calls + calls_for(band)
+            pixels, next_pixels = self._pixels(images, rows), self._pixels(next_images, next_rows)
+            return calls + calls_for(Band(task, pixels, correlations, next_pixels))
 
         return self._binder.threads.in_chunks(tasks, 1, calls_for_band)
 

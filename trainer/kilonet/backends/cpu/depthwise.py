@@ -23,7 +23,7 @@ from kilonet.graph.tensor import HostArray
 
 # A tile's sums and a row of taps must fit 16 registers. At 224 px every width is a multiple of the first.
 _TILE_WIDTHS = 7, 8, 6, 5
-_PREFETCHED_ARRAYS = 2
+_PREFETCHED_LINES = 4  # for each tile
 
 
 class _Form(NamedTuple):
@@ -38,20 +38,20 @@ class _Form(NamedTuple):
     is_weight_gradient: bool
 
 
-def correlate(patches: HostArray, taps: HostArray, y: HostArray, prefetch: Sequence[HostArray]) -> list[Call]:
+def correlate(patches: HostArray, taps: HostArray, y: HostArray, prefetch: HostArray) -> list[Call]:
     """Returns calls that set y to the sum of patches * taps over R and S. They are N,H,W,R,S,C and R,S,C."""
     return list(_calls(patches, taps, y, prefetch, is_weight_gradient=False))
 
 
 def add_weight_gradient(
-    patches: HostArray, dtaps: HostArray, dy: HostArray, prefetch: Sequence[HostArray]
+    patches: HostArray, dtaps: HostArray, dy: HostArray, prefetch: HostArray
 ) -> list[Call]:
     """Returns calls that add patches * dy, summed over the pixels, to `dtaps`."""
     return list(_calls(patches, dtaps, dy, prefetch, is_weight_gradient=True))
 
 
 def _calls(
-    patches: HostArray, taps: HostArray, y: HostArray, prefetch: Sequence[HostArray], is_weight_gradient: bool
+    patches: HostArray, taps: HostArray, y: HostArray, prefetch: HostArray, is_weight_gradient: bool
 ) -> Iterator[Call]:
     """One call takes the whole tiles and vectors. What is left along either axis gets a kernel of its own size."""
     images, rows, columns, channels = y.shape
@@ -63,14 +63,13 @@ def _calls(
         form = _Form(
             y.dtype, lanes, width, taps.shape[1], column_stride // unit, tap_stride // unit, is_weight_gradient
         )
-        extents = images, vectors, rows, tiles, len(taps)
+        extents = images, rows, vectors, tiles, len(taps)
         strides = *patches.strides[:2], tap_row_stride, unit, *taps.strides[:2], *y.strides[:3]
-        fetched = [*prefetch, y[:0], y[:0]][:_PREFETCHED_ARRAYS]
-        rates = [min(array.nbytes // math.prod(extents[:4]) + 1, 4 * CACHE_LINE_BYTES) for array in fetched]
-        layout = [*extents, *strides, *rates]
-        arrays = patches[:, :, column:, :, :, channel:], taps[..., channel:], y[:, :, column:, channel:], *fetched
-        yield native_call(_compiled(form), words(*(array.ctypes.data for array in arrays), *layout), arrays)
-        prefetch = ()
+        rate = min(prefetch.nbytes // math.prod(extents[:4]) + 1, _PREFETCHED_LINES * CACHE_LINE_BYTES)
+        arrays = patches[:, :, column:, :, :, channel:], taps[..., channel:], y[:, :, column:, channel:], prefetch
+        table = words(*(array.ctypes.data for array in arrays), *extents, *strides, rate)
+        yield native_call(_compiled(form), table, arrays)
+        prefetch = prefetch[:0]
 
 
 def _whole_and_rest(extent: int, length: int) -> list[tuple[int, int, int]]:
@@ -90,17 +89,15 @@ class _Generator:
     def __init__(self, function: ir.Function, form: _Form) -> None:
         self._builder = builder = ir.IRBuilder(function.append_basic_block())
         self._form, self._vectors = form, Vectors(builder, numba.from_dtype(form.dtype), form.lanes)
-        table = read_words(builder, function.args[0], 17 + 2 * _PREFETCHED_ARRAYS)
-        self._x, self._taps, self._y, *self._fetched = table[: 3 + _PREFETCHED_ARRAYS]
-        layout = table[3 + _PREFETCHED_ARRAYS :]
+        self._x, self._taps, self._y, self._fetched, *layout = read_words(builder, function.args[0], 19)
         *self._extents, self._kernel_rows = layout[:5]
         self._x_image, self._x_row, self._x_tap_row, self._x_unit, self._tap_row, self._tap = layout[5:11]
-        self._y_image, self._y_row, self._y_column, *self._fetch_rates = layout[11:]
+        self._y_image, self._y_row, self._y_column, self._fetch_rate = layout[11:]
 
     def emit(self) -> None:
         builder, form, address = self._builder, self._form, self._vectors.address
         with cgutils.loop_nest(builder, self._extents, WORD) as indices:
-            image, vector, row, tile = indices
+            image, row, vector, tile = indices
             channel = builder.mul(vector, integer(self._vectors.nbytes))
             column = builder.mul(tile, integer(form.width))
             x = address(address(address(self._x, channel), image, self._x_image), row, self._x_row)
@@ -113,13 +110,12 @@ class _Generator:
         builder.ret_void()
 
     def _prefetch(self, indices: Sequence[Value]) -> None:
-        """Fetches this tile's share of the arrays that the next band needs."""
+        """Fetches this tile's share of an array that is needed next."""
         address, number = self._vectors.address, integer(0)
         for index, extent in zip(indices, self._extents, strict=True):
             number = address(index, number, extent)
-        for start, rate in zip(self._fetched, self._fetch_rates, strict=True):
-            for line in range(4):
-                self._vectors.prefetch(address(address(start, number, rate), line, CACHE_LINE_BYTES))
+        for line in range(_PREFETCHED_LINES):
+            self._vectors.prefetch(address(address(self._fetched, number, self._fetch_rate), line, CACHE_LINE_BYTES))
 
     def _correlation(self, x: Value, taps: Value, outputs: list[Value]) -> None:
         vectors = self._vectors

@@ -35,12 +35,12 @@ class _Depthwise:
         return np.moveaxis(memory.reshape(*shape[1:], shape[0]), -1, 0)
 
     def correlate(
-        self, task: int, patches: HostArray, taps: HostArray, y: HostArray, prefetch: Sequence[HostArray]
+        self, task: int, patches: HostArray, taps: HostArray, y: HostArray, prefetch: HostArray
     ) -> list[Call]:
         return depthwise.correlate(patches, taps[..., 0, 0].transpose(1, 2, 0), y, prefetch)
 
     def add_weight_gradient(
-        self, task: int, patches: HostArray, dtaps: HostArray, dy: HostArray, prefetch: Sequence[HostArray]
+        self, task: int, patches: HostArray, dtaps: HostArray, dy: HostArray, prefetch: HostArray
     ) -> list[Call]:
         return depthwise.add_weight_gradient(patches, dtaps[..., 0, 0].transpose(1, 2, 0), dy, prefetch)
 
@@ -57,20 +57,20 @@ class _GemmForEachGroup:
         return memory.reshape(shape)
 
     def correlate(
-        self, task: int, patches: HostArray, taps: HostArray, y: HostArray, prefetch: Sequence[HostArray]
+        self, task: int, patches: HostArray, taps: HostArray, y: HostArray, prefetch: HostArray
     ) -> list[Call]:
         out = y if y.flags.c_contiguous else self._dense(task, y)
         right = as_panels(taps.reshape(self._groups, -1, taps.shape[4]))
-        multiplying = gemm(self._matrix(patches), right, self._by_group(out), prefetch=prefetch)
+        multiplying = gemm(self._matrix(patches), right, self._by_group(out), prefetch=[prefetch])
         return [multiplying] if out is y else [multiplying, copy(out, y)]
 
     def add_weight_gradient(
-        self, task: int, patches: HostArray, dtaps: HostArray, dy: HostArray, prefetch: Sequence[HostArray]
+        self, task: int, patches: HostArray, dtaps: HostArray, dy: HostArray, prefetch: HostArray
     ) -> list[Call]:
         matrix, out = self._matrix(patches), dtaps.reshape(self._groups, -1, dtaps.shape[4])
         transposed = IndirectMatrix(matrix.memory, matrix.columns, matrix.rows)
         dense = self._dense(task, dy)
-        return [copy(dy, dense), gemm(transposed, as_panels(self._by_group(dense)), out, True, prefetch)]
+        return [copy(dy, dense), gemm(transposed, as_panels(self._by_group(dense)), out, True, [prefetch])]
 
     def _dense(self, task: int, like: HostArray) -> HostArray:
         name, channels = ("out", self._binder.threads.thread_of(task)), like.shape[3]
@@ -128,7 +128,7 @@ def _correlate(binder: Binder, g: ConvGeometry, bands: Bands, weights: HostArray
 
     def calls_for(band: Band) -> list[Call]:
         calls: list[Call] = []
-        prefetch = [epilogue.output[band.next_pixels], band.next_input]
+        prefetch = epilogue.output[band.next_pixels]
         for patches, (rows, columns), output in band.correlations:
             if rows and columns:
                 calls += method.correlate(band.task, patches, taps_for(rows, columns), output, prefetch)
@@ -159,7 +159,7 @@ def backward_weights(
         ((patches, _, gradients),), own = band.correlations, partial_sums[band.task]
         calls: list[Call] = [] if band.task in started else [clear(own)]
         started.add(band.task)
-        prefetch = dy.reshape(-1, g.filters)[band.next_pixels], band.next_input
+        prefetch = dy.reshape(-1, g.filters)[band.next_pixels]
         calls += method.add_weight_gradient(band.task, patches, method.arrange(own, shape), gradients, prefetch)
         return calls + bias_gradient.add(band.task, gradients.reshape(-1, g.filters))
 
