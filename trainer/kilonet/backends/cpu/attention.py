@@ -12,12 +12,13 @@ import numpy as np
 
 from kilonet.backends.base import Call
 from kilonet.backends.cpu.binding import Binder, bind
-from kilonet.backends.cpu.compiling import compiled, contiguous, strided_call
-from kilonet.backends.cpu.expression_loop import ExpressionLoop
+from kilonet.backends.cpu.compiling import compiled, contiguous, inlined, strided_call
+from kilonet.backends.cpu.expression_code import Summation
+from kilonet.backends.cpu.expression_loop import ExpressionLoop, Total, clear
 from kilonet.backends.cpu.gemm import gemm
 from kilonet.backends.cpu.packing import pack
 from kilonet.backends.cpu.simd import sum_step
-from kilonet.backends.cpu.threads import partition_rows, split
+from kilonet.backends.cpu.threads import Chunk, partition_rows, split
 from kilonet.graph.expressions import exp, variable
 from kilonet.graph.ops.attention import Attention, AttentionBackward, AttentionOp
 from kilonet.graph.tensor import HostArray, Tensor, ceil_div, round_up
@@ -50,34 +51,38 @@ class _Head:
     def scratch(self, name: str, rows: int, columns: int) -> HostArray:
         return self._binder.scratch.padded_rows((name, self._thread), rows, columns)[:, :columns]
 
+    def sums(self, length: int) -> HostArray:
+        return self._binder.scratch.take(("sums", self._thread), length, dtype=np.float64)
+
     def multiply(self, left: HostArray, right: HostArray, out: HostArray, accumulate: bool = False) -> list[Call]:
         panels = self._binder.scratch.panels_for(("right", self._thread), right)
         return [pack(right, panels), gemm(left, panels, out, accumulate)]
 
 
 def _by_heads(binder: Binder, op: AttentionOp, calls_for: Callable[[_Head], Iterator[Call]]) -> list[Call]:
+    def calls_for_head(chunk: Chunk) -> list[Call]:
+        return list(calls_for(_Head(binder, op, binder.threads.thread_of(chunk.task), chunk.rows.start)))
+
     tasks = partition_rows(op.y.shape[0] * op.heads, op.tokens * (op.tokens + op.head_width))
-    heads = (
-        [_Head(binder, op, binder.threads.thread_of(task), index) for index in range(span.start, span.stop)]
-        for task, span in enumerate(tasks)
-    )
-    return [binder.threads.parallel([[call for head in own for call in calls_for(head)] for own in heads])]
+    return [binder.threads.parallel(binder.threads.in_chunks(tasks, 1, calls_for_head))]
 
 
 @bind.register
 def _bind_forward(op: Attention, binder: Binder) -> list[Call]:
-    exponentiate = ExpressionLoop([exp((variable(0) - variable(1)) * op.scale)], input_count=2)
+    weight = exp((variable(0) - variable(1)) * op.scale)
+    exponentiate = ExpressionLoop([weight], 2, [Total(weight, Summation.NARROW)])
 
     def calls_for(head: _Head) -> Iterator[Call]:
         (q, k, v), (y,) = head.of(op.qkv), head.of(op.y)
         for queries, keys in head.blocks():
             scores = head.scratch("left", len(k[keys]), len(q[queries]))
-            (largest, totals), values = head.scratch("copy", 2, scores.shape[1]), head.scratch("out", *y[queries].shape)
+            (largest,), totals = head.scratch("copy", 1, scores.shape[1]), head.sums(scores.shape[1])
+            values = head.scratch("out", *y[queries].shape)
             yield from head.multiply(k[keys], q[queries].T, scores)
-            yield strided_call(_column_maxima, scores, largest)
-            yield exponentiate.call([scores, largest], [scores])
+            yield from (strided_call(_column_maxima, scores, largest), clear(totals))
+            yield exponentiate.call([scores, largest], [scores, totals])
             yield from head.multiply(scores.T, v[keys], values)
-            block = scores, largest, totals, values, binder.float_type(op.scale)
+            block = largest, totals, values, binder.float_type(op.scale)
             yield strided_call(_merge_block, *block, y[queries], head.log_sum_exp[queries], keys.start == 0)
 
     return _by_heads(binder, op, calls_for)
@@ -107,18 +112,25 @@ def _bind_backward(op: AttentionBackward, binder: Binder) -> list[Call]:
 
 @compiled
 def _column_maxima(scores: HostArray, largest: HostArray) -> None:
-    maxima = contiguous(largest)
+    """Takes four rows at a time, to save loads and stores. A NaN may be passed over, as exp will keep it."""
+    maxima, last = contiguous(largest), len(scores) - 1
     for query in range(len(maxima)):
         maxima[query] = -np.inf
-    for key in range(len(scores)):
-        row = contiguous(scores[key])
+    for key in range(0, len(scores), 4):
+        p, q = contiguous(scores[key]), contiguous(scores[min(key + 1, last)])
+        r, s = contiguous(scores[min(key + 2, last)]), contiguous(scores[min(key + 3, last)])
         for query in range(len(maxima)):
-            maxima[query] = max(maxima[query], row[query])
+            maxima[query] = _larger(maxima[query], _larger(_larger(p[query], q[query]), _larger(r[query], s[query])))
+
+
+@inlined
+def _larger(first: Any, second: Any) -> Any:
+    """One instruction, unlike `max`."""
+    return first if first > second else second
 
 
 @compiled
 def _merge_block(
-    exps: HostArray,
     largest: HostArray,
     totals: HostArray,
     values: HostArray,
@@ -127,27 +139,21 @@ def _merge_block(
     log_sum_exp: HostArray,
     is_first: bool,
 ) -> None:
-    """Makes y and log_sum_exp cover one more block of keys. `values` is exps^T v, and `totals` is workspace."""
-    sums = contiguous(totals)
-    for query in range(len(sums)):
-        sums[query] = 0
-    for key in range(len(exps)):
-        row = contiguous(exps[key])
-        for query in range(len(sums)):
-            sums[query] += row[query]
-    for query in range(len(sums)):
+    """Makes y and log_sum_exp cover one more block of keys, from the sums of its weights and of its weighted values."""
+    real = y.dtype.type
+    for query in range(len(y)):
         own, out, added = largest[query] * scale, contiguous(y[query]), contiguous(values[query])
         if is_first:
-            log_sum_exp[query], weight = own + np.log(sums[query]), y.dtype.type(1) / sums[query]
+            log_sum_exp[query], share = own + np.log(totals[query]), real(1 / totals[query])
             for c in range(len(out)):
-                out[c] = added[c] * weight
+                out[c] = added[c] * share
         else:
             top = max(own, log_sum_exp[query])
             old, new = np.exp(log_sum_exp[query] - top), np.exp(own - top)
-            total = old + new * sums[query]
-            log_sum_exp[query], old, new = top + np.log(total), old / total, new / total
+            total = old + new * totals[query]
+            log_sum_exp[query], kept, share = top + np.log(total), real(old / total), real(new / total)
             for c in range(len(out)):
-                out[c] = out[c] * old + added[c] * new
+                out[c] = out[c] * kept + added[c] * share
 
 
 @compiled

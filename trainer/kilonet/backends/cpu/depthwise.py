@@ -43,9 +43,7 @@ def correlate(patches: HostArray, taps: HostArray, y: HostArray, prefetch: HostA
     return list(_calls(patches, taps, y, prefetch, is_weight_gradient=False))
 
 
-def add_weight_gradient(
-    patches: HostArray, dtaps: HostArray, dy: HostArray, prefetch: HostArray
-) -> list[Call]:
+def add_weight_gradient(patches: HostArray, dtaps: HostArray, dy: HostArray, prefetch: HostArray) -> list[Call]:
     """Returns calls that add patches * dy, summed over the pixels, to `dtaps`."""
     return list(_calls(patches, dtaps, dy, prefetch, is_weight_gradient=True))
 

@@ -5,6 +5,7 @@ are the larger operand: P is built whole, and each task takes a block of the wei
 the GEMM reads its values from a padded copy of x.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from kilonet.backends.base import Call
@@ -21,18 +22,23 @@ from kilonet.graph.tensor import HostArray, ceil_div, round_up
 _MIN_CHUNK_ROWS = 16 * TILE_ROWS
 # The size of a block of the weights.
 _BLOCK_ELEMENTS = 1 << 16
+_FEW_PIXELS = 1024
 
 
 def _has_few_pixels(g: ConvGeometry) -> bool:
-    return g.pixels <= g.filters
+    return g.pixels <= min(g.filters, _FEW_PIXELS)
 
 
 def _chunk_rows(g: ConvGeometry) -> int:
     return max(round_up(CHUNK_ELEMENTS // (g.patch_size + g.filters), TILE_ROWS), _MIN_CHUNK_ROWS)
 
 
-def _pixel_tasks(g: ConvGeometry) -> list[slice]:
-    return partition(g.pixels, _chunk_rows(g), multiple=TILE_ROWS)
+def _by_pixels(binder: Binder, g: ConvGeometry, calls_for: Callable[[Chunk], list[Call]]) -> Call:
+    """Runs `calls_for` on chunks of about equal length, as even a short one reads all weights."""
+    tasks = partition(g.pixels, _chunk_rows(g), multiple=TILE_ROWS)
+    longest = max(rows.stop - rows.start for rows in tasks)
+    length = round_up(ceil_div(longest, max(round(longest / _chunk_rows(g)), 1)), 2 * TILE_ROWS)
+    return binder.threads.parallel(binder.threads.in_chunks(tasks, length, calls_for))
 
 
 def _all_panels(binder: Binder, right: HostArray) -> tuple[Call, HostArray]:
@@ -83,8 +89,7 @@ def forward(binder: Binder, patches: PatchMatrix, weight: HostArray, y: HostArra
         multiplying = gemm(matrix, panels, y[rows], prefetch=[*epilogue.reads(rows), patches.source(next_rows)])
         return [*gathering, multiplying, *epilogue.on_rows(task, rows)]
 
-    tasks = binder.threads.in_chunks(_pixel_tasks(g), _chunk_rows(g), calls_for)
-    return [*preparing, binder.threads.parallel(tasks), *epilogue.finish()]
+    return [*preparing, _by_pixels(binder, g, calls_for), *epilogue.finish()]
 
 
 def backward_input(
@@ -109,9 +114,8 @@ def backward_input(
             prefetch = *epilogue.reads(rows), dy[next_rows]
             return [gemm(dy[rows], panels, dx[rows], prefetch=prefetch), *epilogue.on_rows(task, rows)]
 
-        tasks = binder.threads.in_chunks(_pixel_tasks(g), _chunk_rows(g), calls_for)
-        return [packing, parallel(tasks), *epilogue.finish()]
-    tasks = []
+        return [packing, _by_pixels(binder, g, calls_for), *epilogue.finish()]
+    tasks: list[list[Call]] = []
     for task, (x_pixels, pixels) in enumerate(_by_image(g, _MIN_CHUNK_ROWS)):
         tasks.append([patches.clear(x_pixels)])
         for rows in split(pixels, _chunk_rows(g)):

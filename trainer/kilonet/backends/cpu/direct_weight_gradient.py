@@ -25,6 +25,7 @@ _CHUNK_ELEMENTS = 1 << 15  # a chunk of narrow operands takes more pixels, to ho
 # An operand is packed only if the other is this wide, and so reads it often enough.
 _MIN_COLUMNS_TO_PACK_DY, _MIN_FILTERS_TO_PACK_X = 128, 96
 _MIN_SIDE = 384  # of a block of dW
+_MIN_TASKS = 8
 _PARTIAL_ELEMENTS = 1 << 22  # in all the partial sums together
 
 
@@ -37,11 +38,9 @@ def backward_weights(
     calls, matrix = patches.whole() if g.pixels <= 4 * g.filters else ([], patches.in_place)
     blocks = [(slice(0, g.filters), slice(0, g.patch_size))]
     if matrix is not None:
-        sides = (
-            partition(g.filters, _MIN_SIDE, multiple=TILE_ROWS),
-            partition(g.patch_size, _MIN_SIDE, 64, PANEL_MULTIPLE),
-        )
-        blocks = list(itertools.product(*sides))
+        blocks = _blocks(g, 2 * _MIN_SIDE)
+        if len(blocks) * len(_summed_ranges(g, len(blocks))) < _MIN_TASKS:
+            blocks = _blocks(g, _MIN_SIDE)
     ranges, bias_gradient = _summed_ranges(g, len(blocks)), BiasGradient(binder, op)
     partial_sums = binder.scratch.take("out", len(ranges), *dweight.shape) if len(ranges) > 1 else None
 
@@ -79,6 +78,12 @@ def backward_weights(
     return calls if partial_sums is None else [*calls, add_partial_sums(binder, op, partial_sums, dweight)]
 
 
+def _blocks(g: ConvGeometry, min_side: int) -> list[tuple[slice, slice]]:
+    """Each block's filters and columns. Each packs its own operands, so larger blocks mean less packing."""
+    filters = partition(g.filters, min_side, multiple=TILE_ROWS)
+    return list(itertools.product(filters, partition(g.patch_size, min_side, 64, PANEL_MULTIPLE)))
+
+
 def _summed_ranges(g: ConvGeometry, blocks: int) -> list[slice]:
     """Partitions the pixels into ranges, each of which gets its own partial sum."""
     most = min(MAX_TASKS // blocks, _PARTIAL_ELEMENTS // (g.filters * g.patch_size))
@@ -96,9 +101,11 @@ def _transposed_weight_gradient(
     def calls_for(chunk: Chunk) -> list[Call]:
         task, rows, next_rows = chunk
         thread, left = binder.threads.thread_of(task), IndirectMatrix(matrix.memory, matrix.columns, matrix.rows[rows])
-        panels = binder.scratch.panels_for(("right", thread), dy[rows])
+        is_narrow = patches.geometry.filters <= PANEL_MULTIPLE
+        panels = as_panels(dy[rows]) if is_narrow else binder.scratch.panels_for(("right", thread), dy[rows])
         block = binder.scratch.take(("out", thread), *dweight.T.shape)
-        calls = [pack(dy[rows], panels), gemm(left, panels, block, rows.start > ranges[task].start, [dy[next_rows]])]
+        calls = [] if is_narrow else [pack(dy[rows], panels)]
+        calls.append(gemm(left, panels, block, rows.start > ranges[task].start, [dy[next_rows]]))
         calls += bias_gradient.add(task, dy[rows])
         return [*calls, pack(block.T, partial_sums[task, None])] if rows.stop == ranges[task].stop else calls
 

@@ -27,8 +27,8 @@ PANEL_BYTES = _TILE_VECTORS * VECTOR_BYTES
 # A multiple of this many columns is whole panels on any processor.
 PANEL_MULTIPLE = 64
 # Cache blocking: a block of the right operand stays in L2, and a tile's rows of the left operand in L1.
-_BLOCK_K = 256
-_BLOCK_PANELS = 768 // PANEL_BYTES
+_BLOCK_K, _BLOCK_K_BY_COLUMNS = 384, 128
+_BLOCK_PANELS = 512 // PANEL_BYTES
 
 
 def panels_shape(k: int, columns: int, dtype: np.dtype[Any]) -> tuple[int, int, int]:
@@ -189,7 +189,7 @@ def _gemm(
     span, run, fetched, unfetched = 0, 0, np.int64(out.ctypes.data), 0
     # A left operand that is read by columns brings a cache line into L1 at each step.
     is_by_columns = k > 1 and k_offsets[1] - k_offsets[0] >= CACHE_LINE_BYTES
-    longest_k = _BLOCK_K // 2 if is_by_columns else _BLOCK_K
+    longest_k = _BLOCK_K_BY_COLUMNS if is_by_columns else _BLOCK_K
     for plane in range(planes):
         a = np.int64(left.ctypes.data) + plane * left.strides[0]
         b = np.int64(panels.ctypes.data) + plane * b_plane

@@ -3,7 +3,6 @@
 Weights are copied for each phase into `taps`, of shape (groups, R, S, a group's inputs, a group's outputs).
 """
 
-from collections.abc import Sequence
 from functools import cache, partial
 
 import numpy as np
