@@ -207,10 +207,11 @@ GENERATED_LOOP = """
 import numpy as np
 from unittest.mock import patch
 from kilonet.backends.cpu import machine_code
-from kilonet.backends.cpu.expression_loop import ExpressionLoop
+from kilonet.backends.cpu.expression_loop import ExpressionLoop, clear
 from kilonet.graph.activations import X
 
 y = np.zeros(1)
+clear(y)()  # compiles what every call needs
 with patch.object(machine_code, "_compile", wraps=machine_code._compile) as compiling:
     ExpressionLoop([{}], 1).call([np.full(1, 5.0)], [y])()
 print(int(y[0]), compiling.call_count)

@@ -190,9 +190,13 @@ from kilonet.graph.tensor import DType
 from tests.trainer.backends.cpu.test_convolution import *
 backend = CpuBackend()
 digest = hashlib.sha256()
-for shape in (3, 9, 11, 5, 70, 3, 2, 1), (3, 9, 11, 32, 80, 3, 1, 1):
+grouped = (3, 9, 14, 24, 24, 3, 1, 1, 24), (3, 9, 11, 24, 72, 3, 2, 1, 3)
+for shape in (3, 9, 11, 5, 70, 3, 2, 1), (3, 9, 11, 32, 80, 3, 1, 1), *grouped:
     for op in conv_ops(*shape, extras=False):
         digest.update(*run_op(op, backend, random_values(op, backend.storage)).values())
+qkv, y, sums = Tensor("qkv", (1, 1, 37, 120)), Tensor("y", (1, 1, 37, 40)), Tensor("sums", (1, 2, 37))
+attention = ops.Attention(qkv, y, sums, 2)
+digest.update(run_op(attention, backend, random_values(attention, backend.storage))[y])
 for channels in 5, 11, 16, 43:  # a mask takes one byte of a vector, or two
     x, vector = Tensor("x", (2, 3, 3, channels)), Tensor("vector", (channels,))
     moments, signs = Tensor("moments", (2, channels)), Tensor("signs", (18, (channels + 7) // 8), DType.BYTE)
@@ -200,6 +204,7 @@ for channels in 5, 11, 16, 43:  # a mask takes one byte of a vector, or two
     for op in (
         ops.BatchNorm(x, moments, vector, vector, x.like("y"), activation=Activation(gelu(X)), signs=signs),
         ops.BatchNormBackwardInput(x, x, gradient, moments, moments, vector, x.like("dx"), None),
+        ops.BatchNormBackwardSums(x, x, gradient, moments, moments.like("means"), None, None),
     ):
         for values in run_op(op, backend, random_values(op, backend.storage)).values():
             digest.update(values)

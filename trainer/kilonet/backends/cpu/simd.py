@@ -109,7 +109,7 @@ class Vectors:
 
     def prefetch(self, address: Value) -> None:
         """Prefetches into L2. Any address will do, as a prefetch never faults."""
-        pointer, flag = self.builder.inttoptr(address, self.scalar.as_pointer()), ir.IntType(32)
+        pointer, flag = self.builder.inttoptr(address, ir.IntType(8).as_pointer()), ir.IntType(32)
         to_read, locality, of_data = flag(0), flag(2), flag(1)
         self.call("llvm.prefetch.p0", ir.VoidType(), pointer, to_read, locality, of_data)
 
