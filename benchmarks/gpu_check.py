@@ -31,11 +31,11 @@ LIMITS_S = {
     "doctor": 120,
     "step": 180,
     "profile": 10,
-    "eager": 90,
+    "eager": 180,
     "training": 90,
     "jpegs": 120,
     "tests": 420,
-    "compile": 360,
+    "compile": 600,
     "memcheck": 300,
     "racecheck": 300,
 }
@@ -55,11 +55,22 @@ GPU_TESTS = (
 SANITIZED_TESTS = (
     *(
         f"tests/trainer/backends/cuda/test_{name}.py"
-        for name in ("ops", "pointwise", "norms_and_tokens_kernels", "convolution", "fused_gemms", "networks")
+        for name in (
+            "ops",
+            "pointwise",
+            "norms_and_tokens_kernels",
+            "convolution",
+            "fused_gemms",
+            "networks",
+            "attention",
+            "groups",
+            "epilogues",
+        )
     ),
     "tests/trainer/backends/cuda/test_step.py::test_buckets_add_up_to_the_whole_batch",
     "--few-examples",
 )
+MODELS = "resnet50", "deit_small_patch16_224", "convnext_tiny"
 FED_STEPS = 60
 DEMO_TOP1 = 90
 
@@ -86,7 +97,7 @@ class Check:
     def __init__(self, options: argparse.Namespace, scratch: Path, environment: dict[str, str]) -> None:
         self.options, self.scratch, self._environment = options, scratch, environment
         self._deadline, self._log = 0.0, scratch / "log"
-        self._step: dict[str, Any] = {}
+        self._steps: dict[str, dict[str, Any]] = {}
         self._shape = "--batch", options.batch, "--image-size", options.image_size, "--device", options.device
 
     def attempt(self, name: str) -> Row:
@@ -112,21 +123,16 @@ class Check:
         return f"{found['GPU 0']}; {found['CUDA']}; self-test {found['self-test of GPU 0']}"
 
     def step(self) -> str:
-        output = self._run(*KILONET, "bench", "step", self.options.model, *self._shape, "--profile", "--json")
-        (self.options.out / "profile.json").write_text(output)
-        step = self._step = json.loads(output)
-        shape = f"{self.options.model}, batch {self.options.batch} at {self.options.image_size} px"
-        return f"{step['images_per_s']:,.0f} images/s: {shape}, on {step['device']}"
+        for model in self.options.models:
+            output = self._run(*KILONET, "bench", "step", model, *self._shape, "--profile", "--json")
+            self._steps[model] = json.loads(output)
+        (self.options.out / "profile.json").write_text(json.dumps(self._steps))
+        speeds = "; ".join(f"{model}: {step['images_per_s']:,.0f} images/s" for model, step in self._steps.items())
+        device = self._our_step(self.options.models[0])["device"]
+        return f"{speeds}. Batch {self.options.batch} at {self.options.image_size} px, on {device}"
 
     def profile(self) -> str:
-        kernels, limits, times = self._our_step()["kernels"], self._our_step()["limits"], Counter[str]()
-        for kernel in kernels:
-            times[kernel["kernel"]] += kernel["ms"]
-        least_ms = sum(max(kernel["compute_ms"], kernel["memory_ms"]) for kernel in kernels)
-        return (
-            f"{times.total():.1f} ms in kernels, against {least_ms:.1f} at {limits['flops_per_s'] / 1e12:.1f} TFLOP/s "
-            f"and {limits['bytes_per_s'] / 1e12:.2f} TB/s: "
-        ) + ", ".join(f"{name} {ms:.1f}" for name, ms in times.most_common(5))
+        return "; ".join(f"{model}: {_slowest_kernels(self._our_step(model))}" for model in self.options.models)
 
     def eager(self) -> str:
         return self._beside_pytorch(1.3)
@@ -146,7 +152,7 @@ class Check:
         val = () if options.data else ("--val", data / "val")  # the stand-ins' splits are copies of one another
         recipe = f"batch={options.batch}", f"micro_batch={options.batch}", f"image_size={options.image_size}"
         self._run(
-            *(*KILONET, "train", options.model, "--data", data, *val, "--out", run, "--device", options.device),
+            *(*KILONET, "train", options.models[0], "--data", data, *val, "--out", run, "--device", options.device),
             *("--stop-after", FED_STEPS, *recipe, "log_every=10", "optimizer.lr=0.01"),
         )
         warm = records(run, "train")[1:]
@@ -171,11 +177,17 @@ class Check:
         return core_count()
 
     def _beside_pytorch(self, target: float, *flags: str) -> str:
-        script, ours = REPOSITORY / "benchmarks/torch_step.py", self._our_step()
-        peer = json.loads(self._run(self.options.torch_python, script, self.options.model, *self._shape, *flags))
-        ratio = ours["images_per_s"] / peer["images_per_s"]
-        details = f"PyTorch {peer['version']}: {peer['images_per_s']:,.0f} images/s"
-        return _require(ratio >= target, f"{details}; kilonet is {ratio:.2f} times as fast, and the target is {target}")
+        """Times every model. The first must reach the target."""
+        script, ratios, found = REPOSITORY / "benchmarks/torch_step.py", [], []
+        for model in self.options.models:
+            ours = self._our_step(model)["images_per_s"]
+            peer = json.loads(self._run(self.options.torch_python, script, model, *self._shape, *flags))
+            ratios.append(ours / peer["images_per_s"])
+            found.append(
+                f"{model}: {peer['images_per_s']:,.0f} images/s, and kilonet is {ratios[-1]:.2f} times as fast"
+            )
+        details = f"PyTorch {peer['version']}. {'; '.join(found)}. The first one's target is {target}"
+        return _require(ratios[0] >= target, details)
 
     def _sanitize(self, tool: str) -> str:
         # CuPy makes calls that it expects to fail, and a real failure of one fails its test.
@@ -183,10 +195,10 @@ class Check:
         command = _find_sanitizer(self.scratch / "sanitizer"), *options, "--error-exitcode", 1
         return f"no error in {_passed_tests(self._run(*command, *PYTEST, *SANITIZED_TESTS))}"
 
-    def _our_step(self) -> dict[str, Any]:
-        if not self._step:
+    def _our_step(self, model: str) -> dict[str, Any]:
+        if model not in self._steps:
             raise PartError("the step failed")
-        return self._step
+        return self._steps[model]
 
     def _run(self, *command: object) -> str:
         """Runs a command within the current part's time limit, and returns its standard output."""
@@ -212,6 +224,17 @@ class Check:
         if status:
             raise PartError(f"exit status {status}: {''.join(self._log.read_text().strip().splitlines()[-1:])}")
         return text
+
+
+def _slowest_kernels(step: dict[str, Any]) -> str:
+    kernels, limits, times = step["kernels"], step["limits"], Counter[str]()
+    for kernel in kernels:
+        times[kernel["kernel"]] += kernel["ms"]
+    least_ms = sum(max(kernel["compute_ms"], kernel["memory_ms"]) for kernel in kernels)
+    return (
+        f"{times.total():.1f} ms in kernels, against {least_ms:.1f} at {limits['flops_per_s'] / 1e12:.1f} TFLOP/s "
+        f"and {limits['bytes_per_s'] / 1e12:.2f} TB/s: "
+    ) + ", ".join(f"{name} {ms:.1f}" for name, ms in times.most_common(5))
 
 
 def _find_sanitizer(folder: Path) -> Path:
@@ -282,14 +305,14 @@ def _file_or_name(text: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--torch-python", type=_file_or_name, default=sys.executable, help="one that has torchvision")
+    parser.add_argument("--torch-python", type=_file_or_name, default=sys.executable, help="one that has timm")
     parser.add_argument("--data", type=os.path.abspath, help="photographs to feed the step with")
     parser.add_argument("--out", type=Path, default=Path("runs/gpu-check"))
     parser.add_argument("--only", nargs="+", choices=LIMITS_S, metavar="PART", help=", ".join(LIMITS_S))
     parser.add_argument("--patience", type=float, default=1, help="multiplies each part's time limit")
     parser.add_argument("--wheels", type=Path, help="a folder with the packages that this environment lacks")
     parser.add_argument("--compile-mode", default="default", help="for torch.compile")
-    parser.add_argument("--model", type=_file_or_name, default="resnet50")
+    parser.add_argument("--model", dest="models", nargs="+", type=_file_or_name, default=MODELS, help="those to time")
     parser.add_argument("--batch", type=int, default=256)
     parser.add_argument("--image-size", type=int, default=224)
     parser.add_argument("--device", default="cuda", help="another serves only to try this script")
