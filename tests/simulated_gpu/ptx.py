@@ -159,8 +159,6 @@ def _simplified(name, operands):
         operands.insert(1, ("%unused0", ""))
     if name.startswith("cp.async.cg") and len(operands) == 3:
         operands.append(operands[2])
-    if name.startswith(("wgmma.fence", "wgmma.commit_group", "wgmma.wait_group", "fence.proxy.async")):
-        return  # here a wgmma ends before the next instruction starts
     if re.fullmatch(r"wgmma.mma_async.sync.aligned.m64n\d+k16.f32.bf16.bf16", name):
         yield from _wgmma_by_columns(operands)
         return

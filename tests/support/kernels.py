@@ -55,7 +55,7 @@ def small_resnet(activation, drop_path=0.0):
     """A stem and three blocks, with the activation in each kind of prologue and epilogue. It has 7 classes."""
     stem = nn.Conv2d(3, 12, 5, 2, 2, bias=False), nn.BatchNorm2d(12), nn.make_activation(activation)
     plain = nn.MaxPool2d(3, 2, 1), nn.Conv2d(12, 12, 5, padding=2), nn.make_activation(activation), nn.Conv2d(12, 12, 1)
-    blocks = [Bottleneck(*sizes, Variant(activation, 1, 64, False, False)) for sizes in [(12, 3, 1), (12, 5, 2), (20, 5, 1)]]
+    blocks = [Bottleneck(*sizes, Variant(activation)) for sizes in [(12, 3, 1), (12, 5, 2), (20, 5, 1)]]
     for block in blocks:
         block.drop_path = nn.DropPath(drop_path)
     return nn.Sequential(*stem, *plain, *blocks, nn.GlobalAvgPool(), nn.Linear(20, 7))

@@ -89,6 +89,9 @@ void read_by_descriptor(const Warp& warp, uint64_t descriptor, bool is_mn_major,
 [[gnu::flatten]] inline void warpgroup_multiply_accumulate(Warp& warp, const Instruction& instruction, Mask) {
     const auto operand = [&](int index) { return warp.read<uint64_t>(instruction.operands[index])[0]; };
     const auto d = [&](int i) { return warp.low[instruction.operands[i]].data(); };
+    if (warp.wgmma == Warp::IDLE) fail("a wgmma with no wgmma.fence before it");
+    if (warp.has_unfenced_copies) fail("a wgmma with no fence.proxy.async after the copies to shared memory");
+    warp.wgmma = Warp::STARTED;
     const int first_row = warp.low[0][0] / LANES % 4 * 16;  // register 0 is %tid.x
     float a[16][16], b[16][8], c[16][8];
     read_by_descriptor(warp, operand(4), operand(6), first_row, 16, [&](int m, int k, float v) { a[m][k] = v; });
@@ -135,6 +138,17 @@ inline void shuffle_butterfly(Warp& warp, const Instruction& instruction, Mask a
 inline void define_collectives(Operations& table) {
     table["mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"] = multiply_accumulate;
     table["wgmma.8.columns"] = warpgroup_multiply_accumulate;
+    table["fence.proxy.async.shared::cta"] = [](Warp& warp, const Instruction&, Mask) {
+        warp.has_unfenced_copies = false;
+    };
+    table["wgmma.fence.sync.aligned"] = [](Warp& warp, const Instruction&, Mask) { warp.wgmma = Warp::FENCED; };
+    table["wgmma.commit_group.sync.aligned"] = [](Warp& warp, const Instruction&, Mask) {
+        warp.wgmma = Warp::COMMITTED;
+    };
+    table["wgmma.wait_group.sync.aligned"] = [](Warp& warp, const Instruction& instruction, Mask) {
+        if (warp.wgmma == Warp::STARTED) fail("a wait for a wgmma that was never committed");
+        if (warp.low[instruction.operands[0]][0] == 0) warp.wgmma = Warp::IDLE;
+    };
     table["ldmatrix.sync.aligned.m8n8.x4.shared.u16"] = load_matrices<4, false>;
     table["ldmatrix.sync.aligned.m8n8.x4.trans.shared.u16"] = load_matrices<4, true>;
     table["shfl.sync.bfly.u32"] = shuffle_butterfly;

@@ -67,6 +67,7 @@ int run_to_barrier(Warp& warp) {
         warp.paths.erase(found);
         follow(warp, path);
     }
+    if (warp.paths.empty() && warp.wgmma != Warp::IDLE) fail("a wgmma that is never waited for");
     if (warp.paths.empty()) return EXITED;
     current_instruction = &warp.launch->code[warp.paths[0].next];
     if (warp.paths.size() > 1 || flow_of(warp.paths[0]) != BARRIER) fail("a warp that diverges");
@@ -102,6 +103,7 @@ void start(Warp& warp, const std::array<uint32_t, 3>& block) {
     for (int axis = 0; axis < 3; ++axis) warp.low[BLOCK_X + axis].fill(block[axis]);
     warp.paths = {{0, ALL_LANES}};
     warp.committed_groups.fill(0);
+    warp.wgmma = Warp::IDLE, warp.has_unfenced_copies = false;
     for (auto& own : warp.copies) own.clear();
 }
 

@@ -108,6 +108,7 @@ inline void commit_group(Warp& warp, const Instruction&, Mask active) {
 
 // Only the latest groups, as many as the operand says, may still be pending afterwards.
 inline void wait_group(Warp& warp, const Instruction& instruction, Mask active) {
+    warp.has_unfenced_copies = true;
     FOR_EACH_LANE_IN(lane, active) {
         const uint32_t pending = warp.low[instruction.operands[0]][lane];
         std::erase_if(warp.copies[lane], [&](const PendingCopy& copy) {

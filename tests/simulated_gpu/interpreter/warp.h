@@ -93,6 +93,9 @@ struct Warp {
     std::vector<Path> paths;  // empty once all lanes have exited
     Lanes<std::vector<PendingCopy>> copies;
     Lanes<uint32_t> committed_groups;
+    // A wgmma is computed at once, so these check that what would order it on a GPU is there.
+    enum { IDLE, FENCED, STARTED, COMMITTED } wgmma;
+    bool has_unfenced_copies;
 
     template <typename T>
     Register<T> read(int index) const {

@@ -52,10 +52,14 @@ def test_1025_tokens(backend):
     check(backend, 1, 1025, 1, 32)
 
 
-def test_scores_far_from_zero_neither_overflow_nor_vanish(backend):
+def check_scores_far_from_zero(backend):
     """A key that does not exist has a score of 0, which here is e^200 times any other's weight."""
     check(backend, 1, 70, 1, 64, spread=0.25, offset=5)
     check(backend, 1, 70, 1, 64, spread=6)
+
+
+def test_scores_far_from_zero_neither_overflow_nor_vanish(backend):
+    check_scores_far_from_zero(backend)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])
@@ -87,4 +91,4 @@ def test_a_planted_bug_is_caught(kernels, bug):
     file, right, wrong, symptom = PLANTED[bug]
     plant(kernels / file, right, wrong)
     with pytest.raises((KernelError, AssertionError), match=symptom):
-        check(open_or_skip("cuda-emu", "fp32" if file == SIMT else "bf16"), 1, 70, 1, 64, spread=2)
+        check_scores_far_from_zero(open_or_skip("cuda-emu", "fp32" if file == SIMT else "bf16"))

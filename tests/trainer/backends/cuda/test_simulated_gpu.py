@@ -10,6 +10,7 @@ import pytest
 
 from kilonet.backends.cuda import sources
 from kilonet.backends.cuda.launch import Launch
+from kilonet.backends.cuda.launchers.tiles import WGMMA_TILES
 from kilonet.backends.selection import open_backend
 from kilonet.graph import ops
 from kilonet.graph.tensor import DType, Tensor
@@ -31,6 +32,12 @@ def check_forward(gpu):
 
 def check_weight_gradient(gpu):
     assert_matches_cpu(fixed_point(conv_ops(1, 7, 9, 24, 24, 3, 1, 1)[2]), gpu)
+
+
+def check_wgmma(gpu):
+    op = conv_ops(1, 7, 9, 24, 24, 3, 1, 1)[1]
+    gpu.tuned[op] = WGMMA_TILES[0]
+    assert_matches_cpu(op, gpu)
 
 
 def check_activation(gpu):
@@ -62,6 +69,11 @@ PLANTED = {
     "ldmatrix": ("x4.shared.b16 {%0, %1, %2, %3}", "x4.shared.b16 {%0, %2, %1, %3}", check_forward, "Not equal"),
     "ldmatrix, transposed": ("x4.trans.shared", "x4.shared", check_weight_gradient, "Not equal"),
     "mma_sync": ("{%4, %5, %6, %7}", "{%4, %6, %5, %7}", check_forward, "Not equal"),
+    "fence_shared_for_wgmma": ('"fence.proxy.async.shared::cta;"', '""', check_wgmma, "no fence.proxy.async"),
+    "wgmma_fence": ('"wgmma.fence.sync.aligned;"', '""', check_wgmma, "no wgmma.fence"),
+    "wgmma_commit": ('"wgmma.commit_group.sync.aligned;"', '""', check_wgmma, "never committed"),
+    "wgmma_wait": ("wait_group.sync.aligned 0;", "wait_group.sync.aligned 1;", check_wgmma, "never waited for"),
+    "wgmma": ("1, 1, 1, %66, %67;", "1, 1, 1, %67, %66;", check_wgmma, "Not equal|nan location|illegal address"),
 }
 
 

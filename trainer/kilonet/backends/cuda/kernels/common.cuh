@@ -7,6 +7,11 @@
 // Structs that are kernel parameters hold only pointers and 4-byte fields, and match a tuple in launchers/.
 #include "ptx.cuh"
 
+// The minimum blocks per SM for __launch_bounds__, so that one block computes while another waits for memory.
+#ifndef RESIDENT_BLOCKS
+#define RESIDENT_BLOCKS 2
+#endif
+
 struct bf16 {
     unsigned short bits;
 };

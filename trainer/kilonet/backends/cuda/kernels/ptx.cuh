@@ -2,11 +2,6 @@
 //
 // The emulator replaces this file with its own ptx.cuh, so it cannot check these wrappers. Keep them thin.
 
-// The minimum blocks per SM for __launch_bounds__, so that one block computes while another waits for memory.
-#ifndef RESIDENT_BLOCKS
-#define RESIDENT_BLOCKS 2
-#endif
-
 #define KERNEL(max_threads) extern "C" __global__ void __launch_bounds__(max_threads, RESIDENT_BLOCKS)
 #define DEVICE __device__ __forceinline__
 
