@@ -3,7 +3,7 @@
 # configs and third parties' timm commands, and the accuracy from the model card of timm/resnet50.a1_in1k.
 # Differs: the learning rate changes at every update, and starts and ends at zero. Training always resizes with the
 # bicubic filter. Mixup and cutmix pair each image with its neighbour, where timm reverses the batch. The source ran
-# with 512 images a GPU, so its batch norm saw twice as many as here; 256 fit a 40 GB card.
+# with 512 images a GPU, so its batch norm saw twice as many as here.
 model: resnet50
 decoding: torchvision
 val_resize: 235
