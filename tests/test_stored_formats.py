@@ -236,6 +236,13 @@ def test_a_version_5_directory_resumes_and_keeps_its_restarts(tmp_path):
     assert "1 restart, 1 update made again; last failure: rank 0 was killed" in commands.success("status", run)
 
 
+def test_all_fusions_means_those_that_the_run_began_with(tmp_path):
+    run, data = shutil.copytree(RUN_V6, tmp_path / "run"), write_version_2_data(tmp_path / "data")
+    assert "fusion.biases was False" in commands.refusal("resume", run, "fusion.biases=true", "--data", data, *ON_CPU)
+    commands.success("resume", run, "fusion=true", "--data", data, "--stop-after", 7, *ON_CPU)
+    assert not read_checkpoint(list_checkpoints(run)[-1]).recipe.fusion.biases
+
+
 def test_a_migrated_list_of_layers_keeps_its_random_masks(tmp_path):
     run, data = shutil.copytree(RANDOM_V3, tmp_path / "run"), write_version_2_data(tmp_path / "data")
     for stop in (6, 12):  # the second time from a checkpoint that holds the graph

@@ -57,6 +57,7 @@ _FUSIONS_IN_RECIPE_3 = (
     *("activations", "masks", "backward_sums", "pooling"),
     *("shortcuts", "prologues", "statistics", "stem"),
 )
+FUSIONS_GAINED_IN_RECIPE_4 = ("tokens", "residuals", "epilogues", "biases")
 
 
 def _recipe_1_to_2(old: Stored) -> Stored:
@@ -87,7 +88,7 @@ def _recipe_3_to_4(old: Stored) -> Stored:
     fusion = old.get("fusion", True)
     if isinstance(fusion, bool):
         fusion = dict.fromkeys(_FUSIONS_IN_RECIPE_3, fusion)
-    new = old | {"fusion": dict.fromkeys(("tokens", "residuals", "epilogues", "biases"), False) | fusion}
+    new = old | {"fusion": dict.fromkeys(FUSIONS_GAINED_IN_RECIPE_4, False) | fusion}
     return {"gradient_bits": 40} | new if old.get("reduce", "exact") == "exact" else new
 
 

@@ -15,6 +15,7 @@ from kilonet.config.sources import Author, Source
 from kilonet.errors import InputError, RecipeUse, raise_problems
 from kilonet.formats.fine_tuning import transfer
 from kilonet.formats.hub import repository_in
+from kilonet.formats.migrations import FUSIONS_GAINED_IN_RECIPE_4
 from kilonet.formats.reading import read_pretrained
 from kilonet.formats.records import records_of, validations_at
 from kilonet.formats.runs import checkpoint_name, checkpoints_in, first_intact
@@ -78,6 +79,7 @@ class Resumption:
         self._path, self._stored = first_intact(reversed(candidates), self._damaged.append)
         self.trained = PriorRun.of(self._stored)
         sources = self._sources_set_by_user(requested) if requested else overrides
+        sources = [self._without_later_fusions(source) for source in sources]
         self.blueprint = stored_blueprint(self._stored, str(self._path), sources, requested)
 
     def start(self, new: Snapshot, init: Path | None, parent: Path | None) -> Start:
@@ -127,6 +129,14 @@ class Resumption:
             # An old run did not record its shipped recipe's name, so only that recipe's model is compared.
             sources.insert(0, Source(resolution.name, Author.SHIPPED, {"model": requested.recipe.model}))
         return sources
+
+    def _without_later_fusions(self, source: Source) -> Source:
+        """Lets `fusion: true` resume a run that it began when there were fewer passes. The run keeps the others off."""
+        later = {f"fusion.{name}" for name in FUSIONS_GAINED_IN_RECIPE_4}
+        has_none = self._stored.recipe.fusion.enabled.isdisjoint(FUSIONS_GAINED_IN_RECIPE_4)
+        if not (has_none and all(source.keys.get(key) is True for key in later)):
+            return source
+        return replace(source, keys={key: value for key, value in source.keys.items() if key not in later})
 
     def _check_same_initial_weights(self, option: str, given: Path) -> None:
         """Refuses an --init or --from that the run did not start from.
