@@ -9,6 +9,7 @@ from kilonet.graph.expressions import Expression, variable
 from kilonet.graph.ops import Op
 from kilonet.graph.ops.pointwise import MAX_OPERANDS, MAX_STEPS
 from kilonet.graph.passes.fusion.eligibility import has_channel_columns
+from kilonet.graph.passes.fusion.pointwise import inlined
 from kilonet.graph.passes.fusion.sequence import OpSequence
 from kilonet.graph.tensor import MemorySpace, Tensor
 
@@ -29,6 +30,7 @@ def fuse_residuals(sequence: OpSequence) -> None:
 
 def fuse_epilogues(sequence: OpSequence) -> None:
     """Makes an op apply the formulas that follow it, such as a layer scale, drop path and the residual addition."""
+    _merge_pointwise(sequence)
     for op in sequence.ops():
         match op:
             case ops.Conv(statistics=None) if op.epilogue is None:
@@ -50,6 +52,15 @@ def fuse_bias_gradients(sequence: OpSequence) -> None:
                 sequence.remove(reader)
                 sequence.replace(conv, replace(conv, dbias=reader.y, limit=min(conv.limit, reader.limit)))
                 break
+
+
+def _merge_pointwise(sequence: OpSequence) -> None:
+    """Backward leaves chains of pointwise ops, as where a squeeze-and-excitation's two gradients are added."""
+    for op in sequence.each(ops.Pointwise):
+        match sequence.readers(op.y):
+            case [ops.Pointwise() as reader] if reader.y.shape == op.y.shape and (merged := inlined(op, reader)):
+                sequence.remove(op)
+                sequence.replace(reader, merged)
 
 
 def _can_be_a_part(op: ops.Pointwise) -> bool:

@@ -43,7 +43,7 @@ def _preference(candidate: tuple[int, Op]) -> tuple[bool, int]:
 
 def _merged(producer: Op, op: Pointwise, factors: set[Tensor]) -> Op | None:
     if isinstance(producer, Pointwise):
-        return _inlined(producer, op)
+        return inlined(producer, op)
     assert isinstance(producer, Conv | BatchNorm)
     if producer.activation != LINEAR:
         return None
@@ -73,7 +73,8 @@ def _with_operands(
     return None
 
 
-def _inlined(producer: Pointwise, op: Pointwise) -> Pointwise | None:
+def inlined(producer: Pointwise, op: Pointwise) -> Pointwise | None:
+    """The op with its operand's formula in place of that operand, unless that makes it too long."""
     operands = *op.operands, *producer.operands
     inner = producer.expression(*map(variable, range(len(op.operands), len(operands))))
     expression = op.expression.replacing({variable(op.operands.index(producer.y)): inner})
