@@ -27,7 +27,7 @@ PANEL_BYTES = _TILE_VECTORS * VECTOR_BYTES
 # A multiple of this many columns is whole panels on any processor.
 PANEL_MULTIPLE = 64
 # Cache blocking: a block of the right operand stays in L2, and a tile's rows of the left operand in L1.
-_BLOCK_K, _BLOCK_K_BY_COLUMNS = 384, 128
+_BLOCK_K, _BLOCK_K_BY_COLUMNS = 384, 96
 _BLOCK_PANELS = 512 // PANEL_BYTES
 
 

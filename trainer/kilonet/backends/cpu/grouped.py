@@ -19,7 +19,7 @@ from kilonet.backends.cpu.expression_loop import clear, copy
 from kilonet.backends.cpu.gemm import IndirectMatrix, as_panels, gemm, offsets
 from kilonet.backends.cpu.threads import MAX_TASKS
 from kilonet.graph import ops
-from kilonet.graph.tensor import HostArray
+from kilonet.graph.tensor import HostArray, ceil_div
 
 # The weight gradient has a partial sum for each task. There are fewer tasks if those would exceed this together.
 _PARTIAL_ELEMENTS = 1 << 19
@@ -127,8 +127,10 @@ def _correlate(binder: Binder, g: ConvGeometry, bands: Bands, weights: HostArray
 
     def calls_for(band: Band) -> list[Call]:
         calls: list[Call] = []
-        prefetch = epilogue.output[band.next_pixels]
-        for patches, (rows, columns), output in band.correlations:
+        following = epilogue.output[band.next_pixels]
+        share = ceil_div(len(following), len(band.correlations))
+        for phase, (patches, (rows, columns), output) in enumerate(band.correlations):
+            prefetch = following[phase * share : (phase + 1) * share]
             if rows and columns:
                 calls += method.correlate(band.task, patches, taps_for(rows, columns), output, prefetch)
             else:
