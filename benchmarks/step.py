@@ -15,6 +15,7 @@ def compare(model: str, options: argparse.Namespace) -> None:
     pytorch = options.torch_python, HERE / "torch_step.py", *shape
     kilonet = *KILONET, "bench", "step", *shape, "--json"
     print(model)
+    run_json(*kilonet, "--steps", 1)  # a first start compiles, which takes memory of its own
     candidates = [name for name in SETTINGS if not (options.eager and name == "compiled")]
     best_settings, trials = find_fastest(candidates, *pytorch)
     rounds = [(run_json(*kilonet), run_with(best_settings, *pytorch)) for _ in range(options.rounds)]
@@ -32,15 +33,13 @@ def compare(model: str, options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["resnet18", "resnet50", "alexnet"])
-    parser.add_argument("--torch-python", default=sys.executable, help="an interpreter that has torchvision")
+    parser.add_argument("--torch-python", default=sys.executable, help="an interpreter that has timm")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--batch", default="32")
     parser.add_argument("--image-size", default="224")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--eager", action="store_true", help="do not try torch.compile, which takes minutes")
     options = parser.parse_args()
-    # A first start compiles, which takes memory of its own.
-    run_json(*KILONET, "bench", "step", "resnet50", "--batch", 2, "--steps", 1, "--device", options.device, "--json")
     for model in options.models:
         compare(model, options)
 
