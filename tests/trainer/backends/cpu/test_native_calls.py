@@ -1,14 +1,17 @@
-"""Calls that go straight to machine code, alone and joined."""
+"""Calls that go straight to machine code, alone and joined, and the threads that run them."""
 
 import gc
+import threading
 import weakref
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 
 from kilonet.backends.cpu.compiling import compiled, loop_call
 from kilonet.backends.cpu.expression_loop import ExpressionLoop, copy
 from kilonet.backends.cpu.native_calls import joined
+from kilonet.backends.cpu.threads import Threads
 from kilonet.graph.activations import X
 
 
@@ -47,3 +50,24 @@ def test_a_joined_call_keeps_its_memory_alive_and_no_longer():
     assert alive() is not None
     del calls
     assert alive() is None
+
+
+def test_threads_pass_on_an_error_and_go_on_working():
+    threads, seen = Threads(3), []
+    with pytest.raises(ZeroDivisionError):
+        threads.parallel([[lambda: seen.append(0)], [lambda: 1 / 0], [lambda: seen.append(2)]])()
+    assert sorted(seen) == [0, 2]
+    names = set()
+    threads.parallel([[lambda: names.add(threading.get_ident())]] * 5)()
+    assert len(names) == 3
+
+
+def test_an_idle_thread_keeps_no_memory_alive_and_ends_when_it_is_dropped():
+    threads, array, seen = Threads(2), np.ones(4), []
+    threads.parallel([[], [copy(array, array), lambda: seen.append(threading.current_thread())]])()
+    alive = weakref.ref(array)
+    del array
+    assert alive() is None
+    del threads
+    seen[0].join(60)
+    assert not seen[0].is_alive()

@@ -53,10 +53,8 @@ def backward_weights(
         else:
             block = partial_sums[index, filters, columns]
         task_calls, x = patches.chunk(task, rows) if matrix is None else ([], matrix[rows, columns])
-        gradients, following = (
-            dy[rows, filters],
-            patches.source(next_rows) if matrix is None else matrix[next_rows, columns],
-        )
+        gradients = dy[rows, filters]
+        prefetch = patches.source(next_rows) if matrix is None else matrix[next_rows, columns], dy[next_rows, filters]
         left, panels = IndirectMatrix.of(gradients.T), as_panels(x)
         if x.shape[1] >= _MIN_COLUMNS_TO_PACK_DY:
             packing, left = pack_transposed(gradients, binder.scratch, ("copy", thread))
@@ -65,9 +63,7 @@ def backward_weights(
             panels = binder.scratch.panels_for(("right", thread), x)
             task_calls.append(pack(x, panels))
         task_calls += [] if columns.start else bias_gradient.add(index, gradients, filters.start)
-        task_calls.append(
-            gemm(left, panels, block, rows.start > ranges[index].start, (following, dy[next_rows, filters]))
-        )
+        task_calls.append(gemm(left, panels, block, rows.start > ranges[index].start, prefetch))
         if partial_sums is None and rows.stop == g.pixels:  # accumulate the block while it is still in the cache
             task_calls.append(partial(accumulator(binder, op, dweight[filters], columns.start), block))
         return task_calls

@@ -139,7 +139,7 @@ def _correlate(binder: Binder, g: ConvGeometry, bands: Bands, weights: HostArray
 
     tasks = bands.tasks(calls_for)
     return [
-        *([binder.threads.parallel(copying)] if copying else []),
+        binder.threads.parallel(copying),
         binder.threads.parallel(tasks),
         *epilogue.finish(),
     ]

@@ -5,7 +5,6 @@ threads. A thread works through a task in cache-sized chunks.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from itertools import chain, pairwise
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kilonet.backends.base import Call
+from kilonet.backends.cpu.helper_thread import HelperThread
 from kilonet.backends.cpu.native_calls import joined
 from kilonet.graph.tensor import ceil_div
 
@@ -54,7 +54,7 @@ class Threads:
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self._pool = ThreadPoolExecutor(max(count - 1, 1), "kilonet-cpu")
+        self._helpers: list[HelperThread] = []  # started when an op first needs them
 
     def thread_of(self, task: int) -> int:
         return task % self.count
@@ -72,18 +72,20 @@ class Threads:
 
     def parallel(self, tasks: Sequence[Sequence[Call]]) -> Call:
         """Returns one call that runs all the tasks and waits for them. A task's calls run in order, on one thread."""
-        busy = min(self.count, len(tasks))
-        by_thread = [list(joined(chain(*tasks[thread :: self.count]))) for thread in range(busy)]
-        return partial(_run_in_order, by_thread[0]) if busy == 1 else partial(self._run_threads, by_thread)
+        by_thread = (chain(*tasks[thread :: self.count]) for thread in range(max(min(self.count, len(tasks)), 1)))
+        own, *shares = (partial(_run_in_order, list(joined(calls))) for calls in by_thread)
+        self._helpers += [HelperThread() for _ in shares[len(self._helpers) :]]
+        return partial(_run_together, own, list(zip(self._helpers, shares, strict=False))) if shares else own
 
-    def _run_threads(self, by_thread: list[list[Call]]) -> None:
-        running = [self._pool.submit(_run_in_order, calls) for calls in by_thread[1:]]
-        try:
-            _run_in_order(by_thread[0])
-        finally:
-            wait(running)
-        for future in running:
-            future.result()
+
+def _run_together(own: Call, shares: Sequence[tuple[HelperThread, Call]]) -> None:
+    outcomes = [helper.start(share) for helper, share in shares]
+    try:
+        own()
+    finally:
+        errors = [outcome.get() for outcome in outcomes]
+    for error in filter(None, errors):
+        raise error
 
 
 def _run_in_order(calls: list[Call]) -> None:
