@@ -63,7 +63,7 @@ struct TileLoader {
 
     // wgmma's descriptor of the part of a tile that starts at `index` in M or N, and `k`. Its fields count 16 bytes.
     static DEVICE unsigned long long descriptor(const bf16* smem, int index, int k) {
-        constexpr unsigned long long NEXT_PANEL = ROWS * 8, NEXT_8_ROWS = 64, SWIZZLE_128 = 1;
+        constexpr unsigned long long NEXT_PANEL = IS_TRANSPOSED ? ROWS * 8 : 1, NEXT_8_ROWS = 64, SWIZZLE_128 = 1;
         const bf16* corner = smem + (IS_TRANSPOSED ? index * ROWS + k * 64 : index * 64 + k);
         return (shared_address(corner) >> 4 & 0x3fff) | NEXT_PANEL << 16 | NEXT_8_ROWS << 32 | SWIZZLE_128 << 62;
     }
