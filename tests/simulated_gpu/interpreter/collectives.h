@@ -65,8 +65,8 @@ inline void add_product(float (&c)[16][8], const float (&a)[16][16], float (&b)[
     });
 }
 
-// Calls put(index, k, value) for `count` indices in M or N, from `first` on, of a wgmma's operand. The descriptor and the
-// layouts are the PTX ISA's, under "Shared Memory Matrix Layout". Only the 128-byte swizzle is known.
+// Calls put(index, k, value) for `count` indices in M or N, from `first` on, of a wgmma's operand. The descriptor and
+// the layouts are the PTX ISA's, under "Shared Memory Matrix Layout". Only the 128-byte swizzle is known.
 template <typename Put>
 void read_by_descriptor(const Warp& warp, uint64_t descriptor, bool is_mn_major, int first, int count, Put put) {
     if (descriptor >> 46 != 1 << 16) fail("a wgmma descriptor with another swizzle, or with a base offset");
@@ -76,8 +76,9 @@ void read_by_descriptor(const Warp& warp, uint64_t descriptor, bool is_mn_major,
     for (int index = 0; index < count; index += is_mn_major ? 8 : 1) {
         for (int k = 0; k < 16; k += is_mn_major ? 1 : 8) {
             const int mn = first + index;
-            const uint32_t address = start + (is_mn_major ? mn / 64 * leading + mn % 64 * 2 + k / 8 * stride + k % 8 * 128
-                                                          : mn / 8 * stride + mn % 8 * 128 + k * 2);
+            const uint32_t address =
+                start + (is_mn_major ? mn / 64 * leading + mn % 64 * 2 + k / 8 * stride + k % 8 * 128
+                                     : mn / 8 * stride + mn % 8 * 128 + k * 2);
             uint16_t values[8];
             std::memcpy(values, locate(address ^ (address & 0x380) >> 3, 16), 16);
             for (int i = 0; i < 8; ++i) put(index + i * is_mn_major, k + i * !is_mn_major, bf16_in(values[i], false));

@@ -67,6 +67,7 @@ class UpdateOps:
             nesterov=False,
             weight_decay=0.0,
             statistics_momentum=statistics_momentum,
+            statistics_size=CHUNK * int((roles == Role.STATISTIC).sum()),
             lr_scales=self._table("lr_scales", lr_scales, DType.FLOAT) if (lr_scales != 1).any() else None,
             fixed_scale=gradient_scale,
         )

@@ -197,11 +197,10 @@ def test_the_plan_counts_the_bytes_that_each_kernel_touches(model, fusion):
         replica.update(0.1, 1)
     costs = [cost for op in StepCosts(replica.network, replica.recipe, backend.target).ops for cost in op.kernels]
     assert [cost.kernel for cost in costs] == [count.kernel for count in counts]
-    # The plan counts both rows of a batch norm's moments where one is read, and a running statistic's unused momentum.
+    # The plan counts both rows of a batch norm's moments where one is read.
     slack = 8 * max(parameter.tensor.shape[0] for parameter in replica.network.parameters.values()) + 128
     for cost, count in zip(costs, counts, strict=True):
-        tolerance = 0.025 if cost.kernel == "update" else 0
-        assert cost.bytes_moved == pytest.approx(count.bytes_moved, rel=tolerance, abs=slack), cost
+        assert cost.bytes_moved == pytest.approx(count.bytes_moved, abs=slack), cost
     assert sum(cost.bytes_moved for cost in costs) == pytest.approx(sum(count.bytes_moved for count in counts), 0.005)
 
 

@@ -155,6 +155,7 @@ class Update(Op):
     trust_ratios: Tensor | None = None
     owners: Tensor | None = None
     fixed_scale: float = GRADIENT_SCALE
+    statistics_size: int = 0  # how many of the values are running statistics, whose velocity is never touched
 
 
 @dataclass(frozen=True, eq=False)

@@ -156,7 +156,9 @@ static void read_operand(float (*target)[16], int first, int count, uint64_t des
             bytes_at(0) + column / 64 * bytes_at(16) + row / 8 * bytes_at(32) + row % 8 * 128 + column % 64 * 2;
         const uint16_t* values = reinterpret_cast<const uint16_t*>(shared + (plain ^ (plain >> 7 & 7) << 4));
         read_shared(values, 16, SEVERAL_THREADS);
-        for (int i = 0; i < 8; ++i) (is_transposed ? target[index + i][k] : target[index][k + i]) = half_of(values[i], 0);
+        for (int i = 0; i < 8; ++i) {
+            (is_transposed ? target[index + i][k] : target[index][k + i]) = half_of(values[i], 0);
+        }
     }
 }
 

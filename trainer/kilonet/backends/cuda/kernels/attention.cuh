@@ -1,9 +1,10 @@
 // What the attention kernels share: y = softmax(scale * q k^T) v for each image and head, and its gradients.
 //
-// qkv is [image][token][q, k or v][head][channel] and y is [image][token][head][channel], of Operands, with each token's
-// channels padded at their end. As in FlashAttention (Dao 2023), a block owns some rows of one head, and streams tiles of
-// the other side past them in order, so the scores stay on the chip. Backward has blocks of two kinds: those that own
-// queries sum dq, and those that own keys sum dk and dv. So no two blocks add to one value, and there are no atomics.
+// qkv is [image][token][q, k or v][head][channel] and y is [image][token][head][channel], of Operands, with each
+// token's channels padded at their end. As in FlashAttention (Dao 2023), a block owns some rows of one head, and
+// streams tiles of the other side past them in order, so the scores stay on the chip. Backward has blocks of two kinds:
+// those that own queries sum dq, and those that own keys sum dk and dv. So no two blocks add to one value, and there
+// are no atomics.
 #include "common.cuh"
 
 enum Section { QUERIES, KEYS, VALUES };

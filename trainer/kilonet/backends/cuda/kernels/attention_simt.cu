@@ -1,8 +1,8 @@
 // Attention on CUDA cores (SIMT), in float32 arithmetic, for either Operand and any head width. See attention.cuh.
 //
-// A team of TEAM threads takes each of the block's rows. Its threads share out the streamed rows to compute scores, pass
-// those through shared memory, and then share out the channels to sum weighted rows. HEAD_WIDTH is the head's width
-// rounded up to 32, and the channels past the head's own are zeros in shared memory.
+// A team of TEAM threads takes each of the block's rows. Its threads share out the streamed rows to compute scores,
+// pass those through shared memory, and then share out the channels to sum weighted rows. HEAD_WIDTH is the head's
+// width rounded up to 32, and the channels past the head's own are zeros in shared memory.
 #include "attention.cuh"
 
 constexpr int TEAM = 8, OWNED = BLOCK / TEAM, STREAMED = 16;
@@ -101,7 +101,10 @@ KERNEL(BLOCK) attention_forward(const Operand* qkv, Operand* y, float* log_sum_e
 #pragma unroll
         for (int i = 0; i < 4 * THREAD_QUADS; ++i) sums[i / 4][i % 4] *= shrink;
 #pragma unroll
-        for (int j = 0; j < THREAD_SCORES; ++j) total += weight_at(weights, j * TEAM + member()) = exp2f(scores[j] - top);
+        for (int j = 0; j < THREAD_SCORES; ++j) {
+            const float weight = exp2f(scores[j] - top);
+            weight_at(weights, j * TEAM + member()) = weight, total += weight;
+        }
         __syncthreads();  // the weights are complete
         add_weighted_rows(sums, weights, values);
         __syncthreads();  // the next tiles overwrite these

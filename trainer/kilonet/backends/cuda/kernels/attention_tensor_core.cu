@@ -28,7 +28,8 @@ DEVICE void start_copy(bf16* smem, Rows<const bf16> rows, int first, const Atten
         const int row = (start + threadIdx.x) / ROW_CHUNKS, channel = (start + threadIdx.x) % ROW_CHUNKS * VEC_SIZE;
         if (COUNT * ROW_CHUNKS % THREADS && row >= COUNT) continue;
         const bool exists = first + row < shape.tokens && channel < shape.head_width;
-        cp_async(smem + row * PITCH + channel, rows.data + (exists ? (first + row) * rows.stride + channel : 0), exists);
+        const int offset = exists ? (first + row) * rows.stride + channel : 0;
+        cp_async(smem + row * PITCH + channel, rows.data + offset, exists);
     }
 }
 
@@ -85,7 +86,9 @@ DEVICE void add_weighted_rows(Fragments<ROW_CHUNKS>& sums, const Fragments<N>& w
     for (int k = 0; k < N; k += 2) {
         unsigned a[1][4];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) a[0][i] = pack_bf16(weights[k + i / 2][i % 2 * 2], weights[k + i / 2][i % 2 * 2 + 1]);
+        for (int i = 0; i < 4; ++i) {
+            a[0][i] = pack_bf16(weights[k + i / 2][i % 2 * 2], weights[k + i / 2][i % 2 * 2 + 1]);
+        }
 #pragma unroll
         for (int n = 0; n < ROW_CHUNKS; n += 2) multiply_block<true>(sums, n, a, corner + 8 * k * PITCH + 8 * n);
     }
@@ -112,7 +115,8 @@ DEVICE void write_rows(Rows<bf16> rows, int first, const Fragments<ROW_CHUNKS>& 
     }
 }
 
-// Two tensors' rows, which pass through a ring of two stages in shared memory, with the queries' terms if there are any.
+// Two tensors' rows, which pass through a ring of two stages in shared memory, with the queries' terms if there are
+// any.
 struct Stream {
     static constexpr int TILE = STREAMED * PITCH, TERMS = STREAMED * sizeof(QueryTerms) / sizeof(bf16);
 
@@ -139,8 +143,8 @@ struct Stream {
         __syncthreads();  // all of this stage has arrived, and nobody still reads the other
     }
 
-    // Calls step(Count<fragments>, token, rows of `first`, rows of `second`, terms) for each CHUNK of tokens in order. A
-    // last chunk that is cut short goes in 16s, as 197 tokens would otherwise cost as much as 256. Needs fetch(0) and
+    // Calls step(Count<fragments>, token, rows of `first`, rows of `second`, terms) for each CHUNK of tokens in order.
+    // A last chunk that is cut short goes in 16s, as 197 tokens would otherwise cost as much as 256. Needs fetch(0) and
     // wait() first.
     template <int CHUNK, typename Step>
     DEVICE void for_each_chunk(bool is_active, Step step) const {
@@ -230,8 +234,9 @@ KERNEL(THREADS) attention_forward(const Operand* qkv, Operand* y, float* log_sum
     for (int half = 0; half < 2; ++half) {
         const float total = team_sum<4>(softmax.total[half]);
         factors[half] = 1.0f / total;
-        if (lane_index() % 4 == 0 && first + own_row(half) < shape.tokens) {
-            log_sum_exp[shape.head() * shape.tokens + first + own_row(half)] = softmax.largest[half] * LN_2 + logf(total);
+        const int token = first + own_row(half);
+        if (lane_index() % 4 == 0 && token < shape.tokens) {
+            log_sum_exp[shape.head() * shape.tokens + token] = softmax.largest[half] * LN_2 + logf(total);
         }
     }
     write_rows(shape.of_y(y), first, sums, factors, tile, shape);

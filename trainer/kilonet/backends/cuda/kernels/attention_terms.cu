@@ -24,7 +24,7 @@ KERNEL(BLOCK) attention_terms(const Operand* y, const Operand* dy, const float* 
     }
     delta = team_sum<QUERY_LANES>(delta);
     if (lane) return;
-    const bool exists = token < shape.tokens;
-    const float log2_sum_exp = exists ? log_sum_exp[shape.head() * shape.tokens + token] * LOG2_E : -negative_infinity();
+    const float log2_sum_exp =
+        token < shape.tokens ? log_sum_exp[shape.head() * shape.tokens + token] * LOG2_E : -negative_infinity();
     reinterpret_cast<float2*>(terms)[shape.head() * shape.padded_tokens + token] = float2{log2_sum_exp, delta};
 }

@@ -1,5 +1,5 @@
-// The weight gradient (wgrad) of a convolution: dW = dy^T im2col(prologue(x)), with split-K over the pixels. With BIAS it
-// also sums dy over the pixels. gemm.cuh describes the layout, dtypes and thread mapping.
+// The weight gradient (wgrad) of a convolution: dW = dy^T im2col(prologue(x)), with split-K over the pixels. With BIAS
+// it also sums dy over the pixels. gemm.cuh describes the layout, dtypes and thread mapping.
 #include "gemm.cuh"
 #include "gradient_buffer.cuh"
 

@@ -2,8 +2,9 @@
 //
 // Activations are N,H,W,C Operands, weights are [channel][r][s] with no padding channels, and sums are float32. A block
 // takes TILE_CHANNELS channels of a tile of output pixels, which may span several small images. It first copies the
-// input under that tile, its window, to shared memory, applying the prologue once to each value. A thread then takes two
-// channels and keeps a run of PATCH_COLUMNS pixels in registers, so that each value it loads serves up to SIZE taps.
+// input under that tile, its window, to shared memory, applying the prologue once to each value. A thread then takes
+// two channels and keeps a run of PATCH_COLUMNS pixels in registers, so that each value it loads serves up to SIZE
+// taps.
 #include "channel_reduce.cuh"
 #include "normalization.cuh"
 
@@ -97,7 +98,8 @@ struct Tiling {
                 const Position within = box.locate(first + i * STEP);
                 const int y = origin.y + within.y, x = origin.x + within.x;
                 const Position at = {origin.image + within.image, y >> (SPREAD - 1), x >> (SPREAD - 1)};
-                inside[i] = has_vec() && first + i * STEP < box.count && shape.contains(at) && !((y | x) & (SPREAD - 1));
+                const bool is_pixel = shape.contains(at) && !((y | x) & (SPREAD - 1));
+                inside[i] = is_pixel && has_vec() && first + i * STEP < box.count;
                 if (inside[i]) values[i] = load_raw(tensor + shape.index(at) * stored_channels + vec_channel());
             }
 #pragma unroll

@@ -1,7 +1,8 @@
 // Stage one of a depthwise convolution's weight and bias gradients. See depthwise.cuh.
 //
-// A block copies each of its tiles of dy, and the window of prologue(x) under it, to shared memory. A team of PAIR_LANES
-// threads sums one row of the filter. SIZE teams make a crew, and the crews take turns at the tile's runs of pixels.
+// A block copies each of its tiles of dy, and the window of prologue(x) under it, to shared memory. A team of
+// PAIR_LANES threads sums one row of the filter. SIZE teams make a crew, and the crews take turns at the tile's runs of
+// pixels.
 #include "depthwise.cuh"
 
 constexpr int CREWS = BLOCK / PAIR_LANES / SIZE;

@@ -1,4 +1,5 @@
-// The forward pass of a depthwise convolution: y = epilogue(activation(prologue(x) * weight + bias)). See depthwise.cuh.
+// The forward pass of a depthwise convolution: y = epilogue(activation(prologue(x) * weight + bias)). See
+// depthwise.cuh.
 #include "conv_output.cuh"
 #include "depthwise.cuh"
 

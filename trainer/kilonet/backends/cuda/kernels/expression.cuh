@@ -28,7 +28,8 @@ DEVICE float sigmoid(float a) { return __fdividef(1.0f, add(1.0f, exp(-a))); }
 DEVICE float erf(float a) {
     if (!IS_BF16) return erff(a);
     const float size = fabsf(a);
-    const float p = fmaf(fmaf(fmaf(fmaf(0.0029962794f, size, -0.029797885f), size, 0.14893764f), size, 0.91837621f), size, 1.6279082f);
+    const float high_terms = fmaf(fmaf(0.0029962794f, size, -0.029797885f), size, 0.14893764f);
+    const float p = fmaf(fmaf(high_terms, size, 0.91837621f), size, 1.6279082f);
     return size < 0x1p-8f ? multiply(a, 1.12837917f) : copysignf(subtract(1.0f, exp2f(multiply(p, -size))), a);
 }
 

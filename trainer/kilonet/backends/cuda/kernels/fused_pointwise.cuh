@@ -1,9 +1,10 @@
 // Pointwise ops that run inside another kernel, on Vecs that it has in registers: an Epilogue, or a layer norm's
-// residual. Their inputs broadcast to the kernel's N,H,W,C shape, and their outputs have that shape and are overwritten.
+// residual. Their inputs broadcast to the kernel's N,H,W,C shape, and their outputs have that shape and are
+// overwritten.
 //
 // codegen.py generates FUSED_EXPRESSIONS, which sets each y[k] from x. x[0] is the kernel's own value, and x[1 + k] is
-// input k. Bit k of a mask says that input k is float32 (FLOAT), has the whole shape (WHOLE) or has one channel (SCALAR).
-// If FUSED_SUMS is 1, a last expression follows the outputs', which the kernel sums over the pixels.
+// input k. Bit k of a mask says that input k is float32 (FLOAT), has the whole shape (WHOLE) or has one channel
+// (SCALAR). If FUSED_SUMS is 1, a last expression follows the outputs', which the kernel sums over the pixels.
 #include "expression.cuh"
 
 #ifndef FUSED_EXPRESSIONS

@@ -2,9 +2,9 @@
 //
 // This is a multistage pipeline. The block copies tiles of both operands, TILE_K long in K, into a ring of STAGES
 // shared-memory buffers with cp.async, STAGES - 1 tiles ahead of the arithmetic. Each warp owns a WARP_ROWS x
-// WARP_COLUMNS part of the output tile, and feeds mma.sync through ldmatrix. With WGMMA, which needs sm_90a, a warpgroup
-// of four warps owns that part, and the tensor cores read shared memory themselves. A prologue is applied in shared
-// memory, by each thread to the 16-byte chunks that it copied.
+// WARP_COLUMNS part of the output tile, and feeds mma.sync through ldmatrix. With WGMMA, which needs sm_90a, a
+// warpgroup of four warps owns that part, and the tensor cores read shared memory themselves. A prologue is applied in
+// shared memory, by each thread to the 16-byte chunks that it copied.
 //
 // Every contiguous run of a matrix's columns must be 16-byte aligned and a multiple of 8 long.
 #include "matrices.cuh"
