@@ -25,6 +25,7 @@ def _update(op: ops.Update, launcher: Launcher) -> list[Launch]:
     extras = op.lr_scales, op.clip, op.direction, op.trust_ratios, op.owners
     moved = bytes_moved(launcher.storage, (op.weights, op.velocity), in_place=(op.weights, op.velocity))
     moved[op.velocity] -= 2 * launcher.storage.floating.itemsize * op.statistics_size
+    moved[op.gradients] = 2 * launcher.storage.dtype(op.gradients).itemsize * op.weights.shape[0]  # not the totals
     if op.direction == op.velocity:
         moved[op.velocity] //= 2  # the kernel only reads it
     elif op.direction:
