@@ -70,8 +70,11 @@ class TestTheCudaKernels:
         assert_same_files(tmp_path / "moved", run)
 
     @pytest.mark.parametrize(("reduce", "tolerance"), [("exact", 2e-5), ("fp32", 2e-5), ("bf16", 1e-2)])
-    def test_give_the_cpus_run_to_rounding(self, train, run, finished_run, reduce, tolerance):
+    def test_give_the_cpus_run_to_rounding(self, train, run, finished_run, tmp_path, reduce, tolerance):
         kilonet(*train, "precision=fp32", f"reduce={reduce}", mpirun=2)
+        if reduce == "bf16":  # its own rounding would hide the kernels', so the CPU's run gets it too
+            finished_run = tmp_path / "cpu"
+            kilonet(*train, "reduce=bf16", "--out", finished_run, "--device", "cpu", mpirun=2)
         assert_same_to_rounding(run, finished_run, tolerance)
 
 

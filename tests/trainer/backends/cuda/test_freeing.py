@@ -62,5 +62,5 @@ def test_outgrown_arenas_and_a_dropped_replica_are_freed_at_once(device, layers,
     backend.synchronize()
     assert [arena in alive.values() for arena in arenas] == [False, False, True]
     del replica
-    scratch_blocks = 1 if backend.queues_work else 0
-    assert len(alive) <= scratch_blocks, "only the backend's scratch may be left"
+    scratch = [block.nbytes for block in backend._scratch.values()] if backend.queues_work else []
+    assert sorted(alive.values()) == sorted(scratch), "only the backend's scratch may be left"
