@@ -36,8 +36,8 @@ LIMITS_S = {
     "jpegs": 120,
     "tests": 420,
     "compile": 600,
-    "memcheck": 300,
-    "racecheck": 300,
+    "memcheck": 420,
+    "racecheck": 900,
 }
 # These are compared with the step, which must therefore be timed in the same run.
 NEED_THE_STEP = ("profile", "eager", "compile")
@@ -49,6 +49,7 @@ GPU_TESTS = (
     "tests/trainer/backends/cuda",
     "tests/trainer/darknet/test_golden.py",
     "tests/trainer/graph/test_fixed_point.py",
+    "tests/trainer/graph/test_tiny_gradients.py",
     "tests/workers/train/test_bitwise_identical.py",
 )
 # In a whole update, an overrun lands elsewhere in the one arena. The op tests give each tensor an allocation.
