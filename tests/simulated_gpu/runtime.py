@@ -314,13 +314,15 @@ class Runtime:
         _require(0 < threads <= entry.max_threads, f"{entry.name}: {threads} threads are past its launch bounds")
         _require(shared_bytes <= own.max_shared_bytes, f"{entry.name}: {shared_bytes} shared bytes are past its limit")
         _require((threads % 32, threads_y, threads_z) == (0, 1, 1), "the simulated GPU takes one row of whole warps")
-        is_captured = self.get(stream, Stream).captured is not None
-        facts = {"name": entry.name, "tensor_cores": own.kernel.uses_tensor_cores, "in_graph": is_captured}
+        graph = self.get(stream, Stream).captured
+        facts = {"name": entry.name, "tensor_cores": own.kernel.uses_tensor_cores, "in_graph": graph is not None}
         self._queue(
-            stream, partial(self._run, own.kernel, own.kernel.pack(arguments), grid, threads, shared_bytes, facts)
+            stream,
+            partial(self._run, own.kernel, own.kernel.pack(arguments), grid, threads, shared_bytes, facts, graph),
         )
 
-    def _run(self, kernel, parameters, grid, threads, shared_bytes, facts):
-        current_machine().note("kernel", **facts, threads=threads, shared_bytes=shared_bytes)
+    def _run(self, kernel, parameters, grid, threads, shared_bytes, facts, graph):
+        is_timed = graph is not None and len(graph) == 1  # the tuner times graphs of one kernel
+        current_machine().note("kernel", **facts, is_timed=is_timed, threads=threads, shared_bytes=shared_bytes)
         if current_machine().executes:
             kernel.run(parameters, grid, threads, shared_bytes, self.memories[self.device].ranges())

@@ -94,8 +94,8 @@ def test_the_main_job_runs_through_cupy_on_the_simulated_gpu(imagenette, simulat
     machine = simulate(revision=uuid.uuid4().hex)
     first = train("cuda", 1)
     assert "(bf16)" in first.stdout and "through NCCL" in first.stdout and saved_steps(tmp_path / "cuda") == [1]
-    tuned = [kernel["name"] for kernel in machine.events("kernel") if not kernel["in_graph"]]
-    assert tuned.count("conv_forward") > 200, "the self-test alone launches 48"
+    tuned = [kernel["name"] for kernel in machine.events("kernel") if kernel["is_timed"]]
+    assert tuned.count("conv_forward") > 200
     Path(machine.journal).write_text("")
     second = train("cuda", 2)
     assert "resum" in second.stdout and saved_steps(tmp_path / "cuda")[-1] == 2 and first.stderr == second.stderr == ""

@@ -35,7 +35,7 @@ def test_a_run_with_a_cold_tuner_peaks_at_summarys_memory(simulate, many_images,
     subprocess.run([sys.executable, "-c", WITHOUT_COLLECTOR, *arguments], check=True, timeout=HANG_S)
     peak = max(event["used_bytes"] for event in machine.events("allocate"))
     assert peak == pytest.approx(planned, rel=0.02)
-    assert sum(not kernel["in_graph"] for kernel in machine.events("kernel")) > 500, "the tuner's races"
+    assert sum(kernel["is_timed"] for kernel in machine.events("kernel")) > 500, "the tuner's races"
     shipped, shortened = (load_blueprint(recipe[0], overrides).recipe for overrides in ([], recipe[1:]))
     assert {*map(shortened.size_in, range(shortened.epochs))} == {*map(shipped.size_in, range(shipped.epochs))}
 

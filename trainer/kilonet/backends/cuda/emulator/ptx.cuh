@@ -1,6 +1,13 @@
 // The emulator's replacement for kernels/ptx.cuh, and for the few CUDA built-ins that the kernels use.
 // It leaves out atomics and static shared memory on purpose: a kernel that used them would not compile.
-#include <math.h>
+
+// Including <math.h> for these would take as long as compiling a small kernel.
+extern "C" {
+float erff(float), expf(float), exp2f(float), fabsf(float), floorf(float), logf(float), log1pf(float), rintf(float);
+float sqrtf(float), tanhf(float);
+float copysignf(float, float), fmaxf(float, float), fminf(float, float), powf(float, float), fmaf(float, float, float);
+long long llrintf(float);
+}
 
 #define KERNEL(max_threads) __attribute__((noinline)) static void
 #define DEVICE inline __attribute__((always_inline))
@@ -25,6 +32,7 @@ VECTOR_TYPE(float4, float, 16, x, y, z, w)
 VECTOR_TYPE(uint4, unsigned, 16, x, y, z, w)
 VECTOR_TYPE(longlong2, long long, 16, x, y)
 
+DEVICE bool isfinite(float a) { return __builtin_isfinite(a); }
 DEVICE int min(int a, int b) { return a < b ? a : b; }
 DEVICE int max(int a, int b) { return a > b ? a : b; }
 DEVICE float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
