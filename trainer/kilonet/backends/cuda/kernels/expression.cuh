@@ -3,8 +3,8 @@
 // An expression must give the same bits in every kernel that computes it, because a prologue replaces a stored output.
 // So the arithmetic uses the _rn intrinsics, which the compiler never contracts into an FMA with the code around them.
 //
-// Beside bf16's rounding of 4e-3, CUDA's accurate exp and erf are wasted: with them, GELU costs more than
-// the GEMM before it. So bf16 modules use shorter forms, which are good to 3e-5.
+// Beside bf16's rounding of 4e-3, CUDA's accurate exp and erf are wasted, and a GEMM's epilogue has no time to
+// spare. So bf16 modules use shorter forms, which are good to 3e-5.
 #include "common.cuh"
 
 namespace primitive {
