@@ -14,6 +14,11 @@ struct TypeText {
     int length = 0;
 
     constexpr void add(char letter) { letters[length++] = letter; }
+
+    constexpr void add_number(int number) {
+        if (number > 9) add_number(number / 10);
+        add('0' + number % 10);
+    }
 };
 
 template <typename T>
@@ -55,7 +60,7 @@ constexpr void spell(TypeText& text) {
         spell<std::underlying_type_t<T>>(text);
     } else {
         text.add(std::is_pointer_v<T> ? 'p' : std::is_floating_point_v<T> ? 'f' : std::is_signed_v<T> ? 'i' : 'u');
-        text.add('0' + sizeof(std::remove_pointer_t<T>));
+        text.add_number(sizeof(std::remove_pointer_t<T>));
     }
 }
 

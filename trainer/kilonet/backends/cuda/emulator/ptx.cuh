@@ -40,6 +40,7 @@ DEVICE unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigne
 DEVICE float __fadd_rn(float a, float b) { return a + b; }
 DEVICE float __fsub_rn(float a, float b) { return a - b; }
 DEVICE float __fmul_rn(float a, float b) { return a * b; }
+DEVICE double __dmul_rn(double a, double b) { return a * b; }
 DEVICE float __fdiv_rn(float a, float b) { return a / b; }
 DEVICE float __fdividef(float a, float b) { return a / b; }
 
