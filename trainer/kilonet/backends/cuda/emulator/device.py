@@ -41,7 +41,7 @@ class EmulatedDevice(Device):
         self.counts: list[Counts] | None = None  # if a list, it gets each launch's Counts, which slows launches down
         self.memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         self.streams = Streams()
-        self._load = cache(lambda module: ctypes.CDLL(str(build.library_file(module))))
+        self._load = cache(build.load_library)
         self._blocks: WeakValueDictionary[int, HostArray] = WeakValueDictionary()
         self._pinned: WeakValueDictionary[int, HostArray] = WeakValueDictionary()
         self._captured: list[Work] | None = None

@@ -127,6 +127,7 @@ inline void access_range(const char* address, size_t bytes, bool is_write, const
     void __tsan_read##bytes(void* address) { emulator::access(address, bytes, false, CALLER); }  \
     void __tsan_write##bytes(void* address) { emulator::access(address, bytes, true, CALLER); }
 
+#pragma GCC visibility push(default)
 extern "C" {
 ACCESS_HOOKS(1) ACCESS_HOOKS(2) ACCESS_HOOKS(4) ACCESS_HOOKS(8) ACCESS_HOOKS(16)
 void __tsan_read_range(char* address, size_t bytes) { emulator::access_range(address, bytes, false, CALLER); }
@@ -135,3 +136,4 @@ void __tsan_func_entry(void*) {}
 void __tsan_func_exit() {}
 void __tsan_init() {}
 }
+#pragma GCC visibility pop

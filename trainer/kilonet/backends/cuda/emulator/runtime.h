@@ -7,6 +7,8 @@ struct uint3 {
 
 namespace emulator {
 
+#pragma GCC visibility push(default)
+
 // Constant for as long as one thread of one block runs.
 __attribute__((const)) uint3 thread_index();
 __attribute__((const)) uint3 block_index();
@@ -24,6 +26,8 @@ void mma_sync(float* acc, const unsigned* a, const unsigned* b, int down, int ac
 void wgmma(float* acc, int across, unsigned long long a, unsigned long long b, bool transpose_a, bool transpose_b);
 void wgmma_commit();
 void wgmma_wait();
+
+#pragma GCC visibility pop
 
 constexpr int MAX_FRAGMENTS = 8;
 
