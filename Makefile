@@ -19,6 +19,9 @@ SANITIZER_cuda13 = nvidia-cuda-sanitizer-api
 demo: .venv/.has-mpi
 	.venv/bin/kilonet demo
 
+# The tests' processes fill the cores, so BLAS's threads would only spin.
+test test-slow: export OPENBLAS_NUM_THREADS = 1
+
 test: $(DEV)
 	.venv/bin/pytest -n 2 --dist worksteal -m 'not slow'
 

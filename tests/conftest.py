@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -25,6 +26,8 @@ settings.load_profile("seeded")
 # Tests run more ranks than there are cores, so a rank that waits must not spin.
 os.environ["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"
 
+# Tracing and compiling make many objects that last, which the collector would go through again and again.
+gc.set_threshold(20_000)
 
 USERS_CACHE = cache_folder()
 
@@ -47,6 +50,11 @@ def pytest_collection_modifyitems(config, items):
     for function in {item.function for item in items if config.getoption("--few-examples")}:
         if own := getattr(function, "_hypothesis_internal_use_settings", None):
             function._hypothesis_internal_use_settings = settings(own, max_examples=3)
+
+
+def pytest_collection_finish():
+    """Spares the collector the imported libraries and the collected tests, which all last to the end."""
+    gc.freeze()
 
 
 def cache_with_builds_in(builds, tmp_path_factory):

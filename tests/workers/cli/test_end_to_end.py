@@ -47,7 +47,8 @@ def test_the_demo_learns_from_a_wheel_outside_the_checkout(tmp_path):
 def imagenette(tmp_path_factory):
     root = tmp_path_factory.mktemp("imagenette")
     with tarfile.open(shared("data/imagenette-96.tar.gz")) as archive:
-        archive.extractall(root, filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # from Python 3.11.4
+        archive.extractall(root)
     return root / "imagenette-96"
 
 
