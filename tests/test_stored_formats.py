@@ -31,6 +31,7 @@ RUN_V8 = commands.REPOSITORY / "tests/stored/run-v8"  # its recipe's is 4: a ViT
 EXPORT_V6 = commands.REPOSITORY / "tests/stored/export-v6-layers.safetensors"  # with the nodes that nn does not make
 RANDOM_V3 = commands.REPOSITORY / "tests/stored/run-v3-random"  # with dropout, drop path, a crop and a frozen layer
 RUN_ON_A_ZIP = commands.REPOSITORY / "tests/stored/run-v3-zip"  # whose UTF-8 names it took for code page 437
+IGNORED_BF16 = commands.REPOSITORY / "tests/stored/run-v3-bf16"  # precision=bf16 on a CPU that then took it as float32
 # With run-v3's versions. They were begun under shipped recipes that have changed since.
 RESNET50_V1, FINETUNE = (commands.REPOSITORY / f"tests/stored/run-v3-{name}" for name in ("resnet50-v1", "finetune"))
 PACK_V1, PACK_V2 = (commands.REPOSITORY / f"tests/stored/pack-v{version}" for version in (1, 2))
@@ -269,6 +270,22 @@ def test_a_run_with_a_version_4_recipe_gives_its_probabilities_and_resumes(tmp_p
     commands.success("resume", run, "--data", write_version_2_data(tmp_path / "data"), "--stop-after", 8, *ON_CPU)
     losses = [record["loss"] for record in commands.records(run, "train")[3:]]
     assert losses == pytest.approx([1.11929, 1.10305, 1.18453, 1.09121, 1.21127], abs=1e-3)
+
+
+def test_a_run_that_asked_for_bf16_and_got_float32_keeps_float32(tmp_path):
+    run, data = shutil.copytree(IGNORED_BF16, tmp_path / "run"), write_version_2_data(tmp_path / "data")
+    assert "float32" in kilonet.load(run, device="cpu").device
+    branch, changed = tmp_path / "branch", tmp_path / "changed"
+    common = "--data", data, "--val", data / "val", *ON_CPU, "--stop-after"
+    commands.success("resume", run, "--out", branch, *common, 6)
+    assert "cpu (bf16" in commands.success("resume", run, "--out", changed, "precision=bf16", *common, 4)
+    commands.success("resume", run, *common, 4)
+    assert "keeping float32" in commands.success(
+        "train", run / "config.yaml", "precision=bf16", "--out", run, *common, 6
+    )
+    for continued in run, branch:
+        losses = [record["loss"] for record in commands.records(continued, "train")[-3:]]
+        assert losses == pytest.approx([0.91716206, 0.74126107, 0.63558412], abs=1e-5)
 
 
 def test_a_version_6_export_of_a_list_of_layers_gives_its_scores():

@@ -56,7 +56,6 @@ def test_an_interrupted_step_leaves_no_trace(model, finished_run, monkeypatch, r
         (lambda model: model.train_step(X, LABELS, lr=-1), "lr: should be a finite number"),
         (lambda model: kilonet.load("resnet18", classes=0), "classes: should be a whole number from 2"),
         (lambda model: kilonet.load("resnet18", precision="fp16"), "precision: 'fp16' is not known"),
-        (lambda model: kilonet.load("resnet18", device="cpu", precision="bf16"), "bf16"),
         (lambda model: model.predict(Image.new("RGB", (0, 5))), "0 x 5 pixels is empty"),
         (lambda model: model.predict([np.zeros((8, 8, 3))]), "forward takes arrays"),
         (lambda model: model.forward([[1.0], [1.0, 2.0]]), "x: cannot be read as one array"),

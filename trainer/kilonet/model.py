@@ -17,7 +17,7 @@ from typing import TypeVar, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kilonet.backends.selection import check_precision, gpu_for, open_backend
+from kilonet.backends.selection import gpu_for, inference_precision, open_backend
 from kilonet.config.choices import validation_crop
 from kilonet.config.recipe import DEFAULT_MICRO_BATCH, Precision
 from kilonet.errors import InputError, RecipeUse, raise_problems, suggestion
@@ -77,8 +77,8 @@ class Model:
         gpu = gpu_for(device)
         self._on_device = gpu.as_current if gpu else nullcontext
         with self._on_device():
-            backend = open_backend(device, precision or snapshot.recipe.inference_precision)
-            check_precision(precision or "auto", on_cpu=backend.uses_host_memory)
+            precision = precision or inference_precision(device, snapshot.recipe, snapshot.environment)
+            backend = open_backend(device, precision)
             self_test.run_once(backend)
             self._replica = Replica(snapshot.network, snapshot.recipe, backend)
             self._replica.load(snapshot.weights, snapshot.state)

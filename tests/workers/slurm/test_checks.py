@@ -38,7 +38,7 @@ def test_slurm_refuses_with_the_same_messages_as_train(slurm_job, train, run, da
         ("--data", data / "train"),
         ("batch=96",),
         ("image_size=1",),
-        ("precision=bf16",),
+        ("precision=fp16",),
         ("--init", finished_run, "model=resnet18"),
         ("--from", finished_run),
         ("--out", other_run, "seed=3"),

@@ -208,9 +208,9 @@ def test_each_name_gives_another_run(train, section):
 
 def test_the_share_of_bad_images_and_the_precision(train):
     assert "max_bad_share" in train("max_bad_share=0")
-    assert "bf16" in train("precision=bf16")
-    runs = [train(f"precision={name}", "epochs=1", "--device", "cuda-emu") for name in ("fp32", "bf16")]
-    assert runs[0] != runs[1] and not any(isinstance(run, str) for run in runs)
+    for device in ("cpu", "cuda-emu"):
+        runs = [train(f"precision={name}", "epochs=1", "--device", device) for name in ("fp32", "bf16")]
+        assert runs[0] != runs[1] and not any(isinstance(run, str) for run in runs)
 
 
 @pytest.mark.parametrize("key", Fusion.model_fields)

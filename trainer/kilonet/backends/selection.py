@@ -1,12 +1,14 @@
 """Opens the backend that a device name asks for."""
 
 import re
+from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any
 
 from kilonet.backends.base import Backend
 from kilonet.backends.cuda.gpu.discovery import Gpu, current_gpu_index, find_gpus
-from kilonet.config.recipe import Precision
+from kilonet.backends.target import cpu_dtype
+from kilonet.config.recipe import Precision, Recipe
 from kilonet.errors import InputError, suggestion
 from kilonet.host.resources import core_count
 
@@ -56,7 +58,7 @@ def open_backend(
     """
     name = device_name(device)
     if name == DeviceName.CPU:
-        return _open_cpu(threads)
+        return _open_cpu(precision, threads)
 
     from kilonet.backends.cuda.backend import CudaBackend
 
@@ -68,20 +70,23 @@ def open_backend(
         from kilonet.backends.cuda.gpu.device import CupyDevice
 
         return CudaBackend(CupyDevice(gpu), precision)
-    backend = _open_cpu(threads)
+    backend = _open_cpu(precision, threads)
     backend.description += f", chosen because {find_gpus().problem}"
     return backend
 
 
-def check_precision(precision: Precision, *, on_cpu: bool) -> None:
-    """Raises InputError if the user asked for a precision that the backend lacks."""
-    if precision == "bf16" and on_cpu:
-        raise InputError(
-            "precision: bf16 needs a GPU, as the CPU computes in float32; give precision=auto or use a GPU"
-        )
+def inference_precision(device: str, recipe: Recipe, environment: Mapping[str, str]) -> Precision:
+    """The precision in which to use weights that were trained by that recipe, in that environment if it is known.
+
+    They are stored as float32, so a GPU without bf16 can use them too. So does the CPU for a run of an earlier release
+    that asked for bf16 and got float32.
+    """
+    if recipe.precision == "bf16" and (gpu_for(device) or environment.get("precision") == "fp32"):
+        return "auto"
+    return recipe.precision
 
 
-def _open_cpu(threads: int | None) -> Backend[Any]:
+def _open_cpu(precision: Precision, threads: int | None) -> Backend[Any]:
     from kilonet.backends.cpu.backend import CpuBackend
 
-    return CpuBackend(threads=threads or core_count())
+    return CpuBackend(cpu_dtype(precision), threads or core_count())

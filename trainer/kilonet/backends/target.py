@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from kilonet.backends.convolution import gemm_flops
+from kilonet.config.recipe import Precision
 from kilonet.graph.ops import Op, Update
 from kilonet.graph.parameters import OVERFLOW
 from kilonet.graph.passes.fusion import ALL_FUSIONS
-from kilonet.graph.tensor import MemorySpace, Storage, Tensor, host_storage
+from kilonet.graph.tensor import MemorySpace, Storage, Tensor, bfloat16, host_storage
 
 
 class Cost(NamedTuple):
@@ -43,6 +44,11 @@ def bytes_moved(storage: Storage, tensors: Iterable[Tensor], in_place: Iterable[
         for tensor in tensors
         if tensor is not OVERFLOW
     }
+
+
+def cpu_dtype(precision: Precision) -> np.dtype[Any]:
+    """The dtype of activations on the CPU, where `auto` is float32."""
+    return bfloat16() if precision == "bf16" else np.dtype(np.float32)
 
 
 def cpu_target(dtype: DTypeLike = np.float32) -> Target:

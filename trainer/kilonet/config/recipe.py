@@ -328,11 +328,6 @@ class Recipe(Section):
     def micro_batches(self) -> int:
         return self.batch // self.micro_batch
 
-    @property
-    def inference_precision(self) -> Precision:
-        """The precision for prediction. Weights trained in bf16 are stored as float32, so any GPU can use them."""
-        return "fp32" if self.precision == "fp32" else "auto"
-
     def training_shape(self, size: int | None = None) -> ImageShape:
         """The H,W,C shape of training images of that size, which by default is the final and largest."""
         height = size or self.image_size

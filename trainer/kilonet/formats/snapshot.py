@@ -16,7 +16,7 @@ import safetensors
 from pydantic import TypeAdapter
 
 from kilonet.config.documents import Document
-from kilonet.config.recipe import Recipe
+from kilonet.config.recipe import Precision, Recipe
 from kilonet.errors import InputError, RecipeProblem
 from kilonet.formats import migrations
 from kilonet.formats.encoding import checksum, encode
@@ -105,6 +105,12 @@ class Snapshot:
             return f"step {self.step}, with no validation score"
         whose = f"the EMA at step {self.step}" if score.is_ema else f"step {self.step}"
         return f"{whose}, with top-1 {score.top1:.2f}% and top-5 {score.top5:.2f}% on {score.images:,} images"
+
+    @property
+    def precision(self) -> Precision:
+        """The precision that continues its training. Earlier releases took `bf16` on the CPU to mean float32."""
+        was_ignored = self.recipe.precision == "bf16" and self.environment.get("precision") != "bf16"
+        return "auto" if was_ignored else self.recipe.precision
 
     @property
     def images_seen(self) -> int:

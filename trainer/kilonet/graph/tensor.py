@@ -25,7 +25,7 @@ def bfloat16() -> np.dtype[Any]:
 class DType(Enum):
     """A tensor's logical dtype. A backend's `Storage` maps it to a NumPy dtype."""
 
-    OPERAND = auto()  # activations, their gradients and convolution weights: bf16 on tensor cores
+    OPERAND = auto()  # activations, their gradients and convolution weights: bf16 under `precision=bf16`
     FLOAT = auto()  # whatever is accumulated or updated: float32, or float64 in the reference
     FIXED_POINT = auto()  # the int64 gradient buffer of `reduce=exact`
     BF16 = auto()  # gradients during the allreduce of `reduce=bf16`
@@ -114,9 +114,9 @@ class Storage:
         return self.size(tensor) * self.dtype(tensor).itemsize
 
 
-def host_storage(dtype: DTypeLike) -> Storage:
-    """The CPU's storage: one floating-point dtype for everything, and no padding."""
-    return Storage(np.dtype(dtype), np.dtype(dtype), channel_multiple=1)
+def host_storage(operand: DTypeLike) -> Storage:
+    """The CPU's storage, which has no padding. What is not an operand has its dtype too, but float32 at least."""
+    return Storage(np.dtype(operand), np.promote_types(operand, np.float32), channel_multiple=1)
 
 
 def unpadded(stored: HostArray, tensor: Tensor) -> HostArray:

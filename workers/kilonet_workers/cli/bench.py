@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from kilonet.backends.base import Limits
-from kilonet.backends.selection import DeviceName, check_precision, open_backend
+from kilonet.backends.selection import DeviceName, open_backend
 from kilonet.config.recipe import MAX_IMAGE_SIZE
 from kilonet.errors import InputError, RecipeUse
 from kilonet.host.formatting import counted
@@ -51,7 +51,6 @@ def step(
     recipe, network = blueprint.recipe, blueprint.network()
     blueprint.check(RecipeUse.STEP, network)
     backend = open_backend(device, recipe.precision, threads=threads)
-    check_precision(recipe.precision, on_cpu=backend.uses_host_memory)
     self_test.run_once(backend)
     # Before the arena is allocated, which may leave no room for it.
     limits = backend.measure_limits() if profile else None

@@ -9,7 +9,7 @@ import typer
 from kilonet.backends.cuda.gpu.discovery import find_gpus
 from kilonet.backends.cuda.target import cuda_target
 from kilonet.backends.selection import DeviceName
-from kilonet.backends.target import cpu_target
+from kilonet.backends.target import cpu_dtype, cpu_target
 from kilonet.errors import InputError, RecipeUse
 from kilonet.formats.files import MAX_CLASSES
 from kilonet.graph.ops import NO_ACTIVATION
@@ -46,7 +46,7 @@ def summary(
         complain(f"train would refuse this: {problem.message}")
     if device == DeviceName.AUTO:
         device = DeviceName.CUDA if find_gpus().gpus else DeviceName.CPU
-    target = cpu_target() if device == DeviceName.CPU else cuda_target(settings.precision)
+    target = cpu_target(cpu_dtype(settings.precision)) if device == DeviceName.CPU else cuda_target(settings.precision)
     costs = StepCosts(network, settings, target, ranks)
     graph, predictions = costs.plan.graph, _predictions(costs, settings.reduce, allreduce, step_ms)
     types, sizes = network.modules(), graph.module_sizes()

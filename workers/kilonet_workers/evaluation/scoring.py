@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from kilonet.backends.selection import DeviceName
+from kilonet.backends.selection import DeviceName, inference_precision
 from kilonet.config.documents import Document
 from kilonet.config.recipe import DEFAULT_MICRO_BATCH, Recipe
 from kilonet.config.sources import COMMAND_LINE, from_command_line, split_override
@@ -70,7 +70,8 @@ def score(job: Job, request: ScoringRequest) -> tuple[Accuracy, int]:
     """Returns the model's accuracy, and how many images could not be read. All ranks call this together."""
     stored = job.on_first(lambda: request.model.open(matches_data=True))
     snapshot, holdout = job.on_first(lambda: _with_overrides(stored, request.overrides))
-    backend = job.open_backend(request.device, snapshot.recipe.inference_precision, request.threads, request.workers)
+    precision = job.on_all(lambda: inference_precision(request.device, snapshot.recipe, snapshot.environment))
+    backend = job.open_backend(request.device, precision, request.threads, request.workers)
     split = _open_split(job, request, stored, holdout)
     outputs = Outputs([*request.model.files, request.data, request.val, Path(split.source)], force=request.force)
     csv_file = request.predictions_file

@@ -81,6 +81,8 @@ class Resumption:
         sources = self._sources_set_by_user(requested) if requested else overrides
         sources = [self._without_later_fusions(source) for source in sources]
         self.blueprint = stored_blueprint(self._stored, str(self._path), sources, requested)
+        asked = self.blueprint.recipe.precision
+        self.precision = self._stored.precision if asked == self._stored.recipe.precision else asked
 
     def start(self, new: Snapshot, init: Path | None, parent: Path | None) -> Start:
         """Refuses a job that differs from the stored run, and otherwise returns the state to resume from.
@@ -190,6 +192,8 @@ class Resumption:
             kept = differences.in_keys(differences.result_keys(new.recipe), requested)
             if listed := differences.joined([f"{key}: {value}" for key, value, _ in kept]):
                 yield f"keeping the run's {listed}"
+        if new.recipe.precision == "bf16" and new.environment.get("precision") == "fp32":
+            yield "keeping float32, in which the run has trained so far; to change to bf16, branch with precision=bf16"
         if any(differences.in_validation_data(self._stored.data, new.data)):
             yield "the validation images have changed, so the best checkpoint will be chosen by scores on these alone"
 

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kilonet.backends.base import Backend
-from kilonet.backends.selection import check_precision
-from kilonet.config.recipe import Recipe
+from kilonet.config.recipe import Precision, Recipe
 from kilonet.config.sources import Author, Source, from_command_line, split_override
 from kilonet.errors import InputError, RecipeUse
 from kilonet.formats.fine_tuning import adopt_recipe_keys, transfer
@@ -64,6 +63,11 @@ class StartingPoint:
             )
         return blueprint.recipe
 
+    @property
+    def precision(self) -> Precision:
+        """The precision to open the device with."""
+        return self._resumption.precision if self._resumption else self._blueprint.recipe.precision
+
     def validation_options(self, val: Path | None) -> ValidationOptions:
         """Where the validation images come from, given the job's --val."""
         if resumption := self._resumption:
@@ -99,8 +103,6 @@ class StartingPoint:
             blueprint, notes = adopt_recipe_keys(blueprint, given, data.class_names, is_branch=bool(self.parent))
         blueprint, new = _describe_run(blueprint, data, backend)
         blueprint.check(RecipeUse.RUN, new.network)
-        if backend and blueprint.resolution.is_users("precision"):
-            check_precision(new.recipe.precision, on_cpu=backend.uses_host_memory)
         snapshot, weights_notes = self._with_weights(new, given)
         if needs_fitting := bool(self.init and new.recipe.fit_classifier):
             feature_network(new.network)  # refuses a network whose classifier cannot be fitted
@@ -126,9 +128,11 @@ class StartingPoint:
     @cached_property
     def _blueprint(self) -> Blueprint:
         """A new run's blueprint: the requested one, or the parent's with the overrides."""
-        return self.requested or stored_blueprint(
-            stored_state(self._parent), self._parent.origin, self._override_sources
-        )
+        if self.requested:
+            return self.requested
+        parent = stored_state(self._parent)
+        as_trained = replace(parent, recipe=parent.recipe.model_copy(update={"precision": parent.precision}))
+        return stored_blueprint(as_trained, self._parent.origin, self._override_sources)
 
     @cached_property
     def _parent(self) -> Pretrained:

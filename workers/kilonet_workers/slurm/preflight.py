@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterable
 from pathlib import Path
 
-from kilonet.backends.selection import DeviceName, check_precision
 from kilonet.errors import InputError, RecipeUse
 from kilonet.formats.files import index_names
 from kilonet.formats.hub import repository_in
@@ -42,9 +41,6 @@ class Preflight:
         recipe = point.early_recipe()
         self._allocation.check_gpus_are_used(recipe, may_change_recipe=not run.checkpoints())
         self.warn([self._allocation.uneven_load_warning(recipe)])
-        if requested.resolution.is_users("precision") and not run.checkpoints():
-            on_cpu = self._allocation.is_on_host and request.device != DeviceName.EMULATOR
-            check_precision(recipe.precision, on_cpu=on_cpu)
         if self._sees_inputs:
             start, data = self._start(point, request)
         else:
@@ -52,7 +48,7 @@ class Preflight:
             if not run.checkpoints():
                 requested.check(RecipeUse.RUN, network)
             start, data = Snapshot(network, recipe, index_names(network.classes), {}), None
-        return self._allocation.memory_mb(start, data, request.workers, request.stage)
+        return self._allocation.memory_mb(start, point.precision, data, request.workers, request.stage)
 
     def warn(self, warnings: Iterable[str | None]) -> None:
         """Logs each warning once, however many of a sweep's runs give it."""

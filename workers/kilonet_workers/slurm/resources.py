@@ -9,9 +9,9 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from kilonet.backends.selection import DeviceName
-from kilonet.backends.target import cpu_target
+from kilonet.backends.target import cpu_dtype, cpu_target
 from kilonet.config.catalog import shipped_recipes
-from kilonet.config.recipe import Recipe
+from kilonet.config.recipe import Precision, Recipe
 from kilonet.errors import InputError
 from kilonet.formats.snapshot import Snapshot
 from kilonet.graph.tensor import ceil_div, round_up
@@ -98,16 +98,18 @@ class Allocation:
         waiting = 1 - count / round_up(count, total)
         return f"{count} micro-batches do not divide among {total} GPUs, which will wait for {waiting:.0%} of the time"
 
-    def memory_mb(self, start: Snapshot, data: DataSet | None, workers: int | None, stage: str | None) -> int:
+    def memory_mb(
+        self, start: Snapshot, precision: Precision, data: DataSet | None, workers: int | None, stage: str | None
+    ) -> int:
         """Estimates the host memory that one node needs, in MiB. Without `data`, it assumes ImageNet's size."""
-        recipe = start.recipe
+        recipe, on_cpu = start.recipe, cpu_target(cpu_dtype(precision))
         splits = (data.train, data.validation) if data else ()
         if workers is None:
             workers = default_workers(self.cpus_per_rank or 1, self.is_on_host)
         index_bytes = sum(array.nbytes for split in splits for array in split.samples) or _IMAGENET_INDEX_BYTES
         rank_bytes = (
             _RANK_BYTES
-            + (StepCosts(start.network, recipe, cpu_target()).memory_bytes if self.is_on_host else _CUDA_BYTES)
+            + (StepCosts(start.network, recipe, on_cpu).memory_bytes if self.is_on_host else _CUDA_BYTES)
             + _STATE_COPIES * checkpoint_bytes(start)
             + _INDEX_COPIES * index_bytes
             + shared_bytes(recipe.micro_batch, recipe.image_bytes)

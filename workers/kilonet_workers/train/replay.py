@@ -76,7 +76,7 @@ def replay(
     logged = {record["step"]: record["loss"] for record in records_of(run.path, "train")}
     start, source = _state_before(run, step, max(logged, default=0))
     recipe = start.recipe
-    precision = _PRECISIONS.get(start.environment.get("precision"), recipe.precision)
+    precision = _PRECISIONS.get(start.environment.get("precision"), start.precision)
     backend = job.open_backend(device or start.environment.get("device", "auto"), precision, threads, workers)
     changes = differences.over_time(differences.in_keys(start.environment, differences.environment_of(backend)))
     if changes:

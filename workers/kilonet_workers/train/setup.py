@@ -154,10 +154,11 @@ def _open_inputs(job: Job, request: TrainingRequest, run: RunDirectory) -> tuple
     job.on_first(run.check_usable)
     job.on_first(lambda: run.check_free(attempt_token()))
     point = StartingPoint(run, asked, request.overrides, request.init, request.parent)
-    early = job.on_first(point.early_recipe)
+    job.on_first(point.early_recipe)
+    precision = job.on_first(lambda: point.precision)
     root, val = job.on_first(lambda: data_paths(point, request))
     root, val = request.data or root, request.val or val  # a rank may have been given its own copy
-    backend = job.open_backend(request.device, early.precision, request.threads, request.workers)
+    backend = job.open_backend(request.device, precision, request.threads, request.workers)
     options = job.on_first(lambda: point.validation_options(val))._replace(val=val)
     data = same_inputs.open_same_data(job, root, options)
     start = job.on_first(lambda: point.start(data, backend))

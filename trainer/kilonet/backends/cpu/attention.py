@@ -18,6 +18,7 @@ from kilonet.backends.cpu.expression_loop import ExpressionLoop, Total, clear
 from kilonet.backends.cpu.gemm import gemm
 from kilonet.backends.cpu.packing import pack
 from kilonet.backends.cpu.simd import sum_step
+from kilonet.backends.cpu.staging import Staging
 from kilonet.backends.cpu.threads import Chunk, partition_rows, split
 from kilonet.graph.expressions import exp, variable
 from kilonet.graph.ops.attention import Attention, AttentionBackward, AttentionOp
@@ -34,12 +35,14 @@ class _Head:
         self._binder, self._op, self._thread = binder, op, thread
         self._image, self._head = divmod(index, op.heads)
         self.log_sum_exp = binder.array(op.log_sum_exp)[self._image, self._head]
+        self.staging = Staging(binder.scratch, thread)
 
     def of(self, tensor: Tensor) -> HostArray:
-        """The head's matrices of tokens by channels in that tensor: three in `qkv`, and one in `y`."""
+        """The head's matrices of tokens by channels in that tensor, as floats: three in `qkv`, and one in `y`."""
         op = self._op
         image: HostArray = self._binder.array(tensor)[self._image]
-        return image.reshape(op.tokens, -1, op.heads, op.head_width)[:, :, self._head].swapaxes(0, 1)
+        matrices = image.reshape(op.tokens, -1, op.heads, op.head_width)[:, :, self._head].swapaxes(0, 1)
+        return self.staging.written(matrices) if tensor in self._binder.outputs else self.staging.read(matrices)
 
     def blocks(self) -> Iterator[tuple[slice, slice]]:
         """Each pair of a block of queries and a block of keys. A query's keys come in order."""
@@ -61,7 +64,8 @@ class _Head:
 
 def _by_heads(binder: Binder, op: AttentionOp, calls_for: Callable[[_Head], Iterator[Call]]) -> list[Call]:
     def calls_for_head(chunk: Chunk) -> list[Call]:
-        return list(calls_for(_Head(binder, op, binder.threads.thread_of(chunk.task), chunk.rows.start)))
+        head = _Head(binder, op, binder.threads.thread_of(chunk.task), chunk.rows.start)
+        return head.staging.around(*calls_for(head))
 
     tasks = partition_rows(op.y.shape[0] * op.heads, op.tokens * (op.tokens + op.head_width))
     return [binder.threads.parallel(binder.threads.in_chunks(tasks, 1, calls_for_head))]

@@ -4,6 +4,7 @@ import math
 import platform
 import timeit
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from kilonet.backends.base import Backend, Call, Feed, HostCallback, Limits, Reader, Stream, StreamEvent, chain_calls
+from kilonet.backends.cpu import simd
+from kilonet.backends.cpu.bf16 import PAIR, is_bf16
 from kilonet.backends.cpu.binding import Binder, bind
 from kilonet.backends.cpu.gemm import TILE_ROWS, gemm, panels_shape
 from kilonet.backends.cpu.network_thread import NetworkThread
@@ -37,15 +40,17 @@ _UNCHECKED_BYTES = 16 << 20
 
 
 class CpuBackend(Backend[HostArray]):
-    """Runs ops on NumPy arrays, in float32 for training or in float64 as the tests' reference."""
+    """Runs ops on NumPy arrays, in float32 or bf16 for training, or in float64 as the tests' reference."""
 
     on_host = uses_host_memory = True
     queues_work = False
 
     def __init__(self, dtype: DTypeLike = np.float32, threads: int = 1) -> None:
         self.target = cpu_target(dtype)
-        thread_count = counted(threads, "thread")
-        self.description = f"cpu ({self.storage.floating}, {8 * VECTOR_BYTES}-bit vectors, {thread_count})"
+        self._in_bf16 = is_bf16(self.storage.operand)
+        self._products = "vdpbf16ps" if simd.HAS_BF16_PRODUCTS else "software"
+        precision = f"bf16 by {self._products}" if self._in_bf16 else self.storage.operand
+        self.description = f"cpu ({precision}, {8 * VECTOR_BYTES}-bit vectors, {counted(threads, 'thread')})"
         self._threads = Threads(threads)
         self._scratch = Scratch(self.storage.floating)
         self._network = NetworkThread()
@@ -54,7 +59,8 @@ class CpuBackend(Backend[HostArray]):
         extensions = np.show_config(mode="dicts")["SIMD Extensions"].get("found", [])
         return {
             "device": "cpu",
-            "precision": "fp32",
+            "precision": "bf16" if self._in_bf16 else "fp32",
+            **({"the method for bf16 products": self._products} if self._in_bf16 else {}),
             "instruction set": " ".join([platform.machine(), *extensions]),
             "numba": numba.__version__,
         }
@@ -109,12 +115,11 @@ class CpuBackend(Backend[HostArray]):
         """Does nothing, as each loop is compiled when it is first needed."""
 
     def bind(self, op: Op, array_of: Callable[[Tensor], HostArray], stream: Stream = Stream.COMPUTE) -> list[Call]:
-        dtype = self.storage.floating
+        dtype, epilogue = self.storage.floating, op.parts().get("epilogue")
+        binder = Binder(array_of, self._threads, self._scratch, dtype.type, self._in_bf16, op.outputs())
         if stream is Stream.NETWORK:
-            return [
-                self._network.deferred(chain_calls(bind(op, Binder(array_of, Threads(1), Scratch(dtype), dtype.type))))
-            ]
-        binder, epilogue = Binder(array_of, self._threads, self._scratch, dtype.type), op.parts().get("epilogue")
+            alone = replace(binder, threads=Threads(1), scratch=Scratch(dtype))
+            return [self._network.deferred(chain_calls(bind(op, alone)))]
         # An epilogue's channel sum is a pass of its own here, as all that it reads is stored.
         parts = op, *(epilogue.parts().values() if epilogue else ())
         return [chain_calls([call for part in parts for call in bind(part, binder)])]
@@ -127,13 +132,13 @@ class CpuBackend(Backend[HostArray]):
 
     def measure_limits(self) -> Limits:
         count = self._threads.count
-        rows, dtype = 16 * TILE_ROWS, self.storage.floating
+        rows, dtype, in_pairs = 16 * TILE_ROWS, self.storage.floating, self._in_bf16 and simd.HAS_BF16_PRODUCTS
         shapes = (rows, _GEMM_SIDE), panels_shape(_GEMM_SIDE, _GEMM_SIDE, dtype), (rows, _GEMM_SIDE)
-        operands = [
-            [self.view(self.zeros(8 * math.prod(shape)), 0, shape, dtype) for shape in shapes] for _ in range(count)
-        ]
+        forms = list(zip(shapes, (PAIR, PAIR, dtype) if in_pairs else (dtype,) * 3, strict=True))
+        operands = [[self.view(self.zeros(8 * math.prod(form[0])), 0, *form) for form in forms] for _ in range(count)]
         blocks = np.ones((count, 2, _COPY_BYTES // count), np.uint8)
         multiply = self._threads.parallel([[gemm(left, right, out)] * _GEMM_REPEATS for left, right, out in operands])
         copy = self._threads.parallel([[partial(np.copyto, *pair)] for pair in blocks])
         multiply_s, copy_s = (min(self.seconds_for_each([call] * 5)) for call in (multiply, copy))
-        return Limits(count * _GEMM_REPEATS * 2 * rows * _GEMM_SIDE**2 / multiply_s, blocks.nbytes / copy_s)
+        flops = count * _GEMM_REPEATS * (4 if in_pairs else 2) * rows * _GEMM_SIDE**2
+        return Limits(flops / multiply_s, blocks.nbytes / copy_s)

@@ -76,6 +76,7 @@ class Correlation(NamedTuple):
 class Band(NamedTuple):
     task: int
     pixels: slice  # of the output
+    chunk: HostArray  # their `float_chunk`, of which the correlations' outputs are views
     correlations: list[Correlation]
     next_pixels: slice  # those of the band that its thread takes next, if any
 
@@ -115,10 +116,11 @@ class Bands:
             (images, rows), padded = self._spans[index], self._padded(task)
             before = self._spans[index - 1][1] if index > tasks[task].start else None
             calls = self._filling(padded, images, rows, before)
-            correlations = list(self._correlations(padded, images, rows))
+            output = self._binder.float_chunk(task, self._output[images, rows])
+            correlations = list(self._correlations(padded, rows, output))
             next_images, next_rows = following[0] if following else (slice(0, 1), slice(0, 0))
             pixels, next_pixels = self._pixels(images, rows), self._pixels(next_images, next_rows)
-            return calls + calls_for(Band(task, pixels, correlations, next_pixels))
+            return calls + calls_for(Band(task, pixels, output.reshape(-1, output.shape[3]), correlations, next_pixels))
 
         return self._binder.threads.in_chunks(tasks, 1, calls_for_band)
 
@@ -155,10 +157,10 @@ class Bands:
             )
         return calls
 
-    def _correlations(self, padded: HostArray, images: slice, rows: slice) -> Iterator[Correlation]:
+    def _correlations(self, padded: HostArray, rows: slice, band: HostArray) -> Iterator[Correlation]:
         image, line, pixel, channel = padded.strides
         for down, across in product(self._down.phases(rows), self._across.phases(slice(0, self._output.shape[2]))):
-            output = self._output[images, rows][:, down.outputs, across.outputs]
+            output = band[:, down.outputs, across.outputs]
             shape = *output.shape[:3], len(down.taps), len(across.taps), self._source.shape[3]
             strides = image, down.step * line, across.step * pixel, down.gap * line, across.gap * pixel, channel
             patches = np.lib.stride_tricks.as_strided(padded[:, down.first :, across.first :], shape, strides)

@@ -1,7 +1,5 @@
 """Batch norm."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from kilonet.backends.base import Call
@@ -11,13 +9,11 @@ from kilonet.backends.cpu.channel_sums import ChannelSums
 from kilonet.backends.cpu.expression_code import Summation
 from kilonet.backends.cpu.expression_loop import Total
 from kilonet.backends.cpu.pooling import unpool
-from kilonet.backends.cpu.row_operands import CHUNK, RowOperands
+from kilonet.backends.cpu.row_operands import CHUNK, RowOperands, Stage
 from kilonet.backends.cpu.threads import partition_rows
 from kilonet.graph import ops
 from kilonet.graph.expressions import Expression
 from kilonet.graph.tensor import HostArray
-
-ChunkCalls = Callable[[int, slice, HostArray], list[Call]]
 
 
 def moments_of(binder: Binder, op: ops.BatchMoments, x: Expression) -> ChannelSums:
@@ -56,14 +52,14 @@ def backward_sums_of(
     return ChannelSums(binder, op.x.channels, terms, use_totals, slot)
 
 
-def _by_chunks_of_dy(binder: Binder, op: ops.NormBackward, calls_for: ChunkCalls) -> Call:
+def _by_chunks_of_dy(binder: Binder, op: ops.NormBackward, calls_for: Stage) -> Call:
     """Returns a call that runs `calls_for(task, rows, dy)` for each chunk of dy, which it unpools first if need be."""
 
     def with_dy(task: int, rows: slice) -> list[Call]:
         if op.unpooling is None:
             return calls_for(task, rows, binder.matrix(op.dy)[rows])
         dy = binder.workspace(task, rows, op.x)
-        return unpool(binder, op.dy, op.unpooling, op.x, rows, dy) + calls_for(task, rows, dy)
+        return unpool(binder, task, op.dy, op.unpooling, op.x, rows, dy) + calls_for(task, rows, dy)
 
     # Unpooling fills whole rows of an image.
     return binder.by_chunks((op.x.pixels, op.x.channels), with_dy, op.x.shape[2] if op.unpooling else 1)
@@ -71,9 +67,9 @@ def _by_chunks_of_dy(binder: Binder, op: ops.NormBackward, calls_for: ChunkCalls
 
 @bind.register
 def _batch_moments(op: ops.BatchMoments, binder: Binder) -> list[Call]:
-    sums = moments_of(binder, op, CHUNK)
+    x, sums = binder.matrix(op.x), moments_of(binder, op, CHUNK)
     (adding,) = RowOperands(binder, op.x.channels).stages(op.x, {}, [sums])
-    return [binder.by_chunks((op.x.pixels, op.x.channels), adding), sums.finish()]
+    return [binder.by_chunks(x.shape, lambda task, rows: adding(task, rows, x[rows])), sums.finish()]
 
 
 @bind.register
@@ -92,7 +88,7 @@ def _forward(op: ops.BatchNorm, binder: Binder) -> list[Call]:
     z = operands.times_image_scale(operands.normalized(CHUNK, op.normalization()), op)
     if op.residual:
         residual, prologue = operands.matrix(op.residual), op.residual_prologue
-        z += prologue.activation.function(operands.normalized(residual, prologue)) if prologue else residual
+        z += operands.prologue(residual, prologue) if prologue else residual
     results = {op.y: op.activation.function(z), op.pre_activation: z, op.signs: z > 0}
     outputs = [tensor for tensor in results if tensor]
     loop, arrays = operands.loop(*(results[tensor] for tensor in outputs)), [binder.matrix(out) for out in outputs]

@@ -7,7 +7,7 @@ from kilonet.backends.cpu.bias_gradient import BiasGradient
 from kilonet.backends.cpu.binding import Binder, bind
 from kilonet.backends.cpu.direct_weight_gradient import backward_weights
 from kilonet.backends.cpu.epilogues import after_forward, after_input_gradient
-from kilonet.backends.cpu.im2col import PatchMatrix
+from kilonet.backends.cpu.im2col import PatchMatrix, multiplies_pairs
 from kilonet.graph import ops
 from kilonet.graph.tensor import HostArray, Tensor
 
@@ -18,7 +18,7 @@ class _Operands:
     def __init__(self, binder: Binder, x: Tensor, weight: Tensor, y: Tensor, shape: ops.ConvShape) -> None:
         self._binder, self.geometry = binder, ConvGeometry.of(x.shape, weight.shape, y.shape, shape)
         self.arrays = binder.array(x), binder.array(weight), binder.array(y)
-        self.scheme = winograd.choose_scheme(self.geometry, binder.float_type)
+        self.scheme = winograd.choose_scheme(self.geometry, binder.float_type, multiplies_pairs(binder, self.geometry))
 
     def matrices(self, prologue: ops.Normalization | None = None) -> tuple[PatchMatrix, HostArray, HostArray]:
         """The patch matrix, the weight matrix and the output matrix."""

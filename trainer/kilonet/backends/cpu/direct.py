@@ -8,12 +8,16 @@ the GEMM reads its values from a padded copy of x.
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
 from kilonet.backends.base import Call
 from kilonet.backends.convolution import ConvGeometry
+from kilonet.backends.cpu.bf16 import PAIR
 from kilonet.backends.cpu.binding import Binder
 from kilonet.backends.cpu.epilogues import Epilogue
-from kilonet.backends.cpu.gemm import PANEL_MULTIPLE, TILE_ROWS, gemm
-from kilonet.backends.cpu.im2col import PatchMatrix
+from kilonet.backends.cpu.expression_loop import clear
+from kilonet.backends.cpu.gemm import PANEL_MULTIPLE, TILE_ROWS, gemm, panels_shape
+from kilonet.backends.cpu.im2col import PatchMatrix, scatter
 from kilonet.backends.cpu.packing import pack
 from kilonet.backends.cpu.threads import CHUNK_ELEMENTS, Chunk, partition, partition_rows, split
 from kilonet.graph.tensor import HostArray, ceil_div, round_up
@@ -41,41 +45,60 @@ def _by_pixels(binder: Binder, g: ConvGeometry, calls_for: Callable[[Chunk], lis
     return binder.threads.parallel(binder.threads.in_chunks(tasks, length, calls_for))
 
 
-def _all_panels(binder: Binder, right: HostArray) -> tuple[Call, HostArray]:
+def _all_panels(binder: Binder, right: HostArray, in_pairs: bool) -> tuple[Call, HostArray]:
     """Returns a call that packs the whole right operand, and the panels that it fills."""
-    panels = binder.scratch.panels_for("right", right)
+    k, dtype = (len(right) // 2, PAIR) if in_pairs else (len(right), np.dtype(binder.float_type))
+    panels = binder.scratch.take("right", *panels_shape(k, right.shape[1], dtype), dtype=dtype)
     width = panels.shape[2]
-    tasks = [
-        [pack(right[:, span.start * width : span.stop * width], panels[span])]
-        for span in partition_rows(len(panels), panels[0].size)
-    ]
-    return binder.threads.parallel(tasks), panels
+
+    def calls_for(task: int, span: slice) -> list[Call]:
+        staging = binder.staging(task)
+        block = staging.right_operand(right[:, span.start * width : span.stop * width], in_pairs)
+        return staging.around(pack(block, panels[span]))
+
+    tasks = enumerate(partition_rows(len(panels), panels[0].size))
+    return binder.threads.parallel([calls_for(task, span) for task, span in tasks]), panels
 
 
-def _gemm_by_blocks(binder: Binder, left: HostArray, right: HostArray, out: HostArray) -> Call:
-    """Returns a call that sets out = left @ right, packing each block of `right` just before its use.
+def _gemm_by_blocks(binder: Binder, left: HostArray, right: HostArray, out: HostArray, in_pairs: bool) -> list[Call]:
+    """Returns calls that set out = left @ right, packing each block of `right` just before its use.
 
     The blocks are longer along the contiguous axis of `right`.
     """
-    k, columns = right.shape
+    (k, columns), shared = right.shape, binder.staging(None)
+    left = left if in_pairs else shared.read(left)
     along_rows = right.strides[1] == right.itemsize
     width = PANEL_MULTIPLE * (8 if along_rows and columns >= 32 * PANEL_MULTIPLE else 1)
     tasks: list[list[Call]] = []
     for task, block in enumerate(split(slice(0, columns), width)):
         tasks.append([])
         for part in split(slice(0, k), _BLOCK_ELEMENTS // width):
-            right_block = right[part, block]
+            staging = binder.staging(task)
+            right_block = staging.right_operand(right[part, block], in_pairs)
             panels = binder.scratch.panels_for(("right", binder.threads.thread_of(task)), right_block)
-            tasks[-1] += pack(right_block, panels), gemm(left[:, part], panels, out[:, block], part.start > 0)
-    return binder.threads.parallel(tasks)
+            multiplying = gemm(staging.left_operand(left[:, part], in_pairs), panels, out[:, block], part.start > 0)
+            tasks[-1] += staging.around(pack(right_block, panels), multiplying)
+    return shared.around(binder.threads.parallel(tasks))
+
+
+def _multiply_chunk(
+    epilogue: Epilogue, chunk: Chunk, left: HostArray, panels: HostArray, next_left: HostArray
+) -> list[Call]:
+    """The calls that compute a chunk's rows of the output and apply the epilogue."""
+    binder, (task, rows, _) = epilogue.binder, chunk
+    staging, out = binder.staging(task), binder.float_chunk(task, epilogue.output[rows])
+    left = staging.left_operand(left, panels.dtype == PAIR)
+    multiplying = gemm(left, panels, out, prefetch=[*epilogue.touches(rows, out), next_left])
+    return staging.around(multiplying, *epilogue.on_rows(task, rows, out))
 
 
 def forward(binder: Binder, patches: PatchMatrix, weight: HostArray, y: HostArray, epilogue: Epilogue) -> list[Call]:
     g = patches.geometry
     if _has_few_pixels(g):
-        gathering, matrix = patches.whole()
-        return [*gathering, _gemm_by_blocks(binder, matrix, weight.T, y), *epilogue.as_separate_pass()]
-    packing, panels = _all_panels(binder, weight.T)
+        (gathering, matrix), out = patches.whole(), binder.float_chunk(None, y)
+        multiplying = _gemm_by_blocks(binder, matrix, weight.T, out, patches.in_pairs)
+        return [*gathering, *multiplying, *epilogue.as_separate_pass(out)]
+    packing, panels = _all_panels(binder, weight.T, patches.in_pairs)
     preparing, indirect = [packing], None
     if patches.is_indirect:
         padding, indirect = patches.indirect()
@@ -84,10 +107,11 @@ def forward(binder: Binder, patches: PatchMatrix, weight: HostArray, y: HostArra
     def calls_for(chunk: Chunk) -> list[Call]:
         task, rows, next_rows = chunk
         if indirect:
-            return [gemm(replace(indirect, rows=indirect.rows[rows]), panels, y[rows]), *epilogue.on_rows(task, rows)]
+            out = binder.float_chunk(task, y[rows])
+            left = replace(indirect, rows=indirect.rows[rows])
+            return [gemm(left, panels, out, prefetch=epilogue.touches(rows, out)), *epilogue.on_rows(task, rows, out)]
         gathering, matrix = patches.chunk(task, rows)
-        multiplying = gemm(matrix, panels, y[rows], prefetch=[*epilogue.reads(rows), patches.source(next_rows)])
-        return [*gathering, multiplying, *epilogue.on_rows(task, rows)]
+        return gathering + _multiply_chunk(epilogue, chunk, matrix, panels, patches.source(next_rows))
 
     return [*preparing, _by_pixels(binder, g, calls_for), *epilogue.finish()]
 
@@ -95,34 +119,36 @@ def forward(binder: Binder, patches: PatchMatrix, weight: HostArray, y: HostArra
 def backward_input(
     binder: Binder, patches: PatchMatrix, weight: HostArray, dy: HostArray, epilogue: Epilogue
 ) -> list[Call]:
-    g, parallel, dx = patches.geometry, binder.threads.parallel, patches.in_place
+    g, parallel, in_pairs = patches.geometry, binder.threads.parallel, patches.in_pairs
     if _has_few_pixels(g):
-        if dx is not None:
-            return [_gemm_by_blocks(binder, dy, weight, dx), *epilogue.as_separate_pass()]
-        workspace = patches.workspace("left", g.pixels)
+        dx = binder.float_chunk(None, epilogue.output)
+        if patches.in_place is not None:
+            return [*_gemm_by_blocks(binder, dy, weight, dx, in_pairs), *epilogue.as_separate_pass(dx)]
+        workspace = binder.scratch.padded_rows("left", g.pixels, g.patch_size)
         scattering = [
-            [patches.clear(x_pixels), patches.scatter(workspace[rows], rows)] for x_pixels, rows in _by_image(g, 1)
+            [clear(dx[x_pixels]), scatter(g, workspace[rows], 0, dx[x_pixels])] for x_pixels, rows in _by_image(g, 1)
         ]
-        multiplying = _gemm_by_blocks(binder, dy, weight, workspace[:, : g.patch_size])
-        return [multiplying, parallel(scattering), *epilogue.as_separate_pass()]
+        multiplying = _gemm_by_blocks(binder, dy, weight, workspace[:, : g.patch_size], in_pairs)
+        return [*multiplying, parallel(scattering), *epilogue.as_separate_pass(dx)]
 
-    packing, panels = _all_panels(binder, weight)
-    if dx is not None:
+    packing, panels = _all_panels(binder, weight, in_pairs)
+    if patches.in_place is not None:
 
         def calls_for(chunk: Chunk) -> list[Call]:
-            task, rows, next_rows = chunk
-            prefetch = *epilogue.reads(rows), dy[next_rows]
-            return [gemm(dy[rows], panels, dx[rows], prefetch=prefetch), *epilogue.on_rows(task, rows)]
+            return _multiply_chunk(epilogue, chunk, dy[chunk.rows], panels, dy[chunk.next_rows])
 
         return [packing, _by_pixels(binder, g, calls_for), *epilogue.finish()]
     tasks: list[list[Call]] = []
     for task, (x_pixels, pixels) in enumerate(_by_image(g, _MIN_CHUNK_ROWS)):
-        tasks.append([patches.clear(x_pixels)])
+        dx = binder.float_chunk(task, epilogue.output[x_pixels])
+        tasks.append([clear(dx)])
         for rows in split(pixels, _chunk_rows(g)):
-            workspace = patches.workspace(("left", binder.threads.thread_of(task)), rows.stop - rows.start)
-            tasks[-1] += gemm(dy[rows], panels, workspace[:, : g.patch_size]), patches.scatter(workspace, rows)
+            staging, name = binder.staging(task), ("left", binder.threads.thread_of(task))
+            workspace = binder.scratch.padded_rows(name, rows.stop - rows.start, g.patch_size)
+            product = gemm(staging.left_operand(dy[rows], in_pairs), panels, workspace[:, : g.patch_size])
+            tasks[-1] += staging.around(product, scatter(g, workspace, rows.start - pixels.start, dx))
         for rows in split(x_pixels, ceil_div(CHUNK_ELEMENTS, g.channels)):
-            tasks[-1] += epilogue.on_rows(task, rows)
+            tasks[-1] += epilogue.on_rows(task, rows, dx[rows.start - x_pixels.start : rows.stop - x_pixels.start])
     return [packing, parallel(tasks), *epilogue.finish()]
 
 

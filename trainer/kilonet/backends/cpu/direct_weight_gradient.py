@@ -52,8 +52,9 @@ def backward_weights(
             block = binder.scratch.take(("out", thread), *dweight[filters, columns].shape)
         else:
             block = partial_sums[index, filters, columns]
-        task_calls, x = patches.chunk(task, rows) if matrix is None else ([], matrix[rows, columns])
-        gradients = dy[rows, filters]
+        gathering, x = patches.chunk(task, rows) if matrix is None else ([], matrix[rows, columns])
+        staging, task_calls = binder.staging(task), list[Call]()
+        x, gradients = (staging.right_operand(operand, patches.in_pairs) for operand in (x, dy[rows, filters]))
         prefetch = patches.source(next_rows) if matrix is None else matrix[next_rows, columns], dy[next_rows, filters]
         left, panels = IndirectMatrix.of(gradients.T), as_panels(x)
         if x.shape[1] >= _MIN_COLUMNS_TO_PACK_DY:
@@ -62,11 +63,11 @@ def backward_weights(
         if len(block) >= _MIN_FILTERS_TO_PACK_X:
             panels = binder.scratch.panels_for(("right", thread), x)
             task_calls.append(pack(x, panels))
-        task_calls += [] if columns.start else bias_gradient.add(index, gradients, filters.start)
+        task_calls += [] if columns.start else bias_gradient.add(index, dy[rows, filters], filters.start)
         task_calls.append(gemm(left, panels, block, rows.start > ranges[index].start, prefetch))
         if partial_sums is None and rows.stop == g.pixels:  # accumulate the block while it is still in the cache
             task_calls.append(partial(accumulator(binder, op, dweight[filters], columns.start), block))
-        return task_calls
+        return gathering + staging.around(*task_calls)
 
     k = round_up(_CHUNK_ELEMENTS // (g.filters + g.patch_size) + 1, _GATHERED_CHUNK_K if matrix is None else _CHUNK_K)
     tasks = binder.threads.in_chunks([pixels for pixels in ranges for _ in blocks], k, calls_for)
@@ -98,11 +99,13 @@ def _transposed_weight_gradient(
         task, rows, next_rows = chunk
         thread, left = binder.threads.thread_of(task), IndirectMatrix(matrix.memory, matrix.columns, matrix.rows[rows])
         is_narrow = patches.geometry.filters <= PANEL_MULTIPLE
-        panels = as_panels(dy[rows]) if is_narrow else binder.scratch.panels_for(("right", thread), dy[rows])
+        staging = binder.staging(task)
+        gradients = staging.read(dy[rows])
+        panels = as_panels(gradients) if is_narrow else binder.scratch.panels_for(("right", thread), gradients)
         block = binder.scratch.take(("out", thread), *dweight.T.shape)
-        calls = [] if is_narrow else [pack(dy[rows], panels)]
+        calls = staging.around() if is_narrow else staging.around(pack(gradients, panels))
         calls.append(gemm(left, panels, block, rows.start > ranges[task].start, [dy[next_rows]]))
-        calls += bias_gradient.add(task, dy[rows])
+        calls += bias_gradient.add(task, gradients)
         return [*calls, pack(block.T, partial_sums[task, None])] if rows.stop == ranges[task].stop else calls
 
     tasks = binder.threads.in_chunks(ranges, 2 * _CHUNK_K, calls_for)

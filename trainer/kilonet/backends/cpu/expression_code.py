@@ -4,7 +4,8 @@ The loop takes a table of words. First comes each array's address: the inputs', 
 the four extents, each array's byte strides along the three outer axes, and the program's constants, as float64.
 
 Each step is rounded by itself, so an expression gives the same bits in whichever loop it is evaluated. All of an
-element's inputs are read before its outputs are written, so an output may be an input too.
+element's inputs are read before its outputs are written, so an output may be an input too. An array of bf16 is widened
+as it is loaded, and rounded as it is stored.
 """
 
 from collections.abc import Sequence
@@ -12,11 +13,11 @@ from enum import Enum, auto
 from itertools import islice, product
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
+from kilonet.backends.cpu.bf16 import Bf16Vectors, is_bf16, vectors_of
 from kilonet.backends.cpu.machine_code import new_function, read_words
 from kilonet.backends.cpu.simd import CACHE_LINE_BYTES, VECTOR_BYTES, Value, Vectors, integer
 from kilonet.backends.cpu.vector_math import sigmoid, transcendental
@@ -69,7 +70,7 @@ class Access(NamedTuple):
 
 
 def generate(program: Program, accesses: Sequence[Access]) -> ir.Function:
-    """The loop computes in the type of the first array of floats."""
+    """The loop computes in the type of the first array of floats, or in float32 if that is bf16."""
     function = new_function("expression")
     _Generator(function, program, accesses).emit()
     return function
@@ -86,7 +87,8 @@ class _Generator:
         self._addresses, self._extents = list(islice(table, count)), list(islice(table, OUTER_AXES + 1))
         self._strides = list(islice(table, OUTER_AXES * count))
         numbers = [builder.bitcast(word, ir.DoubleType()) for word in table]
-        float_type = next(access.dtype for access in accesses if access.dtype.kind == "f")
+        dtypes = (np.dtype(np.float32) if is_bf16(access.dtype) else access.dtype for access in accesses)
+        float_type = next(dtype for dtype in dtypes if dtype.kind == "f")
         is_long = float_type == np.float32 and any(step.primitive in _LONG_CHAINS for step in program.steps)
         widths = (_INTERLEAVED * _LANES, _LANES) if is_long and not program.sums else (_LANES,)
         self._evaluators = [_Evaluator(builder, program, accesses, float_type, numbers, lanes) for lanes in widths]
@@ -141,8 +143,9 @@ class _Evaluator:
     ) -> None:
         self._builder, self._program, self._accesses, self._numbers = builder, program, accesses, numbers
         self.lanes, self._bits = lanes, ir.VectorType(ir.IntType(1), lanes)
+        self._bf16 = Bf16Vectors(builder, lanes)
         self._floats, self._words, *self._arrays = (
-            Vectors(builder, numba.from_dtype(dtype), lanes // 8 if dtype == np.uint8 else lanes)
+            vectors_of(builder, dtype, lanes // 8 if dtype == np.uint8 else lanes)
             for dtype in (float_type, np.dtype(np.uint64), *(access.dtype for access in accesses))
         )
 
@@ -171,8 +174,9 @@ class _Evaluator:
                 own.append(self._load(arrays[array], address(row, array), lanes))
         first_sum = len(arrays) - len(program.sums)
         for array, result in enumerate(program.results, first_sum - len(program.results)):
+            is_rounded = program.steps[result].primitive == "round_to_bf16"
             for row, own in enumerate(values):
-                self._store(arrays[array], address(row, array), own[result], lanes)
+                self._store(arrays[array], address(row, array), own[result], lanes, is_rounded)
         for array, (result, summation) in enumerate(program.sums, first_sum):
             sums, mask = arrays[array], self._lane_mask(arrays[array], lanes)
             addend = self._sum([self._as_floats(own[result]) for own in values], summation, sums.type)
@@ -203,14 +207,15 @@ class _Evaluator:
         is_mask = vectors.scalar_bytes == 1
         return self._builder.bitcast(loaded, self._bits) if is_mask else loaded
 
-    def _store(self, vectors: Vectors, address: Value, value: Value, lanes: Value | None) -> None:
+    def _store(self, vectors: Vectors, address: Value, value: Value, lanes: Value | None, is_rounded: bool) -> None:
         if vectors.scalar_bytes == 1:
             bits = self._as_bits(value)
             inside = bits if lanes is None else self._builder.and_(bits, self._floats.mask_below(lanes, 0))
             stored = self._builder.bitcast(inside, vectors.type)
         else:
             stored = self._as_floats(value)
-        vectors.store(address, stored, self._lane_mask(vectors, lanes))
+        store = vectors.store_exact if is_rounded and isinstance(vectors, Bf16Vectors) else vectors.store
+        store(address, stored, self._lane_mask(vectors, lanes))
 
     def _lane_mask(self, vectors: Vectors, lanes: Value | None) -> Value | None:
         if lanes is None:
@@ -231,6 +236,10 @@ class _Evaluator:
             case "where":
                 return builder.select(self._as_bits(operands[0]), *map(self._as_floats, operands[1:]))
         values = list(map(self._as_floats, operands))
+        if name == "round_to_bf16":
+            return self._bf16.round(*values)
+        if name == "pair":
+            return self._bf16.pair(*values)
         if name in _INSTRUCTIONS:
             return getattr(builder, _INSTRUCTIONS[name])(*values)
         if name in _INTRINSICS:

@@ -2,12 +2,14 @@
 
 BLAS copies both operands at every call, which costs it up to half its speed on the cache-sized problems used here. Each
 output is one chain of multiply-adds along K, so results are bitwise identical for any blocking or vector width.
+
+The operands are floats, or both are pairs of bf16 values, and then K counts pairs and the output is float32.
 """
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from kilonet.backends.base import Call
+from kilonet.backends.cpu.bf16 import multiply_add_pairs
 from kilonet.backends.cpu.compiling import compiled, strided_call
 from kilonet.backends.cpu.simd import CACHE_LINE_BYTES, REGISTERS, VECTOR_BYTES, Value, Vectors, carried_loop, integer
 from kilonet.graph.tensor import HostArray, ceil_div
@@ -85,6 +88,7 @@ def gemm(
     if out.ndim == 2:
         panels, out = panels[None], out[None]
     assert (len(left.memory), len(left.rows)) == out.shape[:2] and (out.shape[2] == 1 or out.strides[2] == out.itemsize)
+    assert left.memory.dtype == panels.dtype and panels.itemsize == out.itemsize
     assert panels.shape == (len(out), *panels_shape(len(left.columns), out.shape[2], out.dtype))
     fetches = np.array([_runs(array) for array in prefetch if array.size], np.int64).reshape(-1, 4)
     return strided_call(_gemm, left.memory, left.rows, left.columns, panels, out, accumulate, fetches)
@@ -100,13 +104,15 @@ def _runs(array: HostArray) -> tuple[int, int, int, int]:
 def _micro_kernel(_: Any, like: Any, left: Any, right: Any, out: Any, extents: Any, accumulate: Any, fetch: Any) -> Any:
     """Computes one register tile of the output: TILE_ROWS rows of one panel.
 
-    `left` is its address and the addresses of its row and K offsets. `right` and `out` are an address and a row stride.
-    `extents` is the rows and columns that remain, and K. `fetch` is an address to prefetch, and how far it moves at
-    each step along K.
+    `like` has the operands' dtype. `left` is its address and the addresses of its row and K offsets. `right` and
+    `out` are an address and a row stride. `extents` is the rows and columns that remain, and K. `fetch` is an address
+    to prefetch, and how far it moves at each step along K.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: list[Value]) -> None:
-        vectors = Vectors(builder, like.dtype)
+        in_pairs, operands = isinstance(like.dtype, types.Integer), Vectors(builder, like.dtype)
+        vectors = Vectors(builder, types.float32) if in_pairs else operands
+        multiply_add = partial(multiply_add_pairs, vectors) if in_pairs else vectors.multiply_add
         (a, a_row_offsets, a_k_offsets), (b, b_k_stride), (c, c_row), (rows, columns, k) = (
             cgutils.unpack_tuple(builder, argument) for argument in arguments[1:5]
         )
@@ -138,10 +144,10 @@ def _micro_kernel(_: Any, like: Any, left: Any, right: Any, out: Any, extents: A
             def step(index: Value, sums: list[Value]) -> list[Value]:
                 vectors.prefetch(vectors.address(fetched, index, fetch_stride))
                 a_column, b_row = offset(a_k_offsets, index), vectors.address(b, index, b_k_stride)
-                factors = [vectors.load(*place) for place in row_at(b_row)]
-                values = (vectors.load_broadcast(vectors.address(a_row, a_column)) for a_row in a_rows)
-                pairs = ((value, factor) for value in values for factor in factors)
-                return [vectors.multiply_add(*pair, total) for pair, total in zip(pairs, sums, strict=True)]
+                factors = [operands.load(*place) for place in row_at(b_row)]
+                values = (operands.load_broadcast(vectors.address(a_row, a_column)) for a_row in a_rows)
+                products = ((value, factor) for value in values for factor in factors)
+                return [multiply_add(*product, total) for product, total in zip(products, sums, strict=True)]
 
             totals = carried_loop(builder, k, [builder.load(accumulator) for accumulator in initial], step)
             for total, (address, lanes) in zip(totals, places, strict=True):
@@ -204,7 +210,7 @@ def _gemm(
                             span, run = (span, run + 1) if run + 1 < fetches[span, 2] else (span + 1, 0)
                         stride = bytes_per_step if unfetched > 0 else 0
                         _micro_kernel(
-                            out,
+                            panels,
                             (a, a_rows + 8 * row, a_ks + 8 * first),
                             (b + panel * b_panel + first * b_k_stride, b_k_stride),
                             (c + row * c_row + panel * PANEL_BYTES, c_row),

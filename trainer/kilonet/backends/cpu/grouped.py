@@ -14,7 +14,7 @@ from kilonet.backends.cpu.accumulation import accumulator
 from kilonet.backends.cpu.bands import Band, Bands
 from kilonet.backends.cpu.bias_gradient import BiasGradient
 from kilonet.backends.cpu.binding import Binder, bind
-from kilonet.backends.cpu.epilogues import Epilogue
+from kilonet.backends.cpu.epilogues import Epilogue, only_storing
 from kilonet.backends.cpu.expression_loop import clear, copy
 from kilonet.backends.cpu.gemm import IndirectMatrix, as_panels, gemm, offsets
 from kilonet.backends.cpu.threads import MAX_TASKS
@@ -135,7 +135,7 @@ def _correlate(binder: Binder, g: ConvGeometry, bands: Bands, weights: HostArray
                 calls += method.correlate(band.task, patches, taps_for(rows, columns), output, prefetch)
             else:
                 calls.append(clear(output))
-        return calls + epilogue.on_rows(band.task, band.pixels)
+        return calls + epilogue.on_rows(band.task, band.pixels, band.chunk)
 
     tasks = bands.tasks(calls_for)
     return [
@@ -160,9 +160,10 @@ def backward_weights(
         ((patches, _, gradients),), own = band.correlations, partial_sums[band.task]
         calls: list[Call] = [] if band.task in started else [clear(own)]
         started.add(band.task)
-        prefetch = dy.reshape(-1, g.filters)[band.next_pixels]
+        stored, prefetch = (dy.reshape(-1, g.filters)[pixels] for pixels in (band.pixels, band.next_pixels))
+        calls += [] if stored.dtype == band.chunk.dtype else [copy(stored, band.chunk)]
         calls += method.add_weight_gradient(band.task, patches, method.arrange(own, shape), gradients, prefetch)
-        return calls + bias_gradient.add(band.task, gradients.reshape(-1, g.filters))
+        return calls + bias_gradient.add(band.task, band.chunk)
 
     tasks = Bands(binder, g, x, dy, op.prologue, min_pixels=method.min_pixels).tasks(calls_for, most)
     finishing: list[Call] = [
@@ -178,4 +179,4 @@ def _blur(op: ops.Blur, binder: Binder) -> list[Call]:
     x, y = binder.array(op.x), binder.array(op.y)
     weight = ops.blur_weights(op.x.channels).transpose(0, 2, 3, 1)
     g = ConvGeometry.of(x.shape, weight.shape, y.shape, ops.ConvShape(pad=(1, 1), groups=len(weight)))
-    return forward(binder, g, x, weight, y, None, Epilogue(binder, binder.matrix(op.y)))
+    return forward(binder, g, x, weight, y, None, only_storing(binder, op.y))

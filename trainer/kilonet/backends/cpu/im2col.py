@@ -4,6 +4,8 @@ import numpy as np
 
 from kilonet.backends.base import Call
 from kilonet.backends.convolution import ConvGeometry
+from kilonet.backends.cpu import simd
+from kilonet.backends.cpu.bf16 import PAIR
 from kilonet.backends.cpu.binding import Binder
 from kilonet.backends.cpu.compiling import compiled, inlined, loop_call
 from kilonet.backends.cpu.expression_loop import clear, copy
@@ -17,32 +19,36 @@ from kilonet.graph.tensor import HostArray
 _MIN_GATHERED_CHANNELS = 8
 
 
+def multiplies_pairs(binder: Binder, g: ConvGeometry) -> bool:
+    """Whether the direct method's GEMMs take pairs of bf16 values. Otherwise bf16 is widened for them."""
+    has_whole_pairs = g.channels % 2 == g.filters % 2 == 0
+    return binder.in_bf16 and simd.HAS_BF16_PRODUCTS and has_whole_pairs and g.channels >= _MIN_GATHERED_CHANNELS
+
+
 class PatchMatrix:
     """Builds the patch matrix from x, whole or in chunks, and applies the prologue on the way.
 
-    For a 1x1 convolution x already is that matrix, and `in_place` is a view of it.
+    For a 1x1 convolution x already is that matrix, and `in_place` is a view of it. One that is built is bf16 only if
+    the GEMMs take pairs, so that each value of x is widened once, and not for every patch.
     """
 
     def __init__(self, binder: Binder, geometry: ConvGeometry, x: HostArray, prologue: Normalization | None) -> None:
         self.geometry = g = geometry
         self._binder, self._normalize = binder, prologue_loop(binder, prologue) if prologue else None
-        self._x = x.reshape(-1, g.channels)
+        self._x, self.in_pairs = x.reshape(-1, g.channels), multiplies_pairs(binder, g)
+        self._dtype = x.dtype if self.in_pairs else np.dtype(binder.float_type)
         is_unpadded = g.row_pad == g.column_pad == 0
         self._is_pointwise = is_unpadded and g.kernel_rows == g.kernel_columns == g.row_stride == g.column_stride == 1
         self.in_place = self._x if self._is_pointwise and not prologue else None
         self.is_indirect = g.channels < _MIN_GATHERED_CHANNELS and not (self._is_pointwise or prologue)
-
-    def workspace(self, name: object, rows: int) -> HostArray:
-        """Scratch memory for that many rows. Each row is padded beyond the patch size."""
-        return self._binder.scratch.padded_rows(name, rows, self.geometry.patch_size)
 
     def chunk(self, task: int, rows: slice) -> tuple[list[Call], HostArray]:
         """Returns the calls that build those rows, and the array that will hold them."""
         if self.in_place is not None:
             return [], self.in_place[rows]
         if self._is_pointwise:
-            return self._normalized(task, rows)
-        workspace = self.workspace(("left", self._binder.threads.thread_of(task)), rows.stop - rows.start)
+            return self._prepared(task, rows)
+        workspace = self._workspace(("left", self._binder.threads.thread_of(task)), rows.stop - rows.start)
         return self._gathering(task, rows, workspace), workspace[:, : self.geometry.patch_size]
 
     def source(self, rows: slice) -> HostArray:
@@ -73,34 +79,32 @@ class PatchMatrix:
         """Returns the calls that build the whole matrix, and the array that will hold it."""
         if self.in_place is not None:
             return [], self.in_place
-        workspace = self.workspace("left", self.geometry.pixels)
+        workspace = self._workspace("left", self.geometry.pixels)
         gathering = self._binder.by_chunks(
             workspace.shape, lambda task, rows: self._gathering(task, rows, workspace[rows])
         )
         return [gathering], workspace[:, : self.geometry.patch_size]
 
-    def clear(self, pixels: slice) -> Call:
-        """Returns a call that zeroes those pixels of x."""
-        return clear(self._x[pixels])
-
-    def scatter(self, workspace: HostArray, rows: slice) -> Call:
-        """Returns a call that adds those rows of patches to x: col2im, the transpose of gathering."""
-        return loop_call(_scatter_add, self._x.reshape(-1), workspace, rows.start, self.geometry)
+    def _workspace(self, name: object, rows: int) -> HostArray:
+        """Scratch memory for that many rows. Each row is padded beyond the patch size."""
+        words = self.geometry.patch_size // (2 if self.in_pairs else 1)
+        return self._binder.scratch.padded_rows(name, rows, words).view(self._dtype)
 
     def _gathering(self, task: int, rows: slice, workspace: HostArray) -> list[Call]:
-        if self._normalize is None:
-            return [loop_call(_gather, self._x.reshape(-1), workspace, rows.start, 0, self.geometry)]
-        seen = self._input_pixels(rows)
-        calls, x = self._normalized(task, seen)
-        return [
-            *calls,
-            loop_call(_gather, x.reshape(-1), workspace, rows.start, -seen.start * x.shape[1], self.geometry),
-        ]
+        g, seen = self.geometry, self._input_pixels(rows)
+        calls, x = self._prepared(task, seen)
+        if self.in_pairs:
+            g, x, workspace = g._replace(channels=g.channels // 2), x.view(PAIR), workspace.view(PAIR)
+        return [*calls, loop_call(_gather, x.reshape(-1), workspace, rows.start, -seen.start * g.channels, g)]
 
-    def _normalized(self, task: int, pixels: slice) -> tuple[list[Call], HostArray]:
-        assert self._normalize
-        workspace = self._binder.scratch.take(("input", self._binder.threads.thread_of(task)), *self._x[pixels].shape)
-        return self._normalize(pixels, self._x[pixels], [workspace]), workspace
+    def _prepared(self, task: int, pixels: slice) -> tuple[list[Call], HostArray]:
+        """Those pixels of x after the prologue, in the dtype of the patches, and the calls that make them so."""
+        x = self._x[pixels]
+        if self._normalize is None and x.dtype == self._dtype:
+            return [], x
+        name = "input", self._binder.threads.thread_of(task)
+        workspace = self._binder.scratch.take(name, *x.shape, dtype=self._dtype)
+        return self._normalize(pixels, x, [workspace]) if self._normalize else [copy(x, workspace)], workspace
 
     def _input_pixels(self, rows: slice) -> slice:
         g = self.geometry
@@ -110,6 +114,14 @@ class PatchMatrix:
             return (image * g.height + min(max(row * g.row_stride - g.row_pad + below, 0), g.height)) * g.width
 
         return slice(line_start(rows.start, 0), line_start(rows.stop - 1, (g.kernel_rows - 1) * g.row_dilation + 1))
+
+
+def scatter(g: ConvGeometry, patches: HostArray, first_pixel: int, dx: HostArray) -> Call:
+    """Returns a call that adds rows of patches to whole images: col2im, the transpose of gathering.
+
+    `patches` is contiguous, and its rows may be padded. `first_pixel` is counted from the first of those images.
+    """
+    return loop_call(_scatter_add, dx.reshape(-1), patches, first_pixel, g)
 
 
 @compiled

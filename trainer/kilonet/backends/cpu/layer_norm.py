@@ -27,8 +27,9 @@ def _bind_forward(op: LayerNorm, binder: Binder) -> list[Call]:
         stages = operands.stages(op.x, {op.x: total})
 
     def calls_for(task: int, rows: slice) -> list[Call]:
-        adding = [call for stage in stages for call in stage(task, rows)]
-        return [*adding, loop_call(_forward, x[rows], y[rows], scale, bias, epsilon)]
+        adding, staging = [call for stage in stages for call in stage(task, rows, x[rows])], binder.staging(task)
+        normalizing = loop_call(_forward, staging.read(x[rows]), staging.written(y[rows]), scale, bias, epsilon)
+        return adding + staging.around(normalizing)
 
     return [binder.by_chunks(x.shape, calls_for)]
 
@@ -43,8 +44,10 @@ def _bind_backward(op: LayerNormBackward, binder: Binder) -> list[Call]:
 
     def calls_for(task: int, rows: slice) -> list[Call]:
         calls: list[Call] = [clear(sums[task])] if rows.start == tasks[task].start else []
-        calls.append(loop_call(_backward, x[rows], dy[rows], None if dx is None else dx[rows], sums[task], *constants))
-        return calls + [call for stage in stages for call in stage(task, rows)]
+        staging, chunk = binder.staging(task), None if dx is None else binder.float_chunk(task, dx[rows])
+        inputs = staging.read(x[rows]), staging.read(dy[rows])
+        calls += staging.around(loop_call(_backward, *inputs, chunk, sums[task], *constants))
+        return calls if chunk is None else calls + [call for stage in stages for call in stage(task, rows, chunk)]
 
     return [binder.by_chunks(x.shape, calls_for), *add_parameter_gradients(binder, op, sums)]
 

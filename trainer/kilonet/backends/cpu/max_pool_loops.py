@@ -82,16 +82,25 @@ def max_pool(x: HostArray, y: HostArray, argmax: HostArray, rows: Window, column
 
 @compiled
 def max_unpool(
-    dy: HostArray, argmax: HostArray, lines: HostArray, first_line: int, height: int, rows: Window, columns: Window
+    dy: HostArray,
+    argmax: HostArray,
+    lines: HostArray,
+    first_pooled_line: int,
+    pooled_height: int,
+    first_line: int,
+    height: int,
+    rows: Window,
+    columns: Window,
 ) -> None:
-    """Adds the pooled gradient dy to `lines`, which are image rows of the input's gradient from `first_line` on."""
+    """Adds the pooled gradient dy to `lines` of the input's gradient. Lines are rows, counted through all images."""
     (_, width, channels), size, stride, pad = lines.shape, columns.span, columns.step, columns.pad
     in_vectors = channels - channels % _LANES
     for index, line in enumerate(lines):
         image, y = divmod(first_line + index, height)
         y += rows.pad
-        for row in range(max((y - rows.span) // rows.step + 1, 0), min(y // rows.step + 1, dy.shape[1])):
-            gradients, positions, first_position = dy[image, row], argmax[image, row], (y - row * rows.step) * size
+        for row in range(max((y - rows.span) // rows.step + 1, 0), min(y // rows.step + 1, pooled_height)):
+            pooled = image * pooled_height + row - first_pooled_line
+            gradients, positions, first_position = dy[pooled], argmax[pooled], (y - row * rows.step) * size
             for s in range(size):
                 position = np.uint8(first_position + s)
                 first = max((pad - s + stride - 1) // stride, 0)

@@ -36,6 +36,7 @@ def pack_transposed(matrix: HostArray, scratch: Scratch, name: object) -> tuple[
     """
     (k, columns), size = matrix.shape, matrix.itemsize
     tiles = scratch.padded_planes(name, ceil_div(columns, TILE_ROWS), k, round_up(TILE_ROWS, COPY_BYTES // size))
+    tiles = tiles.view(matrix.dtype)
     rows = offsets((len(tiles), TILE_ROWS), (tiles.strides[0], size))[:columns]
     return strided_call(_copy, matrix, tiles, TILE_ROWS), IndirectMatrix(
         tiles[:1], rows, offsets((k,), tiles.strides[1:2])

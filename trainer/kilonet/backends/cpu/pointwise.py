@@ -60,7 +60,7 @@ def _pointwise_sum(op: ops.PointwiseSum, binder: Binder) -> list[Call]:
         return [*calls, loop.call(parts, [values]), adding]
 
     flat, is_gradient = y.reshape(-1), op.y.space is MemorySpace.GRADIENTS
-    finish = accumulator(binder, op, flat) if is_gradient else partial(np.copyto, flat)
+    finish = accumulator(binder, op, flat) if is_gradient else partial(np.copyto, flat, casting="unsafe")
     adding = binder.by_chunks((shape[axis], row_elements), calls_for)
     return [adding, binder.threads.parallel([[lambda: finish(sums.sum(axis=0).reshape(-1))]])]
 

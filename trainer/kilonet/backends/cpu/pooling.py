@@ -21,24 +21,35 @@ def _max_forward(op: ops.MaxPool, binder: Binder) -> list[Call]:
     normalize, area = prologue_loop(binder, op.prologue) if op.prologue else None, math.prod(op.x.shape[1:3])
 
     def calls_for(task: int, images: slice) -> list[Call]:
+        staging, pixels = binder.staging(task), slice(images.start * area, images.stop * area)
         if normalize is None:
-            return [loop_call(max_pool, x[images], y[images], argmax[images], op.rows, op.columns)]
-        pixels = slice(images.start * area, images.stop * area)
-        workspace = binder.workspace(task, pixels, op.x)
-        return [
-            *normalize(pixels, x[images].reshape(workspace.shape), [workspace]),
-            loop_call(max_pool, workspace.reshape(x[images].shape), y[images], argmax[images], op.rows, op.columns),
-        ]
+            calls, values = [], staging.read(x[images])
+        else:
+            workspace = binder.workspace(task, pixels, op.x)
+            calls = normalize(pixels, x[images].reshape(workspace.shape), [workspace])
+            values = workspace.reshape(x[images].shape)
+        pooling = loop_call(max_pool, values, staging.written(y[images]), argmax[images], op.rows, op.columns)
+        return staging.around(*calls, pooling)
 
     return [binder.by_chunks(x.shape, calls_for)]
 
 
-def unpool(binder: Binder, dy: Tensor, pooling: ops.Unpooling, x: Tensor, rows: slice, out: HostArray) -> list[Call]:
+def unpool(
+    binder: Binder, task: int, dy: Tensor, pooling: ops.Unpooling, x: Tensor, rows: slice, out: HostArray
+) -> list[Call]:
     """Returns calls that set `out` to those pixels of max pooling's input gradient. They must be whole image rows."""
-    _, height, width, channels = x.shape
-    arrays = binder.array(dy), binder.array(pooling.argmax), out.reshape(-1, width, channels)
-    adding = loop_call(max_unpool, *arrays, rows.start // width, height, pooling.rows, pooling.columns)
-    return [clear(out), adding]
+    (_, height, width, channels), pooled_height, window = x.shape, dy.shape[1], pooling.rows
+
+    def first_window_past(line: int, reach: int) -> int:
+        image, y = divmod(line, height)
+        return image * pooled_height + min(max((y + window.pad - reach) // window.step + 1, 0), pooled_height)
+
+    first_line, staging = rows.start // width, binder.staging(task)
+    pooled = slice(first_window_past(first_line, window.span), first_window_past(rows.stop // width - 1, 0))
+    gradients, argmax = (binder.array(tensor).reshape(-1, *dy.shape[2:])[pooled] for tensor in (dy, pooling.argmax))
+    gradients, lines = staging.read(gradients), staging.written(out.reshape(-1, width, channels))
+    placing = pooled.start, pooled_height, first_line, height, window, pooling.columns
+    return staging.around(clear(lines), loop_call(max_unpool, gradients, argmax, lines, *placing))
 
 
 @bind.register
@@ -46,7 +57,7 @@ def _max_backward(op: ops.MaxPoolBackward, binder: Binder) -> list[Call]:
     dx, pooling = binder.matrix(op.dx), ops.Unpooling(op.argmax, op.rows, op.columns)
 
     def calls_for(task: int, rows: slice) -> list[Call]:
-        return unpool(binder, op.dy, pooling, op.dx, rows, dx[rows])
+        return unpool(binder, task, op.dy, pooling, op.dx, rows, dx[rows])
 
     return [binder.by_chunks(dx.shape, calls_for, op.dx.shape[2])]
 

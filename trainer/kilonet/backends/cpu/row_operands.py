@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 
 from kilonet.backends.base import Call
+from kilonet.backends.cpu.bf16 import is_bf16, rounded
 from kilonet.backends.cpu.binding import Binder
 from kilonet.backends.cpu.channel_sums import ChannelSums
 from kilonet.backends.cpu.expression_loop import ExpressionLoop, Total
@@ -20,8 +21,8 @@ CHUNK = variable(0)
 
 # From a range of rows, their chunk and the arrays for their results, to the calls that compute those.
 RowLoop = Callable[[slice, HostArray, Sequence[HostArray]], list[Call]]
-# From a task and a range of rows to the calls that compute those.
-Stage = Callable[[int, slice], list[Call]]
+# From a task, a range of rows and their chunk, to the calls that compute those.
+Stage = Callable[[int, slice, HostArray], list[Call]]
 
 
 class RowOperands:
@@ -57,6 +58,10 @@ class RowOperands:
     def times_image_scale(self, values: Expression, op: BatchNorm | NormBackward) -> Expression:
         return values * self.broadcast(op.image_scale, op.x) if op.image_scale else values
 
+    def as_operand(self, value: Expression) -> Expression:
+        """The value as it would be read back from an activation, so that fusion does not change its rounding."""
+        return rounded(value) if self._binder.in_bf16 else value
+
     def results(self, value: Expression, output: Tensor, epilogue: Epilogue | None) -> dict[Tensor, Expression]:
         """What an op whose own result is `value` stores in its output, and in the copies of its epilogue."""
         if epilogue is None:
@@ -70,6 +75,10 @@ class RowOperands:
         array = self._binder.array
         mean, inverse_std, scale, bias = map(self.vector, (*array(norm.moments), array(norm.scale), array(norm.bias)))
         return (x - mean) * (inverse_std * scale) + bias
+
+    def prologue(self, x: Expression, norm: Normalization) -> Expression:
+        """The output of a batch norm and its activation, which was not stored."""
+        return self.as_operand(norm.activation.function(self.normalized(x, norm)))
 
     def slope(self, gradient: ActivationGradient, x: Tensor | None) -> Expression:
         """The factor by which that part multiplies dy. x is the batch norm's input."""
@@ -98,21 +107,22 @@ class RowOperands:
     def stages(
         self, chunked: Tensor, results: Mapping[Tensor, Expression], sums: Sequence[ChannelSums] = ()
     ) -> list[Stage]:
-        """The loop that reads its chunks from one tensor, stores the results that are new, and adds to the sums.
+        """The loop that is given chunks of one tensor, stores the results that are new, and adds to the sums.
 
-        There is none if that would do nothing.
+        There is none if that would do nothing. A chunk of bf16 is always new, as it may be a `float_chunk`.
         """
-        stored = {tensor: result for tensor, result in results.items() if (tensor, result) != (chunked, CHUNK)}
+        unchanged = None if is_bf16(self._binder.array(chunked).dtype) else (chunked, CHUNK)
+        stored = {tensor: result for tensor, result in results.items() if (tensor, result) != unchanged}
         if not (stored or sums):
             return []
         loop = self.loop(*stored.values(), totals=[term for own in sums for term in own.terms])
-        chunks, *arrays = (self._binder.array(tensor).reshape(-1, self._columns) for tensor in (chunked, *stored))
+        arrays = [self._binder.array(tensor).reshape(-1, self._columns) for tensor in stored]
 
-        def calls_for(task: int, rows: slice) -> list[Call]:
+        def calls_for(task: int, rows: slice, chunk: HostArray) -> list[Call]:
             calls, outputs = list[Call](), [array[rows] for array in arrays]
             for starting, partial_sums in (own.of_task(task) for own in sums):
                 calls, outputs = calls + starting, outputs + partial_sums
-            return calls + loop(rows, chunks[rows], outputs)
+            return calls + loop(rows, chunk, outputs)
 
         return [calls_for]
 
@@ -129,4 +139,4 @@ class RowOperands:
 def prologue_loop(binder: Binder, norm: Normalization) -> RowLoop:
     """The loop that applies a batch norm and its activation to a chunk."""
     operands = RowOperands(binder, norm.scale.channels)
-    return operands.loop(norm.activation.function(operands.normalized(CHUNK, norm)))
+    return operands.loop(operands.prologue(CHUNK, norm))

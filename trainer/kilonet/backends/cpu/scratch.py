@@ -41,7 +41,7 @@ class Scratch:
         return np.ndarray(shape, element, self._buffers[name])
 
     def panels_for(self, name: object, matrix: HostArray) -> HostArray:
-        return self.take(name, *panels_shape(len(matrix), matrix.shape[1], matrix.dtype))
+        return self.take(name, *panels_shape(len(matrix), matrix.shape[1], matrix.dtype), dtype=matrix.dtype)
 
     def padded_rows(self, name: object, rows: int, columns: int) -> HostArray:
         """Returns a contiguous matrix with at least that many columns.

@@ -25,6 +25,7 @@ _HAS = {feature[1:] for feature in CPU_FEATURES.split(",") if feature.startswith
 VECTOR_BYTES = 64 if "avx512f" in _HAS else 32 if "avx" in _HAS else 16
 CACHE_LINE_BYTES = 64
 REGISTERS = 32 if _HAS & {"avx512f", "neon"} else 16
+HAS_BF16_PRODUCTS = {"avx512f", "avx512bf16"} <= _HAS
 
 _FLOATS = {32: ir.FloatType(), 64: ir.DoubleType()}
 

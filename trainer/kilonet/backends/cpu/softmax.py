@@ -23,12 +23,13 @@ def _bind_forward(op: Softmax, binder: Binder) -> list[Call]:
     x, y = binder.matrix(op.x), binder.matrix(op.y)
 
     def calls_for(task: int, rows: slice) -> list[Call]:
-        exps = binder.workspace(task, rows, op.y)
-        return [
-            partial(_subtract_largest, x[rows], y[rows]),
-            _EXP.call([y[rows]], [exps]),
-            partial(_normalize, exps, y[rows], op.log),
-        ]
+        staging, exps = binder.staging(task), binder.workspace(task, rows, op.y)
+        out = staging.written(y[rows])
+        return staging.around(
+            partial(_subtract_largest, staging.read(x[rows]), out),
+            _EXP.call([out], [exps]),
+            partial(_normalize, exps, out, op.log),
+        )
 
     return [binder.by_chunks(y.shape, calls_for)]
 
@@ -38,10 +39,12 @@ def _bind_backward(op: SoftmaxBackward, binder: Binder) -> list[Call]:
     y, dy, dx = binder.matrix(op.y), binder.matrix(op.dy), binder.matrix(op.dx)
 
     def calls_for(task: int, rows: slice) -> list[Call]:
+        staging = binder.staging(task)
+        gradients = staging.read(dy[rows]), staging.written(dx[rows])
         if not op.log:
-            return [partial(_backward, y[rows], dy[rows], dx[rows], op.log)]
-        probabilities = binder.workspace(task, rows, op.y)
-        return [_EXP.call([y[rows]], [probabilities]), partial(_backward, probabilities, dy[rows], dx[rows], op.log)]
+            return staging.around(partial(_backward, staging.read(y[rows]), *gradients, op.log))
+        p = binder.workspace(task, rows, op.y)
+        return staging.around(_EXP.call([y[rows]], [p]), partial(_backward, p, *gradients, op.log))
 
     return [binder.by_chunks(y.shape, calls_for)]
 

@@ -8,6 +8,7 @@ import numpy as np
 from kilonet.backends.base import Call
 from kilonet.backends.cpu.binding import Binder, bind
 from kilonet.backends.cpu.compiling import compiled, inlined
+from kilonet.backends.cpu.expression_loop import copy
 from kilonet.backends.cpu.threads import partition_rows
 from kilonet.graph import ops
 from kilonet.graph.ops import STATISTIC_SCALE, accumulator_unit
@@ -88,12 +89,21 @@ def _bind_update(op: ops.Update, binder: Binder) -> list[Call]:
     )
     step = _step_of(binder, op)
 
-    def call_for(rows: slice) -> Call:
+    def calls_for(rows: slice) -> list[Call]:
         tables = _ChunkTables(roles[rows], lr_scales[rows], owners[rows])
         direction = None if directions is None else directions[rows]
-        return partial(_update, weights[rows], velocity[rows], gradients[rows], direction, tables, step, options)
+        updating = partial(_update, weights[rows], velocity[rows], gradients[rows], direction, tables, step, options)
+        return [updating, *_refreshing(binder, op, rows)]
 
-    return [binder.threads.parallel([[call_for(rows)] for rows in partition_rows(chunks, CHUNK)])]
+    return [binder.threads.parallel(list(map(calls_for, partition_rows(chunks, CHUNK))))]
+
+
+def _refreshing(binder: Binder, op: ops.Update | ops.SwapEma, rows: slice) -> list[Call]:
+    """The call that rounds those chunks of the weights into their bf16 copy, if there is one."""
+    if op.operands is None:
+        return []
+    weights, operands = _chunked(binder, op.weights.shape[0], op.weights, op.operands)
+    return [copy(weights[rows], operands[rows])]
 
 
 @bind.register
@@ -122,7 +132,12 @@ def _bind_swap(op: ops.SwapEma, binder: Binder) -> list[Call]:
     def swap(weights: HostArray, average: HostArray) -> None:
         weights[:], average[:] = average, weights.copy()
 
-    return [binder.by_rows(swap, _chunked(binder, op.weights.shape[0], op.weights, op.average))]
+    weights, average = _chunked(binder, op.weights.shape[0], op.weights, op.average)
+    tasks = partition_rows(*weights.shape)
+    calls: list[list[Call]] = [
+        [partial(swap, weights[rows], average[rows]), *_refreshing(binder, op, rows)] for rows in tasks
+    ]
+    return [binder.threads.parallel(calls)]
 
 
 @bind.register
@@ -145,13 +160,21 @@ def _bind_record(op: ops.RecordTotals, binder: Binder) -> list[Call]:
 
 @bind.register
 def _bind_convert(op: ops.Convert, binder: Binder) -> list[Call]:
-    chunked = [binder.array(tensor).reshape(-1, CHUNK) for tensor in (op.y, op.x)]
-    return [binder.by_rows(np.copyto, [*chunked], "unsafe")]
+    x, y = (binder.array(tensor).reshape(-1, CHUNK) for tensor in (op.x, op.y))
+    tasks = partition_rows(*x.shape)
+    return [binder.threads.parallel([[partial(np.copyto, y[rows], x[rows], "unsafe")] for rows in tasks])]
 
 
 @inlined
 def _has_diverged(counts: HostArray) -> bool:
     return counts[0] != counts[1]  # type: ignore[no-any-return]
+
+
+@inlined
+def _chunk_terms(step: _Step, role: int) -> tuple[bool, float, float]:
+    """Whether an optimiser's state changes for a chunk, its gradients' unit after clipping, and 1 if it decays or 0."""
+    is_stepped = not _has_diverged(step.counts) and role != Role.STATISTIC.value
+    return is_stepped, step.gradient_unit * step.clip[0], step.clip.dtype.type(role == Role.DECAYED.value)
 
 
 @compiled
@@ -203,17 +226,12 @@ def _adam(
     step: _Step,
     options: _AdamOptions,
 ) -> None:
-    if _has_diverged(step.counts):
-        return
-    to_float, unit = weights.dtype.type, step.gradient_unit * step.clip[0]
+    to_float = weights.dtype.type
     first_correction, second_correction = step.settings[_FIRST_CORRECTION], step.settings[_SECOND_CORRECTION]
     for chunk in range(len(weights)):
-        if roles[chunk] == Role.STATISTIC.value:
-            continue
-        decay, l2 = to_float(0), to_float(0)
-        if roles[chunk] == Role.DECAYED.value:
-            decay, l2 = options.weight_decay, options.l2
-        for i in range(weights.shape[1]):
+        is_stepped, unit, decays = _chunk_terms(step, roles[chunk])
+        decay, l2 = decays * options.weight_decay, decays * options.l2
+        for i in range(weights.shape[1] if is_stepped else 0):
             gradient = to_float(gradients[chunk, i]) * unit
             if l2:
                 gradient += l2 * weights[chunk, i]
@@ -234,14 +252,11 @@ def _rmsprop(
     step: _Step,
     options: _RmsPropOptions,
 ) -> None:
-    if _has_diverged(step.counts):
-        return
-    to_float, unit, lr = weights.dtype.type, step.gradient_unit * step.clip[0], step.settings[_MOMENTUM_LR]
+    to_float, lr = weights.dtype.type, step.settings[_MOMENTUM_LR]
     for chunk in range(len(weights)):
-        if roles[chunk] == Role.STATISTIC.value:
-            continue
-        l2 = options.l2 if roles[chunk] == Role.DECAYED.value else to_float(0)
-        for i in range(weights.shape[1]):
+        is_stepped, unit, decays = _chunk_terms(step, roles[chunk])
+        l2 = decays * options.l2
+        for i in range(weights.shape[1] if is_stepped else 0):
             gradient = to_float(gradients[chunk, i]) * unit + l2 * weights[chunk, i]
             square = squares[chunk, i] + options.one_minus_alpha * (gradient * gradient - squares[chunk, i])
             squares[chunk, i] = square

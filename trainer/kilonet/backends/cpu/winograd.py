@@ -3,6 +3,8 @@
 The matrix of one position, over all tiles and channels, is called a plane. With many tiles, each task takes rows of
 them, and transforms one cache-sized chunk at a time. With few, the weights' planes are the larger operand: the images
 are transformed whole, and each task takes a block of the weights.
+
+The planes are float32 even if the images are bf16. Rounding them would cost several times a direct GEMM's error.
 """
 
 from dataclasses import dataclass
@@ -35,7 +37,7 @@ _IMAGE_COST = 16
 _WEIGHT_COST = 16
 
 
-def choose_scheme(g: ConvGeometry, float_type: type) -> Scheme | None:
+def choose_scheme(g: ConvGeometry, float_type: type, direct_in_pairs: bool = False) -> Scheme | None:
     """The cheapest Winograd scheme, or None for the direct method. float64 is the reference, so it stays direct."""
     has_whole_vectors = g.channels % _CHANNEL_MULTIPLE == 0 and g.filters % _CHANNEL_MULTIPLE == 0
     is_dense = g.row_stride == g.column_stride == g.row_dilation == g.column_dilation == g.groups == 1
@@ -45,7 +47,7 @@ def choose_scheme(g: ConvGeometry, float_type: type) -> Scheme | None:
 
     def cost(scheme: Scheme | None) -> float:
         if scheme is None:
-            return g.kernel_rows**2 * (g.pixels + _WEIGHT_COST)
+            return g.kernel_rows**2 * (g.pixels + _WEIGHT_COST) / (2 if direct_in_pairs else 1)
         tiles = g.images * ceil_div(g.rows, scheme.outputs) * ceil_div(g.columns, scheme.outputs)
         return scheme.side**2 * (tiles * (1 + _IMAGE_COST / g.channels + _IMAGE_COST / g.filters) + _WEIGHT_COST)
 
@@ -169,7 +171,8 @@ def _correlate(
             outputs = tiles.planes(("out", thread_of(task)), inputs.shape[1], width)
             tasks.append(_weights_to_panels(tiles, task, kernels[..., block], panels))
             tasks[-1] += gemm(inputs, panels, outputs), tiles.to_images(task, outputs, y[..., block], tiles.lines)
-        return [tiles.all_to_planes(Step.INPUT, x, pad, inputs), parallel(tasks), *epilogue.as_separate_pass()]
+        finishing = epilogue.as_separate_pass(epilogue.output)
+        return [tiles.all_to_planes(Step.INPUT, x, pad, inputs), parallel(tasks), *finishing]
 
     panels = tiles.panels("right", k, columns)
     packing = [
@@ -183,16 +186,17 @@ def _correlate(
         inputs = tiles.planes(("left", thread_of(task)), tiles.count(lines), k)
         outputs = tiles.planes(("out", thread_of(task)), tiles.count(lines), columns)
         pixels = tiles.pixels(lines)
+        out = epilogue.output[pixels]
         prefetch = (
             tiles.part_of(y, lines),
-            *epilogue.reads(pixels),
+            *epilogue.touches(pixels, out),
             tiles.part_of(x, next_rows, pad, tiles.scheme.kernel - 1),
         )
         return [
             tiles.to_planes(Step.INPUT, x, pad, lines, inputs),
             gemm(inputs, panels, outputs, prefetch=prefetch),
             tiles.to_images(task, outputs, y, lines),
-            *epilogue.on_rows(task, pixels),
+            *epilogue.on_rows(task, pixels, out),
         ]
 
     tasks = binder.threads.in_chunks(
@@ -202,14 +206,14 @@ def _correlate(
 
 
 def _weights_to_panels(tiles: Tiles, task: int, kernels: HostArray, panels: HostArray) -> list[Call]:
-    k, side, _, columns = kernels.shape
-    calls = []
+    (k, side, _, columns), staging = kernels.shape, tiles.binder.staging(task)
+    kernels, calls = staging.read(kernels), []
     if kernels.strides[3] != kernels.itemsize:
         copy = tiles.binder.scratch.take(("copy", tiles.binder.threads.thread_of(task)), side, side, k, columns)
         calls.append(pack(kernels.transpose(1, 2, 0, 3).reshape(-1, columns), copy.reshape(1, -1, columns)))
         kernels = copy.transpose(2, 0, 1, 3)
     target = tiles.by_tile(panels[:, 0])
-    return [*calls, tiles.transform(Step.WEIGHTS, kernels, target, k, panel_stride=panels.strides[1])]
+    return staging.around(*calls, tiles.transform(Step.WEIGHTS, kernels, target, k, panel_stride=panels.strides[1]))
 
 
 def backward_weights(

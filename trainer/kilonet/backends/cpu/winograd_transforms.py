@@ -14,6 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from kilonet.backends.base import Call
+from kilonet.backends.cpu.bf16 import BITS, is_bf16, vectors_of
 from kilonet.backends.cpu.compiling import compiled, strided_call
 from kilonet.backends.cpu.gemm import PANEL_BYTES
 from kilonet.backends.cpu.simd import VECTOR_BYTES, Value, Vectors
@@ -92,9 +93,10 @@ def transform(
 
     Channels must be contiguous and fill whole vectors. The target's may be packed as panels, and then `target` is a
     view of the first panel. `outside` is two rows of channels: zeros to read for pixels outside the source, and a dummy
-    to write for pixels outside the target.
+    to write for pixels outside the target. Those have the dtype of the arithmetic, while the others may be bf16.
     """
-    assert source.shape[3] * source.itemsize % VECTOR_BYTES == 0
+    assert outside[0].nbytes % VECTOR_BYTES == 0
+    source, target = (array.view(BITS) if is_bf16(array.dtype) else array for array in (source, target))
     rows, columns = matrix_of(scheme, step).shape
     arguments = source, read, columns, target, written, rows, panel_stride, tiles, *outside
     return strided_call(_transform, *scheme, int(step), *arguments, constants=3)
@@ -129,15 +131,17 @@ def _combine(vectors: Vectors, matrix: HostArray, values: list[Value]) -> list[V
 
 @intrinsic(prefer_literal=True)
 def _transform_vector(
-    _: Any, side: Any, kernel: Any, step: Any, like: Any, sources: Any, source_offset: Any, targets: Any, offset: Any
+    _: Any, side: Any, kernel: Any, step: Any, likes: Any, sources: Any, source_offset: Any, targets: Any, offset: Any
 ) -> Any:
     """Computes M tile M^T for one vector of channels.
 
-    `sources` and `targets` hold the address of each pixel of the tile.
+    `likes` have the dtypes of the arithmetic, the source and the target. `sources` and `targets` hold the address of
+    each pixel of the tile.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: list[Value]) -> None:
-        vectors = Vectors(builder, like.dtype)
+        vectors = Vectors(builder, likes[0].dtype)
+        read, written = (vectors_of(builder, np.dtype(likes[i].dtype.name), vectors.lanes) for i in (1, 2))
         matrix = matrix_of(Scheme(side.literal_value, kernel.literal_value), Step(step.literal_value))
         outputs, inputs = matrix.shape
 
@@ -145,14 +149,14 @@ def _transform_vector(
             return builder.add(builder.load(cgutils.gep(builder, table, index)), offset)
 
         def row(i: int) -> list[Value]:
-            return [vectors.load(address(arguments[4], i * inputs + j, arguments[5])) for j in range(inputs)]
+            return [read.load(address(arguments[4], i * inputs + j, arguments[5])) for j in range(inputs)]
 
         halfway = [_combine(vectors, matrix, row(i)) for i in range(inputs)]
         for j in range(outputs):
             for i, value in enumerate(_combine(vectors, matrix, [partial_row[j] for partial_row in halfway])):
-                vectors.store(address(arguments[6], i * outputs + j, arguments[7]), value)
+                written.store(address(arguments[6], i * outputs + j, arguments[7]), value)
 
-    return types.void(side, kernel, step, like, sources, source_offset, targets, offset), generate
+    return types.void(side, kernel, step, likes, sources, source_offset, targets, offset), generate
 
 
 @intrinsic
@@ -196,9 +200,11 @@ def _transform(
     spare: HostArray,
 ) -> None:
     sources, targets = _address_table(), _address_table()
+    likes, lanes = (zeros, source, target), VECTOR_BYTES // zeros.itemsize
     for tile in range(tiles):
         _locate(sources, source, read, tile, read_side, np.int64(zeros.ctypes.data))
         _locate(targets, target, written, tile, written_side, np.int64(spare.ctypes.data))
-        for offset in range(0, source.shape[3] * source.itemsize, VECTOR_BYTES):
+        for channel in range(0, source.shape[3], lanes):
+            offset = channel * target.itemsize
             placed = offset // PANEL_BYTES * panel_stride + offset % PANEL_BYTES
-            _transform_vector(side, kernel, step, source, sources, offset, targets, placed)
+            _transform_vector(side, kernel, step, likes, sources, channel * source.itemsize, targets, placed)
