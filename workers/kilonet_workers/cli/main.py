@@ -13,10 +13,12 @@ def main() -> None:
     signals.hold()
     fill_closed_streams()
     # Collecting among the libraries' many lasting objects, during imports and at exit, takes a quarter of a short run.
-    gc.set_threshold(100_000)
+    gc.set_threshold(0)
     atexit.register(gc.freeze)
     # kilonet uses no BLAS, and NumPy's would start a spinning thread for each core in every rank.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from kilonet_workers.cli.app import run
 
+    gc.freeze()
+    gc.set_threshold(100_000)
     run()
