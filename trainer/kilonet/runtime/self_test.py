@@ -6,7 +6,6 @@ as it would in training. The kernels that only other kinds of network use run by
 
 import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -148,13 +147,12 @@ class _SelfTest:
         launches = [
             launch for op in layer_of for tile in self._tiles(op) for launch in launches_for(op, gpu.storage, tile)
         ]
-        with ThreadPoolExecutor(1) as background:  # both sides may have to compile
-            compiled = background.submit(gpu.device.compile_all, [launch.module for launch in launches])
-            cases, expected = list(self._cases(layer_of)), self._update(self._cpu)
-            compiled.result()
-        for case in cases:
-            for tile in self._tiles(case.op):
-                self._check_op(case, tile)
+        with gpu.device.compiling(launch.module for launch in launches):  # the CPU may have to compile too
+            cases = list(self._cases(layer_of))
+            for case in cases:
+                for tile in self._tiles(case.op):
+                    self._check_op(case, tile)
+            expected = self._update(self._cpu)
         self._check_tiles_agree(next(case for case in cases if isinstance(case.op, ConvBackwardWeights)))
         self._check_update(expected)
 

@@ -2,8 +2,9 @@
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 
@@ -98,8 +99,19 @@ class Device(ABC):
         # Each rank of a node compiles in a different order, so that they share the work instead of waiting on one lock.
         shuffled = list(set(modules))
         random.Random().shuffle(shuffled)
-        with ThreadPoolExecutor(core_count()) as pool:
-            list(pool.map(self.compile, shuffled))
+        with self.compiling(shuffled):
+            pass
+
+    @contextmanager
+    def compiling(self, modules: Iterable[Module]) -> Iterator[None]:
+        """Compiles the modules in order while the block runs, and waits for them after it. An error drops the rest."""
+        pool = ThreadPoolExecutor(core_count())
+        try:
+            files = pool.map(self.compile, dict.fromkeys(modules))
+            yield
+            list(files)
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def seconds_for_each(self, calls: Sequence[Call]) -> list[float]:
         """Runs the calls in order, and returns the device time of each."""
