@@ -105,13 +105,17 @@ inline void note_banks(const void* code, const void* address, size_t bytes) {
 }
 
 // `code` is where the kernel makes the access.
-inline void access(const void* address, size_t bytes, bool is_write, const void* code) {
-    if (is_on_own_stack(address)) return;
+[[gnu::noinline]] inline void access_memory(const void* address, size_t bytes, bool is_write, const void* code) {
     if (reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(shared) >= MAX_SHARED_BYTES) {
         return access_global(address, bytes, is_write);
     }
     (is_write ? write_shared : read_shared)(address, bytes, current);
     note_banks(code, address, bytes);
+}
+
+// Most accesses are to the stack, so that case must cost no more than its test.
+inline void access(const void* address, size_t bytes, bool is_write, const void* code) {
+    if (!is_on_own_stack(address)) access_memory(address, bytes, is_write, code);
 }
 
 inline void access_range(const char* address, size_t bytes, bool is_write, const void* code) {

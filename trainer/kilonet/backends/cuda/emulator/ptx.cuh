@@ -12,7 +12,7 @@ long long llrintf(float);
 #define KERNEL(max_threads) __attribute__((noinline)) static void
 #define DEVICE inline __attribute__((always_inline))
 
-#define threadIdx emulator::thread_index()
+#define threadIdx (uint3{emulator::thread_index(), 0, 0})
 #define blockIdx emulator::block_index()
 #define gridDim emulator::grid_size()
 #define __syncthreads() emulator::barrier(__LINE__)

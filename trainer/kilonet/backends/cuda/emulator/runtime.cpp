@@ -6,7 +6,7 @@
 
 namespace emulator {
 
-uint3 thread_index() { return {static_cast<unsigned>(current), 0, 0}; }
+unsigned thread_index() { return current; }
 uint3 block_index() { return block; }
 uint3 grid_size() { return grid; }
 void* shared_base() { return shared; }

@@ -10,7 +10,7 @@ namespace emulator {
 #pragma GCC visibility push(default)
 
 // Constant for as long as one thread of one block runs.
-__attribute__((const)) uint3 thread_index();
+__attribute__((const)) unsigned thread_index();
 __attribute__((const)) uint3 block_index();
 __attribute__((const)) uint3 grid_size();
 __attribute__((const)) void* shared_base();
