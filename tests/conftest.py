@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from kilonet.host.cache import cache_folder
+from tests.simulated_gpu import cubins
 from tests.simulated_gpu.machine import VARIABLE, Machine
 
 # Jobs would inherit nohup's choice, and some tests hang up on them.
@@ -74,8 +75,7 @@ def cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def simulators_cache(tmp_path_factory):
-    """Apart from the other, as its cubins carry their PTX."""
-    return cache_with_builds_in(USERS_CACHE / "simulated-gpu/kernels", tmp_path_factory)
+    return cache_with_builds_in(cubins.CACHE / "kernels", tmp_path_factory)
 
 
 def put_on_machine(request, monkeypatch, **keys):

@@ -3,7 +3,8 @@
 import argparse
 import os
 
-from kilonet.host.cache import CACHE_VARIABLE, cache_folder
+from kilonet.host.cache import CACHE_VARIABLE
+from tests.simulated_gpu import cubins
 from tests.simulated_gpu.machine import CARDS, Machine
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -16,6 +17,5 @@ options = parser.parse_args()
 if not options.command:
     parser.error("give a command to run")
 machine = Machine(card=options.card, gpus=options.gpus, executes=not options.no_execute, journal=options.journal)
-# Its cubins carry their PTX, so it has a cache of its own.
-own_cache = {CACHE_VARIABLE: str(cache_folder() / "simulated-gpu")}
+own_cache = {CACHE_VARIABLE: str(cubins.CACHE)}
 os.execvpe(options.command[0], options.command, os.environ | machine.environment() | own_cache)

@@ -15,10 +15,9 @@ from functools import cache
 
 from cuda.bindings import cydriver, cyruntime
 
-from tests.simulated_gpu import native, nccl
+from tests.simulated_gpu import cubins, native, nccl
 from tests.simulated_gpu.errors import SimulationError
-from tests.simulated_gpu.machine import current_machine
-from tests.simulated_gpu.runtime import PTX_MARK, Runtime, Status
+from tests.simulated_gpu.runtime import Runtime, Status
 
 _capsule_name = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_void_p, c_void_p)(("PyCapsule_New", ctypes.pythonapi))
@@ -101,11 +100,5 @@ def install():
 
     from cupy_backends.cuda.libs import nvrtc
 
-    # NVRTC is the real one. The simulator runs the PTX from which the cubin was made, so that is appended to it.
-    cubin_of = nvrtc.getCUBIN
-
-    def cubin_with_ptx(program):
-        return cubin_of(program) + (b"\0" + PTX_MARK + nvrtc.getPTX(program) if current_machine().gpus else b"")
-
-    nvrtc.getCUBIN = cubin_with_ptx
+    cubins.annotate_those_of(nvrtc)
     return runtime

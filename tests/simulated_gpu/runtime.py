@@ -17,13 +17,11 @@ from pathlib import Path
 
 from cuda.bindings import driver, runtime
 
+from tests.simulated_gpu.cubins import PTX_MARK
 from tests.simulated_gpu.errors import SimulationError
 from tests.simulated_gpu.kernels import Kernel, kernels_in
 from tests.simulated_gpu.machine import CARDS, current_machine
 from tests.simulated_gpu.memory import Memory
-
-# What lies between a cubin and the PTX that installation.py appends to it.
-PTX_MARK = b"\0PTX for the simulated GPU\0"
 
 Status, Attribute, Copy = runtime.cudaError_t, runtime.cudaDeviceAttr, runtime.cudaMemcpyKind
 _MAX_DYNAMIC_SHARED = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES

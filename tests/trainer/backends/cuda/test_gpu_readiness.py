@@ -27,6 +27,7 @@ from kilonet.graph.parameters import FlatLayout
 from kilonet.graph.tensor import DType
 from kilonet.models.lookup import load_blueprint
 from kilonet.runtime.costs import StepCosts, plan_of, training_graph
+from tests.simulated_gpu.cubins import compiler_log
 from tests.simulated_gpu.machine import CARDS
 from tests.support.kernels import SmallHybrid, attention_ops, default_launches, on_tile, properties_of, small_resnet
 from tests.support.networks import DARKNET_LAYERS, EVERY_FUSION, EVERY_LAYER, RECIPE_LAYERS, network_of
@@ -124,7 +125,7 @@ def modules_of(precision):
 
 
 def assert_compiles_without_spills(module, capability):
-    log = compile_cubin(module, capability)[1]
+    log = compiler_log(module, capability)
     reports = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", log)
     assert len(reports) >= len(sources.kernels_in(module.text())) and set(reports) == {("0", "0", "0")}, (module, log)
     assert "warning" not in log.replace("nvrtc: warning: Architectures prior", "") and "serialized" not in log

@@ -8,7 +8,6 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from kilonet import nn
-from kilonet.backends.cuda.gpu.compiler import compile_cubin
 from kilonet.backends.cuda.launchers import launches_for
 from kilonet.backends.cuda.target import cuda_target
 from kilonet.backends.selection import open_backend
@@ -19,6 +18,7 @@ from kilonet.graph.ops.reshape import Reshape
 from kilonet.graph.ops.softmax import Softmax, SoftmaxBackward
 from kilonet.graph.passes.fixed_point import with_fixed_point
 from kilonet.graph.tensor import DType, MemorySpace, Tensor, unpadded
+from tests.simulated_gpu.cubins import compiler_log
 from tests.support.kernels import REFERENCE, assert_matches_cpu, counting, random_values, run_op
 from tests.support.networks import random_batch, relative_error, replica_of
 
@@ -189,5 +189,5 @@ def test_launches_report_the_bytes_that_they_move():
 def test_no_kernel_spills_up_to_the_widest_layer_norm_that_fits_in_registers(precision):
     ops, storage = [*one_of_each(), *layer_norm_ops((1, 1, 1, 10240))], cuda_target(precision).storage
     for module in {launch.module for op in ops for launch in launches_for(op, storage)}:
-        log = compile_cubin(module, 90)[1]
+        log = compiler_log(module, 90)
         assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"} and "warning" not in log, log

@@ -1,0 +1,35 @@
+"""On a simulated machine, the real NVRTC's cubins are followed by their log and by the PTX that the simulator runs."""
+
+import os
+from unittest.mock import patch
+
+from kilonet.host.cache import CACHE_VARIABLE, cache_folder
+from tests.simulated_gpu.machine import Machine, current_machine
+
+LOG_MARK, PTX_MARK = b"\0NVRTC's log\0", b"\0PTX for the simulated GPU\0"
+# Apart from the cache of plain cubins.
+CACHE = cache_folder() / "simulated-gpu"
+
+
+def annotate_those_of(nvrtc):
+    plain = nvrtc.getCUBIN
+
+    def annotated(program):
+        if not current_machine().gpus:
+            return plain(program)
+        log, ptx = nvrtc.getProgramLog(program).encode(), nvrtc.getPTX(program)
+        return plain(program) + b"\0" + LOG_MARK + log + PTX_MARK + ptx
+
+    annotated.__wrapped__ = plain
+    nvrtc.getCUBIN = annotated
+
+
+def compiler_log(module, capability):
+    """NVRTC's log for a module. With the simulator installed, tests that read it and that run it compile it once."""
+    from kilonet.backends.cuda.gpu import compiler  # imports CuPy, which must come after the installation
+
+    if not hasattr(compiler.nvrtc.getCUBIN, "__wrapped__"):
+        return compiler.compile_cubin(module, capability)[1]
+    with patch.dict(os.environ, Machine().environment() | {CACHE_VARIABLE: str(CACHE)}):
+        content = compiler.cubin_file(module, capability).read_bytes()
+    return content[content.index(LOG_MARK) + len(LOG_MARK) : content.index(PTX_MARK)].decode()
