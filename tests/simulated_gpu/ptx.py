@@ -101,6 +101,8 @@ def decode_opcode(text):
             words += ["integral"] if word.endswith("i") else []
         elif word == "pred" or (word == "f32" and words[0] in ("ld", "st")):
             words.append("u32")
+        elif word == "f64" and words[0] in ("ld", "st"):
+            words.append("u64")
         elif word != "ftz" and word not in _HINTS:
             words.append(re.sub(r"^b(\d+)$", r"u\1", word))
     operation = interpreter().find_operation(".".join(words).encode())
@@ -184,7 +186,7 @@ def _value_of(word, entry):
         return None
     if word in entry.symbols:
         return entry.symbols[word]
-    if re.fullmatch(r"0f[0-9A-F]{8}", word):
+    if re.fullmatch(r"0f[0-9A-F]{8}|0d[0-9A-F]{16}", word):
         return int(word[2:], 16)
     if re.fullmatch(r"-?(\d+|0x[0-9A-Fa-f]+)U?", word):
         return int(word.rstrip("U"), 0) % 2**64

@@ -11,7 +11,7 @@
 // Of a subnormal float, only the bits in `kept` stay.
 template <typename T>
 T flushed(T value, uint32_t kept) {
-    if constexpr (std::is_floating_point_v<T>) {
+    if constexpr (std::is_same_v<T, float>) {
         const uint32_t bits = std::bit_cast<uint32_t>(value);
         return std::bit_cast<float>(bits & (bits & 0x7f800000u ? ~0u : kept));
     }
@@ -108,30 +108,45 @@ void define_bit_fields(Operations& table) {
     });
 }
 
+// Each nibble chooses one of the eight bytes, and its top bit asks for that byte's sign in all eight bits.
+inline uint32_t permuted(uint32_t low, uint32_t high, uint32_t choices) {
+    uint32_t result = 0;
+    for (int byte = 0; byte < 4; ++byte, choices >>= 4) {
+        const uint8_t chosen = (uint64_t{high} << 32 | low) >> 8 * (choices & 7);
+        result |= uint32_t{choices & 8 ? static_cast<uint8_t>(chosen & 128 ? 255 : 0) : chosen} << 8 * byte;
+    }
+    return result;
+}
+
+template <typename T>
+void define_floating(Operations& table) {
+    const std::string type = suffix<T>();
+    define_for_any_number<T>(table);
+    define(table, "mul" + type, [](T a, T b) { return a * b; });
+    define(table, "div" + type, [](T a, T b) { return a / b; });
+    define(table, "fma" + type, [](T a, T b, T c) { return std::fma(a, b, c); });
+    define(table, "abs" + type, [](T a) { return std::fabs(a); });
+    define(table, "min" + type, [](T a, T b) { return a < b || b != b ? a : b; });
+    define(table, "max" + type, [](T a, T b) { return a > b || b != b ? a : b; });
+    define(table, "copysign" + type, [](T sign, T size) { return std::copysign(size, sign); });
+    define(table, "rcp" + type, [](T a) { return 1 / a; });
+    // The "u" comparisons also hold where either side is NaN.
+    define(table, "setp.equ" + type, [](T a, T b) { return predicate(!(a < b || a > b)); });
+    define(table, "setp.neu" + type, [](T a, T b) { return predicate(a != b); });
+    define(table, "setp.ltu" + type, [](T a, T b) { return predicate(!(a >= b)); });
+    define(table, "setp.leu" + type, [](T a, T b) { return predicate(!(a > b)); });
+    define(table, "setp.gtu" + type, [](T a, T b) { return predicate(!(a <= b)); });
+    define(table, "setp.geu" + type, [](T a, T b) { return predicate(!(a < b)); });
+    define(table, "setp.nan" + type, [](T a, T b) { return predicate(a != a || b != b); });
+    define(table, "setp.num" + type, [](T a, T b) { return predicate(a == a && b == b); });
+}
+
 // An .approx instruction gets the host's result, which is within the error that PTX allows.
-inline void define_float(Operations& table) {
-    define_for_any_number<float>(table);
-    define(table, "mul.f32", [](float a, float b) { return a * b; });
-    define(table, "div.f32", [](float a, float b) { return a / b; });
-    define(table, "fma.f32", [](float a, float b, float c) { return std::fma(a, b, c); });
-    define(table, "abs.f32", [](float a) { return std::fabs(a); });
-    define(table, "min.f32", [](float a, float b) { return a < b || b != b ? a : b; });
-    define(table, "max.f32", [](float a, float b) { return a > b || b != b ? a : b; });
-    define(table, "copysign.f32", [](float sign, float size) { return std::copysign(size, sign); });
-    define(table, "rcp.f32", [](float a) { return 1 / a; });
+inline void define_functions(Operations& table) {
     define(table, "sqrt.f32", [](float a) { return std::sqrt(a); });
     define(table, "rsqrt.f32", [](float a) { return 1 / std::sqrt(a); });
     define(table, "ex2.f32", [](float a) { return std::exp2(a); });
     define(table, "lg2.f32", [](float a) { return std::log2(a); });
-    // The "u" comparisons also hold where either side is NaN.
-    define(table, "setp.equ.f32", [](float a, float b) { return predicate(!(a < b || a > b)); });
-    define(table, "setp.neu.f32", [](float a, float b) { return predicate(a != b); });
-    define(table, "setp.ltu.f32", [](float a, float b) { return predicate(!(a >= b)); });
-    define(table, "setp.leu.f32", [](float a, float b) { return predicate(!(a > b)); });
-    define(table, "setp.gtu.f32", [](float a, float b) { return predicate(!(a <= b)); });
-    define(table, "setp.geu.f32", [](float a, float b) { return predicate(!(a < b)); });
-    define(table, "setp.nan.f32", [](float a, float b) { return predicate(a != a || b != b); });
-    define(table, "setp.num.f32", [](float a, float b) { return predicate(a == a && b == b); });
 }
 
 template <typename To, typename... From>
@@ -140,14 +155,14 @@ void define_casts_to(Operations& table) {
 }
 
 // Rounds as the instruction says, and saturates. NaN gives zero.
-template <typename To>
+template <typename To, typename From = float>
 void define_rounding_to(Operations& table) {
-    define(table, "cvt.integral" + suffix<To>() + ".f32", [](float a) -> To {
+    define(table, "cvt.integral" + suffix<To>() + suffix<From>(), [](From a) -> To {
         using Limits = std::numeric_limits<To>;
-        const float whole = std::nearbyint(a);
+        const From whole = std::nearbyint(a);
         if (whole != whole) return 0;
-        if (whole >= static_cast<float>(Limits::max())) return Limits::max();
-        return whole <= static_cast<float>(Limits::min()) ? Limits::min() : static_cast<To>(whole);
+        if (whole >= static_cast<From>(Limits::max())) return Limits::max();
+        return whole <= static_cast<From>(Limits::min()) ? Limits::min() : static_cast<To>(whole);
     });
 }
 
@@ -172,9 +187,18 @@ inline void define_arithmetic(Operations& table) {
     define_integer<uint64_t, unsigned __int128>(table);
     define_bit_fields<uint32_t>(table);
     define_bit_fields<uint64_t>(table);
-    define_float(table);
+    define(table, "prmt.u32", [](uint32_t a, uint32_t b, uint32_t choices) { return permuted(a, b, choices); });
+    define(table, "dp2a.lo.u32.u32", [](uint32_t halves, uint32_t bytes, uint32_t sum) {
+        return sum + (halves & 0xffff) * (bytes & 255) + (halves >> 16) * (bytes >> 8 & 255);
+    });
+    define_floating<float>(table);
+    define_floating<double>(table);
+    define_functions(table);
     define_conversions_to<uint16_t, int32_t, uint32_t, int64_t, uint64_t, float>(table);
     define_rounding_to<int32_t>(table);
+    define_casts_to<double, int16_t, uint16_t, int32_t, uint32_t, float>(table);
+    define_casts_to<float, double>(table);
+    define_rounding_to<int32_t, double>(table);
     define_rounding_to<uint32_t>(table);
     define_rounding_to<int64_t>(table);
     define(table, "cvt.integral.f32.f32", [](float a) { return std::nearbyint(a); });

@@ -76,7 +76,7 @@ struct Register {
 
     T operator[](int lane) const {
         if constexpr (sizeof(T) == 8) {
-            return static_cast<T>(uint64_t{high[lane]} << 32 | low[lane]);
+            return std::bit_cast<T>(uint64_t{high[lane]} << 32 | low[lane]);
         } else if constexpr (std::is_floating_point_v<T>) {
             return std::bit_cast<T>(low[lane]);
         } else {
@@ -108,11 +108,13 @@ struct Warp {
         uint32_t *own_low = low[index].data(), *own_high = high[index].data();
         const auto put = [&](int lane) {
             const auto value = value_of(lane);
-            if constexpr (std::is_floating_point_v<decltype(value)>) {
+            if constexpr (sizeof(value) == 8) {
+                const uint64_t bits = std::bit_cast<uint64_t>(value);
+                own_low[lane] = bits, own_high[lane] = bits >> 32;
+            } else if constexpr (std::is_floating_point_v<decltype(value)>) {
                 own_low[lane] = std::bit_cast<uint32_t>(value);
             } else {
                 own_low[lane] = static_cast<uint32_t>(value);
-                if constexpr (sizeof(value) == 8) own_high[lane] = static_cast<uint64_t>(value) >> 32;
             }
         };
         if (active == ALL_LANES) {
