@@ -3,7 +3,10 @@
 import struct
 from dataclasses import dataclass
 
-from kilonet.images.decoding import MAX_PIXELS, Picture, as_rgb, opened
+from PIL import Image
+
+from kilonet.graph.tensor import ceil_div
+from kilonet.images.decoding import MAX_PIXELS, BadImageError, Picture, opened
 from kilonet.images.orientation import AS_STORED, Orientation, orientation_of
 
 REDUCTIONS = (8, 4, 2, 1)
@@ -12,9 +15,9 @@ _START, _END = b"\xff\xd8", b"\xff\xd9"
 _FRAME_MARKERS = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
 _METADATA_MARKER = 0xE1  # EXIF or XMP
 _SEGMENT = struct.Struct(">BBH")
-_FRAME_SIZE = struct.Struct(">HH")
-# Chroma is interpolated from the row of blocks below.
-_BLOCK_ROWS = 16
+_FRAME = struct.Struct(">BHHB")  # bits a sample, height, width and components
+# Chroma is interpolated from its next row, which stands for two of the image's.
+_CHROMA_ROWS = 2
 
 
 @dataclass(frozen=True)
@@ -38,30 +41,35 @@ class Jpeg:
 
         Their pixels are the same as if all rows were decoded.
         """
-        rows = min(rows + _BLOCK_ROWS, self.height)
+        rows = min(reduction * (ceil_div(rows, reduction) + _CHROMA_ROWS), self.height)
         # libjpeg skips whatever lies beyond the height that the header states.
-        shortened = self.encoded[: self.height_at] + rows.to_bytes(2) + self.encoded[self.height_at + 2 :]
-        with opened(shortened, name) as picture:
-            picture.draft(None, (self.width // reduction, rows // reduction))
-            return as_rgb(picture, "torchvision")
+        shortened = bytearray(self.encoded)
+        shortened[self.height_at : self.height_at + 2] = rows.to_bytes(2)
+        # Straight to Pillow's decoder: Image.open would parse the header in Python, for a sixth of a small file's time.
+        picture = Image.new("RGB", (ceil_div(self.width, reduction), ceil_div(rows, reduction)), None)
+        try:
+            picture.frombytes(shortened, "jpeg", "RGB", "", reduction)
+        except ValueError as error:
+            raise BadImageError(f"{name}: cannot decode the image: {error}") from None
+        return picture
 
 
 def as_jpeg(encoded: bytes) -> Jpeg | None:
-    """Parses the header of an ordinary JPEG within the pixel limit.
+    """Parses the header of an 8-bit grey or colour JPEG within the pixel limit.
 
     Returns None for any other file. The caller then decodes it whole, which finds its faults.
     """
     if not encoded.startswith(_START) or not encoded.endswith(_END):
         return None
     offset, has_metadata = len(_START), False
-    while offset + _SEGMENT.size + 1 + _FRAME_SIZE.size < len(encoded):
+    while offset + _SEGMENT.size + _FRAME.size < len(encoded):
         prefix, marker, length = _SEGMENT.unpack_from(encoded, offset)
         if prefix != 0xFF or not 0xC0 <= marker < 0xFF or 0xD0 <= marker <= 0xDA:
             return None
         if marker in _FRAME_MARKERS:
-            height_at = offset + _SEGMENT.size + 1
-            height, width = _FRAME_SIZE.unpack_from(encoded, height_at)
-            return Jpeg(encoded, width, height, height_at, has_metadata) if 0 < width * height <= MAX_PIXELS else None
+            bits, height, width, components = _FRAME.unpack_from(encoded, offset + _SEGMENT.size)
+            is_ordinary = bits == 8 and components in (1, 3) and 0 < width * height <= MAX_PIXELS
+            return Jpeg(encoded, width, height, offset + _SEGMENT.size + 1, has_metadata) if is_ordinary else None
         has_metadata |= marker == _METADATA_MARKER
         offset += 2 + length
     return None
