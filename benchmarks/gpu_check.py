@@ -66,6 +66,7 @@ SANITIZED_TESTS = (
             "attention",
             "groups",
             "epilogues",
+            "images",
         )
     ),
     "tests/trainer/backends/cuda/test_step.py::test_buckets_add_up_to_the_whole_batch",
@@ -73,6 +74,7 @@ SANITIZED_TESTS = (
 )
 MODELS = "resnet50", "deit_small_patch16_224", "convnext_tiny"
 FED_STEPS = 60
+A1_AUGMENTATION = "interpolation=bicubic", "augment={rand_magnitude: 7, mixup: 0.2, cutmix: 1.0, repeats: 3}"
 DEMO_TOP1 = 90
 
 
@@ -154,13 +156,15 @@ class Check:
         recipe = f"batch={options.batch}", f"micro_batch={options.batch}", f"image_size={options.image_size}"
         self._run(
             *(*KILONET, "train", options.models[0], "--data", data, *val, "--out", run, "--device", options.device),
-            *("--stop-after", FED_STEPS, *recipe, "log_every=10", "optimizer.lr=0.01"),
+            *("--stop-after", FED_STEPS, *recipe, "log_every=10", "optimizer.lr=0.01", *A1_AUGMENTATION),
         )
         warm = records(run, "train")[1:]
         throughput = statistics.median(record["images_per_s"] for record in warm)
         waiting = statistics.median(record["data_wait"] for record in warm)
         source = "the JPEGs of --data" if options.data else "generated 500 x 375 JPEGs"
-        return f"{throughput:,.0f} images/s from {source} on {self._cores} cores, waiting {waiting:.0%} of the time"
+        fed = f"{throughput:,.0f} images/s from {source} on {self._cores} cores, waiting {waiting:.0%} of the time"
+        step = self._steps.get(options.models[0])
+        return f"{fed}. That is {throughput / step['images_per_s']:.0%} of the step's own rate" if step else fed
 
     def tests(self) -> str:
         return _passed_tests(self._run(*PYTEST, *GPU_TESTS, "-n", min(self._cores, 8)))

@@ -1,4 +1,4 @@
-"""Compares the throughput of kilonet's loader and torchvision's, in alternating rounds, with one worker each."""
+"""Compares kilonet's loader with torchvision's and timm's, in alternating rounds, with one worker each."""
 
 import argparse
 import json
@@ -29,9 +29,8 @@ class Case(NamedTuple):
     baseline: str
 
 
-def images_per_s(case: Case) -> float:
-    output = subprocess.check_output(list(map(str, case.command)), env=os.environ | case.variables)
-    return float(json.loads(output)["images_per_s"])
+def measure(case: Case) -> dict[str, float]:
+    return json.loads(subprocess.check_output(list(map(str, case.command)), env=os.environ | case.variables))
 
 
 def compare(photographs: list[Path], torch_python: str, rounds: int, scratch: Path) -> None:
@@ -45,24 +44,30 @@ def compare(photographs: list[Path], torch_python: str, rounds: int, scratch: Pa
     subprocess.run(["gcc", "-O2", "-shared", "-fPIC", HERE / "slow_reads.c", "-o", shim], check=True)
     slow = {"LD_PRELOAD": str(shim), "SLOW_FOLDER": str(scratch / "data")}
     brief = "--seconds", 2  # and many rounds, because a shared machine's speed drifts
-    ours = [*KILONET, "bench", "loader", "--json", *brief]
-    theirs = [torch_python, HERE / "torch_loader.py", folders, *brief]
-    # kilonet returns uint8 and normalises on the device, so its baseline is torchvision returning uint8 too.
+    for_cpu, for_gpu = ([*KILONET, "bench", "loader", "--json", *brief, "--device", name] for name in ("cpu", "cuda"))
+    theirs, a1 = [torch_python, HERE / "torch_loader.py", folders, *brief], ["--recipe", "resnet50-a1"]
+    # kilonet returns uint8 and normalises on the device, so its baselines return uint8 too.
     cases = {
-        "torchvision, uint8": Case([*theirs, "--bytes"], {}, baseline="torchvision, uint8"),
-        "kilonet": Case([*ours, folders], {}, baseline="torchvision, uint8"),
-        "kilonet, slow reads": Case([*ours, folders], slow, baseline="kilonet"),
-        "kilonet, packed": Case([*ours, packed], {}, baseline="torchvision, uint8"),
-        "kilonet, packed, slow reads": Case([*ours, packed], slow, baseline="kilonet, packed"),
-        "torchvision, float32": Case(theirs, {}, baseline="torchvision, uint8"),
-        "torchvision, float32, slow reads": Case(theirs, slow, baseline="torchvision, float32"),
+        "torchvision": Case([*theirs, "--bytes"], {}, baseline="torchvision"),
+        "host's share": Case([*for_gpu, folders], {}, baseline="torchvision"),
+        "host's share, packed": Case([*for_gpu, packed], {}, baseline="torchvision"),
+        "all in Pillow": Case([*for_cpu, folders], {}, baseline="torchvision"),
+        "all in Pillow, packed": Case([*for_cpu, packed], {}, baseline="torchvision"),
+        "timm, A1": Case([*theirs, "--a1"], {}, baseline="timm, A1"),
+        "host's share, A1": Case([*for_gpu, folders, *a1], {}, baseline="timm, A1"),
+        "all in Pillow, A1": Case([*for_cpu, folders, *a1], {}, baseline="timm, A1"),
+        "torchvision, slow reads": Case([*theirs, "--bytes"], slow, baseline="torchvision"),
+        "host's share, slow reads": Case([*for_gpu, folders], slow, baseline="host's share"),
+        "host's share, packed, slow reads": Case([*for_gpu, packed], slow, baseline="host's share, packed"),
     }
-    throughputs = [{name: images_per_s(case) for name, case in cases.items()} for _ in range(rounds)]
+    results = [{name: measure(case) for name, case in cases.items()} for _ in range(rounds)]
     for name, case in cases.items():
-        ratios = [one_round[name] / one_round[case.baseline] for one_round in throughputs]
+        speeds = [one_round[name]["images_per_s"] for one_round in results]
+        ratios = [one_round[name]["images_per_s"] / one_round[case.baseline]["images_per_s"] for one_round in results]
+        sent = results[0][name].get("bytes_per_image")
         print(
-            f"{name:32} {statistics.median(one_round[name] for one_round in throughputs):6.0f} images/s, "
-            f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) times {case.baseline}"
+            f"{name:32} {statistics.median(speeds):6.0f} images/s, {statistics.median(ratios):.2f} "
+            f"({min(ratios):.2f} to {max(ratios):.2f}) times {case.baseline}" + (f", {sent:,} bytes" if sent else "")
         )
 
 

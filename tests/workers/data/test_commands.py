@@ -162,6 +162,16 @@ def test_bench_loader_takes_a_few_images_without_labels(data):
     assert kilonet_json("bench", "loader", data / "val/red", "--image-size", 8, "--seconds", 0)["images"] == 32
 
 
+def test_bench_loader_times_the_hosts_share_without_a_gpu(data):
+    bench = "bench", "loader", data / "val/red", "--image-size", 32, "--seconds", 0, "--workers", 0, "--recipe"
+    assert "the host's share only" in success(*bench, "resnet50-a1", "--device", "cuda")
+    assert "has no GPU kernels" in success(*bench, "darknet19-imagenet", "--device", "cuda")
+    whole, share = (json.loads(success(*bench, "resnet50-a1", "--device", name, "--json")) for name in ("cpu", "cuda"))
+    assert (whole["gpu_transforms"], whole["bytes_per_image"]) == (False, 3 * 32 * 32)
+    assert share["gpu_transforms"] and 4 * 0.08 * 20 * 20 < share["bytes_per_image"] < 4 * 40 * 40
+    assert "is not known" in refusal(*bench, "resnet50-a1", "--device", "gpu")
+
+
 class Mirror(HTTPServer):
     def __init__(self, content):
         super().__init__(("127.0.0.1", 0), Handler)

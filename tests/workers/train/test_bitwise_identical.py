@@ -1,10 +1,15 @@
 """The promise: ranks, loader processes, threads and interruptions change no bit."""
 
+import json
+
 import numpy as np
 import pytest
+import yaml
+from PIL import Image
 
 from kilonet.formats.runs import list_checkpoints
-from tests.support.commands import assert_same_run, kilonet, latest_tensors, records
+from tests.support.commands import assert_same_run, kilonet, latest_tensors, records, success
+from tests.support.datasets import write_folders
 from tests.support.devices import open_or_skip
 
 
@@ -68,6 +73,32 @@ class TestTheCudaKernels:
             options = "--workers", int(ranks == 3), "--stop-after", last_step
             kilonet(*train, "--out", tmp_path / "moved", *options, mpirun=ranks)
         assert_same_files(tmp_path / "moved", run)
+
+    def test_resize_and_augment_as_pillow_does_on_any_ranks(self, recipe, device, tmp_path, run):
+        """With `resnet50-a1`'s pipeline, on files that are bad, or too large for the kernels."""
+        open_or_skip(device, "auto")
+        data = write_folders(tmp_path / "data", train=(4, 4, 4))
+        for split, width in (("train", 200), ("val", 190)):
+            (data / split / "red/00.JPEG").write_text(f"<html>{split}")
+            Image.effect_mandelbrot((width, 150), (-2, -1, 1, 1), 50).save(data / split / "blue/large.png")
+        model = f"model={json.dumps(yaml.safe_load(recipe.read_text())['model'])}"
+        small = model, "stochastic_depth=0", "image_size=16", "val_resize=17", "batch=9", "micro_batch=3", "epochs=3"
+        train = "train", "resnet50-a1", *small, "log_every=1", "--data", data, "--device", device, "--out"
+        assert "images  transformed on the GPU\n" in success(*train, run)
+        kilonet(*train, tmp_path / "ranks", "--workers", 1, mpirun=3)
+        assert "images  transformed in Pillow\n" in success(*train, tmp_path / "pillow", "--no-gpu-transforms")
+        for other in ("ranks", "pillow"):
+            assert_same_files(tmp_path / other, run)
+        assert (run / "insights/batch.json").read_bytes() == (tmp_path / "pillow/insights/batch.json").read_bytes()
+
+    def test_follow_growing_images_and_flip_for_validation(self, train, tmp_path, run):
+        keys = "start_size=12", "grow_step=4", "val_flip=true", "augment={erase: 0.5, erase_mode: pixel}", "epochs=2"
+        success(*train, *keys)
+        success(*train, *keys, "--out", tmp_path / "pillow", "--no-gpu-transforms")
+        assert_same_files(tmp_path / "pillow", run)
+        for flags in ([], ["--no-gpu-transforms"]):
+            scored = json.loads(success("eval", run, *train[2:4], *train[-2:], "--json", *flags))
+            assert scored["loss"] == records(run, "val")[-1]["loss"]
 
     @pytest.mark.parametrize(("reduce", "tolerance"), [("exact", 2e-5), ("fp32", 2e-5), ("bf16", 1e-2)])
     def test_give_the_cpus_run_to_rounding(self, train, run, finished_run, tmp_path, reduce, tolerance):

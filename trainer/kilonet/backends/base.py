@@ -12,12 +12,36 @@ from kilonet.backends.stopwatches import Stopwatch
 from kilonet.backends.target import Target
 from kilonet.graph.ops import Op
 from kilonet.graph.tensor import HostArray, Storage, Tensor
+from kilonet.images.deferred import DeferredCrop
 
+
+class DeviceImages(ABC):
+    """N,H,W,3 uint8 images that an ImagePipeline is making on the device. They last until its next call."""
+
+    dtype = np.dtype(np.uint8)
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, ...]: ...
+
+    @abstractmethod
+    def copy_to(self, target: Any) -> None:
+        """Queues a copy into a device array, on COMPUTE."""
+
+    @abstractmethod
+    def to_host(self) -> HostArray:
+        """Waits for the device, and returns a copy."""
+
+
+Images = HostArray | DeviceImages
+# Starts the transforms of a crop's rows, which may be reused as soon as it returns. It gives a whole micro-batch, in
+# which any images beyond those rows are arbitrary.
+ImagePipeline = Callable[[DeferredCrop, HostArray], Images]
 Array = TypeVar("Array")
 # Work that is bound to its arguments.
 Call = Callable[[], object]
-# Copies one host array into each of a fixed list of device arrays.
-Feed = Callable[[Sequence[HostArray]], None]
+# Copies one value into each of a fixed list of device arrays. Only the first may be on the device already.
+Feed = Callable[[Sequence[Images]], None]
 # Sleeps for a moment and returns True, or returns False if no other work could use the core.
 Pause = Callable[[], bool]
 # Host code that changes an array in place, and calls the Pause whenever it has to wait.
@@ -57,6 +81,10 @@ class Limits(NamedTuple):
 
     flops_per_s: float
     bytes_per_s: float
+
+
+def on_host(images: Images) -> HostArray:
+    return images.to_host() if isinstance(images, DeviceImages) else images
 
 
 def chain_calls(calls: Iterable[Call]) -> Call:
@@ -102,6 +130,10 @@ class Backend(ABC, Generic[Array]):
     @abstractmethod
     def feeder(self, targets: Sequence[Array]) -> Feed:
         """Returns a function that writes the arrays without waiting. The values may be reused as soon as it returns."""
+
+    def image_pipeline(self, micro_batch: int, crops: Sequence[DeferredCrop]) -> ImagePipeline | None:
+        """Allocates a pipeline for crops no larger than these. Returns None if the backend has no image kernels."""
+        return None
 
     @abstractmethod
     def read(self, source: Array) -> HostArray:

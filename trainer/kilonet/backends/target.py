@@ -1,6 +1,6 @@
 """What planning needs to know about a backend. None of it needs the device to be present."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from kilonet.graph.ops import Op, Update
 from kilonet.graph.parameters import OVERFLOW
 from kilonet.graph.passes.fusion import ALL_FUSIONS
 from kilonet.graph.tensor import MemorySpace, Storage, Tensor, bfloat16, host_storage
+from kilonet.images.deferred import DeferredCrop
 
 
 class Cost(NamedTuple):
@@ -31,6 +32,8 @@ class Target:
     storage: Storage
     fusions: frozenset[str]
     costs: Callable[[Op], list[Cost]]
+    # The device memory of an image pipeline, from its micro-batch and crops.
+    image_pipeline_bytes: Callable[[int, Sequence[DeferredCrop]], int] = lambda micro_batch, crops: 0
 
 
 def bytes_moved(storage: Storage, tensors: Iterable[Tensor], in_place: Iterable[Tensor] = ()) -> dict[Tensor, int]:

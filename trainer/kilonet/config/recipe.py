@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
-from kilonet.config.choices import KINDS, NAMED_STATISTICS_DECAYS, AnyAugment, AnySchedule
+from kilonet.config.choices import KINDS, NAMED_STATISTICS_DECAYS, AnyAugment, AnySchedule, validation_crop
 from kilonet.config.section import (
     Count,
     Fraction,
@@ -34,7 +34,7 @@ from kilonet.images.preprocessing import (
     Interpolation,
     Preprocessing,
 )
-from kilonet.images.transforms import TrainingCrop
+from kilonet.images.transforms import Crop, TrainingCrop
 from kilonet.network.layer_decay import parameter_depths
 from kilonet.network.network import Network, Reference
 from kilonet.optim import schedules
@@ -369,9 +369,9 @@ class Recipe(Section):
         )
 
     @property
-    def image_bytes(self) -> int:
-        """The most bytes that the loader gives for one image, in training or validation."""
-        return max(math.prod(self.training_shape()), self.preprocessing.image_bytes)
+    def crops(self) -> tuple[Crop, Crop]:
+        """The largest training crop and the validation crop, for which a run's loader needs room."""
+        return self.training_crop, validation_crop(self.preprocessing)
 
 
 def nested(keys: dict[str, Any]) -> dict[str, Any]:

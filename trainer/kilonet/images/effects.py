@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,8 @@ from kilonet.graph.rng import derive, uniforms
 from kilonet.images.decoding import Picture
 
 Colour = tuple[int, ...]
+# An operation's name, its argument, and the fill colour for the pixels that it uncovers.
+Step = tuple[str, float, Colour]
 
 _ENHANCERS = {
     "brightness": ImageEnhance.Brightness,
@@ -21,26 +24,36 @@ _ENHANCERS = {
     "colour": ImageEnhance.Color,
     "sharpness": ImageEnhance.Sharpness,
 }
+_MATRIX_ENTRIES = {"shear_x": 1, "translate_x": 2, "shear_y": 3, "translate_y": 5}
 _COMMON = (*_ENHANCERS, "shear_x", "shear_y", "translate_x", "translate_y", "rotate", "posterize", "solarize")
 TRIVIAL_OPERATIONS = (*_COMMON, "autocontrast", "equalize", "identity")
 RAND_OPERATIONS = (*_COMMON, "autocontrast", "equalize", "invert", "solarize_add")
 _TRIVIAL_LEVELS = 30
 _ERASED_AREA, _ERASED_RATIO, _ERASE_ATTEMPTS = (0.02, 0.33), (0.3, 3.3), 10
-_NOISE_LEVELS = 4096
+NOISE_LEVELS = 4096
 # The principal components of ImageNet's colours, one in each row, and their standard deviations, for pixels in [0, 1].
 _COMPONENTS = ((-0.5675, -0.5808, -0.5836), (0.7192, -0.0045, -0.6948), (0.4009, -0.8140, 0.4203))
 _COMPONENT_STDS = (0.2175, 0.0188, 0.0045)
 
 
+def affine_matrix(name: str, amount: float, width: int, height: int) -> list[float] | None:
+    """The 2 x 3 matrix that maps a geometric operation's output coordinates to its input's. None for any other."""
+    if name == "rotate":  # about the centre, and rounded as Image.rotate rounds it
+        angle, x, y = -math.radians(amount % 360), width / 2, height / 2
+        cos, sin = round(math.cos(angle), 15), round(math.sin(angle), 15)
+        return [cos, sin, x - (cos * x + sin * y), -sin, cos, y - (cos * y - sin * x)]
+    if name not in _MATRIX_ENTRIES:
+        return None
+    matrix = [1.0, 0.0, 0.0, 0.0, 1.0, 0.0]
+    matrix[_MATRIX_ENTRIES[name]] = amount
+    return matrix
+
+
 def operate(picture: Picture, name: str, amount: float, method: Image.Resampling, fill: Colour) -> Picture:
     """Applies one named operation. A shear or translation moves the coordinates that the output reads from."""
+    if matrix := affine_matrix(name, amount, *picture.size):
+        return picture.transform(picture.size, Image.Transform.AFFINE, matrix, method, fillcolor=fill)
     match name:
-        case "shear_x" | "shear_y" | "translate_x" | "translate_y":
-            matrix = [1.0, 0.0, 0.0, 0.0, 1.0, 0.0]
-            matrix[{"shear_x": 1, "translate_x": 2, "shear_y": 3, "translate_y": 5}[name]] = amount
-            return picture.transform(picture.size, Image.Transform.AFFINE, matrix, method, fillcolor=fill)
-        case "rotate":
-            return picture.rotate(amount, method, fillcolor=fill)
         case "posterize":
             dropped_bits = 8 - int(amount)
             return picture.point([(value >> dropped_bits) << dropped_bits for value in range(256)] * 3)
@@ -105,14 +118,13 @@ def erased_box(height: int, width: int, randoms: list[float]) -> tuple[slice, sl
         if rows < height and columns < width:
             top, left = int(y_random * (height - rows + 1)), int(x_random * (width - columns + 1))
             return slice(top, top + rows), slice(left, left + columns)
-    return slice(0), slice(0)
+    return slice(0, 0), slice(0, 0)
 
 
-def lit(pixels: NDArray[np.uint8], alphas: list[float]) -> NDArray[np.uint8]:
-    """Adds to every pixel those multiples of the principal components (Krizhevsky et al. 2012)."""
+def lighting_shifts(alphas: list[float]) -> Colour:
+    """What those multiples of the principal components add to each channel (Krizhevsky et al. 2012)."""
     shifts = np.rint(255 * (np.multiply(alphas, _COMPONENT_STDS)[:, None] * _COMPONENTS).sum(axis=0))
-    table = (np.arange(256) + shifts[:, None]).clip(0, 255).astype(int)
-    return np.asarray(Image.fromarray(pixels).point(table.ravel().tolist()))
+    return tuple(shifts.clip(-255, 255).astype(int).tolist())
 
 
 @dataclass(frozen=True)
@@ -125,14 +137,35 @@ class Noise:
     def sample(self, key: int, height: int, width: int) -> NDArray[np.uint8]:
         # A pixel's hash has 16 bits for each channel.
         bits = derive(key, np.arange(height * width)).view(np.uint16).reshape(height, width, 4)[..., :3]
-        return _quantiles(self)[bits % _NOISE_LEVELS, np.arange(3)]
+        return self.quantiles()[bits % NOISE_LEVELS, np.arange(3)]
+
+    def quantiles(self) -> NDArray[np.uint8]:
+        """Equally likely values, as NOISE_LEVELS rows with a column for each channel."""
+        return _quantiles(self)
 
 
 @cache
 def _quantiles(noise: Noise) -> NDArray[np.uint8]:
-    normal = np.array([_normal((level + 0.5) / _NOISE_LEVELS) for level in range(_NOISE_LEVELS)])
+    normal = np.array([_normal((level + 0.5) / NOISE_LEVELS) for level in range(NOISE_LEVELS)])
     values: NDArray[np.uint8] = np.rint(255 * (normal[:, None] * noise.std + noise.mean)).clip(0, 255).astype(np.uint8)
     return values
+
+
+class Erased(NamedTuple):
+    """The box that erasing fills: with noise if it has a key for that, and otherwise with one colour."""
+
+    rows: slice
+    columns: slice
+    fill: Colour
+    noise_key: int | None = None
+
+
+class Draws(NamedTuple):
+    """The random choices for one image, in the order in which they act."""
+
+    steps: tuple[Step, ...] = ()
+    shifts: Colour | None = None  # of lighting
+    erased: Erased | None = None
 
 
 @dataclass(frozen=True)
@@ -151,25 +184,46 @@ class Effects:
     rand_probability: float = 0.5
     lighting: float = 0.0
 
+    @property
+    def max_count(self) -> int:
+        """The most effects that one image can get."""
+        optional = self.trivial, *self.jitter, self.lighting, self.erase
+        return (self.rand_operations if self.rand_magnitude else 0) + sum(map(bool, optional))
+
     def __call__(self, pixels: NDArray[np.uint8], key: int) -> NDArray[np.uint8]:
+        return self.apply(pixels, self.draw(key, pixels.shape[1], pixels.shape[0]))
+
+    def draw(self, key: int, width: int, height: int) -> Draws:
         # The crop has used the random numbers of `key` itself.
         *keys, erase_key, noise_key, lighting_key = derive(derive(key, 2**32), np.arange(6)).tolist()
-        if steps := list(self.steps(keys, pixels.shape[1], pixels.shape[0])):
+        shifts = erased = None
+        if self.lighting:
+            shifts = lighting_shifts([self.lighting * _normal(random) for random in uniforms(lighting_key, 3)])
+        if self.erase and (randoms := uniforms(erase_key, 3 + 2 * _ERASE_ATTEMPTS))[0] < self.erase:
+            erased = Erased(*erased_box(height, width, randoms[1:]), self.mean, noise_key if self.noise else None)
+        return Draws(tuple(self.steps(keys, width, height)), shifts, erased)
+
+    def apply(self, pixels: NDArray[np.uint8], draws: Draws) -> NDArray[np.uint8]:
+        """Carries out the choices with Pillow."""
+        if draws.steps or draws.shifts:
             picture = Image.fromarray(pixels)
             method = Image.Resampling.BICUBIC if self.bicubic else Image.Resampling.BILINEAR
-            for name, amount, fill in steps:
+            for name, amount, fill in draws.steps:
                 picture = operate(picture, name, amount, method, fill)
+            if draws.shifts:
+                picture = picture.point(np.add.outer(draws.shifts, np.arange(256)).clip(0, 255).ravel().tolist())
             pixels = np.asarray(picture)
-        if self.lighting:
-            pixels = lit(pixels, [self.lighting * _normal(random) for random in uniforms(lighting_key, 3)])
-        if self.erase and (randoms := uniforms(erase_key, 3 + 2 * _ERASE_ATTEMPTS))[0] < self.erase:
+        if erased := draws.erased:
             pixels = pixels.copy()
-            box = pixels[erased_box(pixels.shape[0], pixels.shape[1], randoms[1:])]
-            box[:] = self.noise.sample(noise_key, *box.shape[:2]) if self.noise else self.mean
+            box = pixels[erased.rows, erased.columns]
+            if self.noise and erased.noise_key is not None:
+                box[:] = self.noise.sample(erased.noise_key, *box.shape[:2])
+            else:
+                box[:] = erased.fill
         return pixels
 
-    def steps(self, keys: list[int], width: int, height: int) -> Iterator[tuple[str, float, Colour]]:
-        """Yields each sampled operation's name, its argument, and the fill colour for the pixels that it uncovers."""
+    def steps(self, keys: list[int], width: int, height: int) -> Iterator[Step]:
+        """Samples the operations of RandAugment, TrivialAugment and colour jitter."""
         if self.rand_magnitude:
             randoms = iter(uniforms(keys[0], 4 * self.rand_operations))
             for apply_random, op_random, noise, sign_random in zip(randoms, randoms, randoms, randoms, strict=True):

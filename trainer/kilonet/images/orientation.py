@@ -19,6 +19,10 @@ class Orientation(NamedTuple):
     def upright(self, picture: Image.Image) -> Image.Image:
         return picture if self.transposition is None else picture.transpose(self.transposition)
 
+    def flipped(self) -> "Orientation":
+        """This orientation followed by a horizontal flip."""
+        return _BY_MOVES[self.mirrors_x ^ (not self.swaps), self.mirrors_y ^ self.swaps, self.swaps]
+
     def upright_size(self, width: int, height: int) -> tuple[int, int]:
         return (height, width) if self.swaps else (width, height)
 
@@ -42,6 +46,7 @@ _BY_TAG = {
     7: Orientation(Image.Transpose.TRANSVERSE, mirrors_x=True, mirrors_y=True, swaps=True),
     8: Orientation(Image.Transpose.ROTATE_90, mirrors_x=True, swaps=True),
 }
+_BY_MOVES = {(turn.mirrors_x, turn.mirrors_y, turn.swaps): turn for turn in (AS_STORED, *_BY_TAG.values())}
 
 
 def orientation_of(picture: Image.Image) -> Orientation:

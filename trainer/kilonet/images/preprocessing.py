@@ -1,6 +1,5 @@
 """How a model's images are prepared. It is stored with the weights, and needs neither Pillow nor pydantic."""
 
-import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -61,10 +60,6 @@ class Preprocessing:
     def gives_bytes(self) -> bool:
         """Whether validation's images are uint8, which the device normalises, rather than normalised float32."""
         return self.resizing.gives_bytes
-
-    @property
-    def image_bytes(self) -> int:
-        return math.prod(self.shape) * (1 if self.gives_bytes else 4)
 
     @property
     def sides(self) -> str:

@@ -14,14 +14,31 @@ from kilonet.images.effects import Effects
 from kilonet.images.jpeg import REDUCTIONS, as_jpeg
 from kilonet.images.orientation import AS_STORED, Box, Orientation
 from kilonet.images.preprocessing import Decoding, ImageShape
+from kilonet.images.regions import Region, Span
 
 _ATTEMPTS = 10
 # Past this aspect ratio only the centre is resized, as the whole could take gigabytes. Some pixels round differently.
 _MAX_ELONGATION = 8
 
 
-class Crop:
-    """Turns an image file into the H,W,C array that a network is fed. Loader processes receive one pickled."""
+class RowWriter:
+    """Turns image files into the rows of a micro-batch. Loader processes receive one pickled."""
+
+    @property
+    def row_dtype(self) -> np.dtype[Any]:
+        raise NotImplementedError
+
+    def write_row(self, rows: NDArray[Any], row: int, encoded: bytes, name: str, key: int) -> None:
+        """Decodes one file into a row. `name` is for error messages, and `key` seeds every random choice."""
+        raise NotImplementedError
+
+    def clear_row(self, rows: NDArray[Any], row: int) -> None:
+        """Makes the row a black image."""
+        rows[row] = 0
+
+
+class Crop(RowWriter):
+    """Turns an image file into the H,W,C array that a network is fed."""
 
     dtype: ClassVar[type[np.generic]] = np.uint8
 
@@ -29,9 +46,15 @@ class Crop:
     def shape(self) -> ImageShape:
         raise NotImplementedError
 
+    @property
+    def row_dtype(self) -> np.dtype[Any]:
+        return np.dtype((self.dtype, self.shape))
+
     def of_file(self, encoded: bytes, name: str, key: int) -> NDArray[Any]:
-        """Decodes and crops one file. `name` is for error messages, and `key` seeds every random choice."""
         raise NotImplementedError
+
+    def write_row(self, rows: NDArray[Any], row: int, encoded: bytes, name: str, key: int) -> None:
+        rows[row] = self.of_file(encoded, name, key)
 
 
 class TrainingCrop(Crop):
@@ -45,21 +68,24 @@ class ValidationCrop(Crop):
         raise NotImplementedError
 
 
-class _SquareCrop(Crop):
+class SquareCrop(Crop):
+    """A crop that only resizes and turns a region of the picture, which a GPU can do too."""
+
     size: int
-    bicubic: bool
 
     @property
     def shape(self) -> ImageShape:
         return self.size, self.size, 3
 
-    @property
-    def _method(self) -> Image.Resampling:
-        return Image.Resampling.BICUBIC if self.bicubic else Image.Resampling.BILINEAR
+    def region_of_file(self, encoded: bytes, name: str, key: int) -> Region:
+        raise NotImplementedError
+
+    def of_file(self, encoded: bytes, name: str, key: int) -> NDArray[np.uint8]:
+        return self.region_of_file(encoded, name, key).resized()
 
 
 @dataclass(frozen=True)
-class RandomCrop(_SquareCrop, TrainingCrop):
+class RandomCrop(SquareCrop, TrainingCrop):
     """A random resized crop (Szegedy et al. 2015), and a horizontal flip half the time if `flip` is set."""
 
     size: int
@@ -71,14 +97,17 @@ class RandomCrop(_SquareCrop, TrainingCrop):
     decoding: Decoding = "viewer"
 
     def __call__(self, picture: Picture, key: int) -> NDArray[np.uint8]:
-        mirror, *randoms = uniforms(key, 3 + 2 * _ATTEMPTS)
-        return self._resize_box(picture, self.box(picture.width, picture.height, randoms), mirror)
+        return self.region(picture, key).resized()
 
-    def of_file(self, encoded: bytes, name: str, key: int) -> NDArray[np.uint8]:
-        """Decodes and crops a file. A JPEG is decoded at the smallest scale that leaves the box `size` pixels."""
+    def region(self, picture: Picture, key: int) -> Region:
+        mirror, *randoms = uniforms(key, 3 + 2 * _ATTEMPTS)
+        return self._region_of_box(picture, self.box(picture.width, picture.height, randoms), mirror)
+
+    def region_of_file(self, encoded: bytes, name: str, key: int) -> Region:
+        """A JPEG is decoded at the smallest scale that leaves the box `size` pixels."""
         jpeg = as_jpeg(encoded)
         if jpeg is None:
-            return self(decode(encoded, name, self.decoding), key)
+            return self.region(decode(encoded, name, self.decoding), key)
         mirror, *randoms = uniforms(key, 3 + 2 * _ATTEMPTS)
         # Only the crop is turned upright, which costs far less than turning the photograph.
         orientation = jpeg.orientation(name) if self.decoding == "viewer" else AS_STORED
@@ -89,7 +118,7 @@ class RandomCrop(_SquareCrop, TrainingCrop):
         filter_reach = (2 if self.bicubic else 1) * (math.ceil((bottom - top) / self.size) + reduction)
         picture = jpeg.decode(name, reduction, bottom + filter_reach)
         reduced = left / reduction, top / reduction, right / reduction, bottom / reduction
-        return self._resize_box(picture, reduced, mirror, orientation)
+        return self._region_of_box(picture, reduced, mirror, orientation)
 
     def box(self, width: int, height: int, randoms: list[float]) -> Box:
         """Samples the box to cut from an image of that size, from uniform random numbers."""
@@ -107,21 +136,22 @@ class RandomCrop(_SquareCrop, TrainingCrop):
         left, top = (width - crop_width) // 2, (height - crop_height) // 2
         return left, top, left + crop_width, top + crop_height
 
-    def _resize_box(
+    def _region_of_box(
         self,
         picture: Picture,
         box: tuple[float, float, float, float],
         mirror: float,
         orientation: Orientation = AS_STORED,
-    ) -> NDArray[np.uint8]:
-        picture = orientation.upright(picture.resize((self.size, self.size), self._method, box))
-        if self.flip and mirror < 0.5:
-            picture = picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        return np.asarray(picture)
+    ) -> Region:
+        left, top, right, bottom = box
+        turn = orientation.flipped() if self.flip and mirror < 0.5 else orientation
+        return Region(
+            picture, Span(left, right, self.size), Span(top, bottom, self.size), self.size, self.bicubic, turn
+        )
 
 
 @dataclass(frozen=True)
-class CentreCrop(_SquareCrop, ValidationCrop):
+class CentreCrop(SquareCrop, ValidationCrop):
     """Resizes the shorter side to `resize` and cuts the central square, with torchvision's rounding."""
 
     size: int
@@ -130,18 +160,23 @@ class CentreCrop(_SquareCrop, ValidationCrop):
     decoding: Decoding = "viewer"
 
     def __call__(self, picture: Picture, key: int = 0) -> NDArray[np.uint8]:
-        width, height = (self.resize * extent // min(picture.size) for extent in picture.size)
-        left, top = (round((extent - self.size) / 2) for extent in (width, height))
-        right, bottom = left + self.size, top + self.size
-        if max(width, height) <= _MAX_ELONGATION * self.resize:
-            return np.asarray(picture.resize((width, height), self._method))[top:bottom, left:right]
-        x_scale, y_scale = picture.width / width, picture.height / height
-        box = left * x_scale, top * y_scale, min(right * x_scale, picture.width), min(bottom * y_scale, picture.height)
-        return np.asarray(picture.resize((self.size, self.size), self._method, box))
+        return self.region(picture).resized()
 
-    def of_file(self, encoded: bytes, name: str, key: int) -> NDArray[np.uint8]:
-        """Decodes at full scale and crops, so that accuracies can be compared with other tools'."""
-        return self(decode(encoded, name, self.decoding))
+    def region(self, picture: Picture) -> Region:
+        resizes_all = self.resize * max(picture.size) // min(picture.size) <= _MAX_ELONGATION * self.resize
+
+        def span(extent: int) -> Span:
+            resized = self.resize * extent // min(picture.size)
+            first, scale = round((resized - self.size) / 2), extent / resized
+            if resizes_all:
+                return Span(0, extent, resized, first)
+            return Span(first * scale, min((first + self.size) * scale, extent), self.size)
+
+        return Region(picture, span(picture.width), span(picture.height), self.size, self.bicubic)
+
+    def region_of_file(self, encoded: bytes, name: str, key: int) -> Region:
+        """Decodes at full scale, so that accuracies can be compared with other tools'."""
+        return self.region(decode(encoded, name, self.decoding))
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from kilonet.graph.graph import Graph, Objective
 from kilonet.graph.ops import Op
 from kilonet.graph.parameters import FlatLayout
 from kilonet.graph.passes.plan import Plan, make_plan
+from kilonet.images.deferred import deferrable
 from kilonet.network.network import Network
 
 # Memory kept free for compiled code, graphs and the driver's rounding.
@@ -100,6 +101,7 @@ class StepCosts:
         buffers = sum(map(storage.nbytes, self._optimizer.buffers))
         bf16_gradients = 2 * self.layout.size if recipe.reduce == "bf16" else 0
         staging = 2 * sum(map(storage.nbytes, self.plan.graph.inputs))
+        staging += self._target.image_pipeline_bytes(recipe.micro_batch, deferrable(recipe.crops))
         scratch = max(kernel.scratch_bytes for op in self.ops for kernel in op.kernels)
         return self.plan.arena_bytes + validation.arena_bytes + buffers + bf16_gradients + staging + scratch
 

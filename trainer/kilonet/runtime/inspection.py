@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kilonet.backends.base import Backend
+from kilonet.backends.base import Backend, Images
 from kilonet.config.recipe import Fusion, Recipe
 from kilonet.graph import ops
 from kilonet.graph.ops import Op
@@ -52,7 +52,7 @@ class Inspection:
     def first_fault(self) -> Fault | None:
         return self._faults[min(self._faults)] if self._faults else None
 
-    def follow(self, images: HostArray, labels: HostArray, keys: HostArray | None, batch: int | None) -> None:
+    def follow(self, images: Images, labels: HostArray, keys: HostArray | None, batch: int | None) -> None:
         """Runs one micro-batch: forward and backward as part of `batch` images, or inference if that is None."""
         for plan, index, written in self._replica.run_by_op(images, labels, keys, batch):
             op, layer = plan.ops[index], plan.graph.op_modules[plan.origins[index]]

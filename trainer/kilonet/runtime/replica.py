@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kilonet.backends.base import Backend, Call, Reader, chain_calls
+from kilonet.backends.base import Backend, Call, Images, Reader, chain_calls, on_host
 from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError
 from kilonet.graph.ops import accumulator_unit, rank_labels
@@ -69,7 +69,7 @@ class Replica:
         self.computing, self.communicating = backend.stopwatch(), backend.stopwatch()
 
     def accumulate(
-        self, images: HostArray, labels: HostArray, keys: HostArray, batch: int, *, is_final: bool = False
+        self, images: Images, labels: HostArray, keys: HostArray, batch: int, *, is_final: bool = False
     ) -> None:
         """Runs forward and backward on one micro-batch, and accumulates its part of the gradient of `batch` images.
 
@@ -82,7 +82,7 @@ class Replica:
         self.computing.stop()
 
     def run_by_op(
-        self, images: HostArray, labels: HostArray, keys: HostArray | None, batch: int | None
+        self, images: Images, labels: HostArray, keys: HostArray | None, batch: int | None
     ) -> Iterator[tuple[Plan, int, dict[Tensor, HostArray]]]:
         """Runs `accumulate`, or `infer` if `batch` is None, one op at a time, for debugging.
 
@@ -97,7 +97,7 @@ class Replica:
                 self.buffers.write(OVERFLOW, np.zeros(1))
             yield program.plan, index, written
 
-    def kernel_calls(self, images: HostArray, labels: HostArray, keys: HostArray, batch: int) -> list[Call]:
+    def kernel_calls(self, images: Images, labels: HostArray, keys: HostArray, batch: int) -> list[Call]:
         """Returns a call for each kernel of a pass over these images and of an update, for profiling.
 
         They are in the order of `StepCosts.ops`. The update uses the latest learning rate.
@@ -122,18 +122,18 @@ class Replica:
         if self._reduction:
             self._reduction.release_all()  # a rank with no micro-batch has no pass to do so
 
-    def infer(self, images: HostArray, labels: HostArray, part: Network | None = None) -> Predictions:
+    def infer(self, images: Images, labels: HostArray, part: Network | None = None) -> Predictions:
         """Runs the forward pass in eval mode, of the whole network or of a `part` that has some of its weights."""
         program = self._program_with_inputs(images, labels, None, None, part)
         program.run()
         return Predictions(*(self.backend.read(program.array(tensor)) for tensor in program.plan.graph.outputs))
 
-    def evaluate(self, images: HostArray, labels: HostArray) -> Predictions:
+    def evaluate(self, images: Images, labels: HostArray) -> Predictions:
         """Runs `infer` as validation does: with `val_flip`, it averages the scores of each image and its mirror."""
         first = self.infer(images, labels)
         if not self.network.preprocessing.flip:
             return first
-        second = self.infer(images[:, :, ::-1], labels)
+        second = self.infer(on_host(images)[:, :, ::-1], labels)
         scores = (first.scores + second.scores) / 2
         return Predictions(scores, (first.losses + second.losses) / 2, rank_labels(scores, labels))
 
@@ -219,16 +219,17 @@ class Replica:
 
     def _program_with_inputs(
         self,
-        images: HostArray,
+        images: Images,
         labels: HostArray,
         keys: HostArray | None,
         batch: int | None,
         part: Network | None = None,
     ) -> Program:
         program = self._program(images.shape, images.dtype == np.uint8, batch, part)
-        inputs = [images, labels, np.zeros(len(labels), np.uint64) if keys is None else keys]
+        keys = np.zeros(len(labels), np.uint64) if keys is None else keys
+        inputs = [images, labels, keys]
         if program.plan.graph.mixup_params:
-            inputs.append(self.recipe.augment.mixup_params(inputs[2], images.shape[1], images.shape[2]))
+            inputs.append(self.recipe.augment.mixup_params(keys, images.shape[1], images.shape[2]))
         program.feed(inputs)
         return program
 

@@ -1,11 +1,12 @@
 """Checks a GPU's results against the CPU's on a small fixed network, before anything depends on them.
 
 First each op runs by itself, and each convolution on every tile, so that a fault can be named. Then a whole update runs
-as it would in training. The kernels that only other kinds of network use run by themselves too.
+as it would in training. The kernels that only other kinds of network use run by themselves too. The image
+kernels have a test of their own, as a job can do without them.
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,6 +41,7 @@ from kilonet.layers.layer_list import LayerList
 from kilonet.network.network import Network
 from kilonet.nn.tracing import trace
 from kilonet.runtime.costs import training_graph
+from kilonet.runtime.image_checks import image_errors
 from kilonet.runtime.replica import Replica
 
 VARIABLE = "KILONET_SELF_TEST"
@@ -65,6 +67,7 @@ _LAYERS = (
 )
 _CLASSES, _IMAGES, _IMAGE_SIZE = 10, 10, 32
 _SCORES = "the scores"
+_WITHOUT_IMAGE_KERNELS = "--no-gpu-transforms does without those kernels"
 
 
 def _other_modules() -> nn.Module:
@@ -108,8 +111,12 @@ def run_once(backend: Backend[Any]) -> None:
 
     Raises InputError if it fails.
     """
-    if isinstance(backend, CudaBackend) and not backend.device.is_emulated and is_enabled():
-        cached("self-test", _cache_key(backend), lambda record: _run_and_record(backend, record))
+    _once(backend, "self-test", lambda gpu: _SelfTest(gpu).run())
+
+
+def run_once_on_images(backend: Backend[Any]) -> None:
+    """Does the same for the kernels that resize and augment images."""
+    _once(backend, "image-test", _test_images)
 
 
 def run_now(backend: Backend[Any]) -> None:
@@ -117,15 +124,42 @@ def run_now(backend: Backend[Any]) -> None:
     assert isinstance(backend, CudaBackend)
     _SelfTest(backend).run()
     cached("self-test", _cache_key(backend), Path.touch)
+    _test_images(backend)
+    cached("image-test", _cache_key(backend), Path.touch)
 
 
-def _run_and_record(backend: CudaBackend, record: Path) -> None:
-    _SelfTest(backend).run()
-    record.touch()
+def _once(backend: Backend[Any], name: str, test: Callable[[CudaBackend], None]) -> None:
+    if not isinstance(backend, CudaBackend) or backend.device.is_emulated or not is_enabled():
+        return
+
+    def run_and_record(record: Path) -> None:
+        test(backend)
+        record.touch()
+
+    cached(name, _cache_key(backend), run_and_record)
 
 
 def _cache_key(backend: CudaBackend) -> object:
     return release(), backend.environment(), cuda_versions()
+
+
+def _test_images(gpu: CudaBackend) -> None:
+    try:
+        errors = dict(image_errors(gpu))
+    except RuntimeError as error:  # CuPy's errors are these
+        raise _failure(gpu, f"the image kernels ended with {error}", _WITHOUT_IMAGE_KERNELS) from None
+    for name, levels in errors.items():
+        if levels > 1:  # on ARM, Pillow is compiled with fused multiply-adds
+            raise _failure(gpu, f"{name} differs from Pillow's by {levels} of 255", _WITHOUT_IMAGE_KERNELS)
+
+
+def _failure(gpu: CudaBackend, symptom: str, remedy: str = "try another GPU or --device cpu") -> InputError:
+    versions = ", ".join(f"{part} {number}" for part, number in cuda_versions().items())
+    return InputError(
+        f"{gpu.description} failed the self-test, so its results cannot be trusted: {symptom}. Please report this "
+        f"message to kilonet's maintainers, with the output of `kilonet doctor` and `nvidia-smi` "
+        f"(kilonet {release()}, {versions}). Meanwhile, {remedy}"
+    )
 
 
 class _SelfTest:
@@ -214,7 +248,7 @@ class _SelfTest:
             self._gpu.tuned[case.op] = tile
             results.add(b"".join(values.tobytes() for values in run_op(case.op, self._gpu, given).values()))
         if len(results) > 1:
-            raise self._failure("its tiles round differently, so a run would depend on which the tuner picks")
+            raise _failure(self._gpu, "its tiles round differently, so a run would depend on which the tuner picks")
 
     def _update(self, backend: Backend[Any]) -> dict[str, HostArray]:
         """Returns the scores before an update, and the change that it makes to each layer's weights."""
@@ -239,8 +273,8 @@ class _SelfTest:
 
     def _require(self, subject: str, what: str, error: float, tolerance: float) -> None:
         if not error <= tolerance:
-            raise self._failure(
-                f"{subject} differs from the CPU in {what} by {error:.2g}, where {tolerance:g} is allowed"
+            raise _failure(
+                self._gpu, f"{subject} differs from the CPU in {what} by {error:.2g}, where {tolerance:g} is allowed"
             )
 
     @contextmanager
@@ -248,12 +282,4 @@ class _SelfTest:
         try:
             yield
         except RuntimeError as error:  # CuPy's errors are these
-            raise self._failure(f"{subject} ended with {error}") from None
-
-    def _failure(self, symptom: str) -> InputError:
-        versions = ", ".join(f"{part} {number}" for part, number in cuda_versions().items())
-        return InputError(
-            f"{self._gpu.description} failed the self-test, so its results cannot be trusted: {symptom}. Please "
-            f"report this message to kilonet's maintainers, with the output of `kilonet doctor` and `nvidia-smi` "
-            f"(kilonet {release()}, {versions}). Meanwhile, try another GPU or --device cpu"
-        )
+            raise _failure(self._gpu, f"{subject} ended with {error}") from None

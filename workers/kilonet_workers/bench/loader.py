@@ -1,4 +1,4 @@
-"""Times the loader alone: reading, decoding and the default training augmentation."""
+"""Times the host's share of loading: reading, decoding, and the transforms that a GPU would not take over."""
 
 import logging
 import time
@@ -8,9 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kilonet.config.recipe import Recipe
+from kilonet.backends.base import on_host
 from kilonet.graph.rng import Purpose, sample_keys
-from kilonet_workers.data.loading.loader import Loader
+from kilonet.graph.tensor import HostArray
+from kilonet.images.deferred import DeferredCrop
+from kilonet.images.transforms import TrainingCrop
+from kilonet_workers.data.loading.loader import Loader, row_bytes
 from kilonet_workers.data.sampling import SampledBatch
 from kilonet_workers.data.split import Split
 
@@ -22,24 +25,40 @@ _WARM_UP_BATCHES = 4
 class LoaderTime(NamedTuple):
     images_per_s: float
     images: int
+    bytes_per_image: int  # that the device would be sent
+    gpu_transforms: bool  # whether the transforms were left out, for a GPU to do
 
 
-def time_loader(split: Split, *, image_size: int, batch: int, workers: int, seconds: float) -> LoaderTime:
+class _Collator:
+    """Does to the rows what a rank does before it uploads them, and needs no GPU."""
+
+    def __init__(self, crop: DeferredCrop, batch: int) -> None:
+        self._buffer = np.empty(crop.layout(batch).end, np.uint8)
+
+    def __call__(self, crop: DeferredCrop, rows: HostArray) -> HostArray:
+        return self._buffer[: crop.collate(rows, self._buffer)]
+
+
+def time_loader(
+    split: Split, crop: TrainingCrop, *, batch: int, workers: int, seconds: float, gpu_transforms: bool
+) -> LoaderTime:
     """Loads micro-batches for about that many seconds. Nothing is cached, so every image is decoded each time."""
-    crop, batch = Recipe(model="", image_size=image_size).training_crop, max(batch, workers)
-    with Loader(batch, 3 * image_size**2, workers) as loader:
+    batch, deferred = max(batch, workers), DeferredCrop.of(crop) if gpu_transforms else None
+    collator = _Collator(deferred, batch) if deferred else None
+    with Loader(batch, row_bytes([crop], gpu_transforms=gpu_transforms), workers, collator) as loader:
         batches = loader.stream(split, crop, _endless_batches(len(split), batch))
         bad: dict[int, str] = {}
         for warm_up in islice(batches, _WARM_UP_BATCHES):
             bad |= warm_up.bad
-        start, images = time.perf_counter(), 0
+        start, images, sent_bytes = time.perf_counter(), 0, 0
         while not images or time.perf_counter() - start < seconds:
-            bad |= next(batches).bad
-            images += batch
+            loaded = next(batches)
+            bad |= loaded.bad
+            images, sent_bytes = images + batch, sent_bytes + on_host(loaded.images).nbytes
         images_per_s = images / (time.perf_counter() - start)
     for warning in (*split.warnings, *bad.values()):
         logger.warning(warning)
-    return LoaderTime(images_per_s, images)
+    return LoaderTime(images_per_s, images, sent_bytes // images, deferred is not None)
 
 
 def _endless_batches(samples: int, batch: int) -> Iterator[SampledBatch]:

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from kilonet.backends.base import Limits
-from kilonet.backends.selection import DeviceName, open_backend
-from kilonet.config.recipe import MAX_IMAGE_SIZE
+from kilonet.backends.selection import DeviceName, device_name, gpu_for, open_backend
+from kilonet.config.recipe import MAX_IMAGE_SIZE, Recipe
 from kilonet.errors import InputError, RecipeUse
 from kilonet.host.formatting import counted
 from kilonet.models.lookup import load_blueprint
@@ -45,7 +45,7 @@ def step(
     as_json: options.Json = False,
 ) -> None:
     """Time forward, backward and update on random images, with 1,000 classes and no loader."""
-    size = [f"image_size={image_size}", "val_resize=null", "val_size=null"] if image_size else []
+    size = _at_size(image_size)
     blueprint = load_blueprint(model, [f"batch={batch}", f"micro_batch={batch}", *size, *(overrides or ())])
     blueprint.check(RecipeUse.STEP)
     recipe, network = blueprint.recipe, blueprint.network()
@@ -132,18 +132,45 @@ def allreduce(
 @app.command()
 def loader(
     path: options.DataArgument,
+    recipe: Annotated[
+        str | None, typer.Option("--recipe", metavar="RECIPE", help="Take its crop and augmentation, not the default.")
+    ] = None,
+    device: Annotated[
+        str, options.device_option("With cuda, leave out what a GPU would do. That needs no GPU.")
+    ] = DeviceName.AUTO,
     workers: Annotated[int, typer.Option(min=0, help="Loader processes; 0 decodes in this one.")] = 1,
-    image_size: Annotated[int, typer.Option(min=1, max=MAX_IMAGE_SIZE)] = 224,
+    image_size: Annotated[
+        int | None, typer.Option(min=1, max=MAX_IMAGE_SIZE, help="By default the recipe's, or 224.")
+    ] = None,
     batch: Annotated[int, typer.Option(min=1, max=4096, help="Images in a micro-batch.")] = 32,
     seconds: Annotated[float, typer.Option(min=0, help="How long to time it.")] = _TARGET_S,
     as_json: options.Json = False,
 ) -> None:
-    """Time reading, decoding and the default training augmentation. No decoded image is cached."""
+    """Time the host's share of loading training images. No decoded image is cached."""
+    name = device_name(device)
+    on_gpu = gpu_for(name) is not None if name == DeviceName.AUTO else name != DeviceName.CPU
+    if recipe:
+        blueprint = load_blueprint(recipe, _at_size(image_size))
+        blueprint.check(RecipeUse.STEP)
+        settings = blueprint.recipe
+    else:
+        settings = Recipe(model="", image_size=image_size) if image_size else Recipe(model="")
     split = open_images(path)
-    timed = time_loader(split, image_size=image_size, batch=batch, workers=workers, seconds=seconds)
+    timed = time_loader(
+        split, settings.training_crop, batch=batch, workers=workers, seconds=seconds, gpu_transforms=on_gpu
+    )
     if as_json:
         options.print_json(timed._asdict() | {"workers": workers})
-    else:
-        processes = counted(workers, "loader process", "loader processes")
-        say(f"{split.source}, as {split.form}: {len(split):,} images, cropped to {image_size} px")
-        say(f"{timed.images_per_s:,.1f} images/s with {processes}, over {timed.images:,} images")
+        return
+    processes = counted(workers, "loader process", "loader processes")
+    say(f"{split.source}, as {split.form}: {len(split):,} images, cropped to {settings.training_sides}")
+    if timed.gpu_transforms:
+        sent = f"{timed.bytes_per_image:,} bytes an image"
+        say(f"the host's share only: a GPU would resize and augment, and be sent {sent}. No GPU was timed")
+    elif on_gpu:
+        say("this augmentation has no GPU kernels, so the host's share is all of the work")
+    say(f"{timed.images_per_s:,.1f} images/s with {processes}, over {timed.images:,} images")
+
+
+def _at_size(image_size: int | None) -> list[str]:
+    return [f"image_size={image_size}", "val_resize=null", "val_size=null"] if image_size else []

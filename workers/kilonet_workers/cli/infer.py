@@ -35,6 +35,7 @@ def evaluate_model(
     device: options.Device = DeviceName.AUTO,
     workers: options.Workers = None,
     threads: options.Threads = None,
+    no_gpu_transforms: options.NoGpuTransforms = False,
     as_json: options.Json = False,
     which: options.WhichCheckpoint = Which.LATEST,
     labels: options.Labels = None,
@@ -53,6 +54,7 @@ def evaluate_model(
         device=device,
         workers=workers,
         threads=threads,
+        gpu_transforms=not no_gpu_transforms,
         predictions_file=predictions,
         force=force,
     )

@@ -49,6 +49,9 @@ def _checked_device(device: str | None) -> str | None:
 
 Device = Annotated[str, device_option("auto takes a GPU if there is one.")]
 NoNccl = Annotated[bool, typer.Option("--no-nccl", help="Send the GPUs' gradients through MPI, and not NCCL.")]
+NoGpuTransforms = Annotated[
+    bool, typer.Option("--no-gpu-transforms", help="Resize and augment the images with Pillow, and not on the GPU.")
+]
 Ranks = Annotated[
     int | None, typer.Option("-n", "--ranks", min=1, metavar="RANKS", help="Start ranks through mpiexec.")
 ]

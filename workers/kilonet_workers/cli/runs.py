@@ -37,12 +37,13 @@ def replay(
     device: Annotated[str | None, options.device_option("By default the run's.")] = None,
     workers: options.Workers = None,
     threads: options.Threads = None,
+    no_gpu_transforms: options.NoGpuTransforms = False,
     as_json: options.Json = False,
 ) -> None:
     """Redo one update in one process, and show its files, each layer's norms, and the first that is not finite."""
     refuse_launcher("replay")
     with join_job(None) as job:
-        found = replaying.replay(job, RunDirectory(run), step, data, device, workers, threads)
+        found = replaying.replay(job, RunDirectory(run), step, data, device, workers, threads, not no_gpu_transforms)
     if as_json:
         options.print_json(
             {

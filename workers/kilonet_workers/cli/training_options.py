@@ -51,6 +51,7 @@ class Training:
     ] = None
     tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Also write events to RUN/tensorboard.")] = False
     no_nccl: options.NoNccl = False
+    no_gpu_transforms: options.NoGpuTransforms = False
     norms: Annotated[bool, typer.Option("--norms", help="Print each layer's weight norm and update norm.")] = False
 
     def request(
@@ -71,6 +72,7 @@ class Training:
             show_norms=self.norms,
             tensorboard=self.tensorboard,
             no_nccl=self.no_nccl,
+            gpu_transforms=not self.no_gpu_transforms,
         )
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kilonet.backends.selection import DeviceName, inference_precision
+from kilonet.config.choices import validation_crop
 from kilonet.config.documents import Document
 from kilonet.config.recipe import DEFAULT_MICRO_BATCH, Recipe
 from kilonet.config.sources import COMMAND_LINE, from_command_line, split_override
@@ -62,6 +63,7 @@ class ScoringRequest:
     device: str = DeviceName.AUTO
     workers: int | None = None
     threads: int | None = None
+    gpu_transforms: bool = True
     predictions_file: Path | None = None
     force: bool = False  # whether that file may replace one of another kind
 
@@ -94,8 +96,8 @@ def score(job: Job, request: ScoringRequest) -> tuple[Accuracy, int]:
     replica.load(snapshot.weights)
     # A run's own micro-batch size reproduces its validation bitwise. A cfg's may be 1, or more than fits.
     batch = snapshot.recipe.micro_batch if snapshot.steps_per_epoch else DEFAULT_MICRO_BATCH
-    image_bytes = snapshot.network.preprocessing.image_bytes
-    with open_loader(job, min(batch, len(split)), image_bytes, backend, request.workers) as loader:
+    crops = [validation_crop(snapshot.network.preprocessing)]
+    with open_loader(job, min(batch, len(split)), crops, backend, request.workers, request.gpu_transforms) as loader:
         accuracy = evaluate(job.comm, replica, loader, split, bad, predictions=predictions)
     if csv_file:
         names = snapshot.shown_names

@@ -13,6 +13,7 @@ from typing import Annotated, Literal, TypeVar
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
+from kilonet.backends.base import on_host
 from kilonet.formats.files import remove_unfinished
 from kilonet.formats.imagenet import short_name
 from kilonet.graph.ops import apply_mixup
@@ -128,8 +129,9 @@ class InsightWriter(Insights, callbacks.Callback):
             return
         self._has_seen_a_batch = True
         augment, names = self._plan.recipe.augment, self._plan.class_names
-        mixup_params = augment.mixup_params(batch.sampled.dropout_keys, batch.images.shape[1], batch.images.shape[2])
-        apply_mixup(batch.images, mixup_params, images := np.empty_like(batch.images), slice(_PICTURES))
+        unmixed = on_host(batch.images)
+        mixup_params = augment.mixup_params(batch.sampled.dropout_keys, unmixed.shape[1], unmixed.shape[2])
+        apply_mixup(unmixed, mixup_params, images := np.empty_like(unmixed), slice(_PICTURES))
         pictures = []
         for row, share in enumerate(mixup_params[:_PICTURES, 0].tolist()):
             own, partner = (_storable(short_name(names[batch.labels[index]])) for index in (row, row - 1))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
+from kilonet.backends.cuda.feeder import PINNED_SLOTS
 from kilonet.backends.selection import DeviceName
 from kilonet.backends.target import cpu_dtype, cpu_target
 from kilonet.config.catalog import shipped_recipes
@@ -19,7 +20,7 @@ from kilonet.host.formatting import counted
 from kilonet.models.lookup import load_blueprint
 from kilonet.runtime.costs import StepCosts
 from kilonet_workers.data.discovery import DataSet
-from kilonet_workers.data.loading.loader import shared_bytes
+from kilonet_workers.data.loading.loader import row_bytes, shared_bytes
 from kilonet_workers.data.staging import MAX_MEMORY_SHARE, MEMORY
 from kilonet_workers.distributed.job import default_workers
 from kilonet_workers.run.saving import checkpoint_bytes
@@ -107,12 +108,14 @@ class Allocation:
         if workers is None:
             workers = default_workers(self.cpus_per_rank or 1, self.is_on_host)
         index_bytes = sum(array.nbytes for split in splits for array in split.samples) or _IMAGENET_INDEX_BYTES
+        image_bytes = row_bytes(recipe.crops, gpu_transforms=not self.is_on_host)
         rank_bytes = (
             _RANK_BYTES
             + (StepCosts(start.network, recipe, on_cpu).memory_bytes if self.is_on_host else _CUDA_BYTES)
             + _STATE_COPIES * checkpoint_bytes(start)
             + _INDEX_COPIES * index_bytes
-            + shared_bytes(recipe.micro_batch, recipe.image_bytes)
+            + shared_bytes(recipe.micro_batch, image_bytes)
+            + (0 if self.is_on_host else PINNED_SLOTS * recipe.micro_batch * image_bytes)
             + min(workers, recipe.micro_batch) * _LOADER_BYTES
         )
         node_bytes = _MARGIN * self.ranks_per_node * rank_bytes

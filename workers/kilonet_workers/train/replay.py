@@ -70,6 +70,7 @@ def replay(
     device: str | None,
     workers: int | None,
     threads: int | None,
+    gpu_transforms: bool,
 ) -> Replay:
     """Trains from the last checkpoint before `step` up to it, and then runs that step again op by op."""
     run.check_is_run()
@@ -84,7 +85,7 @@ def replay(
     data = _same_data(run, start, data_root)
     updates = step - start.step
     logger.info(f"redoing {counted(updates, 'update')} from {source}, on {backend.description}")
-    with open_loader(job, recipe.micro_batch, recipe.image_bytes, backend, workers) as loader:
+    with open_loader(job, recipe.micro_batch, recipe.crops, backend, workers, gpu_transforms) as loader:
         replayer = _Replayer(start, backend, loader, data)
         losses, before, after = replayer.redo(step)
         step = max(losses)

@@ -28,6 +28,7 @@ class TrainingRequest:
     show_norms: bool = False
     tensorboard: bool = False
     no_nccl: bool = False
+    gpu_transforms: bool = True
     has_restarts: bool = False
     is_dry_run: bool = False
 

@@ -15,7 +15,7 @@ from kilonet.models.lookup import load_blueprint
 from kilonet.runtime.costs import check_memory
 from kilonet.runtime.replica import Replica
 from kilonet_workers.data.discovery import DataSet
-from kilonet_workers.data.loading.loader import open_loader
+from kilonet_workers.data.loading.loader import Loader, open_loader
 from kilonet_workers.data.spot_check import SpotCheck
 from kilonet_workers.data.staging import stage
 from kilonet_workers.distributed.comm.allreduce import Reducer, open_reducer
@@ -81,7 +81,7 @@ def train(job: Job, request: TrainingRequest, callbacks: Sequence[Callback] = ()
             data, staged = stage(job, data, request.stage, cleanup)
             start = replace(start, notes=(staged, *start.notes))
         loader = cleanup.enter_context(
-            open_loader(job, recipe.micro_batch, recipe.image_bytes, backend, request.workers)
+            open_loader(job, recipe.micro_batch, recipe.crops, backend, request.workers, request.gpu_transforms)
         )
         if start.needs_fitting and not request.is_dry_run:
             fitted, note = with_fitted_classifier(job, start.snapshot, backend, loader, data.train)
@@ -89,7 +89,7 @@ def train(job: Job, request: TrainingRequest, callbacks: Sequence[Callback] = ()
             del fitted  # or its weights would outlive those of `start`
         replica = job.on_all(lambda: _prepared_replica(start.snapshot, backend, reducer))
         opening = _Opening(
-            lines=[*_description(replica, data, reducer.description, job.comm.size), *start.notes],
+            lines=[*_description(replica, loader, data, reducer.description, job.comm.size), *start.notes],
             warnings=[
                 *start.warnings,
                 *data.warnings,
@@ -233,13 +233,16 @@ def _run_loop(loop: Loop, *, validate_first: bool) -> Outcome:
     return outcome
 
 
-def _description(replica: Replica, data: DataSet, route: str, ranks: int) -> Iterator[str]:
+def _description(replica: Replica, loader: Loader, data: DataSet, route: str, ranks: int) -> Iterator[str]:
     network, recipe = replica.network, replica.recipe
     yield f"model   {network.source}, {network.parameter_count:,} parameters, {_image_sizes(recipe)}"
     if frozen := network.last_frozen_module:
         yield f"frozen  every layer up to {frozen}"
     yield from data.summary_lines()
     yield f"device  {replica.backend.description}"
+    if not replica.backend.uses_host_memory:
+        training, validation = ("on the GPU" if loader.defers(crop) else "in Pillow" for crop in recipe.crops)
+        yield f"images  transformed {training}" + (f", and {validation} for validation" * (training != validation))
     yield f"ranks   {ranks}, with {recipe.reduce} allreduce through {route}" if ranks > 1 else "ranks   1, without MPI"
 
 

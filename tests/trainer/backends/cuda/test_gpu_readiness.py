@@ -18,13 +18,14 @@ from kilonet.backends.cuda.emulator.device import EmulatedDevice
 from kilonet.backends.cuda.gpu.compiler import compile_cubin
 from kilonet.backends.cuda.gpu.discovery import Discovery, Gpu, cuda_versions
 from kilonet.backends.cuda.launch import DeviceArray
-from kilonet.backends.cuda.launchers import launches_for, tiles
+from kilonet.backends.cuda.launchers import images, launches_for, tiles
 from kilonet.backends.cuda.target import cuda_target
 from kilonet.config.recipe import Recipe
 from kilonet.graph.activations import LINEAR, Activation, X, relu
 from kilonet.graph.ops import ActivationGradient, Convert, flat_buffer
 from kilonet.graph.parameters import FlatLayout
 from kilonet.graph.tensor import DType
+from kilonet.images.deferred import DeferredCrop
 from kilonet.models.lookup import load_blueprint
 from kilonet.runtime.costs import StepCosts, plan_of, training_graph
 from tests.simulated_gpu.cubins import compiler_log
@@ -57,6 +58,12 @@ def launches_on(tile_shapes, ops, storage):
         with on_tile(tile):
             launches += [launch for op in ops for launch in launches_for(op, storage)]
     return launches
+
+
+def launches_of_images():
+    crop = DeferredCrop.of(Recipe(model="test", augment={"trivial": True}).training_crop)
+    arrays = (DeviceArray(0, (size,), np.dtype(np.uint8), None) for size in images.memory_sizes(crop, 4))
+    return [launch for pair in images.image_launches(crop, 4, images.ImageMemory(*arrays)) for launch in pair]
 
 
 @cache
@@ -93,6 +100,7 @@ def all_launches(precision):
     found += [op for head_width in (5, 32, 64, 80, 128) for op in attention_ops(1, 9, 1, head_width)]
     return [
         limits.peak_flops_launch(target.storage, None, 1, 1),
+        *launches_of_images(),
         *launches_on(tiles.TENSOR_CORE_TILES[-1:], found, target.storage),
         *launches_on(tiles.ALL_TILES, rectified, target.storage),
     ]

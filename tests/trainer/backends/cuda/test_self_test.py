@@ -72,6 +72,22 @@ def test_a_planted_bug_stops_the_run_and_is_named(kernels, new_gpu, train, run, 
     assert not run.exists()
 
 
+@pytest.mark.parametrize(
+    ("file", "right", "wrong", "named"),
+    [
+        ("resize.cu", "size - 1 - x : x", "x : x", "enlarging of bilinear images differs from Pillow's"),
+        ("effects.cu", "4 * centre[channel]", "5 * centre[channel]", "sharpness of bilinear images differs"),
+        ("resize.cu", "first - span.window", "first - 9000", "the image kernels ended with .* illegal address"),
+    ],
+    ids=["a flip", "an effect", "a crash"],
+)
+def test_a_bug_in_the_image_kernels_is_named_with_the_way_round_it(kernels, new_gpu, file, right, wrong, named):
+    new_gpu()
+    plant(kernels / file, right, wrong)
+    with pytest.raises(InputError, match=f"{named}.* --no-gpu-transforms"):
+        self_test.run_once_on_images(open_backend("cuda"))
+
+
 def test_the_variable_skips_it(kernels, new_gpu, monkeypatch):
     machine = new_gpu()
     plant(kernels / WRONG_FRAGMENT[0], *WRONG_FRAGMENT[1:])

@@ -137,7 +137,7 @@ def test_cudas_own_functions_give_numpys_results(kernels, gpu, formula, function
     np.testing.assert_allclose(gpu.read(launch.arguments[0])[:64], function(values), rtol=3e-7)
 
 
-@pytest.mark.parametrize("opcode", ["add.sat.s32", "add.f64", "ld.local.u32", "cvt.rz.bf16x2.f32", "wgmma.fence"])
+@pytest.mark.parametrize("opcode", ["add.sat.s32", "add.f16", "ld.local.u32", "cvt.rz.bf16x2.f32", "wgmma.fence"])
 def test_a_variant_of_a_known_opcode_is_not_taken_for_it(opcode):
     with pytest.raises(SimulationError, match="does not know"):
         ptx.decode_opcode(opcode)

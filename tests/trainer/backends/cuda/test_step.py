@@ -15,6 +15,7 @@ from kilonet.backends.cuda.emulator.device import EmulatedDevice
 from kilonet.backends.cuda.emulator.errors import KernelError
 from kilonet.backends.cuda.launchers import bitwise_identical_tiles, tiles
 from kilonet.graph.passes import buckets
+from kilonet.images.deferred import deferrable
 from kilonet.models.lookup import load_blueprint
 from kilonet.runtime.costs import StepCosts, check_memory
 from tests.support.devices import open_or_skip
@@ -158,8 +159,9 @@ def test_the_budget_is_what_a_rank_allocates(emulated):
     replica = replica_of(EVERY_FUSION, emulated, size=96, reduce="bf16", bind_allreduce=twin_rank(emulated))
     replica.prepare(32, 256)
     replica.prepare(32, None)
+    pipeline = emulated.image_pipeline(32, deferrable(replica.recipe.crops))
     planned = StepCosts(replica.network, replica.recipe, emulated.target).memory_bytes
-    assert free - emulated.free_bytes() == pytest.approx(planned, rel=0.002)
+    assert pipeline and free - emulated.free_bytes() == pytest.approx(planned, rel=0.002)
 
 
 @pytest.mark.slow

@@ -12,7 +12,18 @@ import numba
 import numpy as np
 from numpy.typing import DTypeLike
 
-from kilonet.backends.base import Backend, Call, Feed, HostCallback, Limits, Reader, Stream, StreamEvent, chain_calls
+from kilonet.backends.base import (
+    Backend,
+    Call,
+    Feed,
+    HostCallback,
+    Images,
+    Limits,
+    Reader,
+    Stream,
+    StreamEvent,
+    chain_calls,
+)
 from kilonet.backends.cpu import simd
 from kilonet.backends.cpu.bf16 import PAIR, is_bf16
 from kilonet.backends.cpu.binding import Binder, bind
@@ -85,7 +96,7 @@ class CpuBackend(Backend[HostArray]):
         target[...] = values
 
     def feeder(self, targets: Sequence[HostArray]) -> Feed:
-        def feed(values: Sequence[HostArray]) -> None:
+        def feed(values: Sequence[Images]) -> None:
             for target, value in zip(targets, values, strict=True):
                 target[...] = value
 

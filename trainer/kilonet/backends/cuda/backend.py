@@ -10,6 +10,7 @@ import numpy as np
 from kilonet.backends.base import Backend, Call, Feed, HostCallback, Limits, Reader, Stream, StreamEvent, chain_calls
 from kilonet.backends.cuda.device import Device
 from kilonet.backends.cuda.feeder import Feeder, shaped_like
+from kilonet.backends.cuda.image_pipeline import CudaImagePipeline
 from kilonet.backends.cuda.launch import DeviceArray, Launch
 from kilonet.backends.cuda.launchers import bitwise_identical_tiles, launches_for
 from kilonet.backends.cuda.launchers.tiles import TensorCoreTile
@@ -21,6 +22,7 @@ from kilonet.config.recipe import Precision
 from kilonet.errors import InputError
 from kilonet.graph.ops import Op
 from kilonet.graph.tensor import HostArray, MemorySpace, Tensor
+from kilonet.images.deferred import DeferredCrop
 
 TENSOR_CORE_CAPABILITY = 80
 
@@ -68,6 +70,9 @@ class CudaBackend(Backend[DeviceArray]):
 
     def feeder(self, targets: Sequence[DeviceArray]) -> Feed:
         return Feeder(self.device, targets)
+
+    def image_pipeline(self, micro_batch: int, crops: Sequence[DeferredCrop]) -> CudaImagePipeline:
+        return CudaImagePipeline(self.device, micro_batch, crops, self.read)
 
     def read(self, source: DeviceArray) -> HostArray:
         pinned = self._staged(source)

@@ -4,14 +4,14 @@ from collections import deque
 from collections.abc import Sequence
 from itertools import accumulate
 
-from kilonet.backends.base import Stream
+from kilonet.backends.base import DeviceImages, Images, Stream
 from kilonet.backends.cuda.device import Device
 from kilonet.backends.cuda.launch import DeviceArray
 from kilonet.graph.passes.plan import ALIGNMENT_BYTES
 from kilonet.graph.tensor import HostArray, round_up
 
 # With two, the host fills one while the other is copied.
-_PINNED_SLOTS = 2
+PINNED_SLOTS = 2
 
 
 class Feeder:
@@ -23,22 +23,29 @@ class Feeder:
     """
 
     def __init__(self, device: Device, targets: Sequence[DeviceArray]) -> None:
-        *offsets, size = accumulate((round_up(target.nbytes, ALIGNMENT_BYTES) for target in targets), initial=0)
-        self._device, self._targets = device, list(zip(targets, offsets, strict=True))
+        # The first target is staged last, so that the upload can stop short of it if its value is on the device.
+        *offsets, size = accumulate((round_up(target.nbytes, ALIGNMENT_BYTES) for target in targets[::-1]), initial=0)
+        self._device, self._targets = device, list(zip(targets, offsets[::-1], strict=True))
         self._staging, self._staging_is_free = device.allocate(size), device.event()
-        self._slots = deque((device.allocate_pinned(size), device.event()) for _ in range(_PINNED_SLOTS))
+        self._slots = deque((device.allocate_pinned(size), device.event()) for _ in range(PINNED_SLOTS))
 
-    def __call__(self, values: Sequence[HostArray]) -> None:
+    def __call__(self, values: Sequence[Images]) -> None:
         self._slots.rotate()
         pinned, uploaded = self._slots[0]
         uploaded.synchronize()
+        staged = []
         for (target, offset), value in zip(self._targets, values, strict=True):
-            shaped_like(target, pinned[offset:])[...] = value
+            if isinstance(value, DeviceImages):
+                value.copy_to(target)
+            else:
+                shaped_like(target, pinned[offset:])[...] = value
+                staged.append((target, offset))
+        nbytes = max(offset + target.nbytes for target, offset in staged)
         self._staging_is_free.wait(Stream.COPY)
-        self._device.upload(self._staging, pinned, Stream.COPY)
+        self._device.upload(self._staging.view(0, (nbytes,), pinned.dtype), pinned[:nbytes], Stream.COPY)
         uploaded.record(Stream.COPY)
         uploaded.wait(Stream.COMPUTE)
-        for target, offset in self._targets:
+        for target, offset in staged:
             self._device.copy(target, self._staging.view(offset, target.shape, target.dtype))
         self._staging_is_free.record(Stream.COMPUTE)
 

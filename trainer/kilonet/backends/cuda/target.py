@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from kilonet.backends.cuda.image_pipeline import pipeline_bytes
 from kilonet.backends.cuda.launchers import launches_for
 from kilonet.backends.target import Cost, Target
 from kilonet.config.recipe import Precision
@@ -15,7 +16,7 @@ from kilonet.graph.tensor import MemorySpace, Storage, bfloat16
 def cuda_target(precision: Precision) -> Target:
     operand = np.float32 if precision == "fp32" else bfloat16()
     storage = Storage(np.dtype(operand), np.dtype(np.float32), channel_multiple=8)
-    return Target(storage, ALL_FUSIONS, partial(_costs, storage))
+    return Target(storage, ALL_FUSIONS, partial(_costs, storage), pipeline_bytes)
 
 
 def _costs(storage: Storage, op: Op) -> list[Cost]:

@@ -2,18 +2,20 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from kilonet.backends.base import Backend
+from kilonet.backends.base import Backend, ImagePipeline, Images
 from kilonet.errors import InputError
 from kilonet.graph.rng import derive
 from kilonet.graph.tensor import HostArray
-from kilonet.images.transforms import Crop, TrainingCrop
+from kilonet.images.deferred import DeferredCrop, deferrable
+from kilonet.images.transforms import Crop, RowWriter, TrainingCrop
+from kilonet.runtime import self_test
 from kilonet_workers.data.loading.pool import Pool
 from kilonet_workers.data.loading.worker import CropTask
 from kilonet_workers.data.sampling import SampledBatch
@@ -32,10 +34,15 @@ PendingCrops = Callable[[], dict[int, str]]
 class Batch(NamedTuple):
     """A decoded micro-batch. The arrays always have the full size, and the first `len(sampled.indices)` rows count."""
 
-    images: HostArray  # N,H,W,C, in the loader's shared memory
+    images: Images  # N,H,W,C, in the loader's shared memory or on the GPU
     labels: HostArray
     sampled: SampledBatch  # after bad samples have been replaced
     bad: dict[int, str]  # the problem of each bad image, by its index in the split
+
+
+def row_bytes(crops: Sequence[Crop], *, gpu_transforms: bool) -> int:
+    """The room that one image needs in a Loader's shared memory."""
+    return max(_row_writer(crop, gpu_transforms).row_dtype.itemsize for crop in crops)
 
 
 def shared_bytes(micro_batch: int, image_bytes: int) -> int:
@@ -43,16 +50,20 @@ def shared_bytes(micro_batch: int, image_bytes: int) -> int:
     return _STREAMS * _PREFETCH * micro_batch * image_bytes
 
 
+def _row_writer(crop: Crop, gpu_transforms: bool) -> RowWriter:
+    return (DeferredCrop.of(crop) if gpu_transforms else None) or crop
+
+
 class Loader(Pool):
     """Decodes and crops micro-batches in worker processes, like PyTorch's DataLoader.
 
     Unlike there, the rows of each micro-batch are divided among all the workers, which write them straight into a slot
-    of shared memory.
+    of shared memory. With a `pipeline` the workers only decode, and the GPU does the rest.
     """
 
-    def __init__(self, micro_batch: int, image_bytes: int, workers: int) -> None:
-        """`image_bytes` is the size of the largest cropped image that will be asked for."""
-        self._slot_bytes = micro_batch * image_bytes
+    def __init__(self, micro_batch: int, image_bytes: int, workers: int, pipeline: ImagePipeline | None = None) -> None:
+        """`image_bytes` is `row_bytes` of the crops that will be asked for."""
+        self._slot_bytes, self._pipeline = micro_batch * image_bytes, pipeline
         super().__init__(min(workers, micro_batch), shared_bytes(micro_batch, image_bytes))
         self.micro_batch = micro_batch
         self.waited_s = 0.0  # the total time spent waiting for batches
@@ -78,16 +89,26 @@ class Loader(Pool):
             slot, sampled, pending = in_flight.popleft()
             sampled, bad = self._wait_for_batch(slot, split, crop, sampled, pending)
             self.waited_s += time.perf_counter() - asked_at
-            images = np.ndarray(
-                (self.micro_batch, *(sampled.crop or crop).shape), crop.dtype, self.memory, slot * self._slot_bytes
-            )
+            images = self._images_in(slot, sampled.crop or crop, len(sampled.indices))
             yield Batch(images, np.resize(split.labels[sampled.indices], self.micro_batch), sampled, bad)
             self._free_slots.append(slot)
 
+    def defers(self, crop: Crop) -> bool:
+        """Whether the GPU does that crop's transforms."""
+        return isinstance(self._writer_for(crop), DeferredCrop)
+
+    def _writer_for(self, crop: Crop) -> RowWriter:
+        return _row_writer(crop, self._pipeline is not None)
+
+    def _images_in(self, slot: int, crop: Crop, count: int) -> Images:
+        writer = self._writer_for(crop)
+        rows: HostArray = np.ndarray(self.micro_batch, writer.row_dtype, self.memory, slot * self._slot_bytes)
+        return self._pipeline(writer, rows[:count]) if self._pipeline and isinstance(writer, DeferredCrop) else rows
+
     def _submit_rows(self, slot: int, rows: HostArray, split: Split, crop: Crop, sampled: SampledBatch) -> PendingCrops:
         locations = [split.location(index) for index in sampled.indices[rows].tolist()]
-        keys = sampled.augment_keys[rows].tolist()
-        return self.submit(CropTask(locations, keys, sampled.crop or crop, slot * self._slot_bytes, int(rows[0])))
+        keys, writer = sampled.augment_keys[rows].tolist(), self._writer_for(sampled.crop or crop)
+        return self.submit(CropTask(locations, keys, writer, slot * self._slot_bytes, int(rows[0])))
 
     def _wait_for_batch(
         self, slot: int, split: Split, crop: Crop, sampled: SampledBatch, pending: list[PendingCrops]
@@ -111,13 +132,21 @@ class Loader(Pool):
 
 @contextmanager
 def open_loader(
-    job: Job, micro_batch: int, image_bytes: int, backend: Backend[Any], workers: int | None
+    job: Job, micro_batch: int, crops: Sequence[Crop], backend: Backend[Any], workers: int | None, gpu_transforms: bool
 ) -> Iterator[Loader]:
-    """Starts a rank's loader, whose processes the job's watchdog then watches.
+    """Starts a rank's loader for crops no larger than these, whose processes the job's watchdog then watches.
 
     By default there are as many `workers` as the backend leaves cores for.
     """
     if workers is None:
         workers = default_workers(job.cores, backend.on_host)
-    with Loader(micro_batch, image_bytes, workers) as loader, job.watchdog.watching("loader", loader.processes):
+    deferred = deferrable(crops) if gpu_transforms else []
+    pipeline = job.on_all(lambda: _tested_pipeline(backend, micro_batch, deferred) if deferred else None)
+    loader = Loader(micro_batch, row_bytes(crops, gpu_transforms=pipeline is not None), workers, pipeline)
+    with loader, job.watchdog.watching("loader", loader.processes):
         yield loader
+
+
+def _tested_pipeline(backend: Backend[Any], micro_batch: int, crops: list[DeferredCrop]) -> ImagePipeline | None:
+    self_test.run_once_on_images(backend)
+    return backend.image_pipeline(micro_batch, crops)

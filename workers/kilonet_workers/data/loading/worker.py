@@ -18,7 +18,7 @@ import numpy as np
 from kilonet.errors import InputError
 from kilonet.host.storage_faults import StorageError
 from kilonet.images.decoding import BadImageError
-from kilonet.images.transforms import Crop
+from kilonet.images.transforms import RowWriter
 from kilonet_workers.data.loading.read_ahead import ReadAhead
 from kilonet_workers.data.location import Location
 from kilonet_workers.distributed.supervision import signals
@@ -42,20 +42,20 @@ class CropTask(NamedTuple):
 
     locations: list[Location]
     keys: list[int]  # each image's rng key
-    crop: Crop
+    crop: RowWriter
     offset_bytes: int  # of the micro-batch in the shared memory
     first_row: int
 
     def perform(self, reads: Reads, memory: mmap.mmap) -> dict[int, str]:
         """Returns the problem of each bad image, by its row. Those rows are left black."""
-        shape = self.first_row + len(self.keys), *self.crop.shape
         problems = {}
-        images = np.ndarray(shape, self.crop.dtype, memory, self.offset_bytes)
+        rows = np.ndarray(self.first_row + len(self.keys), self.crop.row_dtype, memory, self.offset_bytes)
         for row, (location, key, read) in enumerate(zip(self.locations, self.keys, reads, strict=True), self.first_row):
             try:
-                images[row] = self.crop.of_file(read(), str(location), key)
+                self.crop.write_row(rows, row, read(), str(location), key)
             except BadImageError as error:
-                images[row], problems[row] = 0, str(error)
+                self.crop.clear_row(rows, row)
+                problems[row] = str(error)
         return problems
 
 
