@@ -1,5 +1,7 @@
 """Finds the recipes and models that ship in cfg/."""
 
+from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -9,7 +11,8 @@ _ROOT = _PACKAGE / "cfg" if (_PACKAGE / "cfg").is_dir() else _PACKAGE.parents[1]
 IMAGENET_CLASS_LIST = _ROOT / "imagenet-classes.txt"
 
 
-def shipped_recipes() -> dict[str, Path]:
+@cache
+def shipped_recipes() -> Mapping[str, Path]:
     """The files of the recipes that come with kilonet, by name."""
     return {path.stem: path.resolve() for path in _ROOT.glob("*.yaml")}
 
