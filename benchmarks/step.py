@@ -12,8 +12,8 @@ from torch_settings import SETTINGS, find_fastest, run_with
 
 def compare(model: str, options: argparse.Namespace) -> None:
     shape = model, "--batch", options.batch, "--image-size", options.image_size, "--device", options.device
-    pytorch = options.torch_python, HERE / "torch_step.py", *shape
-    kilonet = *KILONET, "bench", "step", *shape, "--json"
+    pytorch = options.torch_python, HERE / "torch_step.py", *shape, "--precision", options.precision
+    kilonet = *KILONET, "bench", "step", *shape, f"precision={options.precision}", "--json"
     print(model)
     run_json(*kilonet, "--steps", 1)  # a first start compiles, which takes memory of its own
     candidates = [name for name in SETTINGS if not (options.eager and name == "compiled")]
@@ -35,6 +35,12 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=["resnet18", "resnet50", "alexnet"])
     parser.add_argument("--torch-python", default=sys.executable, help="an interpreter that has timm")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument(
+        "--precision",
+        choices=["auto", "bf16"],
+        default="auto",
+        help="auto is float32 on the CPU. Without AVX-512, PyTorch's bf16 is very slow, so lower --batch",
+    )
     parser.add_argument("--batch", default="32")
     parser.add_argument("--image-size", default="224")
     parser.add_argument("--rounds", type=int, default=3)

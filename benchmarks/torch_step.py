@@ -1,4 +1,4 @@
-"""PyTorch's side of step.py: channels-last, a fused SGD, and bf16 autocast on a GPU.
+"""PyTorch's side of step.py: channels-last, a fused SGD, and autocast for bf16.
 
 The model is timm's of that name, except for those that kilonet defines as torchvision does.
 """
@@ -23,6 +23,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, required=True)
     parser.add_argument("--image-size", type=int, required=True)
     parser.add_argument("--device", required=True)
+    parser.add_argument("--precision", choices=["auto", "bf16"], default="auto", help="auto is float32 on the CPU")
     parser.add_argument("--compile", metavar="MODE", help="one of torch.compile's modes; eager without it")
     parser.add_argument("--contiguous", action="store_true", help="N,C,H,W, and not channels-last")
     options = parser.parse_args()
@@ -42,7 +43,7 @@ def main() -> None:
     labels = torch.randint(1000, (options.batch,), device=options.device)
 
     def loss_of(images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(device_type, torch.bfloat16, enabled=on_gpu):
+        with torch.autocast(device_type, torch.bfloat16, enabled=on_gpu or options.precision == "bf16"):
             return torch.nn.functional.cross_entropy(model(images), labels)
 
     forward = torch.compile(loss_of, mode=options.compile) if options.compile else loss_of
