@@ -136,6 +136,9 @@ def _micro_kernel(_: Any, like: Any, left: Any, right: Any, out: Any, extents: A
                 return [(vectors.address(start, vector, vectors.nbytes), lanes) for vector, lanes in masks]
 
             places = [place for row in tile_rows for place in row_at(vectors.address(c, row, c_row))]
+            if width == _TILE_VECTORS and not is_masked:  # the next tile would otherwise wait for its part of `out`
+                for row, ahead in itertools.product(tile_rows, range(PANEL_BYTES, 2 * PANEL_BYTES, CACHE_LINE_BYTES)):
+                    vectors.prefetch(vectors.address(vectors.address(c, row, c_row), ahead))
             initial = [cgutils.alloca_once_value(builder, vectors.constant(0)) for _ in places]
             with builder.if_then(arguments[5]):
                 for accumulator, place in zip(initial, places, strict=True):
