@@ -3,6 +3,9 @@
 With many pixels, each task takes a range of them and builds P one cache-sized chunk at a time. With few, the weights
 are the larger operand: P is built whole, and each task takes a block of the weights. With few channels, P is not built:
 the GEMM reads its values from a padded copy of x.
+
+In bf16, each chunk of an operand is widened or put in pairs just before its use, and the sums are float32 until the
+epilogue stores them.
 """
 
 from collections.abc import Callable

@@ -70,6 +70,7 @@ def backward_weights(
         return gathering + staging.around(*task_calls)
 
     k = round_up(_CHUNK_ELEMENTS // (g.filters + g.patch_size) + 1, _GATHERED_CHUNK_K if matrix is None else _CHUNK_K)
+    k *= 2 if patches.in_pairs else 1  # as many bytes, and as many steps of the micro-kernel
     tasks = binder.threads.in_chunks([pixels for pixels in ranges for _ in blocks], k, calls_for)
     calls += binder.threads.parallel(tasks), *bias_gradient.finish()
     return calls if partial_sums is None else [*calls, add_partial_sums(binder, op, partial_sums, dweight)]

@@ -45,6 +45,7 @@ class Staging:
         """A K by N matrix as a GEMM multiplies it: widened, or in pairs, which needs a copy unless K is contiguous."""
         if not in_pairs:
             return self.read(matrix)
+        assert is_bf16(matrix.dtype)
         if matrix.strides[0] == matrix.itemsize:
             return matrix.T.view(PAIR).T
         (k, columns), whole = matrix.shape, len(matrix) // 2
