@@ -126,6 +126,10 @@ def _micro_kernel(_: Any, like: Any, left: Any, right: Any, out: Any, extents: A
         tile_rows = [integer(row) for row in range(TILE_ROWS)]
         tile_rows = [builder.select(builder.icmp_signed("<", row, last), row, last) for row in tile_rows]
         a_rows = [vectors.address(a, offset(a_row_offsets, row)) for row in tile_rows]
+        # The next tile would otherwise wait for its part of `out`.
+        with builder.if_then(builder.icmp_signed(">", columns, integer(_TILE_VECTORS * vectors.lanes))):
+            for row, line in itertools.product(range(TILE_ROWS), range(0, PANEL_BYTES, CACHE_LINE_BYTES)):
+                vectors.prefetch(vectors.address(vectors.address(c, row, c_row), PANEL_BYTES + line))
 
         def compute_tile(width: int, is_masked: bool) -> None:
             """`width` is in vectors. Only the last can be masked, as masked stores are slow on AMD's processors."""
@@ -136,23 +140,22 @@ def _micro_kernel(_: Any, like: Any, left: Any, right: Any, out: Any, extents: A
                 return [(vectors.address(start, vector, vectors.nbytes), lanes) for vector, lanes in masks]
 
             places = [place for row in tile_rows for place in row_at(vectors.address(c, row, c_row))]
-            if width == _TILE_VECTORS and not is_masked:  # the next tile would otherwise wait for its part of `out`
-                for row, ahead in itertools.product(tile_rows, range(PANEL_BYTES, 2 * PANEL_BYTES, CACHE_LINE_BYTES)):
-                    vectors.prefetch(vectors.address(vectors.address(c, row, c_row), ahead))
             initial = [cgutils.alloca_once_value(builder, vectors.constant(0)) for _ in places]
             with builder.if_then(arguments[5]):
                 for accumulator, place in zip(initial, places, strict=True):
                     builder.store(vectors.load(*place), accumulator)
 
-            def step(index: Value, sums: list[Value]) -> list[Value]:
-                vectors.prefetch(vectors.address(fetched, index, fetch_stride))
-                a_column, b_row = offset(a_k_offsets, index), vectors.address(b, index, b_k_stride)
+            def step(_: Value, carried: list[Value]) -> list[Value]:
+                k_offset, b_row, ahead, *sums = carried
+                vectors.prefetch(ahead)
+                a_column = offset(k_offset, integer(0))
                 factors = [operands.load(*place) for place in row_at(b_row)]
                 values = (operands.load_broadcast(vectors.address(a_row, a_column)) for a_row in a_rows)
                 products = ((value, factor) for value in values for factor in factors)
-                return [multiply_add(*product, total) for product, total in zip(products, sums, strict=True)]
+                sums = [multiply_add(*product, total) for product, total in zip(products, sums, strict=True)]
+                return [*map(builder.add, carried[:3], (integer(8), b_k_stride, fetch_stride)), *sums]
 
-            totals = carried_loop(builder, k, [builder.load(accumulator) for accumulator in initial], step)
+            totals = carried_loop(builder, k, [a_k_offsets, b, fetched, *map(builder.load, initial)], step)[3:]
             for total, (address, lanes) in zip(totals, places, strict=True):
                 vectors.store(address, total, lanes)
 
