@@ -5,7 +5,8 @@ import json
 import time
 
 import torch
-from timm.data import create_transform, fast_collate
+from timm.data import create_transform
+from timm.data.loader import fast_collate
 from torch.utils.data import DataLoader, RandomSampler
 from torchvision import datasets, transforms
 
