@@ -24,12 +24,16 @@ def annotate_those_of(nvrtc):
     nvrtc.getCUBIN = annotated
 
 
-def compiler_log(module, capability):
-    """NVRTC's log for a module. With the simulator installed, tests that read it and that run it compile it once."""
+def compiled(module, capability):
+    """As `compile_cubin`. With the simulator installed, tests that read a module and that run it compile it once."""
     from kilonet.backends.cuda.gpu import compiler  # imports CuPy, which must come after the installation
 
     if not hasattr(compiler.nvrtc.getCUBIN, "__wrapped__"):
-        return compiler.compile_cubin(module, capability)[1]
+        return compiler.compile_cubin(module, capability)
     with patch.dict(os.environ, Machine().environment() | {CACHE_VARIABLE: str(CACHE)}):
-        content = compiler.cubin_file(module, capability).read_bytes()
-    return content[content.index(LOG_MARK) + len(LOG_MARK) : content.index(PTX_MARK)].decode()
+        cubin, _, rest = compiler.cubin_file(module, capability).read_bytes().partition(LOG_MARK)
+    return cubin, rest[: rest.index(PTX_MARK)].decode()
+
+
+def compiler_log(module, capability):
+    return compiled(module, capability)[1]

@@ -157,6 +157,8 @@ def _simplified(name, operands):
     """Brings a statement to the one form of it that the interpreter has."""
     if name == "mov.pred" and operands[1][0] == "1":
         operands[1] = "-1", ""
+    if name == "mov.b64" and [word[:3] == "%rd" for word, _ in operands] == [True, False, False]:
+        name = "pack.b64"
     if name.startswith("shfl") and len(operands) == 5:
         operands.insert(1, ("%unused0", ""))
     if name.startswith("cp.async.cg") and len(operands) == 3:

@@ -191,6 +191,7 @@ inline void define_arithmetic(Operations& table) {
     define(table, "dp2a.lo.u32.u32", [](uint32_t halves, uint32_t bytes, uint32_t sum) {
         return sum + (halves & 0xffff) * (bytes & 255) + (halves >> 16) * (bytes >> 8 & 255);
     });
+    define(table, "pack.u64", [](uint32_t low, uint32_t high) { return uint64_t{high} << 32 | low; });
     define_floating<float>(table);
     define_floating<double>(table);
     define_functions(table);

@@ -12,6 +12,7 @@ from kilonet.config.recipe import Precision
 from kilonet.graph.ops import Op, Update
 from kilonet.graph.parameters import OVERFLOW
 from kilonet.graph.passes.fusion import ALL_FUSIONS
+from kilonet.graph.passes.fusion.sequence import OpSequence
 from kilonet.graph.tensor import MemorySpace, Storage, Tensor, bfloat16, host_storage
 from kilonet.images.deferred import DeferredCrop
 
@@ -22,7 +23,7 @@ class Cost(NamedTuple):
     kernel: str
     flops: int  # of GEMMs only
     bytes_moved: int
-    scratch_bytes: int = 0
+    scratch: tuple[Tensor, ...] = ()  # all with one name share their memory
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Target:
     costs: Callable[[Op], list[Cost]]
     # The device memory of an image pipeline, from its micro-batch and crops.
     image_pipeline_bytes: Callable[[int, Sequence[DeferredCrop]], int] = lambda micro_batch, crops: 0
+    grouping: Callable[[OpSequence], None] | None = None  # a last pass of its own, which changes no result
 
 
 def bytes_moved(storage: Storage, tensors: Iterable[Tensor], in_place: Iterable[Tensor] = ()) -> dict[Tensor, int]:

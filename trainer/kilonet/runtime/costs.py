@@ -60,7 +60,7 @@ def plan_of(graph: Graph, recipe: Recipe, target: Target, batch: int) -> Plan:
     """Plans a graph with the fusion passes that the recipe enables and the backend supports."""
     fusions = recipe.fusion.enabled & target.fusions
     exact, scale = recipe.reduce == "exact", recipe.gradient_scale(graph.classes)
-    return make_plan(graph, target.storage, batch, fusions, exact=exact, gradient_scale=scale)
+    return make_plan(graph, target.storage, batch, fusions, exact=exact, gradient_scale=scale, grouping=target.grouping)
 
 
 class StepCosts:
@@ -102,7 +102,9 @@ class StepCosts:
         bf16_gradients = 2 * self.layout.size if recipe.reduce == "bf16" else 0
         staging = 2 * sum(map(storage.nbytes, self.plan.graph.inputs))
         staging += self._target.image_pipeline_bytes(recipe.micro_batch, deferrable(recipe.crops))
-        scratch = max(kernel.scratch_bytes for op in self.ops for kernel in op.kernels)
+        workspaces = (tensor for op in self.ops for kernel in op.kernels for tensor in kernel.scratch)
+        largest = {tensor.name: tensor for tensor in sorted(workspaces, key=storage.nbytes)}
+        scratch = sum(map(storage.nbytes, largest.values()))
         return self.plan.arena_bytes + validation.arena_bytes + buffers + bf16_gradients + staging + scratch
 
 
@@ -115,8 +117,7 @@ def check_memory(network: Network, recipe: Recipe, backend: Backend[Any], host_r
     reserve = _HOST_RESERVE_BYTES if backend.uses_host_memory else _RESERVE_BYTES
 
     def needed(micro_batch: int) -> int:
-        changed = recipe.model_copy(update={"micro_batch": micro_batch})
-        return StepCosts(network, changed, backend.target).memory_bytes + reserve
+        return _memory_bytes(network, recipe, backend.target, micro_batch) + reserve
 
     def is_too_large(micro_batch: int) -> bool:
         return needed(micro_batch) > free
@@ -132,6 +133,10 @@ def check_memory(network: Network, recipe: Recipe, backend: Backend[Any], host_r
         f"micro_batch: {recipe.micro_batch} needs {needed(recipe.micro_batch) / 2**30:.1f} GiB, "
         f"and {backend.description} has {free / 2**30:.1f} GiB free; {remedy}"
     )
+
+
+def _memory_bytes(network: Network, recipe: Recipe, target: Target, micro_batch: int) -> int:
+    return StepCosts(network, recipe.model_copy(update={"micro_batch": micro_batch}), target).memory_bytes
 
 
 def _divisors(number: int) -> Iterator[int]:

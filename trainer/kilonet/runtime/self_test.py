@@ -179,7 +179,10 @@ class _SelfTest:
         layer_of = self._planned(self._network)
         layer_of |= {op: layer for op, layer in self._planned(other).items() if _has_other_kernels(op)}
         launches = [
-            launch for op in layer_of for tile in self._tiles(op) for launch in launches_for(op, gpu.storage, tile)
+            launch
+            for op in layer_of
+            for tile in self._tiles(op)
+            for launch in launches_for(op, gpu.storage, {op: tile} if tile else None)
         ]
         with gpu.device.compiling(launch.module for launch in launches):  # the CPU may have to compile too
             cases = list(self._cases(layer_of))

@@ -57,8 +57,8 @@ def test_the_order_of_every_reduction_depends_on_shape_alone(images, channels, w
         # All arguments but the last, which is the number of tiles along N.
         expected = [launch.resolved(STORAGE.shape).arguments[:-1] for launch in launches_for(op, STORAGE)]
         for tile in bitwise_identical_tiles(op, STORAGE, properties_of(card)):
-            found = [launch.resolved(STORAGE.shape).arguments[:-1] for launch in launches_for(op, STORAGE, tile)]
-            assert found == expected
+            launches = launches_for(op, STORAGE, {op: tile})
+            assert [launch.resolved(STORAGE.shape).arguments[:-1] for launch in launches] == expected
 
 
 @pytest.mark.slow

@@ -106,6 +106,13 @@ def test_a_smooth_activation_keeps_its_input(backend, grouping):
     assert_matches_cpu(replace(op, activation=Activation(gelu(X)), pre_activation=op.y.like("z")), backend)
 
 
+@settings(max_examples=20)
+@given(st.integers(1, 200), widths, widths)
+@example(1100, 8, 72)  # the weight gradient's last split is cut short
+def test_dense_addressing_at_any_edge(backend, pixels, channels, filters):
+    check(backend, tiles.TENSOR_CORE_TILES[-1], 1, 1, pixels, channels, filters, 1)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("tile", tiles.ALL_TILES, ids=tile_name)
 def test_every_pipeline_depth(backend, tile):
@@ -114,6 +121,7 @@ def test_every_pipeline_depth(backend, tile):
     for k_tiles in range(1, tile.stages + 3):
         k = k_tiles * tile.k - 8
         check(backend, tile, 1, k // 8, 8, k, k, 1)
+        check(backend, tile, 1, k // 8, 15, k, k, 1, (1, 2))  # through im2col
 
 
 @pytest.mark.slow
@@ -139,6 +147,11 @@ def test_splits_are_whole_k_tiles_within_cudas_grid(rows, columns, k):
     tile = tiles.choose_tile(rows, columns, tiles.max_splits(k))
     split = tiles.k_per_split(tile, tiles.tile_count(tile, rows, columns), k)
     assert split % tile.k == 0 and 1 <= -(-k // split) <= 264
+
+
+@pytest.mark.parametrize(("blocks", "k", "splits"), [(144, 12544, 3), (144, 1568, 1), (36, 50176, 7), (64, 12544, 4)])
+def test_splits_fill_the_last_wave_where_k_is_long(blocks, k, splits):
+    assert -(-k // tiles.k_per_split(tiles.TENSOR_CORE_TILES[0], blocks, k)) == splits
 
 
 def test_large_gemms_get_large_tiles():

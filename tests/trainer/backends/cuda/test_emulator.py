@@ -16,7 +16,7 @@ from kilonet.backends.cuda.launchers.base import FastDivmod
 from kilonet.backends.cuda.launchers.tiles import WGMMA_TILES
 from tests.support.kernels import assert_matches_cpu, conv_ops, counting, on_tile, plant
 
-GEMM, FORWARD = "gemm_tensor_core.cuh", "conv_forward.cu"
+GEMM, LOADER, FORWARD = "gemm_tensor_core.cuh", "tile_loader.cuh", "conv_forward.cu"
 PLANTED = {
     "read out of bounds": (
         "matrices.cuh",
@@ -24,9 +24,9 @@ PLANTED = {
         "<= static_cast<unsigned>(height)",
         "out of bounds: a read",
     ),
-    "write out of bounds": (FORWARD, "run + i >= result.rows", "run + i > result.rows", "out of bounds: a write"),
+    "write out of bounds": (FORWARD, "row < result.rows", "row <= result.rows", "out of bounds: a write"),
     "missing barrier": (GEMM, "__syncthreads();  // all of this stage", "//", "race"),
-    "early refill of a stage": (GEMM, "fetch(free_stage,", "fetch(stage,", "race"),
+    "early refill of a stage": (GEMM, "start_copies(free_stage,", "start_copies(stage,", "race"),
     "wait off by one": (GEMM, "cp_async_wait<STAGES - 2>", "cp_async_wait<STAGES - 1>", "in flight"),
     "no barrier before shared memory is reused": (
         GEMM,
@@ -34,19 +34,21 @@ PLANTED = {
         "//",
         "race: writes shared",
     ),
+    "no wait for the copies past the end": (GEMM, "cp_async_wait<0>();", ";", "in flight"),
     "no barrier after the result": (GEMM, "__syncthreads();  // threads now read", "//", "race"),
-    "lost swizzle": (GEMM, "((chunk % 8) ^ (row % 8))", "chunk % 8", "bank conflicts"),
+    "lost swizzle": (LOADER, " ^ row % 8 * 16", "", "bank conflicts"),
     "lost gap in the result": ("result_tile.cuh", "TENSOR_CORES ? 4", "TENSOR_CORES ? 0", "bank conflicts"),
-    "wrong fragment order": (GEMM, "8 * n + slow, k + fast", "8 * n + fast, k + slow", "Not equal"),
-    "missed write": (FORWARD, "run + i >= result.rows", "run + i + 1 >= result.rows", "nan location"),
+    "wrong fragment order": (GEMM, "first_column + slow, fast", "first_column + fast, slow", "Not equal"),
+    "missed write": (FORWARD, "row < result.rows", "row + 1 < result.rows", "nan location"),
 }
 
 
 def sweep_pipeline_depths():
+    """The padding keeps these 1 x 1 convolutions from dense addressing."""
     backend = CudaBackend(EmulatedDevice(), "bf16")
     with counting(backend) as counts:
         for k_tiles in range(1, 5):
-            assert_matches_cpu(conv_ops(1, 7, 9, 64 * k_tiles, 24, 1)[0], backend)
+            assert_matches_cpu(conv_ops(1, 5, 7, 64 * k_tiles, 24, 1, pad=1)[0], backend)
     assert not any(count.bank_conflicts for count in counts), "bank conflicts"
 
 
@@ -63,15 +65,15 @@ def test_a_planted_bug_is_caught(kernels, bug):
 
 
 @pytest.mark.parametrize(
-    ("right", "wrong", "symptom"),
+    ("file", "right", "wrong", "symptom"),
     [
-        ("if constexpr (WGMMA) wgmma_wait(tile.acc);", "", "wgmma in flight"),
-        ("NEXT_8_ROWS = 64", "NEXT_8_ROWS = 32", "Not equal"),
+        (GEMM, "if constexpr (WGMMA) wgmma_wait(tile.acc);", "", "wgmma in flight"),
+        (LOADER, "NEXT_8_ROWS = 64", "NEXT_8_ROWS = 32", "Not equal"),
     ],
     ids=["no wait", "a wrong descriptor"],
 )
-def test_a_planted_bug_in_the_use_of_wgmma_is_caught(kernels, right, wrong, symptom):
-    plant(kernels / GEMM, right, wrong)
+def test_a_planted_bug_in_the_use_of_wgmma_is_caught(kernels, file, right, wrong, symptom):
+    plant(kernels / file, right, wrong)
     with on_tile(WGMMA_TILES[0]), pytest.raises((KernelError, AssertionError), match=symptom):
         sweep_pipeline_depths()
 

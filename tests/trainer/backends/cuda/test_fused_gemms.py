@@ -13,7 +13,7 @@ from kilonet.backends.cuda.emulator.device import EmulatedDevice
 from kilonet.backends.cuda.launchers import bitwise_identical_tiles, tiles
 from kilonet.backends.cuda.launchers.tiles import ALL_TILES
 from kilonet.backends.cuda.target import cuda_target
-from kilonet.graph.activations import Activation, X, gelu, silu
+from kilonet.graph.activations import Activation, X, gelu, relu, silu
 from kilonet.graph.tensor import unpadded
 from tests.support.devices import open_or_skip
 from tests.support.fused import assert_part_matches_cpu, norm_of, values_for, with_epilogue, with_statistics
@@ -31,7 +31,7 @@ from tests.support.kernels import (
     tile_name,
 )
 
-SILU, GELU = Activation(silu(X)), Activation(gelu(X))
+RELU, SILU, GELU = Activation(relu(X)), Activation(silu(X)), Activation(gelu(X))
 widths = st.integers(1, 20) | st.sampled_from([72, 136])
 few = settings(max_examples=25)
 
@@ -51,6 +51,8 @@ def need_shared_memory(backend, tile):
 @few
 @given(st.sampled_from(ALL_TILES), shapes(), st.just(RAMP))
 @example(ALL_TILES[0], (2, 9, 9, 72, 16, 3, 1, 1), RAMP)  # more K tiles than stages, with padding in each
+@example(ALL_TILES[3], (2, 9, 9, 70, 16, 3, 1, 1), RELU)
+@example(ALL_TILES[3], (2, 9, 9, 70, 16, 1, 1, 0), RELU)  # dense, with partial tiles along M, N and K
 @example(ALL_TILES[3], (2, 9, 9, 70, 16, 3, 1, 1), SILU)
 @example(ALL_TILES[3], (2, 9, 9, 70, 16, 3, 1, 1), GELU)
 def test_a_prologue_is_bitwise_identical_to_a_stored_batch_norm(backend, tile, shape, activation):
@@ -135,6 +137,16 @@ def test_the_input_gradients_epilogue_adds_masks_and_reduces(
     assert_close(found, {op.dx: dx * slope}, "dx")
     for sums in filter(None, (op.sums, op.shortcut_sums)):
         assert_part_matches_cpu(sums, values, found, op.dx)
+
+
+def test_backward_sums_keep_a_small_spread_beside_a_large_mean(backend):
+    op = with_epilogue(conv_ops(4, 30, 30, 8, 8, 1, extras=False)[1], "signs")
+    values, sums = values_for(op, backend), op.sums
+    values[sums.x] = (values[sums.x].astype(np.float32) + 50).astype(backend.storage.operand)
+    values[sums.moments][:] = [[50], [1]]
+    found = run_op(op, backend, values)
+    expected = np.mean(found[op.dx].astype(np.float64) * (values[sums.x].astype(np.float64) - 50), axis=(0, 1, 2))
+    np.testing.assert_allclose(found[sums.means][1], expected, atol=1e-4 * abs(expected).max())
 
 
 def every_variant(*shape):

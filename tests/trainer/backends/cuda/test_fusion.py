@@ -176,7 +176,7 @@ def test_fusion_saves_three_tenths_of_the_bytes(model):
 def test_resnet_50_meets_its_budget():
     step_costs = costs_of("resnet50")
     assert step_costs.bytes_moved_per_image <= 277e6 and step_costs.plan.arena_bytes <= 12e9
-    assert sum(len(op.kernels) for op in step_costs.ops) <= 420
+    assert sum(len(op.kernels) for op in step_costs.ops) <= 340
     # Three GEMMs for each of torchvision's 4.09 G multiply-adds, less the stem's input gradient.
     assert step_costs.flops_per_image == pytest.approx(2 * (3 * 4.089e9 - 0.118e9), rel=0.005)
 
@@ -204,7 +204,7 @@ def test_the_plan_counts_the_bytes_that_each_kernel_touches(model, fusion):
     assert sum(cost.bytes_moved for cost in costs) == pytest.approx(sum(count.bytes_moved for count in counts), 0.005)
 
 
-@pytest.mark.parametrize(("recipe", "on_one", "on_eight"), [("resnet50-v1", 325, 348), ("resnet50-a1", 278, 285)])
+@pytest.mark.parametrize(("recipe", "on_one", "on_eight"), [("resnet50-v1", 324, 348), ("resnet50-a1", 277, 285)])
 def test_each_ranks_update_is_charged_to_its_own_images(recipe, on_one, on_eight):
     blueprint = load_blueprint(recipe)
     all_step_costs = (

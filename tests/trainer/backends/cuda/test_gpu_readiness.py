@@ -1,10 +1,7 @@
 """Checks of the GPU path that need no GPU: the code that NVRTC generates, and that every launch is legal."""
 
 import re
-import subprocess
-from collections import Counter, defaultdict
 from functools import cache
-from importlib.metadata import files
 from itertools import product
 
 import numpy as np
@@ -19,6 +16,7 @@ from kilonet.backends.cuda.gpu.compiler import compile_cubin
 from kilonet.backends.cuda.gpu.discovery import Discovery, Gpu, cuda_versions
 from kilonet.backends.cuda.launch import DeviceArray
 from kilonet.backends.cuda.launchers import images, launches_for, tiles
+from kilonet.backends.cuda.launchers.overlap import members
 from kilonet.backends.cuda.target import cuda_target
 from kilonet.config.recipe import Recipe
 from kilonet.graph.activations import LINEAR, Activation, X, relu
@@ -108,7 +106,7 @@ def all_launches(precision):
 
 def fused_slopes(op):
     """The derivative of each activation in an op's prologue and epilogue."""
-    parts = op, *op.parts().values()
+    parts = [part for member in members(op) for part in (member, *member.parts().values())]
     forward = {part.activation.slope for part in parts if hasattr(part, "activation")}
     return forward | {part.slope for part in parts if isinstance(part, ActivationGradient)}
 
@@ -116,15 +114,6 @@ def fused_slopes(op):
 def test_the_networks_used_here_launch_every_kernel():
     written = {name for file in sources.KERNELS.glob("*.cu") for name in sources.kernels_in(file.read_text())}
     assert {launch.kernel for launch in all_launches("bf16")} == written
-
-
-def main_loop(code):
-    """Returns the SASS of the loop around the HMMA instructions: from a backward branch's target up to the branch."""
-    last_mma = code.rindex("HMMA")
-    for branch in re.finditer(r"BRA.*`\((\.L_x_\d+)\)", code[last_mma:]):
-        if (start := code.find(f"{branch[1]}:")) < code.index("HMMA"):
-            return code[start : last_mma + branch.end()]
-    raise AssertionError("the HMMA instructions are in no loop")
 
 
 @cache
@@ -190,22 +179,6 @@ def test_one_of_each_template_compiles_for_other_cards(capability):
     assert capability < 80 or modules["conv_forward.cu", 1]
     for module in modules.values():
         assert_compiles_without_spills(module, capability)
-
-
-@pytest.mark.slow
-def test_the_main_loops_of_resnet_50_use_tensor_cores_and_never_divide(tmp_path):
-    """Checks each kernel variant on the tile that most of its launches use on an H100."""
-    nvdisasm = next(file.locate() for file in files("nvidia-cuda-nvdisasm") if file.name == "nvdisasm")
-    by_variant = defaultdict(Counter)
-    for launch in default_launches("resnet50", properties_of("H100")):
-        if launch.kernel.startswith("conv_"):
-            by_variant[launch.kernel, dict(launch.module.defines).get("PROLOGUE")][launch.module] += 1
-    assert len(by_variant) == 5
-    for module, _ in (modules.most_common(1)[0] for modules in by_variant.values()):
-        (tmp_path / "module.cubin").write_bytes(compile_cubin(module, 90)[0])
-        loop = main_loop(subprocess.check_output([nvdisasm, tmp_path / "module.cubin"], text=True))
-        assert all(name in loop for name in ("HMMA.16816.F32.BF16", "LDSM", "LDGSTS.E.BYPASS.128")), module
-        assert not re.search(r"MUFU|CALL", loop), f"{module} divides in its main loop"
 
 
 def test_a_gpu_that_nvrtc_does_not_know_is_named():

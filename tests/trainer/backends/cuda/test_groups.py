@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from kilonet.backends import isolated
 from kilonet.backends.cuda.emulator.errors import KernelError
-from kilonet.backends.cuda.launchers.gemm import Gemm
+from kilonet.backends.cuda.launchers.gemm import Gemm, geometry_of
 from kilonet.backends.cuda.target import cuda_target
 from kilonet.graph.tensor import unpadded
 from tests.support.devices import open_or_skip
@@ -99,7 +99,8 @@ def test_batch_norms_fuse_with_any_groups(backend, images, groups, group_widths)
 @pytest.mark.parametrize(("width", "columns"), [(4, 64), (8, 64), (16, 64), (24, 48), (32, 64), (56, 56), (3, 48)])
 def test_narrow_groups_are_bundled_to_the_width_of_a_tile(width, columns):
     op = conv_ops(8, 14, 14, 32 * width, 32 * width, 3, 1, 1, 32)[0]
-    assert Gemm.of(op, cuda_target("bf16").storage).columns == columns
+    storage = cuda_target("bf16").storage
+    assert Gemm.of(op, geometry_of(op, storage), storage).columns == columns
 
 
 @pytest.mark.parametrize(("channels", "groups"), [(40, 40), (72, 9)], ids=["depthwise", "bundled"])

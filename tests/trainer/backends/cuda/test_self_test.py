@@ -44,14 +44,14 @@ def test_other_cards_pass(new_gpu, card):
     ("file", "right", "wrong", "named"),
     [
         (*WRONG_FRAGMENT, "Conv of layer stem, on the 128 x 128 tile with 3 stages, differs from the CPU"),
-        ("input_gradient.cuh", "g += inputs.addend.unpack();", "", "ConvBackwardInput of layer narrow"),
+        ("input_gradient.cuh", "g += inputs.addend.unpack();", ";", "ConvBackwardInput of layer narrow"),
         (
             "conv_backward_weights.cu",
             "* split_pixels;",
             "* split_pixels + (WGMMA && TILE_ROWS == 64);",
             "64 x 128 wgmma tile",
         ),
-        ("conv_forward.cu", "run + i >= result.rows", "run + i > result.rows", "Conv of .* illegal address"),
+        ("conv_forward.cu", "row < result.rows", "row <= result.rows", "Conv of .* illegal address"),
         ("expression.cuh", "exp(-a)", "exp(a)", "BatchNorm of layer smooth"),
         (
             "space_to_depth.cuh",

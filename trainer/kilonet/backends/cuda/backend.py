@@ -13,6 +13,7 @@ from kilonet.backends.cuda.feeder import Feeder, shaped_like
 from kilonet.backends.cuda.image_pipeline import CudaImagePipeline
 from kilonet.backends.cuda.launch import DeviceArray, Launch
 from kilonet.backends.cuda.launchers import bitwise_identical_tiles, launches_for
+from kilonet.backends.cuda.launchers.overlap import members
 from kilonet.backends.cuda.launchers.tiles import TensorCoreTile
 from kilonet.backends.cuda.limits import measure_limits
 from kilonet.backends.cuda.stopwatch import DeviceStopwatch
@@ -116,7 +117,7 @@ class CudaBackend(Backend[DeviceArray]):
         launches = [launch for op in ops for launch in self.launches(op)]
         self.device.compile_all(launch.module for launch in launches)
         if self.tunes:
-            self.tuned.update(tune(self.device, self.storage, ops))
+            self.tuned.update(tune(self.device, self.storage, [member for op in ops for member in members(op)]))
         scratch = [tensor for launch in launches for tensor in launch.tensors() if tensor.space is MemorySpace.SCRATCH]
         for tensor in sorted(scratch, key=self.storage.nbytes, reverse=True):
             self._take_scratch(tensor)
@@ -129,8 +130,8 @@ class CudaBackend(Backend[DeviceArray]):
 
     def launches(self, op: Op) -> list[Launch]:
         """Returns the op's launches. A GEMM uses the tile that the tuner chose, or else this device's default."""
-        tile = self.tuned.get(op) or next(iter(bitwise_identical_tiles(op, self.storage, self.device.properties)), None)
-        return launches_for(op, self.storage, tile)
+        tiles = {gemm: tile for gemm in members(op) if (tile := self.tuned.get(gemm) or self._default_tile(gemm))}
+        return launches_for(op, self.storage, tiles)
 
     def replayable(self, calls: Sequence[Call]) -> Call:
         return self.device.capture(calls) if calls else chain_calls(())
@@ -140,6 +141,9 @@ class CudaBackend(Backend[DeviceArray]):
 
     def measure_limits(self) -> Limits:
         return measure_limits(self.device, self.storage)
+
+    def _default_tile(self, op: Op) -> TensorCoreTile | None:
+        return next(iter(bitwise_identical_tiles(op, self.storage, self.device.properties)), None)
 
     def _take_scratch(self, tensor: Tensor) -> DeviceArray:
         """Returns a view of the block that all scratch of that name shares, growing the block if it is too small."""

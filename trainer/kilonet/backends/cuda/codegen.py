@@ -51,10 +51,11 @@ def fused_source(expressions: tuple[Expression, ...]) -> str:
     return " ".join(f"y[{index}] = [&] {{ {_body(each, leaf)} }}();" for index, each in enumerate(expressions))
 
 
-def activation_defines(activation: Activation = LINEAR, prologue: Normalization | None = None) -> dict[str, str]:
+def activation_defines(activation: Activation = LINEAR, prologue: Normalization | None = None) -> dict[str, int | str]:
     """Returns the defines of activation.cuh, for a kernel's own activation and for that of its prologue."""
     named = {"ACTIVATION": activation, "PROLOGUE_ACTIVATION": prologue.activation if prologue else LINEAR}
-    return {name: _activation_body(given) for name, given in named.items() if given != LINEAR}
+    bodies = {name: _activation_body(given) for name, given in named.items() if given != LINEAR}
+    return {**bodies, **({"PROLOGUE_IS_RELU": 1} if named["PROLOGUE_ACTIVATION"] == _RELU else {})}
 
 
 def slope_defines(gradient: ActivationGradient) -> dict[str, int | str]:

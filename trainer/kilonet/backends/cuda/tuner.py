@@ -32,7 +32,7 @@ def tune(device: Device, storage: Storage, ops: Sequence[Op]) -> dict[Op, Tensor
 
 
 def _gemm_launch(op: Op, storage: Storage, tile: TensorCoreTile) -> Launch:
-    return next(launch for launch in launches_for(op, storage, tile) if launch.flops)
+    return next(launch for launch in launches_for(op, storage, {op: tile}) if launch.flops)
 
 
 def _fastest(device: Device, storage: Storage, launches: list[Launch]) -> int:

@@ -1,7 +1,7 @@
 """Runs the passes, and gives every activation and activation gradient an offset in one arena, by its lifetime."""
 
 import bisect
-from collections.abc import Set
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 
 from kilonet.graph.graph import Graph
@@ -40,13 +40,16 @@ def make_plan(
     exact: bool = False,
     gradient_scale: float = GRADIENT_SCALE,
     reuse_buffers: bool = True,
+    grouping: Callable[[OpSequence], None] | None = None,
 ) -> Plan:
     """Fuses a graph, differentiates it if it is for training, and plans its memory.
 
     `batch` is the number of images that the gradients are averaged over. `exact` accumulates them in fixed point,
-    multiplied by `gradient_scale`.
+    multiplied by `gradient_scale`. `grouping` is a backend's own pass over the fused ops.
     """
     sequence = _fused_ops(graph, storage, batch, fusions, gradient_scale if exact else None)
+    if grouping:
+        grouping(sequence)
     ops = sequence.ops()
     last_use = {tensor: index for index, op in enumerate(ops) for tensor in op.tensors().values()}
     kept = {*graph.inputs, *graph.outputs}

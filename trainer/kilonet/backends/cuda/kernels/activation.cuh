@@ -2,7 +2,10 @@
 // generates, with its constants compiled in. They map zero to zero, so padded channels stay zero.
 #include "expression.cuh"
 
-#ifndef ACTIVATION
+#ifdef ACTIVATION
+constexpr bool HAS_ACTIVATION = true;
+#else
+constexpr bool HAS_ACTIVATION = false;
 #define ACTIVATION return x;
 #endif
 #ifndef PROLOGUE_ACTIVATION

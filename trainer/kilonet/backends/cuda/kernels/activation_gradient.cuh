@@ -14,7 +14,7 @@ struct ActivationGradient {
     DEVICE RawVec fetch(int offset) const {
         RawVec found = {};
         if (saved) found = load_raw(saved + offset);
-        if (NEEDS_ONLY_SIGN && signs) found.words[0] = signs[offset / VEC_SIZE];
+        if (NEEDS_ONLY_SIGN && signs) found.words[0] = signs[static_cast<unsigned>(offset) / VEC_SIZE];
         return found;
     }
 

@@ -16,11 +16,6 @@ using Sums = Quad[THREAD_QUADS];
 DEVICE int own_row() { return threadIdx.x / TEAM; }
 DEVICE int member() { return threadIdx.x % TEAM; }
 
-DEVICE Quad load_quad(const float* source) {
-    const float4 quad = *reinterpret_cast<const float4*>(source);
-    return {{quad.x, quad.y, quad.z, quad.w}};
-}
-
 // Copies `count` rows from `first` on, with zeros for the tokens and channels that do not exist.
 DEVICE void copy_rows(float* smem, Rows<const Operand> rows, int first, int count, const AttentionShape& shape) {
     for (int item = threadIdx.x; item < count * HEAD_WIDTH; item += BLOCK) {
@@ -35,10 +30,10 @@ DEVICE Floats<THREAD_SCORES> dot_products(const float* owned, const float* strea
     Floats<THREAD_SCORES> products = {};
 #pragma unroll 4
     for (int channel = 0; channel < HEAD_WIDTH; channel += 4) {
-        const Quad left = load_quad(owned + own_row() * PITCH + channel);
+        const Quad left = load<4>(owned + own_row() * PITCH + channel);
 #pragma unroll
         for (int j = 0; j < THREAD_SCORES; ++j) {
-            const Quad right = load_quad(streamed + (j * TEAM + member()) * PITCH + channel);
+            const Quad right = load<4>(streamed + (j * TEAM + member()) * PITCH + channel);
 #pragma unroll
             for (int i = 0; i < 4; ++i) products[j] = fmaf(left[i], right[i], products[j]);
         }
@@ -54,7 +49,7 @@ DEVICE void add_weighted_rows(Sums& sums, float* weights, const float* streamed)
         const float weight = weight_at(weights, row);
 #pragma unroll
         for (int quad = 0; quad < THREAD_QUADS; ++quad) {
-            const Quad values = load_quad(streamed + row * PITCH + 4 * (quad * TEAM + member()));
+            const Quad values = load<4>(streamed + row * PITCH + 4 * (quad * TEAM + member()));
 #pragma unroll
             for (int i = 0; i < 4; ++i) sums[quad][i] = fmaf(weight, values[i], sums[quad][i]);
         }

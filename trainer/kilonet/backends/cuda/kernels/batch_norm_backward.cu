@@ -5,6 +5,7 @@
 #include "activation_gradient.cuh"
 #include "channel_reduce.cuh"
 #include "pooling.cuh"
+#include "split_k.cuh"
 
 // Computes dz from dy. If `argmax` is not null, dy is the gradient of a max pooling's output, and is unpooled first.
 struct Upstream {
@@ -85,9 +86,11 @@ KERNEL(BLOCK) batch_norm_backward_input(InputGradient norm, Upstream upstream, O
 }
 
 // Computes dx in the common case where dz is already in memory, which needs fewer registers. If `shortcut.x` is not
-// null, a second batch norm's dx is computed from the same read of dz.
-KERNEL(BLOCK) batch_norm_backward_from_stored(InputGradient norm, InputGradient shortcut, const Operand* dz,
-                                              ImageScale image_scale, ChannelTiling tiling) {
+// null, a second batch norm's dx is computed from the same read of dz. The first blocks also run `guest`, which may be
+// empty. It is independent work, whose latency the other blocks hide.
+KERNEL(BLOCK) batch_norm_backward_from_stored(SplitK guest, InputGradient norm, InputGradient shortcut,
+                                              const Operand* dz, ImageScale image_scale, ChannelTiling tiling) {
+    guest.reduce<VEC_SIZE>(SameLayout{});
     if (!tiling.has_channel()) return;
     const Coefficients input_gradient(norm, tiling), shortcut_gradient(shortcut.x ? shortcut : norm, tiling);
     struct Inputs {

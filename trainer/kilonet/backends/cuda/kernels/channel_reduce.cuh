@@ -9,6 +9,12 @@
 struct ShiftedSums {
     Vec sum, square_sum;
 
+    static DEVICE ShiftedSums of(Vec value, const Vec& origin) {
+        Vec square;
+        FOR_EACH_IN_VEC(i) value[i] -= origin[i], square[i] = value[i] * value[i];
+        return {value, square};
+    }
+
     DEVICE void add(const Vec& value, const Vec& origin) {
         FOR_EACH_IN_VEC(i) {
             const float distance = value[i] - origin[i];
@@ -36,15 +42,22 @@ DEVICE const float* stage_in_shared(int slot, const Vec& value) {
     return staged;
 }
 
-// The partial sums between the two stages, and stage two's view of them.
+// The partial sums between the two stages. A Vec's parts are contiguous, so that stage two's loads coalesce.
 struct Partials {
-    float* values;  // [which sum][part][channel]
+    float* values;  // [which sum][Vec of channels][part][channel in the Vec]
     int parts, channels;
     int part_pixels;  // the last part may have fewer. If they vary otherwise, it is 0, and they follow the two sums
-    int threads;      // per block of stage two
+    int threads;      // that work in a block of stage two, which may have more
 
-    DEVICE float* at(int which, int part, int channel) const {
-        return values + (static_cast<long long>(which) * parts + part) * channels + channel;
+    DEVICE float* at(int which, int part, unsigned channel) const {
+        const long long first_channel = static_cast<long long>(which) * channels + channel / VEC_SIZE * VEC_SIZE;
+        return values + first_channel * parts + (part * VEC_SIZE + channel % VEC_SIZE);
+    }
+
+    DEVICE float* pixel_count(int part) const { return at(2, 0, 0) + part; }
+
+    DEVICE float pixels_of(int part, int all_pixels) const {
+        return part_pixels ? min(part_pixels, all_pixels - part * part_pixels) : *pixel_count(part);
     }
 
     // Stores a part's mean, and its sum of squares about that mean, given its ShiftedSums.
@@ -53,32 +66,36 @@ struct Partials {
         *at(0, part, channel) = origin + distance;
         *at(1, part, channel) = fmaf(-distance, sum, square_sum);
     }
+};
 
-    // The remaining methods are for stage two, where blockIdx.x selects the Vec and thread t < VEC_SIZE gets channel
-    // t's total.
-    DEVICE Vec vec(int which, int part) const { return load(at(which, part, blockIdx.x * VEC_SIZE)); }
+// A block of stage two, which adds the parts of one Vec of channels. Thread t < VEC_SIZE gets channel t's total.
+struct StageTwo {
+    const Partials& partials;
+    int vec_index = blockIdx.x;
+
+    DEVICE Vec vec(int which, int part) const { return load(partials.at(which, part, vec_index * VEC_SIZE)); }
     static DEVICE bool has_total() { return threadIdx.x < VEC_SIZE; }
-    static DEVICE int channel() { return blockIdx.x * VEC_SIZE + threadIdx.x; }
-
-    DEVICE float pixels_of(int part, int all_pixels) const {
-        return part_pixels ? min(part_pixels, all_pixels - part * part_pixels) : *at(2, 0, part);
-    }
+    DEVICE int channel() const { return vec_index * VEC_SIZE + threadIdx.x; }
 
     template <typename Visit>
     DEVICE void for_each_part(Visit visit) const {
+        if (threadIdx.x >= partials.threads) return;
 #pragma unroll 4
-        for (int part = threadIdx.x; part < parts; part += threads) visit(part);
+        for (int part = threadIdx.x; part < partials.parts; part += partials.threads) visit(part);
     }
 
-    // A block-wide sum. All threads must call it, each with the sum over its own parts.
+    // A block-wide sum. All threads must call it, each with the sum over its own parts. The first warp's lanes each add
+    // a quarter of one channel's values.
     DEVICE float total(int slot, const Vec& value) const {
         const float* staged = stage_in_shared(slot, value);
+        if (threadIdx.x >= WARP) return 0.0f;
         float sum = 0.0f;
-        if (has_total()) {
-#pragma unroll 8
-            for (int thread = 0; thread < threads; ++thread) sum += staged[thread * VEC_SIZE + threadIdx.x];
+#pragma unroll 1
+        for (int warp = 0; warp < partials.threads / WARP; ++warp) {
+            FOR_EACH_IN_VEC(i) sum += staged[(warp * VEC_SIZE + i) * WARP + threadIdx.x];
         }
-        return sum;
+        sum += shuffle_xor(sum, VEC_SIZE);
+        return sum + shuffle_xor(sum, 2 * VEC_SIZE);
     }
 
     DEVICE float total_of(int slot, int which) const {

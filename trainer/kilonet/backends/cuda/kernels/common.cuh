@@ -56,6 +56,9 @@ template <int N = VEC_SIZE>
 DEVICE Floats<N> load(const float* source) {
     if constexpr (N == 1) {
         return {{*source}};
+    } else if constexpr (N == 4) {
+        const float4 four = *reinterpret_cast<const float4*>(source);
+        return {{four.x, four.y, four.z, four.w}};
     } else {
         return load_halves(source, source + 4);
     }
@@ -105,6 +108,20 @@ struct RawVec {
     static constexpr int WORDS = VEC_SIZE * sizeof(Operand) / 4;
     unsigned words[WORDS];
 
+    // Rounds to Operands.
+    static DEVICE RawVec of(const Vec& v) {
+        RawVec raw;
+#pragma unroll
+        for (int i = 0; i < WORDS; ++i) {
+            if constexpr (IS_BF16) {
+                raw.words[i] = pack_bf16(v[2 * i], v[2 * i + 1]);
+            } else {
+                raw.words[i] = __float_as_uint(v[i]);
+            }
+        }
+        return raw;
+    }
+
     DEVICE Vec unpack() const {
         Vec v;
         FOR_EACH_IN_VEC(i) {
@@ -134,16 +151,7 @@ DEVICE void store_raw(Operand* target, const RawVec& raw) {
 }
 
 // Rounds as a store and a load of Operands would. A fused kernel calls this wherever the unfused kernels would store.
-DEVICE Vec round_to_operand(Vec v) {
-    if constexpr (IS_BF16) {
-#pragma unroll
-        for (int i = 0; i < VEC_SIZE; i += 2) {
-            const unsigned pair = pack_bf16(v[i], v[i + 1]);
-            v[i] = low_bf16(pair), v[i + 1] = high_bf16(pair);
-        }
-    }
-    return v;
-}
+DEVICE Vec round_to_operand(const Vec& v) { return RawVec::of(v).unpack(); }
 
 // Loops over `count` items with a one-dimensional grid of BLOCK-thread blocks.
 #define GRID_STRIDE_LOOP(item, count) \

@@ -5,26 +5,23 @@
 #include "gemm.cuh"
 
 // The statistics are of y after rounding, shifted by the tile's first row so that a large mean cannot cancel the
-// variance.
+// variance. A row past the end takes the first's place, and so adds zero.
 DEVICE void write_tile(const ResultTile& result, const ConvOutput& output, Channels filters, bool with_moments) {
     const int channel = filters.first() + result.column();
     const auto offset = [&](int row) { return (result.first_row + row) * filters.stored + channel; };
-    const Vec biases = output.bias_at(channel), origin = output.activated(result.vec(0), biases);
+    const auto fetch = [&](int row) { return output.epilogue.fetch(offset(min(row, result.rows - 1))); };
+    const Vec biases = output.bias_at(channel), origin = output.activated(result.vec(0), biases).unpack();
     result.for_each_run([&](int run) {
-        ShiftedSums shifted = {};
-        FusedPointwise::Fetched fetched[PREFETCH];
-        FOR_EACH_IN_RUN(i) {
-            if (i % PREFETCH == 0) {
+        RawVec values[RUN_ROWS];
+        for_each_in_run<PREFETCH>(run, fetch, [&](int row, const FusedPointwise::Fetched& fetched) {
+            const bool exists = row < result.rows;
+            values[row - run] = output.write(result.vec(exists ? row : 0), biases, fetched, offset(row), exists);
+        });
+        if (!with_moments) return;
+        ShiftedSums shifted = ShiftedSums::of(values[0].unpack(), origin);
 #pragma unroll
-                for (int next = 0; next < PREFETCH; ++next) {
-                    fetched[next] = output.epilogue.fetch(offset(min(run + i + next, result.rows - 1)));
-                }
-            }
-            if (run + i >= result.rows) continue;
-            const Vec value = output.write(result.vec(run + i), biases, fetched[i % PREFETCH], offset(run + i));
-            if (with_moments) shifted.add(value, origin);
-        }
-        if (with_moments) result.save_sum(run, 0, shifted.sum), result.save_sum(run, 1, shifted.square_sum);
+        for (int i = 1; i < RUN_ROWS; ++i) shifted.add(values[i].unpack(), origin);
+        result.save_sum(run, 0, shifted.sum), result.save_sum(run, 1, shifted.square_sum);
     });
 }
 
@@ -34,8 +31,7 @@ KERNEL(THREADS) conv_forward(const Operand* x, Normalization norm, const Operand
     const auto [down, across] = tiles_across.divmod(blockIdx.x);
     const BlockWork work{down * TILE_ROWS, across * TILE_COLUMNS, 0, windows.size};
     const Im2colMatrix<PROLOGUE> patches(x, windows, blockIdx.y, norm);
-    const DenseMatrix weights{{weight + filters.first() * windows.size, filters.per_group, windows.size},
-                              static_cast<unsigned>(windows.size)};
+    const DenseMatrix weights{{weight, filters.per_group, windows.size}, windows.size, filters.first() * windows.size};
     gemm_mainloop<KAxis::COLUMNS, KAxis::COLUMNS>(patches, weights, work);
 
     const ResultTile result(work, windows.count, filters.count());

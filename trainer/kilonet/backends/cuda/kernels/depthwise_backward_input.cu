@@ -9,18 +9,17 @@ KERNEL(BLOCK) depthwise_backward_input(const Operand* dy, const Operand* weight,
     const DepthwiseTile tile{tiling};
     tile.compute<false, 1, STRIDE>(dy, {}, weight, true);
 
-    output.shortcut = {};  // lets the compiler drop that code, and its registers
+    output.drop_absent_inputs();
     NormSums sums = {};
     if (tiling.has_vec()) {
-        const InputGradient::Constants constants = output.at(tiling.vec_channel());
+        const Affine affine = output.activation_gradient.norm.at(tiling.vec_channel());
         const auto fetch = [&](int offset) { return output.fetch(offset, offset); };
         tile.for_each_vec<IS_BF16 && FUSED_INPUTS <= 3 ? 2 : 1>(
-            fetch, [&](const Vec& g, const auto& fetched, int) { output.write(g, fetched, constants, sums); });
+            fetch, [&](const Vec& g, const auto& fetched, int) { output.write(g, fetched, affine, sums); });
     }
     if (!output.sum_count()) return;
     const Pair totals = tile.totals(sums.g, sums.gx);
     if (tile.has_totals()) {
-        *partials.at(0, tiling.part(), tile.summed_channel()) = totals[0];
-        if (output.sum_count() > 1) *partials.at(1, tiling.part(), tile.summed_channel()) = totals[1];
+        output.put_totals(partials, tiling.part(), tile.summed_channel(), [&](int which) { return totals[which > 0]; });
     }
 }

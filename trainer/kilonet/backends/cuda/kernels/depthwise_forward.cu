@@ -13,11 +13,12 @@ KERNEL(BLOCK) depthwise_forward(const Operand* x, Normalization norm, const Oper
     const bool with_moments = !HAS_FUSED_POINTWISE && moments.values;
     ShiftedSums shifted = {};
     if (tiling.has_vec()) {
-        const Vec biases = output.bias_at(tiling.vec_channel()), origin = output.activated(tile.vec(0), biases);
+        const Vec biases = output.bias_at(tiling.vec_channel());
+        const Vec origin = output.activated(tile.vec(0), biases).unpack();
         const auto fetch = [&](int offset) { return output.epilogue.fetch(offset); };
         tile.for_each_vec<FUSED_INPUTS <= 3 ? 2 : 1>(fetch, [&](const Vec& sums, const auto& fetched, int offset) {
-            const Vec value = output.write(sums, biases, fetched, offset);
-            if (with_moments) shifted.add(value, origin);
+            const RawVec value = output.write(sums, biases, fetched, offset);
+            if (with_moments) shifted.add(value.unpack(), origin);
         });
     }
     if (!with_moments) return;
@@ -25,5 +26,5 @@ KERNEL(BLOCK) depthwise_forward(const Operand* x, Normalization norm, const Oper
     const float origin = tile.has_totals() ? output.activated_at(channel, tile.result()[threadIdx.x]) : 0.0f;
     const Pair totals = tile.totals(shifted.sum, shifted.square_sum);
     if (tile.has_totals()) moments.put_moments(tiling.part(), channel, tile.pixels(), origin, totals[0], totals[1]);
-    if (channel == 0) *moments.at(2, 0, tiling.part()) = tile.pixels();
+    if (channel == 0) *moments.pixel_count(tiling.part()) = tile.pixels();
 }

@@ -31,7 +31,7 @@ constexpr int PREFETCH = !TENSOR_CORES || FUSED_INPUTS > 3 ? 1 : THREADS * RESID
 struct Channels {
     int per_group, stored;
 
-    DEVICE int first() const { return blockIdx.y * per_group; }
+    DEVICE int first() const { return DENSE ? 0 : blockIdx.y * per_group; }
 
     // The last bundle of groups may be cut short.
     DEVICE int count() const { return min(per_group, stored - first()); }

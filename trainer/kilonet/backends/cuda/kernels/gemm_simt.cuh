@@ -32,11 +32,6 @@ DEVICE void copy_operand_tile(float* smem, const Matrix& matrix, int first_index
     }
 }
 
-DEVICE Floats<PART> load_part(const float* source) {
-    const float4 part = *reinterpret_cast<const float4*>(source);
-    return {{part.x, part.y, part.z, part.w}};
-}
-
 // Computes the block's tile of A B, and leaves it in shared memory.
 template <KAxis A_K_AXIS, KAxis B_K_AXIS, typename A, typename B, typename RowSums = NoRowSums>
 DEVICE void gemm_mainloop(const A& a, const B& b, const BlockWork& work, const RowSums& row_sums = {}) {
@@ -51,8 +46,8 @@ DEVICE void gemm_mainloop(const A& a, const B& b, const BlockWork& work, const R
         __syncthreads();  // both operand tiles are complete
 #pragma unroll
         for (int k = 0; k < TILE_K; ++k) {
-            const Floats<PART> left = load_part(a_smem + k * OPERAND_STRIDE + thread_row);
-            const Floats<PART> right = load_part(b_smem + k * OPERAND_STRIDE + thread_column);
+            const Floats<PART> left = load<PART>(a_smem + k * OPERAND_STRIDE + thread_row);
+            const Floats<PART> right = load<PART>(b_smem + k * OPERAND_STRIDE + thread_column);
 #pragma unroll
             for (int i = 0; i < PART * PART; ++i) acc[i / PART][i % PART] += left[i / PART] * right[i % PART];
             sums += left;

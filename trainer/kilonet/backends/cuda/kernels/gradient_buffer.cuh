@@ -1,5 +1,5 @@
-// Accumulation into the gradient buffer, which is what the ranks allreduce. Its dtype, set by -DGRAD_TYPE, is float or
-// 64-bit fixed point.
+// Accumulation into the gradient buffer, which is what the ranks allreduce. Its dtype is float or 64-bit fixed
+// point.
 //
 // Every addition goes through GradAccumulator. One thread owns each address, so there are no atomics. In fixed point, a
 // value is scaled by a power of two and rounded to the nearest integer, ties to even. A value that is not finite or
@@ -7,20 +7,37 @@
 #include "common.cuh"
 
 using Fixed = long long;
-using GradValue = GRAD_TYPE;
+
+// A slice of the gradient buffer. At most one pointer is set, so one compiled kernel serves both dtypes.
+struct Gradient {
+    Fixed* fixed;
+    float* floats;
+
+    DEVICE explicit operator bool() const { return fixed || floats; }
+};
+
+// A choice between whole structs would hide from the compiler that their pointers are to global memory.
+DEVICE Gradient either(bool takes_first, Gradient first, Gradient second) {
+    return {takes_first ? first.fixed : second.fixed, takes_first ? first.floats : second.floats};
+}
 
 struct GradAccumulator {
     Fixed* overflow;
     float scale, limit;
 
     template <int N>
-    DEVICE void operator()(float* target, Floats<N> addend) const {
-        addend += load<N>(target);
-        store(target, addend);
+    DEVICE void operator()(Gradient target, int offset, Floats<N> addend) const {
+        if (target.fixed) return add_fixed(target.fixed + offset, addend);
+        addend += load<N>(target.floats + offset);
+        store(target.floats + offset, addend);
+    }
+
+    DEVICE void operator()(Gradient target, int offset, float addend) const {
+        (*this)(target, offset, Floats<1>{{addend}});
     }
 
     template <int N>
-    DEVICE void operator()(Fixed* target, const Floats<N>& addend) const {
+    DEVICE void add_fixed(Fixed* target, const Floats<N>& addend) const {
         if constexpr (N == 1) {
             *target += to_fixed(addend[0]);
         } else {
@@ -32,8 +49,6 @@ struct GradAccumulator {
             }
         }
     }
-
-    DEVICE void operator()(GradValue* target, float addend) const { (*this)(target, Floats<1>{{addend}}); }
 
     DEVICE Fixed to_fixed(float value) const {
         const float scaled = value * scale;

@@ -2,11 +2,10 @@
 //
 // Tensors are N,H,W,C Operands, but x and dx are X_TYPE. `scale` and `bias` are float32, and null if absent. A team
 // of `lanes` neighbouring threads holds one pixel in registers, VECS 16-byte-aligned Vecs to a thread, so each tensor
-// is read once. Sums are float32, in an order that the shape fixes. dscale and dbias are accumulated into, and the rest
-// is overwritten.
+// is read once. Sums are float32, in an order that the shape fixes. reductions.cu finishes dscale and dbias. All
+// outputs are overwritten.
 #include "channel_reduce.cuh"
 #include "fused_pointwise.cuh"
-#include "gradient_buffer.cuh"
 
 #define FOR_EACH_VEC(v) _Pragma("unroll") for (int v = 0; v < VECS; ++v)
 
@@ -171,15 +170,4 @@ KERNEL(THREADS) layer_norm_backward(const X_TYPE* x, const Operand* dy, const fl
     }
     if (partials.values) tiling.put_total(partials, 0, dscale), tiling.put_total(partials, 1, dbias);
     if (FUSED_SUMS) tiling.put_total(partials, 2, epilogue_sum);
-}
-
-// Stage two of dscale and dbias, for group norm too. Either may be null.
-KERNEL(BLOCK) add_parameter_gradients(Partials partials, GradValue* dscale, GradValue* dbias,
-                                      GradAccumulator accumulate) {
-    const auto add = [&](GradValue* target, int which, int slot) {
-        const float total = partials.total_of(slot, which);
-        if (partials.has_total()) accumulate(target + partials.channel(), total);
-    };
-    if (dscale) add(dscale, 0, 0);
-    if (dbias) add(dbias, 1, dscale ? 1 : 0);
 }

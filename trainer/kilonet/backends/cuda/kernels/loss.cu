@@ -145,7 +145,7 @@ KERNEL(BLOCK) label_rank_by_scores(const float* x, const int* labels, int* label
 }
 
 // Accumulates the micro-batch's loss, top-1 hits and top-5 hits into `totals`. Launched as a single warp.
-KERNEL(WARP) accumulate_metrics(const float* losses, const int* label_ranks, GradValue* totals, int images, float scale,
+KERNEL(WARP) accumulate_metrics(const float* losses, const int* label_ranks, Gradient totals, int images, float scale,
                                 GradAccumulator accumulate) {
     float sums[3] = {};
     for (int image = lane_index(); image < images; image += WARP) {
@@ -156,6 +156,6 @@ KERNEL(WARP) accumulate_metrics(const float* losses, const int* label_ranks, Gra
 #pragma unroll
     for (int which = 0; which < 3; ++which) {
         const float total = team_sum<WARP>(sums[which]);
-        if (lane_index() == 0) accumulate(totals + which, total * scale);
+        if (lane_index() == 0) accumulate(totals, which, total * scale);
     }
 }

@@ -17,24 +17,27 @@ struct MatrixView {
     const Operand* data;
     int height, width;
 
-    static constexpr bool NORMALIZES = false;
+    static constexpr bool NORMALIZES = false, IS_DENSE = false;
 
     DEVICE bool contains(Coordinate row, Coordinate column) const {
         return static_cast<unsigned>(row.y + column.y) < static_cast<unsigned>(height) &&
                static_cast<unsigned>(row.x + column.x) < static_cast<unsigned>(width);
     }
 
-    DEVICE const Operand* address(Coordinate row, Coordinate column) const {
-        return data + (row.offset + column.offset);
+    // The address is valid even for an element that is not `inside`.
+    DEVICE const Operand* address(Coordinate row, Coordinate column, bool inside = true) const {
+        return data + (inside ? row.offset + column.offset : 0);
     }
 };
 
-// A row-major matrix.
+// A row-major matrix, which begins `start` elements into the data.
 struct DenseMatrix : MatrixView {
-    unsigned row_stride;
+    int row_stride, start;
 
-    DEVICE Coordinate row(int i) const { return {i * row_stride, i, 0}; }
-    DEVICE Coordinate column(int j) const { return {static_cast<unsigned>(j), 0, j}; }
+    static constexpr bool IS_DENSE = true;
+
+    DEVICE Coordinate row(int i) const { return {static_cast<unsigned>(i) * row_stride, i, 0}; }
+    DEVICE Coordinate column(int j) const { return {static_cast<unsigned>(j) + start, 0, j}; }
 };
 
 struct Pixel {
@@ -52,14 +55,24 @@ struct Windows {
     int size;                          // taps * channels
 };
 
-// DENSE says that the convolution is a plain matrix product: 1 x 1, with one group, no stride and no padding. It saves
-// the address arithmetic, which costs most in an input gradient.
-#ifndef DENSE
-#define DENSE 0
-#endif
-
 // The im2col matrix: one row for each window, and one column for each tap and channel. With a prologue, elements inside
 // the image go through `norm` on their way into the GEMM, and the padding stays zero.
+//
+// DENSE says that the convolution is a plain matrix product: 1 x 1, with one group, no stride and no padding. The
+// images are then the matrix, which saves the address arithmetic.
+#if DENSE
+template <bool HAS_PROLOGUE>
+struct Im2colMatrix : DenseMatrix {
+    Normalization norm;
+
+    static constexpr bool NORMALIZES = HAS_PROLOGUE;
+
+    DEVICE Im2colMatrix(const Operand* images, const Windows& windows, int, const Normalization& norm)
+        : DenseMatrix{{images, windows.count, windows.size}, windows.size}, norm(norm) {}
+
+    DEVICE int channel(int entry) const { return entry; }
+};
+#else
 template <bool HAS_PROLOGUE>
 struct Im2colMatrix : MatrixView {
     Windows windows;
@@ -69,7 +82,7 @@ struct Im2colMatrix : MatrixView {
     static constexpr bool NORMALIZES = HAS_PROLOGUE;
 
     DEVICE Im2colMatrix(const Operand* images, const Windows& windows, int group, const Normalization& norm)
-        : MatrixView{images + group * windows.channels.value, windows.height, windows.width},
+        : MatrixView{images, windows.height, windows.width},
           windows(windows),
           norm(norm),
           first_channel(group * windows.channels.value) {}
@@ -77,29 +90,25 @@ struct Im2colMatrix : MatrixView {
     // The channel of a column. In a bundle of groups that is cut short, it may lie past the stored ones.
     DEVICE int channel(int entry) const { return first_channel + windows.channels.divmod(entry).remainder; }
 
-    DEVICE bool contains(Coordinate row, Coordinate column) const {
-        return DENSE ? row.y < windows.count && column.x < windows.size : MatrixView::contains(row, column);
-    }
-
+    // Rows past the end repeat the last. As K they meet the zeros of dy, and as M their results are not stored.
     DEVICE Coordinate row(int window) const {
-        if (DENSE) return {static_cast<unsigned>(window) * windows.stored_channels, window, 0};
-        const auto [line, j] = windows.columns.divmod(window);
+        const auto [line, j] = windows.columns.divmod(min(window, windows.count - 1));
         const auto [image, i] = windows.rows.divmod(line);
         const int y = windows.origin.y + i * windows.stride.y, x = windows.origin.x + j * windows.stride.x;
         const unsigned pixel = (static_cast<unsigned>(image) * height + y) * width + x;
-        return {pixel * windows.stored_channels, window < windows.count ? y : FAR_OUTSIDE, x};
+        return {pixel * windows.stored_channels, y, x};
     }
 
     DEVICE Coordinate column(int entry) const {
-        if (DENSE) return {static_cast<unsigned>(entry), 0, entry};
         const auto [tap, channel] = windows.channels.divmod(entry);
         const auto [r, s] = windows.taps_across.divmod(tap);
         const int y = r * windows.tap_step.y, x = s * windows.tap_step.x;
         const unsigned pixel = static_cast<unsigned>(y) * width + x;
         const bool exists = entry < windows.size && first_channel + channel < windows.stored_channels;
-        return {pixel * windows.stored_channels + channel, exists ? y : FAR_OUTSIDE, x};
+        return {pixel * windows.stored_channels + first_channel + channel, exists ? y : FAR_OUTSIDE, x};
     }
 };
+#endif
 
 // The offset and strides, in elements, of one stride phase's taps within KRSC weights.
 struct PhaseTaps {
@@ -112,7 +121,6 @@ struct PhaseWeights : MatrixView {
     PhaseTaps taps;
 
     DEVICE Coordinate row(int entry) const {
-        if (DENSE) return {static_cast<unsigned>(entry) * taps.filter_step, entry, 0};
         const auto [tap, filter] = filters.divmod(entry);
         const auto [r, s] = taps_across.divmod(tap);
         const unsigned within_filter = taps.first + static_cast<unsigned>(r) * taps.row_step + s * taps.column_step;

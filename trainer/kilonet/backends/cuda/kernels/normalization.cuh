@@ -29,8 +29,10 @@ struct Normalization {
 
     DEVICE explicit operator bool() const { return moments; }
 
-    DEVICE Affine at(int channel) const {
-        if (!moments) return {};
+    DEVICE Affine at(int channel) const { return moments ? at_present(channel) : Affine{}; }
+
+    // As `at`, where there must be a batch norm.
+    DEVICE Affine at_present(int channel) const {
         const Vec mean = load(moments + channel), inverse_std = load(moments + channels + channel);
         Affine affine{load(scale + channel), load(bias + channel)};
         FOR_EACH_IN_VEC(i) {

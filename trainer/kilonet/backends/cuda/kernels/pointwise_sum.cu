@@ -10,12 +10,12 @@
 // y is added to if it is in the gradient buffer, and otherwise overwritten.
 struct Totals {
     Output arena;
-    GradValue* gradients;
+    Gradient gradients;
     GradAccumulator accumulate;
 
     DEVICE void put(int offset, float total) const {
         if (gradients) {
-            accumulate(gradients + offset, total);
+            accumulate(gradients, offset, total);
         } else {
             arena.put(offset, Floats<1>{{total}});
         }
@@ -54,6 +54,7 @@ KERNEL(BLOCK) pointwise_sum(Expression expression, Totals y, Partials partials, 
 }
 
 KERNEL(BLOCK) pointwise_sum_finish(Partials partials, Totals y) {
-    const float total = partials.total_of(0, 0);
-    if (partials.has_total()) y.put(partials.channel(), total);
+    const StageTwo stage{partials};
+    const float total = stage.total_of(0, 0);
+    if (stage.has_total()) y.put(stage.channel(), total);
 }

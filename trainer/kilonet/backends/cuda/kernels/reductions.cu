@@ -4,18 +4,19 @@
 // reductions are grid-stride loops over single weights. All sums are float32, in a fixed order. Outputs outside the
 // gradient buffer are overwritten.
 #include "bundles.cuh"
-#include "channel_reduce.cuh"
-#include "gradient_buffer.cuh"
+#include "norm_backward_finish.cuh"
 #include "space_to_depth.cuh"
+#include "split_k.cuh"
 
 // Merges the parts' means and variances (Chan et al. 1979), shifted by the first part's mean. Writes `moments`, and
 // accumulates the mean and the unbiased variance for the running statistics.
-KERNEL(BLOCK) moments_finish(Partials partials, float* moments, GradValue* mean_sum, GradValue* variance_sum,
+KERNEL(BLOCK) moments_finish(Partials partials, float* moments, Gradient mean_sum, Gradient variance_sum,
                              int pixels, InverseStd inverse_std, GradAccumulator accumulate) {
-    const Vec origin = partials.vec(0, 0);
+    const StageTwo stage{partials};
+    const Vec origin = stage.vec(0, 0);
     ShiftedSums shifted = {};
-    partials.for_each_part([&](int part) {
-        const Vec mean = partials.vec(0, part), square_sum = partials.vec(1, part);
+    stage.for_each_part([&](int part) {
+        const Vec mean = stage.vec(0, part), square_sum = stage.vec(1, part);
         const float count = partials.pixels_of(part, pixels);
         FOR_EACH_IN_VEC(i) {
             const float distance = mean[i] - origin[i];
@@ -23,89 +24,43 @@ KERNEL(BLOCK) moments_finish(Partials partials, float* moments, GradValue* mean_
             shifted.square_sum[i] += square_sum[i] + count * distance * distance;
         }
     });
-    const float distance = partials.total(0, shifted.sum) / pixels;
-    const float variance = fmaxf(partials.total(1, shifted.square_sum) / pixels - distance * distance, 0.0f);
-    if (!partials.has_total()) return;
-    const int channel = partials.channel();
+    const float sum = stage.total(0, shifted.sum), square_sum = stage.total(1, shifted.square_sum);
+    if (!stage.has_total()) return;
+    const int channel = stage.channel();
+    const float distance = sum / pixels, variance = fmaxf(square_sum / pixels - distance * distance, 0.0f);
     const float mean = *partials.at(0, 0, channel) + distance;
     moments[channel] = mean;
     moments[partials.channels + channel] = inverse_std(variance, channel);
-    accumulate(mean_sum + channel, mean);
-    accumulate(variance_sum + channel, variance * pixels / (pixels - 1.0f));
+    accumulate(mean_sum, channel, mean);
+    accumulate(variance_sum, channel, variance * pixels / (pixels - 1.0f));
 }
 
-// Finishes batch norm's backward sums: writes `means`, and accumulates dscale and dbias unless they are null. In
-// `partials`, sum 0 is of g, and sum `which` is of g (x - mean).
-KERNEL(BLOCK) batch_norm_backward_finish(Partials partials, int which, const float* moments, float* means,
-                                         GradValue* dscale, GradValue* dbias, float pixels,
-                                         GradAccumulator accumulate) {
-    Vec thread_g = {}, thread_gx = {};
-    partials.for_each_part([&](int part) {
-        thread_g += partials.vec(0, part), thread_gx += partials.vec(which, part);
-    });
-    const float sum_g = partials.total(0, thread_g), sum_gx = partials.total(1, thread_gx);
-    if (!partials.has_total()) return;
-    const int channel = partials.channel();
-    const float sum_g_xhat = sum_gx * moments[partials.channels + channel];
-    means[channel] = sum_g / pixels;
-    means[partials.channels + channel] = sum_g_xhat / pixels;
-    if (dbias) accumulate(dbias + channel, sum_g);
-    if (dscale) accumulate(dscale + channel, sum_g_xhat);
-}
+KERNEL(BLOCK) batch_norm_backward_finish(NormBackwardFinish finish) { finish.run(blockIdx.x); }
 
-// target += the totals of sum number `which`.
-KERNEL(BLOCK) add_channel_totals(Partials partials, int which, GradValue* target, GradAccumulator accumulate) {
-    const float total = partials.total_of(0, which);
-    if (partials.has_total()) accumulate(target + partials.channel(), total);
+// target += the totals of sum number `which`, and next_target += those of the sum after it. Either may be null.
+KERNEL(BLOCK) add_channel_totals(Partials partials, int which, Gradient target, Gradient next_target,
+                                 GradAccumulator accumulate) {
+    const StageTwo stage{partials};
+    const auto add = [&](Gradient gradient, int slot) {
+        const float total = stage.total_of(slot, which + slot);
+        if (stage.has_total()) accumulate(gradient, stage.channel(), total);
+    };
+    if (target) add(target, 0);
+    if (next_target) add(next_target, 1);
 }
 
 // Finishes a depthwise convolution's weight gradient. Sum number blockIdx.y is that of a tap, or after the `taps` that
 // of the bias. `dweight` is [channel][tap], without padding channels.
-KERNEL(BLOCK) add_tap_totals(Partials partials, GradValue* dweight, GradValue* dbias, int channels, int taps,
+KERNEL(BLOCK) add_tap_totals(Partials partials, Gradient dweight, Gradient dbias, int channels, int taps,
                              GradAccumulator accumulate) {
-    const int tap = blockIdx.y, channel = partials.channel();
-    const float total = partials.total_of(0, tap);
-    if (partials.has_total() && channel < channels) {
-        accumulate(tap < taps ? dweight + channel * taps + tap : dbias + channel, total);
+    const StageTwo stage{partials};
+    const int tap = blockIdx.y, channel = stage.channel();
+    const float total = stage.total_of(0, tap);
+    if (stage.has_total() && channel < channels) {
+        accumulate(either(tap < taps, dweight, dbias), tap < taps ? channel * taps + tap : channel, total);
     }
 }
 
-// The splits of a weight gradient. Each has `weights` values, and then `biases` for the bias's gradient.
-struct Splits {
-    const float* values;
-    int count, weights, biases;
-
-    DEVICE float total(int element) const {
-        float sum = 0.0f;
-#pragma unroll 16
-        for (int split = 0; split < count; ++split) sum += values[split * (weights + biases) + element];
-        return sum;
-    }
-
-    // `layout.source_of` maps a weight of a split to its offset in dweight, or to a negative one if it has none.
-    template <typename Layout>
-    DEVICE void add_to(GradValue* dweight, GradValue* dbias, const Layout& layout, GradAccumulator accumulate) const {
-        GRID_STRIDE_LOOP(element, weights + biases) {
-            const int offset = element < weights ? layout.source_of(element) : element - weights;
-            if (offset >= 0) accumulate((element < weights ? dweight : dbias) + offset, total(element));
-        }
-    }
-};
-
-struct SameLayout {
-    DEVICE int source_of(int element) const { return element; }
-};
-
-KERNEL(BLOCK) reduce_split_k(Splits splits, GradValue* dweight, GradValue* dbias, GradAccumulator accumulate) {
-    splits.add_to(dweight, dbias, SameLayout{}, accumulate);
-}
-
-KERNEL(BLOCK) reduce_folded_split_k(Splits splits, GradValue* dweight, GradValue* dbias, GradAccumulator accumulate,
-                                    SpaceToDepth layout) {
-    splits.add_to(dweight, dbias, layout, accumulate);
-}
-
-KERNEL(BLOCK) reduce_bundled_split_k(Splits splits, GradValue* dweight, GradValue* dbias, GradAccumulator accumulate,
-                                     Bundles layout) {
-    splits.add_to(dweight, dbias, layout, accumulate);
-}
+KERNEL(BLOCK) reduce_split_k(SplitK split_k) { split_k.reduce<1>(SameLayout{}); }
+KERNEL(BLOCK) reduce_folded_split_k(SplitK split_k, SpaceToDepth layout) { split_k.reduce<1>(layout); }
+KERNEL(BLOCK) reduce_bundled_split_k(SplitK split_k, Bundles layout) { split_k.reduce<1>(layout); }

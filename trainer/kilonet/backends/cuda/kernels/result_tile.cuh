@@ -4,8 +4,8 @@
 // over the runs in order, so the sum depends on TILE_ROWS and on nothing else about the tile's shape.
 #include "common.cuh"
 
-// One block's share of a GEMM: an output tile, summed over K from k_begin up to k_end. Both are multiples of
-// TILE_K, except that k_end may be the end of the matrices.
+// One block's share of a GEMM: an output tile, summed over K from k_begin up to k_end. k_begin is a multiple of
+// TILE_K, and the matrices must end at k_end.
 struct BlockWork {
     int first_row, first_column, k_begin, k_end;
 };
@@ -19,6 +19,7 @@ struct NoRowSums {
 
 constexpr int RUN_ROWS = 4;
 constexpr int VECS_PER_ROW = TILE_COLUMNS / VEC_SIZE;
+constexpr int BLOCK_RUNS = THREADS / VECS_PER_ROW;  // at a time
 // A row holds the first half of each Vec, padding, and then the second halves. The padding puts lanes that write or
 // read together on different banks.
 constexpr int HALF_GAP = TENSOR_CORES ? 4 : 16;
@@ -49,13 +50,11 @@ struct ResultTile {
         return load_halves(low, low + HALF_ROW);
     }
 
-    // Calls visit(row) with the first row of each of this thread's runs. The last may reach past `rows`.
+    // Calls visit(row) with the first row of each of this thread's runs. They cover the whole tile, even past `rows`.
     template <typename Visit>
     DEVICE void for_each_run(Visit visit) const {
 #pragma unroll 1
-        for (int row = threadIdx.x / VECS_PER_ROW * RUN_ROWS; row < rows; row += THREADS / VECS_PER_ROW * RUN_ROWS) {
-            visit(row);
-        }
+        for (int row = threadIdx.x / VECS_PER_ROW * RUN_ROWS; row < TILE_ROWS; row += BLOCK_RUNS * RUN_ROWS) visit(row);
     }
 
     // Saves one of a run's sums over its row 1 + which. So a run has room for RUN_ROWS - 1, and its first row survives.
@@ -77,11 +76,24 @@ struct ResultTile {
     }
 
     DEVICE float total(int which) const {
+        const float* first = result_at(1 + which, summed_column());
         float sum = 0.0f;
-#pragma unroll 8
-        for (int run = 0; run < rows; run += RUN_ROWS) sum += *result_at(run + 1 + which, summed_column());
+#pragma unroll
+        for (int run = 0; run < TILE_ROWS; run += RUN_ROWS) sum += first[run * RESULT_STRIDE];
         return sum;
     }
 };
 
-#define FOR_EACH_IN_RUN(i) _Pragma("unroll") for (int i = 0; i < RUN_ROWS; ++i)
+// Calls use(row, fetch(row)) for each row of a run, fetching AHEAD rows at a time. The compiler cannot move a load
+// above a store, so it would otherwise wait for each row's loads in turn.
+template <int AHEAD, typename Fetch, typename Use>
+DEVICE void for_each_in_run(int run, Fetch fetch, Use use) {
+#pragma unroll
+    for (int first = 0; first < RUN_ROWS; first += AHEAD) {
+        decltype(fetch(0)) fetched[AHEAD];
+#pragma unroll
+        for (int i = 0; i < AHEAD; ++i) fetched[i] = fetch(run + first + i);
+#pragma unroll
+        for (int i = 0; i < AHEAD; ++i) use(run + first + i, fetched[i]);
+    }
+}

@@ -5,6 +5,8 @@
 // are overwritten.
 #include "gradient_buffer.cuh"
 
+using GradValue = GRAD_TYPE;  // float or Fixed
+
 // One warp sums one chunk. x is the gradient buffer, or a float update direction, and `unit` is its scale.
 KERNEL(BLOCK) chunk_squares(const float* weights, const GradValue* x, float* y, int chunks, float unit) {
     const int chunk = warp_in_grid();

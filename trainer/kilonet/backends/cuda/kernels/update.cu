@@ -4,6 +4,8 @@
 // has one Role. Unless it says otherwise, each kernel is a grid-stride loop over Vecs.
 #include "gradient_buffer.cuh"
 
+using GradValue = GRAD_TYPE;  // float or Fixed
+
 enum Role : unsigned char { UNDECAYED, DECAYED, STATISTIC };
 
 // Indices into `settings`. These values change at every update, so they are in device memory and the CUDA graph stays

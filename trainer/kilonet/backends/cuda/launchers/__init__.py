@@ -4,6 +4,8 @@ Each module here registers launchers for the kernels of one or two `.cu` files. 
 struct in that file, field by field. The emulator checks every field's type against the kernel's.
 """
 
+from collections.abc import Mapping
+
 from kilonet.backends.cuda.launch import Launch
 from kilonet.backends.cuda.launchers.base import Launcher, launches
 from kilonet.backends.cuda.launchers.gemm import bitwise_identical_tiles
@@ -17,13 +19,14 @@ __all__ = ["bitwise_identical_tiles", "launches_for"]
 import_submodules(__name__)
 
 
-def launches_for(op: Op, storage: Storage, tile: TensorCoreTile | None = None) -> list[Launch]:
+def launches_for(op: Op, storage: Storage, tiles: Mapping[Op, TensorCoreTile] | None = None) -> list[Launch]:
     """Returns the launches that run an op, in order.
 
-    `tile` overrides a GEMM's default tile. The results are unchanged only if `bitwise_identical_tiles` lists it.
+    `tiles` overrides the default tile of the op, or of the GEMMs that it groups. The results are unchanged only if
+    `bitwise_identical_tiles` lists those tiles.
     """
-    # An op that never touches the gradient buffer is compiled for fixed point, the default, so that modules are shared.
+    # Only the update's kernels are compiled for one dtype of gradient buffer. Fixed point is the default.
     has_float_gradients = any(
         tensor.space is MemorySpace.GRADIENTS and tensor.dtype is DType.FLOAT for tensor in op.tensors().values()
     )
-    return launches(op, Launcher(storage, has_float_gradients, tile))
+    return launches(op, Launcher(storage, has_float_gradients, tiles or {}))

@@ -1,7 +1,7 @@
 """The registry of launchers, and their helpers for modules, grids and common kernel arguments."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import singledispatch
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from kilonet.backends.cuda.sources import Module
 from kilonet.backends.target import bytes_moved
 from kilonet.graph import ops
 from kilonet.graph.ops import AccumulatingOp, Op
+from kilonet.graph.parameters import OVERFLOW
 from kilonet.graph.tensor import DType, MemorySpace, Storage, Tensor, ceil_div
 
 # As in common.cuh.
@@ -22,6 +23,9 @@ BLOCK = 256
 
 # Enough blocks to fill the largest GPU several times. A grid never depends on the GPU, so results do not either.
 MAX_BLOCKS = 4096
+
+# The GradAccumulator struct where nothing is accumulated.
+NO_ACCUMULATOR = None, 0.0, 0.0
 
 
 class FastDivmod(NamedTuple):
@@ -39,11 +43,11 @@ class FastDivmod(NamedTuple):
 
 @dataclass(frozen=True)
 class Launcher:
-    """Builds launches for one choice of dtypes, and optionally one GEMM tile."""
+    """Builds launches for one choice of dtypes, and optionally of GEMM tiles."""
 
     storage: Storage
     has_float_gradients: bool = False  # whether the gradient buffer is float32 and not fixed point
-    tile: TensorCoreTile | None = None  # overrides the tile that a GEMM's shape selects
+    tiles: Mapping[Op, TensorCoreTile] = field(default_factory=dict)  # override those that the GEMMs' shapes select
 
     @property
     def is_bf16(self) -> bool:
@@ -73,7 +77,7 @@ class Launcher:
         """
         x, y, z = (*grid, 1, 1)[:3]
         compiled = self.module(module) if isinstance(module, str) else module
-        tensors = (field for field in fields_of(arguments) if isinstance(field, Tensor))
+        tensors = (value for value in fields_of(arguments) if isinstance(value, Tensor))
         total = sum({**bytes_moved(self.storage, tensors), **(moved or {})}.values())
         return Launch(compiled, kernel, (x, y, z), threads, shared_bytes, arguments, total, flops)
 
@@ -93,9 +97,9 @@ class Launcher:
         """Returns the ImageScale struct of normalization.cuh, for an activation of `scaled`'s shape."""
         return factors, FastDivmod.of(self.storage.size(scaled) // scaled.shape[0])
 
-    def activation_gradient(self, gradient: ops.ActivationGradient) -> Argument:
+    def activation_gradient(self, part: ops.ActivationGradient) -> Argument:
         """Returns the ActivationGradient struct of activation_gradient.cuh."""
-        return gradient.saved, gradient.signs, self.normalization(gradient.norm)
+        return part.saved, part.signs, self.normalization(part.norm)
 
 
 def scratch(size: int, name: str = "scratch", dtype: DType = DType.FLOAT) -> Tensor:
@@ -103,9 +107,20 @@ def scratch(size: int, name: str = "scratch", dtype: DType = DType.FLOAT) -> Ten
     return Tensor(name, (size,), dtype, MemorySpace.SCRATCH, channel_axes=())
 
 
+def gradient(tensor: Tensor | None) -> Argument:
+    """Returns the Gradient struct of gradient_buffer.cuh, with null pointers if there is no tensor."""
+    return (tensor, None) if tensor and tensor.dtype is DType.FIXED_POINT else (None, tensor)
+
+
 def grad_accumulator(op: AccumulatingOp) -> Argument:
     """Returns the GradAccumulator struct of gradient_buffer.cuh."""
     return op.overflow, op.fixed_scale, op.limit
+
+
+def share_a_gradient(first: Op, second: Op) -> bool:
+    """Returns whether both ops add to one parameter's gradient, which two blocks of one launch must not do."""
+    names = [{y.name for y in op.outputs() if y.space is MemorySpace.GRADIENTS} for op in (first, second)]
+    return bool(names[0] & names[1] - {OVERFLOW.name})
 
 
 def item_grid(items: int) -> tuple[int]:

@@ -4,7 +4,13 @@ from kilonet.backends.cuda.codegen import activation_defines, slope_defines
 from kilonet.backends.cuda.launch import Argument, Launch
 from kilonet.backends.cuda.launchers.base import Launcher, item_grid, launches
 from kilonet.backends.cuda.launchers.pooling import pooling
-from kilonet.backends.cuda.launchers.reductions import ChannelTiling, finish_backward_sums, finish_moments, stage_one
+from kilonet.backends.cuda.launchers.reductions import (
+    ChannelTiling,
+    SplitK,
+    finish_backward_sums,
+    finish_moments,
+    stage_one,
+)
 from kilonet.backends.cuda.sources import Module
 from kilonet.graph import ops
 from kilonet.graph.tensor import Tensor
@@ -62,15 +68,16 @@ def _forward(op: ops.BatchNorm, launcher: Launcher) -> list[Launch]:
 def _backward_sums(op: ops.BatchNormBackwardSums, launcher: Launcher) -> list[Launch]:
     arguments = op.x, _upstream(launcher, op), launcher.image_scale(op.image_scale, op.x), op.moments
     first, partials = stage_one(launcher, _backward_module(launcher, op), "batch_norm_backward_partial", 2, *arguments)
-    return [first, finish_backward_sums(launcher, op, partials, which=1)]
+    return [first, finish_backward_sums(launcher, {1: op}, partials)]
 
 
 @launches.register
 def _backward_input(op: ops.BatchNormBackwardInput, launcher: Launcher) -> list[Launch]:
-    arguments: tuple[Argument, Argument]
+    arguments: tuple[Argument, ...]
     if op.activation_gradient is ops.NO_ACTIVATION and not (op.unpooling or op.dresidual):
-        kernel, arguments = "batch_norm_backward_from_stored", (_input_gradient(op.shortcut), op.dy)
+        kernel = "batch_norm_backward_from_stored"
+        arguments = SplitK(), _input_gradient(op), _input_gradient(op.shortcut), op.dy
     else:
-        kernel, arguments = "batch_norm_backward_input", (_upstream(launcher, op), op.dresidual)
+        kernel, arguments = "batch_norm_backward_input", (_input_gradient(op), _upstream(launcher, op), op.dresidual)
     module, image_scale = _backward_module(launcher, op), launcher.image_scale(op.image_scale, op.x)
-    return _over_channels(launcher, module, kernel, op.x, _input_gradient(op), *arguments, image_scale)
+    return _over_channels(launcher, module, kernel, op.x, *arguments, image_scale)

@@ -6,11 +6,19 @@ from typing import NamedTuple
 from kilonet.backends.convolution import ConvGeometry, gemm_flops
 from kilonet.backends.cuda.launch import Argument, Launch
 from kilonet.backends.cuda.launchers import conv_parts, depthwise, tiles
-from kilonet.backends.cuda.launchers.base import FastDivmod, Launcher, grad_accumulator, item_grid, launches, scratch
+from kilonet.backends.cuda.launchers.base import (
+    FastDivmod,
+    Launcher,
+    grad_accumulator,
+    gradient,
+    item_grid,
+    launches,
+    scratch,
+)
 from kilonet.backends.cuda.launchers.conv_axis import conv_axes, input_moved
 from kilonet.backends.cuda.launchers.gemm import Convolution, Gemm, folded_weight_shape, geometry_of
 from kilonet.backends.cuda.launchers.input import space_to_depth
-from kilonet.backends.cuda.launchers.reductions import REDUCTIONS, Partials, finish_moments
+from kilonet.backends.cuda.launchers.reductions import NO_FINISH, REDUCTIONS, Partials, SplitK, finish_moments
 from kilonet.graph import ops
 from kilonet.graph.tensor import DType, Tensor, ceil_div
 
@@ -59,9 +67,9 @@ def _launch(
     splits: int = 1,
     moved: Mapping[Tensor, int] | None = None,
 ) -> Launch:
-    tile = launcher.tile or gemm.tile
+    tile = launcher.tiles.get(op, gemm.tile)
     shape = {"TILE_ROWS": tile.rows, "TILE_COLUMNS": tile.columns, "TILE_K": tile.k, "THREADS": tile.threads}
-    module = launcher.module(f"{kernel}.cu", **shape, **tile.defines, **defines)
+    module = launcher.module(f"{kernel}.cu", **shape, **tile.defines, DENSE=int(gemm.is_dense), **defines)
     grid = (tiles.tile_count(tile, gemm.rows, gemm.columns) * gemm.phases, gemm.geometry.groups, splits)
     across = FastDivmod.of(ceil_div(gemm.columns, tile.columns))
     threads, shared_bytes, flops = tile.threads, tile.shared_bytes, gemm_flops(op)
@@ -70,8 +78,8 @@ def _launch(
     )
 
 
-def _partials(launcher: Launcher, gemm: Gemm, sums: int, channels: int) -> Partials:
-    tile_rows = (launcher.tile or gemm.tile).rows
+def _partials(launcher: Launcher, op: Convolution, gemm: Gemm, sums: int, channels: int) -> Partials:
+    tile_rows = launcher.tiles.get(op, gemm.tile).rows
     return Partials.of(sums, ceil_div(gemm.rows, tile_rows) * gemm.phases, channels, tile_rows)
 
 
@@ -88,10 +96,10 @@ def _gemm_weights(launcher: Launcher, gemm: Gemm, weight: Tensor) -> tuple[Tenso
 def _forward(op: ops.Conv, launcher: Launcher) -> list[Launch]:
     if depthwise.fits(g := geometry_of(op, launcher.storage)):
         return depthwise.forward(op, g, launcher)
-    gemm = Gemm.of(op, launcher.storage)
+    gemm = Gemm.of(op, g, launcher.storage)
     g, (defines, output) = gemm.geometry, conv_parts.conv_output(launcher, op)
     weight, found = _gemm_weights(launcher, gemm, op.weight)
-    partials = _partials(launcher, gemm, 2 if op.statistics else 0, g.filters)
+    partials = _partials(launcher, op, gemm, 2 if op.statistics else 0, g.filters)
     inputs = op.x, launcher.normalization(op.prologue), weight
     arguments = *inputs, output, (g.group_filters, g.filters), partials, _input_windows(g)
     found.append(_launch(launcher, "conv_forward", op, gemm, defines, *arguments, moved=input_moved(launcher, op.x, g)))
@@ -102,17 +110,16 @@ def _forward(op: ops.Conv, launcher: Launcher) -> list[Launch]:
 def _backward_input(op: ops.ConvBackwardInput, launcher: Launcher) -> list[Launch]:
     if depthwise.fits(g := geometry_of(op, launcher.storage)):
         return depthwise.backward_input(op, g, launcher)
-    gemm = Gemm.of(op, launcher.storage)
+    gemm = Gemm.of(op, g, launcher.storage)
     g, (defines, output) = gemm.geometry, conv_parts.input_gradient(launcher, op)
     weight, bundling = _gemm_weights(launcher, gemm, op.weight)
     addend = FastDivmod.of(op.addend_stride), ceil_div(g.height, op.addend_stride), ceil_div(g.width, op.addend_stride)
     destination = g.height, g.width, *addend, (g.group_channels, g.channels)
-    partials = _partials(launcher, gemm, conv_parts.backward_sum_count(op), g.channels)
+    partials = _partials(launcher, op, gemm, conv_parts.backward_sum_count(op), g.channels)
     arguments = op.dy, weight, output, destination, partials, _phase_windows(gemm), _phases(gemm)
-    is_plain = op.shape == ops.ConvShape() and g.patch_size == g.channels and op.addend_stride == 1
     return [
         *bundling,
-        _launch(launcher, "conv_backward_input", op, gemm, defines | {"DENSE": int(is_plain)}, *arguments),
+        _launch(launcher, "conv_backward_input", op, gemm, defines, *arguments),
         *conv_parts.finish_all_backward_sums(launcher, op, partials),
     ]
 
@@ -146,35 +153,28 @@ def _phases(gemm: Gemm) -> Argument:
     return *map(FastDivmod.of, counts), rows, columns, *map(FastDivmod.of, taps_across)
 
 
-class _Splits(NamedTuple):
-    """The struct of reductions.cu."""
-
-    values: Tensor | None
-    number: int
-    weights: int
-    biases: int
-
-
 @launches.register
 def _backward_weights(op: ops.ConvBackwardWeights, launcher: Launcher) -> list[Launch]:
     if depthwise.fits(g := geometry_of(op, launcher.storage)):
         return depthwise.backward_weights(op, g, launcher)
-    gemm = Gemm.of(op, launcher.storage)
+    gemm = Gemm.of(op, g, launcher.storage)
     g, split_pixels = gemm.geometry, gemm.split_pixels
     count, weights, biases = ceil_div(g.pixels, split_pixels), gemm.weight_size, g.filters if op.dbias else 0
-    values = scratch(count * (weights + biases)) if count > 1 or op.fold > 1 or gemm.bundles else None
-    gradients = *((None, None) if values else (op.dweight, op.dbias)), values, weights, biases, grad_accumulator(op)
-    inputs = op.x, launcher.normalization(op.prologue), op.dy
+    values = scratch(count * (weights + biases), "splits") if count > 1 or op.fold > 1 or gemm.bundles else None
+    targets = gradient(op.dweight), gradient(op.dbias)
+    gradients = *((gradient(None),) * 2 if values else targets), values, count, weights, biases, grad_accumulator(op)
+    inputs = NO_FINISH, op.x, launcher.normalization(op.prologue), op.dy
     arguments = *inputs, gradients, _input_windows(g), (g.group_filters, g.filters), split_pixels
     moved = input_moved(launcher, op.x, g) | (
         {values: 4 * count * (g.filters * g.patch_size + biases)} if values else {}
     )
     defines = conv_parts.weight_gradient_defines(op)
     first = _launch(launcher, "conv_backward_weights", op, gemm, defines, *arguments, splits=count, moved=moved)
-    return [first, _reduce_split_k(launcher, op, gemm, _Splits(values, count, weights, biases))] if values else [first]
+    splits = SplitK(values, count, weights, biases, *targets, grad_accumulator(op))
+    return [first, _reduce_split_k(launcher, op, gemm, splits)] if values else [first]
 
 
-def _reduce_split_k(launcher: Launcher, op: ops.ConvBackwardWeights, gemm: Gemm, splits: _Splits) -> Launch:
+def _reduce_split_k(launcher: Launcher, op: ops.ConvBackwardWeights, gemm: Gemm, splits: SplitK) -> Launch:
     """Returns the split-K reduction, which also undoes a first convolution's space-to-depth, or the bundling."""
     assert splits.values
     storage, weights = launcher.storage, launcher.storage.size(op.dweight)
@@ -189,5 +189,4 @@ def _reduce_split_k(launcher: Launcher, op: ops.ConvBackwardWeights, gemm: Gemm,
         splits.values: 4 * splits.number * (weights + splits.biases),
         op.dweight: 2 * storage.dtype(op.dweight).itemsize * weights,
     }
-    arguments = splits, op.dweight, op.dbias, grad_accumulator(op), *layout
-    return launcher.launch(REDUCTIONS, kernel, item_grid(splits.weights + splits.biases), *arguments, moved=moved)
+    return launcher.launch(REDUCTIONS, kernel, item_grid(splits.weights + splits.biases), splits, *layout, moved=moved)

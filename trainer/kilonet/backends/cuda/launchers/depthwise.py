@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kilonet.backends.convolution import ConvGeometry, gemm_flops
 from kilonet.backends.cuda.launch import Argument, Launch
 from kilonet.backends.cuda.launchers import conv_parts
-from kilonet.backends.cuda.launchers.base import BLOCK, FastDivmod, Launcher, grad_accumulator, scratch
+from kilonet.backends.cuda.launchers.base import BLOCK, FastDivmod, Launcher, grad_accumulator, gradient, scratch
 from kilonet.backends.cuda.launchers.reductions import (
     REDUCTIONS,
     SLOT_BYTES,
@@ -135,7 +135,7 @@ def _launch(
     shared_bytes: int,
     moved: dict[Tensor, int] | None = None,
 ) -> Launch:
-    shape = {"SIZE": g.kernel_rows, "STRIDE": g.row_stride, "RESIDENT_BLOCKS": 2}
+    shape = {"SIZE": g.kernel_rows, "STRIDE": g.row_stride}
     module, grid = launcher.module(f"{kernel}.cu", **shape, **defines), (parts * ceil_div(g.channels, _TILE_CHANNELS),)
     return launcher.launch(
         module, kernel, grid, *arguments, shared_bytes=shared_bytes, moved=moved, flops=gemm_flops(op)
@@ -186,5 +186,5 @@ def backward_weights(op: ops.ConvBackwardWeights, g: ConvGeometry, launcher: Lau
         shared_bytes=max((tile.size + tiling.window.size) * _pixel_bytes(launcher), crews_bytes),
         moved=tiling.input_bytes(launcher, op.x, g.row_stride),
     )
-    totals = op.dweight, op.dbias, g.groups, g.patch_size, grad_accumulator(op)
+    totals = gradient(op.dweight), gradient(op.dbias), g.groups, g.patch_size, grad_accumulator(op)
     return [first, stage_two(launcher, REDUCTIONS, "add_tap_totals", partials, *totals, sums=1, copies=sums)]

@@ -28,8 +28,8 @@ class Gemm:
     bundles: Bundles | None
 
     @staticmethod
-    def of(op: Convolution, storage: Storage) -> "Gemm":
-        (g, bundles), phases, splits = bundled(geometry_of(op, storage)), 1, 1
+    def of(op: Convolution, geometry: ConvGeometry, storage: Storage) -> "Gemm":
+        (g, bundles), phases, splits = bundled(geometry), 1, 1
         if isinstance(op, ops.Conv):
             rows, columns = g.pixels, g.group_filters
         elif isinstance(op, ops.ConvBackwardInput):
@@ -41,6 +41,14 @@ class Gemm:
         if storage.operand == storage.floating:
             return Gemm(g, rows, columns, phases, tiles.SimtTile(), bundles)
         return Gemm(g, rows, columns, phases, tiles.choose_tile(rows, columns, g.groups * phases * splits), bundles)
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is a plain matrix product, so that tensor-core kernels need no im2col arithmetic."""
+        g = self.geometry
+        is_pointwise = (g.row_stride, g.column_stride, g.row_pad, g.column_pad) == (1, 1, 0, 0)
+        is_whole = g.kernel_rows == g.kernel_columns == g.groups == 1 and not self.bundles
+        return is_pointwise and is_whole and isinstance(self.tile, tiles.TensorCoreTile)
 
     @property
     def weight_size(self) -> int:
@@ -62,11 +70,11 @@ def bitwise_identical_tiles(op: Op, storage: Storage, properties: tiles.DevicePr
     The list is empty for an op that does not use tensor cores. Every tile sums along K in the same order, but the
     per-channel sums of a fused part depend on the tile's height, so such an op keeps that height.
     """
-    if not isinstance(op, Convolution):
+    if not isinstance(op, Convolution) or depthwise.fits(geometry := geometry_of(op, storage)):
         return []
-    gemm = Gemm.of(op, storage)
+    gemm = Gemm.of(op, geometry, storage)
     g, rows, columns = gemm.geometry, gemm.rows, gemm.columns
-    if isinstance(gemm.tile, tiles.SimtTile) or depthwise.fits(geometry_of(op, storage)):
+    if isinstance(gemm.tile, tiles.SimtTile):
         return []
     parts = [inner for part in op.parts().values() for inner in (part, *part.parts().values())]
     has_channel_sums = any(isinstance(part, ops.AccumulatingOp) for part in parts)

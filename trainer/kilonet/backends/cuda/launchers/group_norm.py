@@ -4,8 +4,13 @@ from typing import NamedTuple
 
 from kilonet.backends.cuda.launch import Argument, Launch
 from kilonet.backends.cuda.launchers.base import Launcher, launches, warp_grid
-from kilonet.backends.cuda.launchers.layer_norm import add_parameter_gradients
-from kilonet.backends.cuda.launchers.reductions import SLOT_BYTES, STAGE_ONE_BLOCKS, ChannelTiling, Partials
+from kilonet.backends.cuda.launchers.reductions import (
+    SLOT_BYTES,
+    STAGE_ONE_BLOCKS,
+    ChannelTiling,
+    Partials,
+    add_channel_totals,
+)
 from kilonet.graph.ops.group_norm import GroupNorm, GroupNormBackward
 from kilonet.graph.tensor import Tensor, ceil_div
 
@@ -58,6 +63,6 @@ def _backward(op: GroupNormBackward, launcher: Launcher) -> list[Launch]:
     return [
         images.sum_channels("group_means_partial", op.x, op.dy, op.moments),
         images.merge_groups("group_means_finish", op.scale, op.means),
-        *add_parameter_gradients(launcher, op, images.partials),
+        *add_channel_totals(launcher, op, images.partials, 0, op.dscale, op.dbias),
         images.cover("group_norm_backward", op.x, op.dy, op.moments, op.means, op.scale, op.dx),
     ]

@@ -3,11 +3,10 @@
 from typing import NamedTuple
 
 from kilonet.backends.cuda.launch import Argument, Launch
-from kilonet.backends.cuda.launchers.base import BLOCK, VEC_SIZE, WARP, Launcher, grad_accumulator, launches
-from kilonet.backends.cuda.launchers.fused_pointwise import FusedPointwise, finish_channel_sum
-from kilonet.backends.cuda.launchers.reductions import SLOT_BYTES, STAGE_ONE_BLOCKS, Partials, stage_two
+from kilonet.backends.cuda.launchers.base import BLOCK, VEC_SIZE, WARP, Launcher, launches
+from kilonet.backends.cuda.launchers.fused_pointwise import Fused, finish_channel_sum, fused_epilogue, fused_op
+from kilonet.backends.cuda.launchers.reductions import SLOT_BYTES, STAGE_ONE_BLOCKS, Partials, add_channel_totals
 from kilonet.backends.cuda.sources import Module
-from kilonet.graph.ops.group_norm import GroupNormBackward
 from kilonet.graph.ops.layer_norm import LayerNorm, LayerNormBackward
 from kilonet.graph.tensor import DType, Tensor, ceil_div, round_up
 
@@ -25,9 +24,9 @@ class _Variant(NamedTuple):
             return _USUAL
         return _Variant(BLOCK, ceil_div(channels, BLOCK * VEC_SIZE))
 
-    def module(self, launcher: Launcher, x: Tensor | None = None, fused: FusedPointwise | None = None) -> Module:
-        is_float = x is not None and x.dtype is DType.FLOAT and launcher.is_bf16
-        defines = {"X_TYPE": "float" if is_float else "Operand", **(fused.defines if fused else {})}
+    def module(self, launcher: Launcher, x: Tensor, fused: Fused) -> Module:
+        is_float = x.dtype is DType.FLOAT and launcher.is_bf16
+        defines = {"X_TYPE": "float" if is_float else "Operand", **fused.defines}
         # Backward needs about 168 registers in plain bf16 and more otherwise, which limits the blocks on an SM.
         is_plain = launcher.is_bf16 and not is_float and len(defines) == 1
         resident_blocks = 1 if self != _USUAL else 3 if is_plain else 2
@@ -60,7 +59,7 @@ class PixelTiling(NamedTuple):
         return ceil_div(self.pixels, self.part_pixels)
 
     def launch(
-        self, launcher: Launcher, kernel: str, x: Tensor, fused: FusedPointwise, *arguments: Argument, shared_bytes: int
+        self, launcher: Launcher, kernel: str, x: Tensor, fused: Fused, *arguments: Argument, shared_bytes: int
     ) -> Launch:
         variant = _Variant.of(self.channels)
         module, grid = variant.module(launcher, x, fused), (self.blocks,)
@@ -72,7 +71,7 @@ class PixelTiling(NamedTuple):
 @launches.register
 def _forward(op: LayerNorm, launcher: Launcher) -> list[Launch]:
     tiling = PixelTiling.of(launcher, op.x, max_blocks=op.x.pixels)
-    residual = FusedPointwise.of_op(launcher, op.residual)
+    residual = fused_op(launcher, op.residual)
     arguments = None if op.residual else op.x, residual.struct, op.scale, op.bias, op.y, float(op.epsilon)
     return [tiling.launch(launcher, "layer_norm_forward", op.x, residual, *arguments, shared_bytes=4 * BLOCK // WARP)]
 
@@ -82,21 +81,11 @@ def _backward(op: LayerNormBackward, launcher: Launcher) -> list[Launch]:
     tiling = PixelTiling.of(launcher, op.x, STAGE_ONE_BLOCKS)
     sums = 3 if op.epilogue and op.epilogue.channel_sum else 2 if op.dscale or op.dbias else 0
     partials = Partials.of(sums, tiling.blocks, tiling.stored_channels, tiling.part_pixels)
-    epilogue = FusedPointwise.of(launcher, op.epilogue, op.dx)
+    epilogue = fused_epilogue(launcher, op.epilogue, op.dx)
     arguments = op.x, op.dy, op.scale, None if op.epilogue else op.dx, epilogue.struct, float(op.epsilon), partials
     first = tiling.launch(launcher, "layer_norm_backward", op.x, epilogue, *arguments, shared_bytes=SLOT_BYTES)
     return [
         first,
-        *add_parameter_gradients(launcher, op, partials),
+        *add_channel_totals(launcher, op, partials, 0, op.dscale, op.dbias),
         *finish_channel_sum(launcher, op.epilogue, partials, 2),
     ]
-
-
-def add_parameter_gradients(
-    launcher: Launcher, op: LayerNormBackward | GroupNormBackward, partials: Partials
-) -> list[Launch]:
-    """Returns the stage two that accumulates dscale and dbias, if the op has either."""
-    if not (sums := bool(op.dscale) + bool(op.dbias)):
-        return []
-    arguments = op.dscale, op.dbias, grad_accumulator(op)
-    return [stage_two(launcher, _USUAL.module(launcher), "add_parameter_gradients", partials, *arguments, sums=sums)]

@@ -1,7 +1,7 @@
 """Launchers for loss.cu."""
 
 from kilonet.backends.cuda.launch import Launch
-from kilonet.backends.cuda.launchers.base import WARP, Launcher, grad_accumulator, launches, warp_grid
+from kilonet.backends.cuda.launchers.base import WARP, Launcher, grad_accumulator, gradient, launches, warp_grid
 from kilonet.graph import ops
 from kilonet.graph.tensor import DType, Tensor
 
@@ -41,5 +41,5 @@ def _label_rank(op: ops.LabelRank, launcher: Launcher) -> list[Launch]:
 
 @launches.register
 def _accumulate_metrics(op: ops.AccumulateMetrics, launcher: Launcher) -> list[Launch]:
-    arguments = op.losses, op.label_ranks, op.totals, op.losses.shape[0], op.scale, grad_accumulator(op)
+    arguments = op.losses, op.label_ranks, gradient(op.totals), op.losses.shape[0], op.scale, grad_accumulator(op)
     return [launcher.launch("loss.cu", "accumulate_metrics", (1,), *arguments, threads=WARP)]

@@ -15,6 +15,7 @@ from kilonet.backends.cuda.launchers.base import (
     FastDivmod,
     Launcher,
     grad_accumulator,
+    gradient,
     item_grid,
     launches,
 )
@@ -69,7 +70,7 @@ def _sum(op: ops.PointwiseSum, launcher: Launcher) -> list[Launch]:
     partials = Partials.of(int(parts > 1), parts, kept.size * VEC_SIZE, part_rows)
 
     is_gradient = op.y.space is MemorySpace.GRADIENTS
-    y = (None, None) if is_gradient else _pointers(op.y), op.y if is_gradient else None, grad_accumulator(op)
+    y = (None, None) if is_gradient else _pointers(op.y), gradient(op.y if is_gradient else None), grad_accumulator(op)
     arguments = expression, y, partials, kept, summed, lanes, int(sums_channels)
     grid, moved = (blocks_across, parts), {op.y: 0} if parts > 1 else None
     first = launcher.launch(module, "pointwise_sum", grid, *arguments, shared_bytes=SLOT_BYTES, moved=moved)

@@ -1,15 +1,18 @@
 """Two-stage reductions over pixels: the structs of channel_reduce.cuh, and launchers for reductions.cu."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from kilonet.backends.cuda.launch import Argument, Launch
 from kilonet.backends.cuda.launchers.base import (
     BLOCK,
     MAX_BLOCKS,
+    NO_ACCUMULATOR,
     VEC_SIZE,
     WARP,
     Launcher,
     grad_accumulator,
+    gradient,
     scratch,
 )
 from kilonet.backends.cuda.sources import Module
@@ -24,10 +27,12 @@ SLOT_BYTES = 4 * BLOCK * VEC_SIZE
 STAGE_ONE_BLOCKS = 1056
 # A thread prefetches this many pixels together.
 _PREFETCHED_PIXELS = 4
+# Batch norm's backward may be finished by a GEMM's blocks, so it sums with the threads of the smallest tile.
+_FINISH_THREADS = 128
 
 
 class Partials(NamedTuple):
-    """The workspace of partial sums between the two stages, laid out as [sum][part][channel]."""
+    """The workspace of partial sums between the two stages, as channel_reduce.cuh lays it out."""
 
     values: Tensor | None
     parts: int
@@ -39,6 +44,30 @@ class Partials(NamedTuple):
     def of(sums: int, parts: int, channels: int, part_pixels: int) -> "Partials":
         values = scratch(sums * parts * channels) if sums else None
         return Partials(values, parts, channels, part_pixels, min(round_up(parts, WARP), BLOCK))
+
+
+class SplitK(NamedTuple):
+    """The struct of split_k.cuh. By default there is nothing to reduce."""
+
+    values: Tensor | None = None
+    number: int = 0
+    weights: int = 0
+    biases: int = 0
+    dweight: Argument = gradient(None)
+    dbias: Argument = gradient(None)
+    accumulator: Argument = NO_ACCUMULATOR
+
+
+class _NormBackwardFinish(NamedTuple):
+    """The struct of norm_backward_finish.cuh."""
+
+    partials: Partials
+    blocks: int
+    norm: Argument = 0, None, None, gradient(None), gradient(None), 0.0, NO_ACCUMULATOR
+    shortcut: Argument = norm
+
+
+NO_FINISH = _NormBackwardFinish(Partials.of(0, 0, 0, 0), 0)
 
 
 class ChannelTiling(NamedTuple):
@@ -78,14 +107,39 @@ def stage_one(
 
 def finish_moments(launcher: Launcher, op: ops.BatchMoments, partials: Partials) -> Launch:
     inverse_std = op.epsilon, op.x.channels
-    arguments = op.moments, op.mean_sum, op.variance_sum, op.x.pixels, inverse_std, grad_accumulator(op)
+    running = gradient(op.mean_sum), gradient(op.variance_sum)
+    arguments = op.moments, *running, op.x.pixels, inverse_std, grad_accumulator(op)
     return stage_two(launcher, REDUCTIONS, "moments_finish", partials, *arguments, sums=2)
 
 
-def finish_backward_sums(launcher: Launcher, op: ops.BatchNormBackwardSums, partials: Partials, which: int) -> Launch:
-    """Returns stage two of batch norm's backward. `which` is the index of its sum of g (x - mean) in `partials`."""
-    arguments = which, op.moments, op.means, op.dscale, op.dbias, op.divisor, grad_accumulator(op)
-    return stage_two(launcher, REDUCTIONS, "batch_norm_backward_finish", partials, *arguments, sums=2)
+def finish_backward_sums(
+    launcher: Launcher, norms: Mapping[int, ops.BatchNormBackwardSums], partials: Partials
+) -> Launch:
+    """Returns stage two of one or two batch norms' backward, given by the index of their sums of g (x - mean)."""
+    assert partials.values
+    partials_read = {partials.values: 4 * (1 + len(norms)) * partials.parts * partials.channels}
+    threads, blocks = min(partials.threads, _FINISH_THREADS), len(norms) * partials.channels // VEC_SIZE
+    totals = (
+        (which, op.moments, op.means, gradient(op.dscale), gradient(op.dbias), op.divisor, grad_accumulator(op))
+        for which, op in norms.items()
+    )
+    finish = _NormBackwardFinish(partials._replace(threads=threads), blocks, *totals)
+    return launcher.launch(
+        *(REDUCTIONS, "batch_norm_backward_finish", (blocks,), finish),
+        threads=threads,
+        shared_bytes=2 * SLOT_BYTES,
+        moved=partials_read,
+    )
+
+
+def add_channel_totals(
+    launcher: Launcher, op: ops.AccumulatingOp, partials: Partials, which: int, *targets: Tensor | None
+) -> list[Launch]:
+    """Returns the stage two that accumulates sum `which` and the next into one or two gradients, if either exists."""
+    if not (sums := sum(map(bool, targets))):
+        return []
+    arguments = which, *map(gradient, (*targets, None)[:2]), grad_accumulator(op)
+    return [stage_two(launcher, REDUCTIONS, "add_channel_totals", partials, *arguments, sums=sums)]
 
 
 def stage_two(
@@ -106,6 +160,6 @@ def stage_two(
         partials,
         *rest,
         threads=partials.threads,
-        shared_bytes=sums * SLOT_BYTES,
+        shared_bytes=2 * SLOT_BYTES,
         moved={partials.values: 4 * sums * copies * partials.parts * partials.channels},
     )

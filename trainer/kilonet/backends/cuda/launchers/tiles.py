@@ -13,6 +13,14 @@ from kilonet.graph.tensor import ceil_div, round_up
 _REFERENCE_MULTIPROCESSORS = 132
 # A split with a shorter K costs more in partial sums than it gains in parallelism.
 _MIN_SPLIT_K = 512
+# An estimate for an H100: starting a wave of blocks, and storing and adding their partial sums, costs as much K.
+_WAVE_OVERHEAD_K = 1024
+_MAX_WAVES = 4
+
+
+def _result_bytes(rows: int, row_stride: int) -> int:
+    """The float32 result in shared memory, and the input gradient's two offsets for each of its rows."""
+    return 4 * rows * (row_stride + 2)
 
 
 @dataclass(frozen=True)
@@ -35,7 +43,7 @@ class TensorCoreTile:
     @property
     def shared_bytes(self) -> int:
         """The dynamic shared memory of a block. The float32 result, with padded rows, reuses the stages' memory."""
-        return max(2 * self.stages * (self.rows + self.columns) * self.k, 4 * self.rows * (self.columns + 8))
+        return max(2 * self.stages * (self.rows + self.columns) * self.k, _result_bytes(self.rows, self.columns + 8))
 
     @property
     def defines(self) -> dict[str, int]:
@@ -61,7 +69,7 @@ class SimtTile:
 
     @property
     def shared_bytes(self) -> int:
-        return 4 * self.rows * (self.columns + 32)  # the result tile, which is larger than the operand tiles
+        return _result_bytes(self.rows, self.columns + 32)  # which is more than the operand tiles take
 
     @property
     def defines(self) -> dict[str, int]:
@@ -155,6 +163,14 @@ def max_splits(k: int) -> int:
 
 
 def k_per_split(tile: Tile, blocks: int, k: int) -> int:
-    """Returns the K extent of each split, such that `blocks` output tiles times the splits make about one wave."""
-    splits = min(max(2 * _REFERENCE_MULTIPROCESSORS // blocks, 1), max_splits(k))
-    return round_up(ceil_div(k, splits), tile.k)
+    """Returns the K extent of each split, such that `blocks` output tiles times the splits fill whole waves.
+
+    One wave is best, unless it would leave many SMs idle for a long K, as 144 tiles do.
+    """
+    wave = 2 * _REFERENCE_MULTIPROCESSORS
+
+    def cost(splits: int) -> int:
+        return ceil_div(blocks * splits, wave) * (ceil_div(k, splits) + _WAVE_OVERHEAD_K)
+
+    filling = (min(max(waves * wave // blocks, 1), max_splits(k)) for waves in range(1, _MAX_WAVES + 1))
+    return round_up(ceil_div(k, min(filling, key=cost)), tile.k)

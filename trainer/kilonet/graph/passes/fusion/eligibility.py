@@ -8,7 +8,7 @@ from kilonet.graph.tensor import Tensor, ceil_div
 # A GEMM reads each input once for each tap that reaches it and each tile of about this many filters.
 _TILE_FILTERS = 128
 # An estimate for an H100: past this many reads, normalising at each one costs more than storing the result once.
-_MAX_READS = 4
+_MAX_READS = 5
 
 
 def has_channel_columns(x: Tensor, weight: Tensor, shape: ConvShape) -> bool:

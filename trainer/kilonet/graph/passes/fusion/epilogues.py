@@ -33,7 +33,7 @@ def fuse_epilogues(sequence: OpSequence) -> None:
     _merge_pointwise(sequence)
     for op in sequence.ops():
         match op:
-            case ops.Conv(statistics=None) if op.epilogue is None:
+            case ops.Conv(statistics=None):
                 _absorb_readers(sequence, op, "y")
             case ops.ConvBackwardInput(sums=None, activation_gradient=ops.NO_ACTIVATION):
                 if has_channel_columns(op.dx, op.weight, op.shape):
