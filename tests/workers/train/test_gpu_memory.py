@@ -44,3 +44,11 @@ def test_the_memory_check_counts_nccls_buffers(simulate, train, run):
     simulate(card="A4000", executes=False, nccl_gib=15.7)
     assert "has 0.3 GiB free" in refusal_by_process(*train, "--device", "cuda", mpirun=2) and not run.exists()
     kilonet(*train, "--device", "cuda", "--no-nccl", "--stop-after", 1, mpirun=2)
+
+
+def test_a_run_and_its_dry_run_say_once_that_micro_batches_could_merge(simulate, train):
+    simulate(executes=False)
+    keys = "batch=16", "micro_batch=2", "--stop-after", 1
+    for options, mpirun, size in ((["--dry-run"], None, 16), ([], 2, 8)):
+        output = kilonet(*train, *keys, "--device", "cuda", *options, mpirun=mpirun).stdout
+        assert output.count("micro_batch=") == output.count(f"A new run with micro_batch={size} would fit") == 1

@@ -11,9 +11,10 @@ from kilonet.backends.target import Cost, Target
 from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError
 from kilonet.graph.graph import Graph, Objective
-from kilonet.graph.ops import Op
+from kilonet.graph.ops import BatchMoments, Op
 from kilonet.graph.parameters import FlatLayout
 from kilonet.graph.passes.plan import Plan, make_plan
+from kilonet.graph.tensor import ceil_div
 from kilonet.images.deferred import deferrable
 from kilonet.network.network import Network
 
@@ -133,6 +134,36 @@ def check_memory(network: Network, recipe: Recipe, backend: Backend[Any], host_r
         f"micro_batch: {recipe.micro_batch} needs {needed(recipe.micro_batch) / 2**30:.1f} GiB, "
         f"and {backend.description} has {free / 2**30:.1f} GiB free; {remedy}"
     )
+
+
+def micro_batch_advice(network: Network, recipe: Recipe, target: Target, ranks: int, free_bytes: int) -> str | None:
+    """Says so if several of a rank's micro-batches would fit as one on a GPU, and names the largest such setting.
+
+    That setting leaves the busiest rank no more images than it has.
+    """
+
+    def busiest_rank(micro_batch: int) -> int:
+        return ceil_div(recipe.batch // micro_batch, ranks) * micro_batch
+
+    def is_too_large(micro_batch: int) -> bool:
+        try:
+            return _memory_bytes(network, recipe, target, micro_batch) + _RESERVE_BYTES > free_bytes
+        except InputError:  # a tensor would have too many values
+            return True
+
+    small, images = recipe.micro_batch, busiest_rank(recipe.micro_batch)
+    merged = [count * small for count in sorted(_divisors(recipe.micro_batches))[1:]]
+    larger = [size for size in merged if busiest_rank(size) <= images]
+    if not (fitting := larger[: bisect_left(larger, True, key=is_too_large)]):
+        return None
+    large = fitting[-1]
+    advice = (
+        f"a rank runs {images // small} micro-batches of {small} in each update. A new run with micro_batch={large} "
+        f"would fit in the GPU's memory, keep the batch of {recipe.batch}, and probably be faster"
+    )
+    if any(isinstance(op, BatchMoments) for op in training_graph(network, recipe).ops):
+        advice += f". Batch norm would take its statistics over {large} images, not {small}, which changes the results"
+    return advice
 
 
 def _memory_bytes(network: Network, recipe: Recipe, target: Target, micro_batch: int) -> int:

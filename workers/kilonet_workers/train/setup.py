@@ -12,7 +12,7 @@ from kilonet.config.recipe import Recipe
 from kilonet.formats.records import validations_at
 from kilonet.formats.snapshot import Snapshot
 from kilonet.models.lookup import load_blueprint
-from kilonet.runtime.costs import check_memory
+from kilonet.runtime.costs import check_memory, micro_batch_advice
 from kilonet.runtime.replica import Replica
 from kilonet_workers.data.discovery import DataSet
 from kilonet_workers.data.loading.loader import Loader, open_loader
@@ -77,6 +77,7 @@ def train(job: Job, request: TrainingRequest, callbacks: Sequence[Callback] = ()
         reducer = cleanup.enter_context(open_reducer(job.comm, backend, job.stall_limit.beat, no_nccl=request.no_nccl))
         job.stall_limit.beat(_SETTING_UP_S)
         job.on_all(lambda: check_memory(start.snapshot.network, recipe, backend, job.host_ranks))
+        advice = _speed_advice(job, start.snapshot, backend)
         if request.stage:
             data, staged = stage(job, data, request.stage, cleanup)
             start = replace(start, notes=(staged, *start.notes))
@@ -89,7 +90,7 @@ def train(job: Job, request: TrainingRequest, callbacks: Sequence[Callback] = ()
             del fitted  # or its weights would outlive those of `start`
         replica = job.on_all(lambda: _prepared_replica(start.snapshot, backend, reducer))
         opening = _Opening(
-            lines=[*_description(replica, loader, data, reducer.description, job.comm.size), *start.notes],
+            lines=[*_description(replica, loader, data, reducer.description, job.comm.size), *advice, *start.notes],
             warnings=[
                 *start.warnings,
                 *data.warnings,
@@ -250,6 +251,16 @@ def _image_sizes(recipe: Recipe) -> str:
     sizes = " to ".join(map(str, dict.fromkeys((recipe.size_in(0), recipe.image_size))))
     validated = recipe.preprocessing.sides
     return validated if validated.startswith(f"{sizes} ") else f"{sizes} px, validated at {validated}"
+
+
+def _speed_advice(job: Job, start: Snapshot, backend: Backend[Any]) -> list[str]:
+    """All ranks call this together, before they allocate. The GPU with the least free memory decides."""
+    free = job.comm.allgather(None if backend.on_host else backend.free_bytes())
+    if None in free:
+        return []
+    arguments = start.network, start.recipe, backend.target, job.comm.size, min(each or 0 for each in free)
+    advice = job.on_first(lambda: micro_batch_advice(*arguments))
+    return [f"speed   {advice}"] if advice else []
 
 
 def _idle_ranks(recipe: Recipe, ranks: int) -> Iterator[str]:
