@@ -26,8 +26,8 @@ from kilonet.graph.tensor import DType
 from kilonet.images.deferred import DeferredCrop
 from kilonet.models.lookup import load_blueprint
 from kilonet.runtime.costs import StepCosts, plan_of, training_graph
-from tests.simulated_gpu.cubins import compiler_log
 from tests.simulated_gpu.machine import CARDS
+from tests.support.compiling import compiler_log
 from tests.support.kernels import SmallHybrid, attention_ops, default_launches, on_tile, properties_of, small_resnet
 from tests.support.networks import DARKNET_LAYERS, EVERY_FUSION, EVERY_LAYER, RECIPE_LAYERS, network_of
 

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.kernel_counts import H100, counts_of, gemms_of
 from kilonet.backends.cuda.launchers.tiles import WGMMA_TILES
-from tests.simulated_gpu.cubins import compiled
+from tests.support.compiling import compiled
 from tests.support.kernels import properties_of
 
 pytestmark = pytest.mark.slow

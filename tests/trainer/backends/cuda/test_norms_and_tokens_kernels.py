@@ -18,7 +18,7 @@ from kilonet.graph.ops.reshape import Reshape
 from kilonet.graph.ops.softmax import Softmax, SoftmaxBackward
 from kilonet.graph.passes.fixed_point import with_fixed_point
 from kilonet.graph.tensor import DType, MemorySpace, Tensor, unpadded
-from tests.simulated_gpu.cubins import compiler_log
+from tests.support.compiling import compiler_log
 from tests.support.kernels import REFERENCE, assert_matches_cpu, counting, random_values, run_op
 from tests.support.networks import random_batch, relative_error, replica_of
 
