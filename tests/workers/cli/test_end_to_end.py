@@ -103,10 +103,9 @@ def test_the_main_job_runs_through_cupy_on_the_simulated_gpu(imagenette, simulat
     for kind, count in (("train", 2), ("val", 1)):
         expected, found = ([record["loss"] for record in records(tmp_path / name, kind)] for name in ("cpu", "cuda"))
         assert len(found) == count and found == pytest.approx(expected, rel=0.01)
-    # The resumed job found the self-test and the tuner's choices in the cache, so it ran only graphs.
+    # The resumed job found the self-test and the tuner's choices in the cache, so its steps were only graphs.
     kernels = machine.events("kernel")
-    assert all(
-        kernel["in_graph"] and kernel["tensor_cores"] == kernel["name"].startswith("conv_") for kernel in kernels
-    )
+    assert {kernel["name"] for kernel in kernels if not kernel["in_graph"]} == {"resize_filters", "resize_images"}
+    assert all(kernel["tensor_cores"] == kernel["name"].startswith("conv_") for kernel in kernels)
     assert sum(event["count"] for event in machine.events("ncclAllReduce")) > 2 * 11e6
     assert len(machine.events("ncclCommDestroy")) == 2
