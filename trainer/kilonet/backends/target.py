@@ -1,7 +1,7 @@
 """What planning needs to know about a backend. None of it needs the device to be present."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +36,9 @@ class Target:
     # The device memory of an image pipeline, from its micro-batch and crops.
     image_pipeline_bytes: Callable[[int, Sequence[DeferredCrop]], int] = lambda micro_batch, crops: 0
     grouping: Callable[[OpSequence], None] | None = None  # a last pass of its own, which changes no result
+
+    def without_image_pipeline(self) -> "Target":
+        return replace(self, image_pipeline_bytes=lambda micro_batch, crops: 0)
 
 
 def bytes_moved(storage: Storage, tensors: Iterable[Tensor], in_place: Iterable[Tensor] = ()) -> dict[Tensor, int]:

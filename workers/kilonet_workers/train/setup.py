@@ -76,8 +76,10 @@ def train(job: Job, request: TrainingRequest, callbacks: Sequence[Callback] = ()
         # Before the memory is checked, because NCCL takes some.
         reducer = cleanup.enter_context(open_reducer(job.comm, backend, job.stall_limit.beat, no_nccl=request.no_nccl))
         job.stall_limit.beat(_SETTING_UP_S)
-        job.on_all(lambda: check_memory(start.snapshot.network, recipe, backend, job.host_ranks))
-        advice = _speed_advice(job, start.snapshot, backend)
+        job.on_all(
+            lambda: check_memory(start.snapshot.network, recipe, backend, job.host_ranks, request.gpu_transforms)
+        )
+        advice = _speed_advice(job, start.snapshot, backend, request.gpu_transforms)
         if request.stage:
             data, staged = stage(job, data, request.stage, cleanup)
             start = replace(start, notes=(staged, *start.notes))
@@ -253,12 +255,13 @@ def _image_sizes(recipe: Recipe) -> str:
     return validated if validated.startswith(f"{sizes} ") else f"{sizes} px, validated at {validated}"
 
 
-def _speed_advice(job: Job, start: Snapshot, backend: Backend[Any]) -> list[str]:
+def _speed_advice(job: Job, start: Snapshot, backend: Backend[Any], gpu_transforms: bool) -> list[str]:
     """All ranks call this together, before they allocate. The GPU with the least free memory decides."""
     free = job.comm.allgather(None if backend.on_host else backend.free_bytes())
     if None in free:
         return []
-    arguments = start.network, start.recipe, backend.target, job.comm.size, min(each or 0 for each in free)
+    target = backend.target if gpu_transforms else backend.target.without_image_pipeline()
+    arguments = start.network, start.recipe, target, job.comm.size, min(each or 0 for each in free)
     advice = job.on_first(lambda: micro_batch_advice(*arguments))
     return [f"speed   {advice}"] if advice else []
 

@@ -154,6 +154,16 @@ def test_tuning_leaves_the_results_bitwise_identical(bf16_backend, monkeypatch):
     assert results[0] == results[1] and set(backend.tuned.values()) == {other}
 
 
+def test_the_memory_check_leaves_out_an_image_pipeline_that_is_switched_off(emulated):
+    blueprint = load_blueprint("demo")
+    network, recipe = blueprint.network(10), blueprint.recipe
+    needed = StepCosts(network, recipe, emulated.target).memory_bytes + 2**29
+    with patch.object(emulated, "free_bytes", return_value=needed - 1):
+        check_memory(network, recipe, emulated, gpu_transforms=False)
+        with pytest.raises(InputError, match="micro_batch"):
+            check_memory(network, recipe, emulated)
+
+
 def test_the_budget_is_what_a_rank_allocates(emulated):
     free = emulated.free_bytes()
     replica = replica_of(EVERY_FUSION, emulated, size=96, reduce="bf16", bind_allreduce=twin_rank(emulated))
