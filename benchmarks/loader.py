@@ -56,9 +56,10 @@ def compare(photographs: list[Path], torch_python: str, rounds: int, scratch: Pa
         "timm, A1": Case([*theirs, "--a1"], {}, baseline="timm, A1"),
         "host's share, A1": Case([*for_gpu, folders, *a1], {}, baseline="timm, A1"),
         "all in Pillow, A1": Case([*for_cpu, folders, *a1], {}, baseline="timm, A1"),
-        "torchvision, slow reads": Case([*theirs, "--bytes"], slow, baseline="torchvision"),
-        "host's share, slow reads": Case([*for_gpu, folders], slow, baseline="host's share"),
-        "host's share, packed, slow reads": Case([*for_gpu, packed], slow, baseline="host's share, packed"),
+        "torchvision, float32": Case(theirs, {}, baseline="torchvision"),
+        "torchvision, float32, slow reads": Case(theirs, slow, baseline="torchvision, float32"),
+        "all in Pillow, slow reads": Case([*for_cpu, folders], slow, baseline="all in Pillow"),
+        "all in Pillow, packed, slow reads": Case([*for_cpu, packed], slow, baseline="all in Pillow, packed"),
     }
     results = [{name: measure(case) for name, case in cases.items()} for _ in range(rounds)]
     for name, case in cases.items():
@@ -66,7 +67,7 @@ def compare(photographs: list[Path], torch_python: str, rounds: int, scratch: Pa
         ratios = [one_round[name]["images_per_s"] / one_round[case.baseline]["images_per_s"] for one_round in results]
         sent = results[0][name].get("bytes_per_image")
         print(
-            f"{name:32} {statistics.median(speeds):6.0f} images/s, {statistics.median(ratios):.2f} "
+            f"{name:34} {statistics.median(speeds):6.0f} images/s, {statistics.median(ratios):.2f} "
             f"({min(ratios):.2f} to {max(ratios):.2f}) times {case.baseline}" + (f", {sent:,} bytes" if sent else "")
         )
 
