@@ -32,6 +32,10 @@ class DeviceImages(ABC):
     def to_host(self) -> HostArray:
         """Waits for the device, and returns a copy."""
 
+    @abstractmethod
+    def start_read(self) -> Callable[[], HostArray]:
+        """Queues a copy to the host without waiting. Returns a function that waits for it and gives it."""
+
 
 Images = HostArray | DeviceImages
 # Starts the transforms of a crop's rows, which may be reused as soon as it returns. It gives a whole micro-batch, in

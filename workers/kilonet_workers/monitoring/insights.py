@@ -5,7 +5,7 @@ Resuming reads none of it.
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
@@ -13,10 +13,11 @@ from typing import Annotated, Literal, TypeVar
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
-from kilonet.backends.base import on_host
+from kilonet.backends.base import DeviceImages
 from kilonet.formats.files import remove_unfinished
 from kilonet.formats.imagenet import short_name
 from kilonet.graph.ops import apply_mixup
+from kilonet.graph.tensor import HostArray
 from kilonet.host.storage_faults import StorageError
 from kilonet.images import thumbnails
 from kilonet.images.decoding import BadImageError
@@ -105,6 +106,7 @@ class InsightWriter(Insights, callbacks.Callback):
     def __init__(self, run: ClaimedRun) -> None:
         super().__init__(run)
         self._run, self._has_seen_a_batch = run, False
+        self._arriving: tuple[int, Batch, Callable[[], HostArray]] | None = None
 
     def on_start(self, plan: callbacks.TrainingPlan) -> None:
         """Drops the history of the steps that this job will make again."""
@@ -128,8 +130,18 @@ class InsightWriter(Insights, callbacks.Callback):
         if self._has_seen_a_batch:
             return
         self._has_seen_a_batch = True
+        if isinstance(batch.images, DeviceImages):
+            self._arriving = step, batch, batch.images.start_read()
+        else:
+            self._write_batch(step, batch, batch.images)
+
+    def on_device_idle(self) -> None:
+        if self._arriving:
+            (step, batch, images), self._arriving = self._arriving, None
+            self._write_batch(step, batch, images())
+
+    def _write_batch(self, step: int, batch: Batch, unmixed: HostArray) -> None:
         augment, names = self._plan.recipe.augment, self._plan.class_names
-        unmixed = on_host(batch.images)
         mixup_params = augment.mixup_params(batch.sampled.dropout_keys, unmixed.shape[1], unmixed.shape[2])
         apply_mixup(unmixed, mixup_params, images := np.empty_like(unmixed), slice(_PICTURES))
         pictures = []

@@ -73,7 +73,7 @@ class CudaBackend(Backend[DeviceArray]):
         return Feeder(self.device, targets)
 
     def image_pipeline(self, micro_batch: int, crops: Sequence[DeferredCrop]) -> CudaImagePipeline:
-        return CudaImagePipeline(self.device, micro_batch, crops, self.read)
+        return CudaImagePipeline(self, self.device, micro_batch, crops)
 
     def read(self, source: DeviceArray) -> HostArray:
         pinned = self._staged(source)

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from kilonet.backends.base import Call, DeviceImages, Stream, chain_calls
+from kilonet.backends.base import Backend, Call, DeviceImages, Stream, chain_calls
 from kilonet.backends.cuda.device import Device, Event
 from kilonet.backends.cuda.feeder import PINNED_SLOTS
 from kilonet.backends.cuda.launch import DeviceArray
@@ -26,10 +26,10 @@ class CudaImagePipeline:
     """Uploads deferred rows, and runs their kernels on the COPY stream. All its memory is allocated at the start."""
 
     def __init__(
-        self, device: Device, micro_batch: int, crops: Sequence[DeferredCrop], read: Callable[[DeviceArray], HostArray]
+        self, backend: Backend[DeviceArray], device: Device, micro_batch: int, crops: Sequence[DeferredCrop]
     ) -> None:
-        """`crops` are the largest that it will get, and `read` is the backend's."""
-        self._device, self._micro_batch, self._read = device, micro_batch, read
+        """`crops` are the largest that it will get."""
+        self._backend, self._device, self._micro_batch = backend, device, micro_batch
         self._memory = ImageMemory(*map(device.allocate, _buffer_sizes(micro_batch, crops)))
         nbytes = self._memory.collated.nbytes
         self._slots = deque((device.allocate_pinned(nbytes), device.event()) for _ in range(PINNED_SLOTS))
@@ -50,7 +50,7 @@ class CudaImagePipeline:
             stage()
         self._ready.record(Stream.COPY)
         images = self._memory.images.view(0, (self._micro_batch, *crop.crop.shape), pinned.dtype)
-        return CudaImages(images, self._device, self._ready, self._taken, self._read)
+        return CudaImages(images, self._backend, self._device, self._ready, self._taken)
 
     def _stages_for(self, crop: DeferredCrop, count: int) -> list[Call]:
         if (crop, count) not in self._stages:
@@ -64,10 +64,10 @@ class CudaImagePipeline:
 @dataclass(frozen=True)
 class CudaImages(DeviceImages):
     array: DeviceArray
+    backend: Backend[DeviceArray]
     device: Device
     ready: Event
     taken: Event  # after which the pipeline may overwrite the array
-    read: Callable[[DeviceArray], HostArray]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -80,4 +80,11 @@ class CudaImages(DeviceImages):
 
     def to_host(self) -> HostArray:
         self.ready.wait(Stream.COMPUTE)
-        return self.read(self.array)
+        return self.backend.read(self.array)
+
+    def start_read(self) -> Callable[[], HostArray]:
+        reader = self.backend.reader(self.array)
+        self.ready.wait(Stream.COMPUTE)
+        reader.start()
+        self.taken.record(Stream.COMPUTE)
+        return reader.result
