@@ -69,7 +69,7 @@ class Region(NamedTuple):
         """Writes those pixels to the start of a flat array, as Pillow stores them: R, G, B and an unused byte."""
         mapped = Image.frombuffer("RGBX", (len(columns), len(rows)), target)
         right, bottom = self.picture.width - columns.start, self.picture.height - rows.start
-        # Image.paste would write to a copy of the mapped image, and Image.tobytes takes ten times as long.
+        # Image.paste would write to a copy of the mapped image, and Image.tobytes makes several.
         mapped.im.paste(self.picture.im, (-columns.start, -rows.start, right, bottom))
 
     def _reach(self, span: Span, length: int) -> range:
