@@ -87,7 +87,7 @@ class Limits(NamedTuple):
     bytes_per_s: float
 
 
-def on_host(images: Images) -> HostArray:
+def as_host_array(images: Images) -> HostArray:
     return images.to_host() if isinstance(images, DeviceImages) else images
 
 

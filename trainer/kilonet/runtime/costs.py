@@ -109,16 +109,13 @@ class StepCosts:
         return self.plan.arena_bytes + validation.arena_bytes + buffers + bf16_gradients + staging + scratch
 
 
-def check_memory(
-    network: Network, recipe: Recipe, backend: Backend[Any], host_ranks: int = 1, gpu_transforms: bool = True
-) -> None:
+def check_memory(network: Network, recipe: Recipe, backend: Backend[Any], target: Target, host_ranks: int = 1) -> None:
     """Raises InputError if the recipe will not fit the device's memory, before anything is allocated.
 
-    `host_ranks` is the number of ranks that share the host's memory.
+    `target` is the backend's, with or without its image pipeline. `host_ranks` ranks share the host's memory.
     """
     free = backend.free_bytes() // (host_ranks if backend.uses_host_memory else 1)
     reserve = _HOST_RESERVE_BYTES if backend.uses_host_memory else _RESERVE_BYTES
-    target = backend.target if gpu_transforms else backend.target.without_image_pipeline()
 
     def needed(micro_batch: int) -> int:
         return _memory_bytes(network, recipe, target, micro_batch) + reserve

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kilonet.backends.base import Backend, on_host
+from kilonet.backends.base import Backend, as_host_array
 from kilonet.images.deferred import DeferredCrop
 from kilonet.images.effects import RAND_OPERATIONS, Draws, Effects, Erased, Noise, rand_amount
 from kilonet.images.orientation import AS_STORED
@@ -29,7 +29,8 @@ def image_errors(backend: Backend[Any]) -> Iterator[tuple[str, int]]:
             crop.write_region(rows, row, region, draws)
         pipeline = backend.image_pipeline(len(rows), [crop])
         assert pipeline
-        for (name, (region, draws)), found in zip(cases.items(), on_host(pipeline(crop, rows)), strict=True):
+        images = as_host_array(pipeline(crop, rows))
+        for (name, (region, draws)), found in zip(cases.items(), images, strict=True):
             error = abs(found.astype(int) - effects.apply(region.resized(), draws)).max()
             yield f"{name} of {'bicubic' if bicubic else 'bilinear'} images", int(error)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kilonet.backends.base import Backend, Call, Images, Reader, chain_calls, on_host
+from kilonet.backends.base import Backend, Call, Images, Reader, as_host_array, chain_calls
 from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError
 from kilonet.graph.ops import accumulator_unit, rank_labels
@@ -133,7 +133,7 @@ class Replica:
         first = self.infer(images, labels)
         if not self.network.preprocessing.flip:
             return first
-        second = self.infer(on_host(images)[:, :, ::-1], labels)
+        second = self.infer(as_host_array(images)[:, :, ::-1], labels)
         scores = (first.scores + second.scores) / 2
         return Predictions(scores, (first.losses + second.losses) / 2, rank_labels(scores, labels))
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kilonet.backends.base import on_host
+from kilonet.backends.base import as_host_array
 from kilonet.graph.rng import Purpose, sample_keys
 from kilonet.graph.tensor import HostArray
 from kilonet.images.deferred import DeferredCrop
@@ -54,7 +54,7 @@ def time_loader(
         while not images or time.perf_counter() - start < seconds:
             loaded = next(batches)
             bad |= loaded.bad
-            images, sent_bytes = images + batch, sent_bytes + on_host(loaded.images).nbytes
+            images, sent_bytes = images + batch, sent_bytes + as_host_array(loaded.images).nbytes
         images_per_s = images / (time.perf_counter() - start)
     for warning in (*split.warnings, *bad.values()):
         logger.warning(warning)

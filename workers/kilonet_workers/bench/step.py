@@ -39,7 +39,7 @@ class StepTimer:
     """A warmed-up replica with one micro-batch of random images."""
 
     def __init__(self, network: Network, recipe: Recipe, backend: Backend[Any]) -> None:
-        check_memory(network, recipe, backend)
+        check_memory(network, recipe, backend, backend.target.without_image_pipeline())
         self.replica = Replica(network, recipe, backend)
         self.replica.prepare(recipe.micro_batch, recipe.batch)
         self.replica.load(network.initial_weights(recipe.seed))

@@ -45,8 +45,8 @@ def step(
     as_json: options.Json = False,
 ) -> None:
     """Time forward, backward and update on random images, with 1,000 classes and no loader."""
-    size = _at_size(image_size)
-    blueprint = load_blueprint(model, [f"batch={batch}", f"micro_batch={batch}", *size, *(overrides or ())])
+    shape = f"batch={batch}", f"micro_batch={batch}", *_at_size(image_size)
+    blueprint = load_blueprint(model, [*shape, *(overrides or ())])
     blueprint.check(RecipeUse.STEP)
     recipe, network = blueprint.recipe, blueprint.network()
     blueprint.check(RecipeUse.STEP, network)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kilonet.backends.base import Backend
+from kilonet.backends.target import Target
 from kilonet.config.recipe import Recipe
 from kilonet.formats.records import validations_at
 from kilonet.formats.snapshot import Snapshot
@@ -76,10 +77,9 @@ def train(job: Job, request: TrainingRequest, callbacks: Sequence[Callback] = ()
         # Before the memory is checked, because NCCL takes some.
         reducer = cleanup.enter_context(open_reducer(job.comm, backend, job.stall_limit.beat, no_nccl=request.no_nccl))
         job.stall_limit.beat(_SETTING_UP_S)
-        job.on_all(
-            lambda: check_memory(start.snapshot.network, recipe, backend, job.host_ranks, request.gpu_transforms)
-        )
-        advice = _speed_advice(job, start.snapshot, backend, request.gpu_transforms)
+        target = backend.target if request.gpu_transforms else backend.target.without_image_pipeline()
+        job.on_all(lambda: check_memory(start.snapshot.network, recipe, backend, target, job.host_ranks))
+        advice = _speed_advice(job, start.snapshot, backend, target)
         if request.stage:
             data, staged = stage(job, data, request.stage, cleanup)
             start = replace(start, notes=(staged, *start.notes))
@@ -255,12 +255,11 @@ def _image_sizes(recipe: Recipe) -> str:
     return validated if validated.startswith(f"{sizes} ") else f"{sizes} px, validated at {validated}"
 
 
-def _speed_advice(job: Job, start: Snapshot, backend: Backend[Any], gpu_transforms: bool) -> list[str]:
+def _speed_advice(job: Job, start: Snapshot, backend: Backend[Any], target: Target) -> list[str]:
     """All ranks call this together, before they allocate. The GPU with the least free memory decides."""
     free = job.comm.allgather(None if backend.on_host else backend.free_bytes())
     if None in free:
         return []
-    target = backend.target if gpu_transforms else backend.target.without_image_pipeline()
     arguments = start.network, start.recipe, target, job.comm.size, min(each or 0 for each in free)
     advice = job.on_first(lambda: micro_batch_advice(*arguments))
     return [f"speed   {advice}"] if advice else []

@@ -159,9 +159,9 @@ def test_the_memory_check_leaves_out_an_image_pipeline_that_is_switched_off(emul
     network, recipe = blueprint.network(10), blueprint.recipe
     needed = StepCosts(network, recipe, emulated.target).memory_bytes + 2**29
     with patch.object(emulated, "free_bytes", return_value=needed - 1):
-        check_memory(network, recipe, emulated, gpu_transforms=False)
+        check_memory(network, recipe, emulated, emulated.target.without_image_pipeline())
         with pytest.raises(InputError, match="micro_batch"):
-            check_memory(network, recipe, emulated)
+            check_memory(network, recipe, emulated, emulated.target)
 
 
 def test_the_budget_is_what_a_rank_allocates(emulated):
@@ -178,7 +178,7 @@ def test_the_budget_is_what_a_rank_allocates(emulated):
 def test_a_recipe_that_will_not_fit_is_told_the_largest_micro_batch_that_would(emulated):
     def check(micro_batch):
         blueprint = load_blueprint("resnet50", ["batch=1200", f"micro_batch={micro_batch}"])
-        check_memory(blueprint.network(1000), blueprint.recipe, emulated)
+        check_memory(blueprint.network(1000), blueprint.recipe, emulated, emulated.target)
 
     emulated.device.memory_bytes = 8 << 30
     with pytest.raises(InputError, match=r"micro_batch: 600 needs 2\d.\d GiB, and cuda-emu .* 8.0 GiB free") as refusal:
