@@ -25,6 +25,11 @@ def test_random_numbers_are_splitmix64():
     assert derive(0, np.arange(3)).tolist() == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4, 0x06C45D188009454F]
 
 
+@given(st.integers(0, 2**64 - 1))
+def test_an_images_uniform_numbers_are_the_top_53_bits_of_that_generator(key):
+    assert uniforms(key, 23) == [(bits >> 11) / 2**53 for bits in derive(key, np.arange(23)).tolist()]
+
+
 def saved(picture, form, **options):
     file = io.BytesIO()
     picture.save(file, form, **options)

@@ -1,11 +1,14 @@
 """Counter-based random numbers: each is a hash of where it is used, so no generator state exists to save."""
 
 from enum import IntEnum
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 GOLDEN_GAMMA = 0x9E3779B97F4A7C15
+_MASK = 2**64 - 1
+_Bits = TypeVar("_Bits", int, NDArray[Any])
 
 
 class Purpose(IntEnum):
@@ -23,10 +26,15 @@ class Purpose(IntEnum):
 def derive(key: ArrayLike, counter: ArrayLike) -> NDArray[np.uint64]:
     """Output number `counter` of SplitMix64 (Steele et al. 2014) seeded with `key`. Arrays broadcast."""
     with np.errstate(over="ignore"):
-        bits = np.asarray(key, np.uint64) + (np.asarray(counter, np.uint64) + np.uint64(1)) * np.uint64(GOLDEN_GAMMA)
-        bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.asarray(bits ^ (bits >> np.uint64(31)))
+        return np.asarray(splitmix(np.asarray(key, np.uint64), np.asarray(counter, np.uint64)))
+
+
+def splitmix(key: _Bits, counter: _Bits) -> _Bits:
+    """`derive` without its conversions. For the few numbers of one image, Python's integers are faster than NumPy."""
+    bits = (key + (counter + 1) * GOLDEN_GAMMA) & _MASK
+    bits = ((bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
+    bits = ((bits ^ (bits >> 27)) * 0x94D049BB133111EB) & _MASK
+    return bits ^ (bits >> 31)
 
 
 def sample_keys(seed: int, epoch: int, positions: ArrayLike, purpose: Purpose) -> NDArray[np.uint64]:
@@ -36,5 +44,4 @@ def sample_keys(seed: int, epoch: int, positions: ArrayLike, purpose: Purpose) -
 
 def uniforms(key: int, count: int) -> list[float]:
     """Returns the first `count` uniform numbers in [0, 1) of a key's stream."""
-    numbers: list[float] = ((derive(key, np.arange(count)) >> np.uint64(11)) * 2.0**-53).tolist()
-    return numbers
+    return [(splitmix(key, counter) >> 11) * 2.0**-53 for counter in range(count)]

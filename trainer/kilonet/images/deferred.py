@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kilonet.graph.tensor import HostArray, round_up
-from kilonet.images.effects import NOISE_LEVELS, Colour, Draws, Effects, affine_matrix
+from kilonet.images.effects import Colour, Draws, Effects, affine_matrix, noise_quantiles
 from kilonet.images.regions import Region
 from kilonet.images.transforms import Crop, CropWithEffects, RowWriter, SquareCrop
 
@@ -135,7 +135,7 @@ class DeferredCrop(RowWriter):
     @property
     def _quantiles(self) -> NDArray[np.uint8]:
         noise = self.effects.noise if self.effects else None
-        return noise.quantiles().reshape(3 * NOISE_LEVELS) if noise else np.zeros(0, np.uint8)
+        return noise_quantiles(noise).ravel() if noise else np.zeros(0, np.uint8)
 
     def _described(self, draws: Draws) -> list[tuple[Any, ...]]:
         described = []

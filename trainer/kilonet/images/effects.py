@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageEnhance, ImageOps
 
-from kilonet.graph.rng import derive, uniforms
+from kilonet.graph.rng import derive, splitmix, uniforms
 from kilonet.images.decoding import Picture
 
 Colour = tuple[int, ...]
@@ -137,15 +137,12 @@ class Noise:
     def sample(self, key: int, height: int, width: int) -> NDArray[np.uint8]:
         # A pixel's hash has 16 bits for each channel.
         bits = derive(key, np.arange(height * width)).view(np.uint16).reshape(height, width, 4)[..., :3]
-        return self.quantiles()[bits % NOISE_LEVELS, np.arange(3)]
-
-    def quantiles(self) -> NDArray[np.uint8]:
-        """Equally likely values, as NOISE_LEVELS rows with a column for each channel."""
-        return _quantiles(self)
+        return noise_quantiles(self)[bits % NOISE_LEVELS, np.arange(3)]
 
 
 @cache
-def _quantiles(noise: Noise) -> NDArray[np.uint8]:
+def noise_quantiles(noise: Noise) -> NDArray[np.uint8]:
+    """Equally likely values, as NOISE_LEVELS rows with a column for each channel."""
     normal = np.array([_normal((level + 0.5) / NOISE_LEVELS) for level in range(NOISE_LEVELS)])
     values: NDArray[np.uint8] = np.rint(255 * (normal[:, None] * noise.std + noise.mean)).clip(0, 255).astype(np.uint8)
     return values
@@ -195,7 +192,8 @@ class Effects:
 
     def draw(self, key: int, width: int, height: int) -> Draws:
         # The crop has used the random numbers of `key` itself.
-        *keys, erase_key, noise_key, lighting_key = derive(derive(key, 2**32), np.arange(6)).tolist()
+        own_key = splitmix(key, 2**32)
+        *keys, erase_key, noise_key, lighting_key = (splitmix(own_key, counter) for counter in range(6))
         shifts = erased = None
         if self.lighting:
             shifts = lighting_shifts([self.lighting * _normal(random) for random in uniforms(lighting_key, 3)])
