@@ -34,7 +34,8 @@ def splitmix(key: _Bits, counter: _Bits) -> _Bits:
     bits = (key + (counter + 1) * GOLDEN_GAMMA) & _MASK
     bits = ((bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
     bits = ((bits ^ (bits >> 27)) * 0x94D049BB133111EB) & _MASK
-    return bits ^ (bits >> 31)
+    mixed: _Bits = bits ^ (bits >> 31)
+    return mixed
 
 
 def sample_keys(seed: int, epoch: int, positions: ArrayLike, purpose: Purpose) -> NDArray[np.uint64]:
