@@ -11,8 +11,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from kilonet.darknet.files.data_file import DataFile, is_data_file
 from kilonet.errors import InputError
 from kilonet.formats.imagenet import short_name
@@ -56,13 +54,18 @@ class DataSet:
     held_out: str = ""  # which images those are, as checkpoints store it
 
     @property
+    def is_multi_label(self) -> bool:
+        """Whether an image has any number of labels. If so, both splits are multi-label."""
+        return self.train.is_multi_label
+
+    @property
     def warnings(self) -> list[str]:
         return list(dict.fromkeys(self.train.warnings + self.validation.warnings))
 
     def fingerprint(self) -> DataFingerprint:
         """What a checkpoint stores to recognise this data, wherever it has been moved."""
         train, validation = self.train, self.validation
-        counts = tuple(np.bincount(train.labels, minlength=len(self.class_names)).tolist())
+        counts = tuple(train.class_counts(len(self.class_names)).tolist())
         digest = hashlib.sha256(validation.digests.encode()).hexdigest()[:16]
         return DataFingerprint(train.names_digest, train.content_digest, counts, digest, self.held_out)
 

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from kilonet.formats.files import index_names
 from kilonet.graph.tensor import HostArray
 from kilonet_workers.data.ambiguity import Ambiguity
 from kilonet_workers.data.classes import Classes, match_classes
+from kilonet_workers.data.label_sets import label_pairs, multi_hot
 from kilonet_workers.data.location import Location, Stamp
 
 # The `archive_numbers` entry of a sample that is a file of its own.
@@ -31,7 +33,7 @@ class Samples(NamedTuple):
 
     names: HostArray  # the bytes of one name after another
     name_ends: HostArray
-    labels: HostArray
+    labels: HostArray  # see `Split.labels`
     sizes: HostArray
     archive_numbers: HostArray  # this and the next are empty if no sample lies in an archive
     offsets: HostArray
@@ -85,7 +87,28 @@ class Split:
 
     @property
     def labels(self) -> HostArray:
+        """Each sample's class, as (n,).
+
+        In a multi-label split it is (n, the most labels of any sample): a sample's classes in ascending order, and
+        then -1. A sample may have none. `multi_hot` gives them as targets.
+        """
         return self.samples.labels
+
+    @property
+    def is_multi_label(self) -> bool:
+        return self.labels.ndim == 2
+
+    def multi_hot(self, indices: HostArray) -> HostArray:
+        """The labels of those samples as (len(indices), classes) float32 of 0 and 1."""
+        return multi_hot(self.labels[indices], self._class_count)
+
+    def class_counts(self, classes: int) -> HostArray:
+        """How many samples have each of that many classes as a label."""
+        return np.bincount(label_pairs(self.labels)[1], minlength=classes)
+
+    @cached_property
+    def _class_count(self) -> int:
+        return len(self.class_names())
 
     @property
     def digests(self) -> str:

@@ -35,7 +35,7 @@ class Batch(NamedTuple):
     """A decoded micro-batch. The arrays always have the full size, and the first `len(sampled.indices)` rows count."""
 
     images: Images  # N,H,W,C, in the loader's shared memory or on the GPU
-    labels: HostArray
+    labels: HostArray  # N class indices, or for a multi-label split N,classes float32 of 0 and 1
     sampled: SampledBatch  # after bad samples have been replaced
     bad: dict[int, str]  # the problem of each bad image, by its index in the split
 
@@ -90,7 +90,10 @@ class Loader(Pool):
             sampled, bad = self._wait_for_batch(slot, split, crop, sampled, pending)
             self.waited_s += time.perf_counter() - asked_at
             images = self._images_in(slot, sampled.crop or crop, len(sampled.indices))
-            yield Batch(images, np.resize(split.labels[sampled.indices], self.micro_batch), sampled, bad)
+            indices = np.resize(sampled.indices, self.micro_batch)
+            yield Batch(
+                images, split.multi_hot(indices) if split.is_multi_label else split.labels[indices], sampled, bad
+            )
             self._free_slots.append(slot)
 
     def defers(self, crop: Crop) -> bool:
