@@ -85,8 +85,8 @@ class InheritedKeys:
     def chosen_anew(self, recipe: Recipe) -> Iterator[tuple[str, Any]]:
         """Unsets a stored run's `gradient_bits` for a branch that changes the keys that it was chosen from."""
         if self._is_set_by(key := "gradient_bits", Author.RUN):
-            before = tuple(self._value_intended_with(key, other) for other in ("loss", "optimizer.name"))
-            if before != (recipe.loss, recipe.optimizer.name):
+            before = [self._value_intended_with(key, other) for other in ("loss", "multi_label", "optimizer.name")]
+            if before != [recipe.loss, recipe.multi_label, recipe.optimizer.name]:
                 yield key, None
 
     def _epochs_intended_with(self, key: str, drop_epoch: float, epochs: float) -> float:

@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from kilonet.config.choices import KINDS, NAMED_STATISTICS_DECAYS, AnyAugment, AnySchedule, validation_crop
+from kilonet.config.extensions import ClassWeights, Distill, LossName, References, Trackers, ValidationSets
 from kilonet.config.section import (
     Count,
     Fraction,
@@ -50,7 +51,7 @@ _COARSE_GRADIENT_BITS, _FINE_GRADIENT_BITS = 40, 46
 Precision = Literal["auto", "bf16", "fp32"]
 ImageSize = Annotated[Count, Field(le=MAX_IMAGE_SIZE)]
 
-SECTIONS = (*KINDS, "fusion", "model_args")
+SECTIONS = (*KINDS, "distill", "fusion", "model_args", "val_sets")
 
 
 def _for_each_colour(value: Any) -> Any:
@@ -123,8 +124,11 @@ class Recipe(Section):
     micro_batch: Count = DEFAULT_MICRO_BATCH
     seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
     label_smoothing: Fraction = 0.0
-    loss: Literal["model", "bce"] = "model"
+    multi_label: bool = False
+    loss: LossName = "model"
     bce_threshold: Fraction | None = None
+    class_weights: ClassWeights = None
+    distill: Distill = Distill()
     stochastic_depth: Fraction = 0.0
     blurpool: bool = False
     zero_init: bool = True
@@ -143,9 +147,12 @@ class Recipe(Section):
     max_bad_share: Fraction = 0.01
     log_every: Count = 20
     validate_every: Count = 1
+    val_sets: ValidationSets = Field({})
     checkpoint_every: Count | None = None
     checkpoint_minutes: Positive | None = 10.0
     keep_checkpoints: Annotated[Count, Field(ge=2)] = 3
+    callbacks: References = ()
+    track: Trackers = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -195,7 +202,7 @@ class Recipe(Section):
         if self.channels != 3:
             for key, neutral_values in self.augment.colour_keys.items():
                 yield InactiveKey(f"augment.{key}", ("channels",), "channels=3", neutral_values)
-        for section in KINDS:
+        for section in (*KINDS, "distill"):
             for inactive in getattr(self, section).inactive_keys():
                 causes = tuple(f"{section}.{cause}" for cause in inactive.causes)
                 yield inactive._replace(key=f"{section}.{inactive.key}", causes=causes)
@@ -267,7 +274,7 @@ class Recipe(Section):
     def _gradient_bits(self, classes: int) -> int:
         if self.gradient_bits:
             return self.gradient_bits
-        if self.loss == "bce":
+        if self.loss == "bce" or (self.multi_label and self.loss == "model"):
             # A mean over the classes: the norm of an image's gradient in the logits is below 1 / sqrt(classes).
             return _FINE_GRADIENT_BITS + int(math.log2(classes) / 2)
         return _FINE_GRADIENT_BITS if self.optimizer.is_adaptive else _COARSE_GRADIENT_BITS

@@ -6,6 +6,7 @@ from typing import Any
 
 from kilonet.config.choices import KINDS
 from kilonet.config.documents import Document
+from kilonet.config.extensions import with_absolute_paths
 from kilonet.config.inheritance import InheritedKeys, length_in_epochs
 from kilonet.config.recipe import SECTIONS, Recipe, nested
 from kilonet.config.section import InactiveKey
@@ -29,7 +30,11 @@ class Resolution:
         self.document = Document(name, {}, self._origins())
         self._of_other_names = list(self._keys_of_other_names())
         dropped = {inactive.key for inactive in self._of_other_names}
-        values = {key: setting.value for key, setting in self.settings.items() if key not in dropped}
+        values = {
+            key: with_absolute_paths(key, setting.value, setting.source.folder)
+            for key, setting in self.settings.items()
+            if key not in dropped
+        }
 
         inherited = InheritedKeys(sources, self.settings)
         sized = self._checked({"model": ""} | {key: values[key] for key in ("image_size", "val_size") if key in values})

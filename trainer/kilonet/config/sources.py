@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from kilonet.config.catalog import shipped_recipes
 from kilonet.config.documents import Document, KeyPath, parse_document, read_document
+from kilonet.config.extensions import split_reference
 from kilonet.config.recipe import SECTIONS, Fusion, Recipe
 from kilonet.errors import InputError, suggestion
 from kilonet.formats import migrations
@@ -20,7 +21,7 @@ _MAX_DEPTH = 16
 # Setting the first undoes an earlier setting of the second, which would otherwise win or contradict it.
 _DISPLACED = {"epochs": "max_batches", "max_batches": "epochs", "image_size": "image_width"}
 # These name a file or a module, or go to the user's code. Any other text is a word from a list, or a number in quotes.
-_NAMING_KEYS = ("model", "model_args", "freeze")
+_NAMING_KEYS = ("model", "model_args", "freeze", "val_sets", "distill.teacher")
 
 
 class Author(IntEnum):
@@ -43,7 +44,7 @@ class Source:
     author: Author
     keys: dict[str, Any]  # by full path, such as "optimizer.lr"
     origins: dict[KeyPath, str] = field(default_factory=dict)  # for messages: the file and line of each key
-    folder: Path = Path()  # where a relative path in its `model` key starts
+    folder: Path = Path()  # where a relative path in one of its keys starts
 
     @property
     def is_users(self) -> bool:
@@ -151,6 +152,8 @@ def _flattened(document: Document, key: str, value: Any) -> Iterator[tuple[str, 
     first, *rest = path = tuple(key.split("."))
     if first == "fusion" and not rest and isinstance(value, bool):
         value = dict.fromkeys(Fusion.model_fields, value)
+    if key == "distill" and (value is None or str(value).lower() == "none"):
+        value = {"teacher": None}
     if first in SECTIONS and not rest:
         if not isinstance(value, dict):
             raise document.error(path, "should be a mapping of keys to values, such as {name: ...}")
@@ -160,7 +163,7 @@ def _flattened(document: Document, key: str, value: Any) -> Iterator[tuple[str, 
         raise document.error(path, f"'{path[-2]}' has no keys of its own")
     else:
         if isinstance(value, str):
-            value = _canonical(first, value)
+            value = _canonical(key, value)
         yield (key if first in SECTIONS else first), value
 
 
@@ -168,6 +171,6 @@ def _canonical(key: str, text: str) -> str | int | None:
     """Gives a text value one spelling, because sources are compared before their values are validated."""
     if text.lower() == "none":
         return None
-    if key in _NAMING_KEYS:
+    if key in _NAMING_KEYS or key.partition(".")[0] in _NAMING_KEYS or split_reference(text):
         return text
     return int(text) if re.fullmatch(r"[0-9]{1,19}", text) else text.lower()

@@ -61,13 +61,14 @@ class DataFingerprint:
 
 
 class Score(NamedTuple):
-    """The result of one validation. `top1` and `top5` are in percent."""
+    """The result of one validation. `top1`, `top5` and `map` are in percent."""
 
     images: int
     loss: float
     top1: float
     top5: float
     is_ema: bool = False
+    map: float | None = None  # the mean average precision, of a multi-label model
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from kilonet.errors import RecipeProblem, RecipeUse, raise_problems
 from kilonet.graph.ops.batch_norm import BatchNormFunction
 from kilonet.network.definition import Definition
 from kilonet.network.layer_decay import parameter_depths
-from kilonet.network.modifiers import with_blurpool, with_stochastic_depth, without_zero_init
+from kilonet.network.modifiers import with_blurpool, with_scores, with_stochastic_depth, without_zero_init
 from kilonet.network.network import Network
 from kilonet.network.source import ModelSource
 
@@ -62,6 +62,7 @@ class Blueprint:
         )
         if not self.is_final:
             definition = _modified(definition, recipe, 0 if model.sets_drop_paths else recipe.stochastic_depth)
+        definition = with_scores(definition, multi_label=recipe.multi_label)
         return Network(self.source, definition, recipe.preprocessing, recipe.freeze)
 
 

@@ -1,13 +1,30 @@
 """The recipe keys that change a network's definition, and the rules by which they find their nodes."""
 
+from dataclasses import replace
+
 from kilonet.errors import InputError
 from kilonet.graph.initializers import Constant
 from kilonet.graph.ops.batch_norm import BatchNormFunction
 from kilonet.graph.ops.convolution import ConvFunction
+from kilonet.graph.ops.loss import BinaryCrossEntropyFunction, CrossEntropyFunction
 from kilonet.graph.ops.pointwise import DropoutFunction
 from kilonet.network.definition import Definition
 
 MODIFYING_KEYS = ("blurpool", "zero_init", "stochastic_depth")
+
+
+def with_scores(definition: Definition, *, multi_label: bool) -> Definition:
+    """Ends the network in a sigmoid for each class, or undoes that."""
+    if definition.loss is None or multi_label == bool(definition.indexed(BinaryCrossEntropyFunction)):
+        return definition
+    nodes, index = list(definition.nodes), definition.loss
+    function, kind = (
+        (BinaryCrossEntropyFunction(), "BCEWithLogitsLoss")
+        if multi_label
+        else (CrossEntropyFunction(), "CrossEntropyLoss")
+    )
+    nodes[index] = replace(nodes[index], function=function)
+    return replace(definition, nodes=tuple(nodes), module_types={**definition.module_types, nodes[index].module: kind})
 
 
 def with_blurpool(definition: Definition) -> Definition:

@@ -15,7 +15,7 @@ from kilonet.graph.function import Function
 from kilonet.graph.graph import Graph, Objective
 from kilonet.graph.ops.convolution import LinearFunction, WeightedFunction
 from kilonet.graph.ops.layout import FlattenFunction
-from kilonet.graph.ops.loss import CrossEntropyFunction, SquaredErrorFunction
+from kilonet.graph.ops.loss import BinaryCrossEntropyFunction, CrossEntropyFunction, SquaredErrorFunction
 from kilonet.graph.ops.pointwise import PointwiseFunction
 from kilonet.graph.ops.pooling import AdaptiveAvgPoolFunction
 from kilonet.graph.parameters import FlatLayout, Parameter, Role
@@ -47,6 +47,11 @@ class Network:
     @property
     def classes(self) -> int:
         return self.definition.classes
+
+    @property
+    def is_multi_label(self) -> bool:
+        """Whether it scores each class on its own, with a sigmoid."""
+        return bool(self.definition.indexed(BinaryCrossEntropyFunction))
 
     def trace(
         self,

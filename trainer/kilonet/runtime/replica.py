@@ -227,7 +227,7 @@ class Replica:
     ) -> Program:
         program = self._program(images.shape, images.dtype == np.uint8, batch, part)
         keys = np.zeros(len(labels), np.uint64) if keys is None else keys
-        inputs = [images, labels, keys]
+        inputs = [images, labels if labels.ndim == 1 else labels.argmax(axis=1), keys]
         if program.plan.graph.mixup_params:
             inputs.append(self.recipe.augment.mixup_params(keys, images.shape[1], images.shape[2]))
         program.feed(inputs)

@@ -26,6 +26,9 @@ _BOOKKEEPING_KEYS = (
     "checkpoint_minutes",
     "keep_checkpoints",
     "max_bad_share",
+    "val_sets",
+    "callbacks",
+    "track",
 )
 
 
@@ -90,7 +93,7 @@ def result_keys(recipe: Recipe) -> dict[str, object]:
     """The part of `all_keys` that can change a run's results, with derived image sizes filled in."""
     images = recipe.preprocessing
     keys = all_keys(recipe) | {"val_size": images.image_size, "val_resize": images.resize, "image_width": images.width}
-    return {key: value for key, value in keys.items() if key not in _BOOKKEEPING_KEYS}
+    return {key: value for key, value in keys.items() if key.partition(".")[0] not in _BOOKKEEPING_KEYS}
 
 
 def in_runs(stored: Snapshot, new: Snapshot) -> Iterator[Difference]:

@@ -29,6 +29,7 @@ class State(StrEnum):
     STOPPED = "stopped"  # by `kilonet stop` or --stop-after
     DIVERGED = "diverged"
     FINISHED = "finished"
+    ENDED_EARLY = "ended early"  # by a callback
 
 
 class FirstCommand(NamedTuple):

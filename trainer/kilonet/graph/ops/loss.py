@@ -131,6 +131,15 @@ class CrossEntropyFunction(LossFunction):
         return SoftmaxCrossEntropy(**shared, groups=self.groups, temperature=self.temperature)
 
 
+class BinaryCrossEntropyFunction(LossFunction):
+    """The end of a multi-label network, whose scores are sigmoids."""
+
+    kind: ClassVar[str] = "binary_cross_entropy"
+
+    def _loss(self, graph: Graph, shared: dict[str, Any]) -> Loss:
+        return BinaryCrossEntropy(**shared)
+
+
 class SquaredErrorFunction(LossFunction):
     kind: ClassVar[str] = "squared_error"
 
@@ -142,6 +151,11 @@ class SquaredErrorFunction(LossFunction):
 def _softmax_scores_to_onnx(op: SoftmaxCrossEntropy, node: OnnxBuilder) -> None:
     logits = node.reshape(node.scaled(op.x, 1 / op.temperature), op.groups, op.x.channels // op.groups)
     node.values[op.scores] = node("Flatten", node("Softmax", logits, axis=-1))
+
+
+@to_onnx.register
+def _sigmoid_scores_to_onnx(op: BinaryCrossEntropy, node: OnnxBuilder) -> None:
+    node.values[op.scores] = node("Flatten", node("Sigmoid", op.x))
 
 
 @to_onnx.register
