@@ -31,6 +31,17 @@ def ours(name):
     return words.replace("Add", "_add").replace("Color", "colour").lower()
 
 
+def test_rotation_is_random_rotations():
+    rotation = Recipe(model="", augment={"rotate": 30}).training_crop.effects
+    angles = [rotation.draw(key, *PICTURE.size).steps[0][1] for key in KEYS]
+    torch.manual_seed(0)
+    theirs = [transforms.RandomRotation.get_params([-30, 30]) for _ in KEYS]
+    np.testing.assert_allclose(*(np.percentile(drawn, range(0, 101, 10)) for drawn in (angles, theirs)), atol=2)
+    for key, angle in zip(KEYS[:20], angles, strict=False):
+        expected = F.rotate(PICTURE, angle, F.InterpolationMode.BILINEAR)
+        np.testing.assert_array_equal(rotation(np.asarray(PICTURE), key), expected)
+
+
 def test_the_lists_of_operations():
     assert sorted(map(ours, auto_augment._RAND_INCREASING_TRANSFORMS)) == sorted(effects.RAND_OPERATIONS)
     assert sorted(map(ours, transforms.TrivialAugmentWide()._augmentation_space(31))) == sorted(

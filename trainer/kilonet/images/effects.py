@@ -1,4 +1,4 @@
-"""The effects that may follow the crop in training: RandAugment, TrivialAugment, jitter, lighting and erasing."""
+"""The effects that may follow a training crop: rotation, RandAugment, TrivialAugment, jitter, lighting and erasing."""
 
 import math
 from collections.abc import Iterator
@@ -180,11 +180,12 @@ class Effects:
     noise: Noise | None = None  # what erasing fills its box with, in place of `mean`
     rand_probability: float = 0.5
     lighting: float = 0.0
+    rotate: float = 0.0  # the largest angle in each direction, in degrees
 
     @property
     def max_count(self) -> int:
         """The most effects that one image can get."""
-        optional = self.trivial, *self.jitter, self.lighting, self.erase
+        optional = self.rotate, self.trivial, *self.jitter, self.lighting, self.erase
         return (self.rand_operations if self.rand_magnitude else 0) + sum(map(bool, optional))
 
     def __call__(self, pixels: NDArray[np.uint8], key: int) -> NDArray[np.uint8]:
@@ -193,13 +194,16 @@ class Effects:
     def draw(self, key: int, width: int, height: int) -> Draws:
         # The crop has used the random numbers of `key` itself.
         own_key = splitmix(key, 2**32)
-        *keys, erase_key, noise_key, lighting_key = (splitmix(own_key, counter) for counter in range(6))
+        *keys, erase_key, noise_key, lighting_key, rotate_key = (splitmix(own_key, counter) for counter in range(7))
+        steps = tuple(self.steps(keys, width, height))
+        if self.rotate:  # the corners are black, as in torchvision's RandomRotation
+            steps = ("rotate", self.rotate * (2 * uniforms(rotate_key, 1)[0] - 1), (0, 0, 0)), *steps
         shifts = erased = None
         if self.lighting:
             shifts = lighting_shifts([self.lighting * _normal(random) for random in uniforms(lighting_key, 3)])
         if self.erase and (randoms := uniforms(erase_key, 3 + 2 * _ERASE_ATTEMPTS))[0] < self.erase:
             erased = Erased(*erased_box(height, width, randoms[1:]), self.mean, noise_key if self.noise else None)
-        return Draws(tuple(self.steps(keys, width, height)), shifts, erased)
+        return Draws(steps, shifts, erased)
 
     def apply(self, pixels: NDArray[np.uint8], draws: Draws) -> NDArray[np.uint8]:
         """Carries out the choices with Pillow."""

@@ -23,6 +23,10 @@ class Orientation(NamedTuple):
         """This orientation followed by a horizontal flip."""
         return _BY_MOVES[self.mirrors_x ^ (not self.swaps), self.mirrors_y ^ self.swaps, self.swaps]
 
+    def flipped_vertically(self) -> "Orientation":
+        """This orientation followed by a vertical flip."""
+        return _BY_MOVES[self.mirrors_x ^ self.swaps, self.mirrors_y ^ (not self.swaps), self.swaps]
+
     def upright_size(self, width: int, height: int) -> tuple[int, int]:
         return (height, width) if self.swaps else (width, height)
 

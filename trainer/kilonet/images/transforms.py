@@ -86,7 +86,7 @@ class SquareCrop(Crop):
 
 @dataclass(frozen=True)
 class RandomCrop(SquareCrop, TrainingCrop):
-    """A random resized crop (Szegedy et al. 2015), and a horizontal flip half the time if `flip` is set."""
+    """A random resized crop (Szegedy et al. 2015), and each flip that is switched on half the time."""
 
     size: int
     scale: tuple[float, float]
@@ -95,20 +95,22 @@ class RandomCrop(SquareCrop, TrainingCrop):
     reduced_decoding: bool = True
     bicubic: bool = False
     decoding: Decoding = "viewer"
+    vflip: bool = False
 
     def __call__(self, picture: Picture, key: int) -> NDArray[np.uint8]:
         return self.region(picture, key).resized()
 
     def region(self, picture: Picture, key: int) -> Region:
-        mirror, *randoms = uniforms(key, 3 + 2 * _ATTEMPTS)
-        return self._region_of_box(picture, self.box(picture.width, picture.height, randoms), mirror)
+        flip_random, *randoms, vflip_random = uniforms(key, 4 + 2 * _ATTEMPTS)
+        box = self.box(picture.width, picture.height, randoms)
+        return self._region_of_box(picture, box, self._flipped(AS_STORED, flip_random, vflip_random))
 
     def region_of_file(self, encoded: bytes, name: str, key: int) -> Region:
         """A JPEG is decoded at the smallest scale that leaves the box `size` pixels."""
         jpeg = as_jpeg(encoded)
         if jpeg is None:
             return self.region(decode(encoded, name, self.decoding), key)
-        mirror, *randoms = uniforms(key, 3 + 2 * _ATTEMPTS)
+        flip_random, *randoms, vflip_random = uniforms(key, 4 + 2 * _ATTEMPTS)
         # Only the crop is turned upright, which costs far less than turning the photograph.
         orientation = jpeg.orientation(name) if self.decoding == "viewer" else AS_STORED
         box = self.box(*orientation.upright_size(jpeg.width, jpeg.height), randoms)
@@ -118,7 +120,7 @@ class RandomCrop(SquareCrop, TrainingCrop):
         filter_reach = (2 if self.bicubic else 1) * (math.ceil((bottom - top) / self.size) + reduction)
         picture = jpeg.decode(name, reduction, bottom + filter_reach)
         reduced = left / reduction, top / reduction, right / reduction, bottom / reduction
-        return self._region_of_box(picture, reduced, mirror, orientation)
+        return self._region_of_box(picture, reduced, self._flipped(orientation, flip_random, vflip_random))
 
     def box(self, width: int, height: int, randoms: list[float]) -> Box:
         """Samples the box to cut from an image of that size, from uniform random numbers."""
@@ -136,15 +138,13 @@ class RandomCrop(SquareCrop, TrainingCrop):
         left, top = (width - crop_width) // 2, (height - crop_height) // 2
         return left, top, left + crop_width, top + crop_height
 
-    def _region_of_box(
-        self,
-        picture: Picture,
-        box: tuple[float, float, float, float],
-        mirror: float,
-        orientation: Orientation = AS_STORED,
-    ) -> Region:
+    def _flipped(self, orientation: Orientation, flip_random: float, vflip_random: float) -> Orientation:
+        if self.flip and flip_random < 0.5:
+            orientation = orientation.flipped()
+        return orientation.flipped_vertically() if self.vflip and vflip_random < 0.5 else orientation
+
+    def _region_of_box(self, picture: Picture, box: tuple[float, float, float, float], turn: Orientation) -> Region:
         left, top, right, bottom = box
-        turn = orientation.flipped() if self.flip and mirror < 0.5 else orientation
         return Region(
             picture, Span(left, right, self.size), Span(top, bottom, self.size), self.size, self.bicubic, turn
         )

@@ -136,6 +136,17 @@ def test_every_orientation_with_and_without_a_flip(bf16_backend, kind):
     assert_as_pillow(bf16_backend, crop, files, list(range(4)) * 8)
 
 
+@pytest.mark.skipif(FLOAT_TOLERANCE, reason="the rotation may round differently")
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+def test_vertical_flips_and_rotation_in_every_orientation(bf16_backend, interpolation):
+    pixels, files = np.asarray(picture_of(generated()[0]))[:20, :30], []
+    for orientation in range(1, 9):
+        (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
+        files += [saved(pixels, "JPEG", exif=exif)] * 4
+    recipe = Recipe(model="", image_size=14, interpolation=interpolation, augment={"vflip": True, "rotate": 180})
+    assert_as_pillow(bf16_backend, recipe.training_crop, files, list(range(len(files))))
+
+
 @st.composite
 def steps(draw, name, size):
     sign = draw(st.sampled_from([-1, 1]))

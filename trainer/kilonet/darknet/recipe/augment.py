@@ -48,6 +48,7 @@ class DarknetAugment(Augment):
             saturation=self.saturation,
             exposure=self.exposure,
             flip=self.flip,
+            vflip=self.vflip,
             decoding=decoding,
         )
 

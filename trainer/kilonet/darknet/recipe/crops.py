@@ -78,19 +78,22 @@ class Distortion(TrainingCrop):
     exposure: float = 1.0
     flip: bool = True
     decoding: Decoding = "viewer"
+    vflip: bool = False
 
     @property
     def shape(self) -> ImageShape:
         return self.output_shape
 
     def __call__(self, picture: Picture, key: int) -> NDArray[np.uint8]:
-        mirror, hue, saturation, exposure, *geometry = uniforms(key, 9)
+        mirror, hue, saturation, exposure, *geometry, vflip_random = uniforms(key, 10)
         height, width, channels = self.shape
         matrix, whole = self.affine_matrix(picture.width, picture.height, geometry), _with_channels(picture, channels)
         warped = warp_affine(whole, width, height, matrix)
         pixels = np.atleast_3d(np.asarray(warped))
         if self.flip and mirror < 0.5:
             pixels = pixels[:, ::-1]
+        if self.vflip and vflip_random < 0.5:
+            pixels = pixels[::-1]
         if (self.hue, self.saturation, self.exposure) == (0, 1, 1):
             return pixels
         factors = _jitter(self.saturation, saturation), _jitter(self.exposure, exposure)

@@ -25,6 +25,9 @@ class Augment(Section):
 
     name: str
     flip: bool = True
+    vflip: bool = False
+    rotate: Annotated[NonNegative, Field(le=180)] = 0.0
+    custom: str | None = None
     rand_magnitude: Annotated[NonNegative, Field(le=10)] = 0.0
     rand_operations: Annotated[Count, Field(le=32)] = 2
     rand_deviation: NonNegative = 0.5
@@ -46,7 +49,7 @@ class Augment(Section):
 
     @property
     def has_effects(self) -> bool:
-        return bool(self.rand_magnitude or self.trivial or any(self.color_jitter) or self.lighting or self.erase)
+        return any((self.rotate, self.rand_magnitude, self.trivial, *self.color_jitter, self.lighting, self.erase))
 
     @property
     def mixes(self) -> bool:
@@ -78,6 +81,7 @@ class Augment(Section):
         effects = Effects(
             mean=colour,
             bicubic=bicubic,
+            rotate=self.rotate,
             rand_magnitude=self.rand_magnitude,
             rand_operations=self.rand_operations,
             rand_deviation=self.rand_deviation,
@@ -101,7 +105,7 @@ class Augment(Section):
         return np.broadcast_to(np.array(mixup_params, np.float32), (len(keys), len(MixupParams._fields)))
 
     def _plain_crop(self, shape: ImageShape, final_size: int, bicubic: bool, decoding: Decoding) -> TrainingCrop:
-        """The crop and flip, without the effects."""
+        """The crop and flips, without the effects."""
         raise NotImplementedError
 
     def _sample_mixup_params(self, keys: list[int], is_cutmix: bool, height: int, width: int) -> list[MixupParams]:

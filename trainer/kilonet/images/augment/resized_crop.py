@@ -14,7 +14,7 @@ from kilonet.images.transforms import RandomCrop
 
 
 class ResizedCrop(Augment):
-    """torchvision's RandomResizedCrop and horizontal flip, with one mixup or cutmix for a whole micro-batch."""
+    """torchvision's RandomResizedCrop and flips, with one mixup or cutmix for a whole micro-batch."""
 
     name: Literal["resized_crop"] = "resized_crop"
     crop_scale: Annotated[tuple[PositiveFraction, PositiveFraction], AfterValidator(ascending)] = (0.08, 1.0)
@@ -23,7 +23,7 @@ class ResizedCrop(Augment):
 
     def _plain_crop(self, shape: ImageShape, final_size: int, bicubic: bool, decoding: Decoding) -> RandomCrop:
         return RandomCrop(
-            shape[0], self.crop_scale, self.crop_ratio, self.flip, self.reduced_decoding, bicubic, decoding
+            shape[0], self.crop_scale, self.crop_ratio, self.flip, self.reduced_decoding, bicubic, decoding, self.vflip
         )
 
     def _sample_mixup_params(self, keys: list[int], is_cutmix: bool, height: int, width: int) -> list[MixupParams]:
