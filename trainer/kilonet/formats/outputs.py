@@ -8,11 +8,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from kilonet.errors import InputError
-from kilonet.formats.files import Pieces, flush_to_disk, is_stream, naming_write_errors, temporary_name
+from kilonet.formats.files import flush_to_disk, is_stream, naming_write_errors, temporary_name
 from kilonet.formats.runs import is_file_of_run
 
 # Tells whether an existing file is an earlier output of the kind being written, which may then be replaced.
 IsEarlier = Callable[[Path], bool]
+# A file's bytes in pieces. If it is a generator, only one piece is in memory at a time.
+Content = Iterable[bytes | memoryview]
 
 _FIRST_BYTES = 4096
 
@@ -49,7 +51,7 @@ class Outputs:
             if not self.force and (reason := self._why_protected(target, is_earlier)):
                 raise InputError(f"{path}: {reason}; choose another name, or give {self._switch} to replace it")
 
-    def write(self, files: Mapping[Path, Pieces | None], is_earlier: IsEarlier) -> None:
+    def write(self, files: Mapping[Path, Content | None], is_earlier: IsEarlier) -> None:
         """Writes all of the files or none of them. A file whose content is None is removed."""
         for path in files:
             self.check(path, is_earlier)
@@ -87,7 +89,7 @@ def _target(path: Path) -> Path:
 
 
 @contextmanager
-def _staged(path: Path, pieces: Pieces) -> Iterator[Path]:
+def _staged(path: Path, pieces: Content) -> Iterator[Path]:
     """Writes the content to a temporary file with the target's owner and mode, and yields its path."""
     target = _target(path)
     temporary = temporary_name(target, "partial")

@@ -10,7 +10,7 @@ import typer
 
 from kilonet.errors import InputError
 from kilonet.host.release import VERSION
-from kilonet_workers.cli import bench, data, doctor, infer, runs, slurm, summary, train, watch
+from kilonet_workers.cli import bench, data, doctor, evaluate, export, infer, runs, slurm, summary, train, watch
 from kilonet_workers.cli.console import logging_to_console
 from kilonet_workers.cli.streams import outlive_readers
 from kilonet_workers.cli.terminal import complain, say
@@ -28,9 +28,10 @@ app.command()(watch.status)
 app.command()(watch.report)
 app.command()(runs.stop)
 app.command()(runs.replay)
-app.command("eval")(infer.evaluate_model)
+app.command("eval")(evaluate.evaluate_model)
 app.command()(infer.predict)
-app.command()(infer.export)
+app.command()(infer.embed)
+app.command()(export.export)
 app.command()(summary.summary)
 app.command()(doctor.doctor)
 app.add_typer(data.app, name="data")

@@ -1,4 +1,4 @@
-"""The commands that use a trained model: eval, predict and export."""
+"""The commands that run a model on images, labelled or not: predict and embed."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,9 +10,7 @@ import typer
 from kilonet.backends.selection import DeviceName
 from kilonet.config.recipe import DEFAULT_MICRO_BATCH
 from kilonet.errors import InputError
-from kilonet.formats import exporting
 from kilonet.formats.imagenet import with_description
-from kilonet.formats.outputs import Outputs
 from kilonet.formats.runs import Which
 from kilonet.images.decoding import Picture, open_image
 from kilonet.model import Model
@@ -20,50 +18,10 @@ from kilonet_workers.cli import options
 from kilonet_workers.cli.ranks import join_job
 from kilonet_workers.cli.terminal import complain, say, say_wrote
 from kilonet_workers.distributed.exit_status import BAD_INPUT
-from kilonet_workers.evaluation.scoring import SCORING_KEYS, ScoringRequest, StoredModel, score
-
-
-def evaluate_model(
-    model: options.ModelArgument,
-    data: options.Data,
-    overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help=f"Recipe keys: {', '.join(SCORING_KEYS)}.")
-    ] = None,
-    val: options.Val = None,
-    weights: options.Weights = None,
-    ranks: options.Ranks = None,
-    device: options.Device = DeviceName.AUTO,
-    workers: options.Workers = None,
-    threads: options.Threads = None,
-    no_gpu_transforms: options.NoGpuTransforms = False,
-    as_json: options.Json = False,
-    which: options.WhichCheckpoint = Which.LATEST,
-    labels: options.Labels = None,
-    predictions: Annotated[
-        Path | None,
-        typer.Option("--predictions", "--csv", metavar="FILE", help="Write each image's prediction as CSV."),
-    ] = None,
-    force: options.Force = False,
-) -> None:
-    """Measure top-1, top-5 and loss on the validation split."""
-    request = ScoringRequest(
-        model=StoredModel(model, weights, which, labels),
-        data=data,
-        val=val,
-        overrides=overrides or (),
-        device=device,
-        workers=workers,
-        threads=threads,
-        gpu_transforms=not no_gpu_transforms,
-        predictions_file=predictions,
-        force=force,
-    )
-    with join_job(ranks) as job:
-        accuracy, bad_images = score(job, request)
-        if job.is_first and as_json:
-            options.print_json(accuracy._asdict() | {"bad": bad_images})
-        elif job.is_first:
-            say(str(accuracy))
+from kilonet_workers.evaluation import embedding
+from kilonet_workers.evaluation.embedding import EmbeddingRequest, SplitName
+from kilonet_workers.evaluation.inference import StoredModel
+from kilonet_workers.evaluation.overrides import KEYS_OF
 
 
 def predict(
@@ -119,18 +77,37 @@ def _predictions(
             yield image, [{"index": i, "name": model.display_names[i], "probability": float(row[i])} for i in best]
 
 
-def export(
+def embed(
     model: options.ModelArgument,
-    out: Annotated[Path, typer.Argument(metavar="OUT", help="A .safetensors, .onnx or .weights file.")],
+    data: Annotated[Path, typer.Option(metavar="PATH", help="A data set, one of its splits, or a folder of images.")],
+    out: Annotated[Path, typer.Option(metavar="FILE.npz", help="Gets the arrays features, files, labels and classes.")],
+    overrides: Annotated[list[str] | None, options.keys_argument(KEYS_OF["embed"])] = None,
+    split: Annotated[
+        SplitName | None, typer.Option(case_sensitive=False, help="By default the validation split, if there is one.")
+    ] = None,
     weights: options.Weights = None,
     which: options.WhichCheckpoint = Which.LATEST,
-    labels: options.Labels = None,
+    ranks: options.Ranks = None,
+    device: options.Device = DeviceName.AUTO,
+    workers: options.Workers = None,
+    threads: options.Threads = None,
+    no_gpu_transforms: options.NoGpuTransforms = False,
     force: options.Force = False,
 ) -> None:
-    """Write a model for PyTorch, for ONNX runtimes, or for Darknet with its cfg."""
-    stored = StoredModel(model, weights, which, labels)
-    snapshot = stored.open()
-    first, *others = exporting.export(out, snapshot, Outputs(stored.files, force=force))
-    say_wrote(first, f": {snapshot.description}")
-    for path in others:
-        say_wrote(path)
+    """Write each image's features, which are what the model's classifier reads."""
+    request = EmbeddingRequest(
+        model=StoredModel(model, weights, which),
+        data=data,
+        out=out,
+        split=split,
+        overrides=overrides or (),
+        device=device,
+        workers=workers,
+        threads=threads,
+        gpu_transforms=not no_gpu_transforms,
+        force=force,
+    )
+    with join_job(ranks) as job:
+        images, width = embedding.embed(job, request)
+        if job.is_first:
+            say_wrote(out, f": {width:,} features of each of {images:,} images")

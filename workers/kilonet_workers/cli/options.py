@@ -1,6 +1,7 @@
 """Arguments and options that several commands take."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -34,9 +35,13 @@ WhichCheckpoint = Annotated[
     Which,
     typer.Option(
         case_sensitive=False,
-        help="Of a run's checkpoints: the newest, the best in top-1 as `status` shows it, or the newest's EMA.",
+        help="Of a run's checkpoints: the newest, the best as `status` shows it, or the newest's EMA.",
     ),
 ]
+
+
+def keys_argument(keys: Iterable[str]) -> Any:
+    return typer.Argument(metavar="[KEY=VALUE]...", help=f"Recipe keys to change: {', '.join(keys)}.")
 
 
 def device_option(help_text: str) -> Any:
