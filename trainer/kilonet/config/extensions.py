@@ -10,28 +10,13 @@ from pydantic import AfterValidator, BeforeValidator
 
 from kilonet.config.section import InactiveKey, NonNegative, Positive, PositiveFraction, Section
 from kilonet.errors import suggestion
+from kilonet.user_code.references import is_object_label, split_reference
 
 BUILT_IN_LOSSES = ("model", "bce")
 # The keys whose values are FILE.py:NAME.
 CODE_KEYS = ("loss", "augment.custom", "callbacks")
 
-_REFERENCE = re.compile(r"(.+\.py):([^\W\d]\w*)", re.IGNORECASE | re.DOTALL)
 _SET_NAME = re.compile(r"[\w-]{1,64}")
-
-
-def split_reference(reference: str) -> tuple[Path, str] | None:
-    """The two parts of FILE.py:NAME, or None for any other text."""
-    match = _REFERENCE.fullmatch(reference)
-    return (Path(match[1]), match[2]) if match else None
-
-
-def object_label(name: str) -> str:
-    """What a recipe holds in place of a module or function that `kilonet.train` was handed."""
-    return f"<{name}>"
-
-
-def is_object_label(text: object) -> bool:
-    return isinstance(text, str) and text.startswith("<") and text.endswith(">")
 
 
 def with_absolute_paths(key: str, value: Any, folder: Path) -> Any:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from kilonet.config.catalog import shipped_recipes
 from kilonet.config.documents import Document, KeyPath, parse_document, read_document
-from kilonet.config.extensions import split_reference
 from kilonet.config.recipe import SECTIONS, Fusion, Recipe
 from kilonet.errors import InputError, suggestion
 from kilonet.formats import migrations
+from kilonet.user_code.references import split_reference
 
 COMMAND_LINE = "command line"
 

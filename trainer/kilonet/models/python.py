@@ -21,8 +21,8 @@ from kilonet.layers.layer_list import LayerList
 from kilonet.models.layer_lists import parse_layers
 from kilonet.network.definition import Definition
 from kilonet.network.source import ModelSource
-from kilonet.nn.mistakes import Line, explained
 from kilonet.nn.tracing import trace
+from kilonet.user_code.mistakes import Line, explained
 
 # A function with this parameter gets the images' number of channels, as timm's models do.
 _CHANNELS = "in_chans"

@@ -6,10 +6,10 @@ from typing import Any, NoReturn, Self
 from numpy.typing import ArrayLike
 
 from kilonet.errors import InputError
-from kilonet.nn.mistakes import Line, calling_line, explained
 from kilonet.nn.parameter import Buffer, Parameter
 from kilonet.nn.recorder import Recorder, Scope
 from kilonet.nn.value import Value
+from kilonet.user_code.mistakes import Line, calling_line, explained
 
 
 class Module:

@@ -12,9 +12,9 @@ from kilonet.graph.graph import ParameterSpec
 from kilonet.graph.initializers import Constant, Given, Initializer
 from kilonet.graph.ops.parameter import ParameterFunction
 from kilonet.graph.tensor import HostArray
-from kilonet.nn.mistakes import calling_line
 from kilonet.nn.recorder import Recorder
 from kilonet.nn.value import Traced, Value
+from kilonet.user_code.mistakes import calling_line
 
 
 class Parameter(Traced):

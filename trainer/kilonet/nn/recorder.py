@@ -15,7 +15,7 @@ from kilonet.graph.ops.layout import FlattenFunction
 from kilonet.graph.ops.pointwise import DropoutFunction, PointwiseFunction
 from kilonet.network.builder import Builder
 from kilonet.network.definition import Node
-from kilonet.nn.mistakes import Line, calling_line
+from kilonet.user_code.mistakes import Line, calling_line
 
 # What the outermost module is called, as it has no attribute path.
 ROOT = "(model)"

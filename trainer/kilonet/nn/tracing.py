@@ -11,11 +11,11 @@ from kilonet.graph.ops.loss import CrossEntropyFunction
 from kilonet.graph.ops.pointwise import PointwiseFunction
 from kilonet.network.builder import Builder
 from kilonet.network.definition import Definition, Node
-from kilonet.nn.mistakes import ModelError
 from kilonet.nn.module import Module
 from kilonet.nn.normalization import BatchNorm2d
 from kilonet.nn.recorder import ROOT, Recorder, Scope
 from kilonet.nn.value import Value, value_of
+from kilonet.user_code.mistakes import UserCodeError
 
 LOSS = "(loss)"
 _STATISTICS = ("running_mean", "running_var")
@@ -58,7 +58,7 @@ def _checked_logits(output: object, recorder: Recorder, classes: int) -> int:
     try:
         node = value_of(output).node()
     except InputError as error:
-        raise ModelError(f"{recorder.locate(None)}: forward() should return the logits: {error}") from None
+        raise UserCodeError(f"{recorder.locate(None)}: forward() should return the logits: {error}") from None
     logits = recorder.builder.outputs[node]
     if logits.nhwc == (*recorder.builder.graph.images.shape[:1], 1, 1, classes):
         return node
@@ -67,7 +67,7 @@ def _checked_logits(output: object, recorder: Recorder, classes: int) -> int:
         remedy = "put nn.GlobalAvgPool() or nn.Flatten() before its classifier"
     location = recorder.builder.nodes[node].location or recorder.locate(None)
     shapes = f"of shape (N, 1, 1, {classes}), but gives {logits.describe()}"
-    raise ModelError(f"{location}: the model should give logits {shapes}; {remedy}")
+    raise UserCodeError(f"{location}: the model should give logits {shapes}; {remedy}")
 
 
 def _ancestors(nodes: Sequence[Node], inputs_of: Callable[[Node], Iterable[int]]) -> list[int]:
@@ -112,4 +112,4 @@ def _check_parameters(module: Module, nodes: Sequence[Node], source: str) -> Non
             )
         else:
             continue
-        raise ModelError(f"{tensor.made_at or source}: '{name}' {problem}")
+        raise UserCodeError(f"{tensor.made_at or source}: '{name}' {problem}")

@@ -1,4 +1,4 @@
-"""Turns whatever goes wrong in a model's Python code into one message with the user's file and line."""
+"""Turns whatever goes wrong in the user's Python code into one message with the user's file and line."""
 
 import bdb
 import sys
@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from kilonet.errors import InputError
 
-_LIBRARIES = {"kilonet", "numpy", "scipy", "pydantic", "torch", *sys.stdlib_module_names}
+_LIBRARIES = {"kilonet", "kilonet_workers", "numpy", "scipy", "pydantic", "torch", *sys.stdlib_module_names}
 
 
 class Line(NamedTuple):
@@ -23,8 +23,8 @@ class Line(NamedTuple):
         return f"{self.file}, line {self.number}"
 
 
-class ModelError(InputError):
-    """A mistake in a model, whose message already says where it is."""
+class UserCodeError(InputError):
+    """A mistake in the user's code, whose message already says where it is."""
 
 
 def calling_line() -> Line | None:
@@ -40,13 +40,13 @@ def calling_line() -> Line | None:
 
 @contextmanager
 def explained(locate: Callable[[Line | None], str]) -> Iterator[None]:
-    """Raises any error as a ModelError. `locate` gets the user's last line in its traceback, and starts the message."""
+    """Raises any error as a UserCodeError. `locate` gets the user's last line in it, and starts the message."""
     try:
         yield
-    except (ModelError, bdb.BdbQuit):
+    except (UserCodeError, bdb.BdbQuit):
         raise
-    except Exception as error:
-        raise ModelError(f"{locate(_failing_line(error))}: {_describe(error)}") from None
+    except (Exception, SystemExit) as error:
+        raise UserCodeError(f"{locate(_failing_line(error))}: {_describe(error)}") from None
 
 
 def _module_of(frame: FrameType) -> str:
@@ -61,7 +61,8 @@ def _failing_line(error: BaseException) -> Line | None:
         for frame, number in traceback.walk_tb(error.__traceback__)
         if _module_of(frame).partition(".")[0] not in _LIBRARIES
     ]
-    return lines[-1] if lines else None
+    own = [line for line in lines if "-packages/" not in line.file]
+    return (own or lines)[-1] if lines else None
 
 
 def _describe(error: BaseException) -> str:
