@@ -36,7 +36,12 @@ logger = logging.getLogger(__name__)
 _LONGEST_PAUSE_S = 30
 # Added to the stall limit, so that a rank's sentinel, which can give its stack, reports a stall first.
 _SENTINEL_S = 5.0
-_STATUS_OF_STATE: dict[str, int] = {State.FINISHED: 0, State.INTERRUPTED: INTERRUPTED, State.DIVERGED: FAILED}
+_STATUS_OF_STATE: dict[str, int] = {
+    State.FINISHED: 0,
+    State.ENDED_EARLY: 0,
+    State.INTERRUPTED: INTERRUPTED,
+    State.DIVERGED: FAILED,
+}
 
 
 def supervise(plan: Plan, relay: Relay) -> int:
