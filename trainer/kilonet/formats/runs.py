@@ -13,7 +13,7 @@ from kilonet.host.storage_faults import names_in
 
 _CHECKPOINT_NAME = re.compile(r"step-(\d+)\.safetensors")
 _FILES_OF_A_RUN = (
-    *("config.yaml", "metrics.jsonl", "failures.jsonl", "train.log"),
+    *("config.yaml", "metrics.jsonl", "failures.jsonl", "jobs.jsonl", "tracking.json", "train.log"),
     *("run.json", "run.state", "run.step", "run.lock", "run.stop"),
 )
 _FOLDERS_OF_A_RUN = ("checkpoints", "replay", "insights", "tensorboard")

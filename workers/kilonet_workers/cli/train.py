@@ -10,7 +10,7 @@ from kilonet.backends.selection import DeviceName
 from kilonet_workers.cli import options
 from kilonet_workers.cli.ranks import join_job, start_ranks
 from kilonet_workers.cli.terminal import say
-from kilonet_workers.cli.training_options import Launching, Origin, Training, with_option_groups
+from kilonet_workers.cli.training_options import Launching, Origin, Training, command_line, with_option_groups
 from kilonet_workers.data.preparing.demo import check_demo_folder, write_demo_data
 from kilonet_workers.distributed.comm.mpi import INSTALL_HINT
 from kilonet_workers.distributed.exit_status import INTERRUPTED
@@ -70,7 +70,8 @@ def demo(
         job.on_first(RunDirectory(out).check_free)
         job.on_first(lambda: check_demo_folder(out))
         job.on_first(lambda: write_demo_data(out / "data"))
-        outcome = setup.train(job, TrainingRequest(recipe="demo", data=out / "data", out=out, device=device))
+        request = TrainingRequest(recipe="demo", data=out / "data", out=out, device=device, command=command_line())
+        outcome = setup.train(job, request)
     _exit(outcome)
 
 

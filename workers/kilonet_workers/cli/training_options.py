@@ -1,6 +1,7 @@
 """The options that `train`, `resume` and `slurm` share, each declared once in a group."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from functools import wraps
@@ -73,6 +74,7 @@ class Training:
             tensorboard=self.tensorboard,
             no_nccl=self.no_nccl,
             gpu_transforms=not self.no_gpu_transforms,
+            command=command_line(),
         )
 
 
@@ -91,6 +93,10 @@ class Launching:
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check everything and estimate time and disk space. Writes no run.")
     ] = False
+
+
+def command_line() -> list[str]:
+    return ["kilonet", *sys.argv[1:]]
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:

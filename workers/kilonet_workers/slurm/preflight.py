@@ -13,6 +13,7 @@ from kilonet_workers.data.discovery import DataSet, ValidationOptions, open_data
 from kilonet_workers.data.forms.patterns import may_exist
 from kilonet_workers.data.staging import check_stageable
 from kilonet_workers.monitoring.tensorboard import check_tensorboard
+from kilonet_workers.monitoring.trackers import check_trackers
 from kilonet_workers.run.directory import RunDirectory
 from kilonet_workers.run.saving import check_disk_space
 from kilonet_workers.run.starting_point import StartingPoint
@@ -39,6 +40,7 @@ class Preflight:
         run.check_usable()
         point = StartingPoint(run, requested, request.overrides, request.init, request.parent)
         recipe = point.early_recipe()
+        check_trackers(recipe.track, run)
         self._allocation.check_gpus_are_used(recipe, may_change_recipe=not run.checkpoints())
         self.warn([self._allocation.uneven_load_warning(recipe)])
         if self._sees_inputs:

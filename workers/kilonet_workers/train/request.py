@@ -1,9 +1,11 @@
 """What a user asks of a training job, and what follows from that before the job starts."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from kilonet.config.recipe import Recipe
 from kilonet.formats.snapshot import Snapshot
 from kilonet_workers.run.directory import RunDirectory
 from kilonet_workers.run.starting_point import StartingPoint
@@ -31,6 +33,7 @@ class TrainingRequest:
     gpu_transforms: bool = True
     has_restarts: bool = False
     is_dry_run: bool = False
+    command: Sequence[str] = ()  # the words that started the job, which the run records
 
 
 def data_paths(point: StartingPoint, request: TrainingRequest) -> tuple[Path, Path | None]:
@@ -43,6 +46,12 @@ def data_paths(point: StartingPoint, request: TrainingRequest) -> tuple[Path, Pa
     return root, request.val or (
         run.recorded_val(root) if continues and not point.validation_options(None).holdout else None
     )
+
+
+def users_files(request: TrainingRequest, recipe: Recipe) -> list[Path]:
+    """The files that the user wrote for the run, whose git commit it records."""
+    names = (name for name in (request.recipe, recipe.model) if isinstance(name, str))
+    return [Path(name) for name in names if os.path.isfile(name)]  # noqa: PTH113  (pathlib's raises on a long name)
 
 
 def steps_to_make(start: Snapshot, stop_after: int | None) -> range:

@@ -29,18 +29,21 @@ from kilonet_workers.monitoring.loggers import MetricsLogger, ProgressBar, StepC
 from kilonet_workers.monitoring.run_log import RunLog, logger
 from kilonet_workers.monitoring.tensorboard import TensorBoardLogger, check_tensorboard
 from kilonet_workers.monitoring.timing import Speedometer
+from kilonet_workers.monitoring.trackers import check_trackers, has_unsent_records, tracker_callbacks
+from kilonet_workers.monitoring.trackers.callback import CLOSING_S
 from kilonet_workers.monitoring.update_norms import UpdateNorms
 from kilonet_workers.run import same_inputs
 from kilonet_workers.run.claim import ClaimedRun, claim
 from kilonet_workers.run.differences import environment_of
 from kilonet_workers.run.directory import RunDirectory, State
+from kilonet_workers.run.provenance import record_job
 from kilonet_workers.run.saving import Saver, check_disk_space
 from kilonet_workers.run.start import Start, prepare_run_directory
 from kilonet_workers.run.starting_point import StartingPoint
 from kilonet_workers.train.dry_run import DryRun
 from kilonet_workers.train.linear_probe import with_fitted_classifier
 from kilonet_workers.train.loop import Loop, StopRequestedError, Writers
-from kilonet_workers.train.request import TrainingRequest, data_paths, steps_to_make
+from kilonet_workers.train.request import TrainingRequest, data_paths, steps_to_make, users_files
 
 # Added to the stall limit for set-up, which may index, convert or stage ImageNet on a slow file system.
 _SETTING_UP_S = 6 * 3600.0
@@ -70,6 +73,7 @@ def train(job: Job, request: TrainingRequest, callbacks: Sequence[Callback] = ()
         if job.is_first:
             logger.info(_closing_line(run.path, untrained))
         return untrained
+    job.on_first(lambda: check_trackers(recipe.track, run))
     job.on_first(lambda: check_disk_space(run, start.snapshot, len(steps), for_restarts=request.has_restarts))
     spot_check = job.on_all(lambda: SpotCheck((data.train, data.validation) if job.local_rank == 0 else ()))
 
@@ -112,10 +116,12 @@ def train(job: Job, request: TrainingRequest, callbacks: Sequence[Callback] = ()
             saver = cleanup.enter_context(Saver(claimed, replica, start.snapshot, for_restarts=request.has_restarts))
             writers = Writers(claimed, RunLog(claimed), saver)
             opening.write_to(writers.log)
+            writers.log.info(record_job(claimed, request.command, users_files(request, recipe), start.snapshot.step))
             observers = Callbacks(
                 [*_built_in_callbacks(request, writers, replica, speedometer), *callbacks], writers.log
             )
         cleanup.callback(observers.notify, "close")
+        cleanup.callback(job.stall_limit.beat, CLOSING_S * len(recipe.track))
         observers.notify("on_start", plan)
         job.comm.allgather(None)  # rewriting TensorBoard's history may be slow, so all wait under set-up's stall limit
         loop = Loop(
@@ -173,7 +179,9 @@ def _open_inputs(job: Job, request: TrainingRequest, run: RunDirectory) -> tuple
 
 def _has_nothing_to_write(run: RunDirectory, start: Start) -> bool:
     """Whether a job with no step to make can leave the run directory as it is."""
-    return bool(start.found) and not (start.needs_validation or start.damaged or run.state() == State.RUNNING)
+    if not start.found or start.needs_validation or start.damaged or run.state() == State.RUNNING:
+        return False
+    return not has_unsent_records(start.snapshot.recipe.track, run)
 
 
 def _prepared_replica(start: Snapshot, backend: Backend[Any], reducer: Reducer) -> Replica:
@@ -218,7 +226,7 @@ def _built_in_callbacks(
         callbacks.append(TensorBoardLogger(run))
     if attempt_token():
         callbacks.append(StepCounter(run))
-    return [*callbacks, TextLogger(log), ProgressBar(speedometer)]
+    return [*callbacks, *tracker_callbacks(replica.recipe.track, run), TextLogger(log), ProgressBar(speedometer)]
 
 
 def _run_loop(loop: Loop, *, validate_first: bool) -> Outcome:
