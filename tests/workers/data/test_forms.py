@@ -17,7 +17,9 @@ from kilonet_workers.data.discovery import open_data_set, open_splits, open_vali
 from kilonet_workers.data.loading.bad_images import BadImages
 from kilonet_workers.data.loading.loader import Loader
 from kilonet_workers.distributed.comm.base import SingleProcess
-from kilonet_workers.evaluation.metrics import evaluate
+from kilonet_workers.evaluation.metrics import Accuracy
+from kilonet_workers.evaluation.predictions import predict_split
+from kilonet_workers.evaluation.scores import Scorer
 from tests.support import commands, forms
 from tests.support.datasets import contents, shared, write_tar
 from tests.support.forms import TRAIN, VAL, WNIDS, by_class, flat, write_files
@@ -56,7 +58,7 @@ def test_every_form_gives_the_same_accuracy(tmp_path, form, official_run):
     replica.load(snapshot.weights)
     with Loader(3, 16 * 16 * 3, 0) as loader:
         split = open_validation(form(tmp_path)).labelled_as(snapshot.class_names)
-        accuracy = evaluate(SingleProcess(), replica, loader, split, BadImages(print))
+        accuracy = Accuracy.of(predict_split(SingleProcess(), Scorer(replica, split), loader, BadImages(print)))
     logged = commands.records(official_run, "val")[-1]
     assert (accuracy.images, accuracy.top1, accuracy.loss) == (7, logged["top1"], pytest.approx(logged["loss"]))
 

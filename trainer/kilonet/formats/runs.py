@@ -87,12 +87,14 @@ def first_intact(paths: Iterable[Path], report: Callable[[DamagedFileError], Non
 
 def score_in(record: Record, of_ema: bool) -> Score | None:
     """The score of the weights or of their EMA in a validation record, if it has one."""
-    loss, top1, top5 = (f"ema_{key}" if of_ema else key for key in ("loss", "top1", "top5"))
-    return Score(record["images"], record[loss], record[top1], record[top5], of_ema) if loss in record else None
+    loss, top1, top5, mean_ap = (f"ema_{key}" if of_ema else key for key in ("loss", "top1", "top5", "map"))
+    if loss not in record:
+        return None
+    return Score(record["images"], record[loss], record[top1], record[top5], of_ema, record.get(mean_ap))
 
 
 def best_of(steps: Container[int], validations: dict[int, Record]) -> Best | None:
-    """The best of those steps' weights and EMAs, by top-1 and then by loss.
+    """The best of those steps' weights and EMAs, by top-1, or mAP for a multi-label model, and then by loss.
 
     Only scores on the same images as the latest validation count, as others cannot be compared with them.
     """
@@ -108,4 +110,8 @@ def best_of(steps: Container[int], validations: dict[int, Record]) -> Best | Non
         for of_ema in (False, True)
         if (score := score_in(record, of_ema))
     ]
-    return min(found, key=lambda best: (-best.score.top1, best.score.loss), default=None)
+    return min(found, key=lambda best: (-_merit(best.score), best.score.loss), default=None)
+
+
+def _merit(score: Score) -> float:
+    return score.top1 if score.map is None else score.map

@@ -51,6 +51,6 @@ def evaluate_model(
     with join_job(ranks) as job:
         accuracy, bad_images = score(job, request)
         if job.is_first and as_json:
-            options.print_json(accuracy._asdict() | {"bad": bad_images})
+            options.print_json(accuracy.record | {"bad": bad_images})
         elif job.is_first:
             say(str(accuracy))

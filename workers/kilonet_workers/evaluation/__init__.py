@@ -1,1 +1,1 @@
-"""Evaluation: the metrics of a validation split, and the prediction for each of its images."""
+"""Evaluation: a run's validation, and the commands that run a stored model, which are eval, predict and embed."""

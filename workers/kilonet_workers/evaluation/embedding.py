@@ -25,7 +25,8 @@ from kilonet_workers.data.loading.loader import Batch
 from kilonet_workers.data.source import DataSource
 from kilonet_workers.data.split import Split
 from kilonet_workers.distributed.job import Job, JobInputError
-from kilonet_workers.evaluation.inference import Inference, InferenceRequest, good_rows, in_order
+from kilonet_workers.evaluation.batches import good_rows, in_order
+from kilonet_workers.evaluation.inference import Inference, InferenceRequest
 from kilonet_workers.evaluation.npz import ArrayInParts, arrays_in_own_npz, encoded_npz
 from kilonet_workers.run.same_inputs import open_same_validation
 
@@ -38,6 +39,13 @@ _ROWS_AT_ONCE = 1024
 class SplitName(StrEnum):
     TRAIN = "train"
     VAL = "val"
+
+
+_WANTED: dict[SplitName | None, list[SplitAliases]] = {
+    SplitName.TRAIN: [TRAIN],
+    SplitName.VAL: [VALIDATION],
+    None: [VALIDATION, TRAIN],
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,8 +139,7 @@ def _arrays(split: Split, rows: HostArray, scratch: IO[bytes], width: int) -> di
 
 def _open_split(request: EmbeddingRequest, model_names: tuple[str, ...]) -> Split:
     source = DataSource(request.data)
-    wanted = {SplitName.TRAIN: [TRAIN], SplitName.VAL: [VALIDATION], None: [VALIDATION, TRAIN]}[request.split]
-    *first_choices, last = [(aliases, is_root) for is_root in (False, True) for aliases in wanted]
+    *first_choices, last = [(aliases, is_root) for is_root in (False, True) for aliases in _WANTED[request.split]]
     with source.adding_advice():
         for aliases, is_root in first_choices:
             with suppress(NoSuchSplitError):

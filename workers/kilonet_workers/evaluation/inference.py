@@ -1,14 +1,11 @@
-"""Opens a stored model on all ranks, and runs it over images. `eval`, `predict` and `embed` share this."""
+"""Opens a stored model on all ranks, ready to run. `eval`, `predict` and `embed` share this."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import zip_longest
 from pathlib import Path
-from typing import NamedTuple, TypeVar
-
-import numpy as np
+from typing import NamedTuple
 
 from kilonet.backends.selection import DeviceName, inference_precision
 from kilonet.config.choices import validation_crop
@@ -16,19 +13,12 @@ from kilonet.config.recipe import DEFAULT_MICRO_BATCH
 from kilonet.formats.opening import open_snapshot, with_labels
 from kilonet.formats.runs import Which
 from kilonet.formats.snapshot import Snapshot
-from kilonet.graph.tensor import HostArray, ceil_div
-from kilonet.host.progress import progress
 from kilonet.runtime.replica import Replica
-from kilonet_workers.data.loading.loader import Batch, Loader, open_loader
-from kilonet_workers.data.sampling import sample_validation_batches
-from kilonet_workers.data.split import Split
-from kilonet_workers.distributed.comm.base import Communicator
+from kilonet_workers.data.loading.loader import Loader, open_loader
 from kilonet_workers.distributed.job import Job
 from kilonet_workers.evaluation.overrides import with_overrides
 
 logger = logging.getLogger(__name__)
-
-Result = TypeVar("Result")
 
 
 class StoredModel(NamedTuple):
@@ -96,31 +86,3 @@ class Inference:
             self._job, micro_batch, crops, self._backend, request.workers, request.gpu_transforms
         ) as loader:
             yield replica, loader
-
-
-def validation_batches(comm: Communicator, replica: Replica, loader: Loader, split: Split) -> Iterator[Batch]:
-    """This rank's share of the split, with the validation crop."""
-    crop = validation_crop(replica.network.preprocessing)
-    return loader.stream(split, crop, sample_validation_batches(len(split), loader.micro_batch, comm.rank, comm.size))
-
-
-def in_rounds(comm: Communicator, replica: Replica, loader: Loader, split: Split) -> Iterator[Batch | None]:
-    """`validation_batches`, and then None on ranks that have fewer, so that all can run a collective for each."""
-    rounds = range(ceil_div(len(split), loader.micro_batch * comm.size))
-    return (batch for _, batch in zip_longest(rounds, validation_batches(comm, replica, loader, split)))
-
-
-def good_rows(batch: Batch) -> HostArray:
-    """The rows of a batch that hold an image that could be read."""
-    return np.flatnonzero(~np.isin(batch.sampled.indices, list(batch.bad)))
-
-
-def in_order(
-    comm: Communicator, replica: Replica, loader: Loader, split: Split, compute: Callable[[Batch], Result], task: str
-) -> Iterator[Result]:
-    """Yields `compute` of every batch of the split, on all ranks. They hold only one batch of each rank at a time."""
-    with progress(task, ceil_div(len(split), loader.micro_batch), shown=comm.rank == 0) as advance:
-        for batch in in_rounds(comm, replica, loader, split):
-            for results in comm.allgather([compute(batch)] if batch else []):
-                advance(len(results))
-                yield from results

@@ -1,65 +1,109 @@
-"""A model's prediction for each image of a split, and their CSV file."""
+"""A model's prediction for each image of a split, made by all ranks together."""
 
-import csv
-import io
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
-from kilonet.formats.outputs import first_bytes
 from kilonet.graph.tensor import HostArray
+from kilonet_workers.data.label_sets import NO_LABEL
+from kilonet_workers.data.loading.bad_images import BadImages, max_tolerated
+from kilonet_workers.data.loading.loader import Loader
 from kilonet_workers.data.split import Split
 from kilonet_workers.distributed.comm.base import Communicator
+from kilonet_workers.distributed.job import JobInputError
+from kilonet_workers.evaluation.batches import good_rows, in_rounds
+from kilonet_workers.evaluation.scores import ImageScores, Scorer
 
 UNREAD = -1
-_HEADER = "image,label,label_name,predicted,predicted_name,probability,label_probability,label_rank"
-# A spreadsheet runs a cell that begins with one of these.
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
+class UnscorableError(JobInputError):
+    """Raised on all ranks if so few of a split's images can be scored that the result would mislead."""
+
+
+@dataclass(frozen=True)
 class SplitPredictions:
-    """Arrays with one entry for each image of a split. One that could not be read is predicted as UNREAD."""
+    """The scores of all of a split's images. One that could not be read is predicted as UNREAD, and has no label."""
 
-    def __init__(self, split: Split) -> None:
-        self.split, self._own = split, list[tuple[HostArray, ...]]()
-        self.predicted, self.label_ranks = np.full((2, len(split)), UNREAD, np.int32)
-        self.probabilities, self.label_probabilities = np.zeros((2, len(split)), np.float32)
+    split: Split
+    classes: int  # of the model
+    is_multi_label: bool  # whether the model is; the split may have several labels either way
+    scores: ImageScores
 
-    def note(self, indices: HostArray, scores: HostArray, label_ranks: HostArray) -> None:
-        """Keeps the results of one of this rank's batches, until `gather`."""
-        rows, labels = np.arange(len(scores)), self.split.labels[indices]
-        # Scores that round to one value must not contradict the label ranks, which come from the logits.
-        best = np.where(label_ranks == 0, labels, scores.argmax(axis=1))
-        self._own.append((indices, best, label_ranks, scores[rows, best], scores[rows, labels]))
+    @property
+    def is_read(self) -> HostArray:
+        return np.asarray(self.scores.predicted != UNREAD)
 
-    def gather(self, comm: Communicator) -> None:
-        """Fills the arrays with all ranks' results. All ranks call this together."""
-        columns = self.predicted, self.label_ranks, self.probabilities, self.label_probabilities
-        for indices, *found in (batch for own in comm.allgather(self._own) for batch in own):
-            for column, values in zip(columns, found, strict=True):
-                column[indices] = values
+    @property
+    def has_label(self) -> HostArray:
+        return np.asarray((self.split.labels.reshape(len(self.split), -1) != NO_LABEL).any(axis=1))
 
-    def as_csv(self, names: Sequence[str]) -> bytes:
-        writer = csv.writer(text := io.StringIO())
-        writer.writerow(_HEADER.split(","))
-        for index, (label, predicted) in enumerate(
-            zip(self.split.labels.tolist(), self.predicted.tolist(), strict=True)
-        ):
-            row: list[object] = [_as_text(str(self.split.location(index))), label, _as_text(names[label])]
-            if predicted == UNREAD:
-                row += [""] * 5
-            else:
-                shares = (f"{column[index]:.6g}" for column in (self.probabilities, self.label_probabilities))
-                row += predicted, _as_text(names[predicted]), *shares, self.label_ranks[index] + 1
-            writer.writerow(row)
-        return text.getvalue().encode(errors="backslashreplace")
+    @property
+    def is_scored(self) -> HostArray:
+        """Which images count. A softmax must name some class, so it has no right answer for an image without labels."""
+        return self.has_label | self.is_multi_label
+
+    @property
+    def is_detected(self) -> HostArray:
+        """(images, classes): where a multi-label model gives a probability above one half."""
+        return np.asarray(self.scores.log_probabilities > np.float32(np.log(0.5)))
+
+    def is_in_top(self, k: int) -> HostArray:
+        """Which images have one of their labels among the k likeliest classes."""
+        return np.asarray((self.scores.labels != NO_LABEL) & (self.scores.label_ranks < k))
 
 
-def is_table_of_predictions(path: Path) -> bool:
-    """Whether the file is one that `as_csv` made, and to which the user has added no column."""
-    return first_bytes(path).startswith(f"{_HEADER}\r\n".encode())
+def predict_split(
+    comm: Communicator,
+    scorer: Scorer,
+    loader: Loader,
+    bad: BadImages,
+    before_batch: Callable[[], object] = lambda: None,
+) -> SplitPredictions:
+    """Scores every image of the scorer's split. All ranks call this together, and get the same result.
+
+    They call `before_batch` equally often, so it may run a collective.
+    """
+    replica, split = scorer.replica, scorer.split
+    own: list[tuple[HostArray, ImageScores]] = []
+    for batch in in_rounds(comm, replica, loader, split):
+        before_batch()
+        if batch:
+            bad.note(batch.bad)
+            own.append((batch.sampled.indices[good_rows(batch)], scorer(batch)))
+    network = replica.network
+    scores = _unread(len(split), network.classes if network.is_multi_label else 0)
+    for indices, found in (batch for theirs in comm.allgather(own) for batch in theirs):
+        for column, values in zip(scores, found, strict=True):
+            column[indices] = values
+    bad.share(comm)
+    predictions = SplitPredictions(split, network.classes, network.is_multi_label, scores)
+    _check_enough(predictions, replica.recipe.max_bad_share)
+    return predictions
 
 
-def _as_text(cell: str) -> str:
-    return f"'{cell}" if cell.lstrip(" ").startswith(_FORMULA_STARTS) else cell
+def _unread(images: int, width: int) -> ImageScores:
+    return ImageScores(
+        predicted=np.full(images, UNREAD, np.int32),
+        probabilities=np.zeros(images, np.float32),
+        labels=np.full(images, NO_LABEL, np.int32),
+        label_probabilities=np.zeros(images, np.float32),
+        label_ranks=np.full(images, NO_LABEL, np.int32),
+        losses=np.zeros(images, np.float32),
+        log_probabilities=np.full((images, width), -np.inf, np.float32),
+    )
+
+
+def _check_enough(predictions: SplitPredictions, max_bad_share: float) -> None:
+    split, bad_count = predictions.split, int((~predictions.is_read).sum())
+    if bad_count == len(split):
+        raise UnscorableError(f"{split.source}: none of its {len(split):,} validation images can be read")
+    if bad_count > max_tolerated(len(split), max_bad_share):
+        raise UnscorableError(
+            f"{split.source}: {bad_count:,} of its {len(split):,} validation images are bad, which is past "
+            f"max_bad_share ({max_bad_share:g}) and would falsify the score. Repair or remove them; "
+            "`kilonet data check` lists them all"
+        )
+    if not (predictions.is_read & predictions.has_label).any():
+        raise UnscorableError(f"{split.source}: none of the validation images that can be read has a label")

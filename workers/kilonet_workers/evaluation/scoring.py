@@ -13,8 +13,10 @@ from kilonet_workers.data.loading.bad_images import BadImages
 from kilonet_workers.data.split import Split
 from kilonet_workers.distributed.job import Job
 from kilonet_workers.evaluation.inference import Inference, InferenceRequest
-from kilonet_workers.evaluation.metrics import Accuracy, evaluate
-from kilonet_workers.evaluation.predictions import SplitPredictions, is_table_of_predictions
+from kilonet_workers.evaluation.metrics import Accuracy
+from kilonet_workers.evaluation.predictions import predict_split
+from kilonet_workers.evaluation.scores import Scorer
+from kilonet_workers.evaluation.tables import is_table_of_predictions, table_of_predictions
 from kilonet_workers.run.directory import RunDirectory
 from kilonet_workers.run.same_inputs import open_same_validation
 
@@ -47,13 +49,13 @@ def score(job: Job, request: ScoringRequest) -> tuple[Accuracy, int]:
         if job.is_first:
             logger.warning(f"{problem}; it counts as a miss")
 
-    bad, predictions = BadImages(warn_of_bad_image), SplitPredictions(split)
+    bad = BadImages(warn_of_bad_image)
     with inference.running(min(inference.micro_batch, len(split))) as (replica, loader):
-        accuracy = evaluate(job.comm, replica, loader, split, bad, predictions=predictions)
+        predictions = predict_split(job.comm, Scorer(replica, split), loader, bad)
     if csv_file:
-        names = inference.snapshot.shown_names
-        job.on_first(lambda: outputs.write({csv_file: [predictions.as_csv(names)]}, is_table_of_predictions))
-    return accuracy, len(bad.known)
+        table = table_of_predictions(predictions, inference.snapshot.shown_names)
+        job.on_first(lambda: outputs.write({csv_file: table}, is_table_of_predictions))
+    return Accuracy.of(predictions), len(bad.known)
 
 
 def _open_split(job: Job, request: ScoringRequest, stored: Snapshot, holdout: float | None) -> Split:

@@ -8,8 +8,7 @@ from typing import Literal
 from kilonet.config.recipe import Recipe
 from kilonet.formats.records import Record
 from kilonet_workers.data.loading.loader import Batch
-from kilonet_workers.evaluation.metrics import Accuracy
-from kilonet_workers.evaluation.predictions import SplitPredictions
+from kilonet_workers.evaluation.validation import Validation as Validation
 from kilonet_workers.monitoring.run_log import RunLog
 from kilonet_workers.monitoring.timing import RankTimes, Speed, mean_split
 
@@ -66,29 +65,6 @@ class LoggedStep:
             "top1": round(self.top1, 3),
             "top5": round(self.top5, 3),
         }
-
-
-@dataclass(frozen=True)
-class Validation:
-    """The results of one pass over the validation split."""
-
-    step: int
-    epoch: int
-    accuracy: Accuracy
-    ema_accuracy: Accuracy | None
-    predictions: SplitPredictions
-    seconds: float
-    validation_set: str | None  # a digest of the images, if they are not those that the run first validated on
-
-    @property
-    def record(self) -> Record:
-        """Its line of metrics.jsonl."""
-        record = {"kind": "val", "step": self.step, "epoch": self.epoch, **self.accuracy._asdict()}
-        if ema := self.ema_accuracy:
-            record |= {"ema_loss": ema.loss, "ema_top1": ema.top1, "ema_top5": ema.top5}
-        if self.validation_set:
-            record["validation_set"] = self.validation_set
-        return record
 
 
 class Callback:

@@ -5,7 +5,7 @@ Resuming reads none of it.
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
@@ -21,8 +21,10 @@ from kilonet.graph.tensor import HostArray
 from kilonet.host.storage_faults import StorageError
 from kilonet.images import thumbnails
 from kilonet.images.decoding import BadImageError
+from kilonet_workers.data.ambiguity import first_few
+from kilonet_workers.data.label_sets import NO_LABEL
 from kilonet_workers.data.loading.loader import Batch
-from kilonet_workers.evaluation.predictions import UNREAD
+from kilonet_workers.evaluation.metrics import ClassCounts
 from kilonet_workers.monitoring import callbacks
 from kilonet_workers.run.claim import ClaimedRun
 from kilonet_workers.run.directory import RunDirectory
@@ -73,6 +75,12 @@ Note = TypeVar("Note", bound=_Note)
 
 def _storable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
+
+
+def _caption(label: HostArray, names: Sequence[str]) -> str:
+    """Names a class index, or the classes of a multi-hot row."""
+    classes = np.flatnonzero(label).tolist() if label.ndim else [int(label)]
+    return _storable(first_few(short_name(names[each]) for each in classes)) or "no label"
 
 
 class Insights:
@@ -146,28 +154,26 @@ class InsightWriter(Insights, callbacks.Callback):
         apply_mixup(unmixed, mixup_params, images := np.empty_like(unmixed), slice(_PICTURES))
         pictures = []
         for row, share in enumerate(mixup_params[:_PICTURES, 0].tolist()):
-            own, partner = (_storable(short_name(names[batch.labels[index]])) for index in (row, row - 1))
+            own, partner = (_caption(batch.labels[index], names) for index in (row, row - 1))
             captions = [own] if share == 1 else [f"{share:.0%} {own}", f"{1 - share:.0%} {partner}"]
             pictures.append(Picture(jpeg=thumbnails.of_pixels(images[row]), captions=captions))
         self._write(_BATCH_FILE, Augmented(step=step, pictures=pictures))
 
     def on_validation(self, validation: callbacks.Validation) -> None:
         step, predictions = validation.step, validation.predictions
-        labels, predicted = predictions.split.labels, predictions.predicted
+        labels, predicted = predictions.scores.labels, predictions.scores.predicted
+        probabilities, counts = predictions.scores.probabilities, ClassCounts.of(predictions)
         names = [_storable(short_name(name)) for name in self._plan.class_names]
-        counts, hits = (
-            np.bincount(own, minlength=len(names)).tolist() for own in (labels, labels[predictions.label_ranks == 0])
-        )
-        wrong = np.flatnonzero((predicted != labels) & (predicted != UNREAD))
+        wrong = np.flatnonzero((predicted != labels) & (labels != NO_LABEL))
         pairs = Counter(zip(labels[wrong].tolist(), predicted[wrong].tolist(), strict=True)).most_common(_PAIRS)
         mistakes = []
-        for index in wrong[np.argsort(-predictions.probabilities[wrong], kind="stable")[:_PICTURES]].tolist():
-            location, confidence = predictions.split.location(index), f"{predictions.probabilities[index]:.0%}"
+        for index in wrong[np.argsort(-probabilities[wrong], kind="stable")[:_PICTURES]].tolist():
+            location, confidence = predictions.split.location(index), f"{probabilities[index]:.0%}"
             captions = [names[labels[index]], f"predicted ({confidence}) as", names[predicted[index]]]
             with suppress(BadImageError, StorageError):  # no run should end for want of a thumbnail
                 jpeg = thumbnails.of_file(location.read(), "")
                 mistakes.append(Picture(jpeg=jpeg, captions=captions, file=_storable(str(location))))
-        classes = [row for row in zip(names, counts, hits, strict=True) if row[1]]
+        classes = [row for row in zip(names, counts.images.tolist(), counts.hits.tolist(), strict=True) if row[1]]
         confusions = [(names[label], names[other], count) for (label, other), count in pairs]
         self._write(_VALIDATION_FILE, Validation(step=step, classes=classes, confusions=confusions, mistakes=mistakes))
         self._run.append(self._history, Moment(step=step, validation_s=round(validation.seconds, 3)).model_dump_json())

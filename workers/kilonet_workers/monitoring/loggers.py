@@ -5,6 +5,7 @@ import time
 from kilonet.errors import InputError
 from kilonet.host.progress import ProgressState
 from kilonet.host.storage_faults import retrying
+from kilonet_workers.evaluation.validation import describe_never_right
 from kilonet_workers.monitoring.callbacks import Callback, LoggedStep, TrainingPlan, Validation
 from kilonet_workers.monitoring.run_log import RunLog, logger
 from kilonet_workers.monitoring.timing import SlowRanks, Speedometer, mean_split
@@ -20,6 +21,7 @@ class TextLogger(Callback):
 
     def __init__(self, log: RunLog) -> None:
         self._log, self._slow_ranks = log, SlowRanks()
+        self._has_named_classes = False
 
     def on_start(self, plan: TrainingPlan) -> None:
         self._plan = plan
@@ -34,9 +36,14 @@ class TextLogger(Callback):
 
     def on_validation(self, validation: Validation) -> None:
         epoch = f"epoch {validation.epoch}/{self._plan.epochs}"
-        self._log.info(f"{epoch}  validation  {validation.accuracy}")
-        if validation.ema_accuracy:
-            self._log.info(f"{epoch}  of the EMA  {validation.ema_accuracy}")
+        for line in validation.lines():
+            self._log.info(f"{epoch}  {line}")
+        # Early on many classes are never right, so they are named once in the run's second half, and at its end.
+        step, total = validation.step, self._plan.total_steps
+        is_due = step == total or (2 * step > total and not self._has_named_classes)
+        if is_due and (missed := describe_never_right(validation.predictions, self._plan.class_names)):
+            self._log.info(f"{epoch}  {missed}")
+            self._has_named_classes = True
 
 
 class ProgressBar(Callback):

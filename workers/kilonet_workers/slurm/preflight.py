@@ -12,6 +12,7 @@ from kilonet.models.lookup import load_blueprint
 from kilonet_workers.data.discovery import DataSet, ValidationOptions, open_data_set
 from kilonet_workers.data.forms.patterns import may_exist
 from kilonet_workers.data.staging import check_stageable
+from kilonet_workers.evaluation.validation import open_val_set
 from kilonet_workers.monitoring.tensorboard import check_tensorboard
 from kilonet_workers.monitoring.trackers import check_trackers
 from kilonet_workers.run.directory import RunDirectory
@@ -74,6 +75,8 @@ class Preflight:
         if request.stage:
             check_stageable(data)
         self.warn(data.warnings)
+        for name in start.snapshot.recipe.val_sets:
+            self.warn(open_val_set(start.snapshot, name).warnings)
         return start.snapshot, data
 
 

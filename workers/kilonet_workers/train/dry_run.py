@@ -1,7 +1,7 @@
 """train --dry-run: times a few real updates at each image size, and a little validation. Nothing is kept."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count, islice, takewhile
@@ -13,8 +13,10 @@ from kilonet.runtime.replica import Replica
 from kilonet_workers.data.discovery import DataSet
 from kilonet_workers.data.loading.loader import Loader
 from kilonet_workers.data.sampling import rank_micro_batches, sample_training_batches
+from kilonet_workers.data.split import Split
 from kilonet_workers.distributed.job import Job, JobError
-from kilonet_workers.evaluation.metrics import validation_batches
+from kilonet_workers.evaluation.batches import validation_batches
+from kilonet_workers.evaluation.scores import Scorer
 from kilonet_workers.run.saving import checkpoint_bytes, max_checkpoints
 from kilonet_workers.train.loop import COMPILING_S
 
@@ -34,6 +36,7 @@ class DryRun:
     replica: Replica
     loader: Loader
     data: DataSet
+    val_sets: Mapping[str, Split]
 
     def lines(self, start: Snapshot, steps: range) -> Iterator[str]:
         """Measures, and yields the lines of the estimate. All ranks must iterate over it together."""
@@ -47,9 +50,10 @@ class DryRun:
             yield f"update  {speed}, {len(steps_at_size):,} times"
         if self.replica.totals().updates_since_divergence:
             raise JobError("the loss or a gradient was not finite in the dry run. Try a lower optimizer.lr")
-        rounds = ceil_div(len(self.data.validation), recipe.micro_batch * self.job.comm.size)
+        splits = self.data.validation, *self.val_sets.values()
+        rounds = [ceil_div(len(split), recipe.micro_batch * self.job.comm.size) for split in splits]
         passes = 2 if recipe.ema_decay else 1
-        validation_s = passes * rounds * self._seconds_each(self._validation(), _VALIDATION_S, rounds)
+        validation_s = passes * sum(rounds) * self._seconds_each(self._validation(), _VALIDATION_S, rounds[0])
         between, end = recipe.validate_every * steps_per_epoch, recipe.total_steps(steps_per_epoch)
         validations = (steps.stop - 1) // between - (steps.start - 1) // between
         if end in steps and end % between:
@@ -99,10 +103,11 @@ class DryRun:
     def _validation(self) -> Callable[[], None]:
         arguments = self.job.comm, self.replica, self.loader, self.data.validation
         batches = (batch for _ in range(_UNTIMED + 1) for batch in validation_batches(*arguments))
+        scorer = Scorer(self.replica, self.data.validation)
 
         def evaluate_batch() -> None:
             for batch in islice(batches, 1):
-                self.replica.evaluate(batch.images, batch.labels)
+                scorer(batch)
 
         return evaluate_batch
 

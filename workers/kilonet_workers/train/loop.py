@@ -1,7 +1,7 @@
 """The training loop, which is the same in one process and on many ranks.
 
-Everything that runs a collective is in this file, because all ranks must run collectives in the same order. Whatever
-only observes is a callback.
+Everything that runs a collective is called from this file, because all ranks must run collectives in the same order.
+Whatever only observes is a callback.
 """
 
 import math
@@ -21,9 +21,8 @@ from kilonet_workers.data.loading.loader import Batch, Loader
 from kilonet_workers.data.sampling import rank_micro_batches, sample_training_batches
 from kilonet_workers.data.spot_check import SpotCheck
 from kilonet_workers.distributed.job import Job, JobError, JobInputError
-from kilonet_workers.evaluation.metrics import evaluate
-from kilonet_workers.evaluation.predictions import SplitPredictions
-from kilonet_workers.monitoring.callbacks import Callbacks, LoggedStep, TrainingPlan, Validation
+from kilonet_workers.evaluation.validation import Validator
+from kilonet_workers.monitoring.callbacks import Callbacks, LoggedStep, TrainingPlan
 from kilonet_workers.monitoring.run_log import RunLog
 from kilonet_workers.monitoring.timing import Speedometer, Timekeeper
 from kilonet_workers.run.claim import ClaimedRun
@@ -61,7 +60,7 @@ class Loop:
     loader: Loader
     data: DataSet
     spot_check: SpotCheck
-    validation_set: str | None
+    validator: Validator
     speedometer: Speedometer
     callbacks: Callbacks
     writers: Writers | None
@@ -71,7 +70,6 @@ class Loop:
         self._own_micro_batches = len(rank_micro_batches(self._recipe.micro_batches, self._comm.rank, self._comm.size))
         self._timekeeper = Timekeeper(self.replica, self.job.name, self._own_micro_batches)
         self._bad_in_training = BadImages(partial(_warn, self.writers, "another image takes its place"))
-        self._bad_in_validation = BadImages(partial(_warn, self.writers, "it counts as a miss"))
         self._stop: State | None = None
         self._looked_for_stop_at = -math.inf
 
@@ -190,45 +188,19 @@ class Loop:
             self.writers.saver.save(step, for_restart=for_restart, checked_s=time.monotonic() - checking_at)
 
     def _validate(self, step: int) -> None:
-        with self.speedometer.paused(), self._timekeeper.paused():
-            validation = self._score_validation_split(step)
-            self.callbacks.notify("on_validation", validation)
-        if self.writers:
-            self.writers.saver.validated(validation.record)
-
-    def _score_validation_split(self, step: int) -> Validation:
         def leave_if_stopped() -> None:
             self._sync_flags()
             if self._stop:
                 raise StopRequestedError(step, self._stop)
 
-        began, split = time.monotonic(), self.data.validation
-        score = partial(
-            evaluate, self._comm, self.replica, self.loader, split, self._bad_in_validation, leave_if_stopped
-        )
-        predictions = SplitPredictions(split)
-        accuracy = score(predictions)
-        self.job.on_all(self.spot_check.check)
-        if not math.isfinite(accuracy.loss):
-            self._finish_saving()
-            if self.writers:  # the checkpoint of this step is no good one, but `replay` can use it
-                run = self.writers.run
-                with run.writing(path := run.replay_folder / checkpoint_name(step)):
-                    (run.checkpoint_folder / path.name).replace(path)
-            self._raise_divergence(step, f"the validation loss was not finite after step {step}")
-        ema_accuracy = None
-        if self._recipe.ema_decay:
-            with self.replica.averaged():
-                ema_accuracy = score()
-        return Validation(
-            step=step,
-            epoch=self.plan.epoch_of(step),
-            accuracy=accuracy,
-            ema_accuracy=ema_accuracy,
-            predictions=predictions,
-            seconds=time.monotonic() - began,
-            validation_set=self.validation_set,
-        )
+        with self.speedometer.paused(), self._timekeeper.paused():
+            validation = self.validator.validate(step, self.plan.epoch_of(step), leave_if_stopped)
+            self.job.on_all(self.spot_check.check)
+            if not math.isfinite(validation.accuracy.loss):
+                self._raise_divergence_in_validation(step)
+            self.callbacks.notify("on_validation", validation)
+        if self.writers:
+            self.writers.saver.validated(validation.record)
 
     def _is_checkpoint_step(self, step: int) -> bool:
         every = self._recipe.checkpoint_every
@@ -267,6 +239,14 @@ class Loop:
         not_finite_after = self.job.on_first(lambda: self.writers.saver.finish() if self.writers else None)
         if not_finite_after is not None:
             self._raise_divergence(not_finite_after, f"the weights were not finite after step {not_finite_after}")
+
+    def _raise_divergence_in_validation(self, step: int) -> NoReturn:
+        self._finish_saving()
+        if self.writers:  # the checkpoint of this step is no good one, but `replay` can use it
+            run = self.writers.run
+            with run.writing(path := run.replay_folder / checkpoint_name(step)):
+                (run.checkpoint_folder / path.name).replace(path)
+        self._raise_divergence(step, f"the validation loss was not finite after step {step}")
 
     def _raise_divergence(self, step: int, message: str) -> NoReturn:
         if self.writers:

@@ -25,7 +25,7 @@ from kilonet_workers.data.holdout import PriorRun
 from kilonet_workers.data.loading.loader import Batch, Loader, open_loader
 from kilonet_workers.data.sampling import sample_training_batches
 from kilonet_workers.distributed.job import Job
-from kilonet_workers.evaluation.metrics import validation_batches
+from kilonet_workers.evaluation.batches import validation_batches
 from kilonet_workers.run import differences
 from kilonet_workers.run.differences import LabelledData
 from kilonet_workers.run.directory import RunDirectory, State

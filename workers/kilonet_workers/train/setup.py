@@ -23,6 +23,8 @@ from kilonet_workers.distributed.comm.allreduce import Reducer, open_reducer
 from kilonet_workers.distributed.job import Job
 from kilonet_workers.distributed.launch import attempt_token, is_restart
 from kilonet_workers.evaluation.metrics import Accuracy
+from kilonet_workers.evaluation.scores import prepare_scoring
+from kilonet_workers.evaluation.validation import Validator, describe_val_sets, open_same_val_sets
 from kilonet_workers.monitoring.callbacks import Callback, Callbacks, TrainingPlan
 from kilonet_workers.monitoring.insights import InsightWriter
 from kilonet_workers.monitoring.loggers import MetricsLogger, ProgressBar, StepCounter, TextLogger
@@ -75,6 +77,7 @@ def train(job: Job, request: TrainingRequest, callbacks: Sequence[Callback] = ()
         return untrained
     job.on_first(lambda: check_trackers(recipe.track, run))
     job.on_first(lambda: check_disk_space(run, start.snapshot, len(steps), for_restarts=request.has_restarts))
+    val_sets = open_same_val_sets(job, start.snapshot)
     spot_check = job.on_all(lambda: SpotCheck((data.train, data.validation) if job.local_rank == 0 else ()))
 
     with ExitStack() as cleanup:
@@ -96,16 +99,22 @@ def train(job: Job, request: TrainingRequest, callbacks: Sequence[Callback] = ()
             del fitted  # or its weights would outlive those of `start`
         replica = job.on_all(lambda: _prepared_replica(start.snapshot, backend, reducer))
         opening = _Opening(
-            lines=[*_description(replica, loader, data, reducer.description, job.comm.size), *advice, *start.notes],
+            lines=[
+                *_description(replica, loader, data, reducer.description, job.comm.size),
+                *describe_val_sets(val_sets),
+                *advice,
+                *start.notes,
+            ],
             warnings=[
                 *start.warnings,
                 *data.warnings,
+                *(warning for split in val_sets.values() for warning in split.warnings),
                 *_idle_ranks(recipe, job.comm.size),
                 *same_inputs.mixed_environments(job, environment_of(backend)),
             ],
         )
         if request.is_dry_run:
-            _dry_run(job, DryRun(job, replica, loader, data).lines(start.snapshot, steps), opening)
+            _dry_run(job, DryRun(job, replica, loader, data, val_sets).lines(start.snapshot, steps), opening)
             return untrained
 
         claimed = _claim_run(job, run, start, cleanup)
@@ -124,6 +133,15 @@ def train(job: Job, request: TrainingRequest, callbacks: Sequence[Callback] = ()
         cleanup.callback(job.stall_limit.beat, CLOSING_S * len(recipe.track))
         observers.notify("on_start", plan)
         job.comm.allgather(None)  # rewriting TensorBoard's history may be slow, so all wait under set-up's stall limit
+        validator = Validator(
+            comm=job.comm,
+            replica=replica,
+            loader=loader,
+            split=data.validation,
+            val_sets=val_sets,
+            validation_set=start.validation_set,
+            warn=writers.log.warning if writers else lambda _: None,
+        )
         loop = Loop(
             job=job,
             plan=plan,
@@ -131,7 +149,7 @@ def train(job: Job, request: TrainingRequest, callbacks: Sequence[Callback] = ()
             loader=loader,
             data=data,
             spot_check=spot_check,
-            validation_set=start.validation_set,
+            validator=validator,
             speedometer=speedometer,
             callbacks=observers,
             writers=writers,
@@ -189,7 +207,7 @@ def _prepared_replica(start: Snapshot, backend: Backend[Any], reducer: Reducer) 
     replica.load(start.weights, start.state)
     # Validation's program is built now too, so that a lack of memory shows before the first epoch and not after it.
     replica.prepare(start.recipe.micro_batch, start.recipe.batch)
-    replica.prepare(start.recipe.micro_batch, None)
+    prepare_scoring(replica, start.recipe.micro_batch)
     return replica
 
 
@@ -287,5 +305,5 @@ def _closing_line(run: Path, outcome: Outcome) -> str:
         return f"stopped {position}; leave out --stop-after to go on"
     with suppress(OSError):  # the run has finished all the same
         if record := validations_at(run, [outcome.step]).get(outcome.step):
-            return f"finished {run}: {Accuracy(*(record[key] for key in Accuracy._fields))}"
+            return f"finished {run}: {Accuracy.in_record(record)}"
     return f"finished {run}"
