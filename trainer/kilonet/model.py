@@ -21,6 +21,7 @@ from kilonet.backends.selection import gpu_for, inference_precision, open_backen
 from kilonet.config.choices import validation_crop
 from kilonet.config.recipe import DEFAULT_MICRO_BATCH, Precision
 from kilonet.errors import InputError, RecipeUse, raise_problems, suggestion
+from kilonet.formats.criteria import with_criterion
 from kilonet.formats.exporting import export
 from kilonet.formats.files import MAX_CLASSES
 from kilonet.formats.opening import open_snapshot
@@ -83,7 +84,7 @@ class Model:
             self._replica = Replica(snapshot.network, snapshot.recipe, backend)
             self._replica.load(snapshot.weights, snapshot.state)
         self._loaded, self._inputs = replace(snapshot, weights={}, state={}), inputs
-        self._lock = threading.Lock()
+        self._lock, self._is_prepared = threading.Lock(), False
         # Adam's bias correction counts the updates since its state was zero, and an export holds no state.
         self._state_first_step = 0 if snapshot.state else snapshot.step
         self.class_names = list(snapshot.class_names)
@@ -122,20 +123,17 @@ class Model:
     def train_step(self, x: ArrayLike, labels: ArrayLike, *, lr: float | None = None) -> float:
         """Makes one update on preprocessed N,C,H,W images, and returns their mean loss.
 
+        `labels` are class indices, or (N, classes) soft targets. The loss is the recipe's, with any teacher.
+
         The learning rate is `lr`, or else the schedule's next. The batch is split into the recipe's micro-batches if
         those divide it, and is otherwise taken whole. An interrupted step is applied entirely or not at all, and `step`
         tells which.
         """
-        images, targets = self._channels_last(x), _as_array(labels, "labels")
-        batch, classes = len(images), len(self.class_names)
-        if batch == 0 or targets.shape != (batch,) or targets.dtype.kind not in "iu":
-            raise InputError(f"labels: should be {batch} class indices, one for each image, and there must be some")
-        if targets.min() < 0 or targets.max() >= classes:
-            raise InputError(f"labels: should lie between 0 and {classes - 1}")
+        images = self._channels_last(x)
+        targets = _checked_labels(labels, len(images), self._loaded.network)
         if lr is not None and not (isinstance(lr, Real) and 0 <= lr <= np.finfo(np.float32).max):
             raise InputError(f"lr: should be a finite number that is not negative, not {lr!r}")
-        raise_problems(self._loaded.problems, RecipeUse.STEP)
-        self._loaded.network.check_trainable()
+        self._run_locked(self._prepare_for_training)
         # Signals interrupt only the main thread, so a step in another thread can stop between micro-batches.
         interrupted, pending_warnings = threading.Event(), list[str]()
         with ThreadPoolExecutor(1, "kilonet-step") as thread:
@@ -148,6 +146,16 @@ class Model:
         for message in pending_warnings:
             warnings.warn(message, stacklevel=2)
         return totals.loss
+
+    def gradients(self, x: ArrayLike, labels: ArrayLike) -> dict[str, HostArray]:
+        """The gradient of the loss that `train_step` would take, for each parameter that learns. Nothing changes.
+
+        They have the names and layouts of `weights`, and come before weight decay and clipping.
+        """
+        images = self._channels_last(x)
+        targets = _checked_labels(labels, len(images), self._loaded.network)
+        self._run_locked(self._prepare_for_training)
+        return self._run_locked(self._gradients, images, targets)
 
     def weights(self) -> dict[str, HostArray]:
         """Copies of the parameters and running statistics, by name, in PyTorch's layouts."""
@@ -164,6 +172,38 @@ class Model:
         """Calls `work` with the lock held and the model's GPU current."""
         with self._lock, self._on_device():
             return work(*arguments)
+
+    def _prepare_for_training(self) -> None:
+        """Not at loading, as a model that only predicts must not need its teacher, or run the file of its loss."""
+        if not self._is_prepared:
+            raise_problems(self._loaded.problems, RecipeUse.STEP)
+            self._loaded.network.check_trainable()
+            self._loaded = with_criterion(self._loaded)
+            self._replica.use_criterion(self._loaded.network.criterion)
+            self._is_prepared = True
+
+    def _gradients(self, images: HostArray, targets: HostArray) -> dict[str, HostArray]:
+        try:
+            for part, keys in self._micro_batches(len(images)):
+                self._replica.accumulate(images[part], targets[part], keys, len(images))
+            if not self._replica.has_finite_gradients():
+                raise FloatingPointError("the loss or a gradient was not finite")
+            learning = self._loaded.network.trainable
+            return {
+                name: each.astype(np.float32) for name, each in self._replica.gradients().items() if name in learning
+            }
+        finally:
+            self._replica.zero_gradients()
+
+    def _micro_batches(self, batch: int) -> list[tuple[HostArray, HostArray]]:
+        """The indices and the RNG keys of each micro-batch of the next step."""
+        recipe = self._loaded.recipe
+        # A recipe with a batch of one is set up for inference, so its micro-batch says nothing about training.
+        is_split = batch % recipe.micro_batch == 0 and recipe.batch > 1
+        epoch, step_in_epoch = divmod(self.step, self._loaded.steps_per_epoch or 1)
+        keys = sample_keys(recipe.seed, epoch, step_in_epoch * batch + np.arange(batch), Purpose.DROPOUT)
+        parts = np.split(np.arange(batch), batch // recipe.micro_batch if is_split else 1)
+        return [(part, keys[part]) for part in parts]
 
     def _snapshot(self) -> Snapshot:
         score = self._loaded.score if self.step == self._loaded.step else None
@@ -184,20 +224,16 @@ class Model:
         pending_warnings: list[str],
     ) -> Totals | None:
         """Accumulates the gradients and updates the weights. Returns None if it was interrupted before the update."""
-        recipe, batch = self._loaded.recipe, len(images)
-        # A recipe with a batch of one is set up for inference, so its micro-batch says nothing about training.
-        is_split = batch % recipe.micro_batch == 0 and recipe.batch > 1
-        micro_batches = batch // recipe.micro_batch if is_split else 1
-        epoch, step_in_epoch = divmod(self.step, self._loaded.steps_per_epoch or 1)
-        keys = sample_keys(recipe.seed, epoch, step_in_epoch * batch + np.arange(batch), Purpose.DROPOUT)
+        batch = len(images)
+        micro_batches = self._micro_batches(batch)
         if lr is None:
             lr = self._scheduled_lr(pending_warnings)
-        for part in np.split(np.arange(batch), micro_batches):
-            self._replica.accumulate(images[part], targets[part], keys[part], batch)
+        for part, keys in micro_batches:
+            self._replica.accumulate(images[part], targets[part], keys, batch)
             if interrupted.is_set():
                 self._replica.zero_gradients()
                 return None
-        self._replica.update(lr, micro_batches, self.step + 1 - self._state_first_step)
+        self._replica.update(lr, len(micro_batches), self.step + 1 - self._state_first_step)
         self.step += 1
         if self._images_counted is not None:
             self._images_counted += batch
@@ -253,6 +289,24 @@ class Model:
                 f"x: should be floats of shape (N, {channels}, H, W), not {images.dtype} of shape {images.shape}"
             )
         return images.transpose(0, 2, 3, 1)
+
+
+def _checked_labels(labels: ArrayLike, batch: int, network: Network) -> HostArray:
+    targets, classes = _as_array(labels, "labels"), network.classes
+    if batch and targets.shape == (batch, classes) and targets.dtype.kind in "biuf":
+        if not ((targets >= 0) & (targets <= 1)).all():
+            raise InputError("labels: soft targets should be probabilities, from 0 to 1")
+        if not network.is_multi_label and not np.allclose(targets.sum(axis=1, dtype=np.float64), 1, atol=0.01):
+            raise InputError("labels: an image's soft targets should add up to 1, unless the recipe has multi_label")
+        return targets
+    if batch == 0 or targets.shape != (batch,) or targets.dtype.kind not in "iu":
+        raise InputError(
+            f"labels: should be {batch} class indices, one for each image, or soft targets of shape "
+            f"({batch}, {classes}), and there must be some"
+        )
+    if targets.min() < 0 or targets.max() >= classes:
+        raise InputError(f"labels: should lie between 0 and {classes - 1}")
+    return targets
 
 
 def _as_array(values: ArrayLike, name: str) -> HostArray:

@@ -19,6 +19,13 @@ CODE_KEYS = ("loss", "augment.custom", "callbacks")
 _SET_NAME = re.compile(r"[\w-]{1,64}")
 
 
+def reaches_outside(key: str, value: object) -> bool:
+    """Whether the key names code, another model, data or a tracker."""
+    if key == "loss":
+        return value not in BUILT_IN_LOSSES
+    return key in CODE_KEYS or key.partition(".")[0] in ("model", "distill", "val_sets", "track")
+
+
 def with_absolute_paths(key: str, value: Any, folder: Path) -> Any:
     """A key's value with its paths made absolute, so that a stored recipe finds them from any folder."""
 

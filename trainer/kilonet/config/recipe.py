@@ -9,7 +9,15 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from kilonet.config.choices import KINDS, NAMED_STATISTICS_DECAYS, AnyAugment, AnySchedule, validation_crop
-from kilonet.config.extensions import ClassWeights, Distill, LossName, References, Trackers, ValidationSets
+from kilonet.config.extensions import (
+    BUILT_IN_LOSSES,
+    ClassWeights,
+    Distill,
+    LossName,
+    References,
+    Trackers,
+    ValidationSets,
+)
 from kilonet.config.section import (
     Count,
     Fraction,
@@ -195,6 +203,9 @@ class Recipe(Section):
             yield InactiveKey("epochs", ("max_batches",), "max_batches=none")
         if self.loss != "bce":
             yield InactiveKey("bce_threshold", ("loss",), "loss=bce")
+        if self.distill.teacher and self.distill.weight == 1:
+            for key in ("label_smoothing", "class_weights"):
+                yield InactiveKey(key, ("distill.weight",), "a distill.weight below 1")
         if self.reduce != "exact":
             yield InactiveKey("gradient_bits", ("reduce",), "reduce=exact")
         if self.freeze_statistics:
@@ -225,6 +236,16 @@ class Recipe(Section):
     @property
     def is_square(self) -> bool:
         return self.image_width in (None, self.image_size)
+
+    @property
+    def has_own_loss(self) -> bool:
+        return self.loss not in BUILT_IN_LOSSES
+
+    @property
+    def own_code(self) -> dict[str, tuple[str, ...]]:
+        """The user's functions and classes that each key names."""
+        custom = (self.augment.custom,) if self.augment.custom else ()
+        return {"loss": (self.loss,) * self.has_own_loss, "augment.custom": custom, "callbacks": self.callbacks}
 
     @property
     def needs_weights(self) -> bool:

@@ -119,6 +119,10 @@ def _checkpoint_5_to_6(old: Stored) -> Stored:
     return {"graph" if key == "layers" else key: value for key, value in old.items()}
 
 
+def _checkpoint_6_to_7(old: Stored) -> Stored:
+    return old | {"loss": "null", "teacher_checksum": "null", "code": "{}"}
+
+
 def _run_1_to_2(old: Stored) -> Stored:
     return old | {"data": None, "first_step": 0}
 
@@ -141,7 +145,14 @@ def _pack_1_to_2(old: Stored) -> Stored:
 
 _PACK_STEPS = (_pack_1_to_2,)
 _RECIPE_STEPS = _recipe_1_to_2, _recipe_2_to_3, _recipe_3_to_4
-_CHECKPOINT_STEPS = _checkpoint_1_to_2, _checkpoint_2_to_3, _checkpoint_3_to_4, _checkpoint_4_to_5, _checkpoint_5_to_6
+_CHECKPOINT_STEPS = (
+    _checkpoint_1_to_2,
+    _checkpoint_2_to_3,
+    _checkpoint_3_to_4,
+    _checkpoint_4_to_5,
+    _checkpoint_5_to_6,
+    _checkpoint_6_to_7,
+)
 _RUN_STEPS = _run_1_to_2, _run_2_to_3, _run_3_to_4, _run_4_to_5
 
 RECIPE_VERSION, CHECKPOINT_VERSION, RUN_VERSION, PACK_VERSION = (

@@ -134,10 +134,14 @@ def _with_other_weights(stored: Snapshot, pretrained: Pretrained, classes: int |
     if classes in (None, network.classes):
         tensors = pretrained.tensors_for(network)
         network.check_weights(tensors, pretrained.origin)
-        return Snapshot(network, stored.recipe, stored.class_names, tensors, stored.display_names)
+        return Snapshot(
+            network, stored.recipe, stored.class_names, tensors, stored.display_names, problems=stored.problems
+        )
     assert classes
     network = replace(network, definition=network.definition.with_classes(classes))
-    return transfer(pretrained, Snapshot(network, stored.recipe, index_names(classes), {})).snapshot
+    return transfer(
+        pretrained, Snapshot(network, stored.recipe, index_names(classes), {}, problems=stored.problems)
+    ).snapshot
 
 
 def _with_weights(

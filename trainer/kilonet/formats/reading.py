@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from kilonet.config.extensions import reaches_outside
 from kilonet.darknet.files.loading import is_darknet_weights, read_darknet_weights
 from kilonet.errors import InputError, suggestion
 from kilonet.formats import hub, runs, timm
@@ -77,7 +78,8 @@ def _from_kilonet_file(file: TensorFile) -> Pretrained:
     stored, origin = file.snapshot, str(file.path)
     stored = replace(stored, score=stored.score or _logged_score(file.path, stored.step, of_ema=False))
     keys = stored.recipe.active_keys() | {key: getattr(stored.recipe, key) for key in FUNCTION_KEYS}
-    del keys["model"]
+    # Weights never bring code to run, or files to open.
+    keys = {key: value for key, value in keys.items() if not reaches_outside(key, value)}
     return Pretrained(
         origin,
         stored.weights,

@@ -6,7 +6,7 @@ docs/formats.md describes the layout. Any change to it takes a step in formats/m
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,13 +24,16 @@ from kilonet.formats.files import Pieces, write_atomically
 from kilonet.formats.migrations import CHECKPOINT_VERSION, CHECKPOINT_VERSION_KEY, NewerFormatError
 from kilonet.graph.ops import blur_weights
 from kilonet.graph.ops.convolution import ConvFunction
+from kilonet.graph.ops.loss_inputs import LogitsFunction
 from kilonet.graph.tensor import HostArray, bfloat16
 from kilonet.images.preprocessing import Preprocessing
 from kilonet.layers.layer_list import LayerList
 from kilonet.models.layer_lists import parse_layers
+from kilonet.network.criterion import Criterion
 from kilonet.network.network import Network
 from kilonet.network.storing import dump_definition, parse_definition
 from kilonet.optim.update import AVERAGE, MOMENTUM, SQUARES, State
+from kilonet.user_code import UserFunction
 
 # An export has such a tensor for each convolution that blurs, so that a network that does not rejects it.
 BLUR_SUFFIX = ".blur_filter"
@@ -58,6 +61,7 @@ class DataFingerprint:
     class_counts: tuple[int, ...] = ()
     validation_digest: str = ""
     held_out: str = ""  # which images a holdout set aside; docs/formats.md gives the encoding
+    images: int = 0  # for training; with several labels, the class counts do not add up to it
 
 
 class Score(NamedTuple):
@@ -93,6 +97,7 @@ class Snapshot:
     images_counted: int | None = None
     score: Score | None = None  # the validation of exactly these weights
     problems: tuple[RecipeProblem, ...] = ()  # what rules out training by its recipe; never stored
+    code: Mapping[str, UserFunction] = field(default_factory=dict)  # what the recipe names; empty in an export
 
     @property
     def shown_names(self) -> tuple[str, ...]:
@@ -172,7 +177,12 @@ class TensorFile:
         recipe = stored_recipe(stored, self.path)
         if len(display_names) not in (0, len(class_names)) or definition.classes != len(class_names):
             raise ValueError("its names do not match its classes")
-        network = Network(stored["model"], definition, preprocessing, recipe.freeze)
+        loss = json.loads(stored["loss"])
+        formula = None if loss is None else parse_definition(document, loss, ("loss",), first=LogitsFunction)
+        criterion = Criterion(formula, teacher_checksum=parsed("teacher_checksum", str | None))
+        network = Network(stored["model"], definition, preprocessing, recipe.freeze, criterion)
+        untraced = f"{self.path}: does not hold its loss, {recipe.loss}; load its recipe, with this file as the weights"
+        code = parsed("code", dict[str, dict[str, str]])
         return Snapshot(
             network=network,
             recipe=recipe,
@@ -186,6 +196,8 @@ class TensorFile:
             steps_per_epoch=json.loads(stored["steps_per_epoch"]),
             data=parsed("data", DataFingerprint),
             environment=parsed("environment", dict[str, str]),
+            problems=(RecipeProblem(untraced),) if recipe.has_own_loss and not formula else (),
+            code={reference: UserFunction(reference, sources) for reference, sources in code.items()},
         )
 
 
@@ -293,7 +305,7 @@ def encoded_export(snapshot: Snapshot) -> Pieces:
     filters = {name + BLUR_SUFFIX: blur_weights(1) for name in blurring}
     # PyTorch's strict loading wants a shared tensor under each of its names.
     shared = {alias: snapshot.weights[name] for alias, name in definition.aliases.items() if name in snapshot.weights}
-    return encode(_as_float32(snapshot.weights | shared | filters), _metadata(snapshot))
+    return encode(_as_float32(snapshot.weights | shared | filters), _metadata(replace(snapshot, code={})))
 
 
 def _as_float32(tensors: Mapping[str, HostArray]) -> dict[str, HostArray]:
@@ -302,10 +314,14 @@ def _as_float32(tensors: Mapping[str, HostArray]) -> dict[str, HostArray]:
 
 def _metadata(snapshot: Snapshot) -> dict[str, str]:
     """The keys of a checkpoint's or export's metadata, with their values."""
+    criterion = snapshot.network.criterion
     return {
         CHECKPOINT_VERSION_KEY: str(CHECKPOINT_VERSION),
         "model": snapshot.network.source.encode(errors="replace").decode(),
         "graph": json.dumps(dump_definition(snapshot.network.definition)),
+        "loss": json.dumps(criterion.formula and dump_definition(criterion.formula)),
+        "teacher_checksum": json.dumps(criterion.teacher_checksum),
+        "code": json.dumps({reference: function.sources for reference, function in snapshot.code.items()}),
         "class_names": json.dumps(snapshot.class_names),
         "display_names": json.dumps(snapshot.display_names),
         "preprocessing": json.dumps(asdict(snapshot.network.preprocessing)),

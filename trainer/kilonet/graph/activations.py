@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from kilonet.graph.expressions import (
     Expression,
+    apply,
     constant,
     derivative,
     erf,
@@ -107,6 +108,10 @@ def elu(x: Expression, alpha: float = 1.0) -> Expression:
 
 def softplus(x: Expression, beta: float = 1.0, threshold: float = 20.0) -> Expression:
     return where(beta * x > threshold, x, log(1 + exp(beta * x)) / beta)
+
+
+def log_sigmoid(x: Expression) -> Expression:
+    return minimum(x, 0) - log(1 + exp(-apply("abs", x)))
 
 
 def mish(x: Expression) -> Expression:

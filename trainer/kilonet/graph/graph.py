@@ -9,7 +9,7 @@ from kilonet.config.section import NonNegative, Section
 from kilonet.errors import InputError
 from kilonet.graph.initializers import Constant, Fans, Initializer
 from kilonet.graph.parameters import Parameter, Role
-from kilonet.graph.tensor import DType, MemorySpace, Tensor
+from kilonet.graph.tensor import DType, HostArray, MemorySpace, Tensor
 
 if TYPE_CHECKING:
     from kilonet.graph.ops.base import Op
@@ -23,6 +23,13 @@ class Objective(NamedTuple):
     binary: bool = False  # whether binary cross-entropy replaces the model's loss
     threshold: float | None = None  # for the targets of binary cross-entropy
     freezes_statistics: bool = False
+
+
+class LossInputs(NamedTuple):
+    """What a loss that is written as a formula reads. Both are N,1,1,classes and float32."""
+
+    logits: Tensor
+    targets: Tensor  # the host makes them
 
 
 class ParameterSpec(Section):
@@ -54,6 +61,8 @@ class Graph:
     op_modules: dict["Op", str] = field(default_factory=dict)
     parameter_modules: dict[str, str] = field(default_factory=dict)  # the first module that uses each
     mixup_params: Tensor | None = None
+    loss_inputs: LossInputs | None = None  # set once the model has ended; all that follows is float32
+    constants: dict[Tensor, HostArray] = field(default_factory=dict)  # inputs that have the same values in every pass
 
     def __post_init__(self) -> None:
         count = self.images.shape[0]
@@ -65,8 +74,8 @@ class Graph:
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        always = self.images, self.labels, self.keys
-        return always if self.mixup_params is None else (*always, self.mixup_params)
+        optional = self.mixup_params, self.loss_inputs and self.loss_inputs.targets
+        return self.images, self.labels, self.keys, *filter(None, optional), *self.constants
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:

@@ -107,6 +107,12 @@ class Storage:
             shape[axis] = round_up(shape[axis], self.channel_multiple)
         return tuple(shape)
 
+    def padded(self, values: HostArray, tensor: Tensor) -> HostArray:
+        """The values as the tensor is stored."""
+        stored = np.zeros(self.shape(tensor), self.dtype(tensor))
+        unpadded(stored, tensor)[...] = values.reshape(tensor.shape)
+        return stored
+
     def size(self, tensor: Tensor) -> int:
         return math.prod(self.shape(tensor))
 

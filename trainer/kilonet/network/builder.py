@@ -1,10 +1,13 @@
 """Builds a definition node by node. Both front ends use it: `nn` and layer lists."""
 
+from typing import Self
+
 from kilonet.errors import InputError
-from kilonet.graph.graph import Graph
+from kilonet.graph.graph import Graph, LossInputs
 from kilonet.graph.ops.input import InputFunction
+from kilonet.graph.ops.loss_inputs import LogitsFunction
 from kilonet.graph.tensor import DType, Tensor
-from kilonet.network.definition import INPUT, MAX_NODES, Definition, Node, emit_node
+from kilonet.network.definition import INPUT, LOSS, MAX_NODES, Definition, Node, emit_node
 
 
 class Builder:
@@ -20,6 +23,15 @@ class Builder:
         self.outputs: list[Tensor] = []
         self.module_types: dict[str, str] = {}
         self.add(Node(InputFunction(), (), INPUT, layer=-1))
+
+    @classmethod
+    def for_loss(cls, classes: int) -> Self:
+        """A builder for a user's loss, whose node 0 is the logits."""
+        builder = cls((1, 1, 1), classes)
+        logits = Tensor("logits", (2, 1, 1, classes), DType.FLOAT)
+        builder.graph.loss_inputs = LossInputs(logits, logits.like("targets"))
+        builder.nodes, builder.outputs = [Node(LogitsFunction(), (), LOSS, layer=0)], [logits]
+        return builder
 
     def add(self, node: Node) -> int:
         """Returns the new node's index. Raises InputError, without a location, if its inputs do not fit."""

@@ -19,8 +19,8 @@ MAX_NODES = 50_000
 # Kernels index a tensor with 32-bit integers, and may pad its channels to a multiple of 8.
 MAX_ELEMENTS = 2**31 - 2**24
 PADDED = Storage(np.dtype(np.float32), np.dtype(np.float32), channel_multiple=8)
-# The module of the first node. The brackets keep such names apart from a user's.
-INPUT = "(input)"
+# The modules of the first node and of the loss. The brackets keep such names apart from a user's.
+INPUT, LOSS = "(input)", "(loss)"
 
 Kind = TypeVar("Kind", bound=Function)
 

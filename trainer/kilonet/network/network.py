@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 
 import numpy as np
@@ -21,6 +21,7 @@ from kilonet.graph.ops.pooling import AdaptiveAvgPoolFunction
 from kilonet.graph.parameters import FlatLayout, Parameter, Role
 from kilonet.graph.tensor import DType, HostArray, Tensor
 from kilonet.images.preprocessing import Preprocessing
+from kilonet.network.criterion import Criterion
 from kilonet.network.definition import INPUT, MAX_ELEMENTS, PADDED, Definition, Node, emit_node
 
 # A module's name, or a layer's index from 0, or a negative count back.
@@ -39,10 +40,11 @@ class Network:
     definition: Definition
     preprocessing: Preprocessing
     freeze: Reference | None = None  # the last frozen module; all that runs before it is frozen too
+    criterion: Criterion = field(default_factory=Criterion)
 
     def __getstate__(self) -> dict[str, object]:
         """Pickles the fields without the cached graph, which other ranks can trace for themselves."""
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     @property
     def classes(self) -> int:
@@ -114,7 +116,9 @@ class Network:
         return self._ending_at(classifier.inputs[0], shape[3], AdaptiveAvgPoolFunction())
 
     def _ending_at(self, index: int, width: int, *functions: Function) -> "Network":
-        return replace(self, definition=self.definition.ending_at(index, width, *functions), freeze=None)
+        return replace(
+            self, definition=self.definition.ending_at(index, width, *functions), freeze=None, criterion=Criterion()
+        )
 
     @cached_property
     def frozen_layers(self) -> int:
@@ -169,6 +173,11 @@ class Network:
         """Every parameter, running statistic and constant by name, in the order of their first use."""
         return self._one_image[0].parameters
 
+    @property
+    def trainable(self) -> set[str]:
+        """The names of the parameters that get a gradient."""
+        return self._one_image[0].trainable
+
     def modules(self) -> dict[str, str]:
         """The type of each module that computes something itself, by its name, in the order in which they finish."""
         return {name: self.definition.module_types.get(name, "") for name in self._one_image[0].module_outputs}
@@ -186,6 +195,12 @@ class Network:
         classifier = self.definition.nodes[index].function
         assert isinstance(classifier, WeightedFunction)
         return names[names.index(classifier.weight.name) :]
+
+    @property
+    def has_row_for_each_class(self) -> bool:
+        """Whether the classifier's outputs are the classes, so that they can be cut or reordered."""
+        index = self.definition.classifier
+        return index is not None and self.node_outputs[index].channels == self.classes
 
     @property
     def parameter_count(self) -> int:

@@ -11,7 +11,7 @@ from pydantic import Field
 from kilonet.config.documents import Document, KeyPath
 from kilonet.config.section import Count, Integer, Section
 from kilonet.errors import suggestion
-from kilonet.graph.function import FUNCTIONS
+from kilonet.graph.function import FUNCTIONS, Function
 from kilonet.graph.ops.input import InputFunction
 from kilonet.network.definition import MAX_NODES, Definition, Node
 from kilonet.network.source import ModelSource
@@ -62,8 +62,10 @@ def dump_definition(definition: Definition) -> dict[str, Any]:
     return {"classes": definition.classes, "nodes": nodes, **names}
 
 
-def parse_definition(document: Document, values: Any, path: KeyPath) -> Definition:
-    """Validates a stored graph that is at `path` in the document."""
+def parse_definition(
+    document: Document, values: Any, path: KeyPath, first: type[Function] = InputFunction
+) -> Definition:
+    """Validates a stored graph that is at `path` in the document, and whose input is of the kind `first`."""
     stored, nodes = document.check(_StoredGraph, values, path), []
     for index, node in enumerate(stored.nodes):
         where = (*path, "nodes", index)
@@ -72,7 +74,7 @@ def parse_definition(document: Document, values: Any, path: KeyPath) -> Definiti
                 (*where, "kind"), f"'{node.kind[:40]}' is not known; {suggestion(node.kind[:40], FUNCTIONS)}"
             )
         function = document.check(FUNCTIONS[node.kind], node.settings, (*where, "settings"))
-        if isinstance(function, InputFunction) != (index == 0) or any(earlier >= index for earlier in node.inputs):
+        if isinstance(function, first) != (index == 0) or any(earlier >= index for earlier in node.inputs):
             raise document.error(where, "the input must be the first node, and each other must read earlier ones")
         try:
             inspect.signature(function.emit).bind(None, *node.inputs)

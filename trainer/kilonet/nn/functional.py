@@ -36,6 +36,11 @@ def sigmoid(x: Traced) -> Value:
     return pointwise(expressions.sigmoid, x)
 
 
+def logsigmoid(x: Traced) -> Value:
+    """log(sigmoid(x)), which stays finite where the sigmoid would round to 0."""
+    return pointwise(activations.log_sigmoid, x)
+
+
 def erf(x: Traced) -> Value:
     return pointwise(expressions.erf, x)
 

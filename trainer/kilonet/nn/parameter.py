@@ -66,6 +66,8 @@ class Parameter(Traced):
 
     def spec(self) -> ParameterSpec:
         """The parameter as the graph being traced has it."""
+        if Recorder.current().is_for_loss:
+            raise InputError("a loss cannot have parameters or buffers; for constants, use a NumPy array")
         if (name := Recorder.current().names.get(id(self))) is None:
             raise InputError(
                 "uses a parameter that has no name, so it could not be saved. Make it, or its module, an attribute in "

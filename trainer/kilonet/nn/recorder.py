@@ -69,10 +69,16 @@ class Recorder:
     def module(self) -> str:
         return self._scopes[-1].name
 
+    @property
+    def is_for_loss(self) -> bool:
+        return self.builder.graph.loss_inputs is not None
+
     def locate(self, line: Line | None) -> str:
         """The start of a message about the running module, at that line or else at the one that called it."""
         name, kind, made_at = self._scopes[-1]
         line = line or calling_line() or made_at
+        if self.is_for_loss:
+            return str(line or self.source)
         if made_at and line and made_at != line and name != ROOT:
             kind += f", made on line {made_at.number}" if made_at.file == line.file else f", made in {made_at}"
         return f"{line or self.source}: {'the model' if name == ROOT else name} ({kind})"

@@ -10,14 +10,13 @@ from kilonet.graph.graph import ParameterSpec
 from kilonet.graph.ops.loss import CrossEntropyFunction
 from kilonet.graph.ops.pointwise import PointwiseFunction
 from kilonet.network.builder import Builder
-from kilonet.network.definition import Definition, Node
+from kilonet.network.definition import LOSS, Definition, Node
 from kilonet.nn.module import Module
 from kilonet.nn.normalization import BatchNorm2d
 from kilonet.nn.recorder import ROOT, Recorder, Scope
 from kilonet.nn.value import Value, value_of
 from kilonet.user_code.mistakes import UserCodeError
 
-LOSS = "(loss)"
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -35,7 +34,7 @@ def trace(module: Module, source: str, image_shape: tuple[int, ...], classes: in
             logits = _checked_logits(output, recorder, classes)
         with recorder.inside(Scope(LOSS, "CrossEntropyLoss", None)):
             recorder.add(CrossEntropyFunction(), logits)
-    nodes = _without_unused(builder.nodes)
+    nodes = without_unused(builder.nodes)
     _check_parameters(module, nodes, source)
     types = {node.module: builder.module_types[node.module] for node in nodes[1:]}
     return Definition(nodes, classes, types, aliases)
@@ -70,7 +69,7 @@ def _checked_logits(output: object, recorder: Recorder, classes: int) -> int:
     raise UserCodeError(f"{location}: the model should give logits {shapes}; {remedy}")
 
 
-def _ancestors(nodes: Sequence[Node], inputs_of: Callable[[Node], Iterable[int]]) -> list[int]:
+def ancestors(nodes: Sequence[Node], inputs_of: Callable[[Node], Iterable[int]]) -> list[int]:
     """The indices of the last node and of all that lead to it, in order."""
     found = {len(nodes) - 1}
     for index in reversed(range(len(nodes))):
@@ -79,12 +78,12 @@ def _ancestors(nodes: Sequence[Node], inputs_of: Callable[[Node], Iterable[int]]
     return sorted(found)
 
 
-def _without_unused(nodes: Sequence[Node]) -> tuple[Node, ...]:
-    kept = {old: new for new, old in enumerate(_ancestors(nodes, lambda node: node.inputs))}
+def without_unused(nodes: Sequence[Node]) -> tuple[Node, ...]:
+    kept = {old: new for new, old in enumerate(ancestors(nodes, lambda node: node.inputs))}
     return tuple(replace(nodes[old], inputs=tuple(kept[index] for index in nodes[old].inputs)) for old in kept)
 
 
-def _differentiable_inputs(node: Node) -> Iterable[int]:
+def differentiable_inputs(node: Node) -> Iterable[int]:
     if not isinstance(node.function, PointwiseFunction):
         return node.inputs
     return [source for index, source in enumerate(node.inputs) if derivative(node.function.expression, index)]
@@ -97,7 +96,7 @@ def _parameter_names(nodes: Iterable[Node]) -> Iterator[str]:
 def _check_parameters(module: Module, nodes: Sequence[Node], source: str) -> None:
     """Refuses a tensor that would be left out of the checkpoint, and a parameter that would never learn."""
     used = set(_parameter_names(nodes))
-    learning = set(_parameter_names(nodes[index] for index in _ancestors(nodes, _differentiable_inputs)))
+    learning = set(_parameter_names(nodes[index] for index in ancestors(nodes, differentiable_inputs)))
     seen = set()
     for name, tensor in module.named_tensors():
         if id(tensor) in seen:

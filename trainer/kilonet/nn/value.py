@@ -13,6 +13,7 @@ from kilonet.graph.activations import X
 from kilonet.graph.expressions import Expression, constant, variable
 from kilonet.graph.function import Function
 from kilonet.graph.ops.layout import FlattenFunction, SliceFunction
+from kilonet.graph.ops.loss_inputs import PerClassFunction
 from kilonet.graph.ops.pointwise import MAX_OPERANDS, MAX_STEPS, PointwiseFunction, SumFunction, broadcast_shape
 from kilonet.graph.tensor import Tensor
 from kilonet.nn.recorder import Recorder
@@ -29,6 +30,7 @@ _ATTRIBUTE_HINTS = {
     **dict.fromkeys(("view", "reshape", "permute", "transpose", "squeeze", "unsqueeze", "contiguous"), _NO_RESHAPING),
     **dict.fromkeys(("item", "numpy", "tolist", "data"), f"{_NO_NUMBERS}. For initial values, use nn.init"),
     **dict.fromkeys(("clamp", "clip"), "use nn.minimum and nn.maximum"),
+    **dict.fromkeys(("gather", "argmax"), "in a loss, (x * targets).sum(-1) gives the label's value"),
     **dict.fromkeys(("chunk", "split"), "use nn.split"),
     "size": "its number of channels is x.shape[-1]",
 }
@@ -229,6 +231,10 @@ def value_of(x: object) -> Value:
         return x.as_value()
     if isinstance(x, _FreeExtent):
         x.refuse()
+    if isinstance(x, np.ndarray) and Recorder.current().is_for_loss:
+        if x.size != x.shape[-1] or not np.isfinite(x).all():
+            raise InputError(f"an array in a loss needs a finite number for each class; this has the shape {x.shape}")
+        return call(PerClassFunction(values=tuple(map(float, x.flat))))
     if isinstance(x, np.ndarray):
         raise InputError(
             f"a NumPy array, here of shape {x.shape}, cannot meet a traced value. "

@@ -17,6 +17,7 @@ from kilonet.graph.passes.plan import Plan, make_plan
 from kilonet.graph.tensor import ceil_div
 from kilonet.images.deferred import deferrable
 from kilonet.network.network import Network
+from kilonet.runtime.buffers import frozen_buffers
 
 # Memory kept free for compiled code, graphs and the driver's rounding.
 _RESERVE_BYTES = 512 << 20
@@ -41,20 +42,29 @@ class OpCosts(NamedTuple):
         return sum(kernel.bytes_moved for kernel in self.kernels)
 
 
-def training_graph(network: Network, recipe: Recipe, shape: tuple[int, ...] | None = None, raw: bool = True) -> Graph:
+def training_graph(
+    network: Network, recipe: Recipe, shape: tuple[int, ...] | None = None, raw: bool = True, soft: bool = False
+) -> Graph:
     """Traces the training graph for N,H,W,C images of that shape, by default the recipe's largest micro-batch.
 
-    `raw` images are the loader's uint8 ones, and only they get mixup.
+    `raw` images are the loader's uint8 ones, and only they get mixup. With `soft`, the labels are rows of targets.
     """
     count, height, width, _ = shape or (recipe.micro_batch, *recipe.training_shape())
     objective = Objective(
         label_smoothing=recipe.label_smoothing,
         mixes=raw and recipe.augment.mixes,
         binary=recipe.loss == "bce",
-        threshold=recipe.bce_threshold,
+        threshold=recipe.bce_threshold if recipe.loss == "bce" else None,
         freezes_statistics=recipe.freeze_statistics,
     )
-    return network.fitting(network.trace(count, training=True, raw=raw, size=(height, width), objective=objective))
+    graph = network.fitting(network.trace(count, training=True, raw=raw, size=(height, width), objective=objective))
+    criterion = network.criterion
+    parts = criterion.formula, criterion.class_weights, criterion.teacher
+    asked = recipe.has_own_loss, recipe.class_weights, recipe.distill.teacher
+    assert list(map(bool, parts)) == list(map(bool, asked)), "the network has not been through with_criterion"
+    if soft or network.is_multi_label or any(parts):
+        criterion.apply(graph, multi_label=network.is_multi_label)
+    return graph
 
 
 def plan_of(graph: Graph, recipe: Recipe, target: Target, batch: int) -> Plan:
@@ -100,6 +110,8 @@ class StepCosts:
         recipe, storage = self._recipe, self._target.storage
         validation = plan_of(self._network.trace(recipe.micro_batch, training=False), recipe, self._target, 1)
         buffers = sum(map(storage.nbytes, self._optimizer.buffers))
+        if teacher := self._network.criterion.teacher:
+            buffers += sum(map(storage.nbytes, frozen_buffers(teacher.layout(storage))))
         bf16_gradients = 2 * self.layout.size if recipe.reduce == "bf16" else 0
         staging = 2 * sum(map(storage.nbytes, self.plan.graph.inputs))
         staging += self._target.image_pipeline_bytes(recipe.micro_batch, deferrable(recipe.crops))

@@ -98,7 +98,7 @@ def _parameters_by_layer(network: Network) -> dict[str, list[str]]:
 
 
 def _describe_output(op: Op, origin: Op) -> str:
-    if isinstance(origin, ops.Loss):
+    if isinstance(origin, ops.Loss | ops.FormulaLoss):
         return "loss"
     if isinstance(origin, ops.BatchMoments | ops.RunningMoments):
         return "batch-norm statistics"

@@ -8,7 +8,7 @@ import numpy as np
 from kilonet.errors import InputError
 from kilonet.graph.ops.convolution import ConvFunction, LinearFunction
 from kilonet.graph.ops.layout import FlattenFunction
-from kilonet.graph.ops.loss import CrossEntropyFunction
+from kilonet.graph.ops.loss import BinaryCrossEntropyFunction, CrossEntropyFunction
 from kilonet.graph.ops.parameter import IdentityFunction
 from kilonet.graph.ops.pooling import AdaptiveAvgPoolFunction
 from kilonet.graph.tensor import HostArray
@@ -33,22 +33,28 @@ def feature_network(network: Network) -> Network:
     )
     is_chain = all(node.inputs == (position - 1,) for position, node in after)
     match [node.function for _, node in after if not isinstance(node.function, IdentityFunction | FlattenFunction)]:
-        case [AdaptiveAvgPoolFunction(output_size=(1, 1)), CrossEntropyFunction(groups=1)] | [
-            CrossEntropyFunction(groups=1)
-        ]:
-            if is_linear and is_chain and network.node_outputs[index].channels == network.classes:
+        case [*pooling, CrossEntropyFunction(groups=1) | BinaryCrossEntropyFunction()]:
+            if (
+                is_linear
+                and is_chain
+                and network.has_row_for_each_class
+                and pooling in ([], [AdaptiveAvgPoolFunction()])
+            ):
                 return network.giving_features
     problem = f"{network.source} does not end in one linear layer and a softmax"
     raise InputError(f"fit_classifier: {problem}; give fit_classifier=false")
 
 
 def fitted_classifier(network: Network, features: HostArray, labels: HostArray) -> dict[str, HostArray]:
-    """Fits the classifier to (N, width) features and returns its tensors. Classes are weighted equally."""
+    """Fits the classifier to (N, width) features and returns its tensors.
+
+    `labels` are class indices, whose classes are then weighted equally, or a row of 0 and 1 for each image.
+    """
     weight_name, *bias_name = network.head
     centre = features.mean(axis=0) if bias_name else np.zeros(features.shape[1], np.float32)
     deviation = float(np.sqrt(features.var(axis=0, dtype=np.float64).sum())) or 1.0
     weight, bias = _logistic_regression((features - centre) / deviation, labels, network.classes, bool(bias_name))
-    temperature = next(loss.temperature for _, loss in network.definition.indexed(CrossEntropyFunction))
+    temperature = next((loss.temperature for _, loss in network.definition.indexed(CrossEntropyFunction)), 1)
     weight = weight * temperature / deviation
     tensors = dict(zip(network.head, (weight, bias * temperature - weight @ centre), strict=False))
     tensors[weight_name] = weight.reshape(network.parameters[weight_name].file_shape)
@@ -58,22 +64,33 @@ def fitted_classifier(network: Network, features: HostArray, labels: HostArray) 
 def _logistic_regression(x: HostArray, labels: HostArray, classes: int, has_bias: bool) -> tuple[HostArray, HostArray]:
     from scipy.optimize import minimize  # half a second, which most runs need not spend
 
-    counts, rows = np.bincount(labels), np.arange(len(labels))
-    sample_weights = (len(labels) / np.count_nonzero(counts) / counts[labels]).astype(np.float32)
+    loss_of = _softmax_loss if labels.ndim == 1 else _sigmoid_loss
     x = np.column_stack([x, np.full(len(x), has_bias, np.float32)])
 
     def loss_and_gradient(flat: HostArray) -> tuple[float, HostArray]:
         # The bias is penalised too, which keeps it finite for a class without images.
-        logits = x @ flat.reshape(classes, -1).T.astype(np.float32)
-        logits -= logits.max(axis=1, keepdims=True)
-        errors = np.exp(logits)
-        totals = errors.sum(axis=1)
-        loss = np.sum(sample_weights * (np.log(totals) - logits[rows, labels]), dtype=np.float64)
-        errors *= (sample_weights / totals)[:, None]
-        errors[rows, labels] -= sample_weights
+        loss, errors = loss_of(x @ flat.reshape(classes, -1).T.astype(np.float32), labels)
         return float(loss + PENALTY / 2 * flat @ flat), (errors.T @ x).ravel() + PENALTY * flat
 
     options = {"maxiter": _MAX_ITERATIONS, "maxcor": 5}
     found = minimize(loss_and_gradient, np.zeros(classes * x.shape[1]), jac=True, method="L-BFGS-B", options=options)
     matrix = found.x.reshape(classes, -1)
     return matrix[:, :-1], matrix[:, -1]
+
+
+def _softmax_loss(logits: HostArray, labels: HostArray) -> tuple[np.float64, HostArray]:
+    """The summed loss, and its gradient in the logits."""
+    counts, rows = np.bincount(labels), np.arange(len(labels))
+    sample_weights = (len(labels) / np.count_nonzero(counts) / counts[labels]).astype(np.float32)
+    logits -= logits.max(axis=1, keepdims=True)
+    errors = np.exp(logits)
+    totals = errors.sum(axis=1)
+    loss = np.sum(sample_weights * (np.log(totals) - logits[rows, labels]), dtype=np.float64)
+    errors *= (sample_weights / totals)[:, None]
+    errors[rows, labels] -= sample_weights
+    return loss, errors
+
+
+def _sigmoid_loss(logits: HostArray, targets: HostArray) -> tuple[np.float64, HostArray]:
+    softplus = np.logaddexp(0, logits)
+    return np.sum(softplus - targets * logits, dtype=np.float64), np.exp(logits - softplus) - targets

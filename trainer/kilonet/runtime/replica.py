@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -10,16 +11,18 @@ import numpy as np
 from kilonet.backends.base import Backend, Call, Images, Reader, as_host_array, chain_calls
 from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError
-from kilonet.graph.ops import accumulator_unit, rank_labels
+from kilonet.graph.ops import MixupParams, accumulator_unit, rank_labels
 from kilonet.graph.parameters import OVERFLOW, FlatLayout, Role
 from kilonet.graph.passes.plan import Plan
 from kilonet.graph.tensor import HostArray, Tensor
+from kilonet.network.criterion import Criterion
 from kilonet.network.network import Network
 from kilonet.optim.update import AVERAGE, State
 from kilonet.runtime.buffers import Buffers
 from kilonet.runtime.costs import plan_of, training_graph
 from kilonet.runtime.program import Program
 from kilonet.runtime.reduction import BindAllreduce, Reduction
+from kilonet.runtime.targets import dense_targets
 
 # A run needs two programs. Notebooks try many shapes, and each program holds an arena.
 _MAX_PROGRAMS = 4
@@ -67,14 +70,23 @@ class Replica:
         self._update_calls = [call for op in self._optimizer.ops for call in backend.bind(op, buffers.array)]
         self._run_update = backend.replayable(self._update_calls)
         self.computing, self.communicating = backend.stopwatch(), backend.stopwatch()
+        self.use_criterion(network.criterion)
+
+    def use_criterion(self, criterion: Criterion) -> None:
+        """Sets what it trains by, before its first training pass."""
+        if criterion is not self.network.criterion:
+            self.network = replace(self.network, criterion=criterion)
+        if teacher := criterion.teacher:
+            self.buffers.add_frozen(teacher.layout(self.backend.storage), teacher.flat_weights(self.backend.storage))
 
     def accumulate(
         self, images: Images, labels: HostArray, keys: HostArray, batch: int, *, is_final: bool = False
     ) -> None:
         """Runs forward and backward on one micro-batch, and accumulates its part of the gradient of `batch` images.
 
-        Images are N,H,W,C, as uint8 or as normalised floats. `keys` are their RNG keys. `is_final` marks the last
-        micro-batch before an update, during which the allreduce can start.
+        Images are N,H,W,C, as uint8 or as normalised floats. `labels` are class indices, or a row of targets for each
+        image. `keys` are their RNG keys. `is_final` marks the last micro-batch before an update, during which the
+        allreduce can start.
         """
         program = self._program_with_inputs(images, labels, keys, batch)
         self.computing.start()
@@ -192,6 +204,11 @@ class Replica:
         unit = accumulator_unit(self._update.gradients, self._update.fixed_scale)
         return self._parameters_of(self.buffers.read(self._update.gradients) * unit)
 
+    def has_finite_gradients(self) -> bool:
+        """Whether all that was accumulated since the last update is finite, and within the range of fixed point."""
+        flat = self.buffers.read(self._update.gradients)
+        return bool(np.isfinite(flat).all()) and not flat[self.layout.offsets[OVERFLOW.name]]
+
     def load(self, weights: Mapping[str, HostArray], state: State | None = None) -> None:
         """Sets the weights and optimiser state. Without a state, training starts afresh."""
         flat = self.layout.flatten(weights)
@@ -225,16 +242,26 @@ class Replica:
         batch: int | None,
         part: Network | None = None,
     ) -> Program:
-        program = self._program(images.shape, images.dtype == np.uint8, batch, part)
+        soft = labels.ndim == 2 and batch is not None and not self.network.is_multi_label
+        program = self._program(images.shape, images.dtype == np.uint8, batch, part, soft)
+        graph, shares = program.plan.graph, None
         keys = np.zeros(len(labels), np.uint64) if keys is None else keys
         inputs = [images, labels if labels.ndim == 1 else labels.argmax(axis=1), keys]
-        if program.plan.graph.mixup_params:
-            inputs.append(self.recipe.augment.mixup_params(keys, images.shape[1], images.shape[2]))
+        if graph.mixup_params:
+            inputs.append(mixup_params := self.recipe.augment.mixup_params(keys, images.shape[1], images.shape[2]))
+            shares = mixup_params[:, MixupParams._fields.index("label_share")]
+        if graph.loss_inputs:
+            multi_label = self.network.is_multi_label
+            targets = dense_targets(labels, graph.classes, graph.objective, shares, multi_label=multi_label)
+            by_class = {graph.loss_inputs.targets: targets} | graph.constants
+            inputs += (self.backend.storage.padded(values, tensor) for tensor, values in by_class.items())
         program.feed(inputs)
         return program
 
-    def _program(self, shape: tuple[int, ...], raw: bool, batch: int | None, part: Network | None = None) -> Program:
-        key = (shape, raw, batch, part)
+    def _program(
+        self, shape: tuple[int, ...], raw: bool, batch: int | None, part: Network | None = None, soft: bool = False
+    ) -> Program:
+        key = (shape, raw, batch, part, soft)
         if key not in self._programs:
             # When a run's images grow, the device may have room for only one arena.
             evicted = [old for old in self._programs if raw and batch and old[1:] == key[1:]]
@@ -243,15 +270,15 @@ class Replica:
             for old in evicted:
                 self.backend.synchronize()
                 del self._programs[old]
-            self._programs[key] = self._build(part or self.network, shape, raw, batch)
+            self._programs[key] = self._build(part or self.network, shape, raw, batch, soft)
         return self._programs[key]
 
-    def _build(self, network: Network, shape: tuple[int, ...], raw: bool, batch: int | None) -> Program:
+    def _build(self, network: Network, shape: tuple[int, ...], raw: bool, batch: int | None, soft: bool) -> Program:
         count, height, width, _ = shape
         if batch is None:
             graph = network.fitting(network.trace(count, training=False, raw=raw, size=(height, width)))
         else:
-            graph = training_graph(network, self.recipe, shape, raw)
+            graph = training_graph(network, self.recipe, shape, raw, soft)
         plan = plan_of(graph, self.recipe, self.backend.target, batch or count)
         return Program(plan, self.buffers, None if batch is None else self._reduction)
 

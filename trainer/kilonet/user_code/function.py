@@ -61,8 +61,8 @@ class UserFunction:
 
 def capture(reference: str) -> UserFunction:
     """Reads the file of FILE.py:NAME as it is now."""
-    parts = split_reference(reference)
-    assert parts
+    if (parts := split_reference(reference)) is None:
+        raise InputError(f"{reference}: stands for a function of a Python script; give FILE.py:NAME")
     return UserFunction(reference, read_sources(parts[0]))
 
 

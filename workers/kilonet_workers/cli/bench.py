@@ -10,6 +10,7 @@ from kilonet.backends.base import Limits
 from kilonet.backends.selection import DeviceName, device_name, gpu_for, open_backend
 from kilonet.config.recipe import MAX_IMAGE_SIZE, Recipe
 from kilonet.errors import InputError, RecipeUse
+from kilonet.formats.criteria import network_for_costs
 from kilonet.host.formatting import counted
 from kilonet.models.lookup import load_blueprint
 from kilonet.runtime import self_test
@@ -54,7 +55,7 @@ def step(
     self_test.run_once(backend)
     # Before the arena is allocated, which may leave no room for it.
     limits = backend.measure_limits() if profile else None
-    timer = StepTimer(network, recipe, backend)
+    timer = StepTimer(network_for_costs(network, recipe), recipe, backend)
     steps = steps or timer.steps_in(_TARGET_S)
     step_s = timer.seconds_for(steps) / steps
     kernels = timer.profile(limits) if limits else []

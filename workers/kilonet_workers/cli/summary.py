@@ -11,6 +11,7 @@ from kilonet.backends.cuda.target import cuda_target
 from kilonet.backends.selection import DeviceName
 from kilonet.backends.target import cpu_dtype, cpu_target
 from kilonet.errors import InputError, RecipeUse
+from kilonet.formats.criteria import network_for_costs
 from kilonet.formats.files import MAX_CLASSES
 from kilonet.graph.ops import NO_ACTIVATION
 from kilonet.models.lookup import load_blueprint
@@ -47,7 +48,7 @@ def summary(
     if device == DeviceName.AUTO:
         device = DeviceName.CUDA if find_gpus().gpus else DeviceName.CPU
     target = cpu_target(cpu_dtype(settings.precision)) if device == DeviceName.CPU else cuda_target(settings.precision)
-    costs = StepCosts(network, settings, target, ranks)
+    costs = StepCosts(network_for_costs(network, settings), settings, target, ranks)
     graph, predictions = costs.plan.graph, _predictions(costs, settings.reduce, allreduce, step_ms)
     types, sizes = network.modules(), graph.module_sizes()
     layers = [(name, types[name], [y.nhwc[3], y.nhwc[1], y.nhwc[2]]) for name, y in graph.module_outputs.items()]

@@ -67,7 +67,7 @@ class DataSet:
         train, validation = self.train, self.validation
         counts = tuple(train.class_counts(len(self.class_names)).tolist())
         digest = hashlib.sha256(validation.digests.encode()).hexdigest()[:16]
-        return DataFingerprint(train.names_digest, train.content_digest, counts, digest, self.held_out)
+        return DataFingerprint(train.names_digest, train.content_digest, counts, digest, self.held_out, len(train))
 
     def summary_lines(self) -> Iterator[str]:
         """The lines at the start of a run's log that say how the data was read."""

@@ -123,6 +123,11 @@ def is_restart() -> bool:
     return relay.RESTART_VARIABLE in os.environ
 
 
+def is_repeated_command() -> bool:
+    """Whether --restarts or Slurm has started this job again, some time after the user gave its command."""
+    return is_restart() or os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+
+
 def find_mpiexec() -> Mpiexec | None:
     """The first mpiexec that fits the MPI library. A wheel's is tried first, as mpi4py prefers a wheel's library."""
     first, wants_open_mpi = None, is_open_mpi(library_version() or "")

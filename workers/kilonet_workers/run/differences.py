@@ -17,6 +17,7 @@ from kilonet.host.release import release
 from kilonet.network.definition import Definition
 
 _MAX_SHOWN = 5
+_OWN = "your own"
 _MODEL_KEYS = ("model", "model_args")
 # Recipe keys that have no effect on the trained weights.
 _BOOKKEEPING_KEYS = (
@@ -86,7 +87,12 @@ def all_keys(recipe: Recipe) -> dict[str, object]:
     is one value, as two recipes need not have the same keys in it.
     """
     keys = {key: value for key, value in recipe.active_keys().items() if key.partition(".")[0] not in _MODEL_KEYS}
-    return keys | {"model_args": recipe.model_args}
+    # So are the user's functions and a teacher by their content.
+    named = {key: _OWN for key, references in recipe.own_code.items() if references}
+    named |= {key: _OWN for key in keys if key.startswith("val_sets.")}
+    if recipe.distill.teacher:
+        named |= {"distill.teacher": "a model", "distill.which": "any"}
+    return keys | named | {"model_args": recipe.model_args}
 
 
 def result_keys(recipe: Recipe) -> dict[str, object]:
@@ -105,7 +111,19 @@ def in_runs(stored: Snapshot, new: Snapshot) -> Iterator[Difference]:
         if not (change.what == "precision" and has_same_precision):
             yield change
     yield from in_definitions(stored.network.definition, new.network.definition)
+    yield from _in_own_code(stored, new)
     yield from in_training_data(LabelledData(stored.class_names, stored.data), LabelledData(new.class_names, new.data))
+
+
+def _in_own_code(stored: Snapshot, new: Snapshot) -> Iterator[Difference]:
+    one, other = stored.network.criterion, new.network.criterion
+    if one.formula and other.formula and any(in_definitions(one.formula, other.formula)):
+        yield Difference(f"the loss, {new.recipe.loss},", "one formula", "another")
+    if one.teacher_checksum and other.teacher_checksum not in (None, one.teacher_checksum):
+        yield Difference("the teacher's checksum", one.teacher_checksum, other.teacher_checksum)
+    before, now = (run.code.get(run.recipe.augment.custom or "") for run in (stored, new))
+    if before and now and before.digest != now.digest:
+        yield Difference(f"the hash of the code of {now.reference}", before.digest, now.digest)
 
 
 def in_definitions(first: Definition, second: Definition) -> Iterator[Difference]:

@@ -73,6 +73,7 @@ class RunDirectory:
         self.checkpoint_folder = checkpoint_folder(path)
         # Checkpoints for `kilonet replay`: the run's initial state, and the state just before a divergence.
         self.replay_folder = path / "replay"
+        self.code_folder = path / "code"
         self._info_path = marker_path(path)
         self._state_path = path / "run.state"
         self._stop_path = path / "run.stop"

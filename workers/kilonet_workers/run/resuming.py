@@ -76,20 +76,20 @@ class Resumption:
         candidates = self._checkpoints or tuple(checkpoints_in(run.replay_folder).values())[:1]
         if not candidates:
             raise InputError(f"{run.path}: has no checkpoint to resume from; start it again with `kilonet train`")
-        self._path, self._stored = first_intact(reversed(candidates), self._damaged.append)
-        self.trained = PriorRun.of(self._stored)
+        self._path, self.stored = first_intact(reversed(candidates), self._damaged.append)
+        self.trained = PriorRun.of(self.stored)
         sources = self._sources_set_by_user(requested) if requested else overrides
         sources = [self._without_later_fusions(source) for source in sources]
-        self.blueprint = stored_blueprint(self._stored, str(self._path), sources, requested)
+        self.blueprint = stored_blueprint(self.stored, str(self._path), sources, requested)
         asked = self.blueprint.recipe.precision
-        self.precision = self._stored.precision if asked == self._stored.recipe.precision else asked
+        self.precision = self.stored.precision if asked == self.stored.recipe.precision else asked
 
     def start(self, new: Snapshot, init: Path | None, parent: Path | None) -> Start:
         """Refuses a job that differs from the stored run, and otherwise returns the state to resume from.
 
         `new` describes the job, from `self.blueprint` and the data as it is now. It has no weights.
         """
-        stored, info = self._stored, self._info
+        stored, info = self.stored, self._info
         if changes := differences.over_time(differences.in_runs(stored, new)):
             raise InputError(
                 f"{self._path}: belongs to a different run ({changes}). Undo that, resume it unchanged with `kilonet "
@@ -116,8 +116,8 @@ class Resumption:
 
     def _first_validation_set(self, new: Snapshot) -> str | None:
         """The digest of the images on which the run first validated, or of the current ones if it has not yet."""
-        has_validated = any(records_of(self._run.path, "val", self._stored.step))
-        recorded = self._info.validation_set or self._stored.data.validation_digest
+        has_validated = any(records_of(self._run.path, "val", self.stored.step))
+        recorded = self._info.validation_set or self.stored.data.validation_digest
         return recorded if has_validated and recorded else new.data.validation_digest
 
     def _sources_set_by_user(self, requested: Blueprint) -> list[Source]:
@@ -135,7 +135,7 @@ class Resumption:
     def _without_later_fusions(self, source: Source) -> Source:
         """Lets `fusion: true` resume a run that it began when there were fewer passes. The run keeps the others off."""
         later = {f"fusion.{name}" for name in FUSIONS_GAINED_IN_RECIPE_4}
-        has_none = self._stored.recipe.fusion.enabled.isdisjoint(FUSIONS_GAINED_IN_RECIPE_4)
+        has_none = self.stored.recipe.fusion.enabled.isdisjoint(FUSIONS_GAINED_IN_RECIPE_4)
         if not (has_none and all(source.keys.get(key) is True for key in later)):
             return source
         return replace(source, keys={key: value for key, value in source.keys.items() if key not in later})
@@ -194,11 +194,11 @@ class Resumption:
                 yield f"keeping the run's {listed}"
         if new.recipe.precision == "bf16" and new.environment.get("precision") == "fp32":
             yield "keeping float32, in which the run has trained so far; to change to bf16, branch with precision=bf16"
-        if any(differences.in_validation_data(self._stored.data, new.data)):
+        if any(differences.in_validation_data(self.stored.data, new.data)):
             yield "the validation images have changed, so the best checkpoint will be chosen by scores on these alone"
 
     def _warnings(self, new: Snapshot) -> Iterator[str]:
         for error in self._damaged:
             yield f"skipping a damaged checkpoint, {error}; it is kept as {error.path.name}.damaged"
-        if changes := differences.over_time(differences.in_keys(self._stored.environment, new.environment)):
+        if changes := differences.over_time(differences.in_keys(self.stored.environment, new.environment)):
             yield f"the results may not be bitwise identical to an uninterrupted run's, because {changes}"

@@ -8,6 +8,7 @@ from kilonet.formats.snapshot import Snapshot, read_checkpoint
 from kilonet.host.storage_faults import StorageError
 from kilonet_workers.run.claim import ClaimedRun
 from kilonet_workers.run.directory import RunInfo
+from kilonet_workers.run.own_code import write_copies
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ def prepare_run_directory(run: ClaimedRun, start: Start) -> None:
     if [path.name for path in run.checkpoints().values()] != [path.name for path in start.found]:
         raise StorageError(f"{run.path}: another job wrote to it while this one was starting; run the command again")
     run.begin(snapshot.recipe, snapshot.step if start.found else 0, start.info)
+    write_copies(run, snapshot)
     with run.writing(run.checkpoint_folder):
         for damaged in start.damaged:
             path = run.checkpoint_folder / damaged.name

@@ -1,7 +1,7 @@
 """Chooses what a job starts from: its run's checkpoint, another run's, another model's weights, or new ones."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,19 +10,24 @@ from kilonet.backends.base import Backend
 from kilonet.config.recipe import Precision, Recipe
 from kilonet.config.sources import Author, Source, from_command_line, split_override
 from kilonet.errors import InputError, RecipeUse
+from kilonet.formats.criteria import with_criterion
 from kilonet.formats.fine_tuning import adopt_recipe_keys, transfer
 from kilonet.formats.pretrained import Pretrained
 from kilonet.formats.reading import holds_timm_model, read_pretrained
 from kilonet.formats.snapshot import Snapshot, check_storable
 from kilonet.models.blueprint import Blueprint
 from kilonet.models.lookup import with_source
+from kilonet.network.criterion import Criterion
 from kilonet.runtime.costs import training_graph
 from kilonet.runtime.linear_probe import feature_network
+from kilonet.user_code import UserFunction
 from kilonet_workers.data.discovery import DataSet, ValidationOptions
 from kilonet_workers.data.holdout import PriorRun
+from kilonet_workers.distributed.launch import is_repeated_command
 from kilonet_workers.run.branching import branched, stored_state
 from kilonet_workers.run.differences import environment_of
 from kilonet_workers.run.directory import FirstCommand, RunDirectory, RunInfo
+from kilonet_workers.run.own_code import OwnCode
 from kilonet_workers.run.resuming import Resumption, absolute_name, stored_blueprint
 from kilonet_workers.run.start import Start
 
@@ -42,6 +47,7 @@ class StartingPoint:
     overrides: Sequence[str]
     init: Path | None  # --init: the weights to fine-tune
     parent: Path | None  # --from: the run or checkpoint to branch from
+    handed: Mapping[str, UserFunction] = field(default_factory=dict)  # to `kilonet.train`, by label
 
     def early_recipe(self) -> Recipe:
         """The recipe as far as it is known before the data and weights are read, after the checks that need neither.
@@ -88,20 +94,26 @@ class StartingPoint:
         `backend` is None to check a job that will run elsewhere, as `kilonet slurm` does.
         """
         if resumption := self._resumption:
-            _, new = _describe_run(resumption.blueprint, data, backend)
-            return resumption.start(new, self.init, self.parent)
+            code = OwnCode(resumption.blueprint, self.handed, resumption.stored, is_repeated_command())
+            _, new = _describe_run(code, data, backend, resumption.stored.network.criterion.teacher_checksum)
+            start = resumption.start(new, self.init, self.parent)
+            return replace(start, warnings=(*start.warnings, *code.warnings(new.code)))
         data.check_outside(self.run.path)
         blueprint = self._blueprint
         given: Pretrained | None = None
         notes: list[str] = []
         if data.holdout != blueprint.recipe.holdout:
             blueprint = with_source(blueprint, Source("the data", Author.RUN, {"holdout": data.holdout}))
+        blueprint = _for_labels_of(data, blueprint)
         if self.requested is None:
             given = self._parent
         elif path := self.init or self.parent:
             given = read_pretrained(path, blueprint=blueprint, classes=len(data.class_names))
             blueprint, notes = adopt_recipe_keys(blueprint, given, data.class_names, is_branch=bool(self.parent))
-        blueprint, new = _describe_run(blueprint, data, backend)
+        code = OwnCode(blueprint, self.handed, None if self.requested else self._parent.stored)
+        blueprint, new = _describe_run(code, data, backend)
+        if new.code and self.run.code_folder.exists() and not self.run.is_run():
+            raise InputError(f"{self.run.code_folder}: is where a run keeps a copy of your files; choose another --out")
         blueprint.check(RecipeUse.RUN, new.network)
         snapshot, weights_notes = self._with_weights(new, given)
         if needs_fitting := bool(self.init and new.recipe.fit_classifier):
@@ -109,7 +121,7 @@ class StartingPoint:
         began = FirstCommand(blueprint.resolution.shipped_name, absolute_name(self.init), absolute_name(self.parent))
         info = RunInfo(first_step=snapshot.step, began=began, validation_set=new.data.validation_digest)
         all_notes = *_departure_notes(blueprint, new), *notes, *weights_notes
-        warnings = () if given else tuple(_unread_folder(blueprint))
+        warnings = *(() if given else _unread_folder(blueprint)), *code.warnings(new.code)
         return Start(snapshot, info, needs_fitting=needs_fitting, notes=all_notes, warnings=warnings)
 
     def _with_weights(self, new: Snapshot, given: Pretrained | None) -> tuple[Snapshot, list[str]]:
@@ -145,8 +157,22 @@ class StartingPoint:
         return [] if self.requested else [from_command_line(map(split_override, self.overrides))]
 
 
-def _describe_run(blueprint: Blueprint, data: DataSet, backend: Backend[Any] | None) -> tuple[Blueprint, Snapshot]:
+def _for_labels_of(data: DataSet, blueprint: Blueprint) -> Blueprint:
+    """Sets `multi_label` from the data."""
+    if blueprint.recipe.multi_label == data.is_multi_label:
+        return blueprint
+    if blueprint.resolution.is_users("multi_label"):
+        labels = "several labels for an image" if data.is_multi_label else "one label for each image"
+        problem = f"{data.train.source} has {labels}; leave this key out, as a run takes it from its data"
+        raise blueprint.resolution.document.error(("multi_label",), problem)
+    return with_source(blueprint, Source("the data", Author.RUN, {"multi_label": data.is_multi_label}))
+
+
+def _describe_run(
+    code: OwnCode, data: DataSet, backend: Backend[Any] | None, teacher_checksum: str | None = None
+) -> tuple[Blueprint, Snapshot]:
     """Completes the blueprint for the data's size and classes, and describes its run as a snapshot without weights."""
+    blueprint = code.blueprint
     if not (steps_per_epoch := blueprint.recipe.steps_per_epoch(len(data.train))):
         images = f"{len(data.train)} training images in {data.train.source}"
         raise InputError(f"batch: {blueprint.recipe.batch} is larger than the {images}")
@@ -154,10 +180,9 @@ def _describe_run(blueprint: Blueprint, data: DataSet, backend: Backend[Any] | N
     network = blueprint.network(len(data.class_names))
     recipe = blueprint.recipe.with_gradient_bits(network.classes)
     network.check_trainable()
-    for size in {recipe.size_in(0), recipe.image_size}:  # refuses shapes that do not fit, before any costly work
-        training_graph(network, recipe, (recipe.micro_batch, *recipe.training_shape(size)))
+    formula = code.earlier.network.criterion.formula if code.earlier and code.is_inherited("loss") else None
     new = Snapshot(
-        network,
+        replace(network, criterion=Criterion(formula, teacher_checksum=teacher_checksum)),
         recipe,
         data.class_names,
         {},
@@ -165,7 +190,11 @@ def _describe_run(blueprint: Blueprint, data: DataSet, backend: Backend[Any] | N
         steps_per_epoch=steps_per_epoch,
         data=data.fingerprint(),
         environment=environment_of(backend) if backend else {},
+        code=code.functions(),
     )
+    new = with_criterion(new)
+    for size in {recipe.size_in(0), recipe.image_size}:  # refuses shapes that do not fit, before any costly work
+        training_graph(new.network, recipe, (recipe.micro_batch, *recipe.training_shape(size)))
     check_storable(new)
     return blueprint, new
 

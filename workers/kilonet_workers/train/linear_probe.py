@@ -43,7 +43,10 @@ def with_fitted_classifier(
             raise InputError(f"{split.source}: none of the training images that were tried can be read")
         if not np.isfinite(x := np.stack(list(features.values()))).all():
             raise InputError(f"--init: the weights give features that are not finite for {split.source}")
-        return fitted_classifier(start.network, x, split.labels[list(features)])
+        indices = np.array(list(features))
+        return fitted_classifier(
+            start.network, x, split.multi_hot(indices) if split.is_multi_label else split.labels[indices]
+        )
 
     note = f"init    fitted the classifier to the features of {len(features):,} images"
     return replace(start, weights=start.weights | job.on_first(fit)), note

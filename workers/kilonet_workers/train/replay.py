@@ -12,7 +12,8 @@ import numpy as np
 
 from kilonet.backends.base import Backend
 from kilonet.config.recipe import Precision
-from kilonet.errors import InputError
+from kilonet.errors import InputError, RecipeUse, raise_problems
+from kilonet.formats.criteria import with_criterion
 from kilonet.formats.records import records_of, validations_at
 from kilonet.formats.runs import checkpoints_in, first_intact
 from kilonet.formats.snapshot import Snapshot
@@ -76,7 +77,8 @@ def replay(
     run.check_is_run()
     logged = {record["step"]: record["loss"] for record in records_of(run.path, "train")}
     start, source = _state_before(run, step, max(logged, default=0))
-    recipe = start.recipe
+    raise_problems(start.problems, RecipeUse.STEP)
+    start, recipe = with_criterion(start), start.recipe
     precision = _PRECISIONS.get(start.environment.get("precision"), start.precision)
     backend = job.open_backend(device or start.environment.get("device", "auto"), precision, threads, workers)
     changes = differences.over_time(differences.in_keys(start.environment, differences.environment_of(backend)))

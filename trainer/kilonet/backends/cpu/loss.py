@@ -22,6 +22,12 @@ def _bind_loss(op: ops.Loss, binder: Binder) -> list[Call]:
 
 
 @bind.register
+def _bind_formula_loss(op: ops.FormulaLoss, binder: Binder) -> list[Call]:
+    x, losses, dx = binder.matrix(op.x), binder.array(op.losses), binder.matrix(op.dx)
+    return [binder.by_rows(_formula_loss, [x, losses, dx], op.gradient_scale)]
+
+
+@bind.register
 def _bind_label_rank(op: ops.LabelRank, binder: Binder) -> list[Call]:
     return [binder.by_rows(_rank_labels, [binder.matrix(op.x), binder.array(op.labels), binder.array(op.label_ranks)])]
 
@@ -96,6 +102,10 @@ def _squared_error(
     errors: HostArray = x - targets
     losses[:] = np.square(errors).sum(axis=1)
     return 2 * errors
+
+
+def _formula_loss(x: HostArray, losses: HostArray, dx: HostArray, gradient_scale: float) -> None:
+    losses[:], dx[:] = x[:, 0], gradient_scale
 
 
 def _rank_labels(x: HostArray, labels: HostArray, label_ranks: HostArray) -> None:

@@ -61,6 +61,17 @@ class SquaredError(Loss):
 
 
 @dataclass(frozen=True, eq=False)
+class FormulaLoss(Op):
+    """The end of a loss that other ops have computed: losses = x, and dx = gradient_scale. x is N,1,1,1 float32."""
+
+    writes = ("losses", "dx")
+    x: Tensor
+    losses: Tensor
+    dx: Tensor | None = None
+    gradient_scale: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
 class LabelRank(Op):
     """The rank of each image's label: how many classes score higher. Top-k is a hit where it is below k.
 

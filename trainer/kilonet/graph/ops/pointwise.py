@@ -79,8 +79,8 @@ def broadcast_shape(tensors: Sequence[Tensor]) -> tuple[int, ...]:
 
 
 def emit_pointwise(graph: Graph, expression: Expression, *operands: Tensor) -> Tensor:
-    """Appends a pointwise op and returns its output, which is float32 unless it reads an activation."""
-    is_activation = any(operand.dtype is DType.OPERAND for operand in operands)
+    """Appends a pointwise op and returns its output, which is float32 unless it reads a model's activation."""
+    is_activation = not graph.loss_inputs and any(operand.dtype is DType.OPERAND for operand in operands)
     y = graph.tensor(broadcast_shape(operands), DType.OPERAND if is_activation else DType.FLOAT)
     graph.ops.append(Pointwise.of(expression, operands, y, graph.keys))
     return y

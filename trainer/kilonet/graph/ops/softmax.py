@@ -7,6 +7,7 @@ from kilonet.graph.function import Function
 from kilonet.graph.graph import Graph
 from kilonet.graph.onnx import OnnxBuilder, to_onnx
 from kilonet.graph.ops.base import Op, Tape, backward
+from kilonet.graph.ops.pointwise import as_activation
 from kilonet.graph.tensor import Tensor
 
 
@@ -32,10 +33,12 @@ class SoftmaxBackward(Op):
 
 class SoftmaxFunction(Function):
     kind: ClassVar[str] = "softmax"
+    takes_any_tensor: ClassVar[bool] = True
     log: bool = False
 
     def emit(self, graph: Graph, x: Tensor) -> Tensor:
-        y = graph.tensor(x.shape)
+        x = x if graph.loss_inputs else as_activation(graph, x)  # a loss stays in float32
+        y = graph.tensor(x.shape, x.dtype)
         graph.ops.append(Softmax(x, y, self.log))
         return y
 

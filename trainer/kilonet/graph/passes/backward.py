@@ -21,7 +21,7 @@ def with_backward(forward: list[Op], batch: int, trainable: Set[str]) -> dict[Op
     depends on one of the `trainable` parameters, but no op writes its gradient.
     """
     *body, loss, label_rank = forward
-    assert isinstance(loss, ops.Loss) and isinstance(label_rank, ops.LabelRank)
+    assert isinstance(loss, ops.Loss | ops.FormulaLoss) and isinstance(label_rank, ops.LabelRank)
     tape = _Tape(body, trainable)
     accumulate_metrics = ops.AccumulateMetrics(loss.losses, label_rank.label_ranks, TOTALS, 1 / batch)
     origins = {op: op for op in body} | {

@@ -97,8 +97,11 @@ DEVICE void store(bf16* target, const Floats<N>& v) {
     }
 }
 
-DEVICE float load_scalar(const Operand* source) { return load<1>(source)[0]; }
-DEVICE void store_scalar(Operand* target, float value) { store(target, Floats<1>{{value}}); }
+template <typename Stored>
+DEVICE float load_scalar(const Stored* source) { return load<1>(source)[0]; }
+
+template <typename Stored>
+DEVICE void store_scalar(Stored* target, float value) { store(target, Floats<1>{{value}}); }
 
 constexpr bool IS_BF16 = sizeof(Operand) == sizeof(bf16);
 

@@ -117,6 +117,14 @@ KERNEL(BLOCK) squared_error(const Operand* x, const int* labels, const float* mi
     image.finish(sum);
 }
 
+// Ends a loss that other kernels have computed. x and dx have one float for each image, padded to a Vec.
+KERNEL(BLOCK) formula_loss(const float* x, float* losses, float* dx, int images, float gradient_scale) {
+    GRID_STRIDE_LOOP(image, images) {
+        losses[image] = x[image * VEC_SIZE];
+        store(dx + image * VEC_SIZE, Vec{{gradient_scale}});
+    }
+}
+
 // A label's rank is the number of classes that score higher. Ties go to the lower index, and NaN comes last.
 template <typename Score>
 DEVICE void find_label_ranks(const Score* x, const int* labels, int* label_ranks, Logits logits) {

@@ -1,7 +1,15 @@
 """Launchers for loss.cu."""
 
 from kilonet.backends.cuda.launch import Launch
-from kilonet.backends.cuda.launchers.base import WARP, Launcher, grad_accumulator, gradient, launches, warp_grid
+from kilonet.backends.cuda.launchers.base import (
+    WARP,
+    Launcher,
+    grad_accumulator,
+    gradient,
+    item_grid,
+    launches,
+    warp_grid,
+)
 from kilonet.graph import ops
 from kilonet.graph.tensor import DType, Tensor
 
@@ -30,6 +38,12 @@ def _binary_cross_entropy(op: ops.BinaryCrossEntropy, launcher: Launcher) -> lis
 @launches.register
 def _squared_error(op: ops.SquaredError, launcher: Launcher) -> list[Launch]:
     return _loss(op, launcher, "squared_error")
+
+
+@launches.register
+def _formula_loss(op: ops.FormulaLoss, launcher: Launcher) -> list[Launch]:
+    arguments = op.x, op.losses, op.dx, op.x.pixels, float(op.gradient_scale)
+    return [launcher.launch("loss.cu", "formula_loss", item_grid(op.x.pixels), *arguments)]
 
 
 @launches.register

@@ -45,7 +45,7 @@ def _merged(producer: Op, op: Pointwise, factors: set[Tensor]) -> Op | None:
     if isinstance(producer, Pointwise):
         return inlined(producer, op)
     assert isinstance(producer, Conv | BatchNorm)
-    if producer.activation != LINEAR:
+    if producer.activation != LINEAR or op.y.dtype is not producer.y.dtype:
         return None
     activation, inner = split_activation(op.expression)
     own = variable(op.operands.index(producer.y))
