@@ -18,6 +18,7 @@ from kilonet_workers.cli.terminal import complain, say
 from kilonet_workers.data.ambiguity import first_few
 from kilonet_workers.data.discovery import open_splits
 from kilonet_workers.data.duplicates import MAX_LEAKED_SHARE
+from kilonet_workers.data.label_sets import describe_label_counts
 from kilonet_workers.data.loading.pool import open_pool
 from kilonet_workers.data.preparing import check as checking
 from kilonet_workers.data.preparing import fetch as fetching
@@ -123,6 +124,8 @@ def _report_lines(
         yield ""
         yield f"{name}: {split.images:,} images, {decimal(split.bytes)}, as {split.form} in {split.source}"
         yield f"  labels from {split.labels}"
+        if split.labels_per_image:
+            yield f"  {describe_label_counts(split.labels_per_image)}"
         yield (
             f"  classes have {fewest:,} ({smallest}) to {most:,} ({largest}) images, "
             f"an imbalance of {split.imbalance:.2f}"

@@ -121,4 +121,6 @@ def names_digest(samples: Samples) -> str:
         padded[columns < lengths[first:stop, None]] = samples.names[start : samples.name_ends[stop - 1]]
         digest.update(padded.data)
     digest.update(samples.labels.data)
+    if samples.labels.ndim == 2:
+        digest.update(b"multi-label")
     return digest.hexdigest()[:16]

@@ -28,7 +28,7 @@ from kilonet_workers.data.split import Provenance, Split
 from kilonet_workers.distributed.lease import Lease
 
 # Increase one when a change to the code would index, or convert, the same files differently.
-_INDEX_GENERATION, _CONVERSION_GENERATION = 3, 2
+_INDEX_GENERATION, _CONVERSION_GENERATION = 4, 2
 # A folder's stamp shows that files were added or removed, but not that one was overwritten. So some files are watched.
 _FILES_WATCHED = 16_384
 _STAT_THREADS = 16

@@ -15,7 +15,6 @@ from kilonet_workers.data.builder import size_of
 from kilonet_workers.data.forms.columns import (
     LIKELY_LABELS,
     LabelledRow,
-    bit_in,
     clear_label_columns,
     column_name,
     likeliest_label_column,
@@ -23,6 +22,7 @@ from kilonet_workers.data.forms.columns import (
     path_column,
 )
 from kilonet_workers.data.forms.entries import Entry
+from kilonet_workers.data.forms.label_cells import bit_in
 from kilonet_workers.data.forms.lookup import ImageLookup, stem_of
 from kilonet_workers.data.forms.names import DEFINITE_TABLE_SUFFIXES, LIST_SUFFIXES, split_role_in_path
 from kilonet_workers.data.forms.scan import DEVKIT_PARTS, named
@@ -45,7 +45,11 @@ class _Match(NamedTuple):
 
 def cross_check_table(tree: Tree, file: Entry, splits: Mapping[str, Split]) -> Ambiguity | None:
     """Returns an ambiguity if the table contradicts the splits' labels, or may hold labels but cannot be read."""
-    splits = {split_name: split for split_name, split in splits.items() if _may_label(tree, file, split_name, split)}
+    splits = {
+        split_name: split
+        for split_name, split in splits.items()
+        if _has_one_label_each(split) and _may_label(tree, file, split_name, split)
+    }
     is_parsed_whole = not file.has_suffix((*LIST_SUFFIXES, ".jsonl"))
     is_too_large = is_parsed_whole and (size_of(file.location) or 0) > _MAX_PARSED_BYTES
     if not splits or is_too_large or named([file], DEVKIT_PARTS):
@@ -61,6 +65,11 @@ def cross_check_table(tree: Tree, file: Entry, splits: Mapping[str, Split]) -> A
             is_likely = is_likely or _names_images_and_classes(file, splits)
         problem = f"{error}. It may hold labels, so fix it, or leave it out"
         return Ambiguity(problem, {"ignore": [tree.pattern_for(file)]}) if is_likely else None
+
+
+def _has_one_label_each(split: Split) -> bool:
+    """Only such a split is checked. Any other got its labels from a table, and its user has said how to read that."""
+    return split.labels.size == len(split) and bool(split.labels.min() >= 0)
 
 
 def _may_label(tree: Tree, file: Entry, split_name: str, split: Split) -> bool:
@@ -87,9 +96,7 @@ def _compare(tree: Tree, table: Table, splits: Mapping[str, Split]) -> Ambiguity
     may_guess = any(split.provenance.ambiguities for split in splits.values())
     for rows, keys in _interpretations(table, known, may_guess):
         matches = [] if _is_class_list(rows) else _matches(rows, splits)
-        pairs = [
-            (row.label, classes[split_name][splits[split_name].labels[index]]) for row, split_name, index in matches
-        ]
+        pairs = [(str(row.label), classes[name][splits[name].labels_of(index)[0]]) for row, name, index in matches]
         if (clash := _first_clash(pairs, known)) is not None:
             row, split_name, index = matches[clash]
             problem = (

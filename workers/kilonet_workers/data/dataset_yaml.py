@@ -41,6 +41,9 @@ class _SharedKeys(Section):
     name_pattern: Annotated[str, AfterValidator(_with_one_group)] | None = None
     path_column: Text | None = None
     label_column: Text | None = None
+    label_columns: Annotated[list[Text], Field(min_length=2)] | None = None
+    label_separator: Text | None = None
+    keep_unlisted: bool | None = None
     suffix: Text | None = None
     label_type: Literal["name", "index"] | None = None
     first_index: Annotated[int, Field(ge=0, le=1)] | None = None
@@ -66,11 +69,12 @@ class DatasetYaml(_SharedKeys):
     val: NamedSplit | None = None
     classes: Text | Annotated[list[Text], Field(min_length=2)] | None = None
     ignore: Texts | None = None
+    multi_label: bool | None = None
 
     @property
     def shared_keys(self) -> YamlKeys:
         """The top-level keys that apply to both splits."""
-        return self.model_dump(exclude_none=True, include={*_SharedKeys.model_fields, "classes"})
+        return self.model_dump(exclude_none=True, include={*_SharedKeys.model_fields, "classes", "multi_label"})
 
     def keys_of(self, split_name: str) -> YamlKeys:
         """The keys under "train" or "val"."""
@@ -93,6 +97,10 @@ def read_dataset_yaml(data: Path) -> tuple[Path, DatasetYaml, Document | None]:
     # As text, or a class called no or 007 would become false or 7.
     document = read_document(file, as_text=True)
     description = document.check(DatasetYaml, document.content)
+    for key_path, keys in (((), description), (("train",), description.train), (("val",), description.val)):
+        for key in ("label_separator", "keep_unlisted"):
+            if getattr(keys, key, None) and not description.multi_label:
+                raise document.error((*key_path, key), "is for images with several labels; add multi_label: true")
     return file.parent / os.path.expanduser(description.root or ""), description, document  # noqa: PTH111
 
 

@@ -21,6 +21,7 @@ from kilonet_workers.data.forms.entries import is_clutter, on_disk
 from kilonet_workers.data.forms.indexing import NoSuchSplitError
 from kilonet_workers.data.forms.names import TRAIN, VALIDATION, SplitAliases, affixes_of, split_role
 from kilonet_workers.data.holdout import PriorRun, held_out_by, hold_out
+from kilonet_workers.data.label_sets import describe_label_counts, label_counts
 from kilonet_workers.data.source import DataSource
 from kilonet_workers.data.split import Split
 from kilonet_workers.data.unused_files import UnusedFiles
@@ -79,6 +80,8 @@ class DataSet:
         yield f"val     {validation.source}, as {validation.form}"
         origins = dict.fromkeys((train.provenance.labels, validation.provenance.labels))
         yield f"labels  from {'; and from '.join(origins)}"
+        if self.is_multi_label:
+            yield f"        {describe_label_counts(label_counts(train.labels))}"
         yield f"unused  {self.unused}"
 
     def check_outside(self, out: Path) -> None:
@@ -178,7 +181,8 @@ def open_splits(
             source.refuse_training(train)
             class_names = _class_names(train)
             if "val" in splits:
-                splits = {"train": train, "val": replace(splits["val"].labelled_as(class_names), classes=train.classes)}
+                validation = _labelled_like(train, splits["val"], class_names)
+                splits = {"train": train, "val": replace(validation, classes=train.classes)}
         source.refuse([*_ambiguities_of(splits), *unused.ambiguities])
     if "val" in splits:
         return splits, unused, ()
@@ -200,11 +204,25 @@ def _data_set(source: DataSource, splits: Mapping[str, Split], options: Validati
     """Builds the data set from the opened splits, holding images out if there is no validation split."""
     class_names, unused = _class_names(splits["train"]), source.find_unused_files(splits)
     if "val" in splits:
-        return DataSet(splits["train"], splits["val"].labelled_as(class_names), class_names, unused)
+        return DataSet(
+            splits["train"], _labelled_like(splits["train"], splits["val"], class_names), class_names, unused
+        )
     earlier, is_same_run = options.earlier, options.is_same_run
     share = _allowed_holdout(earlier, options) if earlier and not is_same_run else options.holdout
     train, held, record = hold_out(splits["train"], share, earlier, is_same_run=is_same_run)
     return DataSet(train, held.labelled_as(class_names), class_names, unused, holdout=share, held_out=record)
+
+
+def _labelled_like(train: Split, validation: Split, class_names: tuple[str, ...]) -> Split:
+    """The validation split with the training split's classes, and multi-label if that is."""
+    if validation.is_multi_label and not train.is_multi_label:
+        raise AmbiguousDataError(
+            f"{validation.source}: gives an image any number of labels, but {train.source} gives it one. To train for "
+            "any number",
+            {"multi_label": True},
+        )
+    validation = validation.labelled_as(class_names)
+    return validation.as_multi_label() if train.is_multi_label else validation
 
 
 def _has_other_validation(run: PriorRun, data: DataSet) -> bool:

@@ -16,7 +16,8 @@ from kilonet.images.decoding import HEIC_SUFFIXES
 from kilonet_workers.data.builder import names_digest
 from kilonet_workers.data.cache import cached_value
 from kilonet_workers.data.duplicates import duplicate_groups
-from kilonet_workers.data.split import Samples, Split
+from kilonet_workers.data.label_sets import strata
+from kilonet_workers.data.split import Split
 
 # Checkpoints store one for each held-out image, in a header that safetensors limits to 100 MB.
 _RECORD = np.dtype([("name", "<u8"), ("size", "<u4")])
@@ -122,24 +123,24 @@ def _name_hashes(split: Split) -> HostArray:
 def _choose_by_name(split: Split, names: HostArray, share: float, is_allowed: HostArray) -> HostArray:
     """A mask of each class's images with the lowest name hashes, among those that `is_allowed`.
 
-    Identical files are chosen as one group, by the shortest of their names.
+    Identical files are chosen as one group, by the shortest of their names. An image with several labels counts for the
+    rarest of them.
     """
-    groups, labels = duplicate_groups(split), split.labels
+    groups, labels = duplicate_groups(split), split.labels.reshape(len(split), -1)
     order = np.lexsort((names, np.diff(split.samples.name_ends.astype(np.int64), prepend=0), groups))
     _, starts, sorted_groups = np.unique(groups[order], return_index=True, return_inverse=True)
     representatives, group_of = order[starts], np.empty(len(split), np.intp)
     group_of[order] = sorted_groups
     # Duplicates with different labels could not all be predicted correctly, so they stay in training.
-    is_excluded = np.bincount(group_of, ~is_allowed | (labels != labels[representatives][group_of])) > 0
-    is_chosen = (
-        _lowest_of_each_class((names[representatives], is_excluded), labels[representatives], share) & ~is_excluded
-    )
+    is_excluded = np.bincount(group_of, ~is_allowed | (labels != labels[representatives][group_of]).any(axis=1)) > 0
+    classes = strata(split.labels)[representatives]
+    is_chosen = _lowest_of_each_class((names[representatives], is_excluded), classes, share) & ~is_excluded
     return np.asarray(is_chosen[group_of])
 
 
 def _choose_by_index(labels: HostArray, share: float) -> HostArray:
     """A mask of the images that a run held out before checkpoint version 5, when they were chosen by index."""
-    return _lowest_of_each_class((sample_keys(0, 0, np.arange(len(labels)), Purpose.HOLDOUT),), labels, share)
+    return _lowest_of_each_class((sample_keys(0, 0, np.arange(len(labels)), Purpose.HOLDOUT),), strata(labels), share)
 
 
 def _lowest_of_each_class(keys: tuple[HostArray, ...], labels: HostArray, share: float) -> HostArray:
@@ -184,12 +185,5 @@ def _held_subset(split: Split, is_held: HostArray, share: float) -> Split:
 
 def _subset(split: Split, is_in: HostArray) -> Split:
     """The samples that the mask `is_in` selects, with a names digest that identifies the selection."""
-    names, name_ends, *columns = split.samples
-    lengths: HostArray = np.diff(name_ends.astype(np.int64), prepend=0)
-    samples = Samples(
-        names[is_in.repeat(lengths)],
-        np.cumsum(lengths[is_in]),
-        *(column[is_in] if len(column) else column for column in columns),
-    )
     digest = hashlib.sha256(split.names_digest.encode() + np.packbits(is_in).tobytes()).hexdigest()[:16]
-    return replace(split, samples=samples, names_digest=digest)
+    return replace(split, samples=split.samples.selected(is_in), names_digest=digest)

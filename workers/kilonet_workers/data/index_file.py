@@ -10,10 +10,12 @@ import numpy as np
 
 from kilonet.errors import InputError
 from kilonet.formats.files import open_atomically
+from kilonet.formats.migrations import known_version
 from kilonet_workers.data.classes import Classes
 from kilonet_workers.data.split import Archive, Samples, Split
 
-FORMAT_VERSION = 1
+# Version 2 adds multi-label splits. Others are still written as version 1, which earlier releases read too.
+FORMAT_VERSION = 2
 # Every other field of Split is stored in the header, under its own name.
 _NOT_IN_HEADER = ("samples", "provenance", "is_packed", "is_held_out", "stamps", "opened_ns")
 
@@ -21,7 +23,8 @@ _NOT_IN_HEADER = ("samples", "provenance", "is_packed", "is_held_out", "stamps",
 def write_index(path: Path, split: Split, validity: object) -> None:
     """Writes the index atomically. `validity` is any JSON that lets a reader check that it is still current."""
     stored = {field.name: getattr(split, field.name) for field in fields(split) if field.name not in _NOT_IN_HEADER}
-    header = json.dumps({"format_version": FORMAT_VERSION, "split": stored, "validity": validity})
+    version = FORMAT_VERSION if split.is_multi_label else 1
+    header = json.dumps({"format_version": version, "split": stored, "validity": validity})
     with open_atomically(path) as file:
         np.savez(file, header=np.frombuffer(header.encode(), np.uint8), **split.samples._asdict())
 
@@ -31,8 +34,7 @@ def read_index(path: Path) -> tuple[Split, Any]:
     try:
         with np.load(path, allow_pickle=False) as arrays:
             header = json.loads(arrays["header"].tobytes())
-            if (version := header["format_version"]) != FORMAT_VERSION:
-                raise InputError(f"{path}: has format version {version}, so it needs a newer kilonet")
+            known_version(header["format_version"], FORMAT_VERSION, str(path))
             samples = Samples(*(arrays[name] for name in Samples._fields))
         stored = header["split"]
         names, given_as = stored["classes"]

@@ -16,6 +16,7 @@ from kilonet_workers.data.forms.columns import (
     clear_label_columns,
     column_name,
     likeliest_label_column,
+    multi_hot_columns,
     one_hot_columns,
     path_column,
 )
@@ -149,6 +150,8 @@ class _LayoutGuesser:
         if not table.header or path != path_column(table, table.head()):
             keys["path_column"] = column_name(table, path)
         if clear_label_columns(table) or one_hot_columns(table, table.head(), path):
+            return keys
+        if multi_hot_columns(table, table.head(), path):  # the reader then says which keys those need
             return keys
         paths, label = [cells[path] for _, cells in rows], likeliest_label_column(table, rows, path)
         columns = list(zip(*(cells for _, cells in rows), strict=False))

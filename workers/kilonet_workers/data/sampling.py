@@ -12,6 +12,7 @@ from kilonet.config.recipe import Recipe
 from kilonet.graph.rng import Purpose, sample_keys
 from kilonet.graph.tensor import HostArray
 from kilonet.images.transforms import TrainingCrop
+from kilonet_workers.data.label_sets import NO_LABEL, label_pairs, strata
 
 
 class SampledBatch(NamedTuple):
@@ -59,15 +60,19 @@ def sample_training_batches(
 def _epoch_order(recipe: Recipe, labels: HostArray, epoch: int) -> HostArray:
     """The sample at each position of an epoch.
 
-    With balanced sampling, the classes get equal shares of the positions, and each cycles through its own samples.
+    With balanced sampling, the classes get equal shares of the positions, and each cycles through its own samples. A
+    sample with several labels belongs to each of their classes, and those with none share as one more class.
     """
     if recipe.sampling == "shuffle":
         return _permutation(len(labels), recipe.seed, epoch, Purpose.SHUFFLE)
-    by_class, starts, counts = _shuffled_within_classes(labels, recipe.seed, epoch)
+    unlabelled = np.flatnonzero(labels.reshape(len(labels), -1)[:, 0] == NO_LABEL)
+    samples, own_classes = label_pairs(labels)
+    samples, own_classes = np.append(samples, unlabelled), np.append(own_classes, np.full_like(unlabelled, NO_LABEL))
+    by_class, starts, counts = _shuffled_within_classes(own_classes, recipe.seed, epoch)
     positions = recipe.steps_per_epoch(len(labels)) * recipe.batch
     index_in_class, classes = np.divmod(_permutation(positions, recipe.seed, epoch, Purpose.BALANCE), len(counts))
     classes = (classes + epoch * positions) % len(counts)  # rotates which classes get the spare positions
-    return np.asarray(by_class[starts[classes] + index_in_class % counts[classes]])
+    return np.asarray(samples[by_class[starts[classes] + index_in_class % counts[classes]]])
 
 
 def class_balanced_subset(labels: HostArray, limit: int, seed: int) -> HostArray:
@@ -75,7 +80,7 @@ def class_balanced_subset(labels: HostArray, limit: int, seed: int) -> HostArray
 
     Every class gives at least one, even if that exceeds the limit.
     """
-    by_class, starts, counts = _shuffled_within_classes(labels, seed, 0)
+    by_class, starts, counts = _shuffled_within_classes(strata(labels), seed, 0)
     index_in_class = np.arange(len(labels)) - starts.repeat(counts)
     return np.sort(by_class[np.argsort(index_in_class, kind="stable")[: max(limit, len(counts))]])
 

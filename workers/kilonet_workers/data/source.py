@@ -107,7 +107,7 @@ class DataSource:
         for path in self._test_splits():
             with suppress(InputError):
                 split = DataSource(self._data, path).open(VALIDATION)
-                if len(set(split.labels.tolist())) > 1:
+                if split.labels.min() < split.labels.max():
                     advice = f"To validate on its test split, give --val {shlex.quote(str(path))}"
                     return InputError(f"{error}. {advice}; or {alternative}")
         if "val" in (guess := self._guessed_layout or {}):

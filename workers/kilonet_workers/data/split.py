@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from kilonet.formats.files import index_names
 from kilonet.graph.tensor import HostArray
 from kilonet_workers.data.ambiguity import Ambiguity
 from kilonet_workers.data.classes import Classes, match_classes
-from kilonet_workers.data.label_sets import label_pairs, multi_hot
+from kilonet_workers.data.label_sets import NO_LABEL, from_pairs, label_pairs, multi_hot
 from kilonet_workers.data.location import Location, Stamp
 
 # The `archive_numbers` entry of a sample that is a file of its own.
@@ -37,6 +36,16 @@ class Samples(NamedTuple):
     sizes: HostArray
     archive_numbers: HostArray  # this and the next are empty if no sample lies in an archive
     offsets: HostArray
+
+    def selected(self, is_in: HostArray) -> "Samples":
+        """The samples that a mask selects."""
+        names, name_ends, *columns = self
+        lengths: HostArray = np.diff(name_ends.astype(np.int64), prepend=0)
+        return Samples(
+            names[is_in.repeat(lengths)],
+            np.cumsum(lengths[is_in]),
+            *(column[is_in] if len(column) else column for column in columns),
+        )
 
 
 @dataclass
@@ -90,7 +99,7 @@ class Split:
         """Each sample's class, as (n,).
 
         In a multi-label split it is (n, the most labels of any sample): a sample's classes in ascending order, and
-        then -1. A sample may have none. `multi_hot` gives them as targets.
+        then -1. A sample may have none. `multi_hot` gives them as targets. Such a split's classes always have names.
         """
         return self.samples.labels
 
@@ -100,15 +109,20 @@ class Split:
 
     def multi_hot(self, indices: HostArray) -> HostArray:
         """The labels of those samples as (len(indices), classes) float32 of 0 and 1."""
-        return multi_hot(self.labels[indices], self._class_count)
+        return multi_hot(self.labels[indices], len(self.classes.names))
 
     def class_counts(self, classes: int) -> HostArray:
         """How many samples have each of that many classes as a label."""
         return np.bincount(label_pairs(self.labels)[1], minlength=classes)
 
-    @cached_property
-    def _class_count(self) -> int:
-        return len(self.class_names())
+    def labels_of(self, index: int) -> list[int]:
+        """A sample's classes, in either kind of split."""
+        return [label for label in np.atleast_1d(self.labels[index]).tolist() if label != NO_LABEL]
+
+    def as_multi_label(self) -> "Split":
+        """The same samples as a multi-label split."""
+        classes = self.classes if self.classes.names else Classes(self.class_names(), "hints")
+        return replace(self, samples=self.samples._replace(labels=self.labels.reshape(len(self), -1)), classes=classes)
 
     @property
     def digests(self) -> str:
@@ -147,16 +161,17 @@ class Split:
             raise
 
     def _relabelled(self, class_names: tuple[str, ...], is_order_known: bool) -> "Split":
-        used = np.unique(self.labels).tolist()
+        owners, labels = label_pairs(self.labels)
+        used = np.unique(labels).tolist()
         table, is_by_name, problem = match_classes(self.classes, used, class_names, self.source, is_order_known)
-        labels = self.labels if table is None else np.array(table, np.int32)[self.labels]
+        labels = labels if table is None else np.array(table, np.int32)[labels]
         if (out_of_range := np.flatnonzero(labels >= len(class_names))).size:
-            sample, label = self.location(out_of_range[0]), labels[out_of_range[0]]
+            sample, label = self.location(owners[out_of_range[0]]), labels[out_of_range[0]]
             raise InputError(f"{sample}: has label {label}, but the model's classes are 0 to {len(class_names) - 1}")
         warnings = self.warnings
         if class_names == index_names(len(class_names)) and table and self.classes.names and not is_by_name:
             warnings += (f"the model's classes have no names, so they are taken to be those of {self.source}, sorted",)
-        samples = self.samples._replace(labels=labels)
+        samples = self.samples._replace(labels=from_pairs(owners, labels, len(self)) if self.is_multi_label else labels)
         ambiguities = [
             ambiguity for ambiguity in self.provenance.ambiguities if not (is_by_name and ambiguity.about_classes)
         ]

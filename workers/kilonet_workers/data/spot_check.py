@@ -6,6 +6,7 @@ import numpy as np
 
 from kilonet.graph.tensor import ceil_div
 from kilonet_workers.data.cache import stamps_of
+from kilonet_workers.data.label_sets import strata
 from kilonet_workers.data.location import changed_error
 from kilonet_workers.data.split import Split
 
@@ -29,5 +30,5 @@ class SpotCheck:
 
 
 def _watched(split: Split) -> list[int]:
-    _, first_of_each_class = np.unique(split.labels, return_index=True)
+    _, first_of_each_class = np.unique(strata(split.labels), return_index=True)
     return sorted({*first_of_each_class.tolist(), *range(0, len(split), ceil_div(len(split), _FILES))})

@@ -1,12 +1,16 @@
 """Works out which columns of a table hold the image paths and the labels."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from kilonet.errors import InputError
 from kilonet_workers.data.ambiguity import AmbiguousDataError, YamlKeys, first_few
+from kilonet_workers.data.forms.class_columns import ClassColumns, holds_bits
 from kilonet_workers.data.forms.entries import Entry
+from kilonet_workers.data.forms.label_cells import Cell, bit_in
+from kilonet_workers.data.forms.labels import Labels
 from kilonet_workers.data.forms.names import as_file_name, split_role
 from kilonet_workers.data.forms.scan import Scan
 from kilonet_workers.data.forms.tables import (
@@ -23,7 +27,8 @@ from kilonet_workers.data.forms.tables import (
 LIKELY_LABELS = "label|class|categ|target|species|breed|diagnos|^dx$"
 
 _ONE_HOT_FILE = "_classes.csv"
-_BIT = re.compile(r"([01])(\.0*)?(e[+-]?0+)?|(true)|false", re.IGNORECASE)
+_PLURAL_HEADINGS = ("labels", "tags", "classes", "categories", "targets")
+_PRESENCE_HEADINGS = ("confidence", "present", "ispresent", "value")
 _SPLIT_HEADINGS = r"(data)?(set|split)|subset|phase|stage|partition|usage|mode|(is)?(train(ing)?|val(id|idation)?|test)"
 _NOT_LABELS = r"width|height|(roi|b?box|bbox).*|[xy](\d|min|max)|(image)?id|index|unnamed\d*|"
 _MORE_THAN_A_LABEL = re.compile(r".*\s(train|val|valid|test|-?[\d.]+)(\s.*)?|\d+\s+\D.*")
@@ -34,7 +39,7 @@ class LabelledRow(NamedTuple):
 
     line: int
     path: str
-    label: str  # empty if it has none
+    label: Cell  # empty if it has none
 
 
 def path_column(table: Table, head: Sequence[Row]) -> int | None:
@@ -55,12 +60,6 @@ def clear_label_columns(table: Table) -> list[int]:
     return [index for name in LABEL_HEADINGS for index, found in enumerate(headings) if found == name]
 
 
-def bit_in(cell: str) -> bool | None:
-    """Parses 0 or 1 as spreadsheets, pandas and NumPy write them, such as TRUE or 1.0. None for anything else."""
-    found = _BIT.fullmatch(cell)
-    return (found[1] == "1" or bool(found[4])) if found else None
-
-
 def one_hot_columns(table: Table, head: Sequence[Row], path: int) -> list[int]:
     """The class columns of a one-hot table, in which each row has exactly one 1. Empty for any other table."""
     others = [index for index, name in enumerate(table.header) if index != path and name]
@@ -71,6 +70,28 @@ def one_hot_columns(table: Table, head: Sequence[Row], path: int) -> list[int]:
         and all(None not in row and sum(map(bool, row)) == 1 for row in bits)
     )
     return others if is_one_hot or table.file.name.lower() == _ONE_HOT_FILE else []
+
+
+def multi_hot_columns(table: Table, rows: Sequence[Row], path: int) -> list[int]:
+    """The columns of 0 and 1 in a table that has several, and no other column that seems to hold the labels."""
+    others = _possible_label_columns(table, len(table.header), path)
+    bits = [index for index in others if holds_bits(rows, index)]
+    is_labelled_otherwise = any(_has_likely_heading(table, index) for index in others if index not in bits)
+    is_marked = any(bit_in(cells[index]) for _, cells in rows for index in bits)
+    return bits if len(bits) > 1 and is_marked and not is_labelled_otherwise and not clear_label_columns(table) else []
+
+
+def _possible_label_columns(table: Table, width: int, path: int) -> list[int]:
+    return [
+        index
+        for index in range(width)
+        if index != path and not (table.header and re.fullmatch(_NOT_LABELS, heading(table.header[index])))
+    ]
+
+
+def _has_likely_heading(table: Table, index: int) -> bool:
+    name = heading(table.header[index]) if table.header else ""
+    return name in _PLURAL_HEADINGS or bool(re.search(LIKELY_LABELS, name))
 
 
 def has_clear_labels(table: Table) -> bool:
@@ -85,14 +106,9 @@ def likeliest_label_column(table: Table, rows: Sequence[Row], path: int) -> int 
     """Guesses the label column by its name, and then by having few values. The guess is only ever suggested."""
 
     def unlikeliness(index: int) -> tuple[bool, int]:
-        is_likely = table.header and re.search(LIKELY_LABELS, heading(table.header[index]))
-        return not is_likely, len({cells[index] for _, cells in rows})
+        return not _has_likely_heading(table, index), len({cells[index] for _, cells in rows})
 
-    width = min(len(cells) for _, cells in rows)
-    others = [index for index in range(width) if index != path]
-    others = [
-        index for index in others if not (table.header and re.fullmatch(_NOT_LABELS, heading(table.header[index])))
-    ]
+    others = _possible_label_columns(table, min(len(cells) for _, cells in rows), path)
     return min([index for index in others if unlikeliness(index)[1] > 1] or others, key=unlikeliness, default=None)
 
 
@@ -108,7 +124,8 @@ class Columns:
         self._scan, self.file = scan, file
         path, label = scan.setting("path_column"), scan.setting("label_column")
         content, named = scan.read(file), [name for name in (path, label) if name]
-        self.table = table = read_table(file, content, by_position=bool(named), named=named)
+        headings = [*named, *scan.keys.get("label_columns", ())]
+        self.table = table = read_table(file, content, by_position=bool(named), named=headings)
         if not (head := table.head()):
             raise AmbiguousDataError(
                 f"{file}: has no row of an image" if content.strip() else f"{file}: is empty", about_layout=True
@@ -120,8 +137,15 @@ class Columns:
             )
         self._path = found
         self._other_label_columns: list[int] = []  # further columns with a label's name
-        self._label_of, self.origin = self._labeller(head, label)
         self._filters = {self._column_index(key): set(values) for key, values in (scan.setting("where") or {}).items()}
+        self.guessed_keys: YamlKeys = {}  # those that would confirm a guess at the label column
+        self.is_multi_label = bool(scan.keys.get("multi_label"))
+        self._label_of, self.origin = self._labeller(head, label)
+
+    @property
+    def declared_classes(self) -> tuple[str, ...]:
+        """The classes of a multi-label table that has a column for each. They count even if no row marks them."""
+        return self._label_of.names if isinstance(self._label_of, ClassColumns) and self.is_multi_label else ()
 
     def rows(self) -> Iterator[LabelledRow]:
         """Yields the rows that pass the dataset.yaml's `where` filter."""
@@ -148,10 +172,17 @@ class Columns:
         if self.table.header:
             self._flag_other_label_columns()
             self._flag_split_columns()
-        elif labels and self.table.is_spaced and all(map(_MORE_THAN_A_LABEL.fullmatch, labels)):
+            if self.is_multi_label and not self.declared_classes:
+                self._flag_absent_labels()
+        elif (
+            labels
+            and self.table.is_spaced
+            and not self.is_multi_label
+            and all(map(_MORE_THAN_A_LABEL.fullmatch, labels))
+        ):
             self._scan.flag_ambiguity(
                 f"{self.file}: '{labels[0][:40]}' looks like a label and more. If it is one name, put a tab before it. "
-                "If the label is its first word",
+                "If they are several labels, set multi_label: true. If the label is its first word",
                 {"path_column": 1, "label_column": 2},
             )
 
@@ -172,22 +203,61 @@ class Columns:
         advice = f"its columns are {self._header_text}" if header else "it has no header, so give a number from 1"
         raise InputError(f"{self.file}: has {count} called '{name}'; {advice}")
 
-    def _labeller(self, head: Sequence[Row], named: str | None) -> tuple[Callable[[int, list[str]], str], str]:
+    def _labeller(self, head: Sequence[Row], named: str | None) -> tuple[Callable[[int, list[str]], Cell], str]:
         """Returns a function from a row's line number and cells to its label, and the labels' origin in words."""
         table = self.table
         if self._scan.keys.get("name_pattern") and not named:
             return lambda _, __: "", ""
         if not named and not table.header:
             return self._only_other_cell, str(self.file)
-        if not named and (hot := one_hot_columns(table, head, self._path)):
-            return lambda line, cells: self._hot_column(hot, line, cells), f"the one-hot columns of {self.file}"
+        if not named and (columns := self._class_columns(head)):
+            if len({table.header[index] for index in columns}) < len(columns):
+                name, _ = Counter(table.header[index] for index in columns).most_common(1)[0]
+                raise InputError(f"{self.file}: has two columns of the class '{name}'. Keep one")
+            kind = "class" if self.is_multi_label else "one-hot"
+            return ClassColumns(table, columns, self.is_multi_label), f"the {kind} columns of {self.file}"
+        plural = [index for index, name in enumerate(table.header) if heading(name) in _PLURAL_HEADINGS]
+        clear = clear_label_columns(table) + (plural if self.is_multi_label else [])
         index, *self._other_label_columns = (
-            [self._column_index(named)] if named else clear_label_columns(table) or [self._guess_label_column()]
+            [self._column_index(named)] if named else clear or [self._guess_label_column()]
         )
+        self._label_column = index
         return (
-            lambda line, cells: cells[index] or self._refuse_blank(line),
+            lambda line, cells: cells[index] or ("" if self.is_multi_label else self._refuse_blank(line)),
             f"column {column_name(table, index)!r} of {self.file}",
         )
+
+    def _class_columns(self, head: Sequence[Row]) -> list[int]:
+        """The columns that each stand for a class, if the table has such columns."""
+        table, scan = self.table, self._scan
+        if given := scan.setting("label_columns"):
+            return list(map(self._column_index, given))
+        hot = one_hot_columns(table, head, self._path)
+        if hot and (not self.is_multi_label or table.file.name.lower() == _ONE_HOT_FILE):
+            return hot
+        others = [
+            index
+            for index in _possible_label_columns(table, len(table.header), self._path)
+            if index not in self._filters
+        ]
+        bits = [index for index in multi_hot_columns(table, head, self._path) if index in others]
+        if len(bits) < 2 or scan.keys.get("multi_label") is False:
+            return []
+        # "train" is also a class of Pascal VOC and of COCO.
+        may_split = [index for index in others if re.fullmatch(_SPLIT_HEADINGS, heading(table.header[index]))]
+        bits = [index for index in bits if index not in may_split or heading(table.header[index]) == "train"]
+        fix: YamlKeys = {} if self.is_multi_label else {"multi_label": True}
+        if {*bits, *may_split} != {*others} or not {*bits}.isdisjoint(may_split):
+            fix["label_columns"] = [column_name(table, index) for index in bits]
+        if fix:
+            names = first_few((table.header[index] for index in bits), 12)
+            scan.flag_ambiguity(
+                f"{self.file}: its columns {names} hold 0 and 1. If one of its columns gives an image's only class, "
+                "name it in label_column. If these are the classes, and an image may have any number of them",
+                fix,
+            )
+        self.is_multi_label = True
+        return bits
 
     def _guess_label_column(self) -> int:
         if (guess := likeliest_label_column(self.table, list(self.table.rows()), self._path)) is None:
@@ -198,51 +268,67 @@ class Columns:
         problem = (
             f"{self.file}: it is not clear which of its columns holds the labels: {self._header_text}. If it is {name}"
         )
-        self._scan.flag_ambiguity(problem, {"label_column": name})
+        self.guessed_keys = {"label_column": name}
+        self._scan.flag_ambiguity(problem, self.guessed_keys)
         return guess
 
     def _refuse_blank(self, line: int) -> str:
-        raise InputError(f"{self.file}, line {line}: has no label. Give it one, or remove the row")
+        labels = Labels(self._scan)
+        for number, cells in self.table.rows():
+            for cell in cells[self._label_column :][:1]:
+                labels.number(cell, self.file, number)
+        labels.flag_several_labels(self.guessed_keys)  # the likelier cause, which is then reported instead
+        raise AmbiguousDataError(
+            f"{self.file}, line {line}: has no label. Give it one, or remove the row. If an image may have any number "
+            "of labels",
+            {"multi_label": True},
+        )
 
-    def _only_other_cell(self, line: int, cells: list[str]) -> str:
+    def _only_other_cell(self, line: int, cells: list[str]) -> Cell:
+        if len(cells) > 2 and self.is_multi_label:
+            return tuple(filter(None, cells[1:]))
         if len(cells) > 2:
             raise AmbiguousDataError(
-                f"{self.file}, line {line}: has {len(cells)} cells, and no header says which is the label",
+                f"{self.file}, line {line}: has {len(cells)} cells, and no header says which is the label. If all "
+                "after the first are labels, set multi_label: true",
                 {"path_column": 1, "label_column": 2},
                 about_layout=True,
+                fix_intro="If the second is the label",
             )
         return cells[1] if len(cells) > 1 else ""
-
-    def _hot_column(self, columns: Sequence[int], line: int, cells: list[str]) -> str:
-        header = self.table.header
-        if invalid := [index for index in columns if cells[index] and bit_in(cells[index]) is None]:
-            index = invalid[0]
-            raise InputError(
-                f"{self.file}, line {line}: has '{cells[index][:40]}' under {header[index]}, but each column is a "
-                "class, and should hold 0 or 1"
-            )
-        if len(marked := [header[index] for index in columns if bit_in(cells[index])]) != 1:
-            found = first_few(marked) or "no class"
-            raise InputError(f"{self.file}, line {line}: marks {found}, and an image needs a 1 under just one class")
-        return marked[0]
 
     def _flag_other_label_columns(self) -> None:
         """Flags a second column with a label's name, unless its values map one to one to the first's."""
         for other_column in self._other_label_columns:
             pairs = {(self._label_of(line, cells), cells[other_column]) for line, cells in self.table.rows()}
             if not len(pairs) == len({one for one, _ in pairs}) == len({other for _, other in pairs}):
-                first, second = (
-                    column_name(self.table, index) for index in (clear_label_columns(self.table)[0], other_column)
-                )
+                first, second = (column_name(self.table, index) for index in (self._label_column, other_column))
                 problem = f"{self.file}: its columns {first} and {second} give different classes. To take {first}"
                 self._scan.flag_ambiguity(problem, {"label_column": first})
+
+    def _flag_absent_labels(self) -> None:
+        """Flags a column whose 0 says that the row's label is absent from the image, as in Open Images."""
+        for index, name in enumerate(self.table.header):
+            if heading(name) in _PRESENCE_HEADINGS and index not in self._filters:
+                bits = {cells[index]: bit_in(cells[index]) for _, cells in self.table.rows()}
+                if set(bits.values()) == {True, False}:
+                    where = self._scan.keys.get("where", {}) | {name: [cell for cell in bits if bits[cell]]}
+                    self._scan.flag_ambiguity(
+                        f"{self.file}: its column {name} may say whether a label is present. To take those that are",
+                        {self._scan.split_name: {"where": where}},
+                    )
 
     def _flag_split_columns(self) -> None:
         """Flags a column such as "split" or "is_valid" that divides the rows, unless `where` already filters them."""
         if "where" in self._scan.keys:
             return
         for index, name in enumerate(self.table.header):
-            if re.fullmatch(_SPLIT_HEADINGS, heading(name)) and name not in self.origin.split("'")[1::2]:
+            is_label = name in (
+                *self.origin.split("'")[1::2],
+                *self.declared_classes,
+                *self._scan.keys.get("label_columns", ()),
+            )
+            if re.fullmatch(_SPLIT_HEADINGS, heading(name)) and not is_label:
                 values = {cells[index] for _, cells in self.table.rows()}
                 if splits := self._split_filters(name, values):
                     problem = f"{self.file}: its column {name} assigns the rows to splits"

@@ -1,6 +1,7 @@
 """The reader for a folder or tar of images that are labelled by a table, ImageNet's devkit or their own names."""
 
 import re
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from kilonet_workers.data.forms.columns import Columns, LabelledRow, has_clear_l
 from kilonet_workers.data.forms.devkit import read_devkit
 from kilonet_workers.data.forms.entries import Entry
 from kilonet_workers.data.forms.labels import Labels
-from kilonet_workers.data.forms.lists import flag_label_gaps
+from kilonet_workers.data.forms.lists import flag_label_gaps, note_columns, with_rows_combined
 from kilonet_workers.data.forms.lookup import ImageLookup, stem_of
 from kilonet_workers.data.forms.names import DEFINITE_TABLE_SUFFIXES, split_role, split_role_in_path
 from kilonet_workers.data.forms.path_labels import class_in_name
@@ -146,22 +147,33 @@ def _if_it_names_some(file: Entry, stems: set[str], is_marked: bool) -> Table | 
 
 def _index_with_table(scan: Scan, root: Entry, images: Images, file: Entry) -> Split:
     columns, labels = Columns(scan, file), Labels(scan, class_list(scan, CLASS_LISTS))
-    found: dict[int, LabelledRow] = {}
+    found: dict[int, list[LabelledRow]] = {}
     for index, row in _rows_for(scan, root, images, columns):
-        if (earlier := found.setdefault(index, row)).label != row.label:
-            problem = f"labels {row.path} as {row.label}, but line {earlier.line} as {earlier.label}"
-            raise InputError(f"{file}, line {row.line}: {problem}, and an image has one class")
-    for index, (name, image) in enumerate(images):
-        if index not in found or not found[index].label:
-            keys = {scan.split_name: {"path": scan.tree.relative(file), "images": scan.tree.relative(root)}}
+        rows = found.setdefault(index, [])
+        if columns.is_multi_label or not rows:
+            rows.append(row)
+        elif rows[0].label != row.label:
             raise AmbiguousDataError(
-                f"{image}: has no label in {file}. Give it one, or take only the images listed there", keys
+                f"{file}, line {row.line}: labels {row.path} as {row.label}, but line {rows[0].line} as "
+                f"{rows[0].label}, and an image has one class. If it may have any number of labels",
+                {"multi_label": True},
             )
-        scan.builder.add(name, labels.number(found[index].label, file, found[index].line), image.location)
-    columns.flag_other_columns(list(labels.numbers))
+    keeps_unlisted, image_of_row = scan.setting("keep_unlisted"), array("q")
+    for index, (name, image) in enumerate(images):
+        rows = found.get(index, [LabelledRow(0, name, "")] if keeps_unlisted else [])
+        if not rows or not (rows[0].label or columns.is_multi_label):
+            keys = {scan.split_name: {"path": scan.tree.relative(file), "images": scan.tree.relative(root)}}
+            other = "set keep_unlisted: true if it has none, " if columns.is_multi_label else ""
+            raise AmbiguousDataError(
+                f"{image}: has no label in {file}. Give it one, {other}or take only the images listed there", keys
+            )
+        for row in rows:
+            image_of_row.append(index)
+            scan.builder.add(name, labels.number(row.label, file, row.line), image.location)
+    note_columns(labels, columns, image_of_row)
     split = labels.finish(str(root), f"images labelled by {file}", columns.origin)
-    flag_label_gaps(scan, split)
-    return split
+    flag_label_gaps(scan, columns, split)
+    return with_rows_combined(scan, split, image_of_row)
 
 
 def _rows_for(scan: Scan, root: Entry, images: Images, columns: Columns) -> Iterator[tuple[int, LabelledRow]]:

@@ -1,44 +1,75 @@
 """Turns the label texts that a reader finds into classes and class indices. Every reader goes through here."""
 
-import re
-from typing import Literal
-
 import numpy as np
 
 from kilonet.errors import InputError
-from kilonet.formats.files import MAX_CLASSES
-from kilonet.formats.imagenet import WNID, nfc_normalized
-from kilonet_workers.data.ambiguity import AmbiguousDataError, first_few
-from kilonet_workers.data.classes import Classes, class_index
+from kilonet.formats.files import index_names
+from kilonet.graph.tensor import HostArray
+from kilonet_workers.data.ambiguity import Ambiguity, YamlKeys
+from kilonet_workers.data.classes import Classes
 from kilonet_workers.data.forms.class_lists import ClassList
+from kilonet_workers.data.forms.class_texts import ClassTexts, LabelType
+from kilonet_workers.data.forms.label_cells import (
+    NO_SEPARATOR,
+    Cell,
+    bit_in,
+    likely_separator,
+    list_in,
+    multi_hot_width,
+    separated,
+)
 from kilonet_workers.data.forms.scan import Scan
+from kilonet_workers.data.label_sets import from_pairs
 from kilonet_workers.data.split import Split
 
-LabelType = Literal["name", "index"]
-
-_NUMBERS = re.compile(r"[-+\s.,;]*\d[-+\d\s.,;]*")
+_MISSING = ("NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null")
 
 
 class Labels:
-    """Collects a split's distinct label texts.
+    """Collects the distinct cells that label a split's samples.
 
-    Each gets a provisional number when it is first seen. `finish` decides whether the texts are names or indices, and
-    replaces those numbers with class indices.
+    Each gets a provisional number when it is first seen. `finish` finds the labels in the cells, decides whether they
+    are names or indices, and replaces those numbers with class indices.
     """
 
     def __init__(self, scan: Scan, listed: ClassList | None = None) -> None:
         self._scan, self.listed = scan, listed
-        self.numbers: dict[str, int] = {}
-        self._first_seen: list[str] = []  # where each text was first seen, for messages
+        self.numbers: dict[Cell, int] = {}
+        self._first_seen: list[str] = []  # where each cell was first seen, for messages
+        self.has_row_for_each_label = False  # whether an image's labels have been seen in several rows
 
-    def number(self, text: str, where: object, line: int = 0) -> int:
-        """The provisional number of a label text. `where` and `line` say where it was found."""
-        if (number := self.numbers.get(text)) is None:
-            number = self.numbers[text] = len(self._first_seen)
+    def number(self, cell: Cell, where: object, line: int = 0) -> int:
+        """The provisional number of a cell. `where` and `line` say where it was found."""
+        if (number := self.numbers.get(cell)) is None:
+            number = self.numbers[cell] = len(self._first_seen)
             self._first_seen.append(f"{where}, line {line}" if line else str(where))
-            if number == MAX_CLASSES:
-                raise InputError(f"{where}: makes more than {MAX_CLASSES:,} classes, which is the limit")
         return number
+
+    @property
+    def texts(self) -> list[str]:
+        """The cells that are text."""
+        return [cell for cell in self.numbers if isinstance(cell, str)]
+
+    def flag_several_labels(self, keys: YamlKeys | None = None) -> None:
+        """Flags cells that seem to hold several labels, unless the dataset.yaml says whether they do.
+
+        This comes before any earlier ambiguity, so `keys` are those that would settle them too.
+        """
+        if "multi_label" in self._scan.keys or (self.listed and self.numbers.keys() <= set(self.listed.names)):
+            return
+        fix = (keys or {}) | {"multi_label": True}
+        example = next((text for text in self.texts if (items := list_in(text)) is not None and len(items) != 1), None)
+        if example is None and (found := likely_separator(self.texts)):
+            fix["label_separator"], example = found
+        if example is None:
+            return
+        if any(map(str.isalpha, example)):
+            problem = f"'{example[:60]}' looks like several labels. If it is one class, set multi_label: false"
+        else:
+            problem = f"should hold a class index, not '{example[:60]}'"
+        problem += ". If an image may have any number of labels"
+        where = self._first_seen[self.numbers[example]]
+        self._scan.provenance.ambiguities.insert(0, Ambiguity(f"{where}: {problem}", fix, about_classes=True))
 
     def finish(
         self, source: str, form: str, origin: str, usual: LabelType | None = None, hints: dict[str, str] | None = None
@@ -49,118 +80,58 @@ class Labels:
         one. `hints` are names for indices, keyed by the index as text.
         """
         scan, listed = self._scan, self.listed
-        if (scan.setting("label_type") or self._type(usual)) == "name":
-            classes, indices = self._as_listed(listed) if listed else self._as_sorted_names()
-        else:
-            classes, indices = self._as_indices(hints or {})
-        if listed and not listed.is_given:
-            self._flag_empty_classes(listed, indices)
         scan.provenance.labels = origin + (f", with the classes of {listed.source}" if listed else "")
-        labels = np.array(indices, np.int32)[np.array(scan.builder.labels, np.intp)]
-        return scan.builder.finish(source, form, classes, labels)
+        is_multi_label = scan.setting("multi_label") or len(self.texts) < len(self.numbers)
+        if is_multi_label and self.numbers:
+            classes, by_cell = self._as_sets(source, usual, hints or {})
+        else:
+            places = dict(zip(self.texts, self._first_seen, strict=True))
+            classes, by_cell = ClassTexts(scan, listed, places).resolve(usual, hints or {})
+        split = scan.builder.finish(source, form, classes, by_cell[np.array(scan.builder.labels, np.intp)])
+        if is_multi_label and split.labels.max() < 0:
+            raise InputError(f"{source}: none of its images has a label in {origin}")
+        return split.as_multi_label() if is_multi_label else split
 
-    def _type(self, usual: LabelType | None) -> LabelType:
-        """Whether the labels are names or indices. A mixture is refused."""
-        if self.listed and self.listed.is_given and self.numbers.keys() <= set(self.listed.names):
-            return "name"
-        if usual:
-            return usual
-        kinds = ["an index" if _NUMBERS.fullmatch(text) else "a name" for text in self.numbers]
-        for text, where, kind in zip(self.numbers, self._first_seen, kinds, strict=True):
-            if kind != kinds[0]:
-                first = self._first_seen[0].rpartition(", ")[2]
-                problem = (
-                    f"{where}: has {kind}, '{text[:40]}', but {first} has {kinds[0]}. Fix it, or take all as names"
+    def _as_sets(self, source: str, usual: LabelType | None, hints: dict[str, str]) -> tuple[Classes, HostArray]:
+        """The classes, and each cell's row of class indices."""
+        scan, listed, rows = self._scan, self.listed, self._labels_in_cells()
+        if width := multi_hot_width(rows, self._first_seen):
+            if listed and len(listed.names) != width:
+                raise InputError(
+                    f"{source}: has a 0 or 1 for {width} classes, but {listed.source} names {len(listed.names)}"
                 )
-                raise AmbiguousDataError(problem, {"label_type": "name"})
-        return "index" if "an index" in kinds else "name"
+            names = tuple(hints.values()) if len(set(hints.values())) == width else index_names(width)
+            classes = Classes(listed.names, "list") if listed else Classes(names, "hints")
+            cells, indices = np.nonzero([[bit_in(item) for item in row] for row in rows])
+            return classes, from_pairs(cells, indices, len(rows))
+        places: dict[str, str] = {}
+        for row, where in zip(rows, self._first_seen, strict=True):
+            places |= {text: where for text in row if text not in places}
+        if not listed and (missing := next((text for text in _MISSING if text in places), None)):
+            problem = f"{places[missing]}: has '{missing}'. If that means no label, empty the cell. If it is a class"
+            scan.flag_ambiguity(problem, {"classes": sorted(places)}, about_classes=True)
+        classes, indices = ClassTexts(scan, listed, places).resolve(usual, hints)
+        index_of = dict(zip(places, indices.tolist(), strict=True))
+        cells = np.arange(len(rows)).repeat(list(map(len, rows)))
+        return classes, from_pairs(cells, np.array([index_of[text] for row in rows for text in row], int), len(rows))
 
-    def _as_sorted_names(self) -> tuple[Classes, list[int]]:
-        """Numbers the names in sorted order. Those that differ only in Unicode normal form are merged, as NFC."""
-        spellings: dict[str, str] = {}
-        for text in self.numbers:
-            spellings[nfc_normalized(text)] = nfc_normalized(text) if nfc_normalized(text) in spellings else text
-        ranks = {name: rank for rank, name in enumerate(sorted(spellings.values()))}
-        self._flag_letter_case(tuple(ranks))
-        return Classes(tuple(ranks)), [ranks[spellings[nfc_normalized(text)]] for text in self.numbers]
-
-    def _as_listed(self, listed: ClassList) -> tuple[Classes, list[int]]:
-        """Looks each name up in the class list. If the user gave the list, letter case and outer spaces may differ."""
-        exact = {nfc_normalized(name): index for index, name in enumerate(listed.names)}
-        loose: dict[str, int] = {}
-        if listed.is_given:
-            for name, index in exact.items():
-                loose[_folded(name)] = -1 if _folded(name) in loose else index
-        indices = [exact.get(nfc_normalized(text), loose.get(_folded(text), -1)) for text in self.numbers]
-        for text, where, index in zip(self.numbers, self._first_seen, indices, strict=True):
-            if index < 0:
-                raise InputError(f"{where}: '{text[:60]}' is not among the classes of {listed.source}")
-        return Classes(listed.names, "list"), indices
-
-    def _as_indices(self, hints: dict[str, str]) -> tuple[Classes, list[int]]:
-        scan, listed = self._scan, self.listed
-        first = scan.setting("first_index")
-        if first is None:
-            first = (listed.first_index or 0) if listed else 0
-        indices = []
-        for text, where in zip(self.numbers, self._first_seen, strict=True):
-            try:
-                # pandas writes 3.0 once a column has had a gap.
-                indices.append(class_index(re.sub(r"(?<=\d)\.0+$", "", text), where) - first)
-            except InputError as error:
-                raise AmbiguousDataError(
-                    f"{error}. Fix it, or take the labels as names", {"label_type": "name"}
-                ) from None
-            if indices[-1] < 0:
-                raise InputError(f"{where}: has label {text}, but the first class's index is {first}")
-        if not listed:
-            return self._hinted(hints, indices, first), indices
-        if (highest := max(indices, default=0)) >= len(listed.names):
-            where, last = self._first_seen[indices.index(highest)], first + len(listed.names) - 1
-            problem = f"{where}: has label {first + highest}, but the class list names only {first} to {last}"
-            if not first and min(indices) > 0 and highest == len(listed.names):
-                raise AmbiguousDataError(f"{problem}. If the labels count from 1", {"first_index": 1})
-            raise InputError(f"{problem}. Complete {listed.source}")
-        return Classes(listed.names, "list"), indices
-
-    @staticmethod
-    def _hinted(hints: dict[str, str], indices: list[int], first: int) -> Classes:
-        """Classes named by the hints, or unnamed ones unless the hints give distinct names up to the highest index."""
-        by_index = {index - first: name for text, name in hints.items() if (index := int(float(text))) >= first}
-        names = tuple(by_index.get(index, str(index)) for index in range(max(by_index, default=-1) + 1))
-        return Classes(names, "hints") if names and len(set(names)) == len(names) > max(indices) else Classes()
-
-    def _flag_letter_case(self, names: tuple[str, ...]) -> None:
-        merged: dict[str, str] = {}
-        clashes = [
-            (first, name) for name in reversed(names) if (first := merged.setdefault(_folded(name), name)) != name
+    def _labels_in_cells(self) -> list[tuple[str, ...]]:
+        """Each cell's labels. Flags a separator that the cells seem to have, if none has been found in them."""
+        scan = self._scan
+        lists = [list_in(cell) if isinstance(cell, str) else cell for cell in self.numbers]
+        separator = scan.setting("label_separator") if None in lists else None
+        rows = [
+            separated(str(cell), separator) if items is None else items
+            for cell, items in zip(self.numbers, lists, strict=True)
         ]
-        if clashes:
-            one, other = clashes[0]
-            where = self._first_seen[self.numbers[other]] if other in self.numbers else self._first_seen[0]
-            self._scan.flag_ambiguity(
-                f"{where}: the classes '{other}' and '{one}' differ only in letter case or spaces. Spell them "
-                "alike, or list the classes: one spelling makes them one class, and both make them two",
-                {"classes": sorted(merged.values())},
-                about_classes=True,
-            )
-
-    def _flag_empty_classes(self, listed: ClassList, indices: list[int]) -> None:
-        """Flags a class list beside the data that names a class without training images.
-
-        A title or a stray line in it would shift every name. ImageNet's full list is allowed beside a subset of its
-        classes.
-        """
-        self._flag_letter_case(listed.names)
-        used = set(indices)
-        empty = [name for index, name in enumerate(listed.names) if index not in used and not WNID.match(name)]
-        if empty and used and self._scan.is_training:
-            self._scan.flag_ambiguity(
-                f"{listed.source}: lists {first_few(map(repr, empty))}, of which there is no training image. "
-                "Fix the list, or keep it as it is",
-                {"classes": listed.path},
-            )
-
-
-def _folded(name: str) -> str:
-    return nfc_normalized(name).casefold().strip()
+        are_listed = self.listed and set(self.texts) <= {"", *self.listed.names}
+        if separator != NO_SEPARATOR and not are_listed and max(map(len, rows)) < 2:
+            is_expected = bool(separator) or not self.has_row_for_each_label
+            if found := likely_separator(self.texts, is_expected=is_expected):
+                scan.flag_ambiguity(
+                    f"{self._first_seen[self.numbers[found[1]]]}: '{found[1][:60]}' may be several labels. If it is "
+                    f"one, set label_separator: {NO_SEPARATOR}. If {found[0]!r} separates them",
+                    {"label_separator": found[0]},
+                    about_classes=True,
+                )
+        return rows

@@ -7,6 +7,7 @@ import posixpath
 import unicodedata
 from array import array
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -34,6 +35,7 @@ from kilonet_workers.data.forms.names import (
 from kilonet_workers.data.forms.path_labels import PathLabels, class_in_name
 from kilonet_workers.data.forms.scan import CLASS_LISTS, DARKNET_LABELS, Scan, unsupported_advice
 from kilonet_workers.data.forms.tables import HEAD_ROWS, is_image_name
+from kilonet_workers.data.label_sets import from_pairs, label_pairs
 from kilonet_workers.data.location import Location
 from kilonet_workers.data.split import Split
 
@@ -48,13 +50,15 @@ def index_list(scan: Scan, file: Entry, bases: Sequence[Entry] = (), listed: Cla
     if not (head := list(islice(rows, HEAD_ROWS))):
         raise InputError(f"{file}: has no row where {scan.keys.get('where')}")
     finder = _finder(scan, file, head, _Bases(bases) if bases else _bases(scan))
-    has_labels = bool(head[0].label)
+    is_unlabelled_list = not columns.origin or not (columns.table.header or any(row.label for row in columns.rows()))
+    may_lack_labels = columns.is_multi_label and not is_unlabelled_list
+    has_labels = may_lack_labels or bool(head[0].label)
     pattern = None if has_labels else scan.setting("name_pattern")
     listed = listed or class_list(scan, CLASS_LISTS if has_labels or pattern else f"{CLASS_LISTS}|{DARKNET_LABELS}")
     in_paths = PathLabels(listed.names, _shared_folder(columns.rows())) if listed and not has_labels else None
     labels, folders, hashes = Labels(scan, listed), _FolderHints(), array("q")
     for row in chain(head, rows):
-        if bool(row.label) != has_labels:
+        if bool(row.label) != has_labels and not may_lack_labels:
             kinds = ("a label", "none") if row.label else ("no label", "one")
             raise InputError(
                 f"{file}, line {row.line}: has {kinds[0]} after its path, but line {head[0].line} has {kinds[1]}"
@@ -62,28 +66,43 @@ def index_list(scan: Scan, file: Entry, bases: Sequence[Entry] = (), listed: Cla
         if not (found := finder.find(row)):
             continue
         name, location = found
-        text = row.label or _class_in_path(f"{file}, line {row.line}", name if pattern else row.path, pattern, in_paths)
-        folders.note(text, row.path if finder.is_direct(row) else name, whole=name != row.path and row.path[0] == "/")
+        cell = row.label
+        if not has_labels:
+            cell = _class_in_path(f"{file}, line {row.line}", name if pattern else row.path, pattern, in_paths)
+        if not columns.is_multi_label:
+            path = row.path if finder.is_direct(row) else name
+            folders.note(str(cell), path, whole=name != row.path and row.path[0] == "/")
         hashes.append(hash(name))
-        scan.builder.add(name, labels.number(text, file, row.line), location)
+        scan.builder.add(name, labels.number(cell, file, row.line), location)
     if not has_labels and not listed and len(labels.numbers) < 2 and scan.needs_labels:
         raise AmbiguousDataError(
             f"{file}: gives no labels. Put an index after each path, or a labels.txt beside the list", about_layout=True
         )
-    columns.flag_other_columns(list(labels.numbers) if has_labels else [])
     origin = columns.origin if has_labels else f"the {'names' if pattern else 'paths'} in {file}"
     form = "a table" if columns.table.header else "a list"
+    note_columns(labels, columns, hashes, has_labels)
     split = labels.finish(str(file), form, origin, None if has_labels else "name", folders.names)
-    _flag_conflicting_labels(scan, split, hashes)
     if columns.table.header:
-        flag_label_gaps(scan, split)
-    return split
+        flag_label_gaps(scan, columns, split)
+    return with_rows_combined(scan, split, hashes)
 
 
-def flag_label_gaps(scan: Scan, split: Split) -> None:
+def note_columns(labels: Labels, columns: Columns, images: "array[int]", has_labels: bool = True) -> None:
+    """Tells `labels` what the whole table shows. `images` has a number for each row, which identifies its image."""
+    columns.flag_other_columns(labels.texts if has_labels else [])
+    if columns.declared_classes:
+        for name in columns.declared_classes:
+            labels.number((name,), columns.file)
+    elif columns.is_multi_label:
+        labels.has_row_for_each_label = len(np.unique(images)) < len(images)
+    elif has_labels:
+        labels.flag_several_labels(columns.guessed_keys)
+
+
+def flag_label_gaps(scan: Scan, columns: Columns, split: Split) -> None:
     """Flags numeric training labels with gaps, such as 1, 2 and 5, which may be names and not indices."""
     may_be_names = scan.is_training and split.classes.given_as != "list" and "label_type" not in scan.keys
-    if may_be_names and (empty := np.flatnonzero(np.bincount(split.labels) == 0).tolist()):
+    if may_be_names and not columns.declared_classes and (empty := np.flatnonzero(split.class_counts(0) == 0).tolist()):
         scan.flag_ambiguity(
             f"{split.source}: as indices, its labels would make classes with no images: {first_few(empty)}. With "
             "label_type: index they are kept. To take the numbers as the classes' names",
@@ -91,15 +110,24 @@ def flag_label_gaps(scan: Scan, split: Split) -> None:
         )
 
 
-def _flag_conflicting_labels(scan: Scan, split: Split, hashes: "array[int]") -> None:
-    """Flags an image that is listed with two different labels. `hashes` has a hash of each sample's name."""
-    order = np.argsort(names := np.frombuffer(hashes, np.int64))
-    clashes = (np.diff(names[order]) == 0) & (np.diff(split.labels[order]) != 0)
-    if clashes.any():
-        index = int(order[clashes.argmax()])
+def with_rows_combined(scan: Scan, split: Split, images: "array[int]") -> Split:
+    """Makes one sample of an image's rows in a multi-label split, and in any other flags rows that disagree.
+
+    `images` is as for `note_columns`.
+    """
+    _, first_rows, image_of = np.unique(images, return_index=True, return_inverse=True)
+    first_row_of = first_rows[image_of]
+    if split.is_multi_label:
+        rows, classes = label_pairs(split.labels)
+        samples = split.samples._replace(labels=from_pairs(first_row_of[rows], classes, len(split)))
+        return replace(split, samples=samples.selected(first_row_of == np.arange(len(split))))
+    if (clashes := np.flatnonzero(split.labels != split.labels[first_row_of])).size:
         scan.flag_ambiguity(
-            f"{split.source}: gives {split.name(index)} several labels, and an image has one class. Keep one row"
+            f"{split.source}: gives {split.name(clashes[0])} several labels, and an image has one class. Keep one row. "
+            "If it may have any number of labels",
+            {"multi_label": True},
         )
+    return split
 
 
 class _Bases(NamedTuple):

@@ -53,16 +53,21 @@ def index_parquet(scan: Scan, source: str, files: Sequence[Entry], is_chosen: bo
         offset, table = 0, _table_of(copy)
         for name, size, label in table["rows"]:
             location = Location(str(copy), offset, size, as_file_name(name), path)
-            scan.builder.add(location.member, labels.number(str(label), location), location)
+            cell = tuple(map(str, label)) if isinstance(label, list) else str(label)
+            scan.builder.add(location.member, labels.number(cell, location), location)
             offset += size
-        if table["rows"]:
-            tables.append((file, isinstance(table["rows"][0][2], str), table["names"]))
+        values = (value for *_, label in table["rows"] for value in (label if isinstance(label, list) else [label]))
+        if (first := next(values, None)) is not None:
+            tables.append((file, isinstance(first, str), table["names"]))
         if tables and tables[-1][1:] != tables[0][1:]:
             raise InputError(
                 f"{file}: names or numbers its classes differently from {tables[0][0]}. Keep one set of files"
             )
     _, are_names, hints = tables[0] if tables else (None, False, [])
     labels.listed = class_list(scan, None if are_names else CLASS_LISTS)
+    if scan.keys.get("multi_label") is False and len(labels.texts) < len(labels.numbers):
+        raise InputError(f"{source}: has a list of labels for each image, so leave out multi_label: false")
+    labels.flag_several_labels()
     form = "1 Parquet file" if len(files) == 1 else f"{len(files)} Parquet files"
     by_index = {str(index): name for index, name in enumerate(hints)}
     return labels.finish(source, form, "the Parquet files' label column", "name" if are_names else "index", by_index)
@@ -87,11 +92,17 @@ def _convert(path: str, columns: tuple[str | None, str | None], copy: BinaryIO, 
         cell = row[image] if isinstance(row[image], dict) else {"bytes": row[image]}
         if not isinstance(cell.get("bytes"), bytes) and row[image] is not None:
             raise InputError(f"{path}, row {number}: column '{image}' should hold the image's bytes, not a reference")
-        value = row[label]
-        value = value if isinstance(value, str) else class_index(str(value), f"{path}, row {number}, column '{label}'")
+        value = _label_in(row[label], f"{path}, row {number}, column '{label}'")
         rows.append((str(cell.get("path") or f"row {number}"), copy.write(cell["bytes"] or b""), value))
     table_offset, table = copy.tell(), {"rows": rows, "names": _class_names(file.schema_arrow.metadata, label)}
     copy.write(json.dumps(table).encode() + table_offset.to_bytes(_TABLE_OFFSET_BYTES))
+
+
+def _label_in(value: Any, where: str) -> Any:
+    """A class name or index, or a list of either. A list may also have a 0 or 1 of any type for each class."""
+    if isinstance(value, list):
+        return [_label_in(int(item) if item in (0, 1) else item, where) for item in value]
+    return value if isinstance(value, str) else class_index(str(value), where)
 
 
 def _table_of(copy: Path) -> Any:
@@ -118,8 +129,10 @@ def _column(path: str, present: Sequence[str], known: Sequence[str], key: str) -
 
 
 def _class_names(metadata: Any, column: str) -> list[str]:
-    with suppress(KeyError, TypeError, ValueError):
-        return list(map(str, json.loads(metadata[b"huggingface"])["info"]["features"][column]["names"]))
+    with suppress(AttributeError, LookupError, TypeError, ValueError):
+        feature = json.loads(metadata[b"huggingface"])["info"]["features"][column]
+        feature = feature[0] if isinstance(feature, list) else feature  # a list of labels has either form
+        return list(map(str, feature.get("feature", feature)["names"]))
     return []
 
 

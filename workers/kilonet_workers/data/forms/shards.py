@@ -1,4 +1,7 @@
-"""Reads and writes WebDataset tar shards: a sample is KEY.jpg with KEY.cls, which holds its class index as text."""
+"""Reads and writes WebDataset tar shards: a sample is KEY.jpg with KEY.cls, which holds its class index as text.
+
+In a multi-label split it holds any number of indices, with spaces between them.
+"""
 
 import io
 import json
@@ -22,7 +25,7 @@ from kilonet_workers.data.forms.scan import CLASS_LISTS, SHARD_INFO, Scan
 from kilonet_workers.data.location import Location
 from kilonet_workers.data.split import Split
 
-_MAX_LABEL_BYTES = 64
+_MAX_LABEL_BYTES = 1 << 17
 
 
 def has_labels(members: Members) -> bool:
@@ -44,6 +47,7 @@ def index_shards(scan: Scan, source: str, shards: Sequence[Entry], is_chosen: bo
     if not is_chosen:
         flag_missing_shards(scan, shards, _listed_but_missing(scan, {shard.name for shard in shards}))
     form = "1 shard" if len(shards) == 1 else f"{len(shards)} shards"
+    labels.flag_several_labels()
     return labels.finish(source, form, "the shards' .cls members", "index")
 
 
@@ -85,11 +89,11 @@ def _samples_in(shard: Entry, members: Members) -> Iterator[tuple[Location, Loca
         yield image, labels[key], text.strip()
 
 
-def write_shard(path: Path, samples: Iterable[tuple[str, bytes, int]]) -> None:
-    """Writes a shard atomically, from each sample's key, encoded image and label."""
+def write_shard(path: Path, samples: Iterable[tuple[str, bytes, list[int]]]) -> None:
+    """Writes a shard atomically, from each sample's key, encoded image and labels."""
     with open_atomically(path) as file, tarfile.open(fileobj=file, mode="w") as archive:
-        for key, image, label in samples:
-            for suffix, content in (("jpg", image), ("cls", b"%d" % label)):
+        for key, image, labels in samples:
+            for suffix, content in (("jpg", image), ("cls", b" ".join(b"%d" % label for label in labels))):
                 header = tarfile.TarInfo(f"{key}.{suffix}")
                 header.size = len(content)
                 archive.addfile(header, io.BytesIO(content))

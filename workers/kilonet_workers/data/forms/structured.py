@@ -9,6 +9,7 @@ import numpy as np
 
 from kilonet.errors import InputError
 from kilonet.host.text import numbered_lines
+from kilonet_workers.data.forms.names import IMAGE_SUFFIXES
 
 Objects = Iterator[tuple[int, dict[str, Any]]]  # each with its line, or its position in the array
 
@@ -49,7 +50,10 @@ def json_objects(content: bytes, name: str) -> list[dict[str, Any]]:
             raise InputError(
                 f"{name}: its images, annotations and categories do not fit together ({error!r})"
             ) from None
-    if isinstance(value, dict) and all(isinstance(label, str | int) for label in value.values()):
+    if isinstance(value, dict) and all(
+        isinstance(label, str | int) or (isinstance(label, list) and path.lower().endswith(IMAGE_SUFFIXES))
+        for path, label in value.items()
+    ):
         return [{"path": path, "label": label} for path, label in value.items()]
     if isinstance(value, list) and all(isinstance(row, dict) for row in value):
         return value

@@ -91,9 +91,8 @@ class Loader(Pool):
             self.waited_s += time.perf_counter() - asked_at
             images = self._images_in(slot, sampled.crop or crop, len(sampled.indices))
             indices = np.resize(sampled.indices, self.micro_batch)
-            yield Batch(
-                images, split.multi_hot(indices) if split.is_multi_label else split.labels[indices], sampled, bad
-            )
+            labels = split.multi_hot(indices) if split.is_multi_label else split.labels[indices]
+            yield Batch(images, labels, sampled, bad)
             self._free_slots.append(slot)
 
     def defers(self, crop: Crop) -> bool:

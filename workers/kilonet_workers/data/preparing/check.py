@@ -9,6 +9,7 @@ import numpy as np
 
 from kilonet.graph.tensor import HostArray
 from kilonet.host.progress import progress
+from kilonet_workers.data.label_sets import label_counts
 from kilonet_workers.data.loading.pool import Pool
 from kilonet_workers.data.preparing.tasks import DIGEST_BYTES, CheckTask, in_chunks
 from kilonet_workers.data.split import Split
@@ -32,6 +33,7 @@ class SplitReport:
     labels: str  # where the labels came from
     images: int  # including the bad ones
     per_class: dict[str, int]
+    labels_per_image: list[int] | None  # how many images have 0, 1, 2, ... labels; None unless it is multi-label
     imbalance: float  # the largest class over the smallest that has images
     bytes: int
     width: SizeRange | None  # None if every image is bad
@@ -77,7 +79,7 @@ def _check_split(
                 sizes[index] = width, height
                 kinds[kind] += 1
             advance(1)
-    counts = np.bincount(split.labels, minlength=len(classes))
+    counts = split.class_counts(len(classes))
     good = sizes[sizes[:, 0] > 0]
     widths, heights = (
         SizeRange(*map(int, np.percentile(side, [0, 50, 100]))) if len(good) else None for side in good.T
@@ -88,6 +90,7 @@ def _check_split(
         labels=split.provenance.labels,
         images=len(split),
         per_class=dict(zip(classes, counts.tolist(), strict=True)),
+        labels_per_image=label_counts(split.labels) if split.is_multi_label else None,
         imbalance=float(counts.max() / counts[counts > 0].min()),
         bytes=int(split.samples.sizes.sum(dtype=np.int64)),
         width=widths,

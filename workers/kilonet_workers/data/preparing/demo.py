@@ -48,7 +48,7 @@ def _draw_shards(root: Path) -> None:
         generator = np.random.default_rng(seed)
         labels = (index % len(names) for index in range(_IMAGES_PER_SHARD))
         samples = (
-            (f"{seed}{index:04d}", draw_jpeg(names[label], generator), label) for index, label in enumerate(labels)
+            (f"{seed}{index:04d}", draw_jpeg(names[label], generator), [label]) for index, label in enumerate(labels)
         )
         write_shard(root / shard, samples)
     write_atomically(root / CLASS_LIST, "".join(f"{name}\n" for name in names).encode())

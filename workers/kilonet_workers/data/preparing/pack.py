@@ -139,11 +139,11 @@ def _write(shards: Sequence[_Shard], settings: Settings, pool: Pool, shows_progr
     tasks = (PackTask(piece, settings.resize, settings.quality, settings.decoding) for piece in pieces)
     images = chain.from_iterable(pool.map(tasks))
 
-    def samples(shard: _Shard, advance: Advance) -> Iterator[tuple[str, bytes, int]]:
+    def samples(shard: _Shard, advance: Advance) -> Iterator[tuple[str, bytes, list[int]]]:
         for index, (image, problem) in zip(shard.indices.tolist(), islice(images, len(shard.indices)), strict=True):
             if problem:
                 logger.warning(f"{problem}; it is packed as it is")
-            yield f"{index:08d}", image, int(shard.split.labels[index])
+            yield f"{index:08d}", image, shard.split.labels_of(index)
             advance(1)
 
     with progress("packing", sum(len(shard.indices) for shard in shards), shown=shows_progress) as advance:
