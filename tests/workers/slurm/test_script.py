@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from kilonet import InputError
 from kilonet_workers.slurm.script import for_shell
 from kilonet_workers.slurm.site import default_site_file, load_site, seconds_in
-from kilonet_workers.slurm.sweep import swept_runs
-from tests.support.commands import REPOSITORY, kilonet, need, refusal
+from tests.support.commands import REPOSITORY, kilonet, need, refusal, success
 
 SITE = REPOSITORY / "deploy/site.yaml"
 texts = st.text(st.sampled_from("$`'\"\\ ~#=,*!;(){}[]\n\r\t\x1b\u2019\u732b\udc80a-/"), max_size=8)
@@ -94,10 +93,13 @@ def test_slurms_forms_of_time():
     assert {form: seconds_in(form) for form in forms} == forms
 
 
-def test_a_sweep_splits_only_between_values(tmp_path):
-    runs = swept_runs("augment.crop_scale=[0.1,1], [0.3, 1]", tmp_path)
-    assert [run.override for run in runs] == ["augment.crop_scale=[0.1,1]", "augment.crop_scale=[0.3, 1]"]
-    assert [run.path.parent for run in swept_runs("model=../../a.yaml,/b.py", tmp_path)] == [tmp_path] * 2
+def test_each_task_of_a_sweep_over_several_keys_gets_its_own_values_and_folder(train, run):
+    script = success("slurm", *train[1:], "--sweep", "seed=1,2", "--sweep", "augment.crop_scale=[0.1,1], [0.3, 1]")
+    assert "#SBATCH --array=0-3" in script
+    shellcheck(script)
+    settings = script.partition("# ----")[0] + 'printf "%s\\n" "${train[@]: -5}"'
+    words = subprocess.check_output(["bash", "-c", settings], env={"SLURM_ARRAY_TASK_ID": "3"}, text=True).splitlines()
+    assert words == ["600", "seed=2", "augment.crop_scale=[0.3, 1]", "--out", f"{run}/augment.crop_scale=_0.3_1,seed=2"]
 
 
 @pytest.mark.parametrize(

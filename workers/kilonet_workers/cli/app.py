@@ -10,7 +10,7 @@ import typer
 
 from kilonet.errors import InputError
 from kilonet.host.release import VERSION
-from kilonet_workers.cli import bench, data, doctor, evaluate, export, infer, runs, slurm, summary, train, watch
+from kilonet_workers.cli import bench, data, doctor, evaluate, export, infer, runs, slurm, summary, sweep, train, watch
 from kilonet_workers.cli.console import logging_to_console
 from kilonet_workers.cli.streams import outlive_readers
 from kilonet_workers.cli.terminal import complain, say
@@ -21,6 +21,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(train.demo)
 app.command()(train.train)
 app.command()(train.resume)
+app.command()(sweep.sweep)
 app.command()(slurm.slurm)
 app.command()(watch.recipes)
 app.command()(watch.models)

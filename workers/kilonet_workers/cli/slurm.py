@@ -21,12 +21,11 @@ from kilonet_workers.distributed.comm.mpi import INSTALL_HINT, library_version
 from kilonet_workers.distributed.supervision.stalls import DEFAULT_LIMIT_S
 from kilonet_workers.run.directory import RunDirectory
 from kilonet_workers.slurm.mpi_setup import mpi_setup
-from kilonet_workers.slurm.preflight import Preflight
+from kilonet_workers.slurm.preflight import LoginPreflight
 from kilonet_workers.slurm.resources import Allocation
 from kilonet_workers.slurm.script import BatchJob, batch_script
 from kilonet_workers.slurm.site import load_site
-from kilonet_workers.slurm.sweep import swept_runs
-from kilonet_workers.train.request import TrainingRequest
+from kilonet_workers.sweep.planning import plan_sweep
 
 
 @with_option_groups
@@ -38,7 +37,8 @@ def slurm(
     nodes: Annotated[int, typer.Option("--nodes", "-N", min=1, metavar="N")] = 1,
     submit: Annotated[bool, typer.Option("--submit", help="Give the script to sbatch instead of printing it.")] = False,
     sweep: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=A,B", help="A job array, with a run under RUN for each value.")
+        list[str] | None,
+        typer.Option(metavar="KEY=A,B", help="A job array, with a run under RUN for each combination of values."),
     ] = None,
     site: Annotated[
         Path | None,
@@ -73,19 +73,17 @@ def slurm(
         "mem": mem,
     }
     settings = load_site(site, {"partition": partition, "account": account, "time": time, "mpi": mpi, **sizes})
-    if sweep and len(sweep) > 1:
-        raise InputError("--sweep: is given more than once, and a job array varies one key")
-    runs = swept_runs(sweep[0], out.absolute()) if sweep else []
     device = device or (DeviceName.CUDA if settings.gpu_count(nodes) else None)
     allocation = Allocation(settings, nodes, device or DeviceName.AUTO)
     setup = mpi_setup(settings, nodes, nodes * allocation.ranks_per_node)
     request = replace(training.request(recipe, data, out, overrides, origin), device=allocation.device)
-    swept = [replace(request, out=run.path, overrides=[*request.overrides, run.override]) for run in runs]
-    requests = swept or [request]
-    preflight = Preflight(allocation, sees_inputs=not inputs_on_nodes)
-    mem_option = allocation.mem_option(max(map(preflight.check, requests)))
+    preflight = LoginPreflight(allocation, sees_inputs=not inputs_on_nodes)
+    runs = plan_sweep(replace(request, out=out.absolute()), sweep, preflight) if sweep else []
+    if not sweep:
+        preflight.check(request)
+    mem_option = allocation.mem_option(preflight.memory_mb)
     if submit:
-        _check_can_submit(allocation, requests)
+        _check_can_submit(allocation, [run.path for run in runs] or [out])
     if allocation.device == DeviceName.AUTO and allocation.is_on_host:
         preflight.warn(["the job asks for no GPU; give --gpus-per-node, or --device cpu"])
     preflight.warn(setup.warnings)
@@ -95,7 +93,7 @@ def slurm(
     words = ["--data", str(data.absolute())]
     if device:
         words += "--device", device
-    words += *as_arguments(origin), *as_arguments(training)
+    words += as_arguments(origin, training)
     name = f"kilonet-{printable(out.resolve().name)}"
     job = BatchJob(name, allocation, mem_option, setup, out.absolute(), [recipe, *words, *(overrides or ())], runs)
     if submit:
@@ -106,7 +104,7 @@ def slurm(
             sys.stdout.flush()
 
 
-def _check_can_submit(allocation: Allocation, requests: list[TrainingRequest]) -> None:
+def _check_can_submit(allocation: Allocation, runs: list[Path]) -> None:
     if not allocation.is_on_host and find_spec("cupy") is None:
         raise InputError(
             f"--submit: the job would use GPUs, and {sys.executable} has no CuPy; pip install '.[cuda12]', or cuda13"
@@ -117,8 +115,8 @@ def _check_can_submit(allocation: Allocation, requests: list[TrainingRequest]) -
         raise InputError(
             "--submit: sbatch was not found; run this on a login node, or leave --submit out for the script"
         )
-    for request in requests:
-        RunDirectory(request.out).check_free()
+    for run in runs:
+        RunDirectory(run).check_free()
 
 
 def _submit(job: BatchJob) -> None:

@@ -1,4 +1,4 @@
-"""The options that `train`, `resume` and `slurm` share, each declared once in a group."""
+"""The options that `train`, `resume`, `sweep` and `slurm` share, each declared once in a group."""
 
 import inspect
 import sys
@@ -123,11 +123,12 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
     return expanded
 
 
-def as_arguments(group: Origin | Training) -> Iterator[str]:
-    """The command-line words that give a group's values."""
-    for name, value in vars(group).items():
-        flag = "--" + name.rstrip("_").replace("_", "-")
-        if value is True:
-            yield flag
-        elif value is not None and value is not False:
-            yield from (flag, f"{value:g}" if isinstance(value, float) else str(value))
+def as_arguments(*groups: Launching | Origin | Training) -> Iterator[str]:
+    """The command-line words that give the groups' values."""
+    for group in groups:
+        for field in fields(group):
+            flag, value = "--" + field.name.rstrip("_").replace("_", "-"), getattr(group, field.name)
+            if value is True:
+                yield flag
+            elif value != field.default:
+                yield from (flag, f"{value:g}" if isinstance(value, float) else str(value))

@@ -1,7 +1,7 @@
 """The commands that show recipes, models and runs: recipes, models, status and report."""
 
 from dataclasses import asdict
-from itertools import takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Annotated
 
@@ -14,11 +14,15 @@ from kilonet.host.formatting import printable
 from kilonet.models.lookup import parameter_counts
 from kilonet_workers.cli import options
 from kilonet_workers.cli.terminal import complain, say, say_table, say_wrote
+from kilonet_workers.monitoring.ranking import rankings
 from kilonet_workers.monitoring.report.page import is_report, report_page
-from kilonet_workers.monitoring.status import HEADINGS, statuses_of
-from kilonet_workers.run.directory import RunDirectory
+from kilonet_workers.monitoring.status import headings_for, statuses_of
+from kilonet_workers.run.directory import RunDirectory, runs_in
+from kilonet_workers.run.provenance import read_jobs
 
-Runs = Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run directories.")]
+Runs = Annotated[
+    list[Path], typer.Argument(metavar="RUN...", help="Run directories, or folders of them, such as a sweep's.")
+]
 
 
 def recipes(
@@ -57,12 +61,33 @@ def models(as_json: options.Json = False) -> None:
 
 
 def status(runs: Runs, as_json: options.Json = False) -> None:
-    """Show each run's state, progress, speed and best accuracy, from any machine that sees its directory."""
-    found = statuses_of(_directories(runs))
+    """Show each run's state, progress, speed and best accuracy, and rank the runs. It reads only their directories."""
+    directories = _directories(runs)
     if as_json:
-        options.print_json(list(map(asdict, found)))
+        options.print_json(_as_json(directories))
     else:
-        say_table([HEADINGS, *(tuple(map(printable, own.row())) for own in found)], left_columns=2)
+        show_runs(directories)
+
+
+def _as_json(runs: list[RunDirectory]) -> list[dict[str, object]]:
+    statuses = statuses_of(runs)
+    rows = {name: row._asdict() for ranking in rankings(runs, statuses) for row in ranking.rows for name in row.runs}
+    return [
+        asdict(own) | {"ranking": rows.get(own.run), "jobs": [job.as_json() for job in read_jobs(run)]}
+        for run, own in zip(runs, statuses, strict=True)
+    ]
+
+
+def show_runs(runs: list[RunDirectory]) -> None:
+    """Prints a line for each run, and then their ranking."""
+    statuses = statuses_of(runs)
+    headings = headings_for(statuses)
+    rows = ([printable(own.cells()[heading]) for heading in headings] for own in statuses)
+    say_table([headings, *rows], left_columns=2)
+    for ranking in rankings(runs, statuses):
+        say()
+        lines = [list(map(printable, line)) for line in ranking.table()]
+        say_table(lines, left_columns=len(lines[0]))
 
 
 def report(
@@ -76,8 +101,12 @@ def report(
 
 
 def _directories(paths: list[Path]) -> list[RunDirectory]:
-    """The runs among the paths. Others, which `runs/*` may match, are skipped, but a missing path is an error."""
-    runs = list(map(RunDirectory, dict.fromkeys(paths)))
+    """The runs among the paths and right inside them.
+
+    Other paths, which `runs/*` may match, are skipped, but a missing one is an error.
+    """
+    expanded = ([path] if RunDirectory(path).is_run() else runs_in(path) or [path] for path in paths)
+    runs = list(map(RunDirectory, dict.fromkeys(chain.from_iterable(expanded))))
     found = [run for run in runs if run.is_run()]
     for run in runs:
         if not (found and run.path.exists()):

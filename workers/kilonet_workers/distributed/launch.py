@@ -140,10 +140,10 @@ def find_mpiexec() -> Mpiexec | None:
     return first
 
 
-def refuse_launcher(command: str) -> None:
+def refuse_launcher(command: str, otherwise: str = "with srun -n 1") -> None:
     """Raises if a launcher started a command that must run as one process."""
     if not is_alone() and (launched_ranks() or os.environ["PALS_RANKID"] != "0"):
-        raise InputError(f"{command} runs as one process; start it without mpirun, or with srun -n 1")
+        raise InputError(f"{command} runs as one process; start it without mpirun, or {otherwise}")
 
 
 def connect() -> Communicator:

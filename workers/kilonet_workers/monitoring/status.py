@@ -1,5 +1,6 @@
 """Works out a run's state, progress and best score from its files, for `kilonet status` and the report."""
 
+import hashlib
 import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from kilonet.config.recipe import Recipe
+from kilonet.formats.migrations import current_checkpoint
 from kilonet.formats.records import latest_record, validations_at
 from kilonet.formats.runs import best_of, checkpoints_in
 from kilonet.formats.snapshot import read_metadata, stored_recipe
@@ -17,9 +19,8 @@ from kilonet_workers.run.directory import RunDirectory, State
 
 ShownState = Literal["running", "interrupted", "failed", "finished"]
 
-HEADINGS = "run", "state", "progress", "images/s", "left", "best top-1", "top-5", ""
-
 _THREADS = 32
+_NETWORK_KEYS = "graph", "loss", "teacher_checksum"
 
 
 @dataclass(frozen=True)
@@ -35,24 +36,44 @@ class Status:
     seconds_left: float | None  # at that throughput, counted from the last log line
     best_top1: float | None  # in percent, for the weights that `--which best` opens
     best_top5: float | None  # from the same validation
+    best_map: float | None  # of a multi-label model, whose best weights it chooses
     restarts: int
     updates_made_again: int
 
-    def row(self) -> tuple[str, ...]:
-        """The cells of a table's row, in the order of `HEADINGS`."""
+    @property
+    def score(self) -> float | None:
+        """What the run is ranked by."""
+        return self.best_top1 if self.best_map is None else self.best_map
+
+    def cells(self) -> dict[str, str]:
+        """Its row of a table, by heading."""
         progress = f"{self.step:,}/{self.steps:,} {self.step * 100 // self.steps}%" if self.steps else f"{self.step:,}"
         throughput = f"{self.images_per_s:,.0f}" if self.images_per_s else "-"
         time_left = duration(self.seconds_left) if self.seconds_left else "-"
-        top1, top5 = ("-" if value is None else f"{value:.2f}%" for value in (self.best_top1, self.best_top5))
-        return self.run, self.state, progress, throughput, time_left, top1, top5, self.detail
+        scores = {"best mAP": self.best_map, "best top-1": self.best_top1, "top-5": self.best_top5}
+        return {
+            **{"run": self.run, "state": self.state, "progress": progress, "images/s": throughput, "left": time_left},
+            **{heading: "-" if value is None else f"{value:.2f}%" for heading, value in scores.items()},
+            "": self.detail,
+        }
+
+
+def headings_for(statuses: Sequence[Status]) -> list[str]:
+    """The keys of `Status.cells` that a table of these runs shows."""
+    has_map = any(status.best_map is not None for status in statuses)
+    return [heading for heading in statuses[0].cells() if has_map or heading != "best mAP"]
 
 
 class RunHeader(NamedTuple):
-    """Facts about a run that every one of its checkpoints has in its header. All are None if none can be read."""
+    """Facts about a run that every one of its checkpoints has in its header. All are empty if none can be read."""
 
     recipe: Recipe | None = None
     steps_per_epoch: int | None = None
     classes: int | None = None
+    # Digests, which the oldest runs lack.
+    network: str = ""  # of its graph, loss and teacher
+    training_set: str = ""
+    validation_set: str = ""
 
 
 def read_run_header(run: RunDirectory) -> RunHeader:
@@ -62,10 +83,15 @@ def read_run_header(run: RunDirectory) -> RunHeader:
         # A running job may be deleting this checkpoint.
         with suppress(ValueError, KeyError, TypeError):
             metadata = read_metadata(path)
+            current = current_checkpoint(metadata, str(path))
+            data = json.loads(current["data"])
             return RunHeader(
                 recipe=stored_recipe(metadata, path),
                 steps_per_epoch=json.loads(metadata["steps_per_epoch"]),
                 classes=len(json.loads(metadata["class_names"])),
+                network=hashlib.sha256(repr([current.get(key) for key in _NETWORK_KEYS]).encode()).hexdigest(),
+                training_set=data.get("names_digest", "") + data.get("content_digest", ""),
+                validation_set=data.get("validation_digest", ""),
             )
     return RunHeader()
 
@@ -114,6 +140,7 @@ def status_of(run: RunDirectory) -> Status:
         seconds_left=seconds_left,
         best_top1=best.score.top1 if best else None,
         best_top5=best.score.top5 if best else None,
+        best_map=best.score.map if best else None,
         restarts=len(restarts),
         updates_made_again=updates_lost,
     )
@@ -126,6 +153,8 @@ def _shown_state(
     # Run directories of version 1 have no run.state.
     if state == State.FINISHED or (state is None and has_final_validation):
         return "finished", ""
+    if state == State.ENDED_EARLY:
+        return "finished", "ended early by a callback"
     if state == State.RUNNING and holder:
         return "running", holder.name
     if state == State.RUNNING:

@@ -62,7 +62,7 @@ class TensorBoardLogger(Callback):
         self._has_failed = True  # unless all of the following succeeds
         with self._run.writing(self._folder):
             for key, value in record.items():
-                if key not in _NOT_PLOTTED and isinstance(value, int | float):
+                if key.rpartition("/")[2] not in _NOT_PLOTTED and isinstance(value, int | float):
                     self._writer.add_scalar(f"{record['kind']}/{key}", value, record["step"])
             self._writer.flush()
         self._has_failed = False

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
@@ -190,6 +191,13 @@ class RunDirectory:
         # Before version 5 this was not recorded, but a job always saved before it validated or ended in order.
         has_ended_well = self.state() in (State.FINISHED, State.STOPPED, State.INTERRUPTED)
         return has_ended_well or latest_record(self.path, "val") is not None
+
+
+def runs_in(folder: Path) -> list[Path]:
+    """The run directories right inside a folder, such as a sweep's, in the order of their names."""
+    with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+        return sorted(path for path in folder.iterdir() if os.access(marker_path(path), os.F_OK))
+    return []
 
 
 def in_use_error(path: Path, holder: Holder) -> InputError:

@@ -51,6 +51,9 @@ class JobRecord(NamedTuple):
         """The versions of kilonet and of the user's files, in words."""
         return "; ".join([f"kilonet {self.kilonet}", *map(str, self.git)])
 
+    def as_json(self) -> dict[str, object]:
+        return self._asdict() | {"git": [checkout._asdict() for checkout in self.git]}
+
 
 def record_job(run: ClaimedRun, command: Sequence[str], files: Sequence[Path], step: int) -> str:
     """Appends this job to jobs.jsonl, and returns a line for the log.
@@ -65,7 +68,7 @@ def record_job(run: ClaimedRun, command: Sequence[str], files: Sequence[Path], s
         kilonet=release(kilonet_workers),
         git=_checkouts(files),
     )
-    stored = {VERSION_KEY: _VERSION} | job._asdict() | {"git": [checkout._asdict() for checkout in job.git]}
+    stored = {VERSION_KEY: _VERSION} | job.as_json()
     path = run.path / _FILE_NAME
     is_cut_short = path.exists() and path.read_bytes()[-1:] not in (b"", b"\n")
     run.append(path, "\n" * is_cut_short + json.dumps(stored))

@@ -10,7 +10,7 @@ from pathlib import Path
 from kilonet_workers.slurm.mpi_setup import MpiSetup
 from kilonet_workers.slurm.resources import Allocation
 from kilonet_workers.slurm.site import seconds_in
-from kilonet_workers.slurm.sweep import SweptRun
+from kilonet_workers.sweep.planning import SweptRun
 
 _HERE = Path(__file__).resolve().parent
 # A wheel has train.sbatch beside this file, and a checkout has it in deploy/.
@@ -87,12 +87,13 @@ def _settings(job: BatchJob) -> Iterator[str]:
     yield from (f"export {name}={for_shell(value)}" for name, value in (job.mpi.environment | site.environment).items())
     yield f"modules=({_words(site.modules)})"
     yield f"retries={site.retries}"
-    task_override = ""
+    task_overrides = ""
     if job.sweep:
-        yield f"overrides=({_words(run.override for run in job.sweep)})"
+        yield f"overrides=({_words(override for run in job.sweep for override in run.point)})"
         yield f"runs=({_words(str(run.path) for run in job.sweep)})"
         yield "run=${runs[SLURM_ARRAY_TASK_ID]}"
-        task_override = ' "${overrides[SLURM_ARRAY_TASK_ID]}"'
+        keys = len(job.sweep[0].point)
+        task_overrides = f' "${{overrides[@]:{keys} * SLURM_ARRAY_TASK_ID:{keys}}}"'
     else:
         yield f"run={for_shell(str(job.out))}"
     launch = ["srun", "--kill-on-bad-exit", "--export=ALL"]  # srun would inherit the job's --export=NONE
@@ -102,7 +103,7 @@ def _settings(job: BatchJob) -> Iterator[str]:
         launch.append(f"--cpus-per-task={cpus}")  # since Slurm 22.05, srun does not inherit this from the job
     yield f"launch=({_words(launch)})"
     command = _words([sys.executable, "-P", "-m", "kilonet_workers", "train", *job.arguments])
-    yield f'train=({command}{task_override} --out "$run")'
+    yield f'train=({command}{task_overrides} --out "$run")'
 
 
 def _words(texts: Iterable[str]) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kilonet_workers.monitoring.report.charts import Chart, Curve, lay_out_chart
 from kilonet_workers.monitoring.report.runs import Run
-from kilonet_workers.monitoring.status import HEADINGS
+from kilonet_workers.monitoring.status import headings_for
 from kilonet_workers.run.differences import all_keys
 
 TIME_COLOURS = {
@@ -25,11 +25,13 @@ class _Metric(NamedTuple):
     kind: str
     key: str
     from_zero: bool = False
+    val_set: str = ""  # its name and a slash, for one of the recipe's `val_sets`
 
 
 _METRICS = (
     _Metric("Training loss", "train", "loss"),
     _Metric("Validation loss", "val", "loss"),
+    _Metric("Validation mAP, %", "val", "map"),
     _Metric("Validation top-1, %", "val", "top1"),
     _Metric("Validation top-5, %", "val", "top5"),
     _Metric("Learning rate", "train", "lr", from_zero=True),
@@ -48,7 +50,9 @@ class Branch(NamedTuple):
 
 def summary_headings(runs: Sequence[Run]) -> list[str]:
     """The headings of the summary's numeric columns, which are keys of `Run.summary`."""
-    headings = [heading for heading in HEADINGS if heading not in ("run", "state", "")]
+    headings = [
+        heading for heading in headings_for([run.status for run in runs]) if heading not in ("run", "state", "")
+    ]
     if not any(run.has_top5 for run in runs):
         headings.remove("top-5")
     return headings
@@ -71,15 +75,26 @@ def branches(runs: Sequence[Run]) -> list[Branch]:
 def charts(runs: Sequence[Run]) -> list[Chart]:
     """One chart for each metric, with a curve for each run and a dashed one for its EMA weights."""
     found = []
-    for title, kind, key, from_zero in _METRICS:
-        plotted = [run for run in runs if run.has_top5 or key != "top5"]
-        curves = [Curve(run.name, run.colour, run.points[kind, key]) for run in plotted]
+    for title, kind, key, from_zero, val_set in [*_METRICS, *_metrics_of_val_sets(runs)]:
+        plotted = [run for run in runs if {"top5": run.has_top5, "map": run.recipe.multi_label}.get(key, True)]
+        curves = [Curve(run.name, run.colour, run.points[kind, val_set + key]) for run in plotted]
         curves += [
-            Curve(f"{run.name}, EMA", run.colour, run.points[kind, f"ema_{key}"], is_dashed=True) for run in plotted
+            Curve(f"{run.name}, EMA", run.colour, run.points[kind, f"{val_set}ema_{key}"], is_dashed=True)
+            for run in plotted
         ]
         if curves:
             found.append(lay_out_chart(title, curves, from_zero=from_zero))
     return found
+
+
+def _metrics_of_val_sets(runs: Sequence[Run]) -> list[_Metric]:
+    """The score on each further validation set that a run's records have, even if its recipe no longer names it."""
+    metrics = []
+    for run in runs:
+        score, shown = ("map", "mAP") if run.recipe.multi_label else ("top1", "top-1")
+        names = (key.removesuffix(f"/{score}") for _, key in run.points if key.endswith(f"/{score}"))
+        metrics += [_Metric(f"{name}: {shown}, %", "val", score, val_set=f"{name}/") for name in names]
+    return list(dict.fromkeys(metrics))
 
 
 def recipe_rows(runs: Sequence[Run]) -> dict[str, list[str | list[str]]]:

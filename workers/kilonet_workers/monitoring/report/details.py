@@ -1,10 +1,11 @@
-"""Works out the report's section about one run: its update-to-weight ratios, per-class accuracy and pictures."""
+"""Works out the report's section about one run: its update-to-weight ratios, per-class accuracy, pictures and jobs."""
 
 import math
 from typing import NamedTuple
 
 from kilonet_workers.monitoring.insights import Augmented, Validation
 from kilonet_workers.monitoring.report.runs import Run
+from kilonet_workers.run.provenance import JobRecord, read_jobs
 
 # The heat map's colours span this many powers of ten on either side of 1e-3.
 _DECADES = 2
@@ -31,6 +32,7 @@ class RunDetails(NamedTuple):
     validation: Validation | None
     classes: list[ClassAccuracy]  # the least accurate first
     batch: Augmented | None
+    jobs: list[JobRecord]
 
 
 def details_of(run: Run) -> RunDetails:
@@ -38,7 +40,7 @@ def details_of(run: Run) -> RunDetails:
     counts = validation.classes if validation else []
     classes = [ClassAccuracy(name, images, correct / images) for name, images, correct in counts]
     classes.sort(key=lambda accuracy: accuracy.top1)
-    return RunDetails(run, _heat_map(run), validation, classes, run.insights.batch())
+    return RunDetails(run, _heat_map(run), validation, classes, run.insights.batch(), read_jobs(run.directory))
 
 
 def _heat_map(run: Run) -> dict[str, list[HeatCell]]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from kilonet.formats.outputs import first_bytes
 from kilonet.host.formatting import duration, printable
+from kilonet_workers.monitoring.ranking import rankings
 from kilonet_workers.monitoring.report import comparison
 from kilonet_workers.monitoring.report.charts import colour_of
 from kilonet_workers.monitoring.report.details import details_of
@@ -33,6 +34,7 @@ def report_page(directories: Sequence[RunDirectory]) -> str:
         made_at=datetime.now().astimezone(),
         runs=runs,
         summary_headings=comparison.summary_headings(runs),
+        rankings=rankings(directories, statuses),
         branches=comparison.branches(runs),
         charts=comparison.charts(runs),
         recipe_rows=comparison.recipe_rows(runs),

@@ -12,10 +12,11 @@ from kilonet.formats.records import Record, read_records
 from kilonet.graph.ops import TOP_K
 from kilonet_workers.monitoring.insights import Insights
 from kilonet_workers.monitoring.report.charts import Points
-from kilonet_workers.monitoring.status import HEADINGS, Status, read_run_header
+from kilonet_workers.monitoring.status import Status, read_run_header
 from kilonet_workers.run.directory import RunDirectory
 
-_PLOTTED_KEYS = ("loss", "top1", "top5", "ema_loss", "ema_top1", "ema_top5", "lr", "images_per_s")
+# A key may also start with the name of one of `val_sets` and a slash, and then with "ema_".
+_PLOTTED_KEYS = ("loss", "top1", "top5", "map", "lr", "images_per_s")
 _TIMED_PHASES = ("compute", "data", "communication")
 
 
@@ -30,7 +31,7 @@ class Run:
         self.insights = Insights(directory)
         # The cells of its row in `kilonet status`, by heading.
         shown = status if self.has_top5 else replace(status, best_top5=None)
-        self.summary = dict(zip(HEADINGS, shown.row(), strict=True))
+        self.summary = shown.cells()
         # Its curves, by a record's kind and key, such as ("val", "top1").
         self.points = defaultdict[tuple[str, str], Points](Points)
         # The time that it has spent, by phase.
@@ -66,8 +67,8 @@ class Run:
         # The x axis is in epochs, so that runs with different batch sizes line up.
         steps_per_epoch = self.header.steps_per_epoch
         epoch = record["step"] / steps_per_epoch if steps_per_epoch else record["epoch"]
-        for key in _PLOTTED_KEYS:
-            if isinstance(value := record.get(key), int | float):
+        for key, value in record.items():
+            if key.endswith(_PLOTTED_KEYS) and isinstance(value, int | float):
                 self.points[record["kind"], key].add(epoch, value)
 
     def _add_time(self, record: Record, updates: int) -> None:
