@@ -43,7 +43,7 @@ class Net(torch.nn.Module):
         return self.fc((x + F.silu(self.conv(x))).mean((2, 3)))
 
 
-def smoothed(targets, amount, choices=len(CLASSES)):
+def smoothed(targets, amount, choices=5):
     return (1 - amount) * targets + amount / choices
 
 

@@ -112,7 +112,7 @@ def test_bare_tensors_load_with_their_model(model, recipe, tmp_path):
 def test_a_checkpoint_describes_itself(finished_run):
     with safe_open(list_checkpoints(finished_run)[-1], "numpy") as file:
         metadata, names = file.metadata(), set(file.keys())
-    assert (metadata["kilonet_format_version"], metadata["step"]) == ("6", "12")
+    assert (metadata["kilonet_format_version"], metadata["step"]) == ("7", "12")
     assert json.loads(metadata["class_names"]) == ["blue", "green", "red"]
     assert json.loads(metadata["recipe"])["optimizer"]["weight_decay"] == 5e-4
     assert json.loads(metadata["preprocessing"])["resize"] == 18

@@ -1,4 +1,4 @@
-"""kilonet's trainer: everything that one process computes. `kilonet.load` opens a model."""
+"""kilonet's trainer: all that one process computes. `kilonet.load` opens a model, and `kilonet.train` starts a run."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -8,8 +8,9 @@ from kilonet.errors import InputError
 if TYPE_CHECKING:
     from kilonet import nn
     from kilonet.model import Model, load
+    from kilonet_workers.cli.api import Callback, Run, StopTraining, train
 
-__all__ = ["InputError", "Model", "load", "nn"]
+__all__ = ["Callback", "InputError", "Model", "Run", "StopTraining", "load", "nn", "train"]
 
 
 def __getattr__(name: str) -> Any:
@@ -18,6 +19,10 @@ def __getattr__(name: str) -> Any:
         from kilonet import model
 
         return getattr(model, name)
+    if name in ("Callback", "Run", "StopTraining", "train"):
+        from kilonet_workers.cli import api
+
+        return getattr(api, name)
     if name == "nn":
         return importlib.import_module("kilonet.nn")
     raise AttributeError(f"module 'kilonet' has no attribute {name!r}")

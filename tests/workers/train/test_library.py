@@ -15,8 +15,10 @@ from kilonet.backends.cuda.emulator.streams import Streams
 from kilonet.runtime.replica import Replica
 from kilonet_workers.distributed.job import Job, JobError
 from kilonet_workers.distributed.launch import connect
-from kilonet_workers.monitoring.callbacks import Callback, Callbacks
+from kilonet_workers.monitoring.callbacks import Callback
+from kilonet_workers.monitoring.dispatch import Callbacks
 from kilonet_workers.monitoring.insights import Insights
+from kilonet_workers.monitoring.loggers import ProgressBar
 from kilonet_workers.run.directory import RunDirectory
 from kilonet_workers.train.request import TrainingRequest
 from kilonet_workers.train.setup import Outcome, train
@@ -94,19 +96,19 @@ def test_a_job_that_fails_in_the_loop_lets_go_of_its_run_and_its_staged_data(tin
     assert_same_run(tmp_path / "second", finished_run)
 
 
-def test_a_callback_sees_what_the_run_records_and_one_that_raises_costs_one_warning(tiny, run, finished_run):
-    class Broken(Callback):
-        def on_step_end(self, step):
-            raise RuntimeError("no tracker")
+def test_a_callback_sees_what_the_run_records_and_a_built_in_one_that_raises_costs_one_warning(
+    tiny, run, finished_run, monkeypatch
+):
+    def broken(self, step):
+        raise RuntimeError("no terminal")
 
-    train(Job(connect()), tiny, [Broken(), recorder := Recorder()])
+    monkeypatch.setattr(ProgressBar, "on_step_end", broken)
+    train(Job(connect()), tiny, [recorder := Recorder()])
     logged = [("log", record["step"], record["loss"]) for record in records(run, "train")]
     validated = [("validation", record["step"], record["top1"]) for record in records(run, "val")]
     in_order = sorted(logged + validated, key=lambda event: event[1])
     assert recorder.events == [("start", range(1, 13)), *in_order, ("end",)]
-    assert (run / "train.log").read_text().count(
-        "no tracker; training goes on without writing the output of Broken"
-    ) == 1
+    assert (run / "train.log").read_text().count("no terminal; training goes on without writing the progress bar") == 1
     assert_same_run(run, finished_run)
 
 

@@ -13,7 +13,7 @@ from kilonet.config.documents import Document, KeyPath, parse_document, read_doc
 from kilonet.config.recipe import SECTIONS, Fusion, Recipe
 from kilonet.errors import InputError, suggestion
 from kilonet.formats import migrations
-from kilonet.user_code.references import split_reference
+from kilonet.user_code.references import is_object_label, split_reference
 
 COMMAND_LINE = "command line"
 
@@ -171,6 +171,6 @@ def _canonical(key: str, text: str) -> str | int | None:
     """Gives a text value one spelling, because sources are compared before their values are validated."""
     if text.lower() == "none":
         return None
-    if key in _NAMING_KEYS or key.partition(".")[0] in _NAMING_KEYS or split_reference(text):
+    if key in _NAMING_KEYS or key.partition(".")[0] in _NAMING_KEYS or split_reference(text) or is_object_label(text):
         return text
     return int(text) if re.fullmatch(r"[0-9]{1,19}", text) else text.lower()

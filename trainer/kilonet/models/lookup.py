@@ -19,7 +19,9 @@ from kilonet.models.python import PythonModel, argument_hint, read_python_file
 from kilonet.models.shipped import MODELS, checked_arguments, parameter_count, preprocessing_keys
 from kilonet.network.source import ModelSource
 from kilonet.network.storing import StoredGraph, parse_definition
+from kilonet.user_code.references import is_object_label
 
+_NONE: Mapping[str, ModelSource] = {}
 _FILE_SUFFIXES = (".yaml", ".yml", ".py", ".cfg", ".safetensors", ".weights", ".pth", ".pt", ".onnx")
 
 
@@ -33,17 +35,18 @@ def parameter_counts() -> dict[str, int]:
     return counts | {name: load_blueprint(name).network().parameter_count for name in sorted(shipped_models())}
 
 
-def load_blueprint(name: str, overrides: Sequence[str] = ()) -> Blueprint:
+def load_blueprint(name: str, overrides: Sequence[str] = (), handed: Mapping[str, ModelSource] = _NONE) -> Blueprint:
     """Reads a shipped recipe, a recipe file, a cfg, or a model alone, which gets the default recipe.
 
     `overrides` are KEY=VALUE strings. The caller must call the blueprint's `check` with the use that it has in mind.
+    `handed` has the models that are Python objects, by the labels that stand for them.
     """
     pairs = list(map(split_override, overrides))
     layer_overrides = {key: text for key, text in pairs if is_layer_override(key)}
     pairs = [(key, text) for key, text in pairs if key not in layer_overrides]
     if is_cfg(name):
-        return _from_cfg(name, pairs, layer_overrides)
-    return _with_model(Resolution(name, [*_recipe_sources(name), from_command_line(pairs)]), layer_overrides)
+        return _from_cfg(name, pairs, layer_overrides, handed)
+    return _with_model(Resolution(name, [*_recipe_sources(name), from_command_line(pairs)]), layer_overrides, handed)
 
 
 def blueprint_of(resolution: Resolution, *known: Blueprint) -> Blueprint:
@@ -56,7 +59,7 @@ def blueprint_of(resolution: Resolution, *known: Blueprint) -> Blueprint:
         if other.resolution.settings["model"].source is resolution.settings["model"].source:
             recipe = resolution.recipe.model_copy(update={"model": other.recipe.model})
             return _with_arguments(replace(other, recipe=recipe, resolution=resolution))
-    return _with_model(resolution, {})
+    return _with_model(resolution, {}, {})
 
 
 def with_source(blueprint: Blueprint, *added: Source, steps_per_epoch: int | None = None) -> Blueprint:
@@ -67,14 +70,16 @@ def with_source(blueprint: Blueprint, *added: Source, steps_per_epoch: int | Non
     return blueprint_of(Resolution(blueprint.resolution.name, sources, steps_per_epoch), blueprint)
 
 
-def _from_cfg(name: str, overrides: list[tuple[str, str]], layer_overrides: Mapping[str, str]) -> Blueprint:
+def _from_cfg(
+    name: str, overrides: list[tuple[str, str]], layer_overrides: Mapping[str, str], handed: Mapping[str, ModelSource]
+) -> Blueprint:
     has_other_model = "model" in dict(overrides)  # the cfg then gives only its [net] section
     cfg, net = read_cfg_as_recipe(name, overrides, {} if has_other_model else layer_overrides)
 
     def resolved() -> Blueprint:
         resolution = Resolution(name, net.sources())
         if has_other_model:
-            return replace(_with_model(resolution, layer_overrides), recipe_problems=tuple(cfg.net.problems))
+            return replace(_with_model(resolution, layer_overrides, handed), recipe_problems=tuple(cfg.net.problems))
         return _with_arguments(Blueprint(resolution.recipe, resolution, cfg, name))
 
     if net.needs_class_count:
@@ -82,7 +87,9 @@ def _from_cfg(name: str, overrides: list[tuple[str, str]], layer_overrides: Mapp
     return resolved()
 
 
-def _with_model(resolution: Resolution, layer_overrides: Mapping[str, str]) -> Blueprint:
+def _with_model(
+    resolution: Resolution, layer_overrides: Mapping[str, str], handed: Mapping[str, ModelSource]
+) -> Blueprint:
     """Reads the model that the recipe's `model` key names, or holds as a list of layers or a stored graph."""
     resolution = _with_model_defaults(resolution)
     recipe, document, given = resolution.recipe, resolution.document, resolution.recipe.model
@@ -96,6 +103,12 @@ def _with_model(resolution: Resolution, layer_overrides: Mapping[str, str]) -> B
                 ("model",), "should be a model's name, a file or a list of layers; see also model_args"
             )
         model = StoredGraph(parse_definition(document, given, ("model",)))
+    elif is_object_label(given):
+        if given not in handed:
+            raise document.error(
+                ("model",), f"{given} stands for a module of a Python script; run that, or name a file"
+            )
+        model = handed[given]
     elif given in MODELS:
         model = PythonModel(MODELS[given], given)
     else:
@@ -143,7 +156,7 @@ def _with_arguments(blueprint: Blueprint) -> Blueprint:
 def _recipe_sources(name: str) -> list[Source]:
     path = shipped_recipes().get(name, Path(name))
     as_model = [Source(name, Author.USER, {"model": name})]
-    if name in model_names() and name not in shipped_recipes():
+    if is_object_label(name) or (name in model_names() and name not in shipped_recipes()):
         return as_model
     if not path.exists():
         raise InputError(f"{name}: no such recipe, model or file{hint_for(name, {*shipped_recipes(), *model_names()})}")

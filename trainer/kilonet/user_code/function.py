@@ -2,11 +2,10 @@
 
 import ast
 import hashlib
-import inspect
 import json
 import sys
-import textwrap
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Container
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 import cloudpickle
 
 from kilonet.errors import InputError, suggestion
+from kilonet.user_code.describing import describe
 from kilonet.user_code.importing import import_first
 from kilonet.user_code.mistakes import explained
 from kilonet.user_code.references import object_label, split_reference
@@ -66,14 +66,15 @@ def capture(reference: str) -> UserFunction:
     return UserFunction(reference, read_sources(parts[0]))
 
 
-def handed(function: object) -> UserFunction:
-    """Wraps a function or a callable object. One from a script or a notebook is pickled by value."""
-    named = function if hasattr(function, "__name__") else type(function)
-    label, sources = object_label(named.__name__), {}
-    with suppress(OSError, TypeError):
-        sources[label] = textwrap.dedent(inspect.getsource(named))  # type: ignore[arg-type]
-    with explained(lambda _: f"{label}: cannot be sent to the loader's processes"):
-        return UserFunction(label, sources, cloudpickle.dumps(function), tuple(sys.path))
+def handed(function: object, role: str = "function", taken: Container[str] = ()) -> UserFunction:
+    """Wraps a function or a callable object. One from a script or a notebook is pickled by value.
+
+    Its label has its name, or else its `role`.
+    """
+    name = getattr(function, "__name__", type(function).__name__)
+    label = object_label(name if name.isidentifier() and object_label(name) not in taken else role)
+    with explained(lambda _: f"{label}: cannot be sent to other processes"):
+        return UserFunction(label, {label: describe(function)}, cloudpickle.dumps(function), tuple(sys.path))
 
 
 def _without_layout(source: str) -> str:

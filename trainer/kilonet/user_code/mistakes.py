@@ -43,9 +43,9 @@ def explained(locate: Callable[[Line | None], str]) -> Iterator[None]:
     """Raises any error as a UserCodeError. `locate` gets the user's last line in it, and starts the message."""
     try:
         yield
-    except (UserCodeError, bdb.BdbQuit):
+    except (UserCodeError, bdb.BdbQuit, KeyboardInterrupt):
         raise
-    except (Exception, SystemExit) as error:
+    except BaseException as error:  # a call of exit() too
         raise UserCodeError(f"{locate(_failing_line(error))}: {_describe(error)}") from None
 
 

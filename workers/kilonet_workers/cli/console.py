@@ -23,12 +23,14 @@ def logging_to_console() -> Iterator[None]:
     for logger in loggers:
         logger.setLevel(logging.DEBUG)
         logger.addHandler(handler)
+        logger.propagate = False  # a script may have given the root logger a handler
     try:
         yield
     finally:
         for logger in loggers:
             logger.setLevel(logging.NOTSET)
             logger.removeHandler(handler)
+            logger.propagate = True
 
 
 class _ConsoleHandler(logging.Handler):

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import TracebackType
 
 from kilonet.errors import InputError
 from kilonet_workers.cli import relay
@@ -59,12 +60,22 @@ def join_job(ranks: int | None, *, stops_on_signals: bool = False, stall_limit_s
 @contextmanager
 def _ending_together(comm: Communicator) -> Iterator[Communicator]:
     try:
-        yield comm
+        with aborting_on_lone_errors(comm):
+            yield comm
     except JobError as error:
         if comm.rank == 0:
             complain(*lines_for(error))
         comm.allgather(None)  # some launchers kill the job at the first exit, so the message goes out before any
         raise SystemExit(status_for(error)) from None
+
+
+@contextmanager
+def aborting_on_lone_errors(comm: Communicator) -> Iterator[None]:
+    """Ends the job on an error that only this rank has met. All ranks raise a JobError together, so that passes."""
+    try:
+        yield
+    except JobError:
+        raise
     except BaseException as error:
         # In a lone process the exception propagates, to a debugger if there is one.
         if comm.size == 1 and not attempt_token():
@@ -73,6 +84,22 @@ def _ending_together(comm: Communicator) -> Iterator[Communicator]:
         status = _report_failure(error, f"rank {comm.rank} on {socket.gethostname()}")
         comm.abort(status)
         sys.exit(status)
+
+
+def abort_on_uncaught_errors(comm: Communicator) -> None:
+    """For a user's script, whose other ranks would wait for one that has failed between two runs."""
+    print_error = sys.excepthook
+
+    def abort(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if comm.rank == 0 or not isinstance(error, JobError):
+            print_error(kind, error, trace)
+        if isinstance(error, JobError):
+            comm.allgather(None)  # some launchers kill the job at the first exit, so the message goes out before any
+        elif comm.size > 1:
+            sys.stdout.flush()
+            comm.abort(FAILED)
+
+    sys.excepthook = abort
 
 
 def _report_failure(error: BaseException, who: str) -> int:

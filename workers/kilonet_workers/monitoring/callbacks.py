@@ -1,16 +1,18 @@
 """The interface through which the training loop is observed, and the events that it passes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from kilonet.config.recipe import Recipe
+from kilonet.errors import InputError
 from kilonet.formats.records import Record
+from kilonet.graph.tensor import HostArray
 from kilonet_workers.data.loading.loader import Batch
 from kilonet_workers.evaluation.validation import Validation as Validation
-from kilonet_workers.monitoring.run_log import RunLog
 from kilonet_workers.monitoring.timing import RankTimes, Speed, mean_split
+from kilonet_workers.run.result import Run
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,8 @@ class LoggedStep:
     step: int
     epoch: int
     loss: float
-    top1: float
-    top5: float
+    top1: float | None  # None with several labels
+    top5: float | None
     lr: float
     speed: Speed
     rank_times: Sequence[RankTimes]
@@ -62,20 +64,32 @@ class LoggedStep:
             "ranks": len(self.rank_times),
             **{part: round(ms, 2) for part, ms in mean_split(self.rank_times)._asdict().items()},
             "seconds_left": round(self.speed.seconds_left),
-            "top1": round(self.top1, 3),
-            "top5": round(self.top5, 3),
+            **{key: round(hits, 3) for key, hits in (("top1", self.top1), ("top5", self.top5)) if hits is not None},
         }
+
+
+class StopTraining(Exception):
+    """Raise it in a callback, with the reason, to end the run after this step. The run is then saved and validated."""
 
 
 class Callback:
     """Observes the training loop on rank 0. Override the methods that you need; they are called in this order.
 
-    A callback must not run a collective or change the training. If it raises, the run logs one warning and goes on.
+    A callback must not run a collective, and cannot change the weights.
     """
+
+    run: Run  # set on a user's callback before `on_start`
+    _read_weights: Callable[[], dict[str, HostArray]] | None = None
+
+    def weights(self) -> dict[str, HostArray]:
+        """Copies of the weights as they are now, by name. This waits for the device."""
+        if self._read_weights is None:
+            raise InputError("a callback has weights only while its run is training")
+        return self._read_weights()
 
     @property
     def output(self) -> str:
-        """What it writes, for that warning."""
+        """What a built-in callback writes, for the warning if it fails."""
         return f"the output of {type(self).__name__}"
 
     def on_start(self, plan: TrainingPlan) -> None:
@@ -96,6 +110,9 @@ class Callback:
     def on_log(self, logged: LoggedStep) -> None:
         """Called every `log_every` steps, and after the run's last."""
 
+    def on_save(self, step: int, path: Path) -> None:
+        """Called once a checkpoint is on the disk. If a user's callback overrides it, training waits for each write."""
+
     def on_validation(self, validation: Validation) -> None:
         """Called after each validation."""
 
@@ -113,22 +130,8 @@ Hook = Literal[
     "on_step_end",
     "on_device_idle",
     "on_log",
+    "on_save",
     "on_validation",
     "on_end",
     "close",
 ]
-
-
-class Callbacks:
-    """Passes each event to a list of callbacks, and turns their errors into warnings in the run's log."""
-
-    def __init__(self, callbacks: Sequence[Callback] = (), log: RunLog | None = None) -> None:
-        self._callbacks, self._log = callbacks, log
-
-    def notify(self, hook: Hook, *arguments: object) -> None:
-        for callback in self._callbacks:
-            try:
-                getattr(callback, hook)(*arguments)
-            except Exception as error:
-                assert self._log
-                self._log.warn_of_failure(callback.output, error)

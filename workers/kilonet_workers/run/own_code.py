@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from kilonet.config.recipe import Recipe
 from kilonet.config.sources import Author
@@ -66,11 +65,6 @@ def write_copies(run: ClaimedRun, snapshot: Snapshot) -> None:
                 with run.writing(path):
                     path.parent.mkdir(parents=True, exist_ok=True)
                 run.publish(path, text.encode(errors="replace"))
-
-
-def files_of(snapshot: Snapshot) -> list[Path]:
-    """Where the user's files were when they were read."""
-    return [function.path for function in snapshot.code.values() if function.path]
 
 
 def _references(recipe: Recipe) -> Iterator[tuple[str, str]]:

@@ -145,6 +145,11 @@ class Saver:
         folder = folder or self._run.checkpoint_folder
         self._latest_write = self._thread.submit(self._write, folder, step, read_snapshot, for_restart)
 
+    def has_written(self) -> bool:
+        """Waits for the latest save, and says whether it succeeded."""
+        wait([self._latest_write])
+        return not self.has_failed
+
     def validated(self, record: Record) -> None:
         """Takes note of a validation's record, so that the best checkpoint is kept."""
         # A new dict, because the writing thread may be reading the old one.

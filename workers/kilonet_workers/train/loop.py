@@ -13,7 +13,7 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple, NoReturn
 
-from kilonet.formats.runs import checkpoint_name
+from kilonet.formats.runs import checkpoint_name, checkpoint_path
 from kilonet.runtime.replica import Replica, Totals
 from kilonet_workers.data.discovery import DataSet
 from kilonet_workers.data.loading.bad_images import BadImages, max_tolerated
@@ -22,7 +22,8 @@ from kilonet_workers.data.sampling import rank_micro_batches, sample_training_ba
 from kilonet_workers.data.spot_check import SpotCheck
 from kilonet_workers.distributed.job import Job, JobError, JobInputError
 from kilonet_workers.evaluation.validation import Validator
-from kilonet_workers.monitoring.callbacks import Callbacks, LoggedStep, TrainingPlan
+from kilonet_workers.monitoring.callbacks import LoggedStep, TrainingPlan
+from kilonet_workers.monitoring.dispatch import Callbacks, Verdict
 from kilonet_workers.monitoring.run_log import RunLog
 from kilonet_workers.monitoring.timing import Speedometer, Timekeeper
 from kilonet_workers.run.claim import ClaimedRun
@@ -36,10 +37,10 @@ _STOP_REQUEST_POLL_S = 0.2
 
 
 class StopRequestedError(Exception):
-    """Raised on every rank after a signal or `kilonet stop`, once the state after `step` is saved."""
+    """Raised on every rank after a signal, `kilonet stop` or a callback's stop, once `step` is saved."""
 
-    def __init__(self, step: int, state: State) -> None:
-        self.step, self.state = step, state
+    def __init__(self, step: int, state: State, reason: str = "") -> None:
+        self.step, self.state, self.reason = step, state, reason
 
 
 class Writers(NamedTuple):
@@ -63,6 +64,7 @@ class Loop:
     validator: Validator
     speedometer: Speedometer
     callbacks: Callbacks
+    has_own_callbacks: bool  # on rank 0
     writers: Writers | None
 
     def __post_init__(self) -> None:
@@ -78,13 +80,22 @@ class Loop:
         self.job.stall_limit.beat(COMPILING_S)
         self.speedometer.start()
         try:
+            self.raise_callbacks_error()
             if validate_first:
                 self._validate(self.plan.steps.start - 1)
+                self._heed_callbacks(self.plan.steps.start - 1, is_saved=True, is_validated=True)
             self._make_steps()
         except StopRequestedError:
             self._finish_saving()
             raise
         self._finish_saving()
+
+    def raise_callbacks_error(self, saved: str = "") -> None:
+        """Raises on all ranks if one of the user's callbacks has failed."""
+        if (verdict := self._verdict()) and verdict.is_error:
+            if self.writers:
+                self.writers.log.write(verdict.message + saved)
+            raise JobInputError(verdict.message + saved)
 
     def _make_steps(self) -> None:
         recipe, plan, train = self._recipe, self.plan, self.data.train
@@ -118,9 +129,10 @@ class Loop:
                 self._refuse_the_data(step)
 
             # Validate. It comes after the save, so that a kill during it does not cost the epoch.
-            if recipe.validates_after(step, plan.steps_per_epoch):
+            if is_validated := recipe.validates_after(step, plan.steps_per_epoch):
                 self._validate(step)
 
+            self._heed_callbacks(step, is_saved=bool(is_saved), is_validated=is_validated)
             if self._stop and step != plan.steps[-1]:
                 raise StopRequestedError(step, self._stop)
 
@@ -171,8 +183,8 @@ class Loop:
             step=step,
             epoch=self.plan.epoch_of(step),
             loss=totals.loss,
-            top1=100 * totals.top1,
-            top5=100 * totals.top5,
+            top1=None if self._recipe.multi_label else 100 * totals.top1,
+            top5=None if self._recipe.multi_label else 100 * totals.top5,
             lr=lr,
             speed=self.speedometer.speed(step),
             rank_times=rank_times,
@@ -186,6 +198,26 @@ class Loop:
         self.job.on_all(self.spot_check.check)
         if self.writers:
             self.writers.saver.save(step, for_restart=for_restart, checked_s=time.monotonic() - checking_at)
+            if self.callbacks.wants_saves and not for_restart and self.writers.saver.has_written():
+                self.callbacks.notify("on_save", step, checkpoint_path(self.writers.run.shown_path, step))
+
+    def _heed_callbacks(self, step: int, *, is_saved: bool, is_validated: bool) -> None:
+        """Ends the job, with this step saved, if one of the user's callbacks has failed or has asked to stop."""
+        if not (verdict := self._verdict()):
+            return
+        if not is_saved:
+            self._finite_totals(step)
+            self._save(step, for_restart=False)
+        if not (is_validated or verdict.is_error):
+            self._stop = None  # a signal would cut the validation short, and the run is ending anyway
+            self._validate(step)
+        self._finish_saving()
+        self.raise_callbacks_error(f". The run is saved after step {step}")
+        if step < self.plan.total_steps:
+            raise StopRequestedError(step, State.ENDED_EARLY, verdict.message)
+
+    def _verdict(self) -> Verdict | None:
+        return self._comm.broadcast(self.callbacks.verdict) if self.has_own_callbacks else None
 
     def _validate(self, step: int) -> None:
         def leave_if_stopped() -> None:

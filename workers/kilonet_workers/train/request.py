@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from kilonet.config.recipe import Recipe
 from kilonet.formats.snapshot import Snapshot
+from kilonet.models.handed import HandedObjects
 from kilonet_workers.run.directory import RunDirectory
 from kilonet_workers.run.starting_point import StartingPoint
 
@@ -34,6 +34,9 @@ class TrainingRequest:
     has_restarts: bool = False
     is_dry_run: bool = False
     command: Sequence[str] = ()  # the words that started the job, which the run records
+    handed: HandedObjects = field(
+        default_factory=HandedObjects
+    )  # the objects whose labels are in `recipe` and `overrides`
 
 
 def data_paths(point: StartingPoint, request: TrainingRequest) -> tuple[Path, Path | None]:
@@ -48,9 +51,11 @@ def data_paths(point: StartingPoint, request: TrainingRequest) -> tuple[Path, Pa
     )
 
 
-def users_files(request: TrainingRequest, recipe: Recipe) -> list[Path]:
+def users_files(request: TrainingRequest, start: Snapshot) -> list[Path]:
     """The files that the user wrote for the run, whose git commit it records."""
-    names = (name for name in (request.recipe, recipe.model) if isinstance(name, str))
+    script = next((word for word in request.command[:3] if word.endswith(".py")), None)
+    named = request.recipe, start.recipe.model, script, *(function.path for function in start.code.values())
+    names = (name for name in named if isinstance(name, str | Path))
     return [Path(name) for name in names if os.path.isfile(name)]  # noqa: PTH113  (pathlib's raises on a long name)
 
 

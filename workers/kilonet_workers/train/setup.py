@@ -13,6 +13,7 @@ from kilonet.config.recipe import Recipe
 from kilonet.formats.records import validations_at
 from kilonet.formats.snapshot import Snapshot
 from kilonet.models.lookup import load_blueprint
+from kilonet.network.network import Network
 from kilonet.runtime.costs import check_memory, micro_batch_advice
 from kilonet.runtime.replica import Replica
 from kilonet_workers.data.discovery import DataSet
@@ -25,9 +26,11 @@ from kilonet_workers.distributed.launch import attempt_token, is_restart
 from kilonet_workers.evaluation.metrics import Accuracy
 from kilonet_workers.evaluation.scores import prepare_scoring
 from kilonet_workers.evaluation.validation import Validator, describe_val_sets, open_same_val_sets
-from kilonet_workers.monitoring.callbacks import Callback, Callbacks, TrainingPlan
+from kilonet_workers.monitoring.callbacks import Callback, TrainingPlan
+from kilonet_workers.monitoring.dispatch import Callbacks
 from kilonet_workers.monitoring.insights import InsightWriter
 from kilonet_workers.monitoring.loggers import MetricsLogger, ProgressBar, StepCounter, TextLogger
+from kilonet_workers.monitoring.own_callbacks import load_callbacks
 from kilonet_workers.monitoring.run_log import RunLog, logger
 from kilonet_workers.monitoring.tensorboard import TensorBoardLogger, check_tensorboard
 from kilonet_workers.monitoring.timing import Speedometer
@@ -39,6 +42,7 @@ from kilonet_workers.run.claim import ClaimedRun, claim
 from kilonet_workers.run.differences import environment_of
 from kilonet_workers.run.directory import RunDirectory, State
 from kilonet_workers.run.provenance import record_job
+from kilonet_workers.run.result import Run
 from kilonet_workers.run.saving import Saver, check_disk_space
 from kilonet_workers.run.start import Start, prepare_run_directory
 from kilonet_workers.run.starting_point import StartingPoint
@@ -57,20 +61,26 @@ class Outcome(NamedTuple):
     step: int
     total_steps: int
     was_interrupted: bool = False  # by a signal or by `kilonet stop`
+    ended_by: str | None = None  # the callback that has ended it early, with its reason
 
 
-def train(job: Job, request: TrainingRequest, callbacks: Sequence[Callback] = ()) -> Outcome:
+def train(job: Job, request: TrainingRequest, callbacks: Sequence[object] = ()) -> Outcome:
     """Trains, resumes or branches a run, or makes a dry run of it. All ranks call this together.
 
-    Bad input raises an InputError, and a divergence a JobError. `callbacks` run on rank 0, after the built-in ones.
+    Bad input raises an InputError, and a divergence a JobError. `callbacks` run on rank 0, after the recipe's.
     """
     job.stall_limit.beat(_SETTING_UP_S)
     run = RunDirectory(request.out)
     start, backend, data = _open_inputs(job, request, run)
     steps = steps_to_make(start.snapshot, request.stop_after)
     recipe = start.snapshot.recipe
+    own_callbacks = job.on_all(lambda: load_callbacks(start.snapshot, callbacks) if job.is_first else [])
+    has_own_callbacks = job.comm.broadcast(bool(own_callbacks))
+    # The command that a callback has ended stays done, as a finished run's does. `resume` goes on.
+    has_ended = has_own_callbacks and request.recipe is not None and job.on_first(run.state) == State.ENDED_EARLY
+    steps = steps[:0] if has_ended else steps
     plan = TrainingPlan(run.path, recipe, start.snapshot.shown_names, steps, recipe.steps_per_epoch(len(data.train)))
-    untrained = Outcome(start.snapshot.step, plan.total_steps)
+    untrained = Outcome(start.snapshot.step, plan.total_steps, ended_by="a callback" if has_ended else None)
     if not steps and (request.is_dry_run or job.on_first(lambda: _has_nothing_to_write(run, start))):
         if job.is_first:
             logger.info(_closing_line(run.path, untrained))
@@ -125,10 +135,11 @@ def train(job: Job, request: TrainingRequest, callbacks: Sequence[Callback] = ()
             saver = cleanup.enter_context(Saver(claimed, replica, start.snapshot, for_restarts=request.has_restarts))
             writers = Writers(claimed, RunLog(claimed), saver)
             opening.write_to(writers.log)
-            writers.log.info(record_job(claimed, request.command, users_files(request, recipe), start.snapshot.step))
-            observers = Callbacks(
-                [*_built_in_callbacks(request, writers, replica, speedometer), *callbacks], writers.log
+            writers.log.info(
+                record_job(claimed, request.command, users_files(request, start.snapshot), start.snapshot.step)
             )
+            observers = Callbacks(_built_in_callbacks(request, writers, replica, speedometer), writers.log)
+            observers.add_own(own_callbacks, Run(run.path, request.device), replica.weights)
         cleanup.callback(observers.notify, "close")
         cleanup.callback(job.stall_limit.beat, CLOSING_S * len(recipe.track))
         observers.notify("on_start", plan)
@@ -152,9 +163,10 @@ def train(job: Job, request: TrainingRequest, callbacks: Sequence[Callback] = ()
             validator=validator,
             speedometer=speedometer,
             callbacks=observers,
+            has_own_callbacks=has_own_callbacks,
             writers=writers,
         )
-        outcome = _run_loop(loop, validate_first=start.needs_validation)
+        outcome = _run_loop(loop, untrained, validate_first=start.needs_validation)
     job.comm.allgather(None)  # some launchers kill the job at the first exit, so all is written before any
     return outcome
 
@@ -176,11 +188,12 @@ def _open_inputs(job: Job, request: TrainingRequest, run: RunDirectory) -> tuple
     """Checks the recipe and the run directory, opens the device and the data, and finds the state to start from."""
     if request.tensorboard:
         job.on_first(check_tensorboard)
-    asked = job.on_all(lambda: None if request.recipe is None else load_blueprint(request.recipe, request.overrides))
+    name, handed = request.recipe, request.handed
+    asked = job.on_all(lambda: None if name is None else load_blueprint(name, request.overrides, handed.models))
     same_inputs.check_same_recipe(job, asked, request.stop_after)
     job.on_first(run.check_usable)
     job.on_first(lambda: run.check_free(attempt_token()))
-    point = StartingPoint(run, asked, request.overrides, request.init, request.parent)
+    point = StartingPoint(run, asked, request.overrides, request.init, request.parent, handed.functions)
     job.on_first(point.early_recipe)
     precision = job.on_first(lambda: point.precision)
     root, val = job.on_first(lambda: data_paths(point, request))
@@ -247,18 +260,21 @@ def _built_in_callbacks(
     return [*callbacks, *tracker_callbacks(replica.recipe.track, run), TextLogger(log), ProgressBar(speedometer)]
 
 
-def _run_loop(loop: Loop, *, validate_first: bool) -> Outcome:
+def _run_loop(loop: Loop, untrained: Outcome, *, validate_first: bool) -> Outcome:
     """Trains, and records in the run directory how that ended."""
     try:
         loop.train(validate_first)
-        outcome = Outcome(loop.plan.steps.start - 1 + len(loop.plan.steps), loop.plan.total_steps)
+        outcome = untrained._replace(step=untrained.step + len(loop.plan.steps))
         state = State.FINISHED if outcome.step == outcome.total_steps else State.STOPPED
     except StopRequestedError as stop:
-        outcome, state = Outcome(stop.step, loop.plan.total_steps, was_interrupted=True), stop.state
+        outcome, state = Outcome(stop.step, loop.plan.total_steps, not stop.reason, stop.reason or None), stop.state
+    if outcome.ended_by:
+        state = State.ENDED_EARLY
     loop.callbacks.notify("on_end")
     if loop.writers:
         loop.writers.run.set_state(state)
         loop.writers.log.info(_closing_line(loop.writers.run.shown_path, outcome))
+    loop.raise_callbacks_error()
     return outcome
 
 
@@ -267,12 +283,24 @@ def _description(replica: Replica, loader: Loader, data: DataSet, route: str, ra
     yield f"model   {network.source}, {network.parameter_count:,} parameters, {_image_sizes(recipe)}"
     if frozen := network.last_frozen_module:
         yield f"frozen  every layer up to {frozen}"
+    yield from _criterion_lines(network, recipe)
     yield from data.summary_lines()
     yield f"device  {replica.backend.description}"
     if not replica.backend.uses_host_memory:
         training, validation = ("on the GPU" if loader.defers(crop) else "in Pillow" for crop in recipe.crops)
         yield f"images  transformed {training}" + (f", and {validation} for validation" * (training != validation))
     yield f"ranks   {ranks}, with {recipe.reduce} allreduce through {route}" if ranks > 1 else "ranks   1, without MPI"
+
+
+def _criterion_lines(network: Network, recipe: Recipe) -> Iterator[str]:
+    criterion = network.criterion
+    if recipe.has_own_loss:
+        yield f"loss    {recipe.loss}"
+    if weights := criterion.class_weights:
+        yield f"loss    with class weights from {min(weights):.3g} to {max(weights):.3g}"
+    if teacher := criterion.teacher:
+        size = f"{teacher.network.parameter_count:,} parameters"
+        yield f"teacher {recipe.distill.teacher}, {size}, checksum {criterion.teacher_checksum}"
 
 
 def _image_sizes(recipe: Recipe) -> str:
@@ -299,6 +327,8 @@ def _idle_ranks(recipe: Recipe, ranks: int) -> Iterator[str]:
 
 def _closing_line(run: Path, outcome: Outcome) -> str:
     position = f"after step {outcome.step} of {outcome.total_steps}, saved in {run}"
+    if outcome.ended_by:
+        return f"ended early by {outcome.ended_by}, {position}; `kilonet resume` goes on"
     if outcome.was_interrupted:
         return f"interrupted {position}; run the command again to go on"
     if outcome.step < outcome.total_steps:
