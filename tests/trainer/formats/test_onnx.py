@@ -1,6 +1,7 @@
 """Exports against onnxruntime."""
 
 import json
+import re
 
 import numpy as np
 import onnx
@@ -10,6 +11,7 @@ from PIL import Image
 
 import kilonet
 from kilonet import layers as L
+from tests.support.commands import REPOSITORY, refusal, success
 from tests.support.datasets import shared
 from tests.support.modules import MODELS, SIZE
 from tests.support.networks import DARKNET_LAYERS, EVERY_FUSION, EVERY_LAYER, RECIPE_LAYERS, model_of
@@ -73,3 +75,28 @@ def test_the_metadata_says_how_to_use_it(tmp_path, finished_run):
     assert metadata["class_names"] == ["blue", "green", "red"] and session.get_inputs()[0].shape == ["batch", 3, 16, 16]
     assert (metadata["preprocessing"]["resize"], metadata["preprocessing"]["mean"]) == (18, [0.485, 0.456, 0.406])
     assert (metadata["step"], metadata["score"]["images"]) == (12, 7)
+
+
+def test_logits_and_features_come_from_one_pass(tmp_path, finished_run):
+    success("export", finished_run, path := tmp_path / "net.onnx", "--outputs", "features, Logits,probabilities")
+    onnx.checker.check_model(path, full_check=True)
+    model, x = kilonet.load(finished_run, device="cpu"), np.random.default_rng(0).random((3, 3, 16, 16), np.float32)
+    found = onnxruntime.InferenceSession(path).run(None, {"images": x})
+    for values, expected in zip(found, (model.features(x), model.logits(x), model.forward(x)), strict=True):
+        np.testing.assert_allclose(values, expected, 1e-4, 1e-6)
+    assert [node.op_type for node in onnx.load(path).graph.node].count("Conv") == 2
+    assert "did you mean 'logits'" in refusal("export", finished_run, path, "--outputs", "logit")
+    assert "only an .onnx" in refusal("export", finished_run, tmp_path / "net.safetensors", "--outputs", "logits")
+
+
+@pytest.mark.parametrize("kind", ["turned", "transparent"])
+def test_the_manuals_example_gives_what_predict_does(tmp_path, finished_run, monkeypatch, kind):
+    monkeypatch.chdir(tmp_path)
+    model, exif = kilonet.load(finished_run, device="cpu"), Image.Exif()
+    model.save("photos.onnx")
+    photo = Image.fromarray(np.random.default_rng(0).integers(0, 256, (4, 7, 4), np.uint8)).resize((61, 37))
+    exif[0x0112] = 6
+    photo.convert("RGB").save("photo.jpg", exif=exif) if kind == "turned" else photo.save("photo.jpg", "PNG")
+    (example,) = re.findall("```python\n(.*?)```", (REPOSITORY / "docs/exchange.md").read_text("utf-8"), re.DOTALL)
+    exec(example, names := {})
+    np.testing.assert_allclose(names["probabilities"], model.predict("photo.jpg"), 1e-4)

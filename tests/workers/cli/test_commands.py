@@ -18,10 +18,12 @@ CPU = ("--device", "cpu")
 @pytest.mark.slow
 def test_eval_repeats_the_runs_last_validation(finished_run, data, tmp_path):
     expected = {key: records(finished_run, "val")[-1][key] for key in ("images", "loss", "top1", "top5")}
-    assert kilonet_json("eval", finished_run, "--data", data, *CPU) == expected | {"bad": 0}
-    assert kilonet_json(
-        "eval", list_checkpoints(finished_run)[-1], "--data", copy_as_shards(data, tmp_path), *CPU
-    ) == expected | {"bad": 0}
+    found = kilonet_json("eval", finished_run, "--data", data, *CPU)
+    assert found.items() > (expected | {"bad": 0}).items()
+    assert (
+        kilonet_json("eval", list_checkpoints(finished_run)[-1], "--data", copy_as_shards(data, tmp_path), *CPU)
+        == found
+    )
 
 
 def test_eval_counts_what_predict_shows(finished_run, data, tmp_path):
@@ -33,7 +35,8 @@ def test_eval_counts_what_predict_shows(finished_run, data, tmp_path):
     tops = [{entry["name"]: entry["probability"] for entry in prediction["top"]} for prediction in predictions]
     loss = np.mean([-math.log(top[file.parent.name]) for top, file in zip(tops, files, strict=True)])
     expected = {"images": 7, "top1": 100 * 6 / 7, "top5": 100, "loss": loss, "bad": 0}
-    assert kilonet_json("eval", finished_run, "--data", tmp_path, *CPU) == pytest.approx(expected, rel=1e-5)
+    found = kilonet_json("eval", finished_run, "--data", tmp_path, *CPU)
+    assert {key: found[key] for key in expected} == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.slow

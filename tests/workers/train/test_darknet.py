@@ -44,11 +44,9 @@ def test_the_export_has_the_runs_accuracy_and_names(project):
     model = "trained.cfg", "--weights", "trained.weights", "--device", "cpu"
     found = kilonet_json("eval", *model, "--data", "cfg/colours.data", cwd=project)
     by_folders = kilonet_json("eval", *model, "--data", "images", "--labels", "trained.labels", cwd=project)
-    assert (
-        found
-        == by_folders
-        == pytest.approx({key: (records(project / "run", "val")[-1] | {"bad": 0})[key] for key in found})
-    )
+    logged = records(project / "run", "val")[-1] | {"bad": 0}
+    keys = "images", "loss", "top1", "top5", "bad"
+    assert found == by_folders and [found[key] for key in keys] == pytest.approx([logged[key] for key in keys])
     assert "taken to be those of" in kilonet("eval", *model, "--data", "images", cwd=project).stderr
     assert (project / "trained.names").read_text().splitlines() == list(NAMES)
     assert (project / "trained.weights").read_bytes()[:20] == tiny_weights(seen=18 * 12)[:20]

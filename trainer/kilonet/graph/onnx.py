@@ -3,6 +3,7 @@
 ONNX values are N,C,H,W. The graph is traced for two images, so a tensor whose first extent is 1 has no batch.
 """
 
+import hashlib
 from dataclasses import dataclass, field
 from functools import singledispatch
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -30,19 +31,29 @@ class OnnxNode(NamedTuple):
 
 @dataclass
 class OnnxBuilder:
-    """Calling it adds a node. `values` has the ONNX name of each tensor that has been translated."""
+    """Calling it adds a node. `values` has the ONNX name of each tensor that has been translated.
 
-    graph: Graph
+    A node that is there already is not added again, so graphs that begin alike share that part.
+    """
+
     weights: dict[str, HostArray]
+    graph: Graph = field(init=False)  # the one being translated
     values: dict[Tensor, str] = field(default_factory=dict)
-    nodes: list[OnnxNode] = field(default_factory=list)
+    nodes: dict[str, OnnxNode] = field(default_factory=dict)  # by what they compute
     constants: dict[str, HostArray] = field(default_factory=dict)
 
     def __call__(self, kind: str, *operands: Operand, **attributes: Any) -> str:
         """Adds a node, and returns the name of its output. A parameter comes as N,C,H,W, which broadcasts."""
-        name = f"{kind}_{len(self.nodes)}"
-        self.nodes.append(OnnxNode(kind, list(map(self.name_of, operands)), name, attributes))
-        return name
+        inputs = list(map(self.name_of, operands))
+        node = OnnxNode(kind, inputs, f"{kind}_{len(self.nodes)}", attributes)
+        return self.nodes.setdefault(repr((kind, inputs, attributes)), node).output
+
+    def scores_of(self, graph: Graph, images: str) -> str:
+        """Adds a graph's ops with that value as their input, and returns the name of its scores."""
+        self.graph, self.values = graph, {graph.images: images}
+        for op in graph.ops:
+            to_onnx(op, self)
+        return self.values[graph.scores]
 
     def name_of(self, operand: Operand) -> str:
         if isinstance(operand, str):
@@ -86,7 +97,11 @@ class OnnxBuilder:
 
     def _constant(self, values: Any, name: str = "") -> str:
         # The colon keeps it apart from any tensor's name.
-        name = name or f"constant:{len(self.constants)}"
+        name = (
+            name
+            or "constant:"
+            + hashlib.sha256(f"{values.dtype}{values.shape}".encode() + values.tobytes()).hexdigest()[:16]
+        )
         self.constants[name] = values
         return name
 

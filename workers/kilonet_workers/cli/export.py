@@ -16,6 +16,12 @@ from kilonet_workers.evaluation.inference import StoredModel
 def export(
     model: options.ModelArgument,
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A .safetensors, .onnx or .weights file.")],
+    outputs: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME,...", help="What an .onnx file gives: probabilities (the default), logits, features."
+        ),
+    ] = None,
     weights: options.Weights = None,
     which: options.WhichCheckpoint = Which.LATEST,
     labels: options.Labels = None,
@@ -24,7 +30,7 @@ def export(
     """Write a model for PyTorch, for ONNX runtimes, or for Darknet with its cfg."""
     stored = StoredModel(model, weights, which, labels)
     snapshot = stored.open()
-    first, *others = exporting.export(out, snapshot, Outputs(stored.files, force=force))
+    first, *others = exporting.export(out, snapshot, Outputs(stored.files, force=force), outputs)
     say_wrote(first, f": {snapshot.description}")
     for path in others:
         say_wrote(path)

@@ -36,10 +36,18 @@ def good_rows(batch: Batch) -> HostArray:
 
 
 def in_order(
-    comm: Communicator, replica: Replica, loader: Loader, split: Split, compute: Callable[[Batch], Result], task: str
+    comm: Communicator,
+    replica: Replica,
+    loader: Loader,
+    split: Split,
+    compute: Callable[[Batch], Result],
+    task: str | None,
 ) -> Iterator[Result]:
-    """Yields `compute` of every batch of the split, on all ranks. They hold only one batch of each rank at a time."""
-    with progress(task, ceil_div(len(split), loader.micro_batch), shown=comm.rank == 0) as advance:
+    """Yields `compute` of every batch of the split, on all ranks. They hold only one batch of each rank at a time.
+
+    `task` names the progress bar, if there is to be one.
+    """
+    with progress(task or "", ceil_div(len(split), loader.micro_batch), shown=bool(task) and comm.rank == 0) as advance:
         for batch in in_rounds(comm, replica, loader, split):
             for results in comm.allgather([compute(batch)] if batch else []):
                 advance(len(results))

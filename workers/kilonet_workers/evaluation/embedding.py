@@ -69,7 +69,7 @@ def embed(job: Job, request: EmbeddingRequest) -> tuple[int, int]:
     # The file starts with the number of rows, which is known only once every image has been read.
     with (
         job.on_all(lambda: _scratch_file(out if job.is_first else None)) as scratch,
-        inference.running(min(inference.micro_batch, len(split))) as (replica, loader),
+        inference.running(len(split)) as (replica, loader),
     ):
 
         def features_of(batch: Batch) -> tuple[HostArray, dict[int, str]]:

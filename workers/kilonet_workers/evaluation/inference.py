@@ -64,20 +64,17 @@ class Inference:
         )
         self._backend = job.open_backend(request.device, precision, request.threads, request.workers)
 
-    @property
-    def micro_batch(self) -> int:
-        # A run's own size reproduces its validation bitwise. A cfg's may be 1, or more than fits.
-        is_known = self.snapshot.steps_per_epoch or "micro_batch" in self.given
-        return self.snapshot.recipe.micro_batch if is_known else DEFAULT_MICRO_BATCH
-
     def log_device(self) -> None:
         """Says which device `auto` has chosen."""
         if self._job.is_first and self._request.device == DeviceName.AUTO:
             logger.info(f"running on {self._backend.description}")
 
     @contextmanager
-    def running(self, micro_batch: int) -> Iterator[tuple[Replica, Loader]]:
-        """Puts the weights on the device, and starts the loader's processes."""
+    def running(self, images: int) -> Iterator[tuple[Replica, Loader]]:
+        """Puts the weights on the device, and starts the loader's processes for a pass over that many images."""
+        # A run's own size reproduces its validation bitwise. A cfg's may be 1, or more than fits.
+        is_known = self.snapshot.steps_per_epoch or "micro_batch" in self.given
+        micro_batch = min(self.snapshot.recipe.micro_batch if is_known else DEFAULT_MICRO_BATCH, images)
         network, request = self.snapshot.network, self._request
         replica = Replica(network, self.snapshot.recipe, self._backend)
         replica.load(self.snapshot.weights)

@@ -4,6 +4,7 @@ An image that could not be read is a miss. It has no loss, and no part in the ca
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -113,6 +114,24 @@ def balanced_accuracy(predictions: SplitPredictions) -> float:
         specificity = _ratio(100 * (others - (counts.predictions - counts.hits)), others)
         by_class = np.where(others > 0, (by_class + specificity) / 2, by_class)
     return float(by_class[counts.images > 0].mean())
+
+
+def per_class(predictions: SplitPredictions, names: Sequence[str]) -> list[Record]:
+    """The results of each class that is a label or a prediction of some image. Without images, it has no recall."""
+    counts = ClassCounts.of(predictions)
+    columns = {
+        "images": counts.images,
+        "correct": counts.hits,
+        "recall": np.where(counts.images > 0, counts.recall, np.nan),
+        "precision": counts.precision,
+        "f1": counts.f1,
+    }
+    if predictions.is_multi_label:
+        columns["average_precision"] = average_precisions(predictions)
+    return [
+        {"index": index, "name": names[index], **{key: column[index].item() for key, column in columns.items()}}
+        for index in np.flatnonzero(counts.images + counts.predictions).tolist()
+    ]
 
 
 def average_precisions(predictions: SplitPredictions) -> HostArray:
