@@ -13,8 +13,8 @@ from PIL import Image
 from sklearn import metrics
 
 import kilonet
-from tests.support.commands import success
-from tests.support.datasets import shared
+from tests.support.commands import records, success
+from tests.support.datasets import shared, write_tagged
 
 NAME = "timm/resnet18.a1_in1k"
 ON_CPU = "--device", "cpu", "--workers", 0
@@ -57,6 +57,30 @@ def test_the_metrics_are_scikit_learns(finished_run, tmp_path, counts):
     by_class = metrics.precision_recall_fscore_support(labels, predicted, zero_division=0)
     ours = [[entry[key] or 0 for entry in found["per_class"]] for key in ("precision", "recall", "f1", "images")]
     np.testing.assert_allclose(ours, np.multiply(by_class, [[100], [100], [100], [1]]))
+
+
+@pytest.mark.parametrize("flip", ["false", "true"])
+def test_a_multi_label_runs_metrics_are_scikit_learns(train, run, tmp_path, flip):
+    targets = write_tagged(data := tmp_path / "data")
+    files = sorted(data.glob("val/*"))
+    for path in files[1:6]:  # so that scores tie
+        shutil.copy(files[0], path)
+    success(*train, *ON_CPU, "--data", data, f"val_flip={flip}")
+    scores, found = kilonet.load(run, device="cpu").predict(files), scored(run, "--data", data)
+    scores[1:6], answers = scores[0], list(zip(targets.T, scores.T > 0.5, strict=True))
+    expected = {
+        "map": metrics.average_precision_score(targets, scores),
+        "macro_f1": metrics.f1_score(targets, scores > 0.5, average="macro", zero_division=0),
+        "balanced_accuracy": np.mean([metrics.balanced_accuracy_score(*pair) for pair in answers]),
+        "top1": targets[np.arange(len(files)), scores.argmax(axis=1)].sum() / targets.any(axis=1).sum(),
+        "calibration_error": calibration_error(scores.ravel(), targets.ravel()),
+    }
+    assert {key: found[key] / 100 for key in expected} == pytest.approx(expected, abs=1e-5)
+    precisions = [entry["average_precision"] / 100 for entry in found["per_class"]]
+    assert precisions == pytest.approx(metrics.average_precision_score(targets, scores, average=None))
+    if flip == "false":  # with it, the loss is the mean of the two views' losses
+        assert found["loss"] == pytest.approx(metrics.log_loss(targets.ravel(), scores.ravel()), rel=1e-5)
+    assert found["map"] == records(run, "val")[-1]["map"] < 99
 
 
 @pytest.fixture(scope="module")

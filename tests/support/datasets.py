@@ -47,6 +47,21 @@ def write_folders(root, train=(16, 16, 16), val=(3, 2, 2)):
     return root
 
 
+def write_tagged(root, train=48, val=30):
+    """Images that are bright in each colour that they have as a label. Returns the validation images' targets."""
+    generator = np.random.default_rng(0)
+    for split, count in {"train": train, "val": val}.items():
+        (root / split).mkdir(parents=True)
+        targets, rows = generator.random((count, 3)) < (0.5, 0.3, 0.2), ["image,labels"]
+        for index, row in enumerate(targets):
+            pixels = generator.normal(generator.normal(80 + 80 * row[::-1], 35), 20, (20, 20, 3)).clip(0, 255)
+            Image.fromarray(pixels.astype(np.uint8)).save(root / split / f"{index:02}.png")
+            rows.append(f"{split}/{index:02}.png,{' '.join(np.array(list(COLOURS))[row])}")
+        (root / f"{split}.csv").write_text("\n".join(rows))
+    (root / "dataset.yaml").write_text("{train: train.csv, val: val.csv, multi_label: true, label_separator: ' '}")
+    return targets
+
+
 def contents(split):
     """A split's (image bytes, label) pairs, in order."""
     return [(split.location(index).read(), int(split.labels[index])) for index in range(len(split))]

@@ -14,6 +14,7 @@ from PIL import Image
 import kilonet as api
 from kilonet_workers.evaluation.real_labels import read_real_labels
 from tests.support.commands import in_this_process, kilonet, refusal, success
+from tests.support.datasets import write_tagged
 
 ON_CPU = "--device", "cpu", "--workers", 0
 
@@ -154,6 +155,17 @@ def test_embed_gives_what_the_classifier_reads(finished_run, data, two_classes, 
     assert list(np.load(out)["labels"]) == [-1, -1]
     np.savez(out, features=[1])
     assert "--force" in refusal("embed", finished_run, "--data", data, "--out", out)
+
+
+def test_a_multi_label_models_files_list_every_label(train, run, tmp_path):
+    targets, names = write_tagged(data := tmp_path / "data"), np.array(["blue", "green", "red"])
+    success(*train, *ON_CPU, "--data", data)
+    success("eval", run, "--data", data, "--predictions", tmp_path / "out.csv", *ON_CPU)
+    scores = api.load(run, device="cpu").predict(sorted(data.glob("val/*")))
+    found = [[row["label_name"], row["predicted_name"]] for row in rows_of(tmp_path / "out.csv")]
+    assert found == [["|".join(names[row]) for row in pair] for pair in zip(targets, scores > 0.5, strict=True)]
+    success("embed", run, "--data", data, "--out", tmp_path / "out.npz", *ON_CPU)
+    np.testing.assert_array_equal(np.load(tmp_path / "out.npz")["labels"], targets)
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import pytest
 
 from kilonet.formats.runs import best_of
 from tests.support.commands import kilonet, latest_tensors, records, refusal, success
-from tests.support.datasets import write_folders
+from tests.support.datasets import write_folders, write_tagged
 
 ON_CPU = "--device", "cpu", "--workers", 0
 
@@ -32,12 +32,18 @@ def test_further_sets_are_scored_as_by_eval_and_change_nothing(train, run, finis
 
 
 @pytest.mark.slow
-def test_further_sets_are_the_same_on_three_ranks_and_after_a_resume(train, run, other, tmp_path):
-    keys = f"val_sets.sketch={other}", "ema_decay=0.5", "epochs=2"
+@pytest.mark.parametrize("has_several_labels", [False, True])
+def test_validation_is_the_same_on_three_ranks_and_after_a_resume(train, run, other, tmp_path, has_several_labels):
+    keys = [f"val_sets.sketch={other}", "ema_decay=0.5", "epochs=2"]
+    if has_several_labels:
+        write_tagged(tmp_path / "tagged")
+        keys += "--data", tmp_path / "tagged"
     success(*train, *ON_CPU, *keys, "--out", tmp_path / "alone")
     success(*train, *ON_CPU, *keys, "--stop-after", 2)
     kilonet("resume", run, *ON_CPU, "-n", 3)
-    assert records(run, "val") == records(tmp_path / "alone", "val") and "sketch/ema_top1" in records(run, "val")[0]
+    assert records(run, "val") == records(tmp_path / "alone", "val")
+    last = records(run, "val")[-1]
+    assert "sketch/ema_top1" in last and ({"map", "ema_map", "sketch/map"} < last.keys()) == has_several_labels
 
 
 def test_a_set_that_cannot_be_used_is_refused_before_anything_is_written(train, run, other):

@@ -6,6 +6,7 @@ indices into the sorted wnids.
 
 import re
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -15,9 +16,9 @@ from pydantic import Field, TypeAdapter, ValidationError
 from kilonet.errors import InputError
 from kilonet.formats.imagenet import imagenet_names
 from kilonet.host.text import numbered_lines, read_limited
-from kilonet_workers.data.classes import Classes, match_classes
+from kilonet_workers.data.classes import Classes
 from kilonet_workers.data.forms.names import VALIDATION
-from kilonet_workers.data.label_sets import NO_LABEL
+from kilonet_workers.data.label_sets import from_pairs
 from kilonet_workers.data.source import DataSource
 from kilonet_workers.data.split import Split
 
@@ -50,14 +51,10 @@ def open_with_real_labels(path: Path, data: Path, val: Path | None, class_names:
     with source.adding_advice():
         split = source.open(VALIDATION, root_may_be_split=True, needs_labels=False)
     found = [real[_image_number(split, index) - 1] for index in range(len(split))]
-    used = sorted({label for labels in found for label in labels})
-    table = match_classes(Classes(imagenet_names()), used, class_names, str(path), is_order_known=True).table
-    assert table
-    padded = np.full((len(split), max(1, *map(len, found))), NO_LABEL, np.int32)
-    for row, labels in zip(padded, found, strict=True):
-        own = sorted({table[label] for label in labels})
-        row[: len(own)] = own
-    return replace(split, samples=split.samples._replace(labels=padded), classes=Classes(class_names))
+    samples = np.repeat(np.arange(len(found)), list(map(len, found)))
+    labels = from_pairs(samples, np.fromiter(chain(*found), np.int32), len(found))
+    split = replace(split, samples=split.samples._replace(labels=labels), classes=Classes(imagenet_names()))
+    return split.labelled_as(class_names)
 
 
 def _image_number(split: Split, index: int) -> int:

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from kilonet.formats.outputs import first_bytes
-from kilonet_workers.data.label_sets import NO_LABEL
 from kilonet_workers.evaluation.classifying import Classified
 from kilonet_workers.evaluation.predictions import UNREAD, SplitPredictions
 
@@ -71,8 +70,8 @@ def is_table_of_classes(path: Path) -> bool:
 
 def _scored_rows(predictions: SplitPredictions, names: Sequence[str]) -> Iterator[list[object]]:
     split, scores, is_detected = predictions.split, predictions.scores, predictions.is_detected
-    for index, padded in enumerate(split.labels.reshape(len(split), -1)):
-        labels = padded[padded != NO_LABEL].tolist()
+    for index in range(len(split)):
+        labels = split.labels_of(index)
         row: list[object] = [str(split.location(index)), labels, [names[label] for label in labels]]
         if scores.predicted[index] != UNREAD:
             predicted, probabilities = [int(scores.predicted[index])], [float(scores.probabilities[index])]
