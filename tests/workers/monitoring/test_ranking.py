@@ -130,3 +130,22 @@ def test_further_validation_sets_get_curves(quickly, data, run):
     ]
     tags = EventAccumulator(str(run / "tensorboard")).Reload().Tags()["scalars"]
     assert "val/hard/top1" in tags and "val/hard/images" not in tags
+
+
+def test_multi_label_runs_are_ranked_by_map_and_apart_from_the_others(quickly, grid, data, tmp_path):
+    (tables := tmp_path / "tables").mkdir()
+    (tables / "dataset.yaml").write_text("multi_label: true\nlabel_column: labels\nlabel_separator: '|'\n")
+    for split in ("train", "val"):
+        rows = (
+            f"{path},{path.parent.name}{'|even' * (int(path.stem) % 2 == 0)}\n" for path in data.glob(f"{split}/*/*")
+        )
+        (tables / f"{split}.csv").write_text("image,labels\n" + "".join(rows))
+    low = quickly(tmp_path / "low", 99, "multi_label=true", "optimizer.lr=1e-6", data=tables)
+    high = quickly(tmp_path / "high", 1, "multi_label=true", data=tables)
+    scores = [f"{records(run, 'val')[0]['map']:.2f}%" for run in (high, low)]
+    lines = ranking_of(low, high, grid / "a0")
+    assert lines[0][2] == "best mAP" and [line[2] for line in lines[1:]] == scores
+    assert re.search(f"best mAP.*\n.* {scores[1]} +99.00%", success("status", low))
+    page = report_page([RunDirectory(low), RunDirectory(high)])
+    assert re.search("Validation mAP.*?</figure>", page, re.DOTALL)[0].count("<polyline") == 2
+    assert "Recall by class" in page and "mAP" not in report_page([RunDirectory(grid / "a0")]).partition("<img")[0]

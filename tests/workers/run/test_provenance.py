@@ -74,3 +74,12 @@ def test_a_line_that_was_cut_short_costs_no_other_and_a_newer_format_is_refused(
     (run / "jobs.jsonl").write_text(json.dumps({"format_version": 2}))
     with pytest.raises(InputError, match="needs a newer kilonet"):
         read_jobs(claimed)
+
+
+def test_a_scripts_secret_options_are_not_recorded(claimed):
+    record_job(
+        claimed, ["fit.py", "--api-key", "abc", "--HF_TOKEN=abc", "model_args.class_token=true", "--keys", "2"], [], 0
+    )
+    assert (
+        read_jobs(claimed)[0].command_line == "fit.py --api-key ... --HF_TOKEN=... model_args.class_token=true --keys 2"
+    )

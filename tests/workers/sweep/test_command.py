@@ -5,6 +5,18 @@ import pytest
 from tests.support.commands import assert_same_run, command, files_of, in_this_process, kilonet, records, refusal
 from tests.support.jobs import Gate, RunningJob, hooked_model, kill
 
+MINE = """
+import kilonet
+from kilonet import nn
+
+def plain(logits, targets):
+    return -nn.sum(targets * nn.log_softmax(logits))
+
+class Stop(kilonet.Callback):
+    def on_step_end(self, step):
+        raise kilonet.StopTraining("one is enough")
+"""
+
 
 @pytest.fixture
 def sweep(train):
@@ -83,6 +95,16 @@ def test_a_run_that_crashes_does_not_end_the_sweep(sweep, run, tmp_path):
 def test_every_point_is_checked_before_the_first_starts(sweep, run, arguments, message):
     assert message in refusal(*sweep, *arguments)
     assert not run.exists()
+
+
+@pytest.mark.slow
+def test_own_code_is_checked_first_and_a_run_that_a_callback_ended_is_done(sweep, run, tmp_path):
+    (tmp_path / "mine.py").write_text(MINE)
+    for values in ("callbacks=mine.py:Stop,mine.py:Stp", "loss=mine.py:plain,mine.py:plan"):
+        assert "did you mean" in refusal(*sweep, "--sweep", values, cwd=tmp_path) and not run.exists()
+    arguments = *sweep, "--sweep", "loss=mine.py:plain", "callbacks=mine.py:Stop"
+    assert "ended early by a callback" in kilonet(*arguments, cwd=tmp_path).stdout
+    assert "done, so it is skipped" in in_this_process(*arguments, cwd=tmp_path).stdout
 
 
 def test_a_sweep_needs_a_folder_that_is_no_run_and_no_launcher(sweep, finished_run, recipe):

@@ -98,12 +98,15 @@ def _validated_on(header: RunHeader, run: RunDirectory) -> object:
     return header.validation_set or run.path  # the oldest runs do not say, so they are compared with no other
 
 
+def deciding_keys(recipe: Recipe) -> dict[str, object]:
+    """The keys that can change a run's score. Unlike `result_keys`, they name the model, the code and the teacher."""
+    deciding = {*result_keys(recipe), "model", "callbacks"}
+    return {key: value for key, value in recipe.active_keys().items() if {key, key.partition(".")[0]} & deciding}
+
+
 def _keys_of(recipe: Recipe, info: RunInfo) -> dict[str, object]:
     """All that the user chose for a run and that can change its score, apart from the seed."""
-    affecting = {*result_keys(recipe), "model", "callbacks"} - {"seed"}
-    keys = {
-        key: value for key, value in recipe.active_keys().items() if key in affecting or key.startswith("model_args.")
-    }
+    keys = {key: value for key, value in deciding_keys(recipe).items() if key != "seed"}
     return keys | {"--init": info.began and info.began.init, "--from": info.began and info.began.parent}
 
 
@@ -131,11 +134,13 @@ def _differing_keys(entries: list[_Entry]) -> list[str]:
     for entry in entries:
         for key, value in entry.keys.items():
             values[key].append(json.dumps(value, sort_keys=True))
-    return [
+    differing = [
         key
         for key, found in values.items()
         if len(set(found)) > 1 or (key.startswith("model_args.") and len(found) < len(entries))
     ]
+    # Unless it is set, gradient_bits follows from the optimiser.
+    return [key for key in differing if key != "gradient_bits" or "optimizer.name" not in differing]
 
 
 def _row(members: list[_Entry], differing: list[str], metric: str) -> Row:

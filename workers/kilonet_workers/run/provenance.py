@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ from kilonet_workers.run.directory import RunDirectory
 _FILE_NAME = "jobs.jsonl"
 _VERSION = 1
 _GIT_TIMEOUT_S = 10.0
+# Such an option belongs to a script that calls `kilonet.train`.
+_SECRET_OPTION = re.compile(r"--?[\w-]*(token|secret|password|key)", re.IGNORECASE)
 
 
 class Checkout(NamedTuple):
@@ -63,7 +66,7 @@ def record_job(run: ClaimedRun, command: Sequence[str], files: Sequence[Path], s
     job = JobRecord(
         time=datetime.now().astimezone().isoformat(timespec="seconds"),
         step=step,
-        command=[without_credentials(word) for word in command],
+        command=_without_secrets(command),
         folder=str(Path().resolve()),
         kilonet=release(kilonet_workers),
         git=_checkouts(files),
@@ -94,6 +97,17 @@ def without_credentials(text: str) -> str:
     """The text with the user, password and query of each URL in it left out, as any of them may be a token."""
     text = re.sub(r"(?<=://)[^/\s]*@", "", text)
     return re.sub(r"(://[^\s?]*)\?\S*", r"\1", text)
+
+
+def _without_secrets(command: Sequence[str]) -> list[str]:
+    words = []
+    for previous, word in pairwise(["", *command]):
+        option, equals, _ = word.partition("=")
+        if _SECRET_OPTION.fullmatch(previous) and not word.startswith("--"):
+            words.append("...")
+        else:
+            words.append(f"{option}=..." if equals and _SECRET_OPTION.fullmatch(option) else without_credentials(word))
+    return words
 
 
 def _checkouts(files: Sequence[Path]) -> list[Checkout]:

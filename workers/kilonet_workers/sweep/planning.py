@@ -11,8 +11,8 @@ from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError
 from kilonet.host.progress import progress
 from kilonet.host.storage_faults import is_transient
+from kilonet_workers.monitoring.ranking import deciding_keys
 from kilonet_workers.monitoring.status import read_run_header
-from kilonet_workers.run.differences import result_keys
 from kilonet_workers.run.directory import RunDirectory, runs_in
 from kilonet_workers.run.resuming import absolute_name
 from kilonet_workers.sweep.grid import Point, parse_grid
@@ -81,4 +81,4 @@ class _Planner:
 
 def _signature(recipe: Recipe) -> str:
     """Equal for two recipes that train alike."""
-    return json.dumps([recipe.model, recipe.callbacks, result_keys(recipe)], sort_keys=True)
+    return json.dumps(deciding_keys(recipe), sort_keys=True)

@@ -15,6 +15,7 @@ from kilonet_workers.data.discovery import DataSet, ValidationOptions, open_data
 from kilonet_workers.data.forms.patterns import may_exist
 from kilonet_workers.data.staging import check_stageable
 from kilonet_workers.evaluation.validation import open_val_set
+from kilonet_workers.monitoring.own_callbacks import load_callbacks
 from kilonet_workers.monitoring.tensorboard import check_tensorboard
 from kilonet_workers.monitoring.trackers import check_trackers, has_unsent_records
 from kilonet_workers.run.directory import RunDirectory, State
@@ -88,6 +89,7 @@ class Preflight:
             data = open_data_set(root, options)
             self._opened_data.append((options, data))
         start = point.start(data, None)
+        load_callbacks(start.snapshot)
         if steps := steps_to_make(start.snapshot, request.stop_after):
             check_disk_space(point.run, start.snapshot, len(steps), for_restarts=request.has_restarts)
         if request.stage:
@@ -107,5 +109,6 @@ def _has_work(run: RunDirectory, start: Start, request: TrainingRequest) -> bool
     state = run.state()
     if state not in (State.FINISHED, State.ENDED_EARLY, State.STOPPED) or not start.found or start.damaged:
         return True
-    has_steps = state != State.ENDED_EARLY and bool(steps_to_make(start.snapshot, request.stop_after))
+    has_ended = state == State.ENDED_EARLY and start.snapshot.recipe.callbacks
+    has_steps = not has_ended and bool(steps_to_make(start.snapshot, request.stop_after))
     return has_steps or start.needs_validation or has_unsent_records(start.snapshot.recipe.track, run)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from kilonet_workers.monitoring.report.charts import Chart, Curve, lay_out_chart
 from kilonet_workers.monitoring.report.runs import Run
 from kilonet_workers.monitoring.status import headings_for
-from kilonet_workers.run.differences import all_keys
 
 TIME_COLOURS = {
     "compute": "#0072b2",
@@ -105,7 +104,7 @@ def recipe_rows(runs: Sequence[Run]) -> dict[str, list[str | list[str]]]:
     recipes = [run.recipe for run in runs]
     if len(recipes) == 1:
         recipes.append(type(recipes[0])(model=""))
-    columns = [{"model": recipe.model} | all_keys(recipe) for recipe in recipes]
+    columns = [recipe.active_keys() for recipe in recipes]
     rows = {}
     for key in dict.fromkeys(key for column in columns for key in column):
         if any(column.get(key) != columns[0].get(key) for column in columns):

@@ -39,14 +39,13 @@ class TrackerCallback(Callback):
         self._tracker, self._run, self._tracked, self._log = tracker, run, tracked, RunLog(run)
         self._process: subprocess.Popen[bytes] | None = None
         self._listener = threading.Thread(target=self._listen, name=f"kilonet-{tracker}", daemon=True)
-        self._location, self._all_trackers, self._has_warned = "", "", False
+        self._location, self._has_warned = "", False
 
     @property
     def output(self) -> str:
         return f"to {self._tracker}"
 
     def on_start(self, plan: TrainingPlan) -> None:
-        self._all_trackers = ",".join(plan.recipe.track)
         description = Description(str(plan.path), plan.recipe.active_keys(), self._provenance())
         bookmark = self._tracked.bookmark(self._tracker)
         self._tracked.update(self._run, self._tracker, up_to_date=False)
@@ -77,8 +76,7 @@ class TrackerCallback(Callback):
             with suppress(BrokenPipeError), process:  # closes its pipes, and waits for it
                 pass
         if not self._tracked.is_up_to_date(self._tracker):
-            remedy = f"`kilonet resume {self._run.shown_path} track={self._all_trackers}` sends them"
-            self._log.warning(f"{self._tracker} may lack the last records; {remedy}")
+            self._log.warning(f"{self._tracker} may lack the last records; run the command again to send them")
 
     def _provenance(self) -> dict[str, str]:
         if not (jobs := read_jobs(self._run)):
@@ -112,7 +110,7 @@ class TrackerCallback(Callback):
                 self._log.info(f"{self._tracker:7} {without_credentials(location)}")
             case {"error": error} if not self._has_warned:
                 self._has_warned = True
-                cause = without_credentials(" ".join(error.split()))[:_MAX_CAUSE_LENGTH]
+                cause = without_credentials(" ".join(error.split()))[:_MAX_CAUSE_LENGTH].rstrip(".")
                 self._log.warning(f"{self._tracker}: {cause}; training goes on, and the tracker is tried again")
             case {"finished": _}:
                 self._tracked.update(self._run, self._tracker, up_to_date=True)
