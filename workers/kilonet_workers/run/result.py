@@ -12,8 +12,8 @@ from kilonet_workers.run.directory import RunDirectory
 class Run(os.PathLike[str]):
     """Reads the run directory whenever it is asked. It can stand for its path, as in `init=run`."""
 
-    def __init__(self, path: Path, device: str = "auto", rank: int = 0) -> None:
-        self.path = path.absolute()
+    def __init__(self, path: str | os.PathLike[str], device: str = "auto", rank: int = 0) -> None:
+        self.path = Path(path).absolute()
         self.rank = rank  # of this process, so that a script under mpirun can print once
         self._device, self._directory = device, RunDirectory(self.path)
         self._loaded: tuple[Path, Model] | None = None
