@@ -16,7 +16,7 @@ _FILES_OF_A_RUN = (
     *("config.yaml", "metrics.jsonl", "failures.jsonl", "jobs.jsonl", "tracking.json", "train.log"),
     *("run.json", "run.state", "run.step", "run.lock", "run.stop"),
 )
-_FOLDERS_OF_A_RUN = ("checkpoints", "replay", "insights", "tensorboard")
+_FOLDERS_OF_A_RUN = ("checkpoints", "replay", "code", "insights", "tensorboard")
 
 
 class Which(StrEnum):

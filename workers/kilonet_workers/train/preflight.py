@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from kilonet.config.extensions import Distill
 from kilonet.config.recipe import Precision, Recipe
 from kilonet.errors import InputError, RecipeUse
 from kilonet.formats.files import index_names
@@ -59,7 +60,9 @@ class Preflight:
         network = requested.network(None)
         if not run.checkpoints():
             requested.check(RecipeUse.RUN, network)
-        self.check_start(request, Snapshot(network, recipe, index_names(network.classes), {}), point.precision, None)
+        # The teacher may be out of sight too, and the loss may need the data's number of classes.
+        plain = recipe.model_copy(update={"loss": "model", "class_weights": None, "distill": Distill()})
+        self.check_start(request, Snapshot(network, plain, index_names(network.classes), {}), point.precision, None)
         return CheckedJob(recipe, has_work=True)
 
     def check_recipe(self, recipe: Recipe, run: RunDirectory) -> None:
