@@ -104,6 +104,9 @@ SETTINGS = {
     "schedule.cycle": [3, "schedule.policy=sgdr"],
     "schedule.cycle_factor": [1, "schedule.policy=sgdr", "schedule.cycle=3"],
     "augment.flip": ["false"],
+    "augment.vflip": ["true"],
+    "augment.rotate": [30],
+    "augment.custom": ["upside_down.py:turn"],
     "augment.rand_magnitude": [9],
     "augment.rand_operations": [1, "augment.rand_magnitude=9"],
     "augment.rand_deviation": [3, "augment.rand_magnitude=9"],
@@ -144,6 +147,7 @@ def train(tmp_path_factory):
     (folder / "data/train/red/cut.JPEG").write_bytes(b"\xff\xd8")
     Image.new("RGBA", (20, 20)).save(folder / "data/train/red/clear.png")
     (folder / "recipe.yaml").write_text(RECIPE)
+    (folder / "upside_down.py").write_text("def turn(image, rng):\n    return image.rotate(180)\n")
 
     @cache
     def train(*arguments):

@@ -13,6 +13,7 @@ from kilonet.graph.rng import Purpose, sample_keys
 from kilonet.graph.tensor import HostArray
 from kilonet.images.deferred import DeferredCrop
 from kilonet.images.transforms import TrainingCrop
+from kilonet.user_code import UserFunction
 from kilonet_workers.data.loading.loader import Loader, row_bytes
 from kilonet_workers.data.sampling import SampledBatch
 from kilonet_workers.data.split import Split
@@ -40,12 +41,20 @@ class _Collator:
 
 
 def time_loader(
-    split: Split, crop: TrainingCrop, *, batch: int, workers: int, seconds: float, gpu_transforms: bool
+    split: Split,
+    crop: TrainingCrop,
+    custom: UserFunction | None = None,
+    *,
+    batch: int,
+    workers: int,
+    seconds: float,
+    gpu_transforms: bool,
 ) -> LoaderTime:
     """Loads micro-batches for about that many seconds. Nothing is cached, so every image is decoded each time."""
     batch, deferred = max(batch, workers), DeferredCrop.of(crop) if gpu_transforms else None
     collator = _Collator(deferred, batch) if deferred else None
     with Loader(batch, row_bytes([crop], gpu_transforms=gpu_transforms), workers, collator) as loader:
+        warnings = loader.use_custom(custom, split, crop)
         batches = loader.stream(split, crop, _endless_batches(len(split), batch))
         bad: dict[int, str] = {}
         for warm_up in islice(batches, _WARM_UP_BATCHES):
@@ -56,7 +65,7 @@ def time_loader(
             bad |= loaded.bad
             images, sent_bytes = images + batch, sent_bytes + as_host_array(loaded.images).nbytes
         images_per_s = images / (time.perf_counter() - start)
-    for warning in (*split.warnings, *bad.values()):
+    for warning in (*split.warnings, *warnings, *bad.values()):
         logger.warning(warning)
     return LoaderTime(images_per_s, images, sent_bytes // images, deferred is not None)
 

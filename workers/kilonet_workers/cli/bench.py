@@ -21,6 +21,7 @@ from kilonet_workers.cli import options
 from kilonet_workers.cli.ranks import join_job
 from kilonet_workers.cli.terminal import complain, say, say_table
 from kilonet_workers.data.discovery import open_images
+from kilonet_workers.data.loading.custom import custom_function
 from kilonet_workers.distributed.comm.allreduce import open_reducer
 from kilonet_workers.distributed.exit_status import FAILED
 from kilonet_workers.distributed.supervision.stalls import DEFAULT_LIMIT_S
@@ -156,9 +157,9 @@ def loader(
         settings = blueprint.recipe
     else:
         settings = Recipe(model="", image_size=image_size) if image_size else Recipe(model="")
-    split = open_images(path)
+    custom, split = custom_function(settings.augment.custom, {}), open_images(path)
     timed = time_loader(
-        split, settings.training_crop, batch=batch, workers=workers, seconds=seconds, gpu_transforms=on_gpu
+        split, settings.training_crop, custom, batch=batch, workers=workers, seconds=seconds, gpu_transforms=on_gpu
     )
     if as_json:
         options.print_json(timed._asdict() | {"workers": workers})
@@ -167,7 +168,8 @@ def loader(
     say(f"{split.source}, as {split.form}: {len(split):,} images, cropped to {settings.training_sides}")
     if timed.gpu_transforms:
         sent = f"{timed.bytes_per_image:,} bytes an image"
-        say(f"the host's share only: a GPU would resize and augment, and be sent {sent}. No GPU was timed")
+        work = "apply the effects after your function" if custom else "resize and augment"
+        say(f"the host's share only: a GPU would {work}, and be sent {sent}. No GPU was timed")
     elif on_gpu:
         say("this augmentation has no GPU kernels, so the host's share is all of the work")
     say(f"{timed.images_per_s:,.1f} images/s with {processes}, over {timed.images:,} images")

@@ -23,6 +23,7 @@ from kilonet.runtime.inspection import Fault, Inspection, LayerNorms
 from kilonet.runtime.replica import Replica
 from kilonet_workers.data.discovery import DataSet, ValidationOptions, open_data_set
 from kilonet_workers.data.holdout import PriorRun
+from kilonet_workers.data.loading.custom import custom_function
 from kilonet_workers.data.loading.loader import Batch, Loader, open_loader
 from kilonet_workers.data.sampling import sample_training_batches
 from kilonet_workers.distributed.job import Job
@@ -88,6 +89,9 @@ def replay(
     updates = step - start.step
     logger.info(f"redoing {counted(updates, 'update')} from {source}, on {backend.description}")
     with open_loader(job, recipe.micro_batch, recipe.crops, backend, workers, gpu_transforms) as loader:
+        custom = custom_function(recipe.augment.custom, start.code)
+        for warning in loader.use_custom(custom, data.train, recipe.training_crop):
+            logger.warning(warning)
         replayer = _Replayer(start, backend, loader, data)
         losses, before, after = replayer.redo(step)
         step = max(losses)
@@ -96,7 +100,8 @@ def replay(
         for batch in replayer.batches(range(step, step + 1)):
             inspection.follow(batch.images, batch.labels, batch.sampled.dropout_keys, recipe.batch)
             files += [
-                (str(data.train.location(i)), data.class_names[data.train.labels[i]]) for i in batch.sampled.indices
+                (str(data.train.location(i)), ", ".join(data.class_names[label] for label in data.train.labels_of(i)))
+                for i in batch.sampled.indices
             ]
         fault = inspection.first_fault or (inspection.fault_in_update(after) if after else None)
         if after and not fault and _diverged_in_validation(run, start, step):

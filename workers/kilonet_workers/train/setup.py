@@ -17,6 +17,7 @@ from kilonet.network.network import Network
 from kilonet.runtime.costs import check_memory, micro_batch_advice
 from kilonet.runtime.replica import Replica
 from kilonet_workers.data.discovery import DataSet
+from kilonet_workers.data.loading.custom import custom_function
 from kilonet_workers.data.loading.loader import Loader, open_loader
 from kilonet_workers.data.spot_check import SpotCheck
 from kilonet_workers.data.staging import stage
@@ -103,6 +104,8 @@ def train(job: Job, request: TrainingRequest, callbacks: Sequence[object] = ()) 
         loader = cleanup.enter_context(
             open_loader(job, recipe.micro_batch, recipe.crops, backend, request.workers, request.gpu_transforms)
         )
+        custom = job.on_first(lambda: custom_function(recipe.augment.custom, start.snapshot.code))
+        custom_warnings = job.on_all(lambda: loader.use_custom(custom, data.train, recipe.training_crop))
         if start.needs_fitting and not request.is_dry_run:
             fitted, note = with_fitted_classifier(job, start.snapshot, backend, loader, data.train)
             start = replace(start, snapshot=fitted, notes=(*start.notes, note))
@@ -118,6 +121,7 @@ def train(job: Job, request: TrainingRequest, callbacks: Sequence[object] = ()) 
             warnings=[
                 *start.warnings,
                 *data.warnings,
+                *custom_warnings,
                 *(warning for split in val_sets.values() for warning in split.warnings),
                 *_idle_ranks(recipe, job.comm.size),
                 *same_inputs.mixed_environments(job, environment_of(backend)),

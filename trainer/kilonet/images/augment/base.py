@@ -13,6 +13,7 @@ from kilonet.graph.tensor import HostArray
 from kilonet.images.effects import Effects, Noise
 from kilonet.images.preprocessing import Decoding, ImageShape
 from kilonet.images.transforms import CropWithEffects, TrainingCrop
+from kilonet.user_code.references import is_object_label, split_reference
 
 
 class Augment(Section):
@@ -27,7 +28,7 @@ class Augment(Section):
     flip: bool = True
     vflip: bool = False
     rotate: Annotated[NonNegative, Field(le=180)] = 0.0
-    custom: str | None = None
+    custom: str | None = None  # the loader applies it, so that making a crop runs none of the user's code
     rand_magnitude: Annotated[NonNegative, Field(le=10)] = 0.0
     rand_operations: Annotated[Count, Field(le=32)] = 2
     rand_deviation: NonNegative = 0.5
@@ -46,6 +47,13 @@ class Augment(Section):
     @classmethod
     def _one_number_for_all_but_hue(cls, value: Any) -> Any:
         return (value, value, value, 0) if isinstance(value, int | float) else value
+
+    @field_validator("custom")
+    @classmethod
+    def _names_a_function(cls, value: str | None) -> str | None:
+        if value is not None and not split_reference(value) and not is_object_label(value):
+            raise ValueError("should be FILE.py:NAME, which is a Python file and a function that it defines")
+        return value
 
     @property
     def has_effects(self) -> bool:

@@ -13,9 +13,12 @@ from kilonet.backends.base import Backend, ImagePipeline, Images
 from kilonet.errors import InputError
 from kilonet.graph.rng import derive
 from kilonet.graph.tensor import HostArray
+from kilonet.images.custom import CustomAugmentation, Transform, with_transform
 from kilonet.images.deferred import DeferredCrop, deferrable
 from kilonet.images.transforms import Crop, RowWriter, TrainingCrop
 from kilonet.runtime import self_test
+from kilonet.user_code import UserFunction
+from kilonet_workers.data.loading.custom import InstallTask, TrialTask, installed_transform
 from kilonet_workers.data.loading.pool import Pool
 from kilonet_workers.data.loading.worker import CropTask
 from kilonet_workers.data.sampling import SampledBatch
@@ -26,6 +29,7 @@ _PREFETCH = 4  # micro-batches in flight for each stream
 # Validation runs while the training stream holds the next epoch's first micro-batches.
 _STREAMS = 2
 _MAX_REPLACEMENTS = 64
+_TRIAL_IMAGES = 4
 
 # Waits for one task, and returns the problem of each bad image by its row.
 PendingCrops = Callable[[], dict[int, str]]
@@ -68,6 +72,25 @@ class Loader(Pool):
         self.micro_batch = micro_batch
         self.waited_s = 0.0  # the total time spent waiting for batches
         self._free_slots = list(range(_STREAMS * _PREFETCH))
+        self._custom: Transform | None = None
+
+    def use_custom(self, function: UserFunction | None, split: Split, crop: TrainingCrop) -> list[str]:
+        """Applies the user's augmentation, if there is one, to all training crops from now on. Returns any warnings.
+
+        Every worker tries it on a few images first, so that a mistake shows before the first step.
+        """
+        if function is None:
+            return []
+        if self.processes:
+            self.on_each(InstallTask(function))
+        self._custom = installed_transform if self.processes else CustomAugmentation(function)
+        tried = [split.location(number * len(split) // _TRIAL_IMAGES) for number in range(_TRIAL_IMAGES)]
+        if all(self.on_each(TrialTask(tried, with_transform(crop, self._custom)))):
+            return []
+        return [
+            f"{function.reference} gives different results for the same image and rng, so this run cannot be repeated "
+            "bit for bit. Draw its random numbers from rng, and keep no state between calls"
+        ]
 
     def stream(self, split: Split, crop: Crop, sampler: Iterator[SampledBatch]) -> Iterator[Batch]:
         """Yields the sampler's micro-batches. A batch's images are valid only until the next batch is requested.
@@ -109,7 +132,10 @@ class Loader(Pool):
 
     def _submit_rows(self, slot: int, rows: HostArray, split: Split, crop: Crop, sampled: SampledBatch) -> PendingCrops:
         locations = [split.location(index) for index in sampled.indices[rows].tolist()]
-        keys, writer = sampled.augment_keys[rows].tolist(), self._writer_for(sampled.crop or crop)
+        crop = sampled.crop or crop
+        if self._custom and isinstance(crop, TrainingCrop):
+            crop = with_transform(crop, self._custom)
+        keys, writer = sampled.augment_keys[rows].tolist(), self._writer_for(crop)
         return self.submit(CropTask(locations, keys, writer, slot * self._slot_bytes, int(rows[0])))
 
     def _wait_for_batch(

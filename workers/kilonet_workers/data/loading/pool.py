@@ -106,6 +106,10 @@ class Pool:
         self._submitted += 1
         return self._workers[self._submitted % self.width].submit(task)
 
+    def on_each(self, task: Task[Result]) -> list[Result]:
+        """Runs the task once in every worker."""
+        return [wait() for wait in [self.submit(task) for _ in range(self.width)]]
+
     def map(self, tasks: Iterable[Task[Result]]) -> Iterator[Result]:
         """Yields the tasks' results in order, keeping a few tasks queued for each worker."""
         pending: deque[Callable[[], Result]] = deque()
