@@ -100,7 +100,11 @@ def test_every_point_is_checked_before_the_first_starts(sweep, run, arguments, m
 @pytest.mark.slow
 def test_own_code_is_checked_first_and_a_run_that_a_callback_ended_is_done(sweep, run, tmp_path):
     (tmp_path / "mine.py").write_text(MINE)
-    for values in ("callbacks=mine.py:Stop,mine.py:Stp", "loss=mine.py:plain,mine.py:plan"):
+    for values in (
+        "callbacks=mine.py:Stop,mine.py:Stp",
+        "loss=mine.py:plain,mine.py:plan",
+        "augment.custom=none,mine.py:plan",
+    ):
         assert "did you mean" in refusal(*sweep, "--sweep", values, cwd=tmp_path) and not run.exists()
     arguments = *sweep, "--sweep", "loss=mine.py:plain", "callbacks=mine.py:Stop"
     assert "ended early by a callback" in kilonet(*arguments, cwd=tmp_path).stdout

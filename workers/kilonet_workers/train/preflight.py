@@ -11,9 +11,11 @@ from kilonet.errors import InputError, RecipeUse
 from kilonet.formats.files import index_names
 from kilonet.formats.hub import repository_in
 from kilonet.formats.snapshot import Snapshot
+from kilonet.images.custom import CustomAugmentation
 from kilonet.models.lookup import load_blueprint
 from kilonet_workers.data.discovery import DataSet, ValidationOptions, open_data_set
 from kilonet_workers.data.forms.patterns import may_exist
+from kilonet_workers.data.loading.custom import custom_function
 from kilonet_workers.data.staging import check_stageable
 from kilonet_workers.evaluation.validation import open_val_set
 from kilonet_workers.monitoring.own_callbacks import load_callbacks
@@ -93,6 +95,8 @@ class Preflight:
             self._opened_data.append((options, data))
         start = point.start(data, None)
         load_callbacks(start.snapshot)
+        if custom := custom_function(start.snapshot.recipe.augment.custom, start.snapshot.code):
+            CustomAugmentation(custom)
         if steps := steps_to_make(start.snapshot, request.stop_after):
             check_disk_space(point.run, start.snapshot, len(steps), for_restarts=request.has_restarts)
         if request.stage:
