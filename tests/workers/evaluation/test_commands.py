@@ -139,6 +139,7 @@ def test_predict_reads_a_pipe_and_refuses_an_empty_folder(finished_run, data, tm
     assert as_json("predict", finished_run, f"/dev/fd/{reading}")[0]["top"][0]["name"] == "red"
     os.close(reading)
     assert "holds no image" in refusal("predict", finished_run, tmp_path, *ON_CPU)
+    assert "is empty" in refusal("predict", finished_run, "", *ON_CPU)
 
 
 def test_embed_gives_what_the_classifier_reads(finished_run, data, two_classes, tmp_path):

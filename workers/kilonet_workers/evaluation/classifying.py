@@ -53,6 +53,8 @@ class _Finder:
     skipped: Counter[str] = field(default_factory=Counter)
 
     def images_at(self, argument: str) -> list[ImageFile]:
+        if not argument:  # as from an unset variable, which Path would take for the current folder
+            raise InputError("an IMAGE argument is empty; write . for the current folder")
         path = Path(argument)
         try:
             path.stat()

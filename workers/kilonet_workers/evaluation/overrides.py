@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from kilonet.config.recipe import Recipe
 from kilonet.config.resolving import Resolution
 from kilonet.config.sources import COMMAND_LINE, Author, Source, from_command_line, split_override
 from kilonet.errors import InputError, RecipeUse, raise_problems, suggestion
@@ -26,7 +27,9 @@ def with_overrides(snapshot: Snapshot, overrides: Sequence[str], command: str) -
     """Returns the snapshot with its recipe and preprocessing changed, and the validated value of each given key."""
     given = from_command_line(map(split_override, overrides))
     if unknown := [key for key in given.keys if key not in KEYS_OF[command]]:
-        raise InputError(f"{unknown[0]}: is not a key that {command} takes; {suggestion(unknown[0], KEYS_OF[command])}")
+        is_misspelt = unknown[0].partition(".")[0] not in Recipe.model_fields
+        hint = suggestion(unknown[0], KEYS_OF[command]) if is_misspelt else f"it takes {', '.join(KEYS_OF[command])}"
+        raise InputError(f"{unknown[0]}: is not a key that {command} takes; {hint}")
     if not given.keys:
         return snapshot, {}
     resolution = Resolution(COMMAND_LINE, [_inherited(snapshot, given.keys.get("micro_batch")), given])
