@@ -53,5 +53,7 @@ def test_indices_that_a_run_learnt_are_not_ambiguous(train, run, tmp_path):
     kilonet("export", run, tmp_path / "net.safetensors")
     (tmp_path / "val.txt").write_text("".join(f"{path} {path.parent.name}\n" for path in data.glob("val/*/*")))
     by_index = kilonet_json("eval", run, "--data", tmp_path / "val.txt")
+    per_class = by_index.pop("per_class")
     for model in (run, tmp_path / "net.safetensors"):
-        assert kilonet_json("eval", model, "--data", data / "val") == pytest.approx(by_index)
+        found = kilonet_json("eval", model, "--data", data / "val")
+        assert found.pop("per_class") == per_class and found == pytest.approx(by_index)
