@@ -16,6 +16,9 @@ from kilonet.formats.runs import list_checkpoints
 from kilonet.formats.snapshot import read_checkpoint, read_metadata
 from kilonet.models.lookup import MODELS, load_blueprint
 from kilonet_workers.data.discovery import ValidationOptions, open_data_set
+from kilonet_workers.monitoring.trackers.tracked_runs import TrackedRuns
+from kilonet_workers.run.directory import RunDirectory
+from kilonet_workers.run.provenance import read_jobs
 from tests.support import commands
 from tests.support.datasets import COLOURS, contents
 from tests.support.forms import write_zip_without_flags
@@ -28,6 +31,8 @@ RUN_V5 = commands.REPOSITORY / "tests/stored/run-v5"  # the directory's is 4, an
 RUN_V6 = commands.REPOSITORY / "tests/stored/run-v6"  # the directory's is 5, and it has been restarted once
 RUN_V7 = commands.REPOSITORY / "tests/stored/run-v7"  # its checkpoints' is 6, of a model in nn whose file is gone
 RUN_V8 = commands.REPOSITORY / "tests/stored/run-v8"  # its recipe's is 4: a ViT under RMSProp, with layer decay
+RUN_V9 = commands.REPOSITORY / "tests/stored/run-v9"  # its checkpoints' is 7: own code, a tracker, and RUN_V7 to teach
+EXPORT_V7 = commands.REPOSITORY / "tests/stored/export-v7-multi-label.safetensors"
 EXPORT_V6 = commands.REPOSITORY / "tests/stored/export-v6-layers.safetensors"  # with the nodes that nn does not make
 RANDOM_V3 = commands.REPOSITORY / "tests/stored/run-v3-random"  # with dropout, drop path, a crop and a frozen layer
 RUN_ON_A_ZIP = commands.REPOSITORY / "tests/stored/run-v3-zip"  # whose UTF-8 names it took for code page 437
@@ -272,6 +277,23 @@ def test_a_run_with_a_version_4_recipe_gives_its_probabilities_and_resumes(tmp_p
     assert losses == pytest.approx([1.11929, 1.10305, 1.18453, 1.09121, 1.21127], abs=1e-3)
 
 
+def test_a_version_7_run_resumes_with_its_own_code_and_knows_its_teacher(tmp_path):
+    scores = kilonet.load(RUN_V9, device="cpu").forward(np.linspace(-1, 1, 432).reshape(1, 3, 12, 12))
+    assert scores[0] == pytest.approx([0.28007868, 0.33039886, 0.3895224], abs=1e-5)
+    run, data = shutil.copytree(RUN_V9, tmp_path / "run"), write_version_2_data(tmp_path / "data")
+    assert TrackedRuns(RunDirectory(run)).bookmark("mlflow")["id"] == "3ea8722fdb56422cb325afcb5ed7a638"
+    log = commands.success("resume", run, f"distill.teacher={RUN_V7}", "track=[]", "--data", data, *ON_CPU)
+    assert "ended early by Stop: enough, after step 7" in log
+    losses = [record["loss"] for record in commands.records(run, "train")[3:]]
+    assert losses == pytest.approx([0.4330, 0.2854, 0.3026, 0.2522], abs=1e-3)
+    assert [(job.step, job.command[1]) for job in read_jobs(RunDirectory(run))] == [(0, "train"), (3, "resume")]
+
+
+def test_a_version_7_export_gives_a_sigmoid_for_each_class():
+    scores = kilonet.load(EXPORT_V7, device="cpu").forward(np.linspace(-1, 1, 432).reshape(1, 3, 12, 12))
+    assert scores[0] == pytest.approx([0.994701, 0.00202475, 0.99602365], abs=1e-5)
+
+
 def test_a_run_that_asked_for_bf16_and_got_float32_keeps_float32(tmp_path):
     run, data = shutil.copytree(IGNORED_BF16, tmp_path / "run"), write_version_2_data(tmp_path / "data")
     assert "float32" in kilonet.load(run, device="cpu").device
@@ -307,9 +329,9 @@ def test_a_run_keeps_its_graph_when_the_shipped_model_is_written_another_way(tmp
 
 
 def test_the_newest_sample_has_todays_versions():
-    marker, config = (yaml.safe_load((RUN_V8 / name).read_text()) for name in ("run.json", "config.yaml"))
+    marker, config = (yaml.safe_load((RUN_V9 / name).read_text()) for name in ("run.json", "config.yaml"))
     assert (marker["format_version"], config["format_version"]) == (migrations.RUN_VERSION, migrations.RECIPE_VERSION)
-    assert read_metadata(list_checkpoints(RUN_V8)[-1])["kilonet_format_version"] == str(migrations.CHECKPOINT_VERSION)
+    assert read_metadata(list_checkpoints(RUN_V9)[-1])["kilonet_format_version"] == str(migrations.CHECKPOINT_VERSION)
     assert yaml.safe_load((PACK_V2 / "pack.json").read_text())["format_version"] == migrations.PACK_VERSION
 
 

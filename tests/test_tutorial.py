@@ -39,7 +39,7 @@ def test_every_command_works(tmp_path):
 
     runs = tmp_path / "runs"
     assert records(runs / "teacher", "val")[-1]["top1"] > 90
-    assert np.load(tmp_path / "features.npz")["features"].shape == (16, 512)
+    assert np.load(tmp_path / "features.npz")["features"].shape == (81, 512)
     variants = "plain", "gated", "focal", "distilled", "python"
     assert len({records(runs / name, "train")[-1]["loss"] for name in variants}) == len(variants)
     assert len({kilonet.load(runs / name)._loaded.data.held_out for name in ("teacher", *variants)}) == 1

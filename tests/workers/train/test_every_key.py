@@ -8,6 +8,7 @@ from PIL import Image
 
 import kilonet as api
 from kilonet.config.choices import KINDS
+from kilonet.config.extensions import Distill
 from kilonet.config.recipe import SECTIONS, Fusion, Recipe
 from tests.support.commands import in_this_process, latest_tensors, records, saved_steps, success
 from tests.support.datasets import write_folders
@@ -27,6 +28,13 @@ epochs: 4
 batch: 8
 micro_batch: 4
 max_bad_share: 0.2
+"""
+STOP = """\
+import kilonet
+
+class Stop(kilonet.Callback):
+    def on_validation(self, validation):
+        raise kilonet.StopTraining
 """
 DARKNET = "interpolation=darknet", "augment.name=darknet"
 STEPS = "schedule.policy=steps", "schedule.steps=[3]", "schedule.scales=[0.5]"
@@ -58,6 +66,12 @@ SETTINGS = {
     "label_smoothing": [0.1],
     "loss": ["bce"],
     "bce_threshold": [0.2, "loss=bce", "label_smoothing=0.1"],
+    "class_weights": ["balanced"],
+    "distill.teacher": ["0"],
+    "distill.which": ["ema", "distill.teacher=averaged"],
+    "distill.weight": [0.9, "distill.teacher=0"],
+    "distill.temperature": [3, "distill.teacher=0"],
+    "callbacks": ["stop.py:Stop"],
     "stochastic_depth": [0.5],
     "blurpool": ["true"],
     "zero_init": ["false"],
@@ -136,7 +150,8 @@ IN_DARKNETS_SCHEDULE = {"schedule.min_lr": ["schedule.policy=poly"], "schedule.p
 # Alone, these act in another way or ask for what happens anyway.
 ACCEPTED_ALONE = ("val_stretch", "checkpoint_minutes", "optimizer.lr_scaling")
 FUSIONS_OF_TRANSFORMERS = ("tokens", "residuals", "epilogues", "biases")
-TESTED_APART = ("precision", "max_bad_share")
+# The last two have tests of their own, with other data and with the trackers.
+TESTED_APART = ("precision", "max_bad_share", "multi_label", "track")
 
 
 @pytest.fixture(scope="module")
@@ -160,7 +175,9 @@ def train(tmp_path_factory):
         tensors = {name: values.tobytes() for name, values in latest_tensors(run).items()}
         return tensors, saved_steps(run), records(run, "val"), [record["step"] for record in records(run, "train")]
 
+    (folder / "stop.py").write_text(STOP)
     train()
+    api.train(folder / "recipe.yaml", folder / "data", folder / "averaged", {"ema_decay": 0.9}, device="cpu", workers=0)
     api.load(folder / "recipe.yaml", device="cpu", classes=3).save(folder / "weights.safetensors")
     return train
 
@@ -182,6 +199,11 @@ def assert_acts(train, key, *others):
 @pytest.mark.parametrize("key", [key for key in Recipe.model_fields if key not in (*SECTIONS, *TESTED_APART)])
 def test_a_key_outside_the_sections(train, key):
     assert_acts(train, key)
+
+
+@pytest.mark.parametrize("key", Distill.model_fields)
+def test_a_key_of_distillation(train, key):
+    assert_acts(train, f"distill.{key}")
 
 
 def test_model_args(train):

@@ -55,7 +55,7 @@ def test_ctrl_c_saves_though_it_also_ends_tee(train, run, tmp_path, ranks, mpi):
 @alone_and_on_ranks
 @pytest.mark.parametrize("redirection", ["2>&1 | true", ">&- 2>&- <&-", ">/dev/full 2>&1"])
 def test_output_that_goes_nowhere_ends_no_run(train, run, tmp_path, finished_run, redirection, ranks):
-    noisy = hooked_model(tmp_path, "print('from the model'); ctypes.CDLL(None).write(1, b'from a library', 14)")
+    noisy = hooked_model(tmp_path, "print('from the model'); ctypes.CDLL(None).write(1, b'from a ' b'library', 14)")
     script = f'set -o pipefail; "$@" {redirection}'
     subprocess.run(["bash", "-c", script, "bash", *command(*train, noisy, "-n", ranks)], check=True, timeout=HANG_S)
     assert_same_run(run, finished_run)
