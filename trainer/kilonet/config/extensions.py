@@ -19,6 +19,10 @@ CODE_KEYS = ("loss", "augment.custom", "callbacks")
 _SET_NAME = re.compile(r"[\w-]{1,64}")
 
 
+def is_path_key(key: str) -> bool:
+    return key == "distill.teacher" or key.startswith("val_sets.")
+
+
 def reaches_outside(key: str, value: object) -> bool:
     """Whether the key names code, another model, data or a tracker."""
     if key == "loss":
@@ -38,8 +42,7 @@ def with_absolute_paths(key: str, value: Any, folder: Path) -> Any:
         return value
     if key in CODE_KEYS and (parts := split_reference(value)):
         return f"{absolute(parts[0])}:{parts[1]}"
-    is_path = key.startswith("val_sets.") or (key == "distill.teacher" and not value.startswith("hf:"))
-    return absolute(value) if is_path else value
+    return absolute(value) if is_path_key(key) and not value.startswith("hf:") else value
 
 
 def _checked_reference(text: str) -> str:

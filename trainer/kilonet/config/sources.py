@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from kilonet.config.catalog import shipped_recipes
 from kilonet.config.documents import Document, KeyPath, parse_document, read_document
+from kilonet.config.extensions import is_path_key
 from kilonet.config.recipe import SECTIONS, Fusion, Recipe
 from kilonet.errors import InputError, suggestion
 from kilonet.formats import migrations
@@ -137,6 +138,8 @@ def from_command_line(overrides: Iterable[tuple[str, str]], first: dict[str, Any
     for key, text in overrides:
         content = parse_document(text, f"{COMMAND_LINE}: {key}").content
         if key == "freeze" and isinstance(content, float):  # a module's name, such as 2.1
+            content = text.strip()
+        if is_path_key(key) and isinstance(content, int | float):  # a folder's name, such as 2024
             content = text.strip()
         for full, value in _flattened(document, key, content):
             if full != "image_size":  # which does not clash with a width that is given beside it
