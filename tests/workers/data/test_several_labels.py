@@ -46,6 +46,15 @@ def training(root):
     return labels_in(open_splits(root)[0]["train"])
 
 
+def training_as_advised(root):
+    for _ in range(2):
+        try:
+            return training(root)
+        except InputError as error:
+            write_files(root, {"dataset.yaml": "\n".join(error.lines[1:])})
+    return training(root)
+
+
 def table_of(header, cells_of, delimiter=","):
     rows = [[f"{stem}.jpg", *cells_of(labels)] for stem, labels in TRUTH.items()]
     csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([header, *rows] if header else rows)
@@ -91,13 +100,14 @@ def test_a_table_is_refused_until_the_printed_keys_are_given(tmp_path, form):
         shutil.rmtree(root / "train_images")
     with pytest.raises(InputError, match="multi_label: true"):
         open_splits(root)
-    for _ in range(3):
-        try:
-            assert training(root) == TRUTH
-            return
-        except InputError as error:
-            write_files(root, {"dataset.yaml": "\n".join(error.lines[1:])})
-    pytest.fail("the advice does not end")
+    assert training_as_advised(root) == TRUTH
+
+
+@pytest.mark.parametrize("form", ["tags", "columns among others", "pairs"])
+def test_the_advice_also_finds_a_table_and_images_of_any_name(tmp_path, form):
+    root = written(tmp_path, TABLES[form], name="meta/entries.csv")
+    (root / "train_images").rename(root / "scans")
+    assert training_as_advised(root) == TRUTH
 
 
 @pytest.mark.parametrize(
@@ -132,6 +142,7 @@ def test_tables_that_need_further_keys(tmp_path, table, keys):
         ("id,cat,dog\na,1,0\nb,-1,1\n", MULTI, "line 3: has -1, and line 2 has 0"),
         ("id,cat,dog,cat\na,1,1,0\nb,0,1,1\n", MULTI, "two columns of the class 'cat'"),
         ("id,cat,dog\na,1,1\nb,0,2\n", MULTI + "label_columns: [cat, dog]", "line 3: has '2' under dog"),
+        ("id,cat,dog,owl\na,1,1,0\nb,0,1,1\nc,NA,0,0\nd,1,1,0\n", MULTI, "line 4: has 'NA' under cat"),
         ("id,cat,dog\na,1,1\nb,0,1\n", MULTI + "label_columns: [cat, dgo]", "no column called 'dgo'"),
         ("id,cat,dog\na,1,1\nb,0,1\n", MULTI + "label_separator: ' '", "label_separator: has no effect"),
         ("id,cat,dog,is_valid\na,1,1,0\nb,0,1,1\n", MULTI, "is_valid assigns the rows to splits"),
@@ -149,10 +160,11 @@ def test_names_that_only_look_like_several_labels(tmp_path, keys):
     assert (split.class_names(), split.is_multi_label) == (("baseball", "baseball bat", "bat"), "true" in keys)
 
 
-def test_a_class_may_be_called_train_or_have_no_image(tmp_path):
-    root = written(tmp_path, "id,cat,train,owl\na,1,1,0\nb,0,0,0\n", MULTI)
-    split = resolved(root, "its columns cat, train, owl hold 0 and 1", open_splits)[0]["train"]
-    assert (split.class_names(), labels_in(split)) == (("cat", "owl", "train"), {"a": ["cat", "train"], "b": []})
+@pytest.mark.parametrize("name", ["train", "target"])
+def test_a_class_may_be_named_like_another_kind_of_column_or_have_no_image(tmp_path, name):
+    root = written(tmp_path, f"id,boxer,{name},owl\na,1,1,0\nb,0,0,0\n", MULTI)
+    split = resolved(root, f"its columns boxer, {name}, owl hold 0 and 1", open_splits)[0]["train"]
+    assert (split.class_names(), labels_in(split)) == (("boxer", "owl", name), {"a": ["boxer", name], "b": []})
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)

@@ -12,15 +12,15 @@ from kilonet.formats.imagenet import canonical_name
 from kilonet.host.text import numbered_lines
 from kilonet_workers.data.ambiguity import Ambiguity, YamlKeys
 from kilonet_workers.data.builder import size_of
-from kilonet_workers.data.forms.columns import (
+from kilonet_workers.data.forms.column_roles import (
     LIKELY_LABELS,
-    LabelledRow,
     clear_label_columns,
     column_name,
     likeliest_label_column,
     one_hot_columns,
     path_column,
 )
+from kilonet_workers.data.forms.columns import LabelledRow
 from kilonet_workers.data.forms.entries import Entry
 from kilonet_workers.data.forms.label_cells import bit_in
 from kilonet_workers.data.forms.lookup import ImageLookup, stem_of

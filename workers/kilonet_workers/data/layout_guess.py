@@ -11,12 +11,12 @@ from typing import NamedTuple
 from kilonet.errors import InputError
 from kilonet_workers.data.ambiguity import YamlKeys
 from kilonet_workers.data.cache import WatchedFiles
+from kilonet_workers.data.forms.class_columns import multi_hot_columns
 from kilonet_workers.data.forms.class_lists import read_class_list
-from kilonet_workers.data.forms.columns import (
+from kilonet_workers.data.forms.column_roles import (
     clear_label_columns,
     column_name,
     likeliest_label_column,
-    multi_hot_columns,
     one_hot_columns,
     path_column,
 )

@@ -1,36 +1,33 @@
-"""Works out which columns of a table hold the image paths and the labels."""
+"""Reads the image path and the label of each row of a table, from columns that it chooses or is given."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from kilonet.errors import InputError
 from kilonet_workers.data.ambiguity import AmbiguousDataError, YamlKeys, first_few
-from kilonet_workers.data.forms.class_columns import ClassColumns, holds_bits
+from kilonet_workers.data.forms.class_columns import ClassColumns, find_class_columns
+from kilonet_workers.data.forms.column_roles import (
+    PLURAL_HEADINGS,
+    SPLIT_HEADINGS,
+    clear_label_columns,
+    column_name,
+    likeliest_label_column,
+    path_column,
+)
 from kilonet_workers.data.forms.entries import Entry
 from kilonet_workers.data.forms.label_cells import Cell, bit_in
 from kilonet_workers.data.forms.labels import Labels
 from kilonet_workers.data.forms.names import as_file_name, split_role
 from kilonet_workers.data.forms.scan import Scan
 from kilonet_workers.data.forms.tables import (
-    LABEL_HEADINGS,
-    PATH_HEADINGS,
     Row,
-    Table,
     heading,
-    is_image_name,
     path_in,
     read_table,
 )
 
-LIKELY_LABELS = "label|class|categ|target|species|breed|diagnos|^dx$"
-
-_ONE_HOT_FILE = "_classes.csv"
-_PLURAL_HEADINGS = ("labels", "tags", "classes", "categories", "targets")
 _PRESENCE_HEADINGS = ("confidence", "present", "ispresent", "value")
-_SPLIT_HEADINGS = r"(data)?(set|split)|subset|phase|stage|partition|usage|mode|(is)?(train(ing)?|val(id|idation)?|test)"
-_NOT_LABELS = r"width|height|(roi|b?box|bbox).*|[xy](\d|min|max)|(image)?id|index|unnamed\d*|"
 _MORE_THAN_A_LABEL = re.compile(r".*\s(train|val|valid|test|-?[\d.]+)(\s.*)?|\d+\s+\D.*")
 
 
@@ -40,81 +37,6 @@ class LabelledRow(NamedTuple):
     line: int
     path: str
     label: Cell  # empty if it has none
-
-
-def path_column(table: Table, head: Sequence[Row]) -> int | None:
-    """The column that holds image file names, or failing that has a name such as "path". None if it is unclear."""
-    if not table.header:
-        return 0
-    headings = list(map(heading, table.header))
-    known = [headings.index(name) for name in PATH_HEADINGS if name in headings]
-    of_images = [index for index in range(len(headings)) if any(is_image_name(cells[index]) for _, cells in head)]
-    if of_images:
-        return next((index for index in known if index in of_images), of_images[0] if len(of_images) == 1 else None)
-    return next(iter(known), None)
-
-
-def clear_label_columns(table: Table) -> list[int]:
-    """The columns with a standard name for labels, such as "label" or "class", the best first."""
-    headings = list(map(heading, table.header))
-    return [index for name in LABEL_HEADINGS for index, found in enumerate(headings) if found == name]
-
-
-def one_hot_columns(table: Table, head: Sequence[Row], path: int) -> list[int]:
-    """The class columns of a one-hot table, in which each row has exactly one 1. Empty for any other table."""
-    others = [index for index, name in enumerate(table.header) if index != path and name]
-    bits = ([bit_in(cells[index]) for index in others] for _, cells in head)
-    is_one_hot = (
-        len(others) > 1
-        and not clear_label_columns(table)
-        and all(None not in row and sum(map(bool, row)) == 1 for row in bits)
-    )
-    return others if is_one_hot or table.file.name.lower() == _ONE_HOT_FILE else []
-
-
-def multi_hot_columns(table: Table, rows: Sequence[Row], path: int) -> list[int]:
-    """The columns of 0 and 1 in a table that has several, and no other column that seems to hold the labels."""
-    others = _possible_label_columns(table, len(table.header), path)
-    bits = [index for index in others if holds_bits(rows, index)]
-    is_labelled_otherwise = any(_has_likely_heading(table, index) for index in others if index not in bits)
-    is_marked = any(bit_in(cells[index]) for _, cells in rows for index in bits)
-    return bits if len(bits) > 1 and is_marked and not is_labelled_otherwise and not clear_label_columns(table) else []
-
-
-def _possible_label_columns(table: Table, width: int, path: int) -> list[int]:
-    return [
-        index
-        for index in range(width)
-        if index != path and not (table.header and re.fullmatch(_NOT_LABELS, heading(table.header[index])))
-    ]
-
-
-def _has_likely_heading(table: Table, index: int) -> bool:
-    name = heading(table.header[index]) if table.header else ""
-    return name in _PLURAL_HEADINGS or bool(re.search(LIKELY_LABELS, name))
-
-
-def has_clear_labels(table: Table) -> bool:
-    if not table.header:
-        return all(len(cells) == 2 for _, cells in table.head())
-    return bool(
-        clear_label_columns(table) or one_hot_columns(table, table.head(), path_column(table, table.head()) or 0)
-    )
-
-
-def likeliest_label_column(table: Table, rows: Sequence[Row], path: int) -> int | None:
-    """Guesses the label column by its name, and then by having few values. The guess is only ever suggested."""
-
-    def unlikeliness(index: int) -> tuple[bool, int]:
-        return not _has_likely_heading(table, index), len({cells[index] for _, cells in rows})
-
-    others = _possible_label_columns(table, min(len(cells) for _, cells in rows), path)
-    return min([index for index in others if unlikeliness(index)[1] > 1] or others, key=unlikeliness, default=None)
-
-
-def column_name(table: Table, index: int) -> str | int:
-    """How a dataset.yaml refers to a column: by its name if that is unique, or else by its position from 1."""
-    return table.header[index] if table.header and table.header.count(table.header[index]) == 1 else index + 1
 
 
 class Columns:
@@ -138,6 +60,7 @@ class Columns:
         self._path = found
         self._other_label_columns: list[int] = []  # further columns with a label's name
         self._filters = {self._column_index(key): set(values) for key, values in (scan.setting("where") or {}).items()}
+        self._label_names: tuple[str, ...] = ()  # of the columns that give the labels
         self.guessed_keys: YamlKeys = {}  # those that would confirm a guess at the label column
         self.is_multi_label = bool(scan.keys.get("multi_label"))
         self._label_of, self.origin = self._labeller(head, label)
@@ -210,54 +133,24 @@ class Columns:
             return lambda _, __: "", ""
         if not named and not table.header:
             return self._only_other_cell, str(self.file)
-        if not named and (columns := self._class_columns(head)):
-            if len({table.header[index] for index in columns}) < len(columns):
-                name, _ = Counter(table.header[index] for index in columns).most_common(1)[0]
-                raise InputError(f"{self.file}: has two columns of the class '{name}'. Keep one")
-            kind = "class" if self.is_multi_label else "one-hot"
-            return ClassColumns(table, columns, self.is_multi_label), f"the {kind} columns of {self.file}"
-        plural = [index for index, name in enumerate(table.header) if heading(name) in _PLURAL_HEADINGS]
+        if not named and (by_class := self._class_columns(head)):
+            self.is_multi_label, self._label_names = by_class.is_multi_label, by_class.names
+            return by_class, f"the {'class' if self.is_multi_label else 'one-hot'} columns of {self.file}"
+        plural = [index for index, name in enumerate(table.header) if heading(name) in PLURAL_HEADINGS]
         clear = clear_label_columns(table) + (plural if self.is_multi_label else [])
         index, *self._other_label_columns = (
             [self._column_index(named)] if named else clear or [self._guess_label_column()]
         )
-        self._label_column = index
+        self._label_column, self._label_names = index, table.header[index : index + 1]
         return (
             lambda line, cells: cells[index] or ("" if self.is_multi_label else self._refuse_blank(line)),
             f"column {column_name(table, index)!r} of {self.file}",
         )
 
-    def _class_columns(self, head: Sequence[Row]) -> list[int]:
-        """The columns that each stand for a class, if the table has such columns."""
-        table, scan = self.table, self._scan
-        if given := scan.setting("label_columns"):
-            return list(map(self._column_index, given))
-        hot = one_hot_columns(table, head, self._path)
-        if hot and (not self.is_multi_label or table.file.name.lower() == _ONE_HOT_FILE):
-            return hot
-        others = [
-            index
-            for index in _possible_label_columns(table, len(table.header), self._path)
-            if index not in self._filters
-        ]
-        bits = [index for index in multi_hot_columns(table, head, self._path) if index in others]
-        if len(bits) < 2 or scan.keys.get("multi_label") is False:
-            return []
-        # "train" is also a class of Pascal VOC and of COCO.
-        may_split = [index for index in others if re.fullmatch(_SPLIT_HEADINGS, heading(table.header[index]))]
-        bits = [index for index in bits if index not in may_split or heading(table.header[index]) == "train"]
-        fix: YamlKeys = {} if self.is_multi_label else {"multi_label": True}
-        if {*bits, *may_split} != {*others} or not {*bits}.isdisjoint(may_split):
-            fix["label_columns"] = [column_name(table, index) for index in bits]
-        if fix:
-            names = first_few((table.header[index] for index in bits), 12)
-            scan.flag_ambiguity(
-                f"{self.file}: its columns {names} hold 0 and 1. If one of its columns gives an image's only class, "
-                "name it in label_column. If these are the classes, and an image may have any number of them",
-                fix,
-            )
-        self.is_multi_label = True
-        return bits
+    def _class_columns(self, head: Sequence[Row]) -> ClassColumns | None:
+        if given := self._scan.setting("label_columns"):
+            return ClassColumns(self.table, list(map(self._column_index, given)), self.is_multi_label)
+        return find_class_columns(self._scan, self.table, head, self._path, self._filters)
 
     def _guess_label_column(self) -> int:
         if (guess := likeliest_label_column(self.table, list(self.table.rows()), self._path)) is None:
@@ -323,12 +216,7 @@ class Columns:
         if "where" in self._scan.keys:
             return
         for index, name in enumerate(self.table.header):
-            is_label = name in (
-                *self.origin.split("'")[1::2],
-                *self.declared_classes,
-                *self._scan.keys.get("label_columns", ()),
-            )
-            if re.fullmatch(_SPLIT_HEADINGS, heading(name)) and not is_label:
+            if re.fullmatch(SPLIT_HEADINGS, heading(name)) and name not in self._label_names:
                 values = {cells[index] for _, cells in self.table.rows()}
                 if splits := self._split_filters(name, values):
                     problem = f"{self.file}: its column {name} assigns the rows to splits"

@@ -10,7 +10,8 @@ from kilonet.errors import InputError
 from kilonet.formats.imagenet import WNID
 from kilonet_workers.data.ambiguity import AmbiguousDataError
 from kilonet_workers.data.forms.class_lists import class_list
-from kilonet_workers.data.forms.columns import Columns, LabelledRow, has_clear_labels, path_column
+from kilonet_workers.data.forms.column_roles import has_clear_labels, path_column
+from kilonet_workers.data.forms.columns import Columns, LabelledRow
 from kilonet_workers.data.forms.devkit import read_devkit
 from kilonet_workers.data.forms.entries import Entry
 from kilonet_workers.data.forms.labels import Labels
