@@ -92,7 +92,7 @@ CASES = {
     ),
     "balanced": ({"class_weights": "balanced"}, lambda x, t, _: F.cross_entropy(x, t, weight=balanced())),
     "weights by name with focal": (
-        {"class_weights": {"ant": 0.5, "Bee": 2, "dog": 0, "eel": 3}, "loss": own("focal")},
+        {"class_weights": {"ant": 0.5, "Bee": 2, "dog": 0, 4: 3}, "loss": own("focal")},
         lambda x, t, _: (focal(x, t) * (t @ WEIGHTS)).mean(),
     ),
     "weighted bce": (
@@ -122,7 +122,7 @@ CASES = {
 
 def snapshot_of(twin, names, path, **keys):
     keys |= {"model": own_code.__file__, "model_args": {"width": twin.fc.in_features}, "image_size": SIZE}
-    path.write_text(yaml.safe_dump(keys | {"optimizer": {"weight_decay": 0}}))
+    path.write_text(yaml.safe_dump(keys | {"optimizer": {"weight_decay": 0}}, sort_keys=False))
     untrained = open_snapshot(str(path), may_be_untrained=True, classes=len(names))
     return replace(
         untrained, weights=state_of(twin), class_names=names, data=DataFingerprint(class_counts=COUNTS, images=20)

@@ -74,6 +74,15 @@ def test_a_value_that_an_augmentation_reads_counts_as_its_code(fit):
         fit(overrides={"augment.custom": partial(turn, degrees=6)})
 
 
+@pytest.mark.parametrize("key", ["loss", "augment.custom"])
+def test_an_error_in_a_function_names_its_file_and_line(key, fit):
+    def broken(first, second, divisor):
+        return 1 / divisor
+
+    with pytest.raises(kilonet.InputError, match=f"{__file__}, line {broken.__code__.co_firstlineno + 1}: ZeroDiv"):
+        fit(overrides={key: partial(broken, divisor=0)}, workers=1)
+
+
 def test_ctrl_c_saves_and_gives_the_handlers_back(fit, run, finished_run):
     class Interrupt(kilonet.Callback):
         def on_step_start(self, step):

@@ -161,12 +161,14 @@ class Model:
         """Copies of the parameters and running statistics, by name, in PyTorch's layouts."""
         return self._run_locked(self._replica.weights)
 
-    def save(self, path: str | os.PathLike[str], *, force: bool = False) -> None:
+    def save(self, path: str | os.PathLike[str], *, outputs: Sequence[str] | None = None, force: bool = False) -> None:
         """Exports the model as .safetensors, .onnx or .weights, by the suffix. A .weights file comes with a .cfg.
 
+        `outputs` chooses what an .onnx file gives, of probabilities (the default), logits and features.
         Without `force` it replaces only an earlier export, and never the file that the model was loaded from.
         """
-        export(Path(path), self._run_locked(self._snapshot), Outputs(self._inputs, force=force, switch="force=True"))
+        files = Outputs(self._inputs, force=force, switch="force=True")
+        export(Path(path), self._run_locked(self._snapshot), files, outputs)
 
     def _run_locked(self, work: Callable[..., Result], *arguments: object) -> Result:
         """Calls `work` with the lock held and the model's GPU current."""

@@ -164,7 +164,7 @@ def test_a_mistake_in_a_loss_is_named_before_anything_is_written(body, message, 
         (["class_weights={gren: 2}"], "there is no class 'gren'; did you mean 'green'"),
         (["multi_label=true"], "has one label for each image; leave this key out"),
         (["distill.weight=0.3"], "distill.weight: has no effect here, as it needs a distill.teacher"),
-        (["distill.teacher=absent"], "distill.teacher: "),
+        (["distill.teacher=resnet18"], "resnet18 alone has no weights, so give hf:timm/NAME"),
     ],
 )
 def test_a_key_that_cannot_work_is_refused(keys, message, train, run):

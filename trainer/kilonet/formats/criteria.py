@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from kilonet.formats.files import index_names
 from kilonet.formats.imagenet import canonical_name
 from kilonet.formats.opening import open_snapshot
 from kilonet.formats.snapshot import Snapshot
+from kilonet.models.lookup import model_names
 from kilonet.network.criterion import Criterion
 from kilonet.network.definition import Definition
 from kilonet.network.network import Network
@@ -100,6 +102,9 @@ def _class_index(name: str, snapshot: Snapshot) -> int:
     for names in (snapshot.class_names, snapshot.display_names):
         if len(found := _indices_of([name], names)[0]) == 1:
             return found[0]
+    has_numbers_for_names = any(each.isdecimal() for each in snapshot.class_names)
+    if name.isdecimal() and not has_numbers_for_names and int(name) < snapshot.network.classes:
+        return int(name)
     hint = suggestion(name, snapshot.class_names, otherwise=f"the first is '{snapshot.class_names[0]}'")
     raise InputError(f"class_weights: there is no class '{name}'; {hint}")
 
@@ -119,7 +124,9 @@ def _open_teacher(student: Snapshot) -> Snapshot:
     try:
         return open_snapshot(distill.teacher, which=distill.which)
     except InputError as error:
-        error.args = (f"distill.teacher: {error}",)
+        model = Path(distill.teacher)
+        hint = f"; {model.name} alone has no weights, so give hf:timm/NAME" if model.name in model_names() else ""
+        error.args = (f"distill.teacher: {error}{'' if model.exists() else hint}",)
         raise
 
 

@@ -110,7 +110,10 @@ class Snapshot:
         if not (score := self.score):
             return f"step {self.step}, with no validation score"
         whose = f"the EMA at step {self.step}" if score.is_ema else f"step {self.step}"
-        return f"{whose}, with top-1 {score.top1:.2f}% and top-5 {score.top5:.2f}% on {score.images:,} images"
+        result = f"top-1 {score.top1:.2f}% and top-5 {score.top5:.2f}%"
+        if score.map is not None:
+            result = f"mAP {score.map:.2f}%"
+        return f"{whose}, with {result} on {score.images:,} images"
 
     @property
     def precision(self) -> Precision:

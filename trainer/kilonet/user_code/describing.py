@@ -11,7 +11,15 @@ _PLAIN = bool, int, float, str, type(None)
 
 def describe(function: object) -> str:
     """Its source, the plain values that it reads, and the same for the functions of its module that it calls."""
-    return "\n".join(_parts(function, set()))
+    return "".join(_parts(function, set()))
+
+
+def file_of(function: object) -> str | None:
+    """The file that defines a function, or the code that calling an object runs."""
+    while isinstance(function, partial):
+        function = function.func
+    called = function if inspect.isfunction(function) else getattr(function, "forward", type(function).__call__)
+    return getattr(getattr(called, "__code__", None), "co_filename", None)
 
 
 def _parts(function: object, seen: set[int]) -> Iterator[str]:
@@ -29,7 +37,7 @@ def _parts(function: object, seen: set[int]) -> Iterator[str]:
             yield textwrap.dedent(inspect.getsource(function if inspect.isfunction(function) else type(function)))
     for name, value in used.items():
         if _is_plain(value):
-            yield f"{name} = {value!r}"
+            yield f"{name} = {value!r}\n"
         elif inspect.isfunction(value) and id(value) not in seen and _belongs_to(value, function):
             yield from _parts(value, seen)
 

@@ -13,11 +13,13 @@ from typing import Any
 import cloudpickle
 
 from kilonet.errors import InputError, suggestion
-from kilonet.user_code.describing import describe
+from kilonet.user_code.describing import describe, file_of
 from kilonet.user_code.importing import import_first
-from kilonet.user_code.mistakes import explained
+from kilonet.user_code.mistakes import Line, explained
 from kilonet.user_code.references import object_label, split_reference
 from kilonet.user_code.sources import Sources, read_sources
+
+_PICKLED_FILE = "<dynamic-code>"
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class UserFunction:
     sources: Sources  # of an object, just its own text as far as that is known
     pickled: bytes | None = None  # the object; never stored
     search_path: tuple[str, ...] = ()  # where its process finds the modules that it refers to
+    defined_in: str | None = None  # its file, which cloudpickle leaves out
 
     @property
     def path(self) -> Path | None:
@@ -42,7 +45,12 @@ class UserFunction:
 
     def blamed(self) -> AbstractContextManager[None]:
         """A context that raises any error as an InputError, with the user's file and line."""
-        return explained(lambda line: str(line or self.reference))
+        return explained(self._locate)
+
+    def _locate(self, line: Line | None) -> str:
+        if line and self.defined_in and line.file == _PICKLED_FILE:
+            line = line._replace(file=self.defined_in)
+        return str(line or self.reference)
 
     def load(self) -> Any:
         with self.blamed():
@@ -74,7 +82,8 @@ def handed(function: object, role: str = "function", taken: Container[str] = ())
     name = getattr(function, "__name__", type(function).__name__)
     label = object_label(name if name.isidentifier() and object_label(name) not in taken else role)
     with explained(lambda _: f"{label}: cannot be sent to other processes"):
-        return UserFunction(label, {label: describe(function)}, cloudpickle.dumps(function), tuple(sys.path))
+        pickled = cloudpickle.dumps(function)
+    return UserFunction(label, {label: describe(function)}, pickled, tuple(sys.path), file_of(function))
 
 
 def _without_layout(source: str) -> str:

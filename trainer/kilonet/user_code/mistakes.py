@@ -33,7 +33,7 @@ def calling_line() -> Line | None:
         module = _module_of(frame)
         if module.partition(".")[0] not in _LIBRARIES:
             return Line(frame.f_code.co_filename, number)
-        if module.startswith("kilonet.") and not module.startswith("kilonet.nn"):
+        if module.startswith("kilonet.") and not module.startswith(("kilonet.nn", __name__)):
             return None
     return None
 
