@@ -114,7 +114,7 @@ class Formulas(nn.Module):
         a = chosen + (a.abs() + 1) ** self.power[:, None, None]
         b = torch.maximum(a, b) - b.clamp(max=0.1) / torch.sqrt(2 + torch.erf(b)) + torch.log(1 + 2**b) * (a >= 1.5)
         squares = (c * c).sum(1, keepdim=True)
-        c = c.softmax(1) + x.log_softmax(1)[:, 1:5] * c.mean(1, keepdim=True) - F.silu(c) / (1 + squares)
+        c = F.logsigmoid(c).softmax(1) + x.log_softmax(1)[:, 1:5] * c.mean(1, keepdim=True) - F.silu(c) / (1 + squares)
         x = torch.cat([a, b, c], 1)
         norms = x.norm(dim=(2, 3), keepdim=True)
         return self.head(on_channels(self.norm, x * norms / (norms.mean(1, keepdim=True) + 1e-6)).mean((2, 3)))

@@ -100,7 +100,7 @@ class Formulas(nn.Module):
         a, b, c = nn.split(x, 5)
         a = nn.where((a > b) & ~(b < -1), nn.exp(-(a**2)), nn.tanh(self.alpha * b)) + (nn.abs(a) + 1) ** self.power
         b = nn.maximum(a, b) - nn.minimum(b, 0.1) / nn.sqrt(2 + nn.erf(b)) + nn.log(1 + 2**b) * (a >= 1.5)
-        c = nn.softmax(c) + nn.log_softmax(x)[..., 1:5] * nn.mean(c) - nn.silu(c) / (1 + nn.sum(c * c))
+        c = nn.softmax(nn.logsigmoid(c)) + nn.log_softmax(x)[..., 1:5] * nn.mean(c) - nn.silu(c) / (1 + nn.sum(c * c))
         x = nn.concat([a, b, c])
         norms = nn.pixel_norm(x)
         return self.head(self.pool(self.norm(x * norms / (norms.mean() + 1e-6))))

@@ -15,10 +15,13 @@ from kilonet.config.recipe import Recipe
 from kilonet.errors import InputError
 from kilonet.graph.function import FUNCTIONS
 from kilonet.graph.ops.batch_norm import BatchNormFunction
+from kilonet.graph.ops.loss_inputs import LogitsFunction
 from kilonet.graph.ops.pointwise import DropoutFunction
 from kilonet.models.lookup import load_blueprint
+from kilonet.network.modifiers import with_scores
 from kilonet.network.storing import dump_definition, parse_definition
-from tests.support import modules
+from kilonet.nn.loss_tracing import trace_loss
+from tests.support import modules, own_code
 from tests.support.commands import refusal, success
 from tests.support.networks import DARKNET_LAYERS, EVERY_LAYER, model_of, network_of
 
@@ -190,7 +193,8 @@ def definitions():
     networks = [network_of(make(7), 7, IMAGES) for make in modules.MODELS.values()]
     odd = L.Convolution(filters=7, stop_backward=True), L.Activation(activation="linear"), L.AvgPool(), L.SquaredError()
     networks += [network_of(layers, 7, IMAGES) for layers in (EVERY_LAYER, odd)]
-    return [each.definition for each in (*networks, network_of(DARKNET_LAYERS, 14, IMAGES))]
+    multi_label = with_scores(networks[0].definition, multi_label=True)
+    return [multi_label, *(each.definition for each in (*networks, network_of(DARKNET_LAYERS, 14, IMAGES)))]
 
 
 def test_every_function_is_stored_and_read_back_without_initial_arrays():
@@ -200,7 +204,10 @@ def test_every_function_is_stored_and_read_back_without_initial_arrays():
         assert json.dumps(dump_definition(parse_definition(Document("file", None), json.loads(text), ()))) == text
         assert '"values"' not in text
         kinds |= {function.kind for function in definition.functions()}
-    assert kinds == FUNCTIONS.keys()
+    loss = trace_loss(own_code.sigmoid_focal, "loss", 7)
+    stored = json.loads(json.dumps(dump_definition(loss), allow_nan=False))
+    assert parse_definition(Document("file", None), stored, (), first=LogitsFunction) == loss
+    assert kinds | {function.kind for function in loss.functions()} == FUNCTIONS.keys()
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ def test_opening_a_checkpoint_runs_none_of_the_files(train, recipe, data, run, m
     x, export = np.zeros((2, 3, 16, 16), np.float32), tmp_path / "export.safetensors"
     success("eval", run, "--data", data)
     success("export", run, export)
-    success("report", run)
+    success("report", run, "--out", tmp_path / "report.html")
     success("train", recipe, "--data", data, "--out", tmp_path / "tuned", "--init", run, "--stop-after", 1)
     assert json.loads(read_metadata(export)["code"]) == {}
     # The traced loss goes on without its file, and other recipes do not take it over.

@@ -183,7 +183,9 @@ class Recipe(Section):
         if not self.is_square and (self.start_size or self.val_size):
             raise ValueError("start_size and val_size are for square images")
         if self.channels != 3 and self.augment.has_effects:
-            raise ValueError("RandAugment, TrivialAugment, colour jitter, lighting and erasing need 3 channels")
+            raise ValueError(
+                "rotation, RandAugment, TrivialAugment, colour jitter, lighting and erasing need 3 channels"
+            )
         supports_any_shape = RESIZING[self.interpolation].crops_first and self.augment.supports_any_shape
         if not (supports_any_shape or (self.is_square and self.channels == 3)):
             raise ValueError("image_width and channels need interpolation: darknet and augment.name: darknet")

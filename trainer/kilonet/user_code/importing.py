@@ -16,7 +16,7 @@ from typing import Any
 from kilonet.user_code.sources import Sources
 
 # The module of the first file, whose own name need not be an identifier.
-_FIRST = "__file__"
+_FIRST = "_first_file"
 
 
 def import_first(folder: Path, sources: Sources) -> ModuleType:
