@@ -17,10 +17,15 @@ def blur(image, rng):
 
 
 class EarlyStopping(kilonet.Callback):
+    """Stops a run whose top-1 no longer rises. It spares the first half, in which the scores are erratic."""
+
     def __init__(self, patience=3):
         self.patience = patience
 
+    def on_start(self, plan):
+        self.halfway = plan.total_steps / 2
+
     def on_validation(self, validation):
-        scores = [record["top1"] for record in self.run.history()]
-        if len(scores) - 1 - scores.index(max(scores)) >= self.patience:
+        scores = [record["top1"] for record in self.run.history() if record["step"] > self.halfway]
+        if scores and len(scores) - 1 - scores.index(max(scores)) >= self.patience:
             raise kilonet.StopTraining(f"top-1 has not risen in {self.patience} validations")
