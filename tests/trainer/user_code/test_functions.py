@@ -51,7 +51,7 @@ def test_capturing_runs_nothing(tmp_path):
     "text",
     [
         b"\xef\xbb\xbfdef f():\r\n    return '\xc3\xa9'\r\n",
-        b"# coding: latin-1\ndef f():\n\n\treturn '\xe9'  # a comment",
+        b"# coding: latin-1\ndef f():\n\t'A docstring.'\n\n\treturn '\xe9'  # a comment",
     ],
 )
 def test_how_a_file_is_saved_and_where_is_no_change(tmp_path, text):

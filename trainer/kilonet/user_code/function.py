@@ -39,7 +39,7 @@ class UserFunction:
 
     @property
     def digest(self) -> str:
-        """A hash of its name and code. Comments, layout and the files' places do not count."""
+        """A hash of its name and code. Comments, docstrings, layout and the files' places do not count."""
         trees = [_without_layout(source) for source in self.sources.values()]
         return hashlib.sha256(json.dumps([self.reference.rpartition(":")[2], trees]).encode()).hexdigest()[:16]
 
@@ -88,6 +88,10 @@ def handed(function: object, role: str = "function", taken: Container[str] = ())
 
 def _without_layout(source: str) -> str:
     try:
-        return ast.dump(ast.parse(source))
+        tree = ast.parse(source)
     except SyntaxError:  # the lines around a lambda need not be whole statements
         return source
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
+            del node.body[0]
+    return ast.dump(tree)
