@@ -113,6 +113,18 @@ def test_the_fitted_classifier_is_scikit_learns_with_balanced_classes():
     np.testing.assert_allclose(ours, peer.predict_proba(x), atol=2e-3)
 
 
+def test_with_several_labels_it_is_scikit_learns_for_each_class():
+    network = replica_of([L.Convolution(filters=6), L.AvgPool(), *LAYERS[1:]], classes=3).network
+    rng = np.random.default_rng(0)
+    targets = np.float32(rng.random((56, 3)) < [0.1, 0.4, 0.7])
+    features = (rng.normal(5, 2, (56, 6)) + 3 * np.tile(targets, 2)).astype(np.float32)
+    found = fitted_classifier(network, features, targets)
+    x = np.column_stack([(features - features.mean(0)) / np.sqrt(features.var(0).sum()), np.ones(56)])
+    peers = [LogisticRegression(C=1 / PENALTY, fit_intercept=False, tol=1e-8).fit(x, column) for column in targets.T]
+    ours = torch.sigmoid(torch.tensor(features @ found["4.weight"].T + found["4.bias"]))
+    np.testing.assert_allclose(ours.T, [peer.predict_proba(x)[:, 1] for peer in peers], atol=2e-3)
+
+
 @pytest.mark.parametrize("mixing", [{}, {"mixup": 0.8}, {"cutmix": 1.0}])
 @pytest.mark.parametrize("loss", [{}, {"loss": "bce"}, {"loss": "bce", "bce_threshold": 0.2}])
 def test_losses_on_mixed_images(loss, mixing):

@@ -20,7 +20,7 @@ from tests.support.commands import (
     refusal,
     success,
 )
-from tests.support.datasets import write_folders
+from tests.support.datasets import write_folders, write_tagged
 
 HEAD = "import numpy as np\nfrom kilonet import nn\n\n"
 PLAIN = HEAD + "def loss(logits, targets):\n    return -(targets * nn.log_softmax(logits)).sum(-1)\n"
@@ -68,6 +68,36 @@ precision: {precision}
     assert_same_run(tmp_path / "many", tmp_path / "one")
     assert len(set(losses(tmp_path / "one"))) == 6
     assert "is confirmed, bit for bit" in success("replay", tmp_path / "many", "--step", 5)
+
+
+@pytest.mark.slow
+def test_fine_tuning_on_several_labels_learns_and_is_the_same_on_two_ranks(recipe, finished_run, tmp_path):
+    data, one = tmp_path / "data", tmp_path / "one"
+    write_tagged(data, train=240, val=200)
+    keys = (
+        "fit_classifier=true",
+        "class_weights=balanced",
+        "sampling=balanced",
+        "augment.mixup=0.2",
+        "optimizer.lr=0.02",
+    )
+    train = "train", recipe, "--data", data, "--init", finished_run, "--device", "cpu", *keys, "--out"
+    assert "fitted the classifier" in success(*train, one)
+    kilonet(*train, tmp_path / "two", mpirun=2)
+    assert_same_run(tmp_path / "two", one)
+    assert records(one, "val")[-1]["map"] > 70  # chance gives 31, and each colour's own mean 87
+    assert "top1" not in records(one, "train")[-1]
+    assert "is confirmed, bit for bit" in success("replay", one, "--step", 2)
+    assert "gives an image one label, and the student several" in refusal(
+        *train, tmp_path / "taught", "distill.teacher=" + str(finished_run)
+    )
+
+
+def test_other_classes_drop_the_class_weights_and_the_teacher(train, recipe, run, finished_run):
+    success(*train, "class_weights=[1, 2, 3]", f"distill.teacher={finished_run}", "--stop-after", 1)
+    x = np.zeros((2, 3, 16, 16), np.float32)
+    losses = [model.train_step(x, [0, 4]) for model in (api.load(run, classes=5), api.load(recipe, run, classes=5))]
+    assert losses[0] == losses[1]
 
 
 def test_cross_entropy_written_out_follows_the_fused_kernel(train, run, finished_run, tmp_path):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kilonet.config.catalog import shipped_recipes
+from kilonet.config.extensions import Distill
 from kilonet.darknet.files.data_file import DataFile, is_data_file
 from kilonet.darknet.files.loading import without_surplus_names
 from kilonet.errors import InputError, RecipeUse, raise_problems
@@ -139,9 +140,8 @@ def _with_other_weights(stored: Snapshot, pretrained: Pretrained, classes: int |
         )
     assert classes
     network = replace(network, definition=network.definition.with_classes(classes))
-    return transfer(
-        pretrained, Snapshot(network, stored.recipe, index_names(classes), {}, problems=stored.problems)
-    ).snapshot
+    recipe = stored.recipe.model_copy(update={"class_weights": None, "distill": Distill()})  # for the old classes
+    return transfer(pretrained, Snapshot(network, recipe, index_names(classes), {}, problems=stored.problems)).snapshot
 
 
 def _with_weights(

@@ -78,8 +78,8 @@ def _from_kilonet_file(file: TensorFile) -> Pretrained:
     stored, origin = file.snapshot, str(file.path)
     stored = replace(stored, score=stored.score or _logged_score(file.path, stored.step, of_ema=False))
     keys = stored.recipe.active_keys() | {key: getattr(stored.recipe, key) for key in FUNCTION_KEYS}
-    # Weights never bring code to run, or files to open.
-    keys = {key: value for key, value in keys.items() if not reaches_outside(key, value)}
+    # Weights never bring code to run, files to open, or weights for the classes of their own data.
+    keys = {key: value for key, value in keys.items() if not reaches_outside(key, value) and key != "class_weights"}
     return Pretrained(
         origin,
         stored.weights,
