@@ -121,7 +121,7 @@ def test_a_checkpoint_describes_itself(finished_run):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"kilonet_format_version": "7"}, "needs a newer kilonet"), ({"graph": "{"}, "metadata is damaged")],
+    [({"kilonet_format_version": "8"}, "needs a newer kilonet"), ({"graph": "{"}, "metadata is damaged")],
 )
 def test_an_unreadable_checkpoint_says_why(finished_run, tmp_path, change, message):
     checkpoint = list_checkpoints(finished_run)[-1]

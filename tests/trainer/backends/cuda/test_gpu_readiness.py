@@ -95,6 +95,7 @@ def all_launches(precision):
     recipe = Recipe(model="test", image_size=32, batch=4)
     hybrid = training_graph(network_of(SmallHybrid(), 7, recipe.preprocessing), recipe)
     found += plan_of(hybrid, recipe, target, 4).ops
+    found += plan_of(training_graph(network, recipe, soft=True), recipe, target, 4).ops
     found += [op for head_width in (5, 32, 64, 80, 128) for op in attention_ops(1, 9, 1, head_width)]
     return [
         limits.peak_flops_launch(target.storage, None, 1, 1),
