@@ -77,6 +77,7 @@ def test_a_signalled_job_requeues_and_equals_one_process(cluster, train, tmp_pat
     wait_until(gate.is_reached)
     cluster.run("scancel", *signalling, job)
     wait_until(lambda: "stopping" in (cluster.folder / f"slurm-{job}.out").read_text())
+    (tmp_path / "net.py").write_text("being edited for another run")
     gate.open()
     record, output = cluster.finish(job)
     assert all(field in record for field in ("JobState=COMPLETED", "Restarts=1", "NumNodes=2")), record + output
@@ -105,10 +106,12 @@ def test_a_job_that_its_user_ends_stays_ended(cluster, train, run, tmp_path, how
 
 
 def test_a_sweep_is_an_array_and_a_diverged_run_is_not_requeued(cluster, train, run, finished_run):
-    record, output = cluster.finish(cluster.submit(train, "--sweep", "optimizer.lr=0.1,1e30"))
-    assert sorted(re.findall(r"JobState=(\w+)", record)) == ["COMPLETED", "FAILED"] and record.count("Restarts=0") == 2
-    assert "the run has diverged" in output and not list_checkpoints(run / "optimizer.lr=1e30")
-    assert_same_run(run / "optimizer.lr=0.1", finished_run)
+    record, output = cluster.finish(cluster.submit(train, "--sweep", "optimizer.lr=0.1,1e30", "--sweep", "seed=0,1"))
+    assert sorted(re.findall(r"JobState=(\w+)", record)) == ["COMPLETED"] * 2 + ["FAILED"] * 2
+    assert record.count("Restarts=0") == 4
+    assert "the run has diverged" in output and not list_checkpoints(run / "optimizer.lr=1e30,seed=1")
+    assert_same_run(run / "optimizer.lr=0.1,seed=0", finished_run)
+    assert records(run / "optimizer.lr=0.1,seed=1", "train")[0]["loss"] != records(finished_run, "train")[0]["loss"]
 
 
 def test_the_script_to_edit_by_hand_runs(cluster, recipe, data, run, tmp_path, finished_run):

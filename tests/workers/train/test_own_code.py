@@ -116,8 +116,7 @@ def test_a_resume_notices_a_changed_loss(train, run, mine, tmp_path):
 
     edit(mine, "** 2 * log_p", "** 3 * log_p")
     assert f"the loss, {mine}:focal, was one formula and is now another" in refusal(*own)
-    for arguments, env in [((*own, "--stop-after", 7), {"SLURM_RESTART_COUNT": "1"}), (("resume", run), {})]:
-        assert f"warning: {mine} has changed, and the run keeps its own copy" in success(*arguments, env=env)
+    assert f"warning: {mine} has changed, and the run keeps its own copy" in success("resume", run)
     assert_same_run(run, tmp_path / "whole")
 
     branch = success("resume", run, "--out", tmp_path / "branch", "epochs=4", f"loss={mine}:focal")

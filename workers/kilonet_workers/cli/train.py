@@ -16,6 +16,7 @@ from kilonet_workers.distributed.comm.mpi import INSTALL_HINT
 from kilonet_workers.distributed.exit_status import INTERRUPTED
 from kilonet_workers.distributed.launch import Launch, find_mpiexec, is_alone
 from kilonet_workers.run.directory import RunDirectory
+from kilonet_workers.run.provenance import continues_own_checkpoint
 from kilonet_workers.train import setup
 from kilonet_workers.train.request import TrainingRequest
 
@@ -83,6 +84,8 @@ def _run(request: TrainingRequest, launching: Launching, stall_limit_s: float | 
     writes_run = not request.is_dry_run
     start_ranks(launch, request.out if writes_run else None, stops_on_signals=writes_run)
     with join_job(None, stops_on_signals=writes_run, stall_limit_s=launch.rank_stall_limit_s) as job:
+        if job.on_first(lambda: continues_own_checkpoint(RunDirectory(request.out), request.command)):
+            request = request.as_requeued()
         outcome = setup.train(job, request)
     _exit(outcome)
 

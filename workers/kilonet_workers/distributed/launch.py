@@ -128,6 +128,11 @@ def is_repeated_command() -> bool:
     return is_restart() or os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
 
 
+def submission() -> str | None:
+    """An id that stays the same when Slurm or --restarts repeats the command. None if neither can."""
+    return os.environ.get("SLURM_JOB_ID") or os.environ.get(relay.SUBMISSION_VARIABLE)
+
+
 def find_mpiexec() -> Mpiexec | None:
     """The first mpiexec that fits the MPI library. A wheel's is tried first, as mpi4py prefers a wheel's library."""
     first, wants_open_mpi = None, is_open_mpi(library_version() or "")

@@ -22,7 +22,6 @@ class OwnCode:
     blueprint: Blueprint
     handed: Mapping[str, UserFunction]  # to `kilonet.train`, by label
     earlier: Snapshot | None = None  # the run whose recipe the blueprint continues
-    is_repeated: bool = False  # whether a restart or a requeue repeats the command, and not the user
 
     def functions(self) -> dict[str, UserFunction]:
         """By reference. Nothing is run."""
@@ -40,7 +39,7 @@ class OwnCode:
 
     def is_inherited(self, key: str) -> bool:
         setting = self.blueprint.resolution.settings.get(key)
-        return bool(self.earlier and setting and (self.is_repeated or setting.source.author is Author.RUN))
+        return bool(self.earlier and setting and setting.source.author is Author.RUN)
 
     def warnings(self, functions: Mapping[str, UserFunction]) -> Iterator[str]:
         """One for each key whose file is no longer what the run's copy is."""

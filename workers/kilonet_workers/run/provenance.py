@@ -7,13 +7,14 @@ import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 import kilonet_workers
 from kilonet.formats.migrations import VERSION_KEY, NewerFormatError, known_version
 from kilonet.host.release import release
+from kilonet_workers.distributed.launch import is_repeated_command, submission
 from kilonet_workers.run.claim import ClaimedRun
 from kilonet_workers.run.directory import RunDirectory
 
@@ -44,6 +45,7 @@ class JobRecord(NamedTuple):
     folder: str  # the working directory
     kilonet: str
     git: list[Checkout]
+    submission: str | None = None  # shared with the job's requeues and restarts
 
     @property
     def command_line(self) -> str:
@@ -70,6 +72,7 @@ def record_job(run: ClaimedRun, command: Sequence[str], files: Sequence[Path], s
         folder=str(Path().resolve()),
         kilonet=release(kilonet_workers),
         git=_checkouts(files),
+        submission=submission(),
     )
     stored = {VERSION_KEY: _VERSION} | job.as_json()
     path = run.path / _FILE_NAME
@@ -91,6 +94,15 @@ def read_jobs(run: RunDirectory) -> list[JobRecord]:
         except (ValueError, KeyError, TypeError, AttributeError):
             continue  # a full disk may have cut the line short
     return jobs
+
+
+def continues_own_checkpoint(run: RunDirectory, command: Sequence[str]) -> bool:
+    """Whether this job is a requeue or a restart, and an earlier attempt at its command saved the newest checkpoint."""
+    if not (is_repeated_command() and (saved := run.checkpoints())):
+        return False
+    own = submission(), _without_secrets(command)
+    attempts = takewhile(lambda job: (job.submission, job.command) == own, reversed(read_jobs(run)))
+    return any(job.step < max(saved) for job in attempts)
 
 
 def without_credentials(text: str) -> str:

@@ -27,7 +27,14 @@ from kilonet_workers.distributed.supervision import agent
 from kilonet_workers.distributed.supervision.hostfile import placed
 from kilonet_workers.distributed.supervision.hosts import Host, Hosts
 from kilonet_workers.distributed.supervision.processes import ATTEMPT_VARIABLE, AttemptProcesses
-from kilonet_workers.distributed.supervision.relay import RESTART_VARIABLE, TICK_S, Ending, Plan, Relay
+from kilonet_workers.distributed.supervision.relay import (
+    RESTART_VARIABLE,
+    SUBMISSION_VARIABLE,
+    TICK_S,
+    Ending,
+    Plan,
+    Relay,
+)
 from kilonet_workers.run.claim import ClaimedRun, claim
 from kilonet_workers.run.directory import Failure, RunDirectory, State
 
@@ -123,10 +130,12 @@ class _Attempts:
         self._plan, self._relay, self._run = plan, relay, run
         self._limit_s = plan.stall_limit_s + _SENTINEL_S if plan.stall_limit_s else math.inf
         self._lost: set[str] = set()
+        self._submission = secrets.token_hex(8)
 
     def make(self, token: str, *, is_restart: bool) -> Ending:
         """Runs the ranks once, and leaves none of their processes behind."""
-        variables = {ATTEMPT_VARIABLE: token} | ({RESTART_VARIABLE: "1"} if is_restart else {})
+        variables = {ATTEMPT_VARIABLE: token, SUBMISSION_VARIABLE: self._submission}
+        variables |= {RESTART_VARIABLE: "1"} if is_restart else {}
         processes, used = AttemptProcesses(token), list[Host]()
         with ExitStack() as cleanup:
             placement = None

@@ -23,7 +23,6 @@ from kilonet.runtime.linear_probe import feature_network
 from kilonet.user_code import UserFunction
 from kilonet_workers.data.discovery import DataSet, ValidationOptions
 from kilonet_workers.data.holdout import PriorRun
-from kilonet_workers.distributed.launch import is_repeated_command
 from kilonet_workers.run.branching import branched, stored_state
 from kilonet_workers.run.differences import environment_of
 from kilonet_workers.run.directory import FirstCommand, RunDirectory, RunInfo
@@ -94,7 +93,7 @@ class StartingPoint:
         `backend` is None to check a job that will run elsewhere, as `kilonet slurm` does.
         """
         if resumption := self._resumption:
-            code = OwnCode(resumption.blueprint, self.handed, resumption.stored, is_repeated_command())
+            code = OwnCode(resumption.blueprint, self.handed, resumption.stored)
             _, new = _describe_run(code, data, backend, resumption.stored.network.criterion.teacher_checksum)
             start = resumption.start(new, self.init, self.parent)
             return replace(start, warnings=(*start.warnings, *code.warnings(new.code)))

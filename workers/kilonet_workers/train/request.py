@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 from kilonet.formats.snapshot import Snapshot
 from kilonet.models.handed import HandedObjects
@@ -33,10 +34,16 @@ class TrainingRequest:
     gpu_transforms: bool = True
     has_restarts: bool = False
     is_dry_run: bool = False
+    is_requeued: bool = False  # see `as_requeued`
     command: Sequence[str] = ()  # the words that started the job, which the run records
-    handed: HandedObjects = field(
-        default_factory=HandedObjects
-    )  # the objects whose labels are in `recipe` and `overrides`
+    handed: HandedObjects = field(default_factory=HandedObjects)  # their labels are in `recipe` and `overrides`
+
+    def as_requeued(self) -> Self:
+        """The request that continues this one from a checkpoint that it has saved, after a requeue or a restart.
+
+        The checkpoint has all that was asked for, whereas the user may have edited the files for another run since.
+        """
+        return replace(self, recipe=None, overrides=(), init=None, parent=None, is_requeued=True)
 
 
 def data_paths(point: StartingPoint, request: TrainingRequest) -> tuple[Path, Path | None]:

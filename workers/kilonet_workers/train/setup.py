@@ -78,7 +78,8 @@ def train(job: Job, request: TrainingRequest, callbacks: Sequence[object] = ()) 
     own_callbacks = job.on_all(lambda: load_callbacks(start.snapshot, callbacks) if job.is_first else [])
     has_own_callbacks = job.comm.broadcast(bool(own_callbacks))
     # The command that a callback has ended stays done, as a finished run's does. `resume` goes on.
-    has_ended = has_own_callbacks and request.recipe is not None and job.on_first(run.state) == State.ENDED_EARLY
+    stays_done = request.recipe is not None or request.is_requeued
+    has_ended = has_own_callbacks and stays_done and job.on_first(run.state) == State.ENDED_EARLY
     steps = steps[:0] if has_ended else steps
     plan = TrainingPlan(run.path, recipe, start.snapshot.shown_names, steps, recipe.steps_per_epoch(len(data.train)))
     untrained = Outcome(start.snapshot.step, plan.total_steps, ended_by="a callback" if has_ended else None)
@@ -206,6 +207,8 @@ def _open_inputs(job: Job, request: TrainingRequest, run: RunDirectory) -> tuple
     options = job.on_first(lambda: point.validation_options(val))._replace(val=val)
     data = same_inputs.open_same_data(job, root, options)
     start = job.on_first(lambda: point.start(data, backend))
+    if request.is_requeued:
+        start = replace(start, notes=("recipe  the run's stored one, as after every requeue or restart", *start.notes))
     if is_restart() and (resuming := f"resuming after step {start.snapshot.step}") not in start.notes:
         start = replace(start, notes=(*start.notes, resuming))
     info = start.info._replace(data=str(root.absolute()), val=str(val.absolute()) if val else None)

@@ -21,7 +21,7 @@ from kilonet_workers.distributed.supervision.processes import has_child
 from kilonet_workers.distributed.supervision.symptoms import Symptoms
 from kilonet_workers.distributed.supervision.watchdog import SIGNALLED, Terminate
 
-RANKS_VARIABLE, RESTART_VARIABLE = "KILONET_RANKS", "KILONET_RESTART"
+RANKS_VARIABLE, RESTART_VARIABLE, SUBMISSION_VARIABLE = "KILONET_RANKS", "KILONET_RESTART", "KILONET_SUBMISSION"
 
 TICK_S = 0.05
 # A launcher drops a signal that comes before its ranks have started.
