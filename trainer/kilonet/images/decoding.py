@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import PIL
 from PIL import Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
 from kilonet.errors import InputError
@@ -20,6 +21,9 @@ from kilonet.images.preprocessing import Decoding
 
 Picture = Image.Image
 ImageSource = str | os.PathLike[str] | Picture
+
+# Pillow's releases round differently, and the GPU's kernels follow the one that is installed.
+PILLOW_VERSION = tuple(map(int, PIL.__version__.split(".")[:2]))
 
 HEIC_SUFFIXES = (".heic", ".heif")
 IMAGE_SUFFIXES = (

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kilonet.graph.tensor import HostArray, round_up
+from kilonet.images.decoding import PILLOW_VERSION
 from kilonet.images.effects import Colour, Draws, Effects, affine_matrix, noise_quantiles
 from kilonet.images.regions import Region
 from kilonet.images.transforms import Crop, CropWithEffects, RowWriter, SquareCrop
@@ -143,7 +144,7 @@ class DeferredCrop(RowWriter):
             if matrix := affine_matrix(name, amount, self.crop.size, self.crop.size):
                 described.append(_effect(Kind.AFFINE, *matrix, fill=fill))
             elif name != "identity":
-                described.append(_effect(Kind[name.upper()], amount))
+                described.append(_effect(Kind[name.upper()], amount, PILLOW_VERSION < (13, 1)))
         if draws.shifts:
             described.append(_effect(Kind.LIGHTING, *draws.shifts))
         if erased := draws.erased:

@@ -4,14 +4,11 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import PIL
 from numpy.typing import NDArray
 from PIL import Image
 
-from kilonet.images.decoding import Picture
+from kilonet.images.decoding import PILLOW_VERSION, Picture
 from kilonet.images.orientation import AS_STORED, Orientation
-
-_PILLOW = tuple(map(int, PIL.__version__.split(".")[:2]))
 
 
 class Span(NamedTuple):
@@ -57,9 +54,9 @@ class Region(NamedTuple):
         """Whether Pillow would resize the height before the width. It rounds in between, so the order matters."""
         width, height = self.picture.size
         lost_rows, lost_columns = height - self.rows.resized, width - self.columns.resized
-        if _PILLOW >= (13, 0):
+        if PILLOW_VERSION >= (13, 0):
             return lost_rows > max(2 * lost_columns, 0)
-        return _PILLOW >= (12, 2) and lost_rows > 0 and height > 100 * width
+        return PILLOW_VERSION >= (12, 2) and lost_rows > 0 and height > 100 * width
 
     def window(self) -> tuple[range, range]:
         """The picture's columns and rows that the filter may read."""

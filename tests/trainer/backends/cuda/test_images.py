@@ -180,6 +180,18 @@ def test_rotation_and_enhancing_against_pillows_own_calls(bf16_backend):
     np.testing.assert_allclose(found, list(map(np.asarray, expected)), rtol=0, atol=FLOAT_TOLERANCE)
 
 
+@pytest.mark.parametrize(
+    ("version", "dimmed", "stretched"), [((13, 0), [0, 9, 22], [0, 102, 254]), ((13, 1), [0, 9, 23], [0, 102, 255])]
+)
+def test_rounding_follows_the_release_of_pillow(bf16_backend, monkeypatch, version, dimmed, stretched):
+    """The values are those that Pillow 13.0.0 and 13.1.0 give."""
+    monkeypatch.setattr("kilonet.images.deferred.PILLOW_VERSION", version)
+    region = Region.whole(np.broadcast_to(np.array([0, 10, 25], np.uint8)[:, None], (3, 3, 3)).copy())
+    drawn = ("brightness", 0.91, FILL), ("autocontrast", 0, FILL)
+    found = run_regions(bf16_backend, [(region, Draws((step,))) for step in drawn])
+    assert found[:, 0, :, 0].tolist() == [dimmed, stretched]
+
+
 @settings(max_examples=25)
 @given(st.tuples(*[st.integers(-255, 255)] * 3), st.lists(st.integers(0, 19), min_size=4, max_size=4), st.none() | KEYS)
 def test_lighting_and_then_erasing(bf16_backend, shifts, edges, noise_key):

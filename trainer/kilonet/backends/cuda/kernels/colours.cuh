@@ -4,9 +4,17 @@
 // Image.convert("L"): ITU-R 601's luma, in 16-bit fixed point.
 DEVICE int luma(Colour colour) { return (19595 * colour.red + 38470 * colour.green + 7471 * colour.blue + 32768) >> 16; }
 
-// Image.blend, as ImageEnhance uses it: a factor of 0 gives `base`, and 1 gives `value`. It rounds down.
-DEVICE int enhanced(int base, int value, float factor) {
-    return static_cast<int>(fminf(fmaxf(base + __fmul_rn(factor, value - base), 0), 255));
+// Image.blend, as ImageEnhance uses it: a factor of 0 gives `base`, and 1 gives `value`.
+DEVICE int enhanced(int base, int value, float factor, bool truncates) {
+    const float blended = base + __fmul_rn(factor, value - base);
+    return static_cast<int>(fminf(fmaxf(truncates ? blended : blended + 0.5f, 0), 255));
+}
+
+// ImageOps.autocontrast, which stretches the levels from `darkest` to `lightest` over the whole range.
+DEVICE int stretched(int level, int darkest, int lightest, bool truncates) {
+    if (!truncates) return (level - darkest) * 255 / (lightest - darkest);
+    const double scale = 255.0 / (lightest - darkest);
+    return static_cast<int>(times(level, scale) - times(darkest, scale));
 }
 
 struct Hsv {

@@ -15,6 +15,9 @@ struct Effect {
     unsigned fill;           // R, G and B bytes
     unsigned long long key;  // of the noise
     double values[6];        // an amount; a shift for each channel; a 2 x 3 matrix; or left, top, right and bottom
+
+    // This follows an amount. Pillow before 13.1 truncates floats, where later releases round or use integers.
+    DEVICE bool truncates() const { return values[1] != 0; }
 };
 
 struct EffectLists {
@@ -56,6 +59,7 @@ KERNEL(WARP) level_tables(EffectLists lists, ImageBuffers images, Byte* tables) 
     if (lists.left() <= 0 || !needs_histogram(lists.current().kind)) return;
     const Kind kind = lists.current().kind;
     const float factor = lists.current().values[0];
+    const bool truncates = lists.current().truncates();
     const int* histogram = histogram_of(images.with_effects_left(lists.left()), blockIdx.x, kind == CONTRAST);
 
     const int pixels = images.size * images.size;
@@ -66,15 +70,14 @@ KERNEL(WARP) level_tables(EffectLists lists, ImageBuffers images, Byte* tables) 
         sum += static_cast<long long>(level) * histogram[level];
     }
     const int mean = (2 * sum + pixels) / (2ll * pixels);
-    const double stretch = 255.0 / max(lightest - darkest, 1);
     const int pixels_a_level = (pixels - histogram[lightest]) / 255;  // once they are equalised
 
     int darker = 0;
     for (int level = 0; level < LEVELS; darker += histogram[level++]) {
         if (level % WARP != lane_index()) continue;
         int mapped = level;
-        if (kind == CONTRAST) mapped = enhanced(mean, level, factor);
-        if (kind == AUTOCONTRAST && darkest < lightest) mapped = times(level, stretch) - times(darkest, stretch);
+        if (kind == CONTRAST) mapped = enhanced(mean, level, factor, truncates);
+        if (kind == AUTOCONTRAST && darkest < lightest) mapped = stretched(level, darkest, lightest, truncates);
         if (kind == EQUALIZE && pixels_a_level) mapped = (darker + pixels_a_level / 2) / pixels_a_level;
         tables[(blockIdx.y * RGB + blockIdx.x) * LEVELS + level] = clamp(mapped, 0, 255);
     }
@@ -133,7 +136,7 @@ DEVICE Colour erased(Colour colour, int x, int y, const Effect& effect, const By
 DEVICE int mapped_level(int level, int channel, const Effect& effect, const Byte* tables) {
     const double amount = effect.values[0];
     switch (effect.kind) {
-        case BRIGHTNESS: return enhanced(0, level, amount);
+        case BRIGHTNESS: return enhanced(0, level, amount, effect.truncates());
         case POSTERIZE: return level & 0xff00 >> static_cast<int>(amount);
         case SOLARIZE: return level < amount ? level : 255 - level;
         case SOLARIZE_ADD: return level < 128 ? level + static_cast<int>(amount) : level;
@@ -163,7 +166,9 @@ KERNEL(BLOCK) apply_effects(EffectLists lists, ImageBuffers images, const Byte* 
         colour = to_rgb(hsv);
     } else if (effect.kind == COLOUR || effect.kind == SHARPNESS) {
         const Colour base = effect.kind == SHARPNESS ? smoothed(image, x, y) : Colour{luma(old), luma(old), luma(old)};
-        colour = colour_of([&](int channel) { return enhanced(base[channel], old[channel], effect.values[0]); });
+        colour = colour_of([&](int channel) {
+            return enhanced(base[channel], old[channel], effect.values[0], effect.truncates());
+        });
     } else {
         colour = colour_of([&](int channel) { return mapped_level(old[channel], channel, effect, tables); });
     }
