@@ -50,6 +50,7 @@ GPU_TESTS = (
     "tests/trainer/darknet/test_golden.py",
     "tests/trainer/graph/test_fixed_point.py",
     "tests/trainer/graph/test_tiny_gradients.py",
+    "tests/trainer/runtime/test_criterion.py",
     "tests/workers/train/test_bitwise_identical.py",
 )
 # In a whole update, an overrun lands elsewhere in the one arena. The op tests give each tensor an allocation.

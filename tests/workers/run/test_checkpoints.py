@@ -56,7 +56,8 @@ def test_the_newest_few_and_the_best_are_kept(train, run, tmp_path):
     assert saved_steps(run) == [8, 11, 12]
     assert [api.load(run, device="cpu", which=which).step for which in ("best", "latest")] == [8, 12]
     found = json.loads(kilonet("eval", run, "--data", train[3], "--device", "cpu", "--which", "best", "--json").stdout)
-    assert found.items() <= (validations[1] | {"bad": 0}).items()
+    keys = "images", "loss", "top1", "top5"
+    assert [found[key] for key in keys] == [validations[1][key] for key in keys] and found["bad"] == 0
     assert "chooses among a run directory's" in refusal(
         "export", checkpoint_path(run, 8), tmp_path / "x.safetensors", "--which", "best"
     )
