@@ -9,11 +9,13 @@ import pytest
 from kilonet.backends.base import Stream
 from kilonet.backends.cuda import sources
 from kilonet.backends.cuda.backend import CudaBackend
+from kilonet.backends.cuda.emulator import streams
 from kilonet.backends.cuda.emulator.device import EmulatedDevice
 from kilonet.backends.cuda.emulator.errors import KernelError
 from kilonet.backends.cuda.launch import Launch, encode
 from kilonet.backends.cuda.launchers.base import FastDivmod
 from kilonet.backends.cuda.launchers.tiles import WGMMA_TILES
+from kilonet.backends.cuda.stopwatch import DeviceStopwatch
 from tests.support.kernels import assert_matches_cpu, conv_ops, counting, on_tile, plant
 
 GEMM, LOADER, FORWARD = "gemm_tensor_core.cuh", "tile_loader.cuh", "conv_forward.cu"
@@ -209,3 +211,25 @@ def test_a_graph_runs_only_when_it_is_launched_and_refuses_what_cuda_would(launc
     assert np.isnan(backend.read(data)).all()
     graph()
     assert (backend.read(data) == 1).all()
+
+
+def test_events_time_work_from_when_it_was_queued_however_late_it_runs(monkeypatch):
+    now = 100.0
+
+    def spend(seconds):
+        nonlocal now
+        now += seconds
+
+    monkeypatch.setattr(streams, "perf_counter", lambda: now)
+    device = EmulatedDevice()
+    computing, communicating, halfway = DeviceStopwatch(device), DeviceStopwatch(device), device.event()
+    computing.start()
+    device.streams.submit(Stream.COMPUTE, streams.Work("a kernel", lambda: spend(2)))
+    halfway.record(Stream.COMPUTE)
+    device.streams.submit(Stream.COMPUTE, streams.Work("a kernel", lambda: spend(3)))
+    computing.stop()
+    communicating.start()
+    halfway.synchronize()
+    spend(10)  # an allreduce on the host, of which the second kernel hides 3 s
+    communicating.stop()
+    assert (computing.take_seconds(), communicating.take_seconds()) == (5, 7)

@@ -3,7 +3,6 @@
 import ctypes
 import os
 import platform
-import time
 from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -146,7 +145,7 @@ class _EmulatedEvent(Event):
         self._device.refuse_in_capture("an event")
         if self._timed:
             self._reached_at = None
-            self._device.streams.submit(stream, Work("an event", self._reach))
+            self._device.streams.submit(stream, Work("an event", partial(self._reach, stream)))
         self._clock = self._device.streams.now(stream)
 
     def wait(self, stream: Stream) -> None:
@@ -163,5 +162,5 @@ class _EmulatedEvent(Event):
             raise KernelError("only timed events that have been reached have a time")
         return self._reached_at - earlier._reached_at
 
-    def _reach(self) -> None:
-        self._reached_at = time.perf_counter()
+    def _reach(self, stream: Stream) -> None:
+        self._reached_at = self._device.streams.reached_at[stream]
